@@ -1,0 +1,9 @@
+name: sr
+_target_: taskzoo.datamodules.sr.SuperResolutionData
+scale: ${task.scale}
+channels: ${task.channels}
+patch_size: 64
+augment: true
+format: auto # auto, photos or paired
+lr_root: null
+val_lr_root: null

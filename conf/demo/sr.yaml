@@ -1,0 +1,28 @@
+# @package _global_
+defaults:
+  - override /scheduler: cosine
+
+model:
+  width: 32
+  depths: [2, 2]
+  heads: 2
+  drop_path: 0.0
+  bicubic_skip: true
+
+task:
+  ema_decay: 0.99
+
+optimizer:
+  lr: 3.0e-3
+
+scheduler:
+  warmup: 50
+
+data:
+  patch_size: 24
+  batch_size: 8
+  global_batch_size: 8
+
+trainer:
+  max_steps: 2000
+  val_check_interval: 500

@@ -1,0 +1,6 @@
+defaults:
+  - common
+  - _self_
+
+sets: {} # name: folder
+log_to_run: false

@@ -1,0 +1,5 @@
+defaults: [constant]
+
+name: cosine
+_target_: taskzoo.core.schedules.Cosine
+final_factor: 0.0

@@ -1,0 +1,6 @@
+defaults: [constant]
+
+name: step
+_target_: taskzoo.core.schedules.StepDecay
+every: 10ep
+gamma: 0.1

@@ -1,0 +1,30 @@
+# @package _global_
+# Super-resolution with lightweight SwinIR, by its authors' recipe.
+defaults:
+  - override /model: swinir
+  - override /data: sr
+  - override /optimizer: adam
+  - override /scheduler: multistep
+
+task:
+  name: sr
+  _target_: taskzoo.tasks.sr.SuperResolution
+  scale: 2
+  channels: 3
+  losses: { l1: 1.0, charbonnier: 0.0, mse: 0.0, vgg: 0.0 }
+  vgg_file: null
+  tile: 256
+  tile_overlap: 32
+  padding: model
+  ema_decay: 0.999
+
+optimizer:
+  lr: 2.0e-4
+
+data:
+  batch_size: 16
+  global_batch_size: 64
+
+trainer:
+  max_steps: 500000
+  val_check_interval: 5000

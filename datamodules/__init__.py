@@ -1,0 +1,1 @@
+"""One DataModule per workload, with its batch type and file readers."""

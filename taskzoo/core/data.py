@@ -1,0 +1,344 @@
+"""The DataModule base: splits, start-up checks and loaders for every task."""
+
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Generic
+
+import torch
+from pytorch_lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice
+from taskzoo.core.items import ItemT, choose_held_out, fingerprint
+from taskzoo.core.loading import BatchT, Samples, collate, collate_by_shape, start_worker
+from taskzoo.core.samplers import PaddedSampler, StepSampler
+from taskzoo.core.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+SPLITS = ("train", "val", "test")
+PROBLEMS_SHOWN = 20
+
+
+class DataModule(LightningDataModule, Generic[ItemT, BatchT]):
+    """A subclass says what is in a folder (`discover`) and how to read one item (`load`).
+
+    A sample is a `batch_type` without the batch axis, whose first fields are `name` and `seed`.
+    Tensors, arrays and numbers are stacked; anything else becomes a list with one entry per sample.
+    Constructors read no files.
+    """
+
+    batch_type: ClassVar[type]
+    #: Arguments that say where the data is. The others are preprocessing, which `eval` and `predict`
+    #: take from the checkpoint. Keys that end in `root` or `_file` always count as locations.
+    locations: ClassVar[tuple[str, ...]] = ("demo", "format")
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        val_root: str | Path | None = None,
+        test_root: str | Path | None = None,
+        demo: bool = False,
+        split: str = "auto",
+        val_fraction: float = 0.1,
+        split_seed: int = 0,
+        batch_size: int = 8,
+        val_batch_size: int = 1,
+        num_workers: int | str = 0,
+        on_error: str = "stop",
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        check_choice("data.split", split, ("auto", "all", *SPLITS))
+        check_choice("data.on_error", on_error, ("stop", "skip"))
+        check_at_least("data.batch_size", batch_size)
+        check_at_least("data.val_batch_size", val_batch_size)
+        if num_workers != "auto" and not (isinstance(num_workers, int) and num_workers >= 0):
+            raise UserError(f"data.num_workers={num_workers} must be auto or a count from 0 up.")
+        if not 0 < val_fraction < 1:
+            raise UserError(f"data.val_fraction={val_fraction} must lie between 0 and 1, such as 0.1.")
+        self.root, self.val_root, self.test_root = (
+            None if path is None else Path(path).expanduser() for path in (root, val_root, test_root)
+        )
+        self.demo, self.split, self.val_fraction, self.split_seed = demo, split, val_fraction, split_seed
+        self.batch_size, self.val_batch_size, self.num_workers = batch_size, val_batch_size, num_workers
+        self.on_error, self.seed = on_error, seed
+        self.items: dict[str, list[ItemT]] = {}
+        self.problems: list[str] = []
+        self.held_out: list[str] = []
+        self.fingerprint = ""
+        self.skip_log: Path | None = None
+
+    # What a subclass supplies.
+
+    def discover(self, root: Path) -> dict[str, list[ItemT]]:
+        """List the items under `root` in a fixed order: `train`, and `val` or `test` if it has them.
+
+        Pass what is wrong with single items to `report` and go on, so that users see every problem at once.
+        """
+        raise NotImplementedError
+
+    def demo_items(self) -> dict[str, list[ItemT]]:
+        """List the bundled data, like `discover`."""
+        raise UserError("This task has no demo data. Name a folder with data.root=DIR.")
+
+    def check(self, item: ItemT) -> None:
+        """Raise DataError for an item that cannot be used. Runs on all items at start-up: headers only."""
+
+    def load(self, item: ItemT, seed: int, train: bool) -> BatchT:
+        """Read one sample, augmented if `train`. All randomness comes from `seed`."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """Plain values read off the training data, for the model's and task's arguments of those names."""
+        return {}
+
+    def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[ItemT]:
+        """List what `predict` works on, given its `input` and `count` keys."""
+        raise UserError("This task's DataModule does not define predict_items.")
+
+    def load_input(self, item: ItemT, seed: int) -> Any:
+        """Read one of `predict_items` as a NamedTuple for `Task.infer`."""
+        return self.load(item, seed, train=False)
+
+    def survey(self, item: ItemT) -> Iterable[tuple[str, str]]:
+        """Read the whole item and yield facts for `check` to count, such as ("depth", "16 bits")."""
+        self.load(item, 0, train=False)
+        return ()
+
+    def draw(self, sample: BatchT) -> Tensor | None:
+        """Picture one unbatched sample with its labels, 3 x H x W in 0..1, for the sheet of `check`."""
+        return None
+
+    def report(self, problem: DataError) -> None:
+        """Note one unusable item."""
+        self.problems.append(str(problem))
+
+    # Splits.
+
+    def find(self) -> dict[str, list[ItemT]]:
+        """List the data as it lies on disk. Override it for data that is not under `root`."""
+        if self.root is not None:
+            found = self._discover("data.root", self.root)
+        elif self.demo:
+            found = self.demo_items()
+        elif self.val_root is None and self.test_root is None:
+            raise UserError("No data was given. Name a folder with data.root=DIR, or try preset=demo.")
+        else:
+            found = {}
+        for split, root in (("val", self.val_root), ("test", self.test_root)):
+            if root is not None:
+                inside = self._discover(f"data.{split}_root", root)
+                found[split] = inside.get(split) or [item for items in inside.values() for item in items]
+                # A validation folder inside data.root must not be trained on as well.
+                taken = {item.files for item in found[split] if item.files}
+                if root != self.root and "train" in found:
+                    found["train"] = [item for item in found["train"] if item.files not in taken]
+        return found
+
+    def _discover(self, key: str, root: Path) -> dict[str, list[ItemT]]:
+        if not root.is_dir():
+            cause = "is a file" if root.exists() else "does not exist"
+            raise UserError(f"{key}: {root} {cause}. Name the folder that holds your data.")
+        found = self.discover(root)
+        if not any(found.values()) and not self.problems:
+            raise UserError(f"{key}: {root} holds no data for this task. See its page in docs/tasks/.")
+        return found
+
+    def usable(self, items: Iterable[ItemT]) -> list[ItemT]:
+        """Return the items that pass `check`, and report the others."""
+        kept = []
+        for item in items:
+            try:
+                self.check(item)
+            except DataError as problem:
+                self.report(problem)
+            else:
+                kept.append(item)
+        return kept
+
+    def settle_problems(self) -> None:
+        """Stop on what was reported, or list it under `on_error=skip`."""
+        self.problems = list(dict.fromkeys(self.problems))
+        if not self.problems:
+            return
+        lines = [f"  {problem}" for problem in self.problems[:PROBLEMS_SHOWN]]
+        if len(self.problems) > PROBLEMS_SHOWN:
+            lines.append(f"  ... and {len(self.problems) - PROBLEMS_SHOWN} more; `check` lists them all.")
+        listing = "\n".join(lines)
+        if self.on_error == "stop":
+            raise UserError(
+                f"The data has {len(self.problems)} problem(s):\n{listing}\n"
+                "Mend them, or leave these files out with data.on_error=skip."
+            )
+        log.warning("Skipping %d bad file(s):\n%s", len(self.problems), listing)
+
+    def _find_usable(self) -> dict[str, list[ItemT]]:
+        found = {split: self.usable(items) for split, items in self.find().items()}
+        self.settle_problems()
+        self.fingerprint = fingerprint(found.get("train", []))
+        return found
+
+    def divide(self, found: dict[str, list[ItemT]], held_out: Sequence[str] = ()) -> None:
+        """Set `items`, holding sources out for validation where `found` has none."""
+        train = found.get("train", [])
+        if not train:
+            raise UserError(f"data.root: {self.root} holds no usable training data.")
+        if not found.get("val"):
+            if self.val_root is not None:
+                raise UserError(f"data.val_root: {self.val_root} holds no usable data.")
+            sources = (item.source for item in train)
+            self.held_out = list(held_out) or choose_held_out(sources, self.val_fraction, self.split_seed)
+            chosen = set(self.held_out)
+            found = found | {
+                "train": [item for item in train if item.source not in chosen],
+                "val": [item for item in train if item.source in chosen],
+            }
+            if not (found["train"] and found["val"]):
+                raise UserError(f"data.root: {self.root} no longer holds the files this run was split into.")
+        self.items = found
+
+    def prepare_training(self, held_out: Sequence[str] = ()) -> None:
+        """Find, check and split the data. A resumed run passes the sources that it held out."""
+        self.divide(self._find_usable(), held_out)
+
+    def prepare_scoring(self, trained_on: dict[str, Any] | None = None) -> str:
+        """Choose what `eval` scores, given a checkpoint's `split_record`. Returns the choice in words."""
+        found = self._find_usable()
+        record = trained_on or {}
+        same_data = record.get("fingerprint") == self.fingerprint or (
+            self.root is not None and record.get("root") == str(self.root)
+        )
+        held_out = record.get("held_out", []) if same_data else []
+        split = self.split
+        if split == "auto":
+            named_test = self.test_root is not None and self.val_root is None
+            split = "test" if named_test else "val" if held_out or found.get("val") else "all"
+        if split == "all":
+            chosen, words = [item for items in found.values() for item in items], "everything"
+        elif split == "test" or found.get("val"):
+            chosen, words = found.get(split, []), f"the {split.replace('val', 'validation')} split"
+        else:
+            self.divide(found, held_out)
+            chosen = self.items[split]
+            owner = "the run's" if held_out else f"data.split_seed={self.split_seed}'s"
+            words = f"{owner} {'held-out' if split == 'val' else 'training'} files"
+        if not chosen:
+            raise UserError(
+                f"data.split={self.split}: there is no usable data in {words}. Try data.split=all."
+            )
+        self.items = {"val": chosen}
+        return words
+
+    def prepare_predicting(self, inputs: Sequence[Path], count: int | None = None) -> None:
+        """Find and check what `predict` works on."""
+        items = self.usable(self.predict_items(inputs, count))
+        self.settle_problems()
+        if not items:
+            raise UserError(f"input: nothing to predict on in {', '.join(map(str, inputs))}.")
+        self.items["predict"] = items
+
+    def split_record(self) -> dict[str, Any]:
+        """What a run keeps of its split."""
+        return {
+            "root": None if self.root is None else str(self.root),
+            "fingerprint": self.fingerprint,
+            "counts": {split: len(items) for split, items in self.items.items()},
+            "held_out": self.held_out,
+        }
+
+    def setup(self, stage: str) -> None:
+        if not self.items and stage != "predict":
+            self.prepare_training()
+
+    # Loaders.
+
+    def dataset(self, split: str) -> Samples[ItemT, BatchT]:
+        """Return the samples of `train`, `val`, `test` or `predict`."""
+        if split not in self.items:
+            raise UserError(f"The data has no {split} split.")
+        read = self.load_input if split == "predict" else partial(self.load, train=split == "train")
+        return Samples(
+            self.items[split],
+            read,
+            skip_errors=self.on_error == "skip",
+            substitute=split == "train",
+            skip_log=self.skip_log,
+        )
+
+    def plain_training_batches(self, limit: int) -> Iterator[BatchT]:
+        """Yield up to `limit` evenly spread training samples, unaugmented, for fitting a baseline."""
+        items = self.items["train"][:: math.ceil(len(self.items["train"]) / limit)]
+        samples = Samples(items, partial(self.load, train=False), skip_errors=self.on_error == "skip")
+        for start in range(0, len(items), self.val_batch_size):
+            indices = range(start, min(start + self.val_batch_size, len(items)))
+            yield from collate_by_shape([samples[index] for index in indices])
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        samples, trainer = self.dataset("train"), self.trainer
+        rank, world_size = self._rank_and_world()
+        global_batch = self.batch_size * world_size * (trainer.accumulate_grad_batches if trainer else 1)
+
+        def steps() -> range:
+            # With max_steps the whole run is one pass of the loader; without, one epoch is.
+            start = trainer.global_step if trainer else 0
+            if trainer and trainer.max_steps > 0:
+                return range(start, trainer.max_steps)
+            return range(start, start + math.ceil(len(samples) / global_batch))
+
+        sampler = StepSampler(len(samples), global_batch, steps, self.seed, rank, world_size)
+        return self._loader(samples, sampler, self.batch_size, collate)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self._once_through("val")
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._once_through("test")
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self._once_through("predict")
+
+    def _once_through(self, split: str) -> DataLoader[Any]:
+        """Each step of this loader is a list of batches, since sizes may differ and padding is dropped."""
+        samples = self.dataset(split)
+
+        def seed_of(index: int) -> int:
+            # Scores must compare across runs, so only predictions follow `seed`.
+            if split == "predict":
+                return derive_seed(self.seed, "predict", index)
+            return derive_seed("score", samples.items[index].name)
+
+        sampler = PaddedSampler(len(samples), seed_of, *self._rank_and_world())
+        return self._loader(samples, sampler, self.val_batch_size, collate_by_shape)
+
+    def _rank_and_world(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _loader(self, samples: Samples[ItemT, BatchT], sampler: Any, size: int, join: Any) -> DataLoader[Any]:
+        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        if isinstance(self.num_workers, int):
+            workers = self.num_workers
+        else:
+            # Without a GPU the network needs every core, and a worker would only take them from it.
+            devices = self.trainer.num_devices if self.trainer else 1
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            workers = min(8, cores // devices - 1) if on_gpu else 0
+        return DataLoader(
+            samples,
+            batch_size=size,
+            sampler=sampler,
+            collate_fn=join,
+            num_workers=max(0, min(workers, math.ceil(len(sampler) / size))),
+            worker_init_fn=start_worker,
+            pin_memory=on_gpu,
+            generator=torch.Generator(),  # or starting the loader would advance the global stream
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Spawned workers get a pickle of this object through `load`.
+        return self.__dict__ | {"trainer": None}

@@ -1,0 +1,28 @@
+"""How a task describes files that come from elsewhere, and graphs that go elsewhere."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Imported:
+    """A published weights file, in our terms."""
+
+    model: str  # an option of the `model` config group
+    model_args: dict[str, Any]
+    state: dict[str, Tensor]  # exactly the keys of that model's state dict
+    task_args: dict[str, Any] = field(default_factory=dict)
+    #: Set for a network that `load_model` can return but no task can run: what to tell who tries.
+    not_a_task: str | None = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The inputs and outputs of `Task.forward` in order, each with its layout and range in words."""
+
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    #: Height and width of the 4-D inputs may be any multiple of this; None where they are fixed.
+    size_multiple: int | None = None

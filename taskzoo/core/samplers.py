@@ -1,0 +1,59 @@
+"""Stateless samplers: what a rank reads follows from the seed and the step alone."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from taskzoo.core.seeds import derive_seed
+
+
+class Draw(NamedTuple):
+    """One request to a data set. Padding has `valid` off, and is neither read nor scored."""
+
+    item: int
+    seed: int
+    valid: bool = True
+
+
+# Both derive from DistributedSampler so that Lightning leaves them in place.
+class StepSampler(DistributedSampler[Draw]):
+    """Step s covers positions s*G to (s+1)*G - 1 of an endless stream of shuffles, dealt round the ranks."""
+
+    def __init__(
+        self, size: int, global_batch: int, steps: Callable[[], range], seed: int, rank: int, world_size: int
+    ) -> None:
+        self.size, self.global_batch, self.steps = size, global_batch, steps
+        self.seed, self.rank, self.num_replicas = seed, rank, world_size
+
+    def __len__(self) -> int:
+        return len(self.steps()) * self.global_batch // self.num_replicas
+
+    def __iter__(self) -> Iterator[Draw]:
+        steps = self.steps()
+        first, end = steps.start * self.global_batch, steps.stop * self.global_batch
+        shuffled_pass, order = -1, np.arange(0)
+        for position in range(first + self.rank, end, self.num_replicas):
+            current_pass, offset = divmod(position, self.size)
+            if current_pass != shuffled_pass:
+                # RandomState's stream is frozen, so a run resumes alike under a newer NumPy.
+                shuffle = np.random.RandomState(derive_seed(self.seed, "order", current_pass) % 2**32)
+                shuffled_pass, order = current_pass, shuffle.permutation(self.size)
+            yield Draw(int(order[offset]), derive_seed(self.seed, position))
+
+
+class PaddedSampler(DistributedSampler[Draw]):
+    """Each sample once over all ranks, padded so that every rank runs the same number of batches."""
+
+    def __init__(self, size: int, seed_of: Callable[[int], int], rank: int, world_size: int) -> None:
+        self.size, self.seed_of = size, seed_of
+        self.rank, self.num_replicas = rank, world_size
+
+    def __len__(self) -> int:
+        return math.ceil(self.size / self.num_replicas)
+
+    def __iter__(self) -> Iterator[Draw]:
+        for index in range(self.rank, len(self) * self.num_replicas, self.num_replicas):
+            yield Draw(index, self.seed_of(index)) if index < self.size else Draw(0, 0, valid=False)

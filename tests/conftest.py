@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB__DISABLE_STATS="true",
+    WANDB__DISABLE_META="true",
+    MASTER_ADDR="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with `reference/` and `samples/`."""
+    default = Path(__file__).resolve().parents[2] / "shared"
+    folder = Path(os.environ.get("TASKZOO_REFERENCE_DIR", default)).resolve()
+    if not (folder / "reference").is_dir():
+        pytest.skip(f"no reference material in {folder}; set TASKZOO_REFERENCE_DIR")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reference(shared):
+    """`reference(name)` gives that reference case."""
+    from tests.reference import Case
+
+    return lambda name: Case(shared / "reference", name)
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs commands in processes forked from a warm interpreter; see tests/commands.py."""
+    from tests.commands import Commands
+
+    with Commands() as commands:
+        yield commands
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TASKZOO_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
