@@ -1,0 +1,51 @@
+"""Runs an image-to-image function over large inputs in bounded memory."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def tile_starts(length: int, tile: int, overlap: int) -> list[int]:
+    """Return where tiles begin along one axis; the last one is flush with the far edge."""
+    if length <= tile:
+        return [0]
+    return [*range(0, length - tile, tile - overlap), length - tile]
+
+
+def _blend_weights(starts: list[int], tile: int, length: int, overlap: int) -> list[Tensor]:
+    """Return each tile's weights along one axis. They sum to 1, and vanish smoothly at inner edges."""
+    side = min(tile, length)
+    distance = torch.minimum(torch.arange(side), torch.arange(side).flip(0)) + 0.5
+    ramp = torch.sin((distance / max(overlap, 1)).clamp(max=1) * torch.pi / 2) ** 4
+    total = torch.zeros(length)
+    for start in starts:
+        total[start : start + side] += ramp
+    return [ramp / total[start : start + side] for start in starts]
+
+
+def run_tiled(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], tile: int, overlap: int, scale: int = 1
+) -> Tensor:
+    """Apply `function` to overlapping tiles of NCHW `inputs`, and blend its `scale` times larger results."""
+    height, width = inputs[0].shape[-2:]
+    if height <= tile and width <= tile:
+        return function(*inputs)
+    if not 0 <= overlap < tile:
+        raise ValueError(f"The overlap ({overlap}) must be smaller than the tile ({tile}).")
+    tops, lefts = tile_starts(height, tile, overlap), tile_starts(width, tile, overlap)
+    row_weights, column_weights = (
+        _blend_weights([start * scale for start in starts], tile * scale, length * scale, overlap * scale)
+        for starts, length in ((tops, height), (lefts, width))
+    )
+    result: Tensor | None = None
+    for top, row_weight in zip(tops, row_weights, strict=True):
+        for left, column_weight in zip(lefts, column_weights, strict=True):
+            part = function(*(each[..., top : top + tile, left : left + tile] for each in inputs)).float()
+            if result is None:
+                result = part.new_zeros(*part.shape[:-2], height * scale, width * scale)
+            rows = slice(top * scale, (top + tile) * scale)
+            columns = slice(left * scale, (left + tile) * scale)
+            result[..., rows, columns].addcmul_(part, torch.outer(row_weight, column_weight).to(part.device))
+    assert result is not None
+    return result

@@ -1,0 +1,29 @@
+"""Super-resolution scores by the protocol of the papers."""
+
+import torch
+from torch import Tensor
+
+from taskzoo.metrics.images import psnr, ssim
+
+BT601 = (65.481, 128.553, 24.966)
+
+
+def eight_bit_levels(image: Tensor) -> Tensor:
+    return (image.clamp(0, 1) * 255).round()
+
+
+def luma(levels: Tensor) -> Tensor:
+    """Return BT.601 Y, unrounded, of NCHW levels in 0..255. Grey counts as three equal channels."""
+    channels = levels.expand(-1, 3, -1, -1).unbind(1)
+    weighted = [channel.double() * weight for channel, weight in zip(channels, BT601, strict=True)]
+    return 16 + (weighted[0] + weighted[1] + weighted[2])[:, None] / 255
+
+
+def paper_scores(prediction: Tensor, truth: Tensor, border: int) -> dict[str, Tensor]:
+    """Return each image's PSNR and SSIM on Y without its border, and its MAE on 0..1, all after rounding."""
+    first, second = eight_bit_levels(prediction), eight_bit_levels(truth)
+    mae = (first - second).abs().flatten(1).mean(1, dtype=torch.float64) / 255
+    if border and min(truth.shape[-2:]) > 2 * border:
+        first, second = (levels[..., border:-border, border:-border] for levels in (first, second))
+    first, second = luma(first), luma(second)
+    return {"psnr": psnr(first, second, 255), "ssim": ssim(first, second, 255), "mae": mae}
