@@ -1,0 +1,160 @@
+"""Keeps decoded arrays on disk, so that taking a crop costs a few pages instead of a whole decode."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import math
+import mmap
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskzoo.core.errors import UserError
+from taskzoo.core.files import atomic_write, is_partial, unreadable
+
+log = logging.getLogger(__name__)
+
+DEFAULT_GIGABYTES = 50
+FREE_BYTES_KEPT = 2 * 10**9  # checkpoints matter more than the cache
+#: Entries used this recently stay. Evicting them would make data larger than the cache miss every time.
+IN_USE_SECONDS = 3600
+RECOUNT_SECONDS = 600
+HEADER_BYTES = 256
+SMALL_BYTES = 2**16  # read rather than mapped
+SUFFIX = ".array"
+
+
+@dataclass
+class _Allowance:
+    """What this process may write before it counts the folder again, which other processes also fill."""
+
+    size: float = 0
+    retry_at: float = 0
+    has_warned: bool = False
+
+
+_allowances: dict[str, _Allowance] = {}
+
+
+def cache_folder() -> Path:
+    """Return TASKZOO_CACHE_DIR, or else `taskzoo` in the user's cache folder."""
+    return Path(_folder())
+
+
+def _folder() -> str:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.join("~", ".cache")
+    return os.path.expanduser(os.environ.get("TASKZOO_CACHE_DIR") or os.path.join(base, "taskzoo"))
+
+
+def cached_array(files: Sequence[Path], tag: str, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    """Return `compute()` read-only, from the cache while `files` are unchanged.
+
+    `tag` must tell apart everything else that the result depends on. The array holds its file open, so
+    copy what you need and let it go.
+    """
+    folder, key = os.path.join(_folder(), "arrays"), _key(files, tag)
+    entry = os.path.join(folder, key + SUFFIX)
+    if (array := _read(entry)) is not None:
+        return array
+    array = np.asarray(compute(), order="C").view()
+    array.flags.writeable = False
+    if _key(files, tag) == key:
+        _store(folder, entry, array)
+    return array
+
+
+def _key(files: Sequence[Path], tag: str) -> str:
+    facts: list[object] = [tag]
+    for file in files:
+        try:
+            status = os.stat(file)
+        except OSError as error:
+            raise unreadable(file, error) from None
+        # ctime also catches a replacement that keeps the size and the modification time, as `cp -p` does.
+        facts += [os.path.abspath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return hashlib.blake2b(ascii(facts).encode(), digest_size=16).hexdigest()
+
+
+def _read(entry: str) -> NDArray[Any] | None:
+    # Nothing stays open or mapped between calls, which bounds open files and resident memory.
+    try:
+        with open(entry, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            is_small = status.st_size <= SMALL_BYTES
+            data = file.readall() if is_small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        dtype, shape = json.loads(data[:HEADER_BYTES])
+        array: NDArray[Any] = np.frombuffer(data, dtype, offset=HEADER_BYTES).reshape(shape)
+    except (OSError, ValueError, TypeError):
+        return None
+    if time.time() - status.st_mtime > RECOUNT_SECONDS:
+        with contextlib.suppress(OSError):
+            os.utime(entry)  # eviction goes by this time
+    return array
+
+
+def _store(folder: str, entry: str, array: NDArray[Any]) -> None:
+    allowance = _allowances.setdefault(folder, _Allowance())
+    if time.monotonic() < allowance.retry_at:
+        return
+    size = HEADER_BYTES + array.nbytes
+    try:
+        if size > allowance.size:
+            allowance.size = _make_room(folder, size)
+        allowance.size -= size
+        with atomic_write(entry) as temporary, temporary.open("wb") as file:
+            file.write(json.dumps([array.dtype.str, array.shape]).encode().ljust(HEADER_BYTES))
+            file.write(array.reshape(-1).view(np.uint8).data)
+    except OSError as error:
+        allowance.retry_at = time.monotonic() + RECOUNT_SECONDS
+        if not allowance.has_warned:
+            allowance.has_warned = True
+            log.warning(
+                "The cache in %s takes no more (%s). Going on without it for further files, which is slower. "
+                "TASKZOO_CACHE_DIR moves it and TASKZOO_CACHE_GB sets its size.",
+                *(folder, error.strerror or error),
+            )
+
+
+def _bound() -> float:
+    text = os.environ.get("TASKZOO_CACHE_GB") or str(DEFAULT_GIGABYTES)
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text) * 10**9
+    raise UserError(f"TASKZOO_CACHE_GB={text} must be a number of gigabytes, such as {DEFAULT_GIGABYTES}.")
+
+
+def _make_room(folder: str, size: int) -> float:
+    """Evict what has lain unused longest until `size` fits. Returns how much may be written now."""
+    bound = _bound()
+    os.makedirs(folder, exist_ok=True)
+    entries = []
+    stale = time.time() - IN_USE_SECONDS
+    for file in list(os.scandir(folder)):
+        with contextlib.suppress(FileNotFoundError):  # another process is evicting too
+            status = file.stat()
+            if is_partial(file.name) and status.st_mtime < stale:
+                os.unlink(file.path)
+            elif file.name.endswith(SUFFIX):
+                entries.append((status.st_mtime, status.st_size, file.path))
+    under_bound = bound - sum(entry_size for _, entry_size, _ in entries)
+    on_disk = shutil.disk_usage(folder).free - FREE_BYTES_KEPT
+    room, wanted = min(under_bound, on_disk), max(size, bound / 100)
+    for used_at, entry_size, path in sorted(entries):
+        if room >= wanted or used_at > stale or size > bound:
+            break
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        room += entry_size
+    if room < size:
+        raise OSError(
+            "the disk is nearly full" if on_disk < under_bound else f"{bound / 10**9:g} GB are used"
+        )
+    return max(size, min(wanted, room / 16))

@@ -1,0 +1,56 @@
+"""Bounds on what a file may ask us to allocate, checked before the memory is."""
+
+import os
+from pathlib import Path
+
+from taskzoo.core.errors import DataError, UserError
+
+DEFAULTS = {
+    "max_pixels": 500_000_000,  # a geostationary full disk at 0.5 km is 22,000 x 22,000
+    "max_label_bytes": 2**31,  # COCO's largest label file is under 0.5 GB
+    "max_nesting": 100,
+}
+
+
+def set_limits(
+    max_pixels: float | None = None, max_label_bytes: float | None = None, max_nesting: float | None = None
+) -> None:
+    """Set the limits for this process and those it starts. None means the default."""
+    for name, value in zip(DEFAULTS, (max_pixels, max_label_bytes, max_nesting), strict=True):
+        if value is None:
+            os.environ.pop(_variable(name), None)
+        elif isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < 2**63:
+            raise UserError(f"limits.{name}={value} must be a number from 1 up, or null for the default.")
+        else:
+            os.environ[_variable(name)] = str(int(value))
+
+
+def limit(name: str) -> int:
+    """Return the value in force for one of the keys under `limits`."""
+    return int(os.environ.get(_variable(name), DEFAULTS[name]))
+
+
+def check_pixels(path: str | Path, height: int, width: int) -> None:
+    """Refuse a size from the header of `path` that is impossible or above the limit."""
+    height, width = int(height), int(width)  # NumPy's integers would overflow
+    if height < 1 or width < 1:
+        raise DataError(f"{path}: its header claims {width} x {height} pixels, so the file is damaged.")
+    if height * width > limit("max_pixels"):
+        raise DataError(
+            f"{path}: its header claims {width:,} x {height:,} pixels, more than "
+            f"limits.max_pixels={limit('max_pixels')}. Raise that key if the size is real."
+        )
+
+
+def check_label_bytes(path: str | Path, size: int) -> None:
+    """Refuse a label file or table of `size` bytes if that is above the limit."""
+    if size > limit("max_label_bytes"):
+        raise DataError(
+            f"{path}: it holds {size:,} bytes, more than limits.max_label_bytes={limit('max_label_bytes')}. "
+            "Raise that key if this is the right file."
+        )
+
+
+def _variable(name: str) -> str:
+    # The environment is the one state that spawned loader workers inherit.
+    return f"_TASKZOO_{name.upper()}"

@@ -1,0 +1,187 @@
+"""Label files and tables, as editors and spreadsheets really save them."""
+
+import codecs
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from taskzoo.core.errors import DataError
+from taskzoo.core.files import atomic_write, name_impostor, unreadable
+from taskzoo.core.limits import check_label_bytes, limit
+
+DELIMITERS = ",;\t|"
+_LONGEST_HEADER = 2**16
+_MARKS = (  # UTF-32 first, as its little-endian mark starts with UTF-16's
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+_NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
+# What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
+_NOT_TEXT = re.compile(
+    r"\s*[=+\-@]|[\t\r]|'|\s*\.?[0-9][0-9.,:/\- ]*(?:e[+-]?[0-9]+|%)?\Z|(?:true|false)\Z", re.I
+)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_BLOCK = 2**20
+
+
+def read_text(path: str | Path) -> str:
+    """Read a label file or table in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    try:
+        check_label_bytes(path, Path(path).stat().st_size)
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if cause := name_impostor(data):
+        raise DataError(f"{path}: {cause}.")
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise DataError(f"{path}: it is a workbook or an archive, not text. Unpack it, or save it as CSV.")
+    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
+    if encoding == "utf-8-sig" and 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise DataError(
+            f"{path}: byte {error.start} is not valid {error.encoding.upper()}, so the file is damaged or in "
+            "a regional encoding. Save it as UTF-8."
+        ) from None
+
+
+def read_json(path: str | Path) -> Any:
+    """Parse a JSON file, within the limits on size and nesting."""
+    text = read_text(path)
+    if _nesting(text) > limit("max_nesting"):
+        raise DataError(
+            f"{path}: its JSON is nested deeper than limits.max_nesting={limit('max_nesting')}. "
+            "Raise that key if this is the right file."
+        )
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        at_end = error.msg.startswith("Unterminated") or len(text.rstrip()) - error.pos < 1
+        cause = "the JSON is cut off" if at_end else "it is not valid JSON"
+        raise DataError(
+            f"{path}: {cause} (line {error.lineno}, column {error.colno}: {error.msg})."
+        ) from None
+    except RecursionError:
+        raise DataError(f"{path}: its JSON is nested deeper than Python can parse.") from None
+    except ValueError:
+        raise DataError(f"{path}: it holds a number with thousands of digits, so it is damaged.") from None
+
+
+def _nesting(text: str) -> int:
+    """Return the deepest nesting of brackets outside strings, without parsing."""
+    if "\\" in text:
+        text = text.replace("\\\\", "").replace('\\"', "")
+    deepest = depth = in_string = 0
+    for start in range(0, len(text), _BLOCK):
+        block = text[start : start + _BLOCK].encode("ascii", "ignore").translate(None, _NOT_STRUCTURE)
+        if not block:
+            continue
+        marks = np.frombuffer(block, np.uint8)
+        is_quote = marks == ord('"')
+        inside = (np.cumsum(is_quote, dtype=np.int32) + in_string) % 2
+        steps = np.where((marks == ord("[")) | (marks == ord("{")), np.int8(1), np.int8(-1))
+        depths = np.cumsum(steps * (~is_quote & (inside == 0)), dtype=np.int32)
+        deepest = max(deepest, depth + int(depths.max()))
+        depth, in_string = depth + int(depths[-1]), int(inside[-1])
+    return deepest
+
+
+def read_table(path: str | Path, columns: Sequence[str]) -> list[dict[str, str]]:
+    """Return the rows below the header that names all `columns`, keyed as `columns` spells them.
+
+    Letter case, spaces and punctuation in the header do not matter, nor do the delimiter, titles above the
+    header, blank rows or further columns.
+    """
+    text = read_text(path)
+    wanted = [_plain(column) for column in columns]
+    lines = io.StringIO(text, newline="")
+    for number, line in enumerate(lines, 1):
+        if not all(name in _plain(line) for name in wanted):
+            continue
+        for delimiter in DELIMITERS:
+            cells = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True))
+            header = [_plain(cell) for cell in cells]
+            if set(wanted) <= set(header):
+                return _read_rows(path, lines, number, delimiter, header, columns)
+    first = text.strip()[:80].splitlines() or [""]
+    raise DataError(
+        f"{path}: no row names the columns {', '.join(columns)}. Add that header; the file starts {first[0]!r}."
+    )
+
+
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def _read_rows(
+    path: str | Path,
+    lines: Iterable[str],
+    above: int,
+    delimiter: str,
+    header: list[str],
+    columns: Sequence[str],
+) -> list[dict[str, str]]:
+    if twice := [column for column in columns if header.count(_plain(column)) > 1]:
+        raise DataError(f"{path}: the header names the column {twice[0]} twice. Remove one.")
+    places = {column: header.index(_plain(column)) for column in columns}
+    while not header[-1]:
+        header = header[:-1]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = []
+    try:
+        for cells in ([cell.strip() for cell in row] for row in reader):
+            if not any(cells) or [_plain(cell) for cell in cells[: len(header)]] == header:
+                continue  # a blank row, or the header again where two tables were joined
+            if any(cells[len(header) :]) or len(cells) <= max(places.values()):
+                hint = "Put numbers with a decimal comma, and names with a comma, in quotation marks."
+                raise DataError(
+                    f"{path}: line {above + reader.line_num} has {len(cells)} cell(s) under a header of "
+                    f"{len(header)}. {hint if delimiter == ',' and len(cells) > len(header) else 'Mend that line.'}"
+                )
+            rows.append({column: _unguarded(cells[place]) for column, place in places.items()})
+    except csv.Error as error:
+        line = above + reader.line_num
+        raise DataError(
+            f"{path}: it is cut off or has a stray quotation mark (line {line}: {error})."
+        ) from None
+    return rows
+
+
+def parse_number(text: object, where: str) -> float:
+    """Return a finite number from a cell or a JSON value. A comma is a decimal mark, never a separator."""
+    cleaned = str(text).strip().replace("\N{MINUS SIGN}", "-")
+    if _NUMBER.fullmatch(cleaned) and math.isfinite(number := float(cleaned.replace(",", "."))):
+        return number
+    raise DataError(f"{where}: {str(text)[:40]!r} is not a number. Write it like 0.25, without a unit.")
+
+
+def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a table that spreadsheets open correctly.
+
+    A string that one would run as a formula, or turn into a number or date, gets a leading apostrophe.
+    The byte-order mark that Excel needs is written only if there is text outside ASCII.
+    """
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_guarded, header))
+    writer.writerows(map(_guarded, row) for row in rows)
+    encoding = "ascii" if text.getvalue().isascii() else "utf-8-sig"
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(text.getvalue().encode(encoding, "backslashreplace"))
+
+
+def _guarded(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _NOT_TEXT.match(cell) else cell
+
+
+def _unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _NOT_TEXT.match(cell[1:]) else cell
