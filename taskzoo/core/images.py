@@ -1,0 +1,250 @@
+"""Reads images upright and in their own depth, whatever their name says, and writes them back."""
+
+import os
+import struct
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+from PIL import Image
+from torch import Tensor
+
+from taskzoo.core.errors import DataError, UserError
+from taskzoo.core.files import atomic_write, unreadable
+from taskzoo.core.image_decoders import Pixels, decode, swap_red_and_blue, white
+from taskzoo.core.image_headers import read_layout
+from taskzoo.core.image_layout import FLOAT32, HEAD_BYTES, UINT8, UINT16, BadImage, CutOff, Layout, Source
+from taskzoo.core.limits import check_pixels
+
+IMAGE_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm"),
+)
+# For each EXIF orientation: whether to mirror x, then mirror y, then swap the two.
+_TURNS = {
+    1: (False, False, False),
+    2: (True, False, False),
+    3: (True, True, False),
+    4: (False, True, False),
+    5: (False, False, True),
+    6: (False, True, True),
+    7: (True, True, True),
+    8: (True, False, True),
+}
+
+
+class ImageInfo(NamedTuple):
+    """What `read_image` will return, from the header. Sizes are those of the upright image."""
+
+    height: int
+    width: int
+    channels: int
+    dtype: np.dtype[Any]
+    has_alpha: bool
+    orientation: int
+
+
+class Picture(NamedTuple):
+    """An upright image. Colours are not multiplied by alpha, which has the same dtype."""
+
+    pixels: Pixels  # H x W x (1 or 3); uint8, uint16, or float32 in 0..1
+    alpha: Pixels | None  # H x W
+    orientation: int  # the EXIF orientation that was applied
+
+
+def probe_image(path: str | Path) -> ImageInfo:
+    """Read the header and the last bytes only. Catches empty, cut-off, oversized and ambiguous files."""
+    layout, _ = _open(path, whole=False)
+    height, width = layout.height, layout.width
+    if _TURNS[layout.orientation][2]:
+        height, width = width, height
+    return ImageInfo(height, width, layout.channels, layout.dtype, layout.has_alpha, layout.orientation)
+
+
+def _open(path: str | Path, whole: bool) -> tuple[Layout, bytes]:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            head = file.read(HEAD_BYTES)
+            size = os.fstat(file.fileno()).st_size
+            layout = read_layout(Source(head, size, file))
+            check_pixels(path, layout.height, layout.width)
+            if layout.is_cut_off:
+                raise CutOff
+            if whole and size > len(head):
+                file.seek(0)
+                return layout, file.readall()
+            return layout, head
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except BadImage as error:
+        raise DataError(f"{path}: {error}.") from None
+
+
+def read_image(path: str | Path) -> Picture:
+    """Decode a whole image. Palette and CMYK become RGB, and depths below 8 bits become 8."""
+    return _read(path)[0]
+
+
+def _read(path: str | Path) -> tuple[Picture, Layout]:
+    layout, data = _open(path, whole=True)
+    try:
+        pixels, alpha = decode(data, layout)
+    except BadImage as error:
+        raise DataError(f"{path}: {error}.") from None
+    turn = layout.orientation
+    return Picture(_upright(pixels, turn), None if alpha is None else _upright(alpha, turn), turn), layout
+
+
+def _upright(pixels: Pixels, orientation: int) -> Pixels:
+    mirror_x, mirror_y, swap = _TURNS[orientation]
+    pixels = pixels[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
+    pixels = pixels.swapaxes(0, 1) if swap else pixels
+    # A mirrored axis of length 1 counts as contiguous, yet keeps a negative stride that torch refuses.
+    return pixels.copy() if mirror_x or mirror_y else np.ascontiguousarray(pixels)
+
+
+def orient_points(xy: ArrayLike, orientation: int, stored_height: int, stored_width: int) -> NDArray[Any]:
+    """Map points (... x 2; pixel centres are whole numbers) from the stored image to the upright one."""
+    points = np.array(xy)
+    points = points if points.dtype.kind == "f" else points.astype(np.float64)
+    mirror_x, mirror_y, swap = _TURNS[orientation]
+    if mirror_x:
+        points[..., 0] = stored_width - 1 - points[..., 0]
+    if mirror_y:
+        points[..., 1] = stored_height - 1 - points[..., 1]
+    return points[..., ::-1].copy() if swap else points
+
+
+def read_pixels(path: str | Path, channels: int = 3) -> Pixels:
+    """Return H x W x `channels` in the file's depth. Alpha is dropped, and colour to grey is BT.601 luma."""
+    return with_channels(read_image(path).pixels, channels)
+
+
+def with_channels(pixels: Pixels, channels: int) -> Pixels:
+    """Convert H x W x (1 or 3) pixels to 1 or 3 channels in the same depth."""
+    if channels not in (1, 3):
+        raise UserError(f"Images are read as 1 channel (grey) or 3 (RGB), not {channels}.")
+    if pixels.shape[2] == channels:
+        return pixels
+    if channels == 3:
+        return np.repeat(pixels, 3, axis=2)
+    return cv2.cvtColor(np.ascontiguousarray(pixels), cv2.COLOR_RGB2GRAY)[..., None]
+
+
+def to_tensor(pixels: Pixels) -> Tensor:
+    """Return H x W x C (or H x W) pixels as a new C x H x W float32 tensor in 0..1."""
+    planes = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+    values = np.empty(planes.shape, np.float32)
+    np.divide(planes, np.float32(white(pixels.dtype)), out=values, casting="unsafe")
+    return torch.from_numpy(values)
+
+
+def read_tensor(path: str | Path, channels: int = 3) -> Tensor:
+    """Return an image as `channels` x H x W float32 in 0..1."""
+    return to_tensor(read_pixels(path, channels))
+
+
+def from_tensor(image: Tensor, dtype: DTypeLike = np.uint8) -> Pixels:
+    """Return C x H x W (or H x W) in 0..1 as H x W x C (or H x W) of `dtype`, clamped and rounded."""
+    values = image.detach().float().nan_to_num().clamp_(0, 1)
+    if np.dtype(dtype).kind == "u":
+        values.mul_(white(dtype)).round_()
+    return (values.permute(1, 2, 0) if values.ndim == 3 else values).cpu().numpy().astype(dtype, order="C")
+
+
+def write_image(
+    path: str | Path, image: Tensor, dtype: DTypeLike = np.uint8, alpha: Tensor | None = None
+) -> None:
+    """Write C x H x W in 0..1, with an optional H x W or 1 x H x W alpha, in the format of the suffix."""
+    write_pixels(path, from_tensor(image, dtype), None if alpha is None else from_tensor(alpha, dtype))
+
+
+def write_pixels(path: str | Path, pixels: Pixels, alpha: Pixels | None = None) -> None:
+    """Write H x W x (1 or 3) pixels atomically. A format that would lose their depth or alpha is refused."""
+    suffix = Path(path).suffix.lower()
+    pixels = pixels.reshape(*pixels.shape[:2], -1)
+    if pixels.shape[2] not in (1, 3) or pixels.dtype not in (UINT8, UINT16, FLOAT32):
+        raise ValueError(f"Cannot write {pixels.shape[2]} channels of {pixels.dtype} as an image.")
+    is_tiff = suffix in (".tif", ".tiff")
+    holds_depth = pixels.dtype == UINT8 or (
+        pixels.dtype == UINT16 and suffix in (".png", ".ppm", ".pgm", ".pnm")
+    )
+    holds_alpha = alpha is None or suffix in (".png", ".webp")
+    if not (is_tiff or (suffix in IMAGE_SUFFIXES and suffix != ".pbm" and holds_depth and holds_alpha)):
+        what = f"{pixels.dtype} pixels{'' if alpha is None else ' with alpha'}"
+        raise UserError(f"{path}: {what} cannot be written as '{suffix}'. Use .tif, or .png up to 16 bits.")
+    if alpha is not None:
+        if alpha.dtype != pixels.dtype:
+            raise ValueError(f"Alpha is {alpha.dtype}, but the pixels are {pixels.dtype}.")
+        pixels = np.concatenate([pixels, alpha.reshape(*pixels.shape[:2], 1)], 2)
+    try:
+        with atomic_write(path, durable=False) as temporary:
+            _encode(temporary, pixels, suffix)
+    except OSError as error:
+        raise UserError(f"{path}: the image could not be written ({error.strerror or error}).") from None
+
+
+def _encode(path: Path, pixels: Pixels, suffix: str) -> None:
+    channels = pixels.shape[2]
+    if suffix in (".tif", ".tiff"):
+        import tifffile
+
+        tifffile.imwrite(
+            path,
+            pixels[..., 0] if channels == 1 else pixels,
+            photometric="rgb" if channels > 2 else "minisblack",
+            planarconfig="contig" if channels > 1 else None,
+            extrasamples=["unassalpha"] if channels in (2, 4) else None,
+            metadata=None,
+        )
+    elif suffix == ".png" and channels == 2:
+        path.write_bytes(_grey_alpha_png(pixels))
+    elif suffix == ".png" or pixels.dtype == UINT16:
+        is_done, data = cv2.imencode(".png" if suffix == ".png" else ".pnm", swap_red_and_blue(pixels))
+        if not is_done:
+            raise OSError("the encoder failed")
+        path.write_bytes(data.data)
+    else:
+        image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+        options = {"lossless": True, "exact": True} if suffix == ".webp" else {"quality": 95}
+        image.save(path, None, **options)
+
+
+def _grey_alpha_png(pixels: Pixels) -> bytes:
+    """Neither OpenCV nor Pillow writes 16-bit grey with alpha."""
+    height, width, _ = pixels.shape
+    rows = pixels.astype(pixels.dtype.newbyteorder(">"), order="C").reshape(height, -1).view(np.uint8)
+    filtered = np.full((height, 1 + rows.shape[1]), 2, np.uint8)  # filter 2: difference from the row above
+    filtered[:, 1:] = rows
+    filtered[1:, 1:] -= rows[:-1]
+    header = b"IHDR" + struct.pack(">IIBB3x", width, height, 8 * pixels.itemsize, 4)
+    chunks = (header, b"IDAT" + zlib.compress(filtered.data, 3), b"IEND")
+    framed = (
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def image_facts(path: str | Path) -> list[tuple[str, str]]:
+    """Decode a whole image and return what `check` counts about it."""
+    (pixels, alpha, orientation), layout = _read(path)
+    height, width, channels = pixels.shape
+    depth = "float" if pixels.dtype == FLOAT32 else f"{8 * pixels.itemsize} bits"
+    if pixels.dtype == UINT16 and pixels.max() < 2**12:
+        depth = "16 bits, but no value above 4095 (nearly black)"
+    colour = layout.stored_as or ("grey" if channels == 1 else "RGB")
+    facts = [
+        ("size", f"{width} x {height}"),
+        ("format", layout.format),
+        ("depth", "1 bit" if colour == "1 bit" else depth),
+        ("colour", colour.replace("1 bit", "grey")),
+    ]
+    if alpha is not None:
+        facts.append(("alpha", "opaque" if alpha.min() == white(alpha.dtype) else "partly transparent"))
+    if orientation != 1:
+        facts.append(("EXIF orientation", str(orientation)))
+    return facts
