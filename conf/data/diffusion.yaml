@@ -1,0 +1,9 @@
+name: diffusion
+_target_: taskzoo.datamodules.diffusion.DiffusionData
+image_size: ${task.image_size}
+channels: ${task.channels}
+conditional: ${task.conditional}
+classes: ${task.classes}
+flip: true
+dataset: null # cifar10 or mnist, kept under data.root
+download: false

@@ -1,0 +1,36 @@
+# @package _global_
+defaults:
+  - override /scheduler: cosine
+
+model:
+  widths: [32, 32]
+  depth: 1
+  attention_levels: []
+  heads: 2
+  groups: 8
+  dropout: 0.0
+  scale_shift: true
+
+task:
+  image_size: 8
+  schedule: cosine
+  prediction: v
+  conditional: true
+  preview_count: 40
+  ema_decay: 0.99
+
+optimizer:
+  lr: 3.0e-3
+
+scheduler:
+  warmup: 50
+
+data:
+  flip: false
+  batch_size: 32
+  global_batch_size: 32
+  val_batch_size: 256
+
+trainer:
+  max_steps: 2000
+  val_check_interval: 500

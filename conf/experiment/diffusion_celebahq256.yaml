@@ -1,0 +1,26 @@
+# @package _global_
+# The original script's configuration for CelebA-HQ at 256 px.
+defaults:
+  - override /task: diffusion
+  - override /model: unet_celebahq256
+
+task:
+  image_size: 256
+  channels: 3
+  sampler: ddpm
+  preview_count: 9
+
+optimizer:
+  lr: 2.0e-5
+
+scheduler:
+  warmup: 0
+
+data:
+  batch_size: 4
+  global_batch_size: 64
+  val_batch_size: 16
+  val_fraction: 0.02
+
+trainer:
+  max_steps: 500000

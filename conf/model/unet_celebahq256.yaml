@@ -1,0 +1,5 @@
+# DDPM's UNet for 256 px images: 113.7 M parameters.
+defaults: [unet]
+
+widths: [128, 128, 256, 256, 512, 512]
+attention_levels: [4]

@@ -1,0 +1,56 @@
+# @package _global_
+# Image generation by denoising diffusion, with DDPM's CIFAR-10 network and recipe.
+defaults:
+  - override /model: unet
+  - override /data: diffusion
+  - override /optimizer: adam
+  - override /scheduler: constant
+
+task:
+  name: diffusion
+  _target_: taskzoo.tasks.diffusion.Diffusion
+  image_size: 32 # or [height, width]
+  channels: null # 1 or 3; null is 1 if every image is grey
+  config_file: null # a JSON file of the original script
+  ema_decay: 0.9999
+
+  schedule: linear # linear or cosine
+  timesteps: 1000
+  beta_range: null # the linear schedule's ends; null is [0.1, 20] / timesteps
+  prediction: noise # noise or v
+  min_snr: null # the cap of min-SNR weighting, such as 5
+
+  conditional: false # one class per subfolder
+  classes: null # read off the data
+  label_dropout: 0.1
+
+  sampler: dpmpp_2m # dpmpp_2m, ddim or ddpm
+  sampling_steps: null # null is 20, 50 and timesteps for those three
+  spacing: auto # uniform or quadratic; auto is quadratic for dpmpp_2m only
+  eta: 0.0 # for ddim
+  variance: small # for ddpm: small or large
+  clip: true # keep each estimate of the image within -1..1
+  guidance: 1.0 # above 1, samples follow their class more closely
+  class_name: null # the class to sample; null takes them in turn
+  preview_count: 16
+
+  metrics: [] # any of fid, kid and fd_dinov2
+  metric_samples: null # images to generate for them; null is one for each real image
+  inception_file: null
+  dinov2_root: null
+
+optimizer:
+  lr: 2.0e-4
+
+scheduler:
+  warmup: 5000
+
+data:
+  batch_size: 64
+  global_batch_size: 128
+  val_batch_size: 64
+
+trainer:
+  max_steps: 800000
+  val_check_interval: 5000
+  gradient_clip_val: 1.0

@@ -1,0 +1,63 @@
+"""Labelled images that are held in memory: CIFAR-10, MNIST and the bundled digits."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from taskzoo.core.errors import UserError
+from taskzoo.datamodules.demo.digits import load_digits
+
+#: torchvision's class for each option of `data.dataset`, and what it expects under `data.root`.
+DATASETS = {
+    "cifar10": ("CIFAR10", "cifar-10-batches-py/, unpacked from cifar-10-python.tar.gz"),
+    "mnist": ("MNIST", "MNIST/raw/, with the four unpacked idx files"),
+}
+
+
+class Collection(NamedTuple):
+    pixels: NDArray[Any]  # N x H x W x C
+    class_names: list[str]  # of each image
+
+
+def demo_digits() -> dict[str, Collection]:
+    images, digits = load_digits()
+    return {"train": Collection(images[..., None], [str(digit) for digit in digits])}
+
+
+def torchvision_dataset(name: str, root: Path | None, download: bool) -> dict[str, Collection]:
+    """Return the whole training set, and the official test set for validation."""
+    from torchvision import datasets
+
+    class_name, layout = DATASETS[name]
+    root = root or Path(torch.hub.get_dir()) / "datasets"
+    build = getattr(datasets, class_name)
+    try:
+        if download:
+            root.mkdir(parents=True, exist_ok=True)
+        # Every rank comes here, and only one may download.
+        with FileLock(root / f".{name}.lock") if download else nullcontext():
+            parts = {"train": build(root, download=download), "val": build(root, train=False)}
+    except (RuntimeError, OSError, ValueError, AssertionError) as error:
+        if download:
+            cause = f"could not be downloaded to {root} ({' '.join(str(error).split())[:200]})"
+        else:
+            cause = f"is missing from {root} or damaged. Add data.download=true to fetch it"
+        raise UserError(
+            f"data.dataset={name} {cause}. To use a copy, set data.root to the folder that holds {layout}."
+        ) from error
+    collections = {}
+    for split, part in parts.items():
+        names = [label.partition(" - ")[0] for label in part.classes]  # MNIST says "7 - seven"
+        pixels = np.asarray(part.data)
+        if len(pixels) != len(part.targets):
+            raise UserError(f"data.root: {name} in {root} has unequal numbers of images and labels.")
+        collections[split] = Collection(
+            pixels if pixels.ndim == 4 else pixels[..., None],
+            [names[target] for target in np.asarray(part.targets)],
+        )
+    return collections

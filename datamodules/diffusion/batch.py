@@ -1,0 +1,49 @@
+"""What the diffusion task receives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from taskzoo.core.errors import UserError
+from taskzoo.core.items import Item
+
+
+class DiffusionBatch(NamedTuple):
+    """A training step's random draws come with each sample, so the step never waits on the host."""
+
+    name: Any
+    seed: Any
+    image: Tensor  # B x C x H x W in -1..1
+    label: Any  # B, an index into the classes; 0 where there are none
+    noise: Tensor  # B x C x H x W, standard normal
+    time: Any  # B, uniform in 0..1: how far into the schedule
+    label_draw: Any  # B, uniform in 0..1: the label is hidden where this is below `label_dropout`
+    place: Tensor  # B x 2: the sample's position in its split, and the split's length
+
+
+class SampleRequest(NamedTuple):
+    """Asks for image `number` of `predict`."""
+
+    name: Any
+    seed: Any
+    number: Any
+
+
+@dataclass(frozen=True, slots=True)
+class ImageItem(Item):
+    """A file, or with no `files` one `row` of the array that `source_array` names."""
+
+    class_name: str | None = None
+    source_array: str = ""
+    row: int = 0
+    place: tuple[int, int] = (0, 1)
+
+
+def as_size(image_size: int | Sequence[int]) -> tuple[int, int]:
+    """Return `task.image_size` as height and width."""
+    sides = list(image_size) if isinstance(image_size, Sequence) else [image_size] * 2
+    if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
+        raise UserError(f"task.image_size={image_size} must be a number of pixels, or [height, width].")
+    return sides[0], sides[1]

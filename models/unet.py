@@ -1,0 +1,252 @@
+"""The UNet of DDPM and Improved DDPM, with optional class conditioning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from taskzoo.core.errors import UserError, check_at_least, check_choice
+
+
+@dataclass(frozen=True)
+class BlockStyle:
+    """What all blocks of one network share."""
+
+    embedding_width: int
+    heads: int
+    head_width: int | None
+    groups: int
+    norm_eps: float
+    dropout: float
+    scale_shift: bool
+
+    def norm(self, width: int) -> nn.GroupNorm:
+        return nn.GroupNorm(self.groups, width, eps=self.norm_eps)
+
+
+def _start_at_zero(layer: nn.Module) -> None:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+
+
+class Residual(nn.Module):
+    """Two convolutions, with the time added, or applied as a scale and shift, between them."""
+
+    def __init__(self, in_width: int, width: int, style: BlockStyle) -> None:
+        super().__init__()
+        self.scale_shift = style.scale_shift
+        self.norm1 = style.norm(in_width)
+        self.conv1 = nn.Conv2d(in_width, width, 3, padding=1)
+        self.time = nn.Linear(style.embedding_width, 2 * width if style.scale_shift else width)
+        self.norm2 = style.norm(width)
+        self.dropout = nn.Dropout(style.dropout)
+        self.conv2 = nn.Conv2d(width, width, 3, padding=1)
+        self.skip = nn.Identity() if in_width == width else nn.Conv2d(in_width, width, 1)
+        _start_at_zero(self.conv2)
+
+    def forward(self, features: Tensor, embedding: Tensor) -> Tensor:
+        hidden = self.conv1(functional.silu(self.norm1(features)))
+        time = self.time(embedding)[:, :, None, None]
+        if self.scale_shift:
+            scale, shift = time.chunk(2, dim=1)
+            hidden = self.norm2(hidden) * (1 + scale) + shift
+        else:
+            hidden = self.norm2(hidden + time)
+        result: Tensor = self.conv2(self.dropout(functional.silu(hidden))) + self.skip(features)
+        return result
+
+
+class Attention(nn.Module):
+    """Self-attention over pixels. The rows of `qkv` are ordered (head, q/k/v, channel)."""
+
+    def __init__(self, width: int, style: BlockStyle) -> None:
+        super().__init__()
+        self.heads = width // style.head_width if style.head_width else style.heads
+        self.norm = style.norm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        _start_at_zero(self.out)
+
+    def forward(self, features: Tensor) -> Tensor:
+        batch, width, rows, columns = features.shape
+        packed = self.qkv(self.norm(features).permute(0, 2, 3, 1))
+        packed = packed.reshape(batch, rows * columns, self.heads, 3, width // self.heads)
+        query, key, value = (part.transpose(1, 2) for part in packed.unbind(3))
+        mixed = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2)
+        update: Tensor = self.out(mixed.reshape(batch, rows, columns, width))
+        return features + update.permute(0, 3, 1, 2)
+
+
+class Downsample(nn.Conv2d):
+    """A stride-2 convolution, padded on all sides or on the right and bottom only."""
+
+    def __init__(self, width: int, symmetric: bool) -> None:
+        super().__init__(width, width, 3, stride=2, padding=int(symmetric))
+        self.symmetric = symmetric
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features if self.symmetric else functional.pad(features, (0, 1, 0, 1)))
+
+
+class Upsample(nn.Conv2d):
+    """Nearest-neighbour doubling and then a 3 x 3 convolution, in 4/9 of the arithmetic.
+
+    Taps that land on copies of one pixel can be summed first, which leaves a 4 x 4 transposed convolution.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, width, 3, padding=1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        kernel = functional.pad(self.weight.transpose(0, 1).flip(2, 3), (1, 1, 1, 1))
+        kernel = kernel[:, :, 1:] + kernel[:, :, :-1]
+        kernel = kernel[:, :, :, 1:] + kernel[:, :, :, :-1]
+        return functional.conv_transpose2d(features, kernel, self.bias, stride=2, padding=1)
+
+
+class Stage(nn.Module):
+    """A residual block and optional attention. On the way up it first joins a skip connection."""
+
+    def __init__(self, in_width: int, width: int, attend: bool, style: BlockStyle) -> None:
+        super().__init__()
+        self.residual = Residual(in_width, width, style)
+        self.attention = Attention(width, style) if attend else nn.Identity()
+
+    def forward(self, features: Tensor, embedding: Tensor, skipped: Tensor | None = None) -> Tensor:
+        if skipped is not None:
+            features = torch.cat([features, skipped], 1)
+        result: Tensor = self.attention(self.residual(features, embedding))
+        return result
+
+
+class UNet(nn.Module):
+    """Predicts the noise, or v, in an image whose sides are multiples of `size_multiple`.
+
+    Level l is `widths[l]` wide at 1 / 2^l of the resolution, and has `depth` stages on the way down.
+    `head_width`, if given, sets each level's number of heads. With `num_classes`, one more label stands
+    for "no class". The arguments from `norm_eps` on are the ways in which diffusers' networks differ.
+    """
+
+    frequencies: Tensor
+
+    def __init__(
+        self,
+        channels: int = 3,
+        widths: Sequence[int] = (128, 256, 256, 256),
+        depth: int = 2,
+        attention_levels: Sequence[int] = (1,),
+        heads: int = 4,
+        head_width: int | None = None,
+        groups: int = 32,
+        dropout: float = 0.1,
+        scale_shift: bool = False,
+        num_classes: int = 0,
+        norm_eps: float = 1e-5,
+        sin_first: bool = False,
+        frequency_shift: float = 0.0,
+        time_scale: float = 1.0,
+        symmetric_padding: bool = True,
+    ) -> None:
+        super().__init__()
+        check_at_least("model.widths: its length", len(widths))
+        check_at_least("model.depth", depth)
+        style = BlockStyle(4 * widths[0], heads, head_width, groups, norm_eps, dropout, scale_shift)
+        _check_shape(widths, attention_levels, style)
+        self.channels, self.num_classes, self.depth, self.sin_first = channels, num_classes, depth, sin_first
+        self.size_multiple: int = 2 ** (len(widths) - 1)
+
+        half = widths[0] // 2
+        exponents = torch.arange(half, dtype=torch.float64) / (half - frequency_shift)
+        self.register_buffer("frequencies", (time_scale * 10000**-exponents).float(), persistent=False)
+        self.time_in = nn.Linear(2 * half, style.embedding_width)
+        self.time_out = nn.Linear(style.embedding_width, style.embedding_width)
+        self.class_embedding = nn.Embedding(num_classes + 1, style.embedding_width) if num_classes else None
+
+        self.stem = nn.Conv2d(channels, widths[0], 3, padding=1)
+        self.down, self.downsample = nn.ModuleList(), nn.ModuleList()
+        skips = [widths[0]]
+        for level, width in enumerate(widths):
+            for _ in range(depth):
+                self.down.append(Stage(skips[-1], width, level in attention_levels, style))
+                skips.append(width)
+            if level < len(widths) - 1:
+                self.downsample.append(Downsample(width, symmetric_padding))
+                skips.append(width)
+
+        current = widths[-1]
+        self.middle = nn.ModuleList(Stage(current, current, attend, style) for attend in (True, False))
+
+        self.up, self.upsample = nn.ModuleList(), nn.ModuleList()
+        for level, width in reversed(list(enumerate(widths))):
+            for _ in range(depth + 1):
+                self.up.append(Stage(current + skips.pop(), width, level in attention_levels, style))
+                current = width
+            if level:
+                self.upsample.append(Upsample(width))
+
+        self.out_norm = style.norm(current)
+        self.out_conv = nn.Conv2d(current, channels, 3, padding=1)
+        _start_at_zero(self.out_conv)
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.down, *self.middle, *self.up]
+
+    def forward(self, noisy: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
+        """`time` is 1000 t / T, one for each image or one for all."""
+        if noisy.shape[2] % self.size_multiple or noisy.shape[3] % self.size_multiple:
+            raise UserError(
+                f"This UNet takes sides that are multiples of {self.size_multiple}, "
+                f"not {noisy.shape[2]} x {noisy.shape[3]}."
+            )
+        embedding = self._embed(time, labels)
+        features = self.stem(noisy).contiguous(memory_format=torch.channels_last)
+        skips = [features]
+        for index, stage in enumerate(self.down):
+            if index and index % self.depth == 0:
+                features = self.downsample[index // self.depth - 1](features)
+                skips.append(features)
+            features = stage(features, embedding)
+            skips.append(features)
+        for stage in self.middle:
+            features = stage(features, embedding)
+        for index, stage in enumerate(self.up):
+            if index and index % (self.depth + 1) == 0:
+                features = self.upsample[index // (self.depth + 1) - 1](features)
+            features = stage(features, embedding, skips.pop())
+        result: Tensor = self.out_conv(functional.silu(self.out_norm(features)))
+        return result.contiguous()
+
+    def _embed(self, time: Tensor, labels: Tensor | None) -> Tensor:
+        angles = time.reshape(-1, 1).float() * self.frequencies
+        waves = [angles.sin(), angles.cos()] if self.sin_first else [angles.cos(), angles.sin()]
+        embedding = self.time_out(functional.silu(self.time_in(torch.cat(waves, 1))))
+        if self.class_embedding is not None:
+            if labels is None:
+                labels = torch.full((1,), self.num_classes, device=embedding.device)
+            embedding = embedding + self.class_embedding(labels)
+        elif labels is not None:
+            raise UserError("This UNet was trained without classes, so it takes no labels.")
+        # Every block starts from this activation, so it is taken once.
+        return functional.silu(embedding)
+
+
+def _check_shape(widths: Sequence[int], attention_levels: Sequence[int], style: BlockStyle) -> None:
+    check_at_least("model.groups", style.groups)
+    check_at_least("model.heads", style.heads)
+    if not 0 <= style.dropout < 1:
+        raise UserError(f"model.dropout={style.dropout} must be at least 0 and below 1.")
+    if any(width < 2 or width % style.groups for width in widths):
+        raise UserError(f"model.widths={list(widths)} must be multiples of model.groups={style.groups}.")
+    for level in attention_levels:
+        check_choice("model.attention_levels", level, range(len(widths)))
+    key, divisor = ("head_width", style.head_width) if style.head_width else ("heads", style.heads)
+    for level in (*attention_levels, -1):
+        if widths[level] % divisor:
+            raise UserError(f"model.{key}={divisor} must divide the width {widths[level]} of model.widths.")
+    if max(widths) == style.groups and not style.scale_shift:
+        raise UserError(
+            f"model.groups={style.groups} leaves one channel per group, where normalisation cancels the "
+            "time input. Use fewer groups, or model.scale_shift=true."
+        )

@@ -1,0 +1,5 @@
+"""Image generation by denoising diffusion."""
+
+from taskzoo.tasks.diffusion.task import Diffusion
+
+__all__ = ["Diffusion"]

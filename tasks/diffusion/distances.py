@@ -1,0 +1,73 @@
+"""The distances that `task.metrics` asks for, from the choice of samples to the feeding of metrics."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+from torchmetrics import Metric, SumMetric
+
+from taskzoo.core.errors import check_at_least, check_choice
+from taskzoo.core.seeds import derive_seed
+from taskzoo.datamodules.diffusion import DiffusionBatch
+from taskzoo.metrics.frechet import FrechetDistance, KernelDistance
+from taskzoo.models.image_features import Dinov2Features, ImageFeatures, InceptionFeatures
+
+NETWORKS: dict[str, type[ImageFeatures]] = {
+    "fid": InceptionFeatures,
+    "kid": InceptionFeatures,
+    "fd_dinov2": Dinov2Features,
+}
+
+
+class Distances:
+    """Compares the images being scored with `samples` generated ones, or with as many again."""
+
+    def __init__(
+        self,
+        names: Sequence[str] | str,
+        samples: int | None,
+        inception_file: str | None,
+        dinov2_root: str | None,
+    ) -> None:
+        self.names = list(dict.fromkeys([names] if isinstance(names, str) else names or ()))
+        for name in self.names:
+            check_choice("task.metrics", name, NETWORKS)
+        if samples is not None:
+            check_at_least("task.metric_samples", samples, 2)
+        self.samples, self.inception_file, self.dinov2_root = samples, inception_file, dinov2_root
+        self.networks: list[ImageFeatures] = []
+
+    def load(self) -> list[ImageFeatures]:
+        """Read the feature networks, and return them."""
+        needed = {NETWORKS[name] for name in self.names}
+        self.networks = [InceptionFeatures(self.inception_file)] if InceptionFeatures in needed else []
+        if Dinov2Features in needed:
+            self.networks.append(Dinov2Features(self.dinov2_root))
+        return self.networks
+
+    def share_of(self, batch: DiffusionBatch) -> list[tuple[int, int]]:
+        """List the samples that fall to this batch: the row whose class each one takes, and its seed.
+
+        A real image's share follows from its place in the split, so no batch size or rank changes it.
+        """
+        share = []
+        for row, (place, total) in enumerate(batch.place.tolist()):
+            wanted = int(self.samples or total)
+            count = (place + 1) * wanted // total - place * wanted // total
+            share += [(row, derive_seed(int(batch.seed[row]), "generate", copy)) for copy in range(count)]
+        return share
+
+    def metrics(self) -> dict[str, Metric]:
+        built: dict[str, Metric] = {
+            name: KernelDistance() if name == "kid" else FrechetDistance(NETWORKS[name].width)
+            for name in self.names
+        }
+        return built | {"generated_samples": SumMetric()} if built else {}
+
+    def update(self, metrics: Mapping[str, Metric], images: Tensor, seeds: Sequence[int], real: bool) -> None:
+        for network in self.networks:
+            features = network(images)
+            for name in self.names:
+                if isinstance(network, NETWORKS[name]):
+                    keys = {"keys": seeds} if name == "kid" else {}
+                    metrics[name].update(features, real=real, **keys)
+        metrics["generated_samples"].update(0 if real else len(images))

@@ -1,0 +1,106 @@
+"""What the importers share: checked access to a JSON file, and renaming tensors."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from taskzoo.core.errors import UserError
+from taskzoo.models.unet import UNet
+
+T = TypeVar("T")
+
+KINDS = {dict: "an object", list: "a list", bool: "true or false", float: "a number", str: "text"}
+#: Above any real width, side or schedule, and low enough that a damaged file cannot ask for all memory.
+LARGEST_COUNT = 1_000_000
+
+
+class Fields:
+    """One object of a JSON file, whose getters name the file and key of a wrong value."""
+
+    def __init__(self, values: object, file: Path, defaults: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(values, dict):
+            raise UserError(f"{file} is not a diffusion configuration: it should hold a JSON object.")
+        self.values, self.file = {**(defaults or {}), **values}, file
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, kind: type[T]) -> T:
+        if key not in self.values:
+            raise UserError(f"{self.file} is not a whole diffusion configuration: it lacks the key {key}.")
+        value: Any = _as_number(self.values[key]) if kind is float else self.values[key]
+        if not isinstance(value, kind):
+            raise self._wrong(key, KINDS[kind])
+        return value
+
+    def section(self, key: str) -> "Fields":
+        return Fields(self.get(key, dict), self.file)
+
+    def count(self, key: str) -> int:
+        return self._as_count(key, self.get(key, float))
+
+    def counts(self, key: str) -> list[int]:
+        return [self._as_count(key, _as_number(value)) for value in self.get(key, list)]
+
+    def size(self, key: str) -> int | list[int]:
+        if not isinstance(self.values.get(key), list):
+            return self.count(key)
+        sides = self.counts(key)
+        if len(sides) != 2:
+            raise self._wrong(key, "[height, width]")
+        return sides
+
+    def _as_count(self, key: str, value: float | None) -> int:
+        if value is None or not value.is_integer() or not 1 <= value <= LARGEST_COUNT:
+            raise self._wrong(key, f"made of whole numbers from 1 to {LARGEST_COUNT:,}")
+        return int(value)
+
+    def _wrong(self, key: str, expected: str) -> UserError:
+        return UserError(f"{self.file}: {key} is {str(self.values[key])[:60]}, and should be {expected}.")
+
+
+def _as_number(value: Any) -> float | None:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def translate(
+    tensors: Mapping[str, Tensor],
+    names: Mapping[str, str],
+    model_args: Mapping[str, Any],
+    file: Path,
+    config: Path,
+) -> dict[str, Tensor]:
+    """Return the state of the UNet that `config` describes. `names` gives their name for each module."""
+    mismatch = f"{file} is not the network that {config} describes"
+    if len(model_args["widths"]) * model_args["depth"] > len(tensors):
+        raise UserError(f"{mismatch}: it has far too few tensors.")
+    try:
+        with torch.device("meta"):
+            wanted = UNet(**model_args).state_dict()
+    except UserError as error:
+        raise UserError(f"{config} describes no valid network: {error}") from error
+    state, unused = {}, dict(tensors)
+    for key, blank in wanted.items():
+        module, _, kind = key.rpartition(".")
+        theirs = f"{names[module]}.{kind}"
+        if theirs not in unused:
+            raise UserError(f"{mismatch}: it lacks the tensor {theirs}.")
+        tensor = unused.pop(theirs)
+        state[key] = (
+            tensor.squeeze(2) if tensor.ndim == 3 else tensor
+        )  # 1-D convolutions are our linear layers
+        if state[key].shape != blank.shape:
+            raise UserError(f"{mismatch}: {theirs} is {list(tensor.shape)}, not {list(blank.shape)}.")
+    if unused:
+        raise UserError(
+            f"{mismatch}: {len(unused)} tensors have no place in it, such as {next(iter(unused))}."
+        )
+    return state

@@ -1,0 +1,47 @@
+"""Writes samples, a grid of the first ones, and the class that each was asked to show."""
+
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from taskzoo.core.images import write_image
+from taskzoo.core.outputs import OutputFolder, Writer
+from taskzoo.core.text import write_csv
+from taskzoo.datamodules.diffusion import SampleRequest
+from taskzoo.tasks.diffusion.pictures import sample_grid
+
+GRID_IMAGES = 100
+
+
+class Generated(NamedTuple):
+    image: Tensor  # B x C x H x W in 0..1
+    class_name: list[str] | None
+
+
+class SampleWriter(Writer):
+    shared_files: ClassVar[tuple[str, ...]] = ("previews/grid.png",)
+
+    def __init__(self, folder: OutputFolder, period: int = 0) -> None:
+        super().__init__(folder)
+        self.period = period
+
+    def add(self, batch: SampleRequest, prediction: Generated) -> list[tuple[str, str | None, Tensor | None]]:
+        records = []
+        for index, (name, number) in enumerate(zip(batch.name, batch.number.tolist(), strict=True)):
+            image = prediction.image[index].cpu()
+            write_image(self.folder.path(f"{name}.png"), image)
+            class_name = prediction.class_name[index] if prediction.class_name else None
+            records.append((f"{name}.png", class_name, image.clone() if number < GRID_IMAGES else None))
+        return records
+
+    def finish(self, records: list[Any]) -> None:
+        images = [image for _, _, image in records if image is not None]
+        write_image(self.folder.path("previews/grid.png"), sample_grid(images, self.period))
+
+
+class LabelledSampleWriter(SampleWriter):
+    shared_files = ("previews/grid.png", "classes.csv")
+
+    def finish(self, records: list[Any]) -> None:
+        super().finish(records)
+        write_csv(self.folder.path("classes.csv"), ("file", "class"), [record[:2] for record in records])
