@@ -34,8 +34,8 @@ def natural_key(text: str) -> tuple[tuple[str | int, ...], str]:
 def list_files(root: str | Path, suffixes: Iterable[str]) -> list[Path]:
     """List the files at any depth under `root` that end in one of `suffixes`, in any letter case.
 
-    Hidden files, system junk, links back to a folder above, and subfolders that we wrote are passed over.
-    A broken link is listed, so that reading it reports it.
+    Hidden files, system junk, subfolders that we wrote, and links to a folder above or to one that is listed
+    anyway are passed over. A broken link is listed, so that reading it reports it.
     """
     endings = tuple(suffix.lower() for suffix in ([suffixes] if isinstance(suffixes, str) else suffixes))
     root = Path(root).expanduser()
@@ -43,7 +43,7 @@ def list_files(root: str | Path, suffixes: Iterable[str]) -> list[Path]:
 
 
 def list_folders(root: str | Path) -> list[Path]:
-    """List the direct subfolders of `root` that `list_files` would enter."""
+    """List the direct subfolders of `root` without junk, our own output and links to a folder above."""
     root = Path(root).expanduser()
     above = (Path(os.path.realpath(root)),)
     return [root / entry.name for entry in _entries(root) if _is_folder(entry) and _target(entry, above)]
@@ -52,16 +52,26 @@ def list_folders(root: str | Path) -> list[Path]:
 def _walk(folder: Path, endings: tuple[str, ...], above: tuple[Path, ...]) -> Iterator[Path]:
     for entry in _entries(folder):
         if _is_folder(entry):
-            if target := _target(entry, above):
+            target = _target(entry, above)
+            # What a link points to inside the root is listed under its real name.
+            if target and not (entry.is_symlink() and _is_listed(target, above[0])):
                 yield from _walk(folder / entry.name, endings, (*above, target))
         elif entry.name.lower().endswith(endings) and (entry.is_symlink() or entry.is_file()):
             yield folder / entry.name
 
 
+def _is_listed(folder: Path, root: Path) -> bool:
+    return folder.is_relative_to(root) and not any(map(_is_junk, folder.relative_to(root).parts))
+
+
+def _is_junk(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in JUNK
+
+
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            kept = [e for e in entries if not e.name.startswith((".", "~$")) and e.name.lower() not in JUNK]
+            kept = [entry for entry in entries if not _is_junk(entry.name)]
     except OSError as error:
         raise DataError(f"{folder}: this folder cannot be listed ({error.strerror}).") from None
     return sorted(kept, key=lambda entry: natural_key(entry.name))

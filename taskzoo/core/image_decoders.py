@@ -32,7 +32,8 @@ _DECODER_LINE = re.compile(
     r"libpng|\[ ?(WARN|ERROR)|JPEG|JFIF|SOS param|progression|Adobe|TIFF|Decode|tempfile"
 )
 _DAMAGE = re.compile(
-    r"(?:Corrupt JPEG data|libpng error|TIFF_Error \w*): (.*)|(Premature end.*|Inconsistent progression|IDAT: inc.*)"
+    r"(?:Corrupt JPEG data|libpng error): (.*)"
+    r"|(Premature end.*|Inconsistent progression|IDAT: inc.*)"
 )
 _stderr_lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -86,7 +87,7 @@ def _damage(message: str, data: bytes) -> str | None:
 def _decoder_messages() -> Iterator[list[str]]:
     """Collect what C libraries print. It is the only sign libjpeg gives that it made pixels up."""
     messages: list[str] = []
-    with _stderr_lock, _scratch_file() as capture, warnings.catch_warnings(action="ignore"):
+    with _stderr_lock, _scratch_file() as capture:
         saved = os.dup(2)
         try:
             os.dup2(capture.fileno(), 2)
@@ -130,10 +131,22 @@ def _with_pillow(image: Image.Image, layout: Layout) -> Pixels:
     return np.array(image if image.mode == mode else image.convert(mode))
 
 
+@contextlib.contextmanager
+def _lenient_pillow() -> Iterator[None]:
+    """Lift Pillow's pixel limit, which ours replaces, and mute its remarks on metadata."""
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+
+
 def _jpeg(data: bytes, layout: Layout) -> Pixels | None:
     pixels = _with_opencv(data, layout)  # also for CMYK, as Pillow keeps quiet about damage
     if layout.stored_as == "CMYK" and pixels is not None:
-        return _with_pillow(JpegImagePlugin.JpegImageFile(io.BytesIO(data)), layout)
+        with _lenient_pillow():
+            return _with_pillow(JpegImagePlugin.JpegImageFile(io.BytesIO(data)), layout)
     return pixels
 
 
@@ -163,11 +176,12 @@ def _tiff(data: bytes, layout: Layout) -> Pixels | None:
 
     pixels = _with_tifffile(data) if bits >= 8 and photometric != tags.YCBCR else None
     if pixels is None:
-        is_plain = photometric in (tags.BLACK_IS_ZERO, tags.RGB) and bits >= 8
+        if bits <= 8:
+            with _lenient_pillow():
+                return _with_pillow(TiffImagePlugin.TiffImageFile(io.BytesIO(data)), layout)
+        is_plain = photometric in (tags.BLACK_IS_ZERO, tags.RGB)
         is_planar = page.value(tags.PLANAR, 1) == 2 and page.value(tags.SAMPLES, 1) > 1
-        if bits <= 8 and (layout.has_alpha or not is_plain):
-            return _with_pillow(TiffImagePlugin.TiffImageFile(io.BytesIO(data)), layout)
-        if not is_plain or (bits > 8 and (is_planar or (layout.has_alpha and layout.channels == 1))):
+        if not is_plain or is_planar or (layout.has_alpha and layout.channels == 1):
             raise BadImage("this kind of compressed TIFF needs one more package: pip install imagecodecs")
         if (pixels := _with_opencv(data, layout)) is None:
             return None
@@ -202,7 +216,7 @@ def _interpret_tiff(pixels: Pixels, page: tags.Directory, layout: Layout) -> Pix
         colours: Pixels = (palette >> 8 if palette.max() > 255 else palette).astype(UINT8)[pixels[..., 0]]
         return np.concatenate([colours, pixels[..., 1:]], 2)
     if layout.dtype == FLOAT32:
-        pixels = _within_range(pixels.astype(FLOAT32, copy=False))
+        pixels = _within_range(pixels).astype(FLOAT32, copy=False)
     top = white(layout.dtype)
     count = pixels.shape[2] - layout.has_alpha
     colours, alpha = pixels[..., :count], pixels[..., count:]

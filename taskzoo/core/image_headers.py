@@ -1,4 +1,4 @@
-"""Reads an image's layout from its first and last bytes, quickly enough to do so for every file at start-up."""
+"""Reads an image's layout from its first and last bytes, quickly enough for every file at start-up."""
 
 import re
 import struct
@@ -183,6 +183,8 @@ def _read_pnm(source: Source) -> Layout:
     values = height * width * layout.channels
     least = {1: values, 2: 2 * values - 1, 3: 2 * values - 1, 4: (width + 7) // 8 * height}
     layout.is_cut_off = offset + 1 + least.get(kind, values * layout.dtype.itemsize) > source.size
+    if kind in (2, 3) and not source.tail(1).isspace():  # the last number may have lost digits
+        layout.is_cut_off = True
     return layout
 
 

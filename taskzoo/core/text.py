@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import logging
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,8 @@ import numpy as np
 from taskzoo.core.errors import DataError
 from taskzoo.core.files import atomic_write, name_impostor, unreadable
 from taskzoo.core.limits import check_label_bytes, limit
+
+log = logging.getLogger(__name__)
 
 DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 2**16
@@ -31,8 +34,11 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _BLOCK = 2**20
 
 
-def read_text(path: str | Path) -> str:
-    """Read a label file or table in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+def read_text(path: str | Path, allow_western: bool = False) -> str:
+    """Read a label file or table in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
+
+    `allow_western` also takes Windows-1252, which is how Excel saves CSV in western countries.
+    """
     try:
         check_label_bytes(path, Path(path).stat().st_size)
         data = Path(path).read_bytes()
@@ -42,16 +48,24 @@ def read_text(path: str | Path) -> str:
         raise DataError(f"{path}: {cause}.")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise DataError(f"{path}: it is a workbook or an archive, not text. Unpack it, or save it as CSV.")
-    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
-    if encoding == "utf-8-sig" and 0 in data[:2]:
+    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8")
+    if encoding == "utf-8" and 0 in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode(encoding)
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise DataError(
-            f"{path}: byte {error.start} is not valid {error.encoding.upper()}, so the file is damaged or in "
-            "a regional encoding. Save it as UTF-8."
-        ) from None
+        if not (allow_western and encoding == "utf-8"):
+            raise DataError(
+                f"{path}: byte {error.start} is not valid {error.encoding.upper()}, so the file is damaged "
+                "or in a regional encoding. Save it as UTF-8."
+            ) from None
+        log.warning(
+            "%s is not UTF-8, so it is read as Windows-1252. If names differ, save it as UTF-8.", path
+        )
+        text = data.decode("cp1252", "replace")
+    if "\0" in text:
+        raise DataError(f"{path}: it holds NUL characters, so it is damaged or not text.")
+    return text.lstrip("\ufeff")
 
 
 def read_json(path: str | Path) -> Any:
@@ -101,7 +115,7 @@ def read_table(path: str | Path, columns: Sequence[str]) -> list[dict[str, str]]
     Letter case, spaces and punctuation in the header do not matter, nor do the delimiter, titles above the
     header, blank rows or further columns.
     """
-    text = read_text(path)
+    text = read_text(path, allow_western=True)
     wanted = [_plain(column) for column in columns]
     lines = io.StringIO(text, newline="")
     for number, line in enumerate(lines, 1):
@@ -114,7 +128,8 @@ def read_table(path: str | Path, columns: Sequence[str]) -> list[dict[str, str]]
                 return _read_rows(path, lines, number, delimiter, header, columns)
     first = text.strip()[:80].splitlines() or [""]
     raise DataError(
-        f"{path}: no row names the columns {', '.join(columns)}. Add that header; the file starts {first[0]!r}."
+        f"{path}: no row names the columns {', '.join(columns)}. "
+        f"Add that header; the file starts {first[0]!r}."
     )
 
 
@@ -142,10 +157,11 @@ def _read_rows(
             if not any(cells) or [_plain(cell) for cell in cells[: len(header)]] == header:
                 continue  # a blank row, or the header again where two tables were joined
             if any(cells[len(header) :]) or len(cells) <= max(places.values()):
-                hint = "Put numbers with a decimal comma, and names with a comma, in quotation marks."
+                may_be_split = delimiter == "," and len(cells) > len(header)
+                fix = "Put a decimal comma in quotation marks." if may_be_split else "Mend that line."
                 raise DataError(
                     f"{path}: line {above + reader.line_num} has {len(cells)} cell(s) under a header of "
-                    f"{len(header)}. {hint if delimiter == ',' and len(cells) > len(header) else 'Mend that line.'}"
+                    f"{len(header)}. {fix}"
                 )
             rows.append({column: _unguarded(cells[place]) for column, place in places.items()})
     except csv.Error as error:

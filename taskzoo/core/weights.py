@@ -1,5 +1,6 @@
 """Reads weights files without running code from them, and loads them without passing anything over."""
 
+import glob
 import re
 import warnings
 import zipfile
@@ -87,7 +88,7 @@ def read_weights(source: str | Path, verify: bool = False) -> WeightsFile:
     if start.startswith(b"PK"):
         _check_archive(path, verify)
     elif not start.startswith(b"\x80"):
-        raise UserError(f"{path}: it is not a PyTorch or safetensors file, or it is damaged.")
+        raise UserError(f"{path}: it is not a PyTorch or safetensors file, or it is cut off or damaged.")
     elif re.search(rb"dnnlib|torch_utils\.persistence|tfutil", start):
         raise UserError(
             f"{path}: it is an NVIDIA StyleGAN pickle, which runs code when loaded, so it is never opened. "
@@ -99,10 +100,13 @@ def read_weights(source: str | Path, verify: bool = False) -> WeightsFile:
 
 
 def _from_hub(name: str) -> Path:
-    parts = name.split("/", 2)
+    parts = name.strip("/").split("/", 2)
     repository = "/".join(parts[:2])
     if len(parts) == 3:
-        return fetch_hub(repository, [parts[2], f"{parts[2]}/*"], HUB_DUPLICATES[4:]) / parts[2]
+        path = fetch_hub(repository, [glob.escape(parts[2])]) / parts[2]
+        if not path.is_file():
+            raise UserError(f"hf:{repository} has no file {parts[2]}.")
+        return path
     for patterns in (["*.safetensors"], ["*.bin", "*.pt", "*.pth", "*.ckpt"]):
         folder = fetch_hub(repository, ["*.json", *patterns], HUB_DUPLICATES)
         if any(any(folder.rglob(pattern)) for pattern in patterns):
@@ -145,11 +149,14 @@ def _check_archive(path: Path, verify: bool) -> None:
 def _read_torch(path: Path, is_archive: bool) -> dict[str, Any]:
     try:
         # An open file, because torch.load treats a path that ends in .safetensors as that format.
-        with path.open("rb") as file, torch.serialization.safe_globals(safe_globals()):
-            with warnings.catch_warnings(action="ignore"):
-                contents = torch.load(file, map_location="cpu", weights_only=True)
+        with (
+            path.open("rb") as file,
+            torch.serialization.safe_globals(safe_globals()),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            contents = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # damaged bytes make the unpickler raise nearly anything
-        raise UserError(f"{path}: {_explain(error, is_archive)}") from None
+        raise UserError(f"{path}: {_explain(path, error, is_archive)}") from None
     if isinstance(contents, Tensor):
         raise UserError(f"{path}: it holds one bare tensor, not a network's weights.")
     if not isinstance(contents, dict):
@@ -157,11 +164,12 @@ def _read_torch(path: Path, is_archive: bool) -> dict[str, Any]:
     return contents
 
 
-def _explain(error: Exception, is_archive: bool) -> str:
+def _explain(path: Path, error: Exception, is_archive: bool) -> str:
     resave = (
         "If you trust it, load it yourself and save only its tensors: torch.save(model.state_dict(), FILE)."
     )
-    if named := re.search(r"GLOBAL (\S+)", str(error)):
+    # A file that ends inside the name of one of torch's own functions looks like a call to an unknown one.
+    if (named := re.search(r"GLOBAL (\S+)", str(error))) and not _ends_in_name(path):
         return f"loading it would run code ({named[1]}), so it is refused. {resave}"
     if "Unsupported operand 149" in str(error):  # the FRAME opcode, which opens protocols 4 and 5
         return (
@@ -172,6 +180,12 @@ def _explain(error: Exception, is_archive: bool) -> str:
     if isinstance(error, MemoryError) or "allocate memory" in str(error):
         return "it asks for more memory than there is, so it is damaged or too large for this machine."
     return f"the file is {'damaged' if is_archive else 'cut off or damaged'}. {_AGAIN}"
+
+
+def _ends_in_name(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 64))
+        return re.search(rb"c[\w.]*(\n\w*)?\Z", file.read()) is not None
 
 
 def load_exactly(module: nn.Module, state: Mapping[str, Tensor], source: str | Path) -> None:
