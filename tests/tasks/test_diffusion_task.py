@@ -1,0 +1,135 @@
+import numpy as np
+import pytest
+import torch
+
+from taskzoo.core.errors import UserError
+from taskzoo.core.loading import collate
+from taskzoo.datamodules.diffusion import DiffusionData
+from taskzoo.models.unet import UNet
+from taskzoo.tasks.diffusion import Diffusion
+from taskzoo.tasks.diffusion.baseline import fit_pixel_statistics, linear_noise_estimate
+from taskzoo.tasks.diffusion.process import NoiseProcess
+
+DIGITS = list("0123456789")
+
+
+def build(classes=DIGITS, **args):
+    torch.manual_seed(0)
+    model = UNet(1, [8, 8], 1, [], heads=1, groups=2, dropout=0.0, num_classes=len(classes))
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    args = {"image_size": 8, "sampling_steps": 3, "conditional": bool(classes), "classes": classes} | args
+    return Diffusion(model, **args).eval().requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def samples():
+    data = DiffusionData(image_size=8, conditional=True, demo=True, val_fraction=0.004)
+    data.prepare_training()
+    return list(map(data.dataset("val").__getitem__, range(7)))
+
+
+def test_the_loss_is_a_mean_of_samples_that_ignore_their_batch(samples):
+    task = build(prediction="v", min_snr=5, label_dropout=0.5)
+    alone = torch.stack([task.loss(collate([sample]))["denoising"] for sample in samples])
+    torch.testing.assert_close(task.loss(collate(samples))["denoising"], alone.mean())
+
+
+def test_labels_are_hidden_at_the_rate_asked_for(samples):
+    batch = collate(samples)._replace(label=torch.full((100,), 3), label_draw=torch.arange(100) / 100 + 0.005)
+    assert build(label_dropout=0.25).conditioning.training_labels(batch).tolist() == [10] * 25 + [3] * 75
+
+
+@pytest.mark.parametrize("options", [{}, {"prediction": "v"}, {"prediction": "v", "min_snr": 1}])
+def test_the_score_is_the_error_in_the_noise_whatever_the_objective(samples, options):
+    """A network that always answers "the image is grey" gets one score, however it says so."""
+    task, batch = build(**options), collate(samples)
+
+    def grey(noisy, time, _labels):
+        signal, sigma = task.process.scales(time.round().long())
+        return noisy / sigma * (signal if options else 1)
+
+    task.model.forward = grey
+    expected = 0
+    for _, step in task._fixed_draws(batch):
+        signal, sigma = task.process.scales(step)
+        expected += (signal / sigma * batch.image).square().mean((1, 2, 3)) / 4
+    torch.testing.assert_close(task.predict(batch).noise_error, expected, rtol=1e-3, atol=0)
+
+
+def test_the_baseline_is_the_least_squares_line_of_each_pixel():
+    torch.manual_seed(0)
+    process, step = NoiseProcess(), torch.full((40_000,), 200)
+    images, noise = torch.rand(40_000, 1, 1, 2) * torch.tensor([0.5, 2]) - 1, torch.randn(40_000, 1, 1, 2)
+    noisy = process.add_noise(images, noise, step)
+    estimate = linear_noise_estimate(fit_pixel_statistics(images.split(999)), process, noisy, step)
+    for pixel in range(2):
+        x, y = noisy[:, 0, 0, pixel].numpy(), noise[:, 0, 0, pixel].numpy()
+        np.testing.assert_allclose(estimate[:, 0, 0, pixel], np.polyval(np.polyfit(x, y, 1), x), atol=0.03)
+
+
+def test_guidance_extrapolates_from_the_answer_without_labels():
+    noisy, labels = torch.randn(2, 1, 8, 8), torch.tensor([4, 9])
+    plain, labelled = (build().denoise(noisy, 100, each) for each in (None, labels))
+    assert (plain - labelled).abs().max() > 1e-3
+    torch.testing.assert_close(build(guidance=3).denoise(noisy, 100, labels), plain + 3 * (labelled - plain))
+
+
+def test_an_image_depends_on_its_seed_and_number_alone():
+    task = build(sampler="ddpm", prediction="v")
+    images = task.sample(5, seed=3)
+    torch.testing.assert_close(task.sample(3, seed=3, batch_size=2), images[:3], atol=1e-4, rtol=0)
+    torch.testing.assert_close(task.sample(5, seed=3, class_name=4)[4], images[4])
+    assert (task.sample(5, seed=4) - images).abs().mean() > 0.02
+
+
+@pytest.mark.parametrize("wanted", [None, 3, 20])
+def test_the_samples_for_a_distance_ignore_the_batch_size(samples, wanted):
+    task = build(metrics="kid", metric_samples=wanted, prediction="v")
+    results = []
+    for size in (2, 7):
+        parts = [
+            part
+            for at in range(0, 7, size)
+            for part in task.predict(collate(samples[at : at + size])).generated
+        ]
+        results.append((torch.cat([images for images, _ in parts]), [s for _, seeds in parts for s in seeds]))
+    assert len(set(results[0][1])) == len(results[0][0]) == (wanted or 7)
+    torch.testing.assert_close(results[0], results[1], atol=1e-4, rtol=0)
+
+
+def test_previews_show_the_same_noise_each_time(samples):
+    task = build()
+    first, second = (task.preview(collate([sample]), None) for sample in samples[:2])
+    assert first.keys() == {"samples", "trajectory"}
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("before", "after"), [([], ["a"]), (["a", "b"], []), (["a", "b"], ["b", "c", "d"])])
+def test_fine_tuning_on_other_classes_starts_from_the_same_function(before, after):
+    old, new, inputs = build(before), build(after), (torch.randn(1, 1, 8, 8), torch.tensor([300.0]))
+    new.model.load_state_dict(new.adapt_weights(old.model.state_dict(), {"classes": before}))
+    torch.testing.assert_close(new(*inputs), old(*inputs))
+    for label, name in enumerate(after):
+        earlier = torch.tensor([before.index(name)]) if name in before else None
+        torch.testing.assert_close(new(*inputs, torch.tensor([label])), old(*inputs, earlier))
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ({"image_size": 7}, "nearest valid size is 8"),
+        ({"image_size": [8, 1]}, r"nearest valid size is \[8, 2\]"),
+        ({"image_size": "big"}, "task.image_size=big"),
+        ({"timesteps": 20}, "shortest valid one is 21"),
+        ({"timesteps": 50, "sampling_steps": 51}, "nearest valid value is 50"),
+        ({"classes": [], "guidance": 2}, "task.conditional=true"),
+        ({"label_dropout": 0, "guidance": 2}, "label_dropout above 0"),
+        ({"class_name": "cat"}, "task.class_name=cat is not an option"),
+        ({"classes": [], "conditional": True}, "Classes are learnt in training"),
+        ({"metrics": ["fd_dino"]}, "Did you mean fd_dinov2"),
+    ],
+)
+def test_wrong_settings_are_refused_with_the_fix(args, words):
+    with pytest.raises(UserError, match=words):
+        build(**args)
