@@ -1,0 +1,4 @@
+# pSp's own trunk, with squeeze-excitation. It can start from ArcFace.
+defaults: [style_encoder]
+
+trunk: ir_se

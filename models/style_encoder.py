@@ -1,0 +1,163 @@
+"""The feature-pyramid encoder of Richardson et al., "Encoding in Style" (pSp, 2021)."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torchvision.models.resnet import BasicBlock
+
+from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.models.arcface import DEPTHS, WIDTHS, ir_body, ir_stem
+from taskzoo.models.stylegan2.layers import EqualisedLinear
+
+TRUNKS = ("ir", "ir_se", "resnet")
+#: The first style read from the middle level of the pyramid, and from the fine one.
+LEVEL_STARTS = (3, 7)
+TRUNK_STRIDE = 16
+#: With this many output pixels in a batch or fewer, a CPU spends longer repacking weights than convolving.
+FEW_PIXELS = 128
+
+INITIALISERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "normal": partial(nn.init.normal_, std=0.02),
+    "xavier": partial(nn.init.xavier_normal_, gain=0.02),
+    "xavier_uniform": nn.init.xavier_uniform_,
+    "kaiming": nn.init.kaiming_normal_,
+    "orthogonal": partial(nn.init.orthogonal_, gain=0.02),
+}
+
+
+class HalvingConv(nn.Conv2d):
+    """A 3 x 3 convolution of stride 2, run as one matrix product where the map is small."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, width, 3, 2, 1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not input.is_cpu or input[:, 0].numel() > 4 * FEW_PIXELS:
+            return super().forward(input)
+        patches = functional.pad(input, (1, 1, 1, 1)).unfold(2, 3, 2).unfold(3, 3, 2)
+        rows = patches.permute(0, 2, 3, 1, 4, 5).flatten(3)
+        return functional.linear(rows, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+
+
+class StyleHead(nn.Module):
+    """Halves one level of the pyramid down to a single pixel, and turns that into one style."""
+
+    def __init__(self, width: int, side: int, style_dim: int) -> None:
+        super().__init__()
+        self.convs = nn.Sequential()
+        for _ in range(max(1, math.ceil(math.log2(side)))):
+            self.convs.extend([HalvingConv(width), nn.LeakyReLU(0.01)])
+        self.linear = EqualisedLinear(width, style_dim)
+
+    def forward(self, features: Tensor) -> Tensor:
+        style: Tensor = self.linear(self.convs(features).flatten(1))
+        return style
+
+
+def resnet_body(widths: Sequence[int], depths: Sequence[int]) -> nn.Sequential:
+    """ResNet's basic blocks; every stage but the first halves the side."""
+    body, inputs = nn.Sequential(), widths[0]
+    for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
+        if stage:
+            shortcut = nn.Sequential(nn.Conv2d(inputs, width, 1, 2, bias=False), nn.BatchNorm2d(width))
+            body.append(BasicBlock(inputs, width, 2, shortcut))
+        body.extend(BasicBlock(width, width) for _ in range(depth - bool(stage)))
+        inputs = width
+    return body
+
+
+class StyleEncoder(nn.Module):
+    """Images in -1..1, at most `input_size` on a side, to N x `n_styles` x `style_dim` codes."""
+
+    latent_avg: Tensor
+
+    def __init__(
+        self,
+        trunk: str = "ir",
+        widths: Sequence[int] = WIDTHS,
+        depths: Sequence[int] = DEPTHS,
+        input_size: int = 256,
+        n_styles: int = 18,
+        style_dim: int = 512,
+    ) -> None:
+        super().__init__()
+        check_choice("model.trunk", trunk, TRUNKS)
+        for key, values in (("widths", widths), ("depths", depths)):
+            if len(values) != 4 or min(values) < 1:
+                raise UserError(f"model.{key}={list(values)} must be four positive numbers, one per stage.")
+        check_at_least("model.input_size", input_size)
+        check_at_least("model.n_styles", n_styles)
+        self.trunk, self.input_size, self.n_styles, self.style_dim = trunk, input_size, n_styles, style_dim
+        if trunk == "resnet":
+            self.conv1 = nn.Conv2d(3, widths[0], 7, 2, 3, bias=False)
+            self.bn1, self.relu = nn.BatchNorm2d(widths[0]), nn.PReLU(widths[0])
+            self.body = resnet_body(widths, depths)
+        else:
+            self.input_layer = ir_stem(widths[0])
+            self.body = ir_body(widths, depths, excite=trunk == "ir_se")
+        self.stage_ends = list(accumulate(depths))
+        self.levels = [sum(style >= start for start in LEVEL_STARTS) for style in range(n_styles)]
+        self.styles = nn.ModuleList(
+            StyleHead(widths[3], math.ceil(input_size * 2**level / TRUNK_STRIDE), style_dim)
+            for level in self.levels
+        )
+        # A small generator has no styles for the finer levels, whose layers would then get no gradient.
+        self.latlayer1 = nn.Conv2d(widths[2], widths[3], 1) if self.levels[-1] >= 1 else None
+        self.latlayer2 = nn.Conv2d(widths[1], widths[3], 1) if self.levels[-1] >= 2 else None
+        self.register_buffer("latent_avg", torch.zeros(n_styles, style_dim))
+        #: False once saved weights are loaded, after which nothing may initialise this encoder again.
+        self.is_new = True
+
+    def forward(self, image: Tensor) -> Tensor:
+        if image.ndim != 4 or image.shape[1] != 3 or max(image.shape[2:]) > self.input_size:
+            raise UserError(
+                f"This encoder takes N x 3 x H x W images of at most {self.input_size} px a side "
+                f"(model.input_size), not {' x '.join(map(str, image.shape))}. Resize them first."
+            )
+        # Float32 on a CPU is the one case in which the strided convolutions are faster channels first.
+        channels_first = image.is_cpu and not torch.is_autocast_enabled("cpu")
+        layout = torch.contiguous_format if channels_first else torch.channels_last
+        image = image.contiguous(memory_format=layout)
+        features = (
+            self.relu(self.bn1(self.conv1(image))) if self.trunk == "resnet" else self.input_layer(image)
+        )
+        stages = []
+        for done, unit in enumerate(self.body, 1):
+            features = unit(features)
+            if done in self.stage_ends:
+                stages.append(features)
+        pyramid = [stages[3]]
+        for lateral, stage in ((self.latlayer1, stages[2]), (self.latlayer2, stages[1])):
+            if lateral is not None:
+                above = functional.interpolate(
+                    pyramid[-1], stage.shape[2:], mode="bilinear", align_corners=True
+                )
+                pyramid.append(lateral(stage) + above)
+        styles = [head(pyramid[level]) for head, level in zip(self.styles, self.levels, strict=True)]
+        return torch.stack(styles, 1) + self.latent_avg
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.body, *self.styles]
+
+    @torch.no_grad()
+    def initialise(self, scheme: str) -> None:
+        """Redraw convolutions and BatchNorm. The heads' equalised layers must stay at unit scale."""
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                INITIALISERS[scheme](layer.weight)
+            elif isinstance(layer, nn.BatchNorm2d):
+                layer.weight.normal_(1.0, 0.02)
+            else:
+                continue
+            if layer.bias is not None:
+                layer.bias.zero_()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.is_new = False
+        super()._load_from_state_dict(*args, **kwargs)

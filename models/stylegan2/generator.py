@@ -1,0 +1,94 @@
+"""The generator of Karras et al., "Analyzing and Improving the Image Quality of StyleGAN" (2020)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from taskzoo.core.errors import UserError, check_at_least
+from taskzoo.models.stylegan2.layers import GAIN, SLOPE, EqualisedLinear, Holder, StyleLayer, ToRGB
+from taskzoo.models.stylegan2.noise import seeded_normal
+
+MAPPING_RATE = 0.01
+AVERAGED_CODES = 10_000
+
+
+class StyleGAN2(nn.Module):
+    """Turns W+ codes into images in about -1..1. `widths` are the channels at sides 4, 8, 16 and so on."""
+
+    latent_avg: Tensor
+
+    def __init__(
+        self,
+        widths: Sequence[int] = (512, 512, 512, 512, 512, 256, 128, 64, 32),
+        style_dim: int = 512,
+        mapping_depth: int = 8,
+    ) -> None:
+        super().__init__()
+        check_at_least("The number of the generator's widths", len(widths))
+        self.size: int = 2 ** (len(widths) + 1)
+        self.n_styles, self.style_dim = 2 * len(widths), style_dim
+        self.style = nn.ModuleDict(
+            {
+                str(i + 1): EqualisedLinear(style_dim, style_dim, rate=MAPPING_RATE)
+                for i in range(mapping_depth)
+            }
+        )
+        self.input = Holder(input=torch.randn(1, widths[0], 4, 4))
+        self.conv1 = StyleLayer(widths[0], widths[0], style_dim, doubles=False)
+        self.to_rgb1 = ToRGB(widths[0], style_dim)
+        self.convs, self.to_rgbs = nn.ModuleList(), nn.ModuleList()
+        for inputs, outputs in zip(widths, widths[1:], strict=False):
+            self.convs.append(StyleLayer(inputs, outputs, style_dim, doubles=True))
+            self.convs.append(StyleLayer(outputs, outputs, style_dim, doubles=False))
+            self.to_rgbs.append(ToRGB(outputs, style_dim))
+        self.noises = nn.Module()
+        for layer, noise in enumerate(self.draw_noise(torch.zeros(1, dtype=torch.int64))):
+            self.noises.register_buffer(f"noise_{layer}", noise.clone())
+        self.register_buffer("latent_avg", torch.zeros(style_dim))
+
+    def map(self, z: Tensor, truncation: float = 1.0) -> Tensor:
+        """Map N x `style_dim` normal draws to w, of the same shape. `truncation` below 1 tames them."""
+        w = z * torch.rsqrt(z.square().mean(1, keepdim=True) + 1e-8)
+        for layer in self.style.values():
+            w = GAIN * functional.leaky_relu(layer(w), SLOPE)
+        return w if truncation == 1 else torch.lerp(self.latent_avg, w, truncation)
+
+    def draw_codes(self, seeds: Tensor, truncation: float = 1.0) -> Tensor:
+        """Return one random W+ code for each of the int64 `seeds`."""
+        z = seeded_normal(seeds, self.style_dim, start=-self.style_dim)  # the stream before the noise
+        return self.map(z, truncation)[:, None].expand(-1, self.n_styles, -1)
+
+    def draw_noise(self, seeds: Tensor) -> list[Tensor]:
+        """Return every layer's noise, with one map for each of the int64 `seeds`."""
+        sides = [2 ** ((layer + 5) // 2) for layer in range(self.n_styles - 1)]
+        areas = [side * side for side in sides]
+        maps = seeded_normal(seeds, sum(areas)).split(areas, 1)
+        return [each.view(-1, 1, side, side) for each, side in zip(maps, sides, strict=True)]
+
+    @torch.no_grad()
+    def estimate_average(self) -> Tensor:
+        """Return the mean w of many seeded draws."""
+        z = torch.randn(AVERAGED_CODES, self.style_dim, generator=torch.Generator().manual_seed(0))
+        return self.map(z.to(self.latent_avg)).mean(0)
+
+    def forward(self, codes: Tensor, noise: Sequence[Tensor] | None = None) -> Tensor:
+        """Synthesise from N x `n_styles` x `style_dim` codes, or from one w each; with the stored noise."""
+        if codes.ndim == 2:
+            codes = codes[:, None].expand(-1, self.n_styles, -1)
+        if codes.shape[1:] != (self.n_styles, self.style_dim):
+            raise UserError(
+                f"This {self.size} px generator takes codes of shape N x {self.n_styles} x {self.style_dim}, "
+                f"not {' x '.join(map(str, codes.shape))}."
+            )
+        maps = list(self.noises.buffers()) if noise is None else noise
+        styles = codes.unbind(1)
+        constant = self.input.get_parameter("input").expand(codes.shape[0], -1, -1, -1)
+        features = self.conv1(constant.contiguous(memory_format=torch.channels_last), styles[0], maps[0])
+        image: Tensor = self.to_rgb1(features, styles[1])
+        for level, to_rgb in enumerate(self.to_rgbs):
+            for layer in (2 * level + 1, 2 * level + 2):
+                features = self.convs[layer - 1](features, styles[layer], maps[layer])
+            image = to_rgb(features, styles[2 * level + 3], image)
+        return image

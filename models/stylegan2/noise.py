@@ -1,0 +1,27 @@
+"""Gaussian noise as a function of each sample's seed, computed on the device where the seeds lie."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# SplitMix64's constants, as signed integers.
+INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+UNIFORM_BITS = 23  # the most for which the middle of every bin is a float32 below 1
+
+
+def _top_bits(words: Tensor, count: int) -> Tensor:
+    return (words >> (64 - count)) & (2**count - 1)
+
+
+def seeded_normal(seeds: Tensor, count: int, start: int = 0) -> Tensor:
+    """Return values `start` to `start + count` of each seed's stream, as N x `count`.
+
+    Seeding a torch.Generator for each sample would make the host wait for the GPU in every step.
+    """
+    words = seeds[:, None] + torch.arange(start + 1, start + count + 1, device=seeds.device) * INCREMENT
+    for shift, multiplier in MIXERS:
+        words = (words ^ _top_bits(words, 64 - shift)) * multiplier
+    uniform = (_top_bits(words, UNIFORM_BITS).float() + 0.5) / 2 ** (UNIFORM_BITS - 1) - 1
+    return uniform.erfinv_().mul_(math.sqrt(2))

@@ -1,0 +1,58 @@
+"""Fits the demo's tiny generator, as no trained StyleGAN2 can be bundled."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from tqdm import trange
+
+from taskzoo.core.errors import check_at_least
+from taskzoo.core.files import atomic_write
+from taskzoo.models.stylegan2 import StyleGAN2
+
+log = logging.getLogger(__name__)
+
+DEMO_FILE = "demo_generator.pt"
+LABEL = "taskzoo's demo generator: a tiny StyleGAN2 fitted to a few images, not a trained GAN."
+BATCH = 32
+WEIGHT_RATE, CODE_RATE = 0.05, 0.1
+
+
+def fit_demo_generator(images: Tensor, file: Path, widths: Sequence[int], style_dim: int, steps: int) -> None:
+    """Optimise a generator jointly with one z per image (Bojanowski et al., 2018), and save it as `file`."""
+    check_at_least("task.demo_generator.steps", steps, 0)
+    log.info("Fitting the demo generator to %d training images; it is not a trained GAN.", len(images))
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        generator = StyleGAN2(widths, style_dim, mapping_depth=2)
+        images = functional.adaptive_avg_pool2d(images, generator.size)
+        z = principal_components(images, style_dim).requires_grad_()
+        groups = [{"params": generator.parameters(), "lr": WEIGHT_RATE}, {"params": [z], "lr": CODE_RATE}]
+        optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: (1 + math.cos(math.pi * step / max(steps, 1))) / 2
+        )
+        for _ in trange(steps, desc="Demo generator", disable=None, leave=False):
+            chosen, seeds = torch.randint(len(images), (BATCH,)), torch.randint(2**62, (BATCH,))
+            drawn = generator(generator.map(z[chosen]), generator.draw_noise(seeds))
+            optimizer.zero_grad()
+            functional.mse_loss(drawn, images[chosen]).backward()
+            optimizer.step()
+            schedule.step()
+    state = generator.state_dict()
+    del state["latent_avg"]
+    with atomic_write(file) as partial:
+        torch.save({"g_ema": state, "latent_avg": generator.map(z).mean(0).detach(), "about": LABEL}, partial)
+
+
+def principal_components(images: Tensor, count: int) -> Tensor:
+    """Return each image's place along the data's main axes: codes that put like images close together."""
+    flat = functional.adaptive_avg_pool2d(images, 8).flatten(1)
+    flat = flat - flat.mean(0)
+    scores = flat @ torch.linalg.eigh(flat.T @ flat).eigenvectors[:, -count:]
+    scores = functional.pad(scores, (0, count - scores.shape[1]))
+    return scores / (scores.square().mean().sqrt() + 1e-8) + 0.01 * torch.randn_like(scores)

@@ -1,0 +1,50 @@
+"""Opens the generator that a run or checkpoint names, and makes sure that it is the right one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+from torch.nn import functional
+
+from taskzoo.core.errors import UserError
+from taskzoo.models.stylegan2 import StyleGAN2
+from taskzoo.models.stylegan2.files import hash_generator, read_generator
+from taskzoo.tasks.inversion.objective import existing
+
+
+def open_generator(file: str | Path | None, expected_hash: str | None) -> StyleGAN2:
+    if not (file := existing("generator", file, "")):
+        raise UserError("Inversion needs a generator. Name a StyleGAN2 file with task.generator=FILE.")
+    generator = read_generator(file)
+    if expected_hash is not None and (found := hash_generator(generator)) != expected_hash:
+        raise UserError(
+            f"task.generator: {file} is not the generator that this encoder was trained for (its hash starts "
+            f"{found[:12]}, not {str(expected_hash)[:12]}). Name that one, or use this one on purpose with "
+            "task.generator_hash=null."
+        )
+    return generator
+
+
+def check_match(codes_shape: Sequence[int], generator: StyleGAN2, file: str | Path | None) -> None:
+    """Refuse an encoder whose codes `generator` cannot take."""
+    n_styles, style_dim = codes_shape
+    if (n_styles, style_dim) != (generator.n_styles, generator.style_dim):
+        raise UserError(
+            f"The encoder and the generator do not match: the encoder gives {n_styles} styles of {style_dim}, "
+            f"as for a {2 ** (n_styles // 2 + 1)} px generator, but task.generator={file} makes "
+            f"{generator.size} px from {generator.n_styles} styles of {generator.style_dim}. "
+            "Name the generator that the encoder was trained for."
+        )
+
+
+def pool(image: Tensor, side: int) -> Tensor:
+    """Adaptive average pooling, in its faster and exportable forms where the sides divide."""
+    own = image.shape[-1]
+    if own == side:
+        return image
+    if own % side == 0:
+        return functional.avg_pool2d(image, own // side)
+    if side % own == 0:
+        repeated: Tensor = functional.interpolate(image, scale_factor=side // own)
+        return repeated
+    return functional.adaptive_avg_pool2d(image, side)

@@ -1,0 +1,90 @@
+"""The weighted terms that an encoder is trained on, and that refinement lowers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from taskzoo.core.errors import UserError, check_choice
+from taskzoo.losses.feature_distance import FeatureDistance
+from taskzoo.losses.identity import IdentityDistance, MoCoDistance
+from taskzoo.losses.lpips import LPIPS, SMALLEST_SIDE
+
+TERMS = ("mse", "lpips", "id", "moco", "w_norm")
+ARCFACE_SOURCE = "model_ir_se50.pth, which the README of github.com/eladrich/pixel2style2pixel links to"
+
+
+def existing(key: str, file: str | Path | None, way_out: str) -> str | Path | None:
+    """Return `file` unless it is named and not there."""
+    if file and not str(file).startswith("hf:") and not Path(file).expanduser().exists():
+        raise UserError(f"task.{key}: {file} does not exist. Say where it is with task.{key}=FILE{way_out}.")
+    return file
+
+
+class Objective:
+    """Knows each term's weight and where its network comes from. It loads none until asked."""
+
+    def __init__(self, weights: Mapping[str, float], files: Mapping[str, str | Path | None]) -> None:
+        for name, weight in weights.items():
+            check_choice("task.losses", name, TERMS)
+            if not isinstance(weight, int | float) or not 0 <= weight < float("inf"):
+                raise UserError(f"task.losses.{name}={weight} must be a number from 0 up.")
+        self.weights = {name: float(weights[name]) for name in TERMS if weights.get(name)}
+        if not self.weights:
+            raise UserError("task.losses: every weight is 0. Set one, such as task.losses.mse=1.")
+        self.files = files
+        self.networks: dict[str, FeatureDistance] = {}
+
+    def missing_networks(self, scoring: bool) -> list[str]:
+        """The weighted terms' networks; for scoring, also those of the metrics whose file is named."""
+        named = {"lpips": self.files["alexnet_file"], "id": self.files["arcface_file"], "moco": None}
+        wanted = [name for name in named if name in self.weights or (scoring and named[name])]
+        return [name for name in wanted if name not in self.networks]
+
+    def load_network(self, name: str, height: int, width: int) -> FeatureDistance:
+        """Return the network of the term `name`, for images of this size."""
+
+        def file(key: str) -> str | Path | None:
+            return existing(key, self.files[key], f", or do without: task.losses.{name}=0 task.{key}=null")
+
+        if name == "moco":
+            return MoCoDistance.pretrained(file("moco_file"))
+        if name == "lpips":
+            if height < SMALLEST_SIDE:
+                raise UserError(
+                    f"task.image_size={width} is too small for LPIPS, which needs {SMALLEST_SIDE} rows. "
+                    "Raise it, or set task.losses.lpips=0 task.alexnet_file=null."
+                )
+            return LPIPS.pretrained(file("alexnet_file"), file("lpips_file"))
+        if height != width:
+            raise UserError(
+                "task.car_crop=true: ArcFace needs square pictures of faces. Set task.losses.id=0 "
+                "task.arcface_file=null; task.losses.moco does its job in other domains."
+            )
+        if not (arcface := file("arcface_file")):
+            raise UserError(
+                f"task.losses.id={self.weights['id']} needs ArcFace. Download {ARCFACE_SOURCE}, and name it "
+                "with task.arcface_file=FILE. Or turn the loss off with task.losses.id=0."
+            )
+        return IdentityDistance.pretrained(arcface)
+
+    @torch.no_grad()
+    def target_features(self, target: Tensor) -> dict[str, list[Tensor]]:
+        return {name: each.extract(target) for name, each in self.networks.items() if name in self.weights}
+
+    def terms(
+        self, image: Tensor, target: Tensor, offsets: Tensor, wanted: Mapping[str, list[Tensor]] | None = None
+    ) -> dict[str, Tensor]:
+        """Return each weighted term per image. `offsets` are the codes minus the generator's average."""
+        wanted = self.target_features(target) if wanted is None else wanted
+        terms = {}
+        for name, weight in self.weights.items():
+            if name == "mse":
+                term = (image - target).square().mean((1, 2, 3))
+            elif name == "w_norm":
+                term = torch.linalg.vector_norm(offsets, dim=(1, 2))
+            else:
+                term = self.networks[name].compare(self.networks[name].extract(image), wanted[name])
+            terms[name] = weight * term
+        return terms

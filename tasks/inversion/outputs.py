@@ -1,0 +1,36 @@
+"""What inversion answers, and the files that `predict` makes of it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from taskzoo.core.files import atomic_write
+from taskzoo.core.images import write_image
+from taskzoo.core.outputs import Writer
+from taskzoo.core.pictures import panels
+from taskzoo.datamodules.inversion import InversionBatch
+
+
+class Reconstruction(NamedTuple):
+    image: Tensor  # N x 3 x H x W, about -1..1 and not clamped
+    codes: Tensor  # N x n_styles x style_dim
+    target: Tensor  # the image as the encoder saw it
+    #: Per-image scores, filled in on first use so that metrics and rows share the networks' passes.
+    scores: dict[str, Tensor]
+
+
+def side_by_side(result: Reconstruction, index: int) -> Tensor:
+    return panels({"input": (result.target[index] + 1) / 2, "reconstruction": (result.image[index] + 1) / 2})
+
+
+class InversionWriter(Writer):
+    def add(self, batch: InversionBatch, prediction: Reconstruction) -> None:
+        for index, name in enumerate(batch.name):
+            image, codes, preview = map(
+                self.folder.path, (f"{name}.png", f"{name}.npy", f"previews/{name}.png")
+            )
+            write_image(image, (prediction.image[index].clamp(-1, 1) + 1) / 2)
+            with atomic_write(codes, durable=False) as partial:
+                np.save(partial, prediction.codes[index].float().cpu().numpy())
+            write_image(preview, side_by_side(prediction, index))

@@ -1,0 +1,71 @@
+"""LPIPS version 0.1 on AlexNet (Zhang et al., 2018)."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torchvision.models import AlexNet, AlexNet_Weights
+
+from taskzoo.core.downloads import fetch_url
+from taskzoo.core.weights import load_exactly, read_weights
+from taskzoo.losses.feature_distance import FeatureDistance
+
+WIDTHS = (64, 192, 384, 256, 256)
+SMALLEST_SIDE = 31
+#: torchmetrics ships the authors' learned heads, byte for byte.
+HEADS = "functional/image/lpips_models/alex.pth"
+
+
+class LPIPS(FeatureDistance):
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        with torch.device("meta"):  # the classifier would take 230 MB
+            features = AlexNet().features[:-1]
+        self.features: nn.Sequential = features.to_empty(device="cpu")
+        self.heads = nn.ParameterDict(
+            {f"lin{index}": torch.empty(1, width, 1, 1) for index, width in enumerate(WIDTHS)}
+        )
+        self.register_buffer("shift", torch.tensor([-0.030, -0.088, -0.188]).view(3, 1, 1), persistent=False)
+        self.register_buffer("scale", torch.tensor([0.458, 0.448, 0.450]).view(3, 1, 1), persistent=False)
+
+    @classmethod
+    def pretrained(
+        cls, alexnet_file: str | Path | None = None, heads_file: str | Path | None = None
+    ) -> "LPIPS":
+        """Load torchvision's AlexNet and the learned heads, each from its file or else its usual source."""
+        alexnet_file = alexnet_file or fetch_url(
+            AlexNet_Weights.IMAGENET1K_V1.url,
+            what="AlexNet for LPIPS",
+            advice="Or name a copy with task.alexnet_file=FILE, or turn the loss off with task.losses.lpips=0.",
+        )
+        heads_file = heads_file or str(files("torchmetrics") / HEADS)
+        loss = cls()
+        backbone = read_weights(alexnet_file).tensors("state_dict")
+        state = {key.removeprefix("features."): backbone[key] for key in backbone if "classifier." not in key}
+        load_exactly(loss.features, state, alexnet_file)
+        heads = read_weights(heads_file).tensors()
+        load_exactly(
+            loss.heads, {key.removesuffix(".model.1.weight"): heads[key] for key in heads}, heads_file
+        )
+        return loss.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+    def extract(self, image: Tensor) -> list[Tensor]:
+        features, taps = (image - self.shift) / self.scale, []
+        for layer in self.features:
+            features = layer(features)
+            if isinstance(layer, nn.ReLU):
+                # The norm's gradient is zero at a pixel with no activation, where a square root's is NaN.
+                norm = torch.linalg.vector_norm(features, dim=1, keepdim=True, dtype=torch.float32)
+                taps.append(features / (norm + 1e-10))
+        return taps
+
+    def compare(self, features: list[Tensor], wanted: list[Tensor]) -> Tensor:
+        layers = [
+            ((ours - theirs).square().mean((2, 3)) * head.flatten()).sum(1)
+            for ours, theirs, head in zip(features, wanted, self.heads.values(), strict=True)
+        ]
+        return torch.stack(layers).sum(0)

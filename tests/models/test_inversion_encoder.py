@@ -1,0 +1,66 @@
+import pytest
+import torch
+from torch import nn
+
+from taskzoo.core.errors import UserError
+from taskzoo.models.arcface import ArcFace
+from taskzoo.models.style_encoder import HalvingConv, StyleEncoder
+from tests.inversion_files import small_encoder
+
+
+@pytest.mark.parametrize(
+    ("build", "count"),
+    [
+        (lambda: StyleEncoder("ir"), 266_913_984),
+        (lambda: StyleEncoder("ir_se"), 267_136_704),
+        (lambda: StyleEncoder("resnet", depths=(3, 4, 6, 3)), 257_471_360),
+        (ArcFace, 43_797_696),
+    ],
+)
+def test_published_parameter_counts(build, count):
+    with torch.device("meta"):
+        assert sum(each.numel() for each in build().parameters()) == count
+
+
+@pytest.mark.parametrize("trunk", ["ir", "ir_se", "resnet"])
+@pytest.mark.parametrize("n_styles", [2, 6, 10])
+def test_every_parameter_is_trained_whatever_the_generators_size(trunk, n_styles):
+    encoder = small_encoder(trunk, n_styles).train()
+    encoder(torch.randn(2, 3, 32, 32)).square().sum().backward()
+    assert [name for name, each in encoder.named_parameters() if each.grad is None] == []
+
+
+@pytest.mark.parametrize("trunk", ["ir", "resnet"])
+@pytest.mark.parametrize(
+    ("input_size", "shape"), [(32, (1, 1)), (32, (24, 32)), (32, (17, 9)), (50, (50, 50))]
+)
+def test_any_size_up_to_the_limit_gives_one_code_per_image(trunk, input_size, shape):
+    encoder = small_encoder(trunk, input_size=input_size)
+    assert encoder(torch.zeros(3, 3, *shape)).shape == (3, 8, 8)
+    with pytest.raises(UserError, match=f"at most {input_size} px"):
+        encoder(torch.zeros(1, 3, 8, input_size + 1))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 4), (7, 5), (16, 12)])
+def test_the_matrix_form_is_the_convolution(shape):
+    conv, features = HalvingConv(5), torch.randn(2, 5, *shape)
+    torch.testing.assert_close(conv(features), nn.Conv2d.forward(conv, features))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "std"),
+    [
+        ("normal", 0.02),
+        ("xavier", 0.02 / 180**0.5),
+        ("xavier_uniform", 1 / 180**0.5),
+        ("kaiming", (2 / 180) ** 0.5),
+        ("orthogonal", 0.02 / 180**0.5),
+    ],
+)
+def test_initialisations_spare_the_equalised_layers(scheme, std):
+    encoder = small_encoder()
+    head, before = encoder.styles[0], encoder.styles[0].linear.weight.clone()
+    encoder.initialise(scheme)
+    assert head.convs[0].weight.std().item() == pytest.approx(std, rel=0.05)
+    assert not head.convs[0].bias.any() and torch.equal(head.linear.weight, before)
+    assert (encoder.input_layer[1].weight - 1).abs().max() < 0.1
