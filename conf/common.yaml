@@ -15,6 +15,8 @@ defaults:
 
 preset: auto # auto, demo, full or tiny
 weights: null
+needs_weights: null # set by a recipe that fine-tunes; from_scratch=true runs it without
+from_scratch: false
 run_dir: null
 seed: 0
 precision: auto # auto, 32, bf16 or 16

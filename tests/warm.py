@@ -1,9 +1,33 @@
-"""Imports that every command would repeat. No tensor is touched, so forking stays safe."""
+"""What every command would repeat at start-up. No tensor is touched, so forking stays safe."""
 
-import matplotlib.figure  # noqa: F401
-import pytorch_lightning  # noqa: F401
-import torch._dynamo  # noqa: F401
-import torch.distributed.optim  # noqa: F401
-import torchvision  # noqa: F401
-import wandb  # noqa: F401
-from hydra import compose  # noqa: F401
+import contextlib
+import gc
+import importlib
+import io
+import shutil
+
+import matplotlib.figure
+
+from taskzoo.engine import console
+from taskzoo.engine.config import tree
+from taskzoo.engine.config.classes import class_of
+
+console.start()  # its filters must be in place before the libraries are imported
+
+for module in ("train", "evaluate", "predict", "export"):
+    importlib.import_module(f"taskzoo.engine.{module}")
+for module in ("torch._dynamo", "torch.distributed.optim", "wandb"):
+    importlib.import_module(module)
+if not shutil.which("nvidia-smi"):  # with a GPU, importing DeepSpeed starts CUDA, which cannot be forked
+    importlib.import_module("taskzoo.engine.strategies.deepspeed").import_deepspeed("cpu")
+for task in tree.options("task"):
+    with contextlib.suppress(Exception):  # a broken task fails its own tests
+        class_of("task", tree.compose("train", {"task": task})["task"])
+        tree.compose("train", {"task": task, "demo": task, "tiny": task})
+        tree.compose("predict", {"task": task})
+        tree.compose("eval", {"task": task})
+tree.compose("train", {})
+figure = matplotlib.figure.Figure()
+figure.add_subplot(title="fonts").plot([0, 1])
+figure.savefig(io.BytesIO())
+gc.freeze()

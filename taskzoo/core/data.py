@@ -178,6 +178,12 @@ class DataModule(LightningDataModule, Generic[ItemT, BatchT]):
             )
         log.warning("Skipping %d bad file(s):\n%s", len(self.problems), listing)
 
+    def skipped(self) -> list[str]:
+        """What was left out so far: at start-up, and by the loaders of every rank."""
+        logged = self.skip_log is not None and self.skip_log.is_file()
+        later = self.skip_log.read_text(encoding="utf-8").splitlines() if self.skip_log and logged else []
+        return list(dict.fromkeys([*self.problems, *later]))
+
     def _find_usable(self) -> dict[str, list[ItemT]]:
         found = {split: self.usable(items) for split, items in self.find().items()}
         self.settle_problems()
@@ -239,6 +245,8 @@ class DataModule(LightningDataModule, Generic[ItemT, BatchT]):
         """Find and check what `predict` works on."""
         items = self.usable(self.predict_items(inputs, count))
         self.settle_problems()
+        if not items and not inputs:
+            raise UserError("No input was given. Add input=FILE or input=DIR.")
         if not items:
             raise UserError(f"input: nothing to predict on in {', '.join(map(str, inputs))}.")
         self.items["predict"] = items

@@ -70,7 +70,7 @@ class Scorer:
             baseline = _compute(self.baseline_metrics) if self.known_baseline is None else self.known_baseline
         metrics.setdefault("loss", sum(terms.values()))
         previews = {title: stacked(pictures) for title, pictures in self.previews.items()}
-        return Scores(metrics | terms, baseline, rows, previews)
+        return Scores({**metrics, **terms}, baseline, rows, previews)
 
 
 def _compute(metrics: Mapping[str, Metric]) -> dict[str, float]:

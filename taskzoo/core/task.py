@@ -43,7 +43,8 @@ class Task(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
     def __init__(self, model: ModelT, **shared: Any) -> None:
         super().__init__(model, **shared)
         self.baseline_state: dict[str, Tensor] = {}
-        self.scores: Scores | None = None
+        self.scores: Scores | None = None  # of the last validation
+        self.data_for_inputs: DataModule[Any, Any] | None = None  # set by `taskzoo.load_task`
         self._scorer: Scorer | None = None
 
     # Scoring. `loss` and `load_frozen` are declared in Trainable.
@@ -132,7 +133,7 @@ class Task(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
     def prepare(cls, args: Mapping[str, Any], data: DataModule[Any, Any], run_dir: Path) -> dict[str, Any]:
         """Before a new run: make or inspect files, and return values to be used like `describe`'s.
 
-        Ranks call it one after another, so reuse a file that is already in `run_dir`.
+        Only rank zero calls it.
         """
         return {}
 

@@ -98,8 +98,18 @@ class Trainable(LightningModule, Generic[BatchT, ModelT]):
             self.ema.eval()
         return self
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        if device.type == "cpu":
+            return batch
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+
     def setup(self, stage: str) -> None:
-        stage = {"fit": "fit", "predict": "predict"}.get(stage, "validate")
+        self.load_for({"fit": "fit", "predict": "predict"}.get(stage, "validate"))
+        if stage == "fit":
+            self.load_for("validate")
+
+    def load_for(self, stage: str) -> None:
+        """Call `load_frozen`, once per stage."""
         if stage not in self._stages_loaded:
             self.load_frozen(stage)
             self._stages_loaded.add(stage)
@@ -184,7 +194,8 @@ class Trainable(LightningModule, Generic[BatchT, ModelT]):
         }
         if self.loggers:
             self.log_dict({f"train/{name}": value for name, value in self.reported.items()}, batch_size=1)
-        return {"loss": total}
+        # A loss that is not finite can have finite gradients; this factor spoils them, so the step is skipped.
+        return {"loss": total * (1 + 0 * total.detach())}
 
     def optimizer_step(self, epoch: int, batch_idx: int, *args: Any, **kwargs: Any) -> None:
         step = self.global_step

@@ -1,0 +1,2 @@
+backend: none
+_target_: taskzoo.engine.dashboards.base.Dashboard

@@ -1,0 +1,2 @@
+backend: tensorboard
+_target_: taskzoo.engine.dashboards.tensorboard.TensorBoardDashboard

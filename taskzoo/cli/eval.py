@@ -1,0 +1,20 @@
+"""Score weights beside the task's baseline.
+
+examples:
+  taskzoo-eval weights=FILE                              on the run's own held-out data
+  taskzoo-eval weights=FILE data.root=Set5               on another folder
+  taskzoo-eval weights=FILE sets.a=Set5 sets.b=Set14     on several, in one table
+
+common keys:
+  data.split  data.val_batch_size  trainer.devices  log_to_run  run_dir
+"""
+
+from taskzoo.cli.command import run_configured
+
+
+def main() -> None:
+    run_configured("eval", __doc__, "taskzoo.engine.evaluate:evaluate")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+"""Write weights in a form that leaves taskzoo.
+
+examples:
+  taskzoo-export weights=FILE output=model.safetensors   read back by weights=; embed=true adds a generator
+  taskzoo-export weights=FILE output=model.onnx          checked against PyTorch in ONNX Runtime
+  taskzoo-export weights=FILE output=model.pth           in the layout of the network's authors (SwinIR)
+"""
+
+from taskzoo.cli.command import run_configured
+
+
+def main() -> None:
+    run_configured("export", __doc__, "taskzoo.engine.export:export")
+
+
+if __name__ == "__main__":
+    main()

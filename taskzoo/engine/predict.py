@@ -1,0 +1,118 @@
+"""The `predict` command."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from lightning_utilities.core.apply_func import apply_to_collection
+from pytorch_lightning import Callback, Trainer
+from torch import Tensor
+
+from taskzoo.core.distributed import gather_objects
+from taskzoo.core.errors import UserError, check_at_least
+from taskzoo.core.files import OUTPUT_MARKER
+from taskzoo.core.outputs import OutputFolder, Writer
+from taskzoo.engine import build, console, hardware
+from taskzoo.engine.build import AnyData
+from taskzoo.engine.cluster import Cluster
+from taskzoo.engine.config.checks import check_config
+from taskzoo.engine.config.nested import Config
+from taskzoo.engine.config.request import Request
+from taskzoo.engine.strategies.choose import make_trainer
+from taskzoo.engine.weights import Weights
+
+log = logging.getLogger(__name__)
+
+
+class _WriteOutputs(Callback):
+    def __init__(self, writer: Writer, data: AnyData, cluster: Cluster) -> None:
+        self.writer, self.world_size = writer, cluster.world_size
+        self.order = {item.name: index for index, item in enumerate(data.items["predict"])}
+        self.records: list[tuple[int, Any]] = []
+        self.written = 0
+        self.bar = console.Progress(len(self.order), "output", shown=cluster.rank == 0)
+
+    def on_predict_batch_end(
+        self, _trainer: Trainer, _task: Any, outputs: Any, batches: Any, *_: Any
+    ) -> None:
+        for pair in zip(batches, outputs, strict=True):
+            batch, prediction = apply_to_collection(
+                pair, Tensor, lambda each: each.detach().cpu(), allow_frozen=True
+            )
+            if (records := self.writer.add(batch, prediction)) is not None:
+                self.records += zip((self.order[name] for name in batch.name), records, strict=True)
+            self.written += len(batch.name)
+            self.bar.advance(len(batch.name) * self.world_size)
+
+    def on_predict_end(self, trainer: Trainer, _task: Any) -> None:
+        self.bar.close()
+        ranks = gather_objects((self.records, self.written))
+        self.written = sum(written for _, written in ranks)
+        if trainer.is_global_zero and self.written:
+            ordered = sorted((each for records, _ in ranks for each in records), key=lambda each: each[0])
+            self.writer.finish([record for _, record in ordered])
+
+
+def input_paths(named: Any) -> list[Path]:
+    paths = [
+        Path(each).expanduser()
+        for each in (named if isinstance(named, list) else [named])
+        if each is not None
+    ]
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"input: {path} does not exist. Name a file or a folder.")
+    return paths
+
+
+def _output_path(config: Config, inputs: list[Path]) -> Path:
+    if config["output"] is None:
+        raise UserError("No output folder was given. Add output=DIR.")
+    output = Path(config["output"])
+    if output.is_file():
+        raise UserError(f"output: {output} is a file. Name a folder.")
+    for path in inputs:
+        if path.resolve() == output.resolve():
+            raise UserError(
+                f"output: {output} is the input folder, where results would be read as inputs. Choose another."
+            )
+        inside = output.resolve().is_relative_to(path.resolve())
+        if inside and output.is_dir() and any(output.iterdir()) and not (output / OUTPUT_MARKER).exists():
+            raise UserError(
+                f"output: {output} lies inside the input folder and holds files. Choose a new folder."
+            )
+    return output
+
+
+def predict(request: Request, config: Config, weights: Weights | None) -> None:
+    check_config(config, "predict")
+    weights = build.check_runnable(weights)
+    inputs = input_paths(config["input"])
+    output = _output_path(config, inputs)
+    if config["count"] is not None:
+        check_at_least("count", config["count"])
+    with Cluster(config, request) as cluster:
+        precision = hardware.choose_precision(config["precision"], cluster.accelerator, training=False)
+        task, data = build.load_for_inference(config, weights), build.build_data(config)
+        task.inference_dtype = hardware.DTYPES[precision]
+        data.prepare_predicting(inputs, config["count"])
+        task.load_for("predict")
+        items = data.items["predict"]
+        folder = OutputFolder(output, config["overwrite"], (file for item in items for file in item.files))
+        writer = task.writer(folder)
+
+        def open_output() -> bool:
+            if not (output.is_dir() and any(output.iterdir())):  # never hide a user's own folder from readers
+                folder.path(OUTPUT_MARKER).touch()
+            for name in writer.shared_files:
+                folder.path(name)
+            parts = [f"task {config['task']['name']}", str(weights.path), f"{len(items):,} to predict"]
+            console.announce(" | ".join([*parts, cluster.in_words(), f"precision {precision}"]))
+            return True
+
+        cluster.share(open_output)
+        writing = _WriteOutputs(writer, data, cluster)
+        make_trainer(config, cluster, [writing]).predict(task, datamodule=data, return_predictions=False)
+        if skipped := len(items) - writing.written + len(data.problems):
+            log.warning("%d bad file(s) were skipped.", skipped)
+        log.info("Wrote %d result(s) to %s", writing.written, output)

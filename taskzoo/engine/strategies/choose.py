@@ -1,0 +1,123 @@
+"""Makes Lightning's Trainer for a strategy, or refuses a combination that cannot work."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from torch import nn
+
+from taskzoo.core.errors import UserError, check_choice
+from taskzoo.core.trainable import OptimizerFactory
+from taskzoo.engine import console
+from taskzoo.engine.cluster import Cluster
+from taskzoo.engine.config.checks import PASSED_TO_LIGHTNING
+from taskzoo.engine.config.classes import class_of
+from taskzoo.engine.config.nested import Config
+from taskzoo.engine.strategies.batchnorm import synchronise_batchnorm
+from taskzoo.engine.strategies.deepspeed import OneFileDeepSpeed, import_deepspeed
+from taskzoo.engine.strategies.precision import GuardedPrecision
+
+
+def check_strategy(config: Config, cluster: Cluster) -> None:
+    strategy = config["strategy"]
+    check_choice("strategy.name", strategy["name"], ("auto", "ddp", "ddp_sharded", "deepspeed"))
+    if strategy["name"] != "deepspeed":
+        return
+    check_choice("strategy.stage", strategy["stage"], (1, 2, 3))
+    if config["precision"] == "16":
+        raise UserError(
+            "precision=16 cannot work with strategy=deepspeed, which clips the gradients before it unscales "
+            "them. Use precision=bf16, or strategy=ddp_sharded."
+        )
+    if getattr(class_of("optimizer", config["optimizer"]), "needs_shapes", False):
+        raise UserError(
+            f"optimizer={config['optimizer']['name']} cannot work with strategy=deepspeed, which flattens "
+            "the weights. Use strategy=ddp_sharded."
+        )
+    if cluster.accelerator == "cuda" and cluster.devices != list(range(len(cluster.devices))):
+        raise UserError(
+            "strategy=deepspeed cannot pick GPUs by trainer.devices. Set CUDA_VISIBLE_DEVICES instead."
+        )
+    import_deepspeed(cluster.accelerator)
+
+
+def _sharded(make_optimizer: OptimizerFactory) -> OptimizerFactory:
+    def make(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        plain = make_optimizer([nn.Parameter(torch.zeros(1))])
+        local: Any = lambda groups, **_: make_optimizer(groups)  # noqa: E731
+        return ZeroRedundancyOptimizer(list(parameters), local, **plain.defaults)
+
+    return make
+
+
+def _data_parallel(cluster: Cluster, reproducible: bool = False, **arguments: Any) -> Strategy:
+    if not torch.distributed.is_initialized():
+        return SingleDeviceStrategy(cluster.device, **arguments)
+    return DDPStrategy(
+        parallel_devices=cluster.parallel_devices,
+        cluster_environment=cluster.environment,
+        broadcast_buffers=False,  # rank zero's are sent before each validation instead
+        gradient_as_bucket_view=True,
+        # This keeps DDP from regrouping its buckets after a step, which changes the order of sums.
+        find_unused_parameters=reproducible and cluster.world_size > 2,
+        **arguments,
+    )
+
+
+def training_strategy(config: Config, cluster: Cluster, task: Any, batch_size: int) -> Strategy:
+    name, precision, trainer = config["strategy"]["name"], config["precision"], config["trainer"]
+    clip = trainer["gradient_clip_val"]
+    strategy: Strategy
+    if name == "deepspeed":
+        strategy = OneFileDeepSpeed(
+            cluster, config["strategy"]["stage"], precision, clip, batch_size, task.model
+        )
+    else:
+        reproducible = cluster.accelerator == "cpu" or bool(trainer["deterministic"])
+        plugin = GuardedPrecision(precision, cluster.accelerator, clip)
+        strategy = _data_parallel(cluster, reproducible, precision_plugin=plugin)
+    if name == "ddp_sharded":
+        task.optimize_with(_sharded(task.make_optimizer), task.schedule)
+    if trainer["sync_batchnorm"] and cluster.world_size > 1:
+        synchronise_batchnorm(task.model, cluster.accelerator)
+    return strategy
+
+
+def make_trainer(
+    config: Config,
+    cluster: Cluster,
+    callbacks: Sequence[Callback],
+    strategy: Strategy | None = None,
+    **arguments: Any,
+) -> Trainer:
+    """Without `strategy`, the Trainer is for scoring or predicting."""
+    settings = config["trainer"]
+    console.silence_libraries()
+    trainer = Trainer(
+        accelerator=cluster.accelerator,
+        devices=cluster.devices if cluster.accelerator == "cuda" else len(cluster.devices),
+        num_nodes=cluster.nodes,
+        strategy=strategy or _data_parallel(cluster),
+        callbacks=list(callbacks),
+        limit_val_batches=int(settings["fast_dev_run"]) or settings["limit_val_batches"],
+        deterministic=settings["deterministic"],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+        inference_mode=False,  # a task's `infer` may need gradients
+        **{key: settings[key] for key in PASSED_TO_LIGHTNING if key in settings},
+        **arguments,
+    )
+    # Lightning's handling of signals saves nothing, can hang, and makes the host wait for the GPU each step.
+    for owner, method in (
+        (trainer._signal_connector, "register_signal_handlers"),
+        (trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"),
+    ):
+        setattr(owner, method, lambda: None)
+    return trainer

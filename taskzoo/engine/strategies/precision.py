@@ -1,0 +1,67 @@
+"""Autocast, loss scaling, clipping and the skipping of non-finite steps, for all but DeepSpeed."""
+
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pytorch_lightning.plugins.precision import Precision
+from torch import Tensor
+
+from taskzoo.engine.hardware import DTYPES
+
+
+class GuardedPrecision(Precision):
+    """Unlike Lightning's MixedPrecision, it clips under a fused optimizer and runs real fp16 on a CPU."""
+
+    def __init__(self, precision: str, accelerator: str, clip: float | None) -> None:
+        self.dtype, self.device_type, self.clip = DTYPES[precision], accelerator, clip
+        self.scaler = torch.amp.GradScaler(accelerator) if precision == "16" else None
+
+    @contextmanager
+    def train_step_context(self) -> Generator[None, None, None]:
+        with torch.autocast(self.device_type, self.dtype, enabled=self.dtype != torch.float32):
+            yield
+
+    def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
+        return super().pre_backward(self.scaler.scale(tensor) if self.scaler else tensor, module)
+
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        loss = closure()
+        if self.scaler:
+            self.scaler.unscale_(optimizer)
+        self._after_closure(model, optimizer)
+        model.gradient_norm = step_if_finite(optimizer, self.clip)
+        if self.scaler:
+            self.scaler.update()
+        return loss
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.scaler:
+            checkpoint["loss_scaler"] = self.scaler.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.scaler and "loss_scaler" in checkpoint:
+            self.scaler.load_state_dict(checkpoint["loss_scaler"])
+
+
+def step_if_finite(optimizer: Any, clip: float | None) -> Tensor:
+    """Clip and step, unless a gradient is not finite. Returns the norm before clipping."""
+    parameters = [
+        each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
+    ]
+    # In memory order: the norm of a channels-last tensor is several times slower otherwise.
+    norm = torch.nn.utils.get_total_norm([_flat(each.grad) for each in parameters])
+    if clip:
+        torch.nn.utils.clip_grads_with_norm_(parameters, clip, norm)
+    if norm.is_cuda and getattr(optimizer, "_step_supports_amp_scaling", False):
+        optimizer.found_inf = (~norm.isfinite()).float()  # the fused kernel skips; the host need not wait
+        optimizer.step()
+    elif norm.isfinite():
+        optimizer.step()
+    return norm
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    is_channels_last = tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+    return tensor.permute(0, 2, 3, 1) if is_channels_last else tensor
