@@ -1,0 +1,5 @@
+"""Low- and high-resolution image pairs."""
+
+from taskzoo.datamodules.sr.module import SuperResolutionBatch, SuperResolutionData, UpscaleBatch
+
+__all__ = ["SuperResolutionBatch", "SuperResolutionData", "UpscaleBatch"]

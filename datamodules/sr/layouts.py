@@ -1,0 +1,168 @@
+"""Finds image pairs in the folder layouts of DIV2K, the benchmarks and BasicSR."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from taskzoo.core.errors import DataError, UserError
+from taskzoo.core.files import relative_name
+from taskzoo.core.items import Item
+from taskzoo.datamodules.image_folder import SPLIT_FOLDERS
+
+log = logging.getLogger(__name__)
+
+HIGH_FOLDER = re.compile(r"(?:(?P<family>.*)[_-])?(?:hr|gt|gtmod\d+)(?P<sub>_sub)?", re.IGNORECASE)
+LOW_FOLDER = re.compile(r"(?:(?P<family>.*)[_-])?lr(?P<kind>[_-].*|bic.*|x\d+)?", re.IGNORECASE)
+SCALE_FOLDER = re.compile(r"x(?P<scale>\d+)(?P<sub>_sub)?", re.IGNORECASE)
+Report = Callable[[DataError], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Pair(Item):
+    """`files` is the high-resolution image, then the low-resolution one if there is a file for it."""
+
+    box: tuple[int, int, int] | None = None  # top, left and side, where only a square of it is meant
+
+
+class Located(NamedTuple):
+    file: Path
+    group: tuple[str, ...]  # what the two folders of a pair have in common
+    inner: tuple[str, ...]  # folders below those
+    sub_images: bool = False
+    kind: str = ""  # of reduction: bicubic, unknown, ...
+
+
+def make_pair(root: Path, high: Path, low: Path | None = None) -> Pair:
+    name = relative_name(high, root)
+    # BasicSR's sub-images 0001_s001, 0001_s002, ... are one photo, and must share a split.
+    source = re.sub(r"_s\d+(\.\w+)$", r"\1", name)
+    return Pair(name, source, (high,) if low is None else (high, low))
+
+
+def pair_folders(
+    root: Path, highs: Sequence[Path], low_root: Path, lows: Sequence[Path], scale: int, report: Report
+) -> list[Pair]:
+    """Pair two folders that were named separately."""
+    inside_low_root = set(lows)
+    located = [Located(file, (), _folders(file, root)) for file in highs if file not in inside_low_root]
+    reduced = [_locate_low(file, (), _folders(file, low_root), "", scale) for file in lows]
+    pairs = _match(located, [low for low in reduced if low], scale, report)
+    return [make_pair(root, high.file, low) for high, low in pairs]
+
+
+def pair_layout(
+    root: Path, files: Sequence[Path], scale: int, report: Report
+) -> dict[str, list[Pair]] | None:
+    """Pair the images of a known layout by split, or return None if `root` has no HR folder."""
+    highs: dict[tuple[str, ...], list[Located]] = defaultdict(list)
+    lows: dict[tuple[str, ...], list[Located]] = defaultdict(list)
+    unplaced = []
+    for file in files:
+        folders = _folders(file, root)
+        for depth, folder in enumerate(folders):
+            if match := HIGH_FOLDER.fullmatch(folder) or LOW_FOLDER.fullmatch(folder):
+                group, inner = (*folders[:depth], match["family"] or ""), folders[depth + 1 :]
+                if match.re is HIGH_FOLDER:
+                    highs[group].append(Located(file, group, inner, bool(match["sub"])))
+                elif low := _locate_low(file, group, inner, (match["kind"] or "").lower(), scale):
+                    lows[group].append(low)
+                break
+        else:
+            unplaced.append(file)
+    if not highs:
+        return None
+    if unplaced:
+        log.warning(
+            "%d images outside the HR and LR folders are not used, such as %s. data.format=photos uses all.",
+            len(unplaced),
+            unplaced[0],
+        )
+    found: dict[str, list[Pair]] = defaultdict(list)
+    for group, located in highs.items():
+        sub_images = any(high.sub_images for high in located)  # beside the whole photos they were cut from
+        located = [high for high in located if high.sub_images == sub_images]
+        reduced = _one_kind([low for low in lows[group] if low.sub_images == sub_images])
+        pairs: Sequence[tuple[Located, Path | None]] = [(high, None) for high in located]
+        if reduced:
+            pairs = _match(located, reduced, scale, report)
+        else:
+            log.info(
+                "%s has no x%d images, so they are made by bicubic reduction.", root.joinpath(*group), scale
+            )
+        for high, low_file in pairs:
+            found[_split_of((*group, *high.inner[:1]))].append(make_pair(root, high.file, low_file))
+    return dict(found)
+
+
+def _folders(file: Path, root: Path) -> tuple[str, ...]:
+    return PurePosixPath(relative_name(file, root)).parts[:-1]
+
+
+def _split_of(folders: Sequence[str]) -> str:
+    words = (word for folder in folders for word in re.split(r"[_-]", folder.lower()))
+    return next((SPLIT_FOLDERS[word] for word in words if word in SPLIT_FOLDERS), "train")
+
+
+def _locate_low(
+    file: Path, group: tuple[str, ...], inner: tuple[str, ...], kind: str, scale: int
+) -> Located | None:
+    """Return None for an image in the folder of another scale."""
+    sub_images, stated = kind.endswith("_sub"), re.search(r"x(?P<scale>\d+)", kind)
+    if inner and (folder := SCALE_FOLDER.fullmatch(inner[0])):
+        sub_images, stated, inner = sub_images or bool(folder["sub"]), folder, inner[1:]
+    if stated and int(stated["scale"]) != scale:
+        return None
+    return Located(file, group, inner, sub_images, kind)
+
+
+def _one_kind(lows: list[Located]) -> list[Located]:
+    kinds = sorted({low.kind for low in lows})
+    if len(kinds) < 2:
+        return lows
+    bicubic = [low for low in lows if "bic" in low.kind]
+    if len({low.kind for low in bicubic}) != 1:
+        raise UserError(
+            f"{lows[0].file.parent} is one of several LR folders for the same images. "
+            "Name the pair that you mean: data.root=HR_FOLDER data.lr_root=LR_FOLDER."
+        )
+    log.info("Of several LR folders, the bicubic one is used. data.lr_root names another.")
+    return bicubic
+
+
+def _match(
+    highs: Sequence[Located], lows: Sequence[Located], scale: int, report: Report
+) -> list[tuple[Located, Path]]:
+    """Pair by stem, with an optional x<scale> on the low side; never by position."""
+    stems = {(high.inner, high.file.stem) for high in highs}
+    partners: dict[tuple[tuple[str, ...], str], list[Path]] = defaultdict(list)
+    for low in lows:
+        stem = low.file.stem
+        if (low.inner, stem) not in stems:
+            stem = re.sub(rf"_?[xX]{scale}(_s\d+)?$", r"\1", stem)
+        if (low.inner, stem) in stems:
+            partners[low.inner, stem].append(low.file)
+        else:
+            report(
+                DataError(f"{low.file} has no high-resolution image named {stem}. Add it or remove this one.")
+            )
+    pairs = []
+    for high in highs:
+        candidates = partners[high.inner, high.file.stem]
+        if len(candidates) > 1:
+            candidates = [file for file in candidates if file.suffix == high.file.suffix] or candidates
+        if len(candidates) == 1:
+            pairs.append((high, candidates[0]))
+        elif candidates:
+            report(DataError(f"{high.file} matches both {candidates[0]} and {candidates[1]}. Remove one."))
+        else:
+            wanted = f"{high.file.stem} or {high.file.stem}x{scale}"
+            report(
+                DataError(
+                    f"{high.file} has no low-resolution image named {wanted}. Add it or remove this one."
+                )
+            )
+    return pairs

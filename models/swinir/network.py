@@ -1,0 +1,190 @@
+"""The SwinIR network. Attribute names are the published checkpoints' keys."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.models.swinir.blocks import SwinBlock, shift_mask
+
+RGB_MEAN = (0.4488, 0.4371, 0.4040)
+TAIL_SCALES = {"pixelshuffledirect": range(1, 17), "pixelshuffle": (2, 3, 4, 8), "nearest+conv": (2, 4)}
+
+
+def _conv(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1)
+
+
+def _group_conv(kind: str, width: int) -> nn.Module:
+    if kind == "1conv":
+        return _conv(width, width)
+    narrow = width // 4
+    return nn.Sequential(
+        _conv(width, narrow),
+        nn.LeakyReLU(0.2),
+        nn.Conv2d(narrow, narrow, 1),
+        nn.LeakyReLU(0.2),
+        _conv(narrow, width),
+    )
+
+
+def _reflect_to_multiple(image: Tensor, multiple: int) -> Tensor:
+    """Pad bottom and right by reflection, folding back and forth where a side is very short."""
+    for axis in (2, 3):
+        length = image.shape[axis]
+        padded = (length + multiple - 1) // multiple * multiple
+        if torch.compiler.is_exporting() or padded != length:
+            period = torch.full((), 2 * length - 2, device=image.device, dtype=torch.int64).clamp(min=1)
+            folded = torch.arange(padded, device=image.device) % period
+            image = image.index_select(axis, torch.minimum(folded, period - folded))
+    return image
+
+
+class _Blocks(nn.Module):
+    def __init__(self, blocks: list[SwinBlock]) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+
+
+class _Norm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+
+
+class ResidualGroup(nn.Module):
+    def __init__(self, blocks: list[SwinBlock], conv: nn.Module) -> None:
+        super().__init__()
+        self.residual_group, self.conv = _Blocks(blocks), conv
+
+    def forward(self, tokens: Tensor, mask: Tensor, keeps: Sequence[Tensor | None]) -> Tensor:
+        branch = tokens
+        for block, keep in zip(self.residual_group.blocks, keeps, strict=True):
+            branch = block(branch, mask, keep)
+        # N x H x W x C is channels-last N x C x H x W, so neither permutation copies.
+        output: Tensor = tokens + self.conv(branch.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return output
+
+
+class SwinIR(nn.Module):
+    """Enlarges N x C x H x W images in 0..1, of any size, by `scale`.
+
+    `bicubic_skip`, which the published models lack, adds a bicubic enlargement of the input to the output.
+    """
+
+    mean: Tensor
+    survival: Tensor
+
+    def __init__(
+        self,
+        scale: int = 2,
+        channels: int = 3,
+        width: int = 60,
+        depths: Sequence[int] = (6, 6, 6, 6),
+        heads: int = 6,
+        window: int = 8,
+        mlp_ratio: float = 2.0,
+        tail: str = "pixelshuffledirect",
+        tail_width: int = 64,
+        group_conv: str = "1conv",
+        drop_path: float = 0.1,
+        img_range: float = 1.0,
+        bicubic_skip: bool = False,
+    ) -> None:
+        super().__init__()
+        check_choice("model.tail", tail, TAIL_SCALES)
+        check_choice("model.group_conv", group_conv, ("1conv", "3conv"))
+        check_at_least("model.heads", heads)
+        check_at_least("model.window", window, 2)
+        if scale not in TAIL_SCALES[tail]:
+            raise UserError(
+                f"task.scale={scale}: model.tail={tail} enlarges by {list(TAIL_SCALES[tail])} only."
+            )
+        if width % heads:
+            raise UserError(f"model.width={width} must be a multiple of model.heads={heads}.")
+        self.scale, self.window, self.depths, self.tail = scale, window, list(depths), tail
+        self.drop_path, self.img_range, self.bicubic_skip = drop_path, img_range, bicubic_skip
+        mean = torch.tensor(RGB_MEAN) if channels == 3 else torch.zeros(channels)
+        self.register_buffer("mean", mean.view(1, -1, 1, 1), persistent=False)
+        survival = 1 - torch.linspace(0, drop_path, sum(depths))
+        self.register_buffer("survival", survival.view(-1, 1, 1, 1, 1, 1), persistent=False)
+
+        self.conv_first, self.patch_embed = _conv(channels, width), _Norm(width)
+        self.layers = nn.ModuleList(
+            ResidualGroup(
+                [SwinBlock(width, heads, window, mlp_ratio, shifted=bool(j % 2)) for j in range(depth)],
+                _group_conv(group_conv, width),
+            )
+            for depth in depths
+        )
+        self.norm, self.conv_after_body = nn.LayerNorm(width), _group_conv(group_conv, width)
+        last = self._build_tail(width, tail_width, channels)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.trunc_normal_(module.weight, std=0.02)
+                nn.init.zeros_(module.bias)
+        if bicubic_skip:  # start at the skip's answer
+            for parameter in last.parameters():
+                parameter.data.mul_(0.01)
+
+    def _build_tail(self, width: int, tail_width: int, channels: int) -> nn.Module:
+        """Add the tail's layers, and return the last."""
+        if self.tail == "pixelshuffledirect":
+            self.upsample = nn.Sequential(_conv(width, channels * self.scale**2), nn.PixelShuffle(self.scale))
+            return self.upsample
+        self.conv_before_upsample = nn.Sequential(_conv(width, tail_width), nn.LeakyReLU(0.01))
+        if self.tail == "pixelshuffle":
+            self.upsample = nn.Sequential()
+            for factor in [3] if self.scale == 3 else [2] * int(math.log2(self.scale)):
+                self.upsample.append(_conv(tail_width, tail_width * factor**2)).append(
+                    nn.PixelShuffle(factor)
+                )
+        else:
+            self.conv_up1 = _conv(tail_width, tail_width)
+            if self.scale == 4:
+                self.conv_up2 = _conv(tail_width, tail_width)
+            self.conv_hr = _conv(tail_width, tail_width)
+        self.conv_last = _conv(tail_width, channels)
+        return self.conv_last
+
+    def blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, SwinBlock)]
+
+    def forward(self, image: Tensor) -> Tensor:
+        height, width = image.shape[-2:]
+        centred = (_reflect_to_multiple(image, self.window) - self.mean) * self.img_range
+        shallow = self.conv_first(centred.contiguous(memory_format=torch.channels_last))
+        # The residual stream stays in float32 under autocast, on the CPU as on a GPU.
+        tokens = self.patch_embed.norm(shallow.permute(0, 2, 3, 1).to(image.dtype))
+        mask = shift_mask(tokens.shape[1], tokens.shape[2], self.window, image.device)
+        keeps = self._draw_depth(image.shape[0])
+        for group, depth in zip(self.layers, self.depths, strict=True):
+            tokens, keeps = group(tokens, mask, keeps[:depth]), keeps[depth:]
+        features = shallow + self.conv_after_body(self.norm(tokens).permute(0, 3, 1, 2))
+        output = self._enlarge(features)[..., : height * self.scale, : width * self.scale]
+        output = output.to(image.dtype) / self.img_range
+        if self.bicubic_skip:
+            return output + functional.interpolate(image, scale_factor=self.scale, mode="bicubic")
+        return output + self.mean
+
+    def _draw_depth(self, batch: int) -> Sequence[Tensor | None]:
+        # Drawn here for all blocks, so that they share one compiled graph with no random numbers in it.
+        if not (self.training and self.drop_path):
+            return [None] * sum(self.depths)
+        survived = torch.bernoulli(self.survival.expand(-1, 2, batch, 1, 1, 1))
+        return (survived / self.survival).unbind(0)
+
+    def _enlarge(self, features: Tensor) -> Tensor:
+        if self.tail == "pixelshuffledirect":
+            features = self.upsample(features)
+        elif self.tail == "pixelshuffle":
+            features = self.conv_last(self.upsample(self.conv_before_upsample(features)))
+        else:
+            features = self.conv_before_upsample(features)
+            for conv in [self.conv_up1, self.conv_up2] if self.scale == 4 else [self.conv_up1]:
+                features = functional.leaky_relu(conv(functional.interpolate(features, scale_factor=2)), 0.2)
+            features = self.conv_last(functional.leaky_relu(self.conv_hr(features), 0.2))
+        return features

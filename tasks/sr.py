@@ -1,0 +1,179 @@
+"""Single-image super-resolution."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from taskzoo.core import bicubic
+from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.core.images import write_image
+from taskzoo.core.outputs import OutputFolder, Writer
+from taskzoo.core.pictures import panels, stacked
+from taskzoo.core.published import Imported, Signature
+from taskzoo.core.task import Task
+from taskzoo.core.tiling import run_tiled
+from taskzoo.core.weights import WeightsFile
+from taskzoo.datamodules.sr import SuperResolutionBatch, UpscaleBatch
+from taskzoo.losses.pixels import PIXEL_LOSSES
+from taskzoo.losses.vgg import VGGFeatureLoss
+from taskzoo.metrics.images import SampleMean
+from taskzoo.metrics.sr import paper_scores
+from taskzoo.models.swinir import SwinIR, layout
+
+PREVIEW_SIDE = 96  # of the low-resolution square that a preview shows
+FEATURE_LOSS_SIDE = 512  # of the square that it covers in validation, where images may have any size
+
+
+class SuperResolution(Task[SuperResolutionBatch, Tensor]):
+    batch_type = SuperResolutionBatch
+    lead_metric = "psnr"
+    higher_is_better = ("psnr", "ssim")
+    inherited = ("scale", "channels")
+    baseline_name = "bicubic"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        scale: int = 2,
+        channels: int = 3,
+        losses: Mapping[str, float] | None = None,
+        vgg_file: str | Path | None = None,
+        tile: int | None = 256,
+        tile_overlap: int = 32,
+        padding: str = "model",
+        **shared: Any,
+    ) -> None:
+        super().__init__(model, **shared)
+        check_choice("task.padding", padding, ("model", "paper"))
+        check_at_least("task.tile_overlap", tile_overlap, 0)
+        if tile is not None and tile <= tile_overlap:
+            raise UserError(f"task.tile={tile} must be larger than task.tile_overlap={tile_overlap}.")
+        losses = {"l1": 1.0} if losses is None else losses
+        for name in losses:
+            check_choice("task.losses", name, (*PIXEL_LOSSES, "vgg"))
+        self.loss_weights = {name: weight for name, weight in losses.items() if weight}
+        if not self.loss_weights:
+            raise UserError("task.losses: every weight is 0. Turn one on, as in task.losses.l1=1.")
+        self.scale, self.channels, self.vgg_file = scale, channels, vgg_file
+        self.tile, self.tile_overlap, self.padding = tile, tile_overlap, padding
+        self.vgg: VGGFeatureLoss | None = None
+
+    def load_frozen(self, stage: str) -> None:
+        if stage != "predict" and "vgg" in self.loss_weights and self.vgg is None:
+            self.vgg = self.freeze(VGGFeatureLoss.pretrained(self.vgg_file))
+
+    def loss(self, batch: SuperResolutionBatch) -> dict[str, Tensor]:
+        return self._terms(self.network(batch.low), batch.high)
+
+    def validation_loss(self, batch: SuperResolutionBatch, prediction: Tensor) -> dict[str, Tensor]:
+        return self._terms(prediction, batch.high, FEATURE_LOSS_SIDE)
+
+    def _terms(self, output: Tensor, truth: Tensor, feature_side: int | None = None) -> dict[str, Tensor]:
+        weights = self.loss_weights
+        terms = {name: loss(output, truth) for name, loss in PIXEL_LOSSES.items() if name in weights}
+        if self.vgg is not None:
+            terms["vgg"] = self.vgg(_centre(output, feature_side), _centre(truth, feature_side))
+        return {name: weights[name] * term for name, term in terms.items()}
+
+    def upscale(self, low: Tensor) -> Tensor:
+        """Enlarge N x C x H x W images of any size, grey or colour, keeping their channels. No clamping."""
+        if low.shape[1] > self.channels:
+            return torch.cat([self.upscale(channel) for channel in low.split(1, 1)], 1)
+        return run_tiled(self._enlarge, [low], self.tile or max(low.shape[2:]), self.tile_overlap, self.scale)
+
+    def _enlarge(self, low: Tensor) -> Tensor:
+        channels, height, width = low.shape[1:]
+        if self.padding == "paper":
+            window = getattr(self.network, "window", 8)
+            for axis, length in ((2, height), (3, width)):
+                indices = torch.arange((length // window + 1) * window, device=low.device)
+                low = low.index_select(axis, bicubic.mirrored(indices, length))
+        output: Tensor = self.network(low.expand(-1, self.channels, -1, -1))
+        output = output[..., : height * self.scale, : width * self.scale]
+        return output if channels == self.channels else output.mean(1, keepdim=True)
+
+    def predict(self, batch: SuperResolutionBatch) -> Tensor:
+        return self.upscale(batch.low)
+
+    def baseline(self, batch: SuperResolutionBatch) -> Tensor:
+        return bicubic.resize(batch.low.double(), self.scale)
+
+    def build_metrics(self) -> dict[str, Metric]:
+        return {name: SampleMean() for name in ("psnr", "ssim", "mae")}
+
+    def update_metrics(
+        self, metrics: Mapping[str, Metric], batch: SuperResolutionBatch, prediction: Tensor
+    ) -> None:
+        for name, values in self.sample_scores(batch, prediction).items():
+            metrics[name].update(values)
+
+    def sample_scores(self, batch: SuperResolutionBatch, prediction: Tensor) -> dict[str, Tensor]:
+        return paper_scores(prediction, batch.high, border=self.scale)
+
+    def preview(self, batch: SuperResolutionBatch, prediction: Tensor) -> dict[str, Tensor]:
+        count, scale = self.preview_samples, self.scale
+        images = {
+            "input": batch.low[:count].repeat_interleave(scale, 2).repeat_interleave(scale, 3),
+            "bicubic": bicubic.resize(batch.low[:count], scale),
+            "ours": prediction[:count],
+            "truth": batch.high[:count],
+        }
+        squares = {caption: _centre(image, PREVIEW_SIDE * scale) for caption, image in images.items()}
+        rows = [panels(dict(zip(squares, row, strict=True))) for row in zip(*squares.values(), strict=True)]
+        return {"comparison": stacked(rows)}
+
+    def infer(self, batch: UpscaleBatch) -> Tensor:
+        return self.upscale(batch.low).clamp_(0, 1)
+
+    def writer(self, folder: OutputFolder) -> Writer:
+        return UpscaledWriter(folder)
+
+    def example_inputs(self, count: int) -> tuple[Tensor, ...]:
+        return (torch.rand(count, self.channels, 44, 52),)
+
+    def signature(self) -> Signature:
+        return Signature(
+            {"image": f"N x {self.channels} x H x W, 0..1"},
+            {"upscaled": f"N x {self.channels} x {self.scale}H x {self.scale}W, about 0..1, not clamped"},
+            size_multiple=1,
+        )
+
+    def published_layout(self) -> dict[str, Any]:
+        if not isinstance(self.network, SwinIR):
+            return super().published_layout()
+        return layout.published_checkpoint(self.network)
+
+    @classmethod
+    def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
+        tensors = file.tensors("params_ema", "params", "state_dict")
+        if not layout.is_swinir(tensors):
+            return None
+        try:
+            model_args = layout.infer_arguments(tensors)
+        except KeyError as missing:
+            raise UserError(
+                f"{file.path} is not a whole super-resolution SwinIR: it lacks {missing}."
+            ) from None
+        task_args = {key: model_args[key] for key in cls.inherited}
+        return Imported("swinir", model_args, layout.learned_tensors(tensors), task_args)
+
+
+class UpscaledWriter(Writer):
+    def add(self, batch: UpscaleBatch, prediction: Tensor) -> None:
+        scale = prediction.shape[-1] // batch.low.shape[-1]
+        for index, name in enumerate(batch.name):
+            alpha = bicubic.resize(batch.alpha[index], scale) if batch.alpha.shape[1] else None
+            path = self.folder.path(name + batch.suffix[index])
+            write_image(path, prediction[index], np.dtype(batch.dtype[index]).type, alpha)
+
+
+def _centre(images: Tensor, side: int | None) -> Tensor:
+    if side is None:
+        return images
+    top, left = (max(0, (length - side) // 2) for length in images.shape[-2:])
+    return images[..., top : top + side, left : left + side]

@@ -1,0 +1,17 @@
+"""Losses between two images, pixel by pixel."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.nn import functional
+
+
+def charbonnier(prediction: Tensor, target: Tensor) -> Tensor:
+    return ((prediction - target).square() + 1e-6).sqrt().mean()
+
+
+PIXEL_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "l1": functional.l1_loss,
+    "charbonnier": charbonnier,
+    "mse": functional.mse_loss,
+}
