@@ -1,0 +1,5 @@
+# FlowNetS with BatchNorm: 38.7 M parameters.
+name: flownets
+_target_: taskzoo.models.flownet.FlowNetS
+channels: ${task.channels}
+width: 64

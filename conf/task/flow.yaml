@@ -1,0 +1,38 @@
+# @package _global_
+# Optical flow with RAFT, by its authors' recipe for training from scratch.
+defaults:
+  - override /model: raft
+  - override /data: flow
+  - override /optimizer: adamw
+  - override /scheduler: onecycle
+
+task:
+  name: flow
+  _target_: taskzoo.tasks.flow.OpticalFlow
+  channels: null # 1 or 3; null takes it from the weights, else from the data
+  iterations: 12
+  train_iterations: null # null: as many as iterations
+  loss: l1 # l1, l2, charbonnier or rmsvd
+  gamma: 0.8
+  max_flow: 400.0
+  wind_conversion: spherical # spherical or windflow
+  tile: 768
+  tile_overlap: 128
+
+optimizer:
+  lr: 4.0e-4
+  weight_decay: 1.0e-4
+
+scheduler:
+  pct_start: 0.05
+  shape: linear
+  cycle_momentum: false
+
+data:
+  batch_size: 4
+  global_batch_size: 8
+
+trainer:
+  max_steps: 120000
+  val_check_interval: 5000
+  gradient_clip_val: 1.0

@@ -1,0 +1,89 @@
+"""Random changes to a pair that keep its flow true."""
+
+import cv2
+import numpy as np
+
+from taskzoo.datamodules.flow.types import Floats, Pair
+
+Size = tuple[int, int]
+Random = np.random.RandomState  # its stream is frozen, so a run resumes alike under a newer NumPy
+
+#: As powers of two: the range of the zoom, and of each axis's own stretch.
+ZOOM, STRETCH = (-0.2, 0.6), (-0.2, 0.2)
+JITTER, HUE_TURN = 0.4, 0.5  # radians for the hue
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def random_crop(pair: Pair, size: Size, random: Random) -> Pair:
+    """Cut out `size`, or as much of it as there is."""
+    top, left = (
+        random.randint(max(0, have - want) + 1) for have, want in zip(pair.flow.shape, size, strict=False)
+    )
+    return Pair(*(array[top : top + size[0], left : left + size[1]] for array in pair))
+
+
+def pad_to(pair: Pair, size: Size) -> Pair:
+    """Extend a small pair to `size` with its edge pixels, whose flow is unknown."""
+    if pair.flow.shape[:2] == size:
+        return pair
+    margins = ((0, size[0] - pair.flow.shape[0]), (0, size[1] - pair.flow.shape[1]), (0, 0))
+    first, second = (np.pad(image, margins, mode="edge") for image in pair[:2])
+    return Pair(first, second, np.pad(pair.flow, margins, constant_values=np.nan))
+
+
+def flip(pair: Pair, horizontal: bool, vertical: bool) -> Pair:
+    """Mirror the pair, which reverses its motion along that axis."""
+    x, y = (-1 if mirrored else 1 for mirrored in (horizontal, vertical))
+    first, second, flow = (array[::y, ::x] for array in pair)
+    return Pair(first, second, np.stack([x * flow[..., 0], y * flow[..., 1]]).transpose(1, 2, 0))
+
+
+def resize(pair: Pair, size: Size) -> Pair:
+    """Resample to `size`. Flow is interpolated from known pixels alone, so sparse truth stays true."""
+    height, width = pair.flow.shape[:2]
+
+    def resampled(array: Floats, method: int = cv2.INTER_LINEAR) -> Floats:
+        return np.asarray(cv2.resize(array, size[::-1], interpolation=method), np.float32).reshape(*size, -1)
+
+    known = np.isfinite(pair.flow[..., :1] + pair.flow[..., 1:])
+    weights = known.astype(np.float32)
+    share = resampled(weights)
+    share[(resampled(weights, cv2.INTER_NEAREST_EXACT) == 0) | (share < 0.1)] = np.nan
+    zoom = np.array([size[1] / width, size[0] / height], np.float32)
+    flow = resampled(np.where(known, pair.flow, np.float32(0))) / share * zoom
+    return Pair(resampled(pair.first), resampled(pair.second), np.asarray(flow, np.float32))
+
+
+def random_zoom(pair: Pair, size: Size, random: Random) -> Pair:
+    """Cut out a random window and resample it to `size`, or towards it if the pair is too small."""
+    zooms = 2 ** (random.uniform(*ZOOM) + random.uniform(*STRETCH, 2))
+    rows, columns = (max(1, round(side / zoom)) for side, zoom in zip(size, zooms, strict=True))
+    window = random_crop(pair, (rows, columns), random)
+    most = 2 ** (ZOOM[1] + STRETCH[1])
+    height, width = (
+        min(want, int(np.ceil((have + 1) * most)))
+        for have, want in zip(window.flow.shape, size, strict=False)
+    )
+    return resize(window, (height, width))
+
+
+def jitter_colours(pair: Pair, random: Random) -> Pair:
+    """Change brightness, contrast, saturation and hue: alike in both frames, but one time in five."""
+    same, mean = random.rand() >= 0.2, float(pair.first.mean())
+    changes = [
+        (*random.uniform(1 - JITTER, 1 + JITTER, 3), random.uniform(-HUE_TURN, HUE_TURN)) for _ in range(2)
+    ]
+    first = _recolour(pair.first, mean, *changes[0])
+    return Pair(first, _recolour(pair.second, mean, *changes[0 if same else 1]), pair.flow)
+
+
+def _recolour(
+    image: Floats, mean: float, brightness: float, contrast: float, saturation: float, hue: float
+) -> Floats:
+    mix = np.eye(image.shape[2])
+    if image.shape[2] == 3:
+        turn_about_grey, _ = cv2.Rodrigues(np.full(3, hue / np.sqrt(3)))
+        mix = (saturation * mix + (1 - saturation) * LUMA) @ turn_about_grey
+    offset = np.full((len(mix), 1), (1 - contrast) * mean)
+    changed = cv2.transform(image, brightness * np.hstack([contrast * mix, offset]))
+    return np.asarray(changed, np.float32).reshape(image.shape).clip(0, 1)

@@ -1,0 +1,110 @@
+"""Flow files: Middlebury's .flo, PFM and KITTI's 16-bit PNG. In memory, unknown flow is NaN."""
+
+import math
+import re
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from taskzoo.core.errors import DataError
+from taskzoo.core.files import atomic_write, name_impostor, unreadable
+from taskzoo.core.images import probe_image, read_pixels
+from taskzoo.core.limits import check_pixels
+from taskzoo.datamodules.flow.types import Floats
+
+FLOW_SUFFIXES = (".flo", ".pfm", ".png")
+FLO_MAGIC = b"PIEH"
+UNKNOWN_ABOVE = 1e9
+_PFM_HEADER = re.compile(rb"P([Ff])\s+(\d{1,10})\s+(\d{1,10})\s+([-+.\deE]{1,30})[ \t]*\r?\n")
+
+
+class _Raster(NamedTuple):
+    """Where a .flo or PFM file keeps its floats."""
+
+    height: int
+    width: int
+    channels: int
+    offset: int
+    dtype: str
+    bottom_up: bool
+
+
+def probe_flow(path: Path) -> tuple[int, int]:
+    """Return a flow file's height and width from its header, refusing one that is cut off."""
+    raster = _read_header(path)
+    if raster is not None:
+        return raster.height, raster.width
+    info = probe_image(path)
+    if info.channels != 3 or np.dtype(info.dtype) != np.uint16:
+        raise DataError(
+            f"{path} is not a KITTI flow file, which is a 16-bit colour PNG. "
+            "It may be a picture of the flow, or have been saved again in 8 bits."
+        )
+    return info.height, info.width
+
+
+def read_flow(path: Path) -> Floats:
+    """Return the H x W x 2 flow of a file in any of the three formats, whatever its suffix says."""
+    raster = _read_header(path)
+    if raster is None:
+        probe_flow(path)
+        pixels = read_pixels(path)
+        flow: Floats = (pixels[..., :2].astype(np.float32) - np.float32(32768)) / np.float32(64)
+        known = pixels[..., 2] > 0
+    else:
+        stored = np.fromfile(path, raster.dtype, offset=raster.offset).reshape(raster[:3])
+        flow = np.ascontiguousarray(stored[:: -1 if raster.bottom_up else 1, :, :2], np.float32)
+        known = (np.abs(flow[..., 0]) <= UNKNOWN_ABOVE) & (np.abs(flow[..., 1]) <= UNKNOWN_ABOVE)
+    flow[~known] = np.nan
+    return flow
+
+
+def write_flo(path: Path, flow: Floats) -> None:
+    """Write H x W x 2 flow in Middlebury's format."""
+    height, width, _ = flow.shape
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
+        file.write(FLO_MAGIC + struct.pack("<ii", width, height))
+        np.where(np.isfinite(flow), flow, 10 * UNKNOWN_ABOVE).astype("<f4", copy=False).tofile(file)
+
+
+def _read_header(path: Path) -> _Raster | None:
+    """Return None for a PNG."""
+    try:
+        with path.open("rb") as file:
+            head, size = file.read(128), path.stat().st_size
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if head.startswith(b"\x89PNG"):
+        return None
+    if head.startswith(FLO_MAGIC) and len(head) >= 12:
+        width, height = struct.unpack_from("<ii", head, len(FLO_MAGIC))
+        raster = _Raster(height, width, 2, 12, "<f4", bottom_up=False)
+    elif match := _PFM_HEADER.match(head):
+        raster = _pfm_raster(path, match)
+    else:
+        cause = name_impostor(head) or "it has no .flo, PFM or PNG header. Copy it again from its source"
+        raise DataError(f"{path}: {cause}.")
+    shape = f"{raster.width} x {raster.height}"
+    check_pixels(path, raster.height, raster.width)
+    expected = raster.offset + 4 * math.prod(raster[:3])
+    if size != expected:
+        raise DataError(
+            f"{path} is {'cut off' if size < expected else 'damaged'}: {shape} pixels of flow take "
+            f"{expected} bytes, but it has {size}. Copy it again from its source."
+        )
+    return raster
+
+
+def _pfm_raster(path: Path, header: re.Match[bytes]) -> _Raster:
+    if header[1] == b"f":
+        raise DataError(f"{path} is a one-channel PFM, such as a disparity map. Flow needs three channels.")
+    try:
+        scale = float(header[4])
+    except ValueError:
+        scale = 0.0
+    if scale == 0:
+        raise DataError(f"{path} is damaged: its PFM header gives no byte order. Copy it again.")
+    dtype = "<f4" if scale < 0 else ">f4"
+    return _Raster(int(header[3]), int(header[2]), 3, header.end(), dtype, bottom_up=True)

@@ -1,0 +1,258 @@
+"""The flow DataModule."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from taskzoo.core.data import DataModule
+from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice
+from taskzoo.core.files import list_files, name_inputs, relative_name
+from taskzoo.core.images import IMAGE_SUFFIXES, image_facts, probe_image, read_tensor
+from taskzoo.core.pictures import panels
+from taskzoo.core.seeds import derive_seed
+from taskzoo.datamodules.flow import augment, demo
+from taskzoo.datamodules.flow.augment import Random, Size
+from taskzoo.datamodules.flow.formats import FLOW_SUFFIXES, probe_flow, read_flow
+from taskzoo.datamodules.flow.layouts import (
+    LAYOUTS,
+    SINTEL_PASSES,
+    Listing,
+    find_pairs,
+    layouts_in,
+    pair_frames,
+    split_of,
+)
+from taskzoo.datamodules.flow.netcdf import NETCDF_SUFFIXES, WINDS
+from taskzoo.datamodules.flow.pictures import flow_colours
+from taskzoo.datamodules.flow.series import Window, WindReader, find_windows
+from taskzoo.datamodules.flow.types import Floats, FlowBatch, FlowInput, FlowItem, Pair
+from taskzoo.datamodules.flow.winds import CONVERSIONS
+
+log = logging.getLogger(__name__)
+
+#: `crop_size: auto`. The benchmarks' are those of RAFT's training stages.
+USUAL_CROPS = {
+    "g5nr": (512, 512),
+    "sintel": (368, 768),
+    "kitti": (288, 960),
+    "chairs": (368, 496),
+    "middlebury": (368, 496),
+    "demo": (48, 48),
+}
+
+
+class FlowData(DataModule[FlowItem, FlowBatch]):
+    """Frame pairs with their flow. `variable`, `input_frames` and `scale_input` apply to NetCDF."""
+
+    batch_type = FlowBatch
+    locations = (*DataModule.locations, "sintel_pass")
+
+    def __init__(
+        self,
+        format: str = "auto",
+        channels: int | None = None,
+        crop_size: int | Sequence[int] | str = "auto",
+        augment: bool = True,
+        sintel_pass: str = "both",
+        variable: str = "QV",
+        input_frames: int = 2,
+        scale_input: float | None = None,
+        wind_conversion: str = "spherical",
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        check_choice("data.format", format, ("auto", "g5nr", *LAYOUTS))
+        check_choice("task.channels", channels, (None, 1, 3))
+        check_choice("data.sintel_pass", sintel_pass, ("both", *SINTEL_PASSES))
+        check_choice("task.wind_conversion", wind_conversion, CONVERSIONS)
+        check_at_least("data.input_frames", input_frames, 2)
+        if scale_input is not None and not scale_input > 0:
+            raise UserError(f"data.scale_input={scale_input} must be above 0, such as 0.5, or null.")
+        self.format, self.channels, self.crop = format, channels, _parse_crop(crop_size)
+        self.augment, self.sintel_pass, self.input_frames = augment, sintel_pass, input_frames
+        self.winds = WindReader(variable, scale_input, wind_conversion)
+
+    # Finding.
+
+    def discover(self, root: Path) -> dict[str, list[FlowItem]]:
+        files = list_files(root, (*IMAGE_SUFFIXES, *FLOW_SUFFIXES, *NETCDF_SUFFIXES))
+        netcdf, listing = [file for file in files if _is_netcdf(file)], Listing(files)
+        formats = [self.format] if self.format != "auto" else layouts_in(listing) + ["g5nr"] * bool(netcdf)
+        if len(formats) > 1:
+            raise UserError(f"{root} holds {' and '.join(formats)} data. Choose one with data.format.")
+        if not formats:
+            raise UserError(
+                f"{root} holds no flow data in a known layout: G5NR (*.nc4), Sintel (clean/<scene>/ beside "
+                "flow/<scene>/), KITTI (image_2/ beside flow_occ/), FlyingChairs (00001_img1.ppm, _img2.ppm, "
+                "_flow.flo) or Middlebury (<scene>/frame10.png, frame11.png, flow10.flo)."
+            )
+        if formats != ["g5nr"]:
+            return find_pairs(root, listing, formats[0], self.sintel_pass, self.report)
+        series, found = defaultdict(list), defaultdict[str, list[FlowItem]](list)
+        for file in netcdf:
+            series[file.parent.relative_to(root).as_posix()].append((relative_name(file, root), file))
+        for window in find_windows(series, (self.winds.variable, *WINDS), self.input_frames, self.report):
+            found[split_of(window.files[0].parent, root)].append(window)
+        return dict(found)
+
+    def demo_items(self) -> dict[str, list[FlowItem]]:
+        return demo.demo_items()
+
+    def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[FlowItem]:
+        if not inputs:
+            raise UserError("input: name a folder of frames or of NetCDF files, as in input=frames.")
+        # Files that are named one by one form a sequence in that order, wherever they lie.
+        listed = {path: index for index, path in enumerate(inputs)}
+        named = name_inputs(inputs, (*IMAGE_SUFFIXES, *NETCDF_SUFFIXES))
+        photos, series = defaultdict(list), defaultdict(list)
+        for name, file in sorted(named, key=lambda entry: listed.get(entry[1], -1)):
+            kind = series if _is_netcdf(file) else photos
+            kind["" if file in listed else str(file.parent)].append((name, file))
+        pairs = [item for frames in photos.values() for item in pair_frames(frames, self.report)]
+        return [*pairs, *find_windows(series, (self.winds.variable,), 2, self.report)]
+
+    def check(self, item: FlowItem) -> None:
+        if isinstance(item, Window) or item.format == "demo":
+            return  # listing a window has checked it
+        sizes = [(info.height, info.width) for info in map(probe_image, item.files[:2])]
+        _check_sizes(item, [*sizes, *map(probe_flow, item.files[2:])])
+
+    def divide(self, found: dict[str, list[FlowItem]], held_out: Sequence[str] = ()) -> None:
+        super().divide(found, held_out)
+        first = self.items["train"][0]
+        self.channels = self._channels(first)
+        if first.format == "demo":
+            return
+        height, width = (
+            self.winds.grid(first)[:2] if isinstance(first, Window) else probe_flow(first.files[2])
+        )
+        rows, columns = self._crop(first)
+        if self.crop is None:
+            self.crop = min(rows, height), min(columns, width)
+        elif rows > height or columns > width:
+            log.warning(
+                "data.crop_size is larger than %s (%d x %d), which is padded.", first.name, width, height
+            )
+
+    def describe(self) -> dict[str, Any]:
+        first = self.items["train"][0]
+        if not isinstance(first, Window) and (self.winds.scale_input or self.input_frames != 2):
+            raise UserError(
+                f"data.scale_input and data.input_frames are for NetCDF, not {first.format} data."
+            )
+        return {"channels": self._channels(first)}
+
+    # Reading.
+
+    def load(self, item: FlowItem, seed: int, train: bool) -> FlowBatch:
+        scale = torch.empty(2, 0, 1)
+        if train:
+            pair = self._augmented(item, Random(seed % 2**32))
+        elif isinstance(item, Window):
+            pair, scale = self.winds.pair(item), torch.from_numpy(self.winds.wind_scale(item))
+        elif item.format == "demo":
+            rows, columns = self._crop(item)
+            fixed = Random(derive_seed(item.name) % 2**32)
+            pair = demo.make_pair(item, (2 * rows, 2 * columns), self._channels(item), fixed)
+        else:
+            pair = self._read_pair(item)
+        first, second = (self._tensor(item, image) for image in pair[:2])
+        flow = np.array(pair.flow.transpose(2, 0, 1), order="C")
+        valid = np.isfinite(flow[0]) & np.isfinite(flow[1])
+        np.copyto(flow, 0, where=~valid)
+        truth = torch.from_numpy(flow), torch.from_numpy(valid)
+        return FlowBatch(item.name, seed, first, second, *truth, scale, torch.tensor(item.format == "kitti"))
+
+    def load_input(self, item: FlowItem, seed: int) -> FlowInput:
+        if not isinstance(item, Window):
+            first, second = (read_tensor(file, self._channels(item)) for file in item.files[:2])
+            return FlowInput(item.name, seed, first, second, torch.empty(2, 0, 1), torch.empty(0, 0), None)
+        images, missing = self.winds.unlabelled(item)
+        first, second = (self._tensor(item, image[..., None]) for image in images)
+        scale = torch.from_numpy(self.winds.wind_scale(item))
+        return FlowInput(item.name, seed, first, second, scale, torch.from_numpy(missing), item.frames[0])
+
+    def _augmented(self, item: FlowItem, random: Random) -> Pair:
+        size = self._crop(item)
+        if item.format == "demo":
+            return demo.make_pair(item, size, self._channels(item), random)
+        if isinstance(item, Window):
+            pair = self.winds.pair(item, random.randint(len(item.frames) - 1))
+        else:
+            pair = self._read_pair(item)
+        if self.augment and not isinstance(item, Window):
+            pair = augment.jitter_colours(augment.random_zoom(pair, size, random), random)
+        else:
+            pair = augment.random_crop(pair, size, random)
+        if self.augment:
+            # Scenes are seldom upside down, but weather has no preferred way up.
+            vertical = 0.5 if isinstance(item, Window) else 0.1
+            pair = augment.flip(pair, random.rand() < 0.5, random.rand() < vertical)
+        return augment.pad_to(pair, size)
+
+    def _read_pair(self, item: FlowItem) -> Pair:
+        images = (read_tensor(file, self._channels(item)).permute(1, 2, 0).numpy() for file in item.files[:2])
+        pair = Pair(*images, flow=read_flow(item.files[2]))
+        _check_sizes(item, [array.shape[:2] for array in pair])
+        return pair
+
+    def _channels(self, item: FlowItem) -> int:
+        return self.channels or (1 if isinstance(item, Window) else 3)
+
+    def _crop(self, item: FlowItem) -> Size:
+        return self.crop or USUAL_CROPS[item.format]
+
+    def _tensor(self, item: FlowItem, image: Floats) -> Tensor:
+        planes = torch.from_numpy(np.array(image.transpose(2, 0, 1), order="C"))
+        return planes.expand(self._channels(item), -1, -1)
+
+    # For `check`.
+
+    def survey(self, item: FlowItem) -> Iterator[tuple[str, str]]:
+        sample = self.load(item, 0, train=False)
+        height, width = sample.valid.shape
+        yield "layout", item.format
+        yield "known flow", f"{10 * round(10 * float(sample.valid.float().mean()))}% of pixels"
+        longest = float(torch.hypot(*sample.flow).max())
+        yield (
+            "longest flow",
+            next((f"under {top} px" for top in (4, 16, 64, 200) if longest < top), "200 px up"),
+        )
+        if isinstance(item, Window):
+            yield "size", f"{width} x {height}"
+            yield "interval", f"{(item.frames[1].seconds - item.frames[0].seconds) / 60:.3g} minutes"
+        elif item.format != "demo":
+            yield from image_facts(item.files[0])
+
+    def draw(self, sample: FlowBatch) -> Tensor:
+        colours = flow_colours(sample.flow, sample.valid)
+        return panels({"first": sample.first, "second": sample.second, "flow": colours})
+
+
+def _is_netcdf(file: Path) -> bool:
+    return file.suffix.lower() in NETCDF_SUFFIXES
+
+
+def _parse_crop(size: Any) -> Size | None:
+    if size == "auto":
+        return None
+    sides = list(size) if isinstance(size, Sequence) else [size, size]
+    if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
+        raise UserError(f"data.crop_size={size} must be auto, a side in pixels, or [height,width].")
+    return sides[0], sides[1]
+
+
+def _check_sizes(item: FlowItem, sizes: Sequence[tuple[int, ...]]) -> None:
+    height, width = sizes[0]
+    for file, size in zip(item.files, sizes, strict=True):
+        if size != sizes[0]:
+            raise DataError(
+                f"{file} is {size[1]} x {size[0]}, but {item.files[0].name} is {width} x {height}. "
+                "The frames of a pair and their flow must have one size."
+            )

@@ -1,0 +1,50 @@
+"""What the flow data passes around. Flow is in pixels: `first` at p matches `second` at p + flow(p)."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from taskzoo.core.items import Item
+
+Floats = NDArray[np.float32]
+
+
+class FlowBatch(NamedTuple):
+    name: Any
+    seed: Any
+    first: Tensor  # N x C x H x W in 0..1
+    second: Tensor
+    flow: Tensor  # N x 2 x H x W: along columns, then along rows; 0 where not valid
+    valid: Tensor  # N x H x W, true where the flow is known
+    wind_scale: Tensor  # N x 2 x H x 1, each row's m/s per pixel of flow; no rows for photos or in training
+    per_image: Tensor  # N, true where the benchmark averages the end-point error by image
+
+
+class FlowInput(NamedTuple):
+    """Frames to predict on."""
+
+    name: Any
+    seed: Any
+    first: Tensor  # as in FlowBatch
+    second: Tensor
+    wind_scale: Tensor
+    missing: Tensor  # N x H x W on the file's own grid, true where a NetCDF frame has no value
+    frame: Any  # each first frame's NetCDF `Frame`, or None for photos
+
+
+class Pair(NamedTuple):
+    """One sample as H x W x C arrays. Unknown flow is NaN."""
+
+    first: Floats
+    second: Floats
+    flow: Floats
+
+
+@dataclass(frozen=True, slots=True)
+class FlowItem(Item):
+    """For photos, `files` are the two frames and, but in `predict`, their flow."""
+
+    format: str

@@ -1,0 +1,80 @@
+"""From humidity and winds on the sphere to images and flow in pixels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from taskzoo.datamodules.flow.types import Floats
+
+EARTH_RADIUS = 6_378_137.0
+#: `windflow` measures northward motion in east-west pixels too, which inflates it by 1 / cos(latitude).
+CONVERSIONS = ("spherical", "windflow")
+BINS = 500
+
+
+class Grid(NamedTuple):
+    """Evenly spaced points, from the first to the last of each axis, in degrees."""
+
+    height: int
+    width: int
+    south: float
+    north: float
+    west: float
+    east: float
+
+    def scaled(self, factor: float | None) -> "Grid":
+        """Return the same area with `factor` times as many points a side."""
+        height, width = (max(2, int((factor or 1) * side)) for side in self[:2])
+        return self._replace(height=height, width=width)
+
+    def matches(self, other: "Grid") -> bool:
+        return self[:2] == other[:2] and np.allclose(self[2:], other[2:], rtol=0, atol=1e-3)
+
+    def __str__(self) -> str:
+        area = f"latitudes {self.south:g}..{self.north:g}, longitudes {self.west:g}..{self.east:g}"
+        return f"{self.width} x {self.height} points at {area}"
+
+
+def wind_scale(grid: Grid, seconds: float, conversion: str = "spherical") -> Floats:
+    """Return, as 2 x H x 1, the eastward and northward m/s of one pixel of flow in `seconds`."""
+    latitudes, row_step = np.linspace(
+        np.radians(grid.south), np.radians(grid.north), grid.height, retstep=True
+    )
+    column_step = np.radians(grid.east - grid.west) / (grid.width - 1)
+    across = 2 * EARTH_RADIUS * np.arcsin(np.cos(latitudes) * np.sin(column_step / 2))
+    along = across if conversion == "windflow" else np.full_like(across, EARTH_RADIUS * row_step)
+    return np.asarray(np.stack([across, along])[..., None] / seconds, np.float32)
+
+
+def winds_to_flow(winds: Floats, scale: Floats) -> Floats:
+    """Convert 2 x H x W winds to pixels. At a pole a pixel has no width, so the flow is unknown."""
+    return np.asarray(winds / np.where(scale > 1e-9, scale, np.nan), np.float32)
+
+
+def equalise(frames: Sequence[Floats]) -> list[Floats]:
+    """Map frames to 0..1 through their joint cumulative histogram. Missing values count as 0."""
+    values = [np.where(np.isfinite(frame), frame, np.float32(0)) for frame in frames]
+    low, high = min(float(frame.min()) for frame in values), max(float(frame.max()) for frame in values)
+    # Equal bins need no search. Float64 keeps a value that lies near an edge in its own bin.
+    positions = [(frame.astype(np.float64) - low) * (BINS / ((high - low) or 1)) for frame in values]
+    bins = [position.astype(np.intp) for position in positions]
+    counts = np.sum([np.bincount(each.ravel(), minlength=BINS + 1) for each in bins], 0)
+    shares = (np.cumsum(counts) / counts.sum()).astype(np.float32)
+    shares[BINS - 1 :] = 1  # the maximum belongs to the last bin
+    slopes = np.diff(shares, append=np.float32(1))
+    return [
+        shares[each] + slopes[each] * (position - each).astype(np.float32)
+        for position, each in zip(positions, bins, strict=True)
+    ]
+
+
+def regrid(field: Floats, grid: Grid) -> Floats:
+    """Interpolate the last two axes linearly to `grid`'s size, keeping the corners. NaN spreads."""
+    for axis, size in ((-2, grid.height), (-1, grid.width)):
+        if field.shape[axis] != size:
+            positions = np.linspace(0, field.shape[axis] - 1, size)
+            before = (np.ceil(positions).astype(np.intp) - 1).clip(min=0)
+            weight = (positions - before).astype(np.float32).reshape(size, *[1] * (-1 - axis))
+            field = (1 - weight) * field.take(before, axis) + weight * field.take(before + 1, axis)
+    return field

@@ -1,0 +1,94 @@
+"""FlowNetS (Dosovitskiy et al., ICCV 2015) with BatchNorm, under WindFlow's tensor names."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from taskzoo.core.errors import check_at_least
+
+SIZE_MULTIPLE = 64
+#: The finest output is this many times smaller than the padded input.
+FINEST_STRIDE = 4
+SLOPE = 0.1
+#: Each encoder stage's name, width as a multiple of `width`, kernel and stride.
+ENCODER = (
+    ("conv1", 1, 7, 2),
+    ("conv2", 2, 5, 2),
+    ("conv3", 4, 5, 2),
+    ("conv3_1", 4, 3, 1),
+    ("conv4", 8, 3, 2),
+    ("conv4_1", 8, 3, 1),
+    ("conv5", 8, 3, 2),
+    ("conv5_1", 8, 3, 1),
+    ("conv6", 16, 3, 2),
+    ("conv6_1", 16, 3, 1),
+)
+#: Each decoder level, the encoder stage that it joins, and its own width as a multiple of `width`.
+DECODER = ((5, "conv5_1", 8), (4, "conv4_1", 4), (3, "conv3_1", 2), (2, "conv2", 1))
+
+
+class Stage(nn.Sequential):
+    """Convolution, BatchNorm and leaky ReLU."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+        conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+        super().__init__(conv, nn.BatchNorm2d(outputs), nn.LeakyReLU(SLOPE, inplace=True))
+
+
+class FlowNetS(nn.Module):
+    """Flow in pixels (x, then y) from `first` to `second`, which are in 0..1 and of any size."""
+
+    def __init__(self, channels: int = 3, width: int = 64) -> None:
+        super().__init__()
+        check_at_least("model.width", width)
+        self.channels = channels
+        inputs, widths = 2 * channels, {}
+        for name, multiple, kernel, stride in ENCODER:
+            self.add_module(name, Stage(inputs, multiple * width, kernel, stride))
+            inputs = widths[name] = multiple * width
+        self.predict_flow6 = nn.Conv2d(inputs, 2, 3, padding=1)
+        for level, skip, multiple in DECODER:
+            deconv = nn.ConvTranspose2d(inputs, multiple * width, 4, 2, 1)
+            inputs = widths[skip] + multiple * width + 2
+            self.add_module(f"deconv{level}", nn.Sequential(deconv, nn.LeakyReLU(SLOPE, inplace=True)))
+            self.add_module(_upsampler(level), nn.ConvTranspose2d(2, 2, 4, 2, 1, bias=False))
+            self.add_module(f"predict_flow{level}", nn.Conv2d(inputs, 2, 3, padding=1))
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+                nn.init.xavier_uniform_(module.weight)
+                if module.bias is not None:
+                    nn.init.uniform_(module.bias)
+
+    def blocks(self) -> list[nn.Module]:
+        return [self.get_submodule(name) for name, *_ in ENCODER]
+
+    def forward(self, first: Tensor, second: Tensor, all_outputs: bool = False) -> Tensor | list[Tensor]:
+        """Return the flow or, with `all_outputs`, its five scales, finest first.
+
+        Those cover the input as padded below and to the right, and their values are full-size pixels.
+        """
+        height, width = first.shape[2:]
+        # To learn, BatchNorm needs more than one value at the coarsest level.
+        least = SIZE_MULTIPLE * (2 if self.training else 1)
+        rows, columns = (
+            torch.sym_max((side + SIZE_MULTIPLE - 1) // SIZE_MULTIPLE * SIZE_MULTIPLE, least)
+            for side in (height, width)
+        )
+        margins = (0, columns - width, 0, rows - height)
+        features = functional.pad(torch.cat([first, second], 1), margins, mode="replicate")
+        features, encoded = features.contiguous(memory_format=torch.channels_last), {}
+        for name, *_ in ENCODER:
+            features = encoded[name] = self.get_submodule(name)(features)
+        flows = [self.predict_flow6(features)]
+        for level, skip, _ in DECODER:
+            decoded = self.get_submodule(f"deconv{level}")(features)
+            features = torch.cat([encoded[skip], decoded, self.get_submodule(_upsampler(level))(flows[0])], 1)
+            flows.insert(0, self.get_submodule(f"predict_flow{level}")(features))
+        if all_outputs:
+            return [flow.float() for flow in flows]
+        full = functional.interpolate(flows[0].float(), scale_factor=FINEST_STRIDE, mode="bilinear")
+        return full.narrow(2, 0, height).narrow(3, 0, width)
+
+
+def _upsampler(level: int) -> str:
+    return f"upsampled_flow{level + 1}_to_{level}"

@@ -1,0 +1,162 @@
+"""The RAFT network."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
+
+from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.models.raft.encoder import BLOCKS, NORMS, build_encoder
+from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Update, gru_conv
+
+
+class RAFT(nn.Module):
+    """Flow in pixels (x, then y) from `first` to `second`, which are in 0..1 and of any size.
+
+    The defaults are the full-size network. `centre_input` maps images to -1..1, which WindFlow does not.
+    Without `mask_width` the flow is upsampled bilinearly, as in RAFT-small.
+
+    `matching_skip` is not the authors': each iteration starts from the correlation's soft maximum and
+    learns only a correction. A small network then learns to match within a hundred steps or so.
+    """
+
+    def __init__(
+        self,
+        channels: int = 3,
+        centre_input: bool = True,
+        stride: int = 8,
+        encoder_block: str = "residual",
+        encoder_widths: Sequence[int] = (64, 64, 96, 128),
+        context_norm: str = "batch",
+        feature_width: int = 256,
+        context_width: int = 128,
+        hidden_width: int = 128,
+        levels: int = 4,
+        radius: int = 4,
+        correlation_widths: Sequence[int] = (256, 192),
+        flow_widths: Sequence[int] = (128, 64),
+        motion_width: int = 128,
+        gru_kernels: Sequence[Sequence[int]] = ((1, 5), (5, 1)),
+        head_width: int = 256,
+        mask_width: int | None = 256,
+        matching_skip: bool = False,
+        dropout: float = 0.0,
+        freeze_batch_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        check_choice("model.stride", stride, (4, 8))
+        check_choice("model.encoder_block", encoder_block, BLOCKS)
+        check_choice("model.context_norm", context_norm, NORMS)
+        check_at_least("model.levels", levels)
+        check_at_least("model.motion_width", motion_width, 3)
+        if len(encoder_widths) != 4 or encoder_widths[0] != encoder_widths[1]:
+            raise UserError(
+                f"model.encoder_widths={list(encoder_widths)} must be four widths, the first two equal."
+            )
+        self.channels, self.centre_input, self.stride = channels, centre_input, stride
+        self.levels, self.radius, self.freeze_batch_norm = levels, radius, freeze_batch_norm
+        self.context_split = [hidden_width, context_width]
+        #: Smaller images are padded to this side, so that the coarsest correlation keeps a pixel.
+        self.least_side: int = stride * max(2, 2 ** (levels - 1))
+
+        self.feature_encoder = build_encoder(
+            channels, encoder_block, [*encoder_widths, feature_width], "instance", stride
+        )
+        self.context_encoder = build_encoder(
+            channels, encoder_block, [*encoder_widths, hidden_width + context_width], context_norm, stride
+        )
+        self.dropout = nn.Dropout2d(dropout)
+        gru_inputs = hidden_width + context_width + motion_width
+        self.context_shares = nn.ModuleList(
+            gru_conv(context_width, outputs, kernel, gru_inputs, bias=True)
+            for kernel in gru_kernels
+            for outputs in (2 * hidden_width, hidden_width)
+        )
+        self.update_block = Update(
+            MotionEncoder(
+                in_channels_corr=levels * (2 * radius + 1) ** 2,
+                corr_layers=correlation_widths,
+                flow_layers=flow_widths,
+                out_channels=motion_width,
+            ),
+            [ConvGRU(hidden_width, motion_width, context_width, kernel) for kernel in gru_kernels],
+            FlowHead(in_channels=hidden_width, hidden_size=head_width),
+        )
+        self.upsampler = ConvexUpsampler(hidden_width, mask_width, stride) if mask_width else None
+        self.matching_skip = matching_skip
+        if matching_skip:
+            # A correction that starts as noise is soonest silenced by killing the head's ReLUs.
+            for parameter in self.update_block.flow_head.conv2.parameters():
+                parameter.detach().mul_(0.01)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.modules():
+            if self.freeze_batch_norm and isinstance(module, _BatchNorm):
+                module.eval()
+        return self
+
+    def blocks(self) -> list[nn.Module]:
+        units = [
+            block
+            for encoder in (self.feature_encoder, self.context_encoder)
+            for layer in (1, 2, 3)
+            for block in encoder.get_submodule(f"layer{layer}").children()
+        ]
+        return [*units, self.update_block, *([self.upsampler] if self.upsampler else [])]
+
+    def forward(
+        self, first: Tensor, second: Tensor, iterations: int = 12, all_outputs: bool = False
+    ) -> Tensor | list[Tensor]:
+        """Return the final flow or, with `all_outputs`, the flow after each iteration."""
+        check_at_least("iterations", iterations)
+        height, width = first.shape[2:]
+        (top, bottom), (left, right) = self._margins(height), self._margins(width)
+        images = functional.pad(torch.cat([first, second]), (left, right, top, bottom), mode="replicate")
+        images = (2 * images - 1 if self.centre_input else images).to(memory_format=torch.channels_last)
+
+        batch = first.shape[0]
+        features = self.dropout(self.feature_encoder(images))
+        features = _unit_features(features) if self.matching_skip else features
+        correlation = Correlation(features[:batch], features[batch:], self.levels, self.radius)
+        hidden, context = self.dropout(self.context_encoder(images[:batch])).split(self.context_split, 1)
+        hidden, context = hidden.tanh(), context.relu()
+        context_shares = [conv(context) for conv in self.context_shares]
+
+        flow = correlation.pixels.new_zeros(batch, *features.shape[2:], 2).permute(0, 3, 1, 2)
+        outputs = []
+        for iteration in range(iterations):
+            flow = flow.detach()
+            similarities = correlation.look_up(flow)
+            hidden, change = self.update_block(hidden, flow, similarities, *context_shares)
+            flow = flow + change
+            if self.matching_skip:
+                flow = flow + correlation.soft_maximum(similarities)
+            if all_outputs or iteration == iterations - 1:
+                outputs.append(self._upsample(flow, hidden).narrow(2, top, height).narrow(3, left, width))
+        return outputs if all_outputs else outputs[0]
+
+    def _margins(self, side: int) -> tuple[int, int]:
+        """Split the padding as the authors do: evenly, with the odd pixel last."""
+        padded = torch.sym_max((side + self.stride - 1) // self.stride * self.stride, self.least_side)
+        return (padded - side) // 2, (padded - side + 1) // 2
+
+    def _upsample(self, flow: Tensor, hidden: Tensor) -> Tensor:
+        if self.upsampler is not None:
+            fine: Tensor = self.upsampler(flow, hidden)
+            return fine
+        size = [self.stride * side for side in flow.shape[2:]]
+        coarse = (self.stride * flow).contiguous()
+        return functional.interpolate(coarse, size, mode="bilinear", align_corners=True)
+
+
+def _unit_features(features: Tensor) -> Tensor:
+    """Centre each pair's features and give all one length, so that a correlation peaks at the best match."""
+    first, second = features.float().mean((2, 3), keepdim=True).chunk(2)
+    centred = features - ((first + second) / 2).repeat(2, 1, 1, 1)
+    return centred * torch.rsqrt(centred.square().mean(1, keepdim=True) + 1e-6)
