@@ -1,0 +1,29 @@
+name: keypoints
+_target_: taskzoo.datamodules.keypoints.module.KeypointData
+keypoint_names: ${task.keypoint_names}
+curve_names: ${task.curve_names}
+framing: ${task.framing}
+neighbour_offset: ${task.neighbour_offset}
+targets: ${task.targets}
+losses: ${task.losses}
+loss_keypoints: ${task.loss_keypoints}
+format: auto # auto, unity or coco
+labels_file: null
+spacing_file: null
+pixel_spacing: null # mm per pixel of every image
+exif_labels: auto # auto, stored or upright
+crop_size: auto # a side or [height, width]; auto is 640, or 256 for boxes
+train_size: null # training sees at most this much of the crop
+box_padding: 1.25
+augment: true
+augmentation:
+  shift: 0.25 # of half the crop
+  scale: 0.6 # this, aspect and gamma limit natural logarithms
+  aspect: 0.2
+  rotation: 40.0 # degrees
+  shear: 20.0
+  gamma: 0.8
+  blank_middle: 0.3 # how often only the neighbouring frames are shown
+flip: auto # auto, true or false
+flip_pairs: null
+demo_count: 640

@@ -1,0 +1,14 @@
+# The Unity HRNet: 67 M parameters.
+name: hrnet
+_target_: taskzoo.models.hrnet.HRNet
+keypoint_count: null # this and in_channels come from the data
+in_channels: 3
+widths: [128, 256, 512, 1024]
+stage_modules: [1, 4, 3]
+branch_blocks: 4
+stem_width: 64
+stem_blocks: 4
+head_width: 64
+head_blocks: 4
+init_std: 0.001
+init_confidence: 0.5

@@ -1,0 +1,45 @@
+# @package _global_
+# Heatmaps of landmarks and contours with the Unity HRNet.
+defaults:
+  - override /model: hrnet
+  - override /data: keypoints
+  - override /optimizer: adam
+  - override /scheduler: cosine
+
+task:
+  name: keypoints
+  _target_: taskzoo.tasks.keypoints.Keypoints
+  keypoint_names: null # this and the next two come from the labels
+  curve_names: null
+  colours: null
+  framing: auto # auto, frame, fit or box
+  neighbour_offset: 0 # 5 also shows the frames 5 before and after, as 9 channels
+  targets: # sds are in heatmap cells
+    dot_sd: 4.0
+    curve_sd: 2.0
+    dot_weight_sd: 20.0
+    curve_weight_sd: 10.0
+    dot_weight: 80
+    curve_weight: 20
+  losses: { clamp: 1.0, sum: null } # 0 logs a loss without training on it
+  loss_keypoints: null
+  log_lengths: false
+  lengths: null # {name: [keypoint, keypoint]}; null is lvid, septum and posterior_wall where they exist
+  curve_anchors: null # {curve: [keypoint, ...]}, besides those of Unity's curves
+  min_confidence: 0.05
+  pck_threshold: 0.05 # of the longer side of the box or frame
+  oks_sigmas: null # {keypoint: sigma}, besides COCO's
+  tile: 1536
+
+optimizer:
+  lr: 1.0e-3
+
+scheduler:
+  warmup: 500
+
+data:
+  batch_size: 6
+  val_batch_size: 4
+
+trainer:
+  max_epochs: 300

@@ -1,0 +1,1 @@
+"""Images with landmark and contour labels, in Unity's and COCO's formats."""

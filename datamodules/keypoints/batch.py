@@ -1,0 +1,55 @@
+"""What the keypoints task receives. Positions are (x, y) in pixels of the upright source image."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from taskzoo.datamodules.keypoints.labels import Annotation, Array
+
+
+class Truth:
+    """One sample's labels that fit no tensor. A plain class, so that Lightning does not walk through it."""
+
+    def __init__(
+        self,
+        shapes: dict[str, list[Array]],
+        source: str = "",
+        annotation: Annotation | None = None,
+        ignored: tuple[Annotation, ...] = (),
+    ) -> None:
+        self.shapes = shapes  # by keypoint name, each instance as a polyline; a point has one vertex
+        self.source, self.annotation, self.ignored = source, annotation, ignored
+
+
+class KeypointInput(NamedTuple):
+    """An image without labels."""
+
+    name: list[str]
+    seed: Tensor
+    image: Tensor  # N x (3 or 9) x H x W in -0.5..0.5
+    to_source: Tensor  # N x 2 x 3: from positions in `image` to the source image
+    frame_size: Tensor  # N x 2: the source image's width and height
+    spacing: Tensor  # N x 2: mm per source pixel along x and y; NaN if unknown
+    file: list[Path]
+
+
+class KeypointBatch(NamedTuple):
+    """A labelled image. K counts all keypoints, and L those that the loss covers."""
+
+    name: list[str]
+    seed: Tensor
+    image: Tensor  # this and the next three as in KeypointInput
+    to_source: Tensor
+    frame_size: Tensor
+    spacing: Tensor
+    region: Tensor  # N x 4: x, y, width and height of the object's box, or else of the frame
+    points: Tensor  # N x K x 2; NaN for curves and for points without a position
+    absent: Tensor  # N x K bool: labelled as not in the image
+    cut: Tensor  # N: how many labels lie wholly or partly outside `image`
+    known: Tensor  # N x L bool: labelled with a position or as absent
+    targets_quarter: Tensor  # N x L x H/4 x W/4 uint8, where 255 means 1
+    targets_half: Tensor  # N x L x H/2 x W/2
+    weights_quarter: Tensor  # N x 1 x H/4 x W/4 uint8; empty unless the sum loss is used
+    weights_half: Tensor  # N x 1 x H/2 x W/2
+    truth: list[Truth]

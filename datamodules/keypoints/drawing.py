@@ -1,0 +1,73 @@
+"""Draws points, curves and measured lengths over an image."""
+
+import colorsys
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from taskzoo.core.pictures import as_rgb
+from taskzoo.datamodules.keypoints.labels import Array
+
+GOLDEN_TURN = 0.381966
+
+
+def palette(names: Sequence[str], given: Mapping[str, Sequence[float]]) -> dict[str, tuple[int, ...]]:
+    """Each keypoint's given colour, or a hue far from its neighbours'."""
+    colours = (
+        given.get(name) or colorsys.hsv_to_rgb(n * GOLDEN_TURN % 1, 0.85, 1) for n, name in enumerate(names)
+    )
+    return {name: tuple(round(255 * c) for c in colour) for name, colour in zip(names, colours, strict=True)}
+
+
+def middle_frame(image: Tensor) -> Tensor:
+    """The labelled frame of one network input, in 0..1."""
+    start = len(image) // 2 - 1
+    return image[start : start + 3] + 0.5
+
+
+def overlay(
+    image: Tensor,
+    shapes: Mapping[str, Sequence[Array]],
+    colours: Mapping[str, tuple[int, ...]],
+    lengths: Iterable[tuple[str, Array]] = (),
+    least: int = 512,
+) -> Tensor:
+    """Return `image`, enlarged towards `least` pixels, with polylines, points and captioned lines."""
+    zoom = max(1, least // max(image.shape[1:]))
+    picture = Image.fromarray((as_rgb(image) * 255).round().byte().permute(1, 2, 0).numpy())
+    picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.BILINEAR)
+    pen, unit = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 500))
+    font = ImageFont.load_default(13 * unit)
+
+    def vertices(line: Array) -> list[tuple[float, float]]:
+        return [(x, y) for x, y in (line * zoom - 0.5).round().tolist()]
+
+    lengths = list(lengths)
+    for _, ends in lengths:
+        pen.line(vertices(ends), fill="white", width=unit)
+    lines = [
+        (name, line) for name, instances in shapes.items() for line in instances if np.isfinite(line).all()
+    ]
+    for name, line in sorted(lines, key=lambda entry: -len(entry[1])):
+        if len(line) > 1:
+            pen.line(vertices(line), fill=colours[name], width=2 * unit, joint="curve")
+        else:
+            (x, y), radius = vertices(line)[0], 3 * unit
+            pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colours[name], outline="black")
+    for caption, ends in lengths:
+        (x, y), room = vertices(ends.mean(0, keepdims=True))[0], picture.width - font.getlength(caption)
+        place = (max(0, min(x + 8 * unit, room)), y)
+        pen.text(place, caption, "white", font, "lm", stroke_width=unit, stroke_fill="black")
+    return torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255
+
+
+def tinted(image: Tensor, heatmaps: Tensor, colours: Sequence[tuple[int, ...]]) -> Tensor:
+    """Return `image` with each cell in the colour of its strongest heatmap. The maps are at stride 2."""
+    strength, channel = heatmaps.float().cpu().nan_to_num().max(0)
+    tint = (torch.tensor(colours) / 255)[channel].permute(2, 0, 1)
+    # Cell i sits between pixels 2 i - 1 and 2 i.
+    rows, columns = (((torch.arange(2 * side) + 1) // 2).clamp(max=side - 1) for side in strength.shape)
+    return torch.lerp(as_rgb(image), tint[:, rows][:, :, columns], 0.8 * strength[rows][:, columns] ** 2)

@@ -1,0 +1,134 @@
+"""The one mapping from source pixels to the network's input: a 3 x 3 matrix acting on (x, y, 1).
+
+Sizes are (height, width). Heatmap cell (row, column) at stride s sits at input position (s column, s row).
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from taskzoo.core.errors import check_at_least
+from taskzoo.core.images import to_tensor
+from taskzoo.datamodules.keypoints.labels import Array
+
+Size = tuple[int, int]
+SIZE_MULTIPLE = 32
+
+
+class Distortion(NamedTuple):
+    """One draw of the affine augmentation. Shifts are fractions of half the crop."""
+
+    shift_y: float = 0.0
+    shift_x: float = 0.0
+    scale_y: float = 1.0
+    scale_x: float = 1.0
+    rotation_deg: float = 0.0
+    shear_deg: float = 0.0
+    mirrored: bool = False
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Limits of the random draws. `scale`, `aspect` and `gamma` limit natural logarithms."""
+
+    shift: float = 0.25
+    scale: float = 0.6
+    aspect: float = 0.2
+    rotation: float = 40.0
+    shear: float = 20.0
+    gamma: float = 0.8
+    blank_middle: float = 0.3
+
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            check_at_least(f"data.augmentation.{key}", value, 0)
+
+    def draw(self, rng: np.random.Generator, flip: bool) -> tuple[Distortion, float]:
+        """Return a distortion and a gamma."""
+        shift_y, shift_x = rng.uniform(-self.shift, self.shift, 2)
+        limits = (self.scale, self.aspect, self.rotation, self.shear, self.gamma)
+        scale, aspect, rotation, shear, gamma = rng.triangular(-1, 0, 1, len(limits)) * limits
+        scales = math.exp(scale + aspect), math.exp(scale)
+        return Distortion(shift_y, shift_x, *scales, rotation, shear, flip and rng.random() < 0.5), math.exp(
+            gamma
+        )
+
+
+def translation(x: float, y: float) -> Array:
+    return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]], dtype=float)
+
+
+def scaling(x: float, y: float) -> Array:
+    return np.diag([x, y, 1.0])
+
+
+def transform(matrix: Array, points: Array) -> Array:
+    """Apply a 3 x 3 or 2 x 3 matrix to points whose last axis is (x, y)."""
+    return points @ matrix[:2, :2].T + matrix[:2, 2]
+
+
+def padded_size(frame: Size, least: Size) -> Size:
+    """The smallest input that holds the whole frame and is at least `least`."""
+    height, width = (math.ceil(side / SIZE_MULTIPLE) * SIZE_MULTIPLE for side in frame)
+    return max(height, least[0]), max(width, least[1])
+
+
+def place_frame(frame: Size, crop: Size, rng: np.random.Generator | None = None) -> Array:
+    """Centre a frame in the crop by whole pixels. With `rng`, a larger frame is cropped anywhere."""
+
+    def shift(side: int, room: int) -> int:
+        if side <= room:
+            return (room - side) // 2
+        return -((side - room) // 2 if rng is None else int(rng.integers(side - room + 1)))
+
+    return translation(shift(frame[1], crop[1]), shift(frame[0], crop[0]))
+
+
+def place_box(box: Array, crop: Size, padding: float) -> Array:
+    """Scale a box (x, y, width, height), grown by the factor `padding`, to fit the crop's middle."""
+    zoom = min(crop[1] / box[2], crop[0] / box[3]) / padding
+    return (
+        translation(crop[1] / 2, crop[0] / 2) @ scaling(zoom, zoom) @ translation(*-(box[:2] + box[2:] / 2))
+    )
+
+
+def distort(crop: Size, output: Size, draw: Distortion) -> Array:
+    """From the crop to the network's input. It works in pixels, so a rotation is one on any crop."""
+    turn, lean = math.radians(draw.rotation_deg), math.radians(draw.shear_deg)
+    rotate = np.array([[math.cos(turn), math.sin(turn), 0], [-math.sin(turn), math.cos(turn), 0], [0, 0, 1]])
+    shear = np.array([[math.cos(lean), 0, 0], [-math.sin(lean), 1, 0], [0, 0, 1]])
+    scale = scaling(-draw.scale_x if draw.mirrored else draw.scale_x, draw.scale_y)
+    centre = translation((draw.shift_x - 1) * crop[1] / 2, (draw.shift_y - 1) * crop[0] / 2)
+    matrix: Array = translation(output[1] / 2, output[0] / 2) @ shear @ scale @ rotate @ centre
+    return matrix
+
+
+def warp(pixels: NDArray[Any], matrix: Array, size: Size) -> Tensor:
+    """Resample H x W x C `pixels` bilinearly into a C x height x width image in 0..1, black outside."""
+    inverse = np.linalg.inv(matrix)
+    # Plain bilinear sampling skips pixels once it shrinks by two or more, so average those first.
+    step = max(1, int(np.linalg.svd(inverse[:2, :2], compute_uv=False)[-1]))
+    corners = transform(inverse, np.array([[0, 0], [size[1], 0], [0, size[0]], [size[1], size[0]]]))
+    left, top = np.maximum(np.floor(corners.min(0)) - step, 0).astype(int)
+    right, bottom = np.maximum(np.ceil(corners.max(0)) + step, 0).astype(int)
+    seen = pixels[top:bottom, left:right]
+    if seen.size == 0:
+        return torch.zeros(pixels.shape[2], *size)
+    image = to_tensor(seen)
+    inverse = translation(-left, -top) @ inverse
+    x, y = (int(offset) for offset in inverse[:2, 2])
+    if np.array_equal(inverse, translation(x, y)) and x <= 0 and y <= 0:
+        return functional.pad(image, (-x, size[1] + x - image.shape[2], -y, size[0] + y - image.shape[1]))
+    if step > 1:
+        image = functional.avg_pool2d(image, step, ceil_mode=True)
+    to_unit = translation(-1, -1) @ scaling(2 / step / image.shape[2], 2 / step / image.shape[1]) @ inverse
+    across, down, origin = torch.from_numpy(to_unit[:2].T).float()
+    rows, columns = (torch.arange(side)[:, None] + 0.5 for side in size)
+    grid = (rows * down + origin)[:, None] + columns * across
+    return functional.grid_sample(image[None], grid[None], align_corners=False)[0]

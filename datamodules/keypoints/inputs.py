@@ -1,0 +1,43 @@
+"""Lists what `predict` works on: images, or the boxes of a COCO file."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from taskzoo.core.errors import DataError, UserError
+from taskzoo.core.files import name_inputs
+from taskzoo.core.images import IMAGE_SUFFIXES
+from taskzoo.core.text import read_json
+from taskzoo.datamodules.keypoints.coco import read_coco
+from taskzoo.datamodules.keypoints.frames import ImageFinder
+from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
+
+log = logging.getLogger(__name__)
+
+
+def list_inputs(
+    inputs: Sequence[Path], framing: str, root: Path | None, report: Callable[[DataError], None]
+) -> list[KeypointItem]:
+    if not inputs:
+        raise UserError("input: name an image or a folder of images, as in input=frames.")
+    if not any(path.suffix.lower() == ".json" for path in inputs):
+        if framing == "box":
+            log.warning(
+                "These weights expect a box around each object, so each image is taken as one box. "
+                "To give boxes, name a COCO file as the input."
+            )
+        named = name_inputs(inputs, IMAGE_SUFFIXES)
+        return [KeypointItem(name, name, (file,), labelled_as="upright") for name, file in named]
+    file = inputs[0]
+    if len(inputs) > 1 or framing != "box":
+        raise UserError("input: a COCO file of boxes must be the only input, and needs task.framing=box.")
+    folder = file.absolute().parent
+    finder = ImageFinder(root or (folder.parent if folder.name.lower() == "annotations" else folder))
+    items: dict[str, KeypointItem] = {}
+    for item in read_coco(file, read_json(file), finder, Schema(), report, unlabelled=True):
+        number = "".join(filter(str.isalnum, item.name.rsplit("#", 1)[1]))
+        name = f"{item.files[0].stem}_{number}"
+        name += f"_{len(items)}" if name in items else ""
+        items[name] = replace(item, name=name)
+    return list(items.values())

@@ -1,0 +1,110 @@
+"""Labels as every reader returns them.
+
+A position is (x, y) in pixels from the image's top left corner, so the first pixel's centre is (0.5, 0.5).
+"""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskzoo.core.items import Item
+
+Array = NDArray[np.float64]
+
+
+class Stroke(NamedTuple):
+    """One position for a point, or the control points of a curve."""
+
+    points: Array  # n x 2
+    #: In Unity's later format: for each control point, whether a straight line leaves it.
+    straight: tuple[bool, ...] | None = None
+
+
+#: Each keypoint's instances. An empty tuple means that it is not in the image; a missing name, unknown.
+Labels = dict[str, tuple[Stroke, ...]]
+
+
+class Annotation(NamedTuple):
+    """One object of a COCO file."""
+
+    order: tuple[int, int]  # ranks of its image's id and of itself, which break ties in OKS AP
+    category: str
+    names: tuple[str, ...]
+    points: Array  # one row per name, NaN where unlabelled
+    box: Array  # x, y, width, height
+    area: float
+    crowd: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class KeypointItem(Item):
+    """An image, or one annotated object in it."""
+
+    labels: Labels = field(default_factory=dict)
+    annotation: Annotation | None = None
+    #: The image's crowds and objects without keypoints. Finding one of those is not a mistake.
+    ignored: tuple[Annotation, ...] = ()
+    #: (height, width) of the image as the labelling tool saw it, if the labels say.
+    labelled_size: tuple[int, int] | None = None
+    #: Whether positions are in the `stored` or the `upright` image, if the format says.
+    labelled_as: str | None = None
+    spacing: tuple[float, float] | None = None  # mm per pixel along the stored image's x and y
+
+    def all_labels(self) -> Labels:
+        """`labels`, or the annotation's points. Those are unpacked late, as COCO has millions."""
+        if self.annotation is None:
+            return self.labels
+        names, points = self.annotation.names, self.annotation.points
+        return {names[n]: (Stroke(points[n : n + 1]),) for n in np.flatnonzero(~np.isnan(points[:, 0]))}
+
+
+@dataclass
+class Schema:
+    """The keypoints that a label file knows, in channel order."""
+
+    names: list[str] = field(default_factory=list)
+    curves: set[str] = field(default_factory=set)
+    colours: dict[str, list[float]] = field(default_factory=dict)
+
+    def add(self, name: str, curve: bool = False) -> None:
+        if name not in self.names:
+            self.names.append(name)
+        if curve or name.startswith("curve-"):
+            self.curves.add(name)
+
+
+def polyline_lengths(points: Array) -> Array:
+    """Distance along a polyline to each of its vertices."""
+    return np.concatenate([[0], np.cumsum(np.hypot(*np.diff(points, axis=0).T))])
+
+
+def sample_stroke(stroke: Stroke) -> Array:
+    """Points along a label's natural cubic spline: one per unit of length, or two in the later format."""
+    points = stroke.points
+    if len(points) == 1:
+        return points
+    along = polyline_lengths(points)
+    if along[-1] < 1e-6:
+        return points[:1]
+    if stroke.straight is None:
+        moved = np.diff(along, prepend=-1) > 1e-9
+        return _spline(along[moved], points[moved], ceil(along[-1]))
+    corners = {0, len(points) - 1}
+    for index in np.flatnonzero(stroke.straight[:-1]):
+        corners |= {int(index), int(index) + 1}
+    runs = []
+    for first, last in pairwise(sorted(corners)):
+        knots = np.arange(last - first + 1, dtype=float)
+        runs.append(_spline(knots, points[first : last + 1], ceil(2 * (along[last] - along[first]))))
+    return np.concatenate(runs)
+
+
+def _spline(knots: Array, points: Array, count: int) -> Array:
+    from scipy.interpolate import CubicSpline  # slow to import, and most data has no curves
+
+    spline = CubicSpline(knots, points, bc_type="natural")
+    return np.asarray(spline(np.linspace(knots[0], knots[-1], max(count, 2))))

@@ -1,0 +1,179 @@
+"""Turns an item into a sample: reads it upright, frames it, augments it and draws its targets."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from taskzoo.core.errors import DataError
+from taskzoo.core.images import orient_points
+from taskzoo.datamodules.keypoints import geometry
+from taskzoo.datamodules.keypoints.batch import KeypointBatch, Truth
+from taskzoo.datamodules.keypoints.geometry import Size, transform
+from taskzoo.datamodules.keypoints.labels import Annotation, Array, KeypointItem, Labels, sample_stroke
+from taskzoo.datamodules.keypoints.targets import STRIDES, TargetStyle, render
+
+FIRST_TRANSPOSED = 5  # EXIF orientations from here on swap width and height
+
+
+class Scene(NamedTuple):
+    """An item's labels in its upright image."""
+
+    size: Size
+    labels: Labels
+    annotation: Annotation | None
+    ignored: tuple[Annotation, ...]
+    spacing: tuple[float, float]
+
+    @property
+    def region(self) -> Array:
+        """The object's box; the frame if there is none, or if it has no extent."""
+        if self.annotation is None or self.annotation.box[2:].max() < 1:
+            return np.array([0, 0, self.size[1], self.size[0]], dtype=float)
+        return np.concatenate([self.annotation.box[:2], self.annotation.box[2:].clip(1)])
+
+
+def upright_scene(item: KeypointItem, size: Size, orientation: int, exif_labels: str) -> Scene:
+    """Move the labels with the pixels, given the upright `size` and the file's EXIF `orientation`."""
+    stored = (size[1], size[0]) if orientation >= FIRST_TRANSPOSED else size
+    spacing = item.spacing or (math.nan, math.nan)
+    spacing = (spacing[1], spacing[0]) if orientation >= FIRST_TRANSPOSED else spacing
+    scene = Scene(size, item.all_labels(), item.annotation, item.ignored, spacing)
+    if not _labelled_as_stored(item, size, stored, orientation, exif_labels):
+        return scene
+
+    def turn(points: Array) -> Array:
+        return np.asarray(orient_points(points - 0.5, orientation, *stored), dtype=float) + 0.5
+
+    def turn_annotation(each: Annotation) -> Annotation:
+        corners = turn(np.stack([each.box[:2], each.box[:2] + each.box[2:]]))
+        return each._replace(
+            points=turn(each.points), box=np.concatenate([corners.min(0), np.ptp(corners, 0)])
+        )
+
+    labels = {
+        name: tuple(stroke._replace(points=turn(stroke.points)) for stroke in strokes)
+        for name, strokes in scene.labels.items()
+    }
+    annotation = item.annotation and turn_annotation(item.annotation)
+    return Scene(size, labels, annotation, tuple(map(turn_annotation, item.ignored)), spacing)
+
+
+def _labelled_as_stored(item: KeypointItem, size: Size, stored: Size, orientation: int, choice: str) -> bool:
+    stated = item.labelled_size
+    if stated not in (None, size, stored):
+        assert stated is not None
+        raise DataError(
+            f"{item.files[0]} is {size[1]} x {size[0]} px, but the labels of {item.name} were made on "
+            f"{stated[1]} x {stated[0]} px. Restore the image, or scale the labels and their stated size."
+        )
+    if orientation <= 1:
+        return False
+    if stated is not None and size != stored:
+        return stated == stored
+    choice = item.labelled_as if choice == "auto" and item.labelled_as else choice
+    if choice == "auto":
+        raise DataError(
+            f"{item.files[0]} has an EXIF rotation, and its size does not show whether {item.name} was "
+            "labelled before or after turning it. Set data.exif_labels=upright or stored, and look at "
+            "the sheet of `check`."
+        )
+    return choice == "stored"
+
+
+def check_positions(item: KeypointItem, scene: Scene) -> None:
+    """Refuse labels further outside the image than it is wide: they belong to another one."""
+    half = np.array(scene.size[::-1]) / 2
+    limit = half + max(*scene.size, geometry.SIZE_MULTIPLE)
+    every = [stroke.points for strokes in scene.labels.values() for stroke in strokes]
+    if not every or (np.abs(np.concatenate(every) - half) <= limit).all():
+        return
+    for name, strokes in scene.labels.items():
+        if any((np.abs(stroke.points - half) > limit).any() for stroke in strokes):
+            raise DataError(
+                f"{item.files[0]}, frame {item.name}, keypoint {name}: the label lies far outside the "
+                f"{scene.size[1]} x {scene.size[0]} px image. Coordinates must be in its pixels."
+            )
+
+
+def count_cut(labels: Labels, matrix: Array, size: Size) -> int:
+    """How many labels lie wholly or partly outside an input of this size."""
+    strokes = [np.concatenate([stroke.points for stroke in each]) for each in labels.values() if each]
+    if not strokes:
+        return 0
+    moved = transform(matrix, np.concatenate(strokes))
+    outside = ((moved < 0) | (moved > size[::-1])).any(1)
+    starts = np.cumsum([0, *map(len, strokes[:-1])])
+    return int(np.logical_or.reduceat(outside, starts).sum())
+
+
+def network_input(
+    frames: Sequence[NDArray[Any] | None], matrix: Array, size: Size, gamma: float = 1
+) -> Tensor:
+    """Warp each frame into three channels in -0.5..0.5. A missing one is black."""
+    image = torch.zeros(len(frames), 3, *size)
+    for channels, pixels in zip(image, frames, strict=True):
+        if pixels is not None:
+            warped = geometry.warp(pixels, matrix, size).clamp_(0, 1)
+            channels.copy_(warped if gamma == 1 else warped.pow_(gamma))
+    return image.flatten(0, 1).sub_(0.5)
+
+
+def view_fields(scene: Scene, matrix: Array) -> tuple[Tensor, Tensor, Tensor]:
+    """A sample's `to_source`, `frame_size` and `spacing`."""
+    to_source = torch.from_numpy(np.linalg.inv(matrix)[:2]).float()
+    return to_source, torch.tensor(scene.size[::-1], dtype=torch.float32), torch.tensor(scene.spacing)
+
+
+@dataclass(frozen=True)
+class Labeller:
+    """Adds the labels and targets to a network input."""
+
+    names: Sequence[str]
+    curves: frozenset[str]
+    trained: Sequence[str]
+    style: TargetStyle
+    weighted: bool
+
+    def sample(
+        self, item: KeypointItem, seed: int, image: Tensor, scene: Scene, matrix: Array, train: bool
+    ) -> KeypointBatch:
+        size = (image.shape[1], image.shape[2])
+        labels = {name: scene.labels[name] for name in self.names if name in scene.labels}
+        channels = [
+            [stroke._replace(points=transform(matrix, stroke.points)) for stroke in labels.get(name, ())]
+            for name in self.trained
+        ]
+        maps = [render(channels, size, stride, self.style, self.weighted) for stride in STRIDES]
+        points = np.full((len(self.names), 2), np.nan, np.float32)
+        for row, name in zip(points, self.names, strict=True):
+            if name not in self.curves and labels.get(name) and len(labels[name][0].points) == 1:
+                row[:] = labels[name][0].points[0]
+        truth = Truth({})
+        if not train:
+            shapes = {name: list(map(sample_stroke, strokes)) for name, strokes in labels.items() if strokes}
+            truth = Truth(shapes, str(item.files[:1]), scene.annotation, scene.ignored)
+        fields: list[Any] = [
+            *(item.name, seed, image, *view_fields(scene, matrix)),
+            torch.from_numpy(scene.region).float(),
+            torch.from_numpy(points),
+            torch.tensor([labels.get(name) == () for name in self.names]),
+            torch.tensor(float(count_cut(labels, matrix, size))),
+            torch.tensor([name in labels for name in self.trained]),
+            *(torch.from_numpy(targets) for targets, _ in maps),
+            *(torch.from_numpy(weights) for _, weights in maps),
+            truth,
+        ]
+        return KeypointBatch(*fields)
+
+
+def renamed(scene: Scene, mirror: Mapping[str, str]) -> Scene:
+    """The labels of the flipped image, in which each left keypoint is a right one."""
+    return scene._replace(
+        labels={mirror[name]: each for name, each in scene.labels.items() if name in mirror}
+    )

@@ -1,0 +1,179 @@
+"""Reads Unity label files: the training script's, the public release's and the later instance lists."""
+
+import logging
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from taskzoo.core.errors import DataError, suggestion
+from taskzoo.core.text import read_json
+from taskzoo.datamodules.keypoints.frames import ImageFinder, video_of
+from taskzoo.datamodules.keypoints.labels import KeypointItem, Labels, Schema, Stroke
+from taskzoo.datamodules.keypoints.values import brief, fields, numbers, stated_size, text
+
+log = logging.getLogger(__name__)
+
+TYPES = ("point", "curve", "off", "blurred")
+SPLIT_FILES = {"train": ("train",), "val": ("val", "tune"), "test": ("test",)}
+
+
+def find_unity_files(root: Path) -> dict[str, Path]:
+    """Return each split's label file, or nothing if `root` has no Unity layout."""
+    for folder in (root / "labels" / "unity", root / "labels", root):
+        files = {file.name.lower(): file for file in sorted(folder.glob("*.[jJ][sS][oO][nN]"))}
+        found = {
+            split: files[name]
+            for split, words in SPLIT_FILES.items()
+            for name in (f"labels-{word}.json" for word in reversed(words))
+            if name in files
+        }
+        whole = files.get("labels-all.json") or files.get("labels.json")
+        if whole and "train" not in found:
+            return {"train": whole}
+        if found:
+            return found
+    return {}
+
+
+def read_keys(file: Path) -> Schema:
+    """Read a keys.json, whose order is the order of the channels."""
+    schema, contents = Schema(), read_json(file)
+    if not isinstance(contents, dict) or not contents:
+        raise DataError(f"{file}: expected a JSON object that maps each keypoint's name to its settings.")
+    for name, value in contents.items():
+        try:
+            entry = fields(value, "its entry")
+            colour = numbers(entry.get("rgb"), "rgb")
+        except DataError as error:
+            raise DataError(f"{file}, keypoint {name}: {error}") from None
+        schema.add(name, curve=str(entry.get("type")).strip().lower() == "curve")
+        if len(colour) == 3 and np.isfinite(colour).all():
+            schema.colours[name] = (colour / (255 if colour.max() > 1 else 1)).clip(0, 1).tolist()
+    return schema
+
+
+def read_labels_json(file: Path) -> Any:
+    """Like `read_json`, but says at which frame and keypoint a cut-off file ends."""
+    try:
+        return read_json(file)
+    except DataError as error:
+        place = _last_label(file) if "cut off" in str(error) else ""
+        raise DataError(f"{error} {place}".strip()) from None
+
+
+def _last_label(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            stream.seek(max(0, file.stat().st_size - 2**16))
+            tail = stream.read().decode(errors="ignore")
+    except OSError:
+        return ""
+    frames = list(re.finditer(r'"([^"]{1,300})"\s*:\s*\{\s*"labels"', tail))
+    if not frames:
+        return ""
+    keypoints = re.findall(r'"([^"]{1,300})"\s*:\s*(?:\[\s*)?\{', tail[frames[-1].end() :])
+    return f"It ends in frame {frames[-1][1]}{f', at keypoint {keypoints[-1]}' if keypoints else ''}."
+
+
+def read_unity(
+    file: Path,
+    contents: Any,
+    finder: ImageFinder,
+    schema: Schema,
+    report: Callable[[DataError], None],
+    numbered: bool = False,
+) -> list[KeypointItem]:
+    """Return the file's frames, and add its keypoints to `schema`. Bad frames go to `report`."""
+    if not isinstance(contents, dict):
+        raise DataError(f"{file}: expected a JSON object that maps each frame's name to its labels.")
+    keys = read_keys(file.with_name("keys.json")) if file.with_name("keys.json").is_file() else Schema()
+    for name in keys.names:
+        schema.add(name, name in keys.curves)
+    schema.colours |= keys.colours
+    items, unlisted, positionless = [], set[str](), list[str]()
+    for frame, value in contents.items():
+        try:
+            entry = fields(value, "its entry")
+            if not isinstance(entry.get("labels"), dict):
+                raise DataError('it has no "labels" object.')
+            image, size = _find_image(frame, entry, file, finder), stated_size(entry)
+        except DataError as error:
+            report(DataError(f"{file}, frame {frame}: {error}"))
+            continue
+        labels: Labels = {}
+        sound = True
+        for name, label in entry["labels"].items():
+            if keys.names and name not in keys.names:
+                unlisted.add(name)
+                continue
+            try:
+                kind, strokes = _read_label(label)
+            except DataError as error:
+                report(DataError(f"{file}, frame {frame}, keypoint {name}: {error}"))
+                sound = False
+                continue
+            schema.add(name, curve=not keys.names and any(len(each.points) > 1 for each in strokes))
+            if strokes or kind == "off":
+                labels[name] = strokes
+            elif kind != "blurred":
+                positionless.append(f"{name} in {frame}")
+        if sound:
+            # Unity's tools ignore EXIF rotation. What `predict` writes says that it did not.
+            seen = "upright" if entry.get("upright") is True else None if size else "stored"
+            video = video_of(image, finder.root, numbered)
+            items.append(KeypointItem(frame, video, (image,), labels, labelled_size=size, labelled_as=seen))
+    if unlisted:
+        log.warning("%s: ignoring keypoints that keys.json lacks: %s.", file, ", ".join(sorted(unlisted)))
+    if positionless:
+        count, first = len(positionless), positionless[0]
+        log.warning(
+            "%s: %d label(s) have no finite position and count as blurred, first %s.", file, count, first
+        )
+    return items
+
+
+def _find_image(frame: str, entry: dict[str, Any], file: Path, finder: ImageFinder) -> Path:
+    stated = entry.get("file")
+    if isinstance(stated, str) and os.path.isfile(path := os.path.normpath(file.parent / stated)):
+        return Path(path)
+    return finder.find(frame)
+
+
+def _read_label(label: Any) -> tuple[str, tuple[Stroke, ...]]:
+    """Return a label's type and its usable instances."""
+    later = isinstance(label, list)
+    instances = [fields(each, "a label") for each in (label if later or label is None else [label]) or []]
+    kinds = [_read_type(instance) for instance in instances]
+    if not kinds or kinds[0] in ("off", "blurred"):
+        return kinds[0] if kinds else "blurred", ()
+    drawn = (each for each, kind in zip(instances, kinds, strict=True) if kind in ("point", "curve"))
+    strokes = [_read_stroke(instance, later) for instance in drawn]
+    # With one instance missing, the map would teach that there is nothing in its place.
+    usable = all(len(stroke.points) and np.isfinite(stroke.points).all() for stroke in strokes)
+    return kinds[0], tuple(strokes) if usable else ()
+
+
+def _read_type(instance: dict[str, Any]) -> str:
+    if instance.get("type") in (None, ""):
+        return "blurred"
+    kind = text(instance["type"], "its type").strip().lower()
+    if kind not in TYPES:
+        raise DataError(f"unknown label type {brief(instance['type'])}. {suggestion(kind, TYPES)}")
+    return kind
+
+
+def _read_stroke(instance: dict[str, Any], later: bool) -> Stroke:
+    x, y = numbers(instance.get("x"), "x"), numbers(instance.get("y"), "y")
+    if len(x) != len(y):
+        raise DataError(f"it has {len(x)} x and {len(y)} y coordinates. Give the same number of each.")
+    flags = numbers(instance.get("straight_segment"), "straight_segment")
+    if len(flags) not in (0, len(x)):
+        raise DataError(
+            f"it has {len(x)} points and {len(flags)} straight_segment flags. Give one per point."
+        )
+    straight = tuple((flags == 1).tolist()) or ((False,) * len(x) if later else None)
+    return Stroke(np.stack([x, y], 1), straight)

@@ -1,0 +1,67 @@
+"""Takes values out of parsed JSON as tools really write them. Callers add the file to each DataError."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from taskzoo.core.errors import DataError
+from taskzoo.core.text import parse_number
+from taskzoo.datamodules.keypoints.labels import Array
+
+
+def brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+def fields(value: Any, what: str) -> dict[str, Any]:
+    """A JSON object with its keys in lower case."""
+    if not isinstance(value, dict):
+        raise DataError(f"{what} must be a JSON object, not {brief(value)}.")
+    return {key.lower(): each for key, each in value.items()}
+
+
+def sequence(value: Any, what: str) -> list[Any]:
+    """A JSON list; null counts as an empty one."""
+    if not isinstance(value, list | None):
+        raise DataError(f"{what} must be a JSON list, not {brief(value)}.")
+    return value or []
+
+
+def text(value: Any, what: str) -> str:
+    """A name or id, which may have been written as a number."""
+    if not isinstance(value, str | int | float) or value == "":
+        raise DataError(f"{what} must be text or a number, not {brief(value)}.")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def numbers(value: Any, what: str) -> Array:
+    """Read a number, a list of them, or a string of them between spaces. Null in a list is NaN."""
+    if isinstance(value, str):
+        value = value.split()
+    elif not isinstance(value, list):
+        value = [] if value is None else [value]
+    try:
+        array = np.array(value, dtype=float)
+    except (ValueError, TypeError, OverflowError):
+        array = np.array([_number(each, what) for each in value])
+    if array.ndim != 1:
+        raise DataError(f"{what} must be a flat list of numbers, not {brief(value)}.")
+    return array
+
+
+def _number(value: Any, what: str) -> float:
+    if value is None or isinstance(value, float):
+        return math.nan if value is None else value
+    if not isinstance(value, str | int):
+        raise DataError(f"{what} holds {brief(value)}, which is not a number.")
+    return parse_number(str(value), what)
+
+
+def stated_size(entry: dict[str, Any]) -> tuple[int, int] | None:
+    """An entry's (height, width), unless it gives none."""
+    size = np.concatenate([numbers(entry.get(key), key) for key in ("height", "width")])
+    if len(size) != 2 or not (np.isfinite(size) & (size > 0)).all():
+        return None
+    return round(size[0]), round(size[1])

@@ -1,0 +1,21 @@
+"""What the keypoints task answers. Positions are (x, y) in pixels of the upright source image."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from taskzoo.datamodules.keypoints.labels import Array
+
+
+class Curve(NamedTuple):
+    points: Array  # n x 2
+    confidence: float
+
+
+class KeypointPrediction(NamedTuple):
+    points: Tensor  # N x K x 2: each heatmap's peak, however weak
+    confidence: Tensor  # N x K in 0..1
+    lengths: Tensor  # N x M in the order of the task's `lengths`: mm where the spacing is known, else px
+    length_confidence: Tensor  # N x M: that of the weaker end
+    curves: list[dict[str, Curve]]  # for each sample, those that were traced
+    heatmaps: tuple[Tensor, ...]  # at strides 4 and 2; a baseline has none

@@ -1,0 +1,140 @@
+"""Compares predictions with labels, for the metrics and for each sample's row."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from taskzoo.datamodules.keypoints.batch import KeypointBatch
+from taskzoo.metrics.keypoints import Distances, LengthErrors, Share, curve_distance, measure
+from taskzoo.metrics.keypoints_oks import Detection, OksPrecision
+from taskzoo.tasks.keypoints.prediction import KeypointPrediction
+
+UNITS = ("mm", "px")
+
+
+@dataclass(frozen=True)
+class Judge:
+    names: Sequence[str]
+    curves: Sequence[str]
+    lengths: Sequence[str]
+    min_confidence: float
+    pck_threshold: float
+    oks_sigmas: Mapping[str, float]
+
+    @property
+    def curve_key(self) -> str:
+        """Where every keypoint is a curve, their distance is the lead metric."""
+        return "error_px" if len(self.curves) == len(self.names) else "curve_error_px"
+
+    def build_metrics(self) -> dict[str, Metric]:
+        shares = (
+            "pck",
+            "detection_rate",
+            "false_alarm_rate",
+            *(f"{name}_detection_rate" for name in self.lengths),
+        )
+        return {
+            "points": Distances("error_px", self.names),
+            "curves": Distances(self.curve_key, self.curves),
+            **{key: Share(key) for key in shares},
+            **{f"lengths_{unit}": LengthErrors(self.lengths, unit) for unit in UNITS},
+            "oks": OksPrecision(self.oks_sigmas),
+        }
+
+    def update(
+        self, metrics: Mapping[str, Metric], batch: KeypointBatch, found: KeypointPrediction, ends: Tensor
+    ) -> None:
+        labelled, errors = self._point_errors(batch, found)
+        metrics["points"].update(labelled, errors)
+        metrics["pck"].update(
+            labelled, errors <= self.pck_threshold * batch.region[:, 2:].amax(1, keepdim=True)
+        )
+        labelled_lengths, measured, length_errors = self.length_errors(batch, found, ends)
+        for unit, rows in self.by_unit(batch).items():
+            metrics[f"lengths_{unit}"].update(measured & rows, length_errors)
+        if found.heatmaps:  # a baseline has no confidences
+            detected = self._confidence(found) >= self.min_confidence
+            present = [[name in truth.shapes for name in self.names] for truth in batch.truth]
+            metrics["detection_rate"].update(labelled.new_tensor(present), detected)
+            metrics["false_alarm_rate"].update(batch.absent, detected)
+            for number, name in enumerate(self.lengths):
+                metrics[f"{name}_detection_rate"].update(labelled_lengths[:, number], measured[:, number])
+            metrics["curves"].update(*self._curve_errors(batch, found))
+        if detections := self._detections(batch, found):
+            metrics["oks"].update(detections)
+
+    def rows(self, batch: KeypointBatch, found: KeypointPrediction, ends: Tensor) -> dict[str, Tensor]:
+        columns = {"error_px": _row_means(*self._point_errors(batch, found))}
+        if self.curves:
+            columns[self.curve_key] = _row_means(*self._curve_errors(batch, found))
+        _, measured, errors = self.length_errors(batch, found, ends)
+        for number, name in enumerate(self.lengths):
+            for unit, rows in self.by_unit(batch).items():
+                columns[f"{name}_{unit}"] = found.lengths.where(measured & rows, math.nan)[:, number]
+                columns[f"{name}_bias_{unit}"] = errors.where(measured & rows, math.nan)[:, number]
+        return columns
+
+    @staticmethod
+    def by_unit(batch: KeypointBatch) -> dict[str, Tensor]:
+        """Which samples (N x 1) are measured in each unit."""
+        unknown = batch.spacing[:, :1].isnan()
+        return {"mm": ~unknown, "px": unknown}
+
+    def length_errors(
+        self, batch: KeypointBatch, found: KeypointPrediction, ends: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return which lengths are labelled, which of those were also found, and predicted minus true."""
+        true = measure(batch.points, ends, batch.spacing)
+        labelled = ~true.isnan()
+        return labelled, labelled & (found.length_confidence >= self.min_confidence), found.lengths - true
+
+    def _confidence(self, found: KeypointPrediction) -> Tensor:
+        confidence = found.confidence.clone()
+        for row, curves in zip(confidence, found.curves, strict=True):
+            for name, curve in curves.items():
+                row[self.names.index(name)] = curve.confidence
+        return confidence
+
+    def _point_errors(self, batch: KeypointBatch, found: KeypointPrediction) -> tuple[Tensor, Tensor]:
+        labelled = ~batch.points[..., 0].isnan()
+        errors = torch.hypot(*(found.points - batch.points).unbind(2))
+        for index, truth in enumerate(batch.truth):
+            for name, instances in truth.shapes.items():
+                if len(instances) > 1:  # the nearest instance counts
+                    channel = self.names.index(name)
+                    offsets = np.concatenate(instances) - found.points[index, channel].cpu().numpy()
+                    errors[index, channel] = float(np.hypot(*offsets.T).min())
+        return labelled, errors
+
+    def _curve_errors(self, batch: KeypointBatch, found: KeypointPrediction) -> tuple[Tensor, Tensor]:
+        labelled = [[name in truth.shapes for name in self.curves] for truth in batch.truth]
+        errors = [
+            [
+                curve_distance(traced[name].points, truth.shapes[name]) if name in truth.shapes else 0
+                for name in self.curves
+            ]
+            for truth, traced in zip(batch.truth, found.curves, strict=True)
+        ]
+        return batch.absent.new_tensor(labelled), batch.points.new_tensor(errors)
+
+    def _detections(self, batch: KeypointBatch, found: KeypointPrediction) -> list[Detection]:
+        detections, channels = [], {name: channel for channel, name in enumerate(self.names)}
+        for truth, points, confidence in zip(
+            batch.truth, found.points.cpu(), found.confidence.cpu(), strict=True
+        ):
+            if truth.annotation is not None:
+                if not channels.keys() >= set(truth.annotation.names):
+                    continue  # OKS is defined over all of a category's keypoints
+                own = [channels[name] for name in truth.annotation.names]
+                answer = points[own].double().numpy(), float(confidence[own].mean())
+                detections.append(Detection(truth.source, truth.annotation, truth.ignored, *answer))
+        return detections
+
+
+def _row_means(labelled: Tensor, errors: Tensor) -> Tensor:
+    return errors.where(labelled, 0).sum(1) / labelled.sum(1)

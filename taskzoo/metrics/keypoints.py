@@ -1,0 +1,106 @@
+"""Scores of points, curves and lengths against their labels, in source pixels or millimetres."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from taskzoo.datamodules.keypoints.labels import Array, polyline_lengths
+
+
+class _Sums(Metric):
+    """Adds up a table in float64, so that no score depends on how the samples were batched."""
+
+    full_state_update = False
+    sums: Tensor
+
+    def __init__(self, rows: int, columns: int) -> None:
+        super().__init__()
+        self.add_state("sums", torch.zeros(rows, columns, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def add(self, counted: Tensor, *values: Tensor) -> None:
+        """Add the count and each of `values` (all N x columns) where `counted` is true."""
+        rows = torch.stack([torch.ones_like(counted), *(each.double() for each in values)])
+        self.sums += torch.where(counted, rows, 0).sum(1)
+
+
+class Distances(_Sums):
+    """The mean distance over all labels as `key`, and for each name as `key/name`."""
+
+    def __init__(self, key: str, names: Sequence[str]) -> None:
+        super().__init__(2, len(names))
+        self.key, self.names = key, names
+
+    def update(self, labelled: Tensor, distances: Tensor) -> None:
+        self.add(labelled, distances)
+
+    def compute(self) -> dict[str, Tensor]:
+        counts, totals = self.sums
+        scores = {self.key: totals.sum() / counts.sum()} if counts.any() else {}
+        return scores | {
+            f"{self.key}/{name}": totals[n] / counts[n] for n, name in enumerate(self.names) if counts[n]
+        }
+
+
+class Share(_Sums):
+    """The share of the counted entries that are hits; nothing if none was counted."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(2, 1)
+        self.key = key
+
+    def update(self, counted: Tensor, hits: Tensor) -> None:
+        self.add(counted.reshape(-1, 1), hits.reshape(-1, 1))
+
+    def compute(self) -> dict[str, Tensor]:
+        count, hits = self.sums[:, 0]
+        return {self.key: hits / count} if count else {}
+
+
+class LengthErrors(_Sums):
+    """Mean absolute error, bias (predicted minus true) and sample SD of named lengths in one unit."""
+
+    def __init__(self, names: Sequence[str], unit: str) -> None:
+        super().__init__(4, len(names))
+        self.names, self.unit = names, unit
+
+    def update(self, measured: Tensor, errors: Tensor) -> None:
+        self.add(measured, errors.abs(), errors, errors.double().square())
+
+    def compute(self) -> dict[str, Tensor]:
+        scores = {}
+        for name, (count, absolute, signed, squared) in zip(self.names, self.sums.T, strict=True):
+            if count:
+                scores[f"{name}_error_{self.unit}"] = absolute / count
+                scores[f"{name}_bias_{self.unit}"] = signed / count
+                scores[f"{name}_{self.unit}_samples"] = count
+            if count > 1:
+                scores[f"{name}_sd_{self.unit}"] = (
+                    (squared - signed**2 / count).clamp(min=0) / (count - 1)
+                ).sqrt()
+        return scores
+
+
+def measure(points: Tensor, ends: Tensor, spacing: Tensor) -> Tensor:
+    """Return N x M lengths between the points that `ends` (M x 2) picks: mm, or px where spacing is NaN."""
+    offsets = points[:, ends[:, 0]] - points[:, ends[:, 1]]
+    return torch.hypot(*(offsets * spacing.nan_to_num(1.0)[:, None]).unbind(2))
+
+
+def curve_distance(predicted: Array, instances: Sequence[Array]) -> float:
+    """The mean distance from each polyline to the other, averaged both ways; for the nearest instance."""
+    if not np.isfinite(predicted).all():
+        return float("nan")
+    return min((_mean_distance(predicted, line) + _mean_distance(line, predicted)) / 2 for line in instances)
+
+
+def _mean_distance(line: Array, other: Array, samples: int = 128) -> float:
+    along = polyline_lengths(line)
+    places = (np.arange(samples) + 0.5) / samples * along[-1]
+    points = np.stack([np.interp(places, along, values) for values in line.T], 1)
+    starts, steps = other, np.diff(other, axis=0, append=other[-1:])
+    offsets = points[:, None] - starts
+    shares = ((offsets * steps).sum(2) / np.maximum((steps**2).sum(1), 1e-12)).clip(0, 1)
+    return float(np.linalg.norm(offsets - shares[..., None] * steps, axis=2).min(1).mean())

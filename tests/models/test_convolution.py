@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from taskzoo.models import convolution
+
+
+@pytest.mark.parametrize("options", [{"padding": 1}, {"stride": 2, "bias": False}])
+def test_gradients_equal_pytorchs(options, monkeypatch):
+    monkeypatch.setattr(convolution, "SLOW_WEIGHT_GRADIENT", True)
+    torch.manual_seed(0)
+    conv = convolution.Conv2d(64, 5, 3, **options)
+    x = torch.randn(2, 64, 9, 12).contiguous(memory_format=torch.channels_last).requires_grad_()
+    ours, theirs = conv(x), torch.nn.Conv2d.forward(conv, x)
+    assert type(ours.grad_fn) is not type(theirs.grad_fn) and torch.equal(ours, theirs)
+    gradients = (
+        torch.autograd.grad(each.relu_().square().mean(), [x, *conv.parameters()]) for each in (ours, theirs)
+    )
+    torch.testing.assert_close(*gradients)
