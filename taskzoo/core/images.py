@@ -24,6 +24,7 @@ IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".pnm"),
 )
+_BLOCK_VALUES = 2**22
 # For each EXIF orientation: whether to mirror x, then mirror y, then swap the two.
 _TURNS = {
     1: (False, False, False),
@@ -150,10 +151,15 @@ def read_tensor(path: str | Path, channels: int = 3) -> Tensor:
 
 def from_tensor(image: Tensor, dtype: DTypeLike = np.uint8) -> Pixels:
     """Return C x H x W (or H x W) in 0..1 as H x W x C (or H x W) of `dtype`, clamped and rounded."""
-    values = image.detach().float().nan_to_num().clamp_(0, 1)
-    if np.dtype(dtype).kind == "u":
-        values.mul_(white(dtype)).round_()
-    return (values.permute(1, 2, 0) if values.ndim == 3 else values).cpu().numpy().astype(dtype, order="C")
+    source = image.detach().permute(1, 2, 0) if image.ndim == 3 else image.detach()
+    pixels = np.empty(source.shape, dtype)
+    step = max(1, _BLOCK_VALUES // max(1, source[:1].numel()))  # a whole float copy could be gigabytes
+    for top in range(0, len(source), step):
+        values = source[top : top + step].float().nan_to_num().clamp_(0, 1)
+        if pixels.dtype.kind == "u":
+            values.mul_(white(dtype)).round_()
+        pixels[top : top + step] = values.cpu().numpy()
+    return pixels
 
 
 def write_image(

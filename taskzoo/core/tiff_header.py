@@ -2,6 +2,9 @@
 
 import operator
 import struct
+from typing import Any
+
+import numpy as np
 
 from taskzoo.core.image_layout import FLOAT32, UINT8, UINT16, BadImage, CutOff, Layout, Source
 
@@ -88,6 +91,7 @@ def read_tiff(source: Source) -> Layout:
         )
 
     bits, kind = page.value(BITS, 1), page.value(SAMPLE_FORMAT, 1)
+    dtype: np.dtype[Any]
     if kind == 3 and bits in (16, 32, 64):
         dtype = FLOAT32
     elif kind in (1, 4) and bits in (1, 2, 4, 8, 16) and len(set(page.values(BITS, (1,)))) == 1:

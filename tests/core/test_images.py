@@ -172,7 +172,8 @@ def test_alpha_is_dropped_and_grey_is_luma(tmp_path):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("depth", [forms.eight, forms.floats, np.copy])
-def test_to_tensor_copies_any_view(depth):
+def test_to_tensor_copies_any_view(depth, monkeypatch):
+    monkeypatch.setattr(images, "_BLOCK_VALUES", 150)
     pixels = depth(photo())
     pixels.flags.writeable = False
     view = pixels[::-1, 3:20:2]
