@@ -1,5 +1,6 @@
 """The weighted terms that an encoder is trained on, and that refinement lowers."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,7 +12,10 @@ from taskzoo.losses.feature_distance import FeatureDistance
 from taskzoo.losses.identity import IdentityDistance, MoCoDistance
 from taskzoo.losses.lpips import LPIPS, SMALLEST_SIDE
 
+log = logging.getLogger(__name__)
+
 TERMS = ("mse", "lpips", "id", "moco", "w_norm")
+NETWORK_FILES = {"lpips": "alexnet_file", "id": "arcface_file", "moco": "moco_file"}
 ARCFACE_SOURCE = "model_ir_se50.pth, which the README of github.com/eladrich/pixel2style2pixel links to"
 
 
@@ -36,15 +40,31 @@ class Objective:
         self.files = files
         self.networks: dict[str, FeatureDistance] = {}
 
-    def missing_networks(self, scoring: bool) -> list[str]:
-        """The weighted terms' networks; for scoring, also those of the metrics whose file is named."""
-        named = {"lpips": self.files["alexnet_file"], "id": self.files["arcface_file"], "moco": None}
-        wanted = [name for name in named if name in self.weights or (scoring and named[name])]
-        return [name for name in wanted if name not in self.networks]
+    def load_weighted(self, height: int, width: int) -> list[FeatureDistance]:
+        """Load the networks of the weighted terms for images of this size, and return the new ones."""
+        missing = [name for name in NETWORK_FILES if name in self.weights and name not in self.networks]
+        self.networks |= {name: self._load(name, height, width) for name in missing}
+        return [self.networks[name] for name in missing]
 
-    def load_network(self, name: str, height: int, width: int) -> FeatureDistance:
-        """Return the network of the term `name`, for images of this size."""
+    def load_for_scoring(self, height: int, width: int) -> list[FeatureDistance]:
+        """Also load the metrics' networks whose file is named, and do without unnamed ones that cannot be had."""
+        loaded = []
+        for name, key in NETWORK_FILES.items():
+            is_metric = name != "moco" and self.files[key]
+            if name in self.networks or not (name in self.weights or is_metric):
+                continue
+            try:
+                self.networks[name] = self._load(name, height, width)
+            except UserError as error:
+                if self.files[key] or self.files["lpips_file"] or len(self.weights) == 1:
+                    raise
+                log.warning("Scoring without %s, which is left out of the loss too. %s", name, error)
+                del self.weights[name]
+            else:
+                loaded.append(self.networks[name])
+        return loaded
 
+    def _load(self, name: str, height: int, width: int) -> FeatureDistance:
         def file(key: str) -> str | Path | None:
             return existing(key, self.files[key], f", or do without: task.losses.{name}=0 task.{key}=null")
 

@@ -80,9 +80,7 @@ def _import_encoder(
             f"{source}: its latent_avg is {tuple(average.shape)}, but its encoder gives codes of {shape}."
         )
     start = torch.zeros(shape) if average is None else average.detach().float().expand(shape).clone()
-    # A file does not say what it was trained on, so scoring it must need no loss network.
-    described = {"image_size": args["input_size"], "losses": {"mse": 1.0, "lpips": 0.0}}
-    task_args = {**described, "start_from_average": average is not None, **task_args}
+    task_args = {"image_size": args["input_size"], "start_from_average": average is not None, **task_args}
     return Imported("style_encoder", args, {"latent_avg": start} | state, task_args)
 
 

@@ -129,21 +129,22 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
 
     def load_frozen(self, stage: str) -> None:
         side = self.generator.size
-        if stage == "predict" and not self.refine_steps:
-            return
         if stage != "predict" and not self.face_pool and side != self.image_size:
             raise UserError(
                 f"task.face_pool=false leaves reconstructions at {side} px, so they cannot be compared with "
                 f"images of task.image_size={self.image_size}. Set task.face_pool=true, or task.image_size={side}."
             )
-        self._load_loss_networks(scoring=stage == "validate")
+        if stage == "fit" or self.refine_steps:
+            self._load_loss_networks()
+        if stage == "validate":
+            for network in self.objective.load_for_scoring(self.image_height, self.image_size):
+                self.freeze(network)
         if stage == "fit" and self.model.is_new:
             self._start_encoder()
 
-    def _load_loss_networks(self, scoring: bool) -> None:
-        for name in self.objective.missing_networks(scoring):
-            network = self.objective.load_network(name, self.image_height, self.image_size)
-            self.objective.networks[name] = self.freeze(network)
+    def _load_loss_networks(self) -> None:
+        for network in self.objective.load_weighted(self.image_height, self.image_size):
+            self.freeze(network)
 
     def _start_encoder(self) -> None:
         way_out = ", or do without: task.trunk_start=random"
@@ -270,7 +271,7 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
         if not steps:
             return self._as_batch(codes, 3)
         with torch.inference_mode(False), torch.enable_grad():
-            self._load_loss_networks(scoring=False)
+            self._load_loss_networks()
             target, best = (
                 self._as_batch(images, 4).detach().clone(),
                 self._as_batch(codes, 3).detach().clone(),

@@ -95,6 +95,14 @@ def test_scores_are_of_the_clamped_picture(build, tmp_path):
     )
 
 
+def test_scoring_alone_does_without_a_network_that_cannot_be_had(build, caplog):
+    task, batch = build(stage="validate", losses={"mse": 1, "lpips": 0.8}), batch_of(1)
+    assert set(task.sample_scores(batch, task.predict(batch))) == {"mse", "psnr", "ssim"}
+    assert set(task.loss(batch)) == {"mse"} and "Scoring without lpips" in caplog.text
+    with pytest.raises(UserError, match="typo.pth does not exist"):
+        build(stage="validate", alexnet_file="typo.pth")
+
+
 def test_refinement_treats_each_image_alone_and_never_loses(build):
     batch = batch_of(3)
     plain, task, wild = build(), build(refine_steps=5), build(refine_steps=2, refine_lr=1e3)
