@@ -35,6 +35,7 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
     higher_is_better = ("psnr", "ssim")
     inherited = ("scale", "channels")
     baseline_name = "bicubic"
+    preview_titles = ("comparison",)
 
     def __init__(
         self,

@@ -51,13 +51,14 @@ class WindowAttention(nn.Module):
         qkv = self.qkv(windows).view(count, tokens, 3, self.heads, width // self.heads)
         bias = self.relative_position_bias_table.T.index_select(1, self.positions).view(-1, tokens, tokens)
         attend = _attend_fused if windows.is_cuda else _attend_by_matmul
-        mixed = attend(*qkv.permute(2, 0, 3, 1, 4).unbind(0), bias.to(qkv.dtype), mask)
+        query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind(0)
+        mixed = attend(query, key, value, bias.to(qkv.dtype), mask)
         projected: Tensor = self.proj(mixed.transpose(1, 2).reshape(count, tokens, width))
         return projected
 
 
 def _attend_by_matmul(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
-    logits = (query * query.shape[-1] ** -0.5) @ key.mT + bias
+    logits: Tensor = (query * query.shape[-1] ** -0.5) @ key.mT + bias
     if mask is not None:
         logits = (logits.unflatten(0, (-1, mask.shape[0])) + mask.to(logits.dtype)).flatten(0, 1)
     return logits.softmax(-1) @ value

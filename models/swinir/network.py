@@ -164,7 +164,7 @@ class SwinIR(nn.Module):
         for group, depth in zip(self.layers, self.depths, strict=True):
             tokens, keeps = group(tokens, mask, keeps[:depth]), keeps[depth:]
         features = shallow + self.conv_after_body(self.norm(tokens).permute(0, 3, 1, 2))
-        output = self._enlarge(features)[..., : height * self.scale, : width * self.scale]
+        output: Tensor = self._enlarge(features)[..., : height * self.scale, : width * self.scale]
         output = output.to(image.dtype) / self.img_range
         if self.bicubic_skip:
             return output + functional.interpolate(image, scale_factor=self.scale, mode="bicubic")

@@ -25,7 +25,7 @@ def _train(request: Request) -> None:
 
 
 def _sweep(request: Request) -> None:
-    from taskzoo.engine.sweep import sweep
+    from taskzoo.engine.sweeps.launch import sweep
 
     sweep(request)
 

@@ -39,6 +39,8 @@ class Task(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
     baseline_samples: ClassVar[int] = 0
     #: `preview` is called on the first validation batches until it has been offered this many samples.
     preview_samples: ClassVar[int] = 4
+    #: The keys of `preview`, for a saved dashboard.
+    preview_titles: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, model: ModelT, **shared: Any) -> None:
         super().__init__(model, **shared)

@@ -23,10 +23,15 @@ AnyTask = Task[Any, Any, Any]
 AnyData = DataModule[Any, Any]
 
 
+def task_class(config: Config) -> type[AnyTask]:
+    cls: type[AnyTask] = class_of("task", config["task"])
+    return cls
+
+
 def build_data(config: Config, **changes: Any) -> AnyData:
     node = {key: value for key, value in config["data"].items() if key != "global_batch_size"}
     data: AnyData = construct("data", node | changes, seed=config["seed"])
-    wanted = class_of("task", config["task"]).batch_type
+    wanted = task_class(config).batch_type
     if data.batch_type is not wanted:
         raise UserError(
             f"data={node.get('name')} gives {data.batch_type.__name__}, but task={config['task']['name']} "
@@ -125,7 +130,7 @@ def direction(key: str, mode: str, task: type[AnyTask] | AnyTask, metric: str) -
 
 def monitored(config: Config) -> tuple[str, str]:
     """Return the metric that picks `best.ckpt` and ranks sweeps, and its direction."""
-    task = class_of("task", config["task"])
+    task = task_class(config)
     metric = (config["checkpoint"]["monitor"] or task.lead_metric).removeprefix("val/")
     return metric, direction("checkpoint.mode", config["checkpoint"]["mode"], task, metric)
 

@@ -83,7 +83,9 @@ def evaluate(request: Request, config: Config, weights: Weights | None) -> None:
 def _prepared_sets(config: Config, weights: Weights) -> dict[str, tuple[AnyData, str]]:
     """Return each set's DataModule, with the split that it scores in words."""
     no_other_place = {key: None for key in config["data"] if key.endswith("root")}
-    changes = {name: no_other_place | {"root": root} for name, root in config["sets"].items()}
+    changes: dict[str, Config] = {
+        name: no_other_place | {"root": root} for name, root in config["sets"].items()
+    }
     if not changes or config["data"]["root"]:
         changes = {UNNAMED: {}} | changes
     sets = {}
@@ -136,7 +138,7 @@ def _write_outputs(
 
 
 def _print_scores(scores: dict[str, Scores], baseline_name: str, folder: Path) -> None:
-    columns = {}
+    columns: dict[str, dict[str, float]] = {}
     for name, each in scores.items():
         columns |= {f"{name} model".strip(): each.metrics, f"{name} {baseline_name}".strip(): each.baseline}
     log.info("\n%s\n\nScores: %s", console.score_table(columns), folder / "result.json")

@@ -10,7 +10,7 @@ from pytorch_lightning import Callback
 
 from taskzoo.core.errors import UserError
 from taskzoo.core.weights import load_exactly
-from taskzoo.engine import build, checkpoints, hardware
+from taskzoo.engine import build, checkpoints, console, hardware
 from taskzoo.engine.blocks import choose_compile
 from taskzoo.engine.build import AnyData, AnyTask
 from taskzoo.engine.cluster import Cluster
@@ -67,6 +67,12 @@ def prepared_data(config: Config, cluster: Cluster, held_out: list[str]) -> AnyD
     return data
 
 
+def learn_from_data(config: Config, data: AnyData, folder: Path) -> None:
+    """Fill in the task's and the model's arguments that follow from the data or from files."""
+    build.pass_on(config, data.describe())
+    build.pass_on(config, class_of("task", config["task"]).prepare(config["task"], data, folder))
+
+
 def decide(
     config: Config, cluster: Cluster, folder: RunFolder, weights: Weights | None, request: Request
 ) -> tuple[Decisions, Built]:
@@ -89,8 +95,7 @@ def decide(
     config["compile"] = choose_compile(config, cluster.accelerator, plan.max_steps)
     build.optimizer_factory(config)
     if is_new:
-        build.pass_on(config, data.describe())
-        build.pass_on(config, class_of("task", config["task"]).prepare(config["task"], data, folder.path))
+        learn_from_data(config, data, folder.path)
     if "id" in config["logger"]:
         logger = config["logger"]
         logger |= {"id": logger["id"] or secrets.token_hex(5), "name": logger["name"] or folder.path.name}
@@ -148,3 +153,22 @@ def _load_checkpoint(task: AnyTask, checkpoint: dict[str, Any], config: Config) 
         )
     load_exactly(task, state, Path(config["run_dir"]) / "checkpoints" / checkpoints.LAST)
     task.on_load_checkpoint(checkpoint)
+
+
+def headline(decisions: Decisions, built: Built, cluster: Cluster) -> str:
+    """Say what will run."""
+    config, batching, items = decisions.config, decisions.plan.batching, built.data.items
+    parameters = sum(each.numel() for each in built.task.model.parameters())
+    name, stage = config["strategy"]["name"], config["strategy"].get("stage")
+    parts = [
+        f"task {config['task']['name']}",
+        f"preset {config['preset']}",
+        f"{len(items['train']):,} training and {len(items['val']):,} validation samples",
+        f"{console.count(parameters)} parameters",
+        cluster.in_words()
+        + ("" if name == "auto" else f" ({name} stage {stage})" if stage else f" ({name})"),
+        f"global batch {batching.total}"
+        + (f" (accumulating {batching.accumulate})" if batching.accumulate > 1 else ""),
+        f"precision {config['precision']}" + (", compiled" if config["compile"] else ""),
+    ]
+    return " | ".join(parts)

@@ -7,8 +7,7 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from taskzoo.engine import checkpoints, console, hardware, preparation
-from taskzoo.engine.blocks import wrap_blocks
+from taskzoo.engine import checkpoints, console, preparation
 from taskzoo.engine.callbacks.clock import StepClock
 from taskzoo.engine.callbacks.reporter import Reporter
 from taskzoo.engine.callbacks.supervisor import Supervisor
@@ -22,7 +21,7 @@ from taskzoo.engine.failures import Interrupted, explain
 from taskzoo.engine.history import History, plot_curves
 from taskzoo.engine.preparation import Built, Decisions
 from taskzoo.engine.run_folder import RunFolder, claimed_folder, environment
-from taskzoo.engine.strategies.choose import make_trainer, training_strategy
+from taskzoo.engine.strategies.choose import training_trainer
 from taskzoo.engine.weights import Weights, describe
 
 log = logging.getLogger(__name__)
@@ -74,7 +73,10 @@ class TrainingRun:
             (folder.path / "result.json").unlink(missing_ok=True)
         self.history = History(folder.path / "metrics.csv", built.progress.step if built.checkpoint else -1)
         cluster.on_lost_rank = lambda: self._write_result("failed", "A rank ended unexpectedly.")
-        console.announce(self._headline(), copy_to=folder.path / "train.log")
+        console.announce(
+            f"{preparation.headline(decisions, built, cluster)} | {self.plan.max_steps:,} steps",
+            copy_to=folder.path / "train.log",
+        )
         if self._is_done():
             log.info(
                 "This run has finished, at step %d. Raise trainer.max_steps to go on.", built.progress.step
@@ -88,25 +90,6 @@ class TrainingRun:
 
     def adopt(self, decisions: Decisions, built: Built) -> None:
         self.config, self.plan, self.built = decisions.config, decisions.plan, built
-
-    def _headline(self) -> str:
-        config, batching, items = self.config, self.plan.batching, self.built.data.items
-        parameters = sum(each.numel() for each in self.built.task.model.parameters())
-        strategy = config["strategy"]["name"] + f" stage {config['strategy'].get('stage')}" * (
-            "stage" in config["strategy"]
-        )
-        parts = [
-            f"task {config['task']['name']}",
-            f"preset {config['preset']}",
-            f"{len(items['train']):,} training and {len(items['val']):,} validation samples",
-            f"{console.count(parameters)} parameters",
-            self.cluster.in_words() + ("" if strategy == "auto" else f" ({strategy})"),
-            f"global batch {batching.total}"
-            + (f" ({batching.accumulate} accumulated)" if batching.accumulate > 1 else ""),
-            f"precision {config['precision']}" + (", compiled" if config["compile"] else ""),
-            f"{self.plan.max_steps:,} steps",
-        ]
-        return " | ".join(parts)
 
     def _validates_first(self) -> bool:
         """When fine-tuning, and where a stop came between a step and its validation."""
@@ -127,10 +110,6 @@ class TrainingRun:
         if self._is_done():
             return
         config, plan, built, cluster = self.config, self.plan, self.built, self.cluster
-        hardware.tune_for_training(cluster.accelerator, config["trainer"]["deterministic"])
-        strategy = training_strategy(config, cluster, built.task, plan.batching.per_device)
-        strategy.checkpoint_io = checkpoints.SafeCheckpointIO()
-        wrap_blocks(built.task.model, config["compile"], config["activation_checkpointing"])
         clock, log_every = StepClock(), config["trainer"]["log_every_n_steps"]
         monitor = config["checkpoint"]["monitor"]
         self.reporter = Reporter(
@@ -140,17 +119,8 @@ class TrainingRun:
         entry["logger"] = {key: value for key, value in config["logger"].items() if key != "_target_"}
         supervisor = Supervisor(config, plan, cluster, built.progress, clock, entry, built.checkpoint)
         callbacks: list[Callback] = [clock, self.reporter, *built.callbacks, supervisor]
-        trainer = make_trainer(
-            config,
-            cluster,
-            callbacks,
-            strategy,
-            max_steps=plan.max_steps,
-            max_epochs=-1,
-            accumulate_grad_batches=plan.batching.accumulate,
-            check_val_every_n_epoch=None,
-            val_check_interval=1,  # the supervisor moves it
-            num_sanity_val_steps=-1 if self._validates_first() else 0,
+        trainer = training_trainer(
+            config, cluster, built.task, plan.batching, callbacks, plan.max_steps, self._validates_first()
         )
         trainer.fit(built.task, datamodule=built.data)
 

@@ -17,6 +17,8 @@ TOP_LEVEL = {
     "from_scratch": bool,
     "overwrite": bool,
     "embed": bool,
+    "steps": int,
+    "max_seconds": float,
     "log_to_run": bool,
     "sets": dict[str, str],
     "count": int | None,

@@ -1,7 +1,7 @@
 """Layers a command's config: the tree, a preset, weights, and last what the user typed."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -125,6 +125,10 @@ def _choose_preset(config: Config, request: Request, typed_groups: list[str]) ->
     return "full" if own or {"experiment", "model"} & set(typed_groups) else "demo"
 
 
+def names_data(config: Config) -> bool:
+    return any(value and DATA_SOURCE.fullmatch(key) for key, value in leaves(config))
+
+
 def _link_target(value: object) -> str | None:
     match = re.fullmatch(r"\$\{([\w.]+)\}", value) if isinstance(value, str) else None
     return match[1] if match else None
@@ -169,7 +173,7 @@ def _take_from_named_files(config: Config, request: Request) -> None:
     tree.apply_values(config, request.without(*(each.key for each in request.overrides if each.deletes)))
 
 
-def _drop_other_options_keys(config: Config, groups: list[str], request: Request) -> None:
+def _drop_other_options_keys(config: Config, groups: Sequence[str], request: Request) -> None:
     """A recipe's `scheduler.pct_start` means nothing once the user has chosen `scheduler=cosine`."""
     for group in groups:
         keep = {*parameters_of(class_of(group, config[group])), *NOT_ARGUMENTS}

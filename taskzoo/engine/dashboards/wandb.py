@@ -45,6 +45,16 @@ def _answers(server: str) -> bool:
     return answered.is_set()
 
 
+def stored_settings() -> Any:
+    """W&B's settings as `wandb offline`, `wandb login --host` and the environment leave them."""
+    import wandb
+
+    settings = wandb.Settings()
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    return settings
+
+
 def reason_to_stay_offline(mode: str, server: str) -> str | None:
     if mode in ("offline", "dryrun", "disabled"):
         return f"its mode is {mode}"
@@ -77,10 +87,7 @@ class WandbDashboard(Dashboard):
         import wandb
 
         self.wandb = wandb
-        configured = wandb.Settings()
-        with contextlib.suppress(Exception):  # what `wandb offline` and `wandb login --host` have stored
-            configured.update_from_system_settings()
-        configured.update_from_env_vars(dict(os.environ))
+        configured = stored_settings()
         mode = "disabled" if configured.mode == "disabled" else "offline"
         reason = reason_to_stay_offline(configured.mode, configured.base_url)
         if reason is None:

@@ -31,7 +31,7 @@ class SharedBatchNorm2d(nn.BatchNorm2d):
         mean, variance = mean.float(), (square - mean.square()).clamp(min=0).float()
         self._track(mean.detach(), variance.detach(), ranks * input.numel() // input.shape[1])
         scale = torch.rsqrt(variance + self.eps)
-        centred = features - mean[:, None, None]
+        centred: Tensor = features - mean[:, None, None]
         if not self.affine:
             return (centred * scale[:, None, None]).to(input.dtype)
         return torch.addcmul(self.bias[:, None, None], centred, (scale * self.weight)[:, None, None]).to(

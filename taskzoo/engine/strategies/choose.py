@@ -10,11 +10,14 @@ from torch import nn
 
 from taskzoo.core.errors import UserError, check_choice
 from taskzoo.core.trainable import OptimizerFactory
-from taskzoo.engine import console
+from taskzoo.engine import console, hardware
+from taskzoo.engine.blocks import wrap_blocks
+from taskzoo.engine.checkpoints import SafeCheckpointIO
 from taskzoo.engine.cluster import Cluster
 from taskzoo.engine.config.checks import PASSED_TO_LIGHTNING
 from taskzoo.engine.config.classes import class_of
 from taskzoo.engine.config.nested import Config
+from taskzoo.engine.plan import Batching
 from taskzoo.engine.strategies.batchnorm import synchronise_batchnorm
 from taskzoo.engine.strategies.deepspeed import OneFileDeepSpeed, import_deepspeed
 from taskzoo.engine.strategies.precision import GuardedPrecision
@@ -68,7 +71,7 @@ def _data_parallel(cluster: Cluster, reproducible: bool = False, **arguments: An
     )
 
 
-def training_strategy(config: Config, cluster: Cluster, task: Any, batch_size: int) -> Strategy:
+def _training_strategy(config: Config, cluster: Cluster, task: Any, batch_size: int) -> Strategy:
     name, precision, trainer = config["strategy"]["name"], config["precision"], config["trainer"]
     clip = trainer["gradient_clip_val"]
     strategy: Strategy
@@ -85,6 +88,34 @@ def training_strategy(config: Config, cluster: Cluster, task: Any, batch_size: i
     if trainer["sync_batchnorm"] and cluster.world_size > 1:
         synchronise_batchnorm(task.model, cluster.accelerator)
     return strategy
+
+
+def training_trainer(
+    config: Config,
+    cluster: Cluster,
+    task: Any,
+    batching: Batching,
+    callbacks: Sequence[Callback],
+    steps: int,
+    validate_first: bool = False,
+) -> Trainer:
+    """Ready `task` and this process for training, and return the Trainer that runs `steps` as one long epoch."""
+    hardware.tune_for_training(cluster.accelerator, config["trainer"]["deterministic"])
+    strategy = _training_strategy(config, cluster, task, batching.per_device)
+    strategy.checkpoint_io = SafeCheckpointIO()
+    wrap_blocks(task.model, config["compile"], config["activation_checkpointing"])
+    return make_trainer(
+        config,
+        cluster,
+        callbacks,
+        strategy,
+        max_steps=steps,
+        max_epochs=-1,
+        accumulate_grad_batches=batching.accumulate,
+        check_val_every_n_epoch=None,
+        val_check_interval=1,  # the supervisor moves it
+        num_sanity_val_steps=-1 if validate_first else 0,
+    )
 
 
 def make_trainer(

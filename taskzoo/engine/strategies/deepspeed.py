@@ -38,7 +38,9 @@ class _Precision(DeepSpeedPrecision):
     def convert_input(self, data: Any) -> Any:
         return data
 
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: Any, closure: Any, **kwargs: Any
+    ) -> Any:
         result = super().optimizer_step(optimizer, model, closure, **kwargs)
         zero = model.trainer.optimizers[0]
         # DeepSpeed skips a step whose gradients are not finite, and calls that an overflow.
@@ -97,6 +99,11 @@ class OneFileDeepSpeed(DeepSpeedStrategy):
             self.deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self.set_world_ranks()
         self._init_deepspeed_distributed()
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        # Past the engine, which would start fetching weights that scoring does not use.
+        assert self.lightning_module is not None
+        return self.lightning_module.validation_step(*args, **kwargs)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         if not hasattr(tensor, "ds_id"):

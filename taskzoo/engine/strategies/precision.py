@@ -26,7 +26,9 @@ class GuardedPrecision(Precision):
     def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
         return super().pre_backward(self.scaler.scale(tensor) if self.scaler else tensor, module)
 
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
         loss = closure()
         if self.scaler:
             self.scaler.unscale_(optimizer)

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-slow test-gpu bench bench-demos
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/core.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+.venv/dev.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@ .venv/core.installed
+
+demo: .venv/core.installed
+	$(BIN)/python scripts/train.py task=sr
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
+
+test-slow: .venv/dev.installed
+	$(BIN)/pytest -q -m "slow and not gpu"
+
+test-gpu: .venv/dev.installed
+	$(BIN)/pytest -q -m gpu
+
+bench: .venv/dev.installed
+	$(BIN)/python -m benchmarks.steps
+
+bench-demos: .venv/dev.installed
+	$(BIN)/python -m benchmarks.quality
