@@ -1,5 +1,5 @@
 name: keypoints
-_target_: taskzoo.datamodules.keypoints.module.KeypointData
+_target_: taskzoo.datamodules.keypoints.KeypointData
 keypoint_names: ${task.keypoint_names}
 curve_names: ${task.curve_names}
 framing: ${task.framing}

@@ -70,4 +70,4 @@ def tinted(image: Tensor, heatmaps: Tensor, colours: Sequence[tuple[int, ...]]) 
     tint = (torch.tensor(colours) / 255)[channel].permute(2, 0, 1)
     # Cell i sits between pixels 2 i - 1 and 2 i.
     rows, columns = (((torch.arange(2 * side) + 1) // 2).clamp(max=side - 1) for side in strength.shape)
-    return torch.lerp(as_rgb(image), tint[:, rows][:, :, columns], 0.8 * strength[rows][:, columns] ** 2)
+    return torch.lerp(as_rgb(image), tint[:, rows][:, :, columns], 0.8 * strength[rows][:, columns])

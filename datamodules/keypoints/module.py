@@ -15,7 +15,7 @@ from torch import Tensor
 from taskzoo.core.data import DataModule
 from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice
 from taskzoo.core.images import image_facts, probe_image, read_image
-from taskzoo.datamodules.demo.phantoms import PHANTOM_SCHEMA, PhantomItem, phantom_items
+from taskzoo.datamodules.keypoints.phantoms import PHANTOM_SCHEMA, PhantomItem, phantom_items
 from taskzoo.datamodules.keypoints import drawing, geometry, samples
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.frames import neighbour
@@ -32,6 +32,7 @@ from taskzoo.datamodules.keypoints.targets import TargetStyle
 log = logging.getLogger(__name__)
 
 DEFAULT_CROPS = {"frame": (640, 640), "fit": (640, 640), "box": (256, 256)}
+LARGEST_PHANTOM = 192
 
 
 class KeypointData(DataModule[KeypointItem, KeypointBatch]):
@@ -129,9 +130,11 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     def demo_items(self) -> dict[str, list[KeypointItem]]:
         self.schema = PHANTOM_SCHEMA
         self.framing = "frame" if self.framing == "auto" else self.framing
-        return {"train": list(phantom_items(self.demo_count, min(self.crop)))}
+        return {"train": list(phantom_items(self.demo_count, min(*self.crop, LARGEST_PHANTOM)))}
 
     def find(self) -> dict[str, list[KeypointItem]]:
+        if self.labels_file is not None and not (self.root or self.val_root or self.test_root):
+            raise UserError("data.labels_file needs data.root, the folder that holds its images.")
         found = super().find()
         if self.keypoint_names is not None and self.schema.names:
             check_names(self.keypoint_names, self.schema.names)

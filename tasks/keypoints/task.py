@@ -19,7 +19,7 @@ from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import run_tiled
 from taskzoo.core.weights import WeightsFile
-from taskzoo.datamodules.demo.phantoms import PhantomItem, write_phantoms
+from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
 from taskzoo.datamodules.keypoints import drawing
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.geometry import transform
@@ -47,6 +47,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
     inherited = ("neighbour_offset",)
     baseline_name = "mean position"
     baseline_samples = 256
+    preview_titles = ("keypoints",)
 
     trained_channels: Tensor
     length_ends: Tensor

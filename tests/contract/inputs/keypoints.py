@@ -1,4 +1,4 @@
-from taskzoo.datamodules.demo.phantoms import phantom_items, write_phantoms
+from taskzoo.datamodules.keypoints.phantoms import phantom_items, write_phantoms
 
 
 def arguments(folder):
