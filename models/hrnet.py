@@ -115,7 +115,7 @@ class HRNet(nn.Module):
         head_width: int = 64,
         head_blocks: int = 4,
         init_std: float = 0.001,
-        init_confidence: float = 0.5,
+        init_confidence: float = 0.02,
     ) -> None:
         super().__init__()
         _check_shape(widths, stage_modules)

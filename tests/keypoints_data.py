@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from taskzoo.core.loading import collate
-from taskzoo.datamodules.keypoints.module import KeypointData
+from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.models.hrnet import HRNet
 from taskzoo.tasks.keypoints import Keypoints
 

@@ -74,8 +74,8 @@ class PlainHRNet(nn.Module):
 
 
 def build_task() -> Keypoints:
-    # With the default's tiny weights every output is 0.5 in eval mode, and any two networks would agree.
-    return Keypoints(HRNet(len(NAMES), init_std=0.018), NAMES)
+    # With the default's tiny weights every output is the same in eval mode, and any two networks would agree.
+    return Keypoints(HRNet(len(NAMES), init_std=0.025, init_confidence=0.5), NAMES)
 
 
 def make_batch() -> KeypointBatch:

@@ -1,6 +1,6 @@
 # @package _global_
 model:
-  widths: [24, 48, 96]
+  widths: [32, 64, 128]
   stage_modules: [1, 1]
   branch_blocks: 1
   stem_width: 8
@@ -26,5 +26,5 @@ data:
 
 trainer:
   max_epochs: null
-  max_steps: 1500
-  val_check_interval: 300
+  max_steps: 800
+  val_check_interval: 200

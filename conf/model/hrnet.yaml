@@ -11,4 +11,4 @@ stem_blocks: 4
 head_width: 64
 head_blocks: 4
 init_std: 0.001
-init_confidence: 0.5
+init_confidence: 0.02 # of every cell before training

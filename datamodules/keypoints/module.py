@@ -15,7 +15,6 @@ from torch import Tensor
 from taskzoo.core.data import DataModule
 from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice
 from taskzoo.core.images import image_facts, probe_image, read_image
-from taskzoo.datamodules.keypoints.phantoms import PHANTOM_SCHEMA, PhantomItem, phantom_items
 from taskzoo.datamodules.keypoints import drawing, geometry, samples
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.frames import neighbour
@@ -24,6 +23,7 @@ from taskzoo.datamodules.keypoints.inputs import list_inputs
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem, Schema
 from taskzoo.datamodules.keypoints.layouts import read_folder
 from taskzoo.datamodules.keypoints.mirror import mirrored_names
+from taskzoo.datamodules.keypoints.phantoms import PHANTOM_SCHEMA, PhantomItem, phantom_items
 from taskzoo.datamodules.keypoints.samples import Labeller, Scene
 from taskzoo.datamodules.keypoints.settings import FRAMINGS, build_settings, check_names, parse_size
 from taskzoo.datamodules.keypoints.spacing import SpacingTable, find_tables

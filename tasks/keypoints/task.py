@@ -19,11 +19,11 @@ from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import run_tiled
 from taskzoo.core.weights import WeightsFile
-from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
 from taskzoo.datamodules.keypoints import drawing
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.geometry import transform
 from taskzoo.datamodules.keypoints.labels import Array
+from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
 from taskzoo.datamodules.keypoints.settings import FRAMINGS, build_settings
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.losses.heatmap import heatmap_losses

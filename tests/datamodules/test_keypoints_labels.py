@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from taskzoo.core.errors import UserError
-from taskzoo.datamodules.keypoints.module import KeypointData
+from taskzoo.datamodules.keypoints import KeypointData
 from tests.keypoints_data import (
     FRAME,
     NAMES,

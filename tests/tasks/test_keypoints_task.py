@@ -8,7 +8,7 @@ import torch
 from taskzoo.core.errors import UserError
 from taskzoo.core.loading import collate
 from taskzoo.core.outputs import OutputFolder
-from taskzoo.datamodules.keypoints.module import KeypointData
+from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.models.hrnet import HRNet
 from taskzoo.tasks.keypoints import Keypoints
 from tests.keypoints_data import (
