@@ -32,5 +32,5 @@ data:
   val_batch_size: 256
 
 trainer:
-  max_steps: 2000
-  val_check_interval: 500
+  max_steps: 1600
+  val_check_interval: 400

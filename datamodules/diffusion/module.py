@@ -53,7 +53,7 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
         image_size: int | Sequence[int] = 32,
         channels: int | None = None,
         conditional: bool = False,
-        classes: Sequence[str] | None = None,
+        classes: Sequence[str | int] | None = None,
         flip: bool = True,
         dataset: str | None = None,
         download: bool = False,
@@ -170,7 +170,7 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
         if not item.files:
             image = resize_and_crop(to_tensor(self._arrays[item.source_array].pixels[item.row]), size)
             if len(image) > channels:
-                return torch.tensordot(torch.tensor([LUMA]), image, 1)
+                return (torch.tensor(LUMA).view(3, 1, 1) * image).sum(0, keepdim=True)
             return image.expand(channels, -1, -1)
         file = item.files[0]
 

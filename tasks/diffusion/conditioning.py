@@ -13,7 +13,11 @@ class Conditioning:
     """Label `len(classes)` means "no class". Without classes, labels are None throughout."""
 
     def __init__(
-        self, classes: Sequence[str], label_dropout: float, guidance: float, class_name: str | None
+        self,
+        classes: Sequence[str | int],
+        label_dropout: float,
+        guidance: float,
+        class_name: str | int | None,
     ) -> None:
         self.classes = [str(name) for name in classes]
         self.label_dropout, self.guidance, self.class_name = label_dropout, guidance, class_name
@@ -28,7 +32,7 @@ class Conditioning:
         if class_name is not None:
             self._label_of(class_name)
 
-    def _label_of(self, class_name: str) -> int:
+    def _label_of(self, class_name: str | int) -> int:
         if not self.classes:
             raise UserError(f"task.class_name={class_name} needs a model trained with task.conditional=true.")
         check_choice("task.class_name", str(class_name), self.classes)
@@ -47,7 +51,7 @@ class Conditioning:
             return None
         return torch.where(batch.label_draw < self.label_dropout, len(self.classes), batch.label)
 
-    def sample_labels(self, numbers: Tensor, class_name: str | None = None) -> Tensor | None:
+    def sample_labels(self, numbers: Tensor, class_name: str | int | None = None) -> Tensor | None:
         """Return the label of each numbered sample."""
         chosen = self.class_name if class_name is None else class_name
         if chosen is not None:

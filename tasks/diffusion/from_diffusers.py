@@ -109,6 +109,7 @@ def _model_args(fields: Fields) -> dict[str, Any]:
     _choose(fields, "attn_norm_num_groups", None, groups)
     return {
         "channels": fields.count("in_channels"),
+        "num_classes": 0,
         "widths": widths,
         "depth": fields.count("layers_per_block"),
         "attention_levels": [level for level, attend in enumerate(attends) if attend],

@@ -115,7 +115,7 @@ def _fits(file: WeightsFile, tensors: dict[str, Tensor], config: Path) -> bool:
 
 def _import(file: WeightsFile, tensors: dict[str, Tensor], config: Path) -> Imported:
     imported = _convert(file, tensors, config)
-    if "n_averaged" in tensors and (decay := imported.task_args.get("ema_decay")):
+    if "n_averaged" in tensors and 0 < (decay := imported.task_args.get("ema_decay", 0)) < 1:
         updates = int(tensors["n_averaged"])
         if (untrained := decay**updates) > 0.05:
             log.warning(
@@ -132,7 +132,7 @@ def _convert(file: WeightsFile, tensors: dict[str, Tensor], config: Path) -> Imp
         {key.removeprefix(group): value for key, value in settings.items() if key.startswith(group)}
         for group in ("model.", "task.")
     )
-    model_args["channels"] = task_args["channels"]
+    model_args |= {"channels": task_args["channels"], "num_classes": 0}
     network = {key.removeprefix("unet."): value for key, value in tensors.items() if key.startswith("unet.")}
     state = translate(network, dict(_module_names(model_args)), model_args, file.path, config)
     if "betas" in tensors:

@@ -49,6 +49,7 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
     baseline_name = "per-pixel linear"
     baseline_samples = 2000
     preview_samples = 1  # the previews show fixed noise, not the batch, so once is enough
+    preview_titles = ("samples", "trajectory")
 
     def __init__(
         self,
@@ -61,7 +62,7 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
         prediction: str = "noise",
         min_snr: float | None = None,
         conditional: bool = False,
-        classes: Sequence[str] | None = None,
+        classes: Sequence[str | int] | None = None,
         label_dropout: float = 0.1,
         sampler: str = "dpmpp_2m",
         sampling_steps: int | None = None,
@@ -70,7 +71,7 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
         variance: str = "small",
         clip: bool = True,
         guidance: float = 1.0,
-        class_name: str | None = None,
+        class_name: str | int | None = None,
         preview_count: int = 16,
         metrics: Sequence[str] | str = (),
         metric_samples: int | None = None,
@@ -213,7 +214,7 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
 
     @torch.no_grad()
     def sample(
-        self, count: int = 16, seed: int = 0, class_name: str | None = None, batch_size: int = 64
+        self, count: int = 16, seed: int = 0, class_name: str | int | None = None, batch_size: int = 64
     ) -> Tensor:
         """Return the images that `predict` writes for this `count` and `seed`: N x C x H x W in 0..1."""
         check_at_least("count", count)
@@ -240,7 +241,7 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
     def signature(self) -> Signature:
         inputs = {
             "noisy": "B x C x H x W: an image in -1..1, scaled and noised to step t",
-            "time": f"B, float32: 1000 t / {self.process.timesteps}",
+            "time": f"B, float32: 1000 t / T, where T = {self.process.timesteps}",
         }
         if self.classes:
             inputs["labels"] = f"B, int64: an index into the classes, or {len(self.classes)} for none"

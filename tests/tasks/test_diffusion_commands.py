@@ -146,9 +146,29 @@ def test_the_published_model_draws_smooth_and_different_pictures(cli, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_published_model_fine_tunes_with_classes_and_is_scored_by_dinov2(cli, photos, tmp_path):
+    need_hub("google/ddpm-cifar10-32")
+    need_hub("facebook/dinov2-small")
+    arguments = (
+        f"data.root={photos}",
+        "task.conditional=true",
+        "task.metrics=fd_dinov2",
+        "data.val_fraction=0.4",
+    )
+    done = cli.run(
+        "train", "weights=hf:google/ddpm-cifar10-32", *arguments, *SHORT, f"run_dir={tmp_path / 'run'}"
+    )
+    metrics = done.result["metrics"]
+    assert metrics["loss"] < 0.5  # an untrained network scores 1
+    assert metrics["fd_dinov2"] > 0 and metrics["generated_samples"] == done.result["samples"] == 3
+    assert "Reset" not in done.output
+
+
+@pytest.mark.slow
 def test_the_demo_beats_its_baseline_and_draws_new_digits_of_the_right_class(cli, tmp_path):
     result = cli.run("train", "task=diffusion", f"run_dir={tmp_path / 'run'}").result
     scores = extra_scores(tmp_path / "run")
+    print(result["metrics"], result["baseline"], scores)
     assert result["metrics"]["loss"] < 0.7 * result["baseline"]["loss"]
     assert scores["class_accuracy"] >= 0.85
     assert scores["distance_ratio"] > 0.8 and scores["copies"] < 0.01
