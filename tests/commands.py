@@ -99,7 +99,9 @@ class Commands:
             arguments.append(f"run_dir={keys['run_dir']}")
         port, processes = free_port(), []
         for rank in range(ranks):
-            environment = dict(os.environ) | (env or {})
+            environment = {
+                key: value for key, value in {**os.environ, **(env or {})}.items() if value is not None
+            }
             if ranks > 1:
                 environment |= {"LOCAL_RANK": str(rank), "NODE_RANK": "0", "WORLD_SIZE": str(ranks)}
                 environment |= {"MASTER_PORT": str(port)}

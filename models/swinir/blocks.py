@@ -4,15 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from taskzoo.models.swinir.attention import WindowAttention
+
 # The authors use -100, whose exponential is a denormal number that slows many processors down.
 MASKED = -1e4
-
-
-def relative_positions(window: int) -> Tensor:
-    """Return, for each pair of a window's tokens, its row in the bias table."""
-    token = torch.arange(window * window)
-    rows, columns = token // window, token % window
-    return (rows[:, None] - rows + window - 1) * (2 * window - 1) + columns[:, None] - columns + window - 1
 
 
 def shift_mask(height: int, width: int, window: int, device: torch.device) -> Tensor:
@@ -33,48 +28,6 @@ def to_windows(tokens: Tensor, window: int) -> Tensor:
 def from_windows(windows: Tensor, height: int, width: int, window: int) -> Tensor:
     tiles = windows.reshape(-1, height // window, width // window, window, window, windows.shape[-1])
     return tiles.transpose(2, 3).reshape(-1, height, width, windows.shape[-1])
-
-
-class WindowAttention(nn.Module):
-    positions: Tensor
-
-    def __init__(self, width: int, heads: int, window: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.relative_position_bias_table = nn.Parameter(torch.empty((2 * window - 1) ** 2, heads))
-        nn.init.trunc_normal_(self.relative_position_bias_table, std=0.02)
-        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.register_buffer("positions", relative_positions(window).flatten(), persistent=False)
-
-    def forward(self, windows: Tensor, mask: Tensor | None) -> Tensor:
-        count, tokens, width = windows.shape
-        qkv = self.qkv(windows).view(count, tokens, 3, self.heads, width // self.heads)
-        bias = self.relative_position_bias_table.T.index_select(1, self.positions).view(-1, tokens, tokens)
-        attend = _attend_fused if windows.is_cuda else _attend_by_matmul
-        query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind(0)
-        mixed = attend(query, key, value, bias.to(qkv.dtype), mask)
-        projected: Tensor = self.proj(mixed.transpose(1, 2).reshape(count, tokens, width))
-        return projected
-
-
-def _attend_by_matmul(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
-    logits: Tensor = (query * query.shape[-1] ** -0.5) @ key.mT + bias
-    if mask is not None:
-        logits = (logits.unflatten(0, (-1, mask.shape[0])) + mask.to(logits.dtype)).flatten(0, 1)
-    return logits.softmax(-1) @ value
-
-
-def _attend_fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
-    count, heads, tokens, depth = query.shape
-    if mask is not None:  # one image's windows become heads, so that the batch shares one bias
-        bias = (bias + mask.to(bias.dtype)).flatten(0, 1)
-    # The fused kernels take head widths in multiples of 8; zeros change no logit.
-    query, key, value = (
-        functional.pad(part, (0, -depth % 8)).reshape(-1, bias.shape[0], tokens, depth + -depth % 8)
-        for part in (query, key, value)
-    )
-    mixed = functional.scaled_dot_product_attention(query, key, value, bias[None], scale=depth**-0.5)
-    return mixed[..., :depth].reshape(count, heads, tokens, depth)
 
 
 class Mlp(nn.Module):

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from taskzoo.core.errors import UserError
-from taskzoo.models.swinir.blocks import relative_positions, shift_mask
+from taskzoo.models.swinir.attention import relative_positions
+from taskzoo.models.swinir.blocks import shift_mask
 from taskzoo.models.swinir.network import SwinIR
 
 FIRST_BLOCK = "layers.0.residual_group.blocks.0"

@@ -33,7 +33,10 @@ def _blend(start: float, end: float, progress: float, shape: str) -> float:
 
 
 class Schedule:
-    """A constant rate after an optional warm-up. Subclasses' clocks start when the warm-up ends."""
+    """A constant rate after an optional warm-up. Subclasses' clocks start when the warm-up ends.
+
+    A schedule's lengths may also be shares of the run, as in "5%".
+    """
 
     def __init__(self, warmup: Length = 0, warmup_shape: str = "linear", warmup_start: float = 0.01) -> None:
         check_choice("scheduler.warmup_shape", warmup_shape, ("linear", "cosine", "constant"))
@@ -43,8 +46,10 @@ class Schedule:
     def bind(self, total_steps: int, steps_per_epoch: int) -> None:
         """Fix the run's length, and check every length against it."""
         self.steps_per_epoch = steps_per_epoch
-        self.warmup_steps = self._steps("warmup", self.warmup)
-        self.main_steps = max(1, total_steps - self.warmup_steps)
+        self.warmup_steps = self._steps("warmup", self.warmup, total_steps)
+        # Where the run ends within its warm-up, only the main schedule's first value matters.
+        remaining = total_steps - self.warmup_steps
+        self.main_steps = remaining if remaining > 0 else max(1, self.warmup_steps)
         self._factor(0)
 
     def factor(self, step: int) -> float:
@@ -71,7 +76,9 @@ class Schedule:
     def _factor(self, step: int) -> float:
         return 1.0
 
-    def _steps(self, key: str, length: Length) -> int:
+    def _steps(self, key: str, length: Length, whole: int) -> int:
+        if isinstance(length, str) and re.fullmatch(r"\d+\.?\d*%", length):
+            return math.ceil(float(length[:-1]) * whole / 100)
         return to_steps(f"scheduler.{key}", length, self.steps_per_epoch)
 
 
@@ -83,25 +90,21 @@ class StepDecay(Schedule):
         self.every, self.gamma = every, gamma
 
     def _factor(self, step: int) -> float:
-        period = self._steps("every", self.every)
+        period = self._steps("every", self.every, self.main_steps)
         check_at_least("scheduler.every", period)
         return self.gamma ** (step // period)
 
 
 class MultiStepDecay(Schedule):
-    """Multiplies the rate by `gamma` at each milestone: a length, or a share of the run as in "50%"."""
+    """Multiplies the rate by `gamma` at each milestone."""
 
     def __init__(self, milestones: Sequence[Length] = (), gamma: float = 0.1, **warmup: Any) -> None:
         super().__init__(**warmup)
         self.milestones, self.gamma = milestones, gamma
 
     def _factor(self, step: int) -> float:
-        return self.gamma ** sum(step >= self._milestone(milestone) for milestone in self.milestones)
-
-    def _milestone(self, milestone: Length) -> float:
-        if isinstance(milestone, str) and re.fullmatch(r"\d+\.?\d*%", milestone):
-            return float(milestone[:-1]) * self.main_steps / 100
-        return self._steps("milestones", milestone)
+        passed = [step >= self._steps("milestones", each, self.main_steps) for each in self.milestones]
+        return self.gamma ** sum(passed)
 
 
 class Cosine(Schedule):

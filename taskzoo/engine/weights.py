@@ -28,7 +28,6 @@ class Weights:
     model: str
     model_args: dict[str, Any]
     state: dict[str, Tensor]  # of the bare network: the EMA, if there is one
-    imported: bool = False
     not_a_task: str | None = None
     data_args: dict[str, Any] = field(default_factory=dict)
     baseline: dict[str, Tensor] = field(default_factory=dict)
@@ -117,7 +116,6 @@ def _read_published(file: WeightsFile, request: Request) -> Weights:
                 found.model,
                 found.model_args,
                 found.state,
-                True,
                 found.not_a_task,
             )
     keys = ", ".join(map(str, list(file.contents)[:3]))

@@ -92,7 +92,8 @@ class Reporter(Callback):
         }
         self._note = f"loss {console.number(values['train/loss'])}"
         self._write(step, values)
-        self._warn_of_slow_loader()
+        if not task.trainer.datamodule.demo:  # a demo's network is so small that loading always shows
+            self._warn_of_slow_loader()
 
     def _warn_of_slow_loader(self) -> None:
         if self._warned_of_loader or len(self.clock.steps) < 2 * SLOW_LOADER_AFTER_STEPS:

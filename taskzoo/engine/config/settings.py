@@ -138,7 +138,7 @@ def _take_from_weights(config: Config, weights: "Weights", request: Request, own
     task_args = weights.task_args
     if request.command in NEW_RUN_COMMANDS:
         inherited = class_of("task", config["task"]).inherited
-        task_args = {key: value for key, value in task_args.items() if key in inherited or weights.imported}
+        task_args = {key: value for key, value in task_args.items() if key in inherited}
     else:
         _take_data_from_weights(config, weights, request)
     if not own_model:

@@ -1,0 +1,56 @@
+"""A small denoiser and its task."""
+
+from collections.abc import Mapping
+
+from denoise_data import DenoiseBatch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from taskzoo.core.images import write_image
+from taskzoo.core.outputs import OutputFolder, Writer
+from taskzoo.core.task import Task
+from taskzoo.metrics.images import SampleMean, psnr
+
+
+class Denoiser(nn.Module):
+    def __init__(self, width: int = 16) -> None:
+        super().__init__()
+        self.noise = nn.Sequential(
+            nn.Conv2d(3, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, 3, 3, padding=1)
+        )
+
+    def forward(self, noisy: Tensor) -> Tensor:
+        clean: Tensor = noisy - self.noise(noisy)
+        return clean
+
+
+class ImageWriter(Writer):
+    def add(self, batch: DenoiseBatch, prediction: Tensor) -> None:
+        for name, image in zip(batch.name, prediction, strict=True):
+            write_image(self.folder.path(f"{name}.png"), image)
+
+
+class Denoise(Task[DenoiseBatch, Tensor]):
+    batch_type = DenoiseBatch
+    lead_metric = "psnr"
+    higher_is_better = ("psnr",)
+    baseline_name = "noisy input"
+
+    def loss(self, batch: DenoiseBatch) -> dict[str, Tensor]:
+        return {"mse": nn.functional.mse_loss(self.network(batch.noisy), batch.clean)}
+
+    def predict(self, batch: DenoiseBatch) -> Tensor:
+        clean: Tensor = self.network(batch.noisy)
+        return clean.clamp(0, 1)
+
+    def baseline(self, batch: DenoiseBatch) -> Tensor:
+        return batch.noisy.clamp(0, 1)
+
+    def build_metrics(self) -> dict[str, Metric]:
+        return {"psnr": SampleMean()}
+
+    def update_metrics(self, metrics: Mapping[str, Metric], batch: DenoiseBatch, prediction: Tensor) -> None:
+        metrics["psnr"].update(psnr(prediction, batch.clean))
+
+    def writer(self, folder: OutputFolder) -> Writer:
+        return ImageWriter(folder)

@@ -1,0 +1,163 @@
+"""What every task gives users through train, eval, predict, export and Python."""
+
+import json
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from PIL import Image
+
+import taskzoo
+from taskzoo.engine import build, preparation
+from taskzoo.engine.config.request import Request
+from taskzoo.engine.config.settings import configure
+from tests.runs import checkpoint, column, table, wandb_records
+
+
+def first_samples(count):
+    return f"""
+from taskzoo.core.data import DataModule
+original = DataModule.prepare_scoring
+def prepare(data, *arguments):
+    words = original(data, *arguments)
+    del data.items["val"][{count}:]
+    return words
+DataModule.prepare_scoring = prepare
+"""
+
+
+def files_in(folder):
+    return {file.relative_to(folder): file for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_run_leaves_its_folder_and_says_what_it_did(task, trained, weights):
+    folder, result = trained.run_dir, trained.result
+    names = "config.yaml overrides.yaml split.json env.json train.log metrics.csv curves.png checkpoints/best.ckpt"
+    assert [name for name in names.split() if not (folder / name).is_file()] == []
+    loaded = taskzoo.load_task(weights)
+    assert (result["status"], result["task"], result["step"]) == ("finished", task, 4)
+    assert result["seconds_per_step"] > 0 and result["samples"] >= 5
+    for scores in (result["metrics"], result["baseline"], result["best"]["metrics"]):
+        assert math.isfinite(scores[loaded.lead_metric])
+    assert column(folder, "val/loss").keys() == {2, 4}
+    assert any(key.startswith("train/loss_") for key in table(folder / "metrics.csv")[0])
+    assert {file.name for file in (folder / "previews").glob("*4.png")} == {
+        f"{title}_00000004.png" for title in loaded.preview_titles
+    }
+    assert trained.output.startswith(f"task {task} | preset tiny")
+    assert "Warning" not in trained.output
+
+
+def test_wandb_reads_back(task, trained, weights):
+    (records,) = wandb_records(trained.run_dir)
+    text = {
+        kind: json.dumps([each for each in records if each["type"] == kind])
+        for kind in ("run", "history", "summary")
+    }
+    lead = taskzoo.load_task(weights).lead_metric
+    assert task in text["run"] and "global_batch_size" in text["run"]
+    for key in (
+        "train/loss",
+        "train/lr",
+        "train/grad_norm",
+        "train/samples_per_second",
+        f"val/{lead}",
+        "media/images",
+    ):
+        assert key in text["history"]
+    assert "val/worst_samples" in text["history"]
+    assert f"best/{lead}" in text["summary"] and f"baseline/{lead}" in text["summary"]
+
+
+def test_eval_repeats_the_runs_scores(trained, weights, cli):
+    done = cli.run("eval", f"weights={weights}", "trainer.accelerator=cpu")
+    for key in ("metrics", "baseline", "samples"):
+        assert done.result[key] == pytest.approx(trained.result[key], rel=1e-5)
+    assert len(table(done.run_dir / "samples.csv")) == done.result["samples"]
+
+
+def test_scores_do_not_depend_on_processes_or_batch_size(weights, cli):
+    score = partial(cli.run, "eval", f"weights={weights}", "trainer.accelerator=cpu")
+    alone = score("data.val_batch_size=5", patch=first_samples(5)).result
+    for ranks, size in ((2, 2), (3, 1)):
+        shared = score(f"data.val_batch_size={size}", ranks=ranks, patch=first_samples(5)).result
+        assert shared["samples"] == alone["samples"] == 5
+        for key in ("metrics", "baseline"):
+            assert shared[key] == pytest.approx(alone[key], rel=1e-5, abs=1e-7)
+    assert score(ranks=2, patch=first_samples(1)).result["samples"] == 1
+
+
+def test_fine_tuning_begins_with_the_files_scores(tiny, trained, weights, cli, tmp_path):
+    cli.run("train", *tiny, f"weights={weights}", "trainer.max_steps=1", "seed=5", f"run_dir={tmp_path}")
+    assert column(tmp_path, "val/loss")[0] == pytest.approx(trained.result["metrics"]["loss"], rel=1e-5)
+
+
+def test_predict_writes_the_same_files_on_two_processes_and_from_an_export(
+    weights, predict_arguments, cli, tmp_path
+):
+    export, first, second = tmp_path / "model.safetensors", tmp_path / "first", tmp_path / "second"
+    cli.run("export", f"weights={weights}", f"output={export}")
+    settings = [*predict_arguments, "trainer.accelerator=cpu"]
+    cli.run("predict", f"weights={weights}", *settings, f"output={first}")
+    cli.run("predict", f"weights={export}", *settings, f"output={second}", ranks=2)
+    assert files_in(first).keys() == files_in(second).keys()
+    pictures = [name for name in files_in(first) if name.suffix == ".png"]
+    assert pictures
+    for name in pictures:
+        ours, theirs = (np.asarray(Image.open(folder / name), int) for folder in (first, second))
+        assert np.abs(ours - theirs).mean() < 0.05
+    before = {name: file.read_bytes() for name, file in files_in(first).items()}
+    assert "overwrite=true" in cli.fails("predict", f"weights={weights}", *settings, f"output={first}")
+    assert before == {name: file.read_bytes() for name, file in files_in(first).items()}
+
+
+def test_onnx_matches_pytorch(weights, cli, tmp_path):
+    import onnxruntime
+
+    done = cli.run("export", f"weights={weights}", f"output={tmp_path / 'model.onnx'}")
+    loaded = taskzoo.load_task(weights)
+    inputs = loaded.example_inputs(4)
+    feed = {name: tensor.numpy() for name, tensor in zip(loaded.signature().inputs, inputs, strict=True)}
+    outputs = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, feed)
+    with torch.no_grad():
+        wanted = loaded(*inputs)
+    for ours, theirs in zip([wanted] if torch.is_tensor(wanted) else wanted, outputs, strict=True):
+        np.testing.assert_allclose(theirs, ours, atol=1e-3)
+    assert all(f"Input {name}" in done.output for name in feed)
+
+
+def test_python_loads_the_ema_and_predicts(trained, weights, predict_arguments):
+    model, state = taskzoo.load_model(weights), checkpoint(trained.run_dir)["state_dict"]
+    prefix = "ema." if any(key.startswith("ema.") for key in state) else "model."
+    assert not model.training
+    assert all(torch.equal(value, state[prefix + key]) for key, value in model.state_dict().items())
+    keys = dict(argument.split("=", 1) for argument in predict_arguments)
+    inputs, count = (
+        [keys["input"]] if "input" in keys else [],
+        int(keys["count"]) if "count" in keys else None,
+    )
+    assert taskzoo.predict(taskzoo.load_task(weights), *inputs, count=count)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_users_own_trainer_works(tiny, tmp_path):
+    config, _ = configure(Request.of("train", tiny))
+    data = build.build_data(config)
+    data.prepare_training()
+    preparation.learn_from_data(config, data, tmp_path)
+    module = build.build_task(config)
+    before = [each.clone() for each in module.model.parameters()]
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        max_epochs=2,
+        limit_train_batches=2,
+        default_root_dir=tmp_path,
+        enable_progress_bar=False,
+    )
+    trainer.fit(module, datamodule=data)
+    assert trainer.callback_metrics[f"val/{module.lead_metric}"].isfinite()
+    assert trainer.current_epoch == 2
+    assert any(not torch.equal(old, new) for old, new in zip(before, module.model.parameters(), strict=True))

@@ -1,0 +1,162 @@
+"""From command lines to configs, and the messages for mistakes."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from taskzoo.core.errors import UserError
+from taskzoo.engine import build, hardware
+from taskzoo.engine.config import tree
+from taskzoo.engine.config.checks import check_config
+from taskzoo.engine.config.classes import arguments_of, check_node, class_of, parameters_of
+from taskzoo.engine.config.request import Request, quote_paths
+from taskzoo.engine.config.settings import configure
+from taskzoo.engine.plan import Batching, plan_batches, plan_run
+from tests.runs import TINY, script
+
+
+def config_of(*arguments):
+    return configure(Request.of("train", arguments))[0]
+
+
+def all_options():
+    tasks = tree.options("task")
+    yield from ([f"task={task}", f"preset={preset}"] for task in tasks for preset in ("demo", "tiny", "full"))
+    for group in ("experiment", "strategy", "logger", "callbacks"):
+        yield from ([f"{group}={option}"] for option in tree.options(group))
+    for group in ("optimizer", "scheduler"):
+        options = tree.options(group)
+        yield from (
+            [f"task={tasks[index % len(tasks)]}", f"{group}={option}"] for index, option in enumerate(options)
+        )
+    for experiment in tree.options("experiment"):
+        yield [f"experiment={experiment}", "optimizer=sgd", "scheduler=cosine"]
+
+
+@pytest.mark.parametrize("arguments", all_options(), ids=" ".join)
+def test_every_option_composes_and_fits_its_class(arguments):
+    config = config_of(*arguments)
+    check_config(config, "train")
+    for key in ("task", "model", "logger"):
+        check_node(key, arguments_of(config[key]), parameters_of(class_of(key, config[key])))
+    build.build_data(config)
+    assert isinstance(
+        build.optimizer_factory(config)([torch.nn.Parameter(torch.ones(1))]), torch.optim.Optimizer
+    )
+    plan = plan_run(config, plan_batches(config, 1), 1000)
+    build.build_schedule(config, build.task_class(config)).bind(plan.max_steps, plan.steps_per_epoch)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "preset"),
+    [
+        ([], "demo"),
+        (["trainer.devices=4"], "demo"),
+        (["data.root=x"], "full"),
+        (["model=swinir"], "full"),
+        (["experiment=sr_original"], "full"),
+        (["data.root=x", "preset=demo"], "demo"),
+    ],
+)
+def test_the_preset_follows_what_was_given(arguments, preset):
+    config = config_of(*arguments)
+    assert (config["preset"], config["model"]["width"] == 60) == (preset, preset == "full")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "devices", "batching"),
+    [
+        ([], 1, Batching(16, 4, 64)),
+        ([], 8, Batching(8, 1, 64)),
+        (["data.batch_size=4"], 2, Batching(4, 1, 8)),
+        (["data.batch_size=5", "data.global_batch_size=24"], 2, Batching(4, 3, 24)),
+        (["trainer.accumulate_grad_batches=3"], 2, Batching(16, 3, 96)),
+    ],
+)
+def test_batch_sizes(arguments, devices, batching):
+    assert plan_batches(config_of("preset=full", *arguments), devices) == batching
+
+
+def test_a_typed_length_replaces_the_recipes():
+    config = config_of("preset=full", "trainer.max_epochs=3", "trainer.val_check_interval=0.5ep")
+    plan = plan_run(config, plan_batches(config, 1), samples=250)
+    assert (plan.steps_per_epoch, plan.max_steps, plan.validate_every) == (4, 12, 2)
+
+
+@pytest.mark.parametrize(
+    "name", ["a b", "[2020] é", "x=1,y=2", "it's", '"q"', "${HOME}", "2024", "null", "a\\", "(1)#", "照片"]
+)
+def test_a_path_needs_only_the_shells_quoting(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).mkdir()
+    argument = f"data.root={name}"
+    assert quote_paths(quote_paths(argument)) == quote_paths(argument)
+    config = config_of(argument, f"run_dir={tmp_path}/new {name}")
+    assert (config["data"]["root"], config["run_dir"]) == (str(tmp_path / name), f"{tmp_path}/new {name}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trainer.devcies=4", "Did you mean trainer.devices?"),
+        ("+trainer.devcies=4", "Did you mean trainer.devices?"),
+        ("+sead=1", "Did you mean seed?"),
+        ("+model.widht=4", "Did you mean model.width?"),
+        ("batch_size=4", "Did you mean data.batch_size?"),
+        ("optimizer=adamv", "Did you mean adamw?"),
+        ("task=srr", "Did you mean sr?"),
+        ("precision=8", "Choose auto, 32, bf16 or 16"),
+        ("optimizer.lr=fast", "optimizer.lr=fast must be a number"),
+        ("optimizer.lr=1e-3,1e-4", "Add -m"),
+        ("data.batch_size=0", "at least 1"),
+        ("+trainer.precision=16", "Use precision="),
+        ("trainer.devices=3", "data.global_batch_size=9"),
+        ("data.root=missing", "missing does not exist"),
+        ("data.root=.", "holds no data"),
+        ("preset=full", "No data was given"),
+        ("weights=missing.pth", "missing.pth"),
+        ("experiment=sr_original", "from_scratch=true"),
+        ("task.scale=3 model.tail=nearest+conv", "[2, 4] only"),
+        ("strategy=deepspeed precision=16", "cannot work"),
+        ("strategy=deepspeed optimizer=ranger", "cannot work"),
+        ("strategy=deepspeed strategy.stage=3 compile=true", "compile=true"),
+        ("strategy.stage=3", "not a key of strategy=auto"),
+        ("resume=auto", "run_dir=DIR"),
+        ("resume=.", "not a run folder"),
+        ("trainer.num_nodes=2", "torchrun"),
+        ("checkpoint.monitor=psrn", "Did you mean psnr?"),
+    ],
+)
+def test_a_mistake_gets_its_fix_before_any_training(arguments, message, cli, tmp_path):
+    output = cli.fails("train", *TINY, *arguments.split(), cwd=tmp_path, env={"MASTER_ADDR": None})
+    assert message in output
+    assert not [file for file in tmp_path.rglob("*") if file.is_file()]
+
+
+def test_more_gpus_than_the_machine_has(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(UserError, match="has 2 GPU"):
+        hardware.choose_devices(4, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("capability", "training", "precision"),
+    [("amx_bf16", True, "bf16"), ("amx_bf16", False, "32"), ("avx2", True, "32")],
+)
+def test_auto_precision_follows_the_hardware(capability, training, precision, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {capability: True})
+    assert hardware.choose_precision("auto", "cpu", training) == precision
+
+
+@pytest.mark.parametrize(
+    ("argument", "text"), [("--help", "sr_original"), ("trainer.devcies=4", "trainer.devices")]
+)
+def test_help_and_typos_answer_without_torch(argument, text):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *script("train", argument)[1:]], capture_output=True, text=True
+    )
+    assert text in done.stdout + done.stderr
+    assert "| torch\n" not in done.stderr.replace("  ", "") and "omegaconf" in done.stderr
+    assert " torch.nn" not in done.stderr
