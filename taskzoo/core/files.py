@@ -1,7 +1,9 @@
 """Lists folders as people keep them, and writes files that are whole or absent."""
 
 import contextlib
+import functools
 import hashlib
+import logging
 import os
 import re
 import secrets
@@ -11,6 +13,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from taskzoo.core.errors import DataError, UserError
+
+log = logging.getLogger(__name__)
 
 #: Marks a folder that we wrote, so that it is never read back as data by accident.
 OUTPUT_MARKER = ".taskzoo-output"
@@ -53,11 +57,17 @@ def _walk(folder: Path, endings: tuple[str, ...], above: tuple[Path, ...]) -> It
     for entry in _entries(folder):
         if _is_folder(entry):
             target = _target(entry, above)
-            # What a link points to inside the root is listed under its real name.
-            if target and not (entry.is_symlink() and _is_listed(target, above[0])):
+            if target and entry.is_symlink() and _is_listed(target, above[0]):
+                _mention_alias(entry.path, target)
+            elif target:
                 yield from _walk(folder / entry.name, endings, (*above, target))
         elif entry.name.lower().endswith(endings) and (entry.is_symlink() or entry.is_file()):
             yield folder / entry.name
+
+
+@functools.cache  # once each
+def _mention_alias(link: str, target: Path) -> None:
+    log.warning("%s is a link to %s, whose files are read once, under that folder's own name.", link, target)
 
 
 def _is_listed(folder: Path, root: Path) -> bool:

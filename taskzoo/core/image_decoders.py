@@ -35,6 +35,8 @@ _DAMAGE = re.compile(
     r"(?:Corrupt JPEG data|libpng error): (.*)"
     r"|(Premature end.*|Inconsistent progression|IDAT: inc.*)"
 )
+_LIBTIFF_COMPRESSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 32773, 32946)  # none, fax, LZW, JPEG, deflate, PackBits
+_NEEDS_CODECS = "this kind of compressed TIFF needs one more package: pip install imagecodecs"
 _stderr_lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -112,17 +114,17 @@ def _scratch_file() -> Any:
 
 def _with_opencv(data: bytes, _layout: Layout) -> Pixels | None:
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-    return None if pixels is None else swap_red_and_blue(pixels, in_place=True)
+    return None if pixels is None else _as_rgb(pixels)
 
 
-def swap_red_and_blue(pixels: Pixels, in_place: bool = False) -> Pixels:
-    """Convert between OpenCV's channel order and everybody else's."""
+def _as_rgb(pixels: Pixels) -> Pixels:
+    """Undo OpenCV's channel order, in place where it can."""
     if pixels.ndim == 2 or pixels.shape[2] < 3:
         return pixels
     if pixels.dtype not in (UINT8, UINT16, FLOAT32):
         return pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
     code = cv2.COLOR_BGR2RGB if pixels.shape[2] == 3 else cv2.COLOR_BGRA2RGBA
-    return cv2.cvtColor(pixels, code, pixels if in_place else None)
+    return cv2.cvtColor(pixels, code, pixels)
 
 
 def _with_pillow(image: Image.Image, layout: Layout) -> Pixels:
@@ -176,13 +178,15 @@ def _tiff(data: bytes, layout: Layout) -> Pixels | None:
 
     pixels = _with_tifffile(data) if bits >= 8 and photometric != tags.YCBCR else None
     if pixels is None:
+        if page.value(tags.COMPRESSION, 1) not in _LIBTIFF_COMPRESSIONS:
+            raise BadImage(_NEEDS_CODECS)
         if bits <= 8:
             with _lenient_pillow():
                 return _with_pillow(TiffImagePlugin.TiffImageFile(io.BytesIO(data)), layout)
         is_plain = photometric in (tags.BLACK_IS_ZERO, tags.RGB)
         is_planar = page.value(tags.PLANAR, 1) == 2 and page.value(tags.SAMPLES, 1) > 1
         if not is_plain or is_planar or (layout.has_alpha and layout.channels == 1):
-            raise BadImage("this kind of compressed TIFF needs one more package: pip install imagecodecs")
+            raise BadImage(_NEEDS_CODECS)
         if (pixels := _with_opencv(data, layout)) is None:
             return None
     pixels = pixels.reshape(layout.height, layout.width, page.value(tags.SAMPLES, 1))

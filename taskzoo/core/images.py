@@ -1,8 +1,6 @@
 """Reads images upright and in their own depth, whatever their name says, and writes them back."""
 
 import os
-import struct
-import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +8,12 @@ import cv2
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike, NDArray
-from PIL import Image
 from torch import Tensor
 
 from taskzoo.core.errors import DataError, UserError
 from taskzoo.core.files import atomic_write, unreadable
-from taskzoo.core.image_decoders import Pixels, decode, swap_red_and_blue, white
+from taskzoo.core.image_decoders import Pixels, decode, white
+from taskzoo.core.image_encoders import encode
 from taskzoo.core.image_headers import read_layout
 from taskzoo.core.image_layout import FLOAT32, HEAD_BYTES, UINT8, UINT16, BadImage, CutOff, Layout, Source
 from taskzoo.core.limits import check_pixels
@@ -70,7 +68,7 @@ def _open(path: str | Path, whole: bool) -> tuple[Layout, bytes]:
     try:
         with open(path, "rb", buffering=0) as file:
             head = file.read(HEAD_BYTES)
-            size = os.fstat(file.fileno()).st_size
+            size = file.seek(0, os.SEEK_END)
             layout = read_layout(Source(head, size, file))
             check_pixels(path, layout.height, layout.width)
             if layout.is_cut_off:
@@ -172,7 +170,7 @@ def write_image(
 def write_pixels(path: str | Path, pixels: Pixels, alpha: Pixels | None = None) -> None:
     """Write H x W x (1 or 3) pixels atomically. A format that would lose their depth or alpha is refused."""
     suffix = Path(path).suffix.lower()
-    pixels = pixels.reshape(*pixels.shape[:2], -1)
+    pixels = np.atleast_3d(pixels)
     if pixels.shape[2] not in (1, 3) or pixels.dtype not in (UINT8, UINT16, FLOAT32):
         raise ValueError(f"Cannot write {pixels.shape[2]} channels of {pixels.dtype} as an image.")
     is_tiff = suffix in (".tif", ".tiff")
@@ -183,56 +181,14 @@ def write_pixels(path: str | Path, pixels: Pixels, alpha: Pixels | None = None) 
     if not (is_tiff or (suffix in IMAGE_SUFFIXES and suffix != ".pbm" and holds_depth and holds_alpha)):
         what = f"{pixels.dtype} pixels{'' if alpha is None else ' with alpha'}"
         raise UserError(f"{path}: {what} cannot be written as '{suffix}'. Use .tif, or .png up to 16 bits.")
-    if alpha is not None:
-        if alpha.dtype != pixels.dtype:
-            raise ValueError(f"Alpha is {alpha.dtype}, but the pixels are {pixels.dtype}.")
-        pixels = np.concatenate([pixels, alpha.reshape(*pixels.shape[:2], 1)], 2)
+    if alpha is not None and alpha.dtype != pixels.dtype:
+        raise ValueError(f"Alpha is {alpha.dtype}, but the pixels are {pixels.dtype}.")
+    planes = [pixels] if alpha is None else [pixels, alpha.reshape(*pixels.shape[:2], 1)]
     try:
         with atomic_write(path, durable=False) as temporary:
-            _encode(temporary, pixels, suffix)
+            encode(temporary, planes)
     except OSError as error:
         raise UserError(f"{path}: the image could not be written ({error.strerror or error}).") from None
-
-
-def _encode(path: Path, pixels: Pixels, suffix: str) -> None:
-    channels = pixels.shape[2]
-    if suffix in (".tif", ".tiff"):
-        import tifffile
-
-        tifffile.imwrite(
-            path,
-            pixels[..., 0] if channels == 1 else pixels,
-            photometric="rgb" if channels > 2 else "minisblack",
-            planarconfig="contig" if channels > 1 else None,
-            extrasamples=["unassalpha"] if channels in (2, 4) else None,
-            metadata=None,
-        )
-    elif suffix == ".png" and channels == 2:
-        path.write_bytes(_grey_alpha_png(pixels))
-    elif suffix == ".png" or pixels.dtype == UINT16:
-        is_done, data = cv2.imencode(".png" if suffix == ".png" else ".pnm", swap_red_and_blue(pixels))
-        if not is_done:
-            raise OSError("the encoder failed")
-        path.write_bytes(data.data)
-    else:
-        image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
-        options = {"lossless": True, "exact": True} if suffix == ".webp" else {"quality": 95}
-        image.save(path, None, **options)
-
-
-def _grey_alpha_png(pixels: Pixels) -> bytes:
-    """Neither OpenCV nor Pillow writes 16-bit grey with alpha."""
-    height, width, _ = pixels.shape
-    rows = pixels.astype(pixels.dtype.newbyteorder(">"), order="C").reshape(height, -1).view(np.uint8)
-    filtered = np.full((height, 1 + rows.shape[1]), 2, np.uint8)  # filter 2: difference from the row above
-    filtered[:, 1:] = rows
-    filtered[1:, 1:] -= rows[:-1]
-    header = b"IHDR" + struct.pack(">IIBB3x", width, height, 8 * pixels.itemsize, 4)
-    chunks = (header, b"IDAT" + zlib.compress(filtered.data, 3), b"IEND")
-    framed = (
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
-    )
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 def image_facts(path: str | Path) -> list[tuple[str, str]]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from taskzoo.core import pictures
@@ -196,8 +195,8 @@ def _middle_bytes_hash(path: Path) -> int:
 def _save_sheet(data: AnyData, items: Sequence[Item], count: int, path: Path) -> None:
     """With fewer items than `count`, each appears several times, augmented differently."""
     drawings = []
-    for index, place in enumerate(np.arange(count if items else 0) * len(items) // count):
-        item = items[place]
+    for index in range(count if items else 0):
+        item = items[index * len(items) // count]
         try:
             drawing = data.draw(data.load(item, derive_seed(data.seed, "check", index), train=True))
         except DataError as problem:

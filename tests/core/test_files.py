@@ -72,12 +72,13 @@ def test_links_are_followed_but_loops_are_not(tmp_path):
     assert [folder.name for folder in files.list_folders(root)] == ["a", "linked"]
 
 
-def test_a_link_to_a_folder_that_is_listed_anyway_adds_no_copies(tmp_path):
+def test_a_link_to_a_folder_that_is_listed_anyway_adds_no_copies(tmp_path, caplog):
     make(tmp_path, "v1/a.png", "v2/a.png")
     (tmp_path / "latest").symlink_to("v2")
     (tmp_path / "v1" / "next").symlink_to("../v2")
     (tmp_path / "v2" / "previous").symlink_to("../v1")
     assert listed(tmp_path) == ["v1/a.png", "v2/a.png"]
+    assert "latest is a link to" in caplog.text
 
 
 def test_our_own_output_is_read_only_when_named(tmp_path):

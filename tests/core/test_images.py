@@ -1,3 +1,4 @@
+import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import tifffile
 import torch
 from PIL import Image, ImageOps
 
-from taskzoo.core import images
+from taskzoo.core import image_encoders, images
 from taskzoo.core.errors import DataError, UserError
 from tests import image_forms as forms
 from tests.image_forms import BAD, BAD_HEADER, GOOD, photo
@@ -61,6 +62,13 @@ def test_bad_files_are_named_with_their_cause(name, tmp_path, capfd):
         with pytest.raises(DataError, match=rf"scan 7\.png: .*{message}"):
             read(path)
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("imagecodecs")), reason="the package is installed")
+def test_a_rare_compression_names_the_package_that_reads_it(tmp_path):
+    (tmp_path / "a.tif").write_bytes(forms.tiff(photo(), compression="lzma"))
+    with pytest.raises(DataError, match="pip install imagecodecs"):
+        images.read_image(tmp_path / "a.tif")
 
 
 def test_missing_files_and_broken_links_are_named(tmp_path):
@@ -201,7 +209,8 @@ def test_from_tensor_clamps_and_rounds_without_touching_its_input():
         (".tif", forms.floats),
     ],
 )
-def test_what_is_written_comes_back(suffix, depth, channels, has_alpha, tmp_path):
+def test_what_is_written_comes_back(suffix, depth, channels, has_alpha, tmp_path, monkeypatch):
+    monkeypatch.setattr(image_encoders, "_BLOCK_BYTES", 25)
     pixels = depth(photo(3, 4))[..., :channels]
     alpha = pixels[::-1, :, 0] if has_alpha else None
     path = tmp_path / "новая папка" / f"a{suffix}"
@@ -222,6 +231,12 @@ def test_other_formats_are_written_by_suffix(suffix, tmp_path):
     with Image.open(tmp_path / f"a{suffix}") as image:
         assert image.format == Image.registered_extensions()[suffix]
         assert np.abs(np.array(image, int) - pixels).mean() <= 8 * (suffix == ".jpg")
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_16_bit_ppm_comes_back(channels, tmp_path):
+    images.write_pixels(tmp_path / "a.ppm", photo()[..., :channels])
+    np.testing.assert_array_equal(images.read_image(tmp_path / "a.ppm").pixels, photo()[..., :channels])
 
 
 def test_a_format_that_would_lose_data_is_refused(tmp_path):
