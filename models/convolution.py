@@ -1,13 +1,16 @@
 """A convolution that stays fast in channels-last on processors without AVX-512."""
 
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 #: There oneDNN's channels-last kernel for the weights' gradient takes two to three times as long as its NCHW one.
 SLOW_WEIGHT_GRADIENT = torch.backends.cpu.get_cpu_capability() == "AVX2"
-NARROWEST = 64  # with fewer input channels, transposing costs what it saves
+NARROWEST = 64  # with fewer input channels, the matrix products are no faster
 
 
 class Conv2d(nn.Conv2d):
@@ -16,7 +19,7 @@ class Conv2d(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         if not (SLOW_WEIGHT_GRADIENT and self._gains(x)):
             return super().forward(x)
-        output: Tensor = _PlanarWeightGradient.apply(x, self.weight, self.bias, self.stride, self.padding)
+        output: Tensor = _MatmulWeightGradient.apply(x, self.weight, self.bias, self.stride, self.padding)
         return output
 
     def _gains(self, x: Tensor) -> bool:
@@ -36,7 +39,7 @@ class Conv2d(nn.Conv2d):
         )
 
 
-class _PlanarWeightGradient(torch.autograd.Function):
+class _MatmulWeightGradient(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any
@@ -48,13 +51,32 @@ class _PlanarWeightGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
+        of_x = of_bias = None
+        if ctx.needs_input_grad[0]:
+            shape = (ctx.stride, ctx.padding, (1, 1), False, (0, 0), 1, (True, False, False))
+            of_x = torch.ops.aten.convolution_backward(gradient, x, weight, None, *shape)[0]
+        if ctx.needs_input_grad[2]:
+            of_bias = gradient.sum((0, 2, 3))
+        taps = _tap_gradients(gradient, x, weight.shape[2:], ctx.stride, ctx.padding)
+        return of_x, torch.stack(taps, 2).view(weight.shape), of_bias, None, None
 
-        def gradients(gradient: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
-            shape = (ctx.stride, ctx.padding, (1, 1), False, (0, 0), 1)
-            return torch.ops.aten.convolution_backward(gradient, x, weight, None, *shape, wanted)
 
-        of_x = gradients(gradient, x, weight, [True, False, False])[0] if ctx.needs_input_grad[0] else None
-        of_weight = gradients(
-            gradient.contiguous(), x.contiguous(), weight.contiguous(), [False, True, False]
-        )[1]
-        return of_x, of_weight, gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None, None, None
+def _tap_gradients(
+    gradient: Tensor, x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int]
+) -> list[Tensor]:
+    """Return the out x in gradient of each of the kernel's taps, as one matrix product over all pixels."""
+    height, width = gradient.shape[2:]
+    gradient = gradient.permute(0, 2, 3, 1)
+    x = functional.pad(x.permute(0, 2, 3, 1), (0, 0, padding[1], padding[1], padding[0], padding[0]))
+    taps = list(product(*map(range, kernel)))
+    if tuple(stride) == (1, 1) and width >= 8 * kernel[1]:
+        # With the gradient padded to the same width, each tap's pixels are a slice of one matrix, not a copy.
+        starts = [row * x.shape[2] + column for row, column in taps]
+        rows = functional.pad(gradient, (0, 0, 0, kernel[1] - 1, 0, kernel[0] - 1)).flatten(0, 2)[
+            : -starts[-1]
+        ]
+        x = x.flatten(0, 2)
+        return [rows.T @ x[start : start + len(rows)] for start in starts]
+    rows = gradient.flatten(0, 2)
+    seen = (x[:, row :: stride[0], column :: stride[1]][:, :height, :width] for row, column in taps)
+    return [rows.T @ pixels.flatten(0, 2) for pixels in seen]

@@ -38,7 +38,7 @@ scheduler:
   warmup: 500
 
 data:
-  batch_size: 6
+  batch_size: 4
   val_batch_size: 4
 
 trainer:

@@ -68,9 +68,9 @@ def scaling(x: float, y: float) -> Array:
     return np.diag([x, y, 1.0])
 
 
-def transform(matrix: Array, points: Array) -> Array:
+def transform(matrix: NDArray[Any], points: Array) -> Array:
     """Apply a 3 x 3 or 2 x 3 matrix to points whose last axis is (x, y)."""
-    return points @ matrix[:2, :2].T + matrix[:2, 2]
+    return np.asarray(points @ matrix[:2, :2].T + matrix[:2, 2])
 
 
 def padded_size(frame: Size, least: Size) -> Size:

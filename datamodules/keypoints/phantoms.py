@@ -139,4 +139,4 @@ def _draw(number: int, side: int) -> NDArray[np.uint8]:
         0.6 * across - 0.7 * down
     )
     image = echo * speckle * sector * (1.1 - 0.3 * rows / side)
-    return (255 * image.clip(0, 1)).round().astype(np.uint8)[..., None]
+    return np.asarray((255 * image.clip(0, 1)).round()[..., None], np.uint8)

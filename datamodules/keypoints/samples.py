@@ -48,7 +48,7 @@ def upright_scene(item: KeypointItem, size: Size, orientation: int, exif_labels:
         return scene
 
     def turn(points: Array) -> Array:
-        return np.asarray(orient_points(points - 0.5, orientation, *stored), dtype=float) + 0.5
+        return np.asarray(orient_points(points - 0.5, orientation, *stored) + 0.5, dtype=float)
 
     def turn_annotation(each: Annotation) -> Annotation:
         corners = turn(np.stack([each.box[:2], each.box[:2] + each.box[2:]]))

@@ -10,7 +10,7 @@ class Route(NamedTuple):
     """How to trace one curve."""
 
     anchors: tuple[str, ...] = ()  # the points it passes, in order; without any it follows its ridge
-    count: int = 31  # of points in the result
+    vertices: int = 31  # of the result
     exponent: int = 4  # the higher, the further the path goes round a gap
     bridge: str | None = None  # another curve, whose map may carry it over gaps
     cornered: bool = False  # two legs that meet in a corner, the first on its own anchor's side
@@ -65,7 +65,7 @@ def choose_routes(
     routes = {name: ROUTES.get(name, Route()) for name in curves}
     for name, route in routes.items():
         if not set(route.anchors) <= set(points):
-            routes[name] = Route(count=route.count)
+            routes[name] = Route(vertices=route.vertices)
     if not isinstance(given, Mapping | None):
         raise UserError(
             f"task.curve_anchors={given} must name each curve's anchors, as in {{outline:[a,b]}}."
@@ -77,5 +77,5 @@ def choose_routes(
             raise UserError(
                 f"task.curve_anchors.{name} needs two or more keypoints, or [] to follow the ridge."
             )
-        routes[name] = Route(anchors, routes[name].count)
+        routes[name] = Route(anchors, routes[name].vertices)
     return routes

@@ -43,7 +43,7 @@ class CurveTracer(NamedTuple):
             peaks = np.array([self.peaks[anchor] for anchor in route.anchors])
             curve = trace_between(values, transform(np.linalg.inv(self.cells_to_source), peaks), route)
         else:
-            curve = trace_ridge(values, route.count, self.sd)
+            curve = trace_ridge(values, route.vertices, self.sd)
         return Curve(transform(self.cells_to_source, curve.points), min(curve.confidence, weakest))
 
 
@@ -51,15 +51,19 @@ def trace_between(values: Array, anchors: Array, route: Route) -> Curve:
     """Return the cheapest path through the anchors, smoothed."""
     cost = _cost(values, route.exponent)
     stops = anchors[:, ::-1].round().clip(0, np.array(values.shape) - 1).astype(np.int64)
-    legs, lines = [], []
+    legs, lines = [], list[Array]()
     for number, (start, end) in enumerate(pairwise(stops)):
         barrier = FORBIDDEN * _far_side(values.shape, stops) if route.cornered and number == 0 else 0
         legs.append(_cheapest(cost + barrier, start, end))
-        lines.append(np.concatenate([anchors[[number]], legs[-1][1:-1, ::-1], anchors[[number + 1]]]))
+        lines.append(
+            np.concatenate([anchors[[number]], legs[-1][1:-1, ::-1], anchors[[number + 1]]], dtype=float)
+        )
     if route.cornered:
-        points = np.concatenate([_fit(values, line, route.count // len(lines)) for line in lines])
+        points = np.concatenate([_fit(values, line, route.vertices // len(lines)) for line in lines])
     else:
-        points = _fit(values, np.concatenate([lines[0], *(line[1:] for line in lines[1:])]), route.count)
+        points = _fit(
+            values, np.concatenate([lines[0], *(line[1:] for line in lines[1:])], dtype=float), route.vertices
+        )
     return Curve(points, _confidence(values, np.concatenate(legs)))
 
 
@@ -80,7 +84,7 @@ def trace_ridge(values: Array, count: int, sd: float) -> Curve:
 
 
 def _cost(values: Array, exponent: int) -> Array:
-    return (1 - values.clip(0, 1)) ** exponent + 1e-9  # never free, or a path could wander
+    return np.asarray((1 - values.clip(0, 1)) ** exponent + 1e-9)  # never free, or a path could wander
 
 
 def _cheapest(cost: Array, start: Cells, end: Cells) -> Cells:

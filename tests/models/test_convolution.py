@@ -4,12 +4,15 @@ import torch
 from taskzoo.models import convolution
 
 
-@pytest.mark.parametrize("options", [{"padding": 1}, {"stride": 2, "bias": False}])
-def test_gradients_equal_pytorchs(options, monkeypatch):
+@pytest.mark.parametrize(
+    "options", [{"padding": 1}, {"stride": 2, "bias": False}, {"stride": 2, "padding": 1}]
+)
+@pytest.mark.parametrize(("kernel", "width"), [(3, 12), (3, 31), ((1, 5), 47), ((5, 1), 12)])
+def test_gradients_equal_pytorchs(options, kernel, width, monkeypatch):
     monkeypatch.setattr(convolution, "SLOW_WEIGHT_GRADIENT", True)
     torch.manual_seed(0)
-    conv = convolution.Conv2d(64, 5, 3, **options)
-    x = torch.randn(2, 64, 9, 12).contiguous(memory_format=torch.channels_last).requires_grad_()
+    conv = convolution.Conv2d(64, 5, kernel, **options)
+    x = torch.randn(2, 64, 9, width).contiguous(memory_format=torch.channels_last).requires_grad_()
     ours, theirs = conv(x), torch.nn.Conv2d.forward(conv, x)
     assert type(ours.grad_fn) is not type(theirs.grad_fn) and torch.equal(ours, theirs)
     gradients = (

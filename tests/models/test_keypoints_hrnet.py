@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import taskzoo
+from benchmarks.cases.keypoints import PlainHRNet
 from taskzoo.core.errors import UserError
 from taskzoo.core.weights import read_weights
 from taskzoo.models.hrnet import HRNet
@@ -39,6 +40,16 @@ def test_any_shape_trains_every_weight_and_is_recognised(branches, tmp_path):
     imported = Keypoints.recognise(read_weights(tmp_path / "w.pt"), {})
     assert imported.model_args == shape | {"keypoint_count": 3, "in_channels": 9}
     assert imported.task_args["neighbour_offset"] == 5
+
+
+def test_gradients_equal_those_of_the_plainly_written_network():
+    torch.manual_seed(0)
+    model = HRNet(2, **SMALL | {"widths": [8, 12, 16, 20], "stage_modules": [1, 2, 2]}, init_std=0.2).double()
+    plain, image = PlainHRNet(model), torch.rand(2, 3, 64, 96).double()
+    for network in (model, plain):
+        sum(maps.square().sum() for maps in network(image)).backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() < 1e-4 * theirs.grad.norm()
 
 
 def test_bad_sizes_are_named():

@@ -119,7 +119,7 @@ def test_the_demo_beats_its_baseline_fivefold(cli, tmp_path):
 @pytest.mark.slow
 def test_the_full_network_trains_on_the_sample_folder_and_predicts(cli, shared, tmp_path):
     unity, run = shared / "samples/unity", tmp_path / "run"
-    options = [f"data.root={unity}", "data.crop_size=320", "data.batch_size=1", "trainer.max_steps=2"]
+    options = [f"data.root={unity}", "data.batch_size=1", "trainer.max_steps=2"]
     done = cli.run("train", "experiment=keypoints_original", *options, f"run_dir={run}")
     assert "66.9" in done.output and done.result["samples"] == 2
     frames = unity / "png-cache/01/9a"
