@@ -1,17 +1,17 @@
 """Single-image super-resolution."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from taskzoo.core import bicubic
 from taskzoo.core.errors import UserError, check_at_least, check_choice
-from taskzoo.core.images import write_image
+from taskzoo.core.images import write_pixels
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import panels, stacked
 from taskzoo.core.published import Imported, Signature
@@ -27,6 +27,13 @@ from taskzoo.models.swinir import SwinIR, layout
 
 PREVIEW_SIDE = 96  # of the low-resolution square that a preview shows
 FEATURE_LOSS_SIDE = 512  # of the square that it covers in validation, where images may have any size
+
+
+class Upscaled(NamedTuple):
+    """Enlarged images in their inputs' depth: uint8, uint16, or float32 in 0..1."""
+
+    image: Tensor  # N x C x H x W
+    alpha: Tensor | None  # N x 1 x H x W
 
 
 class SuperResolution(Task[SuperResolutionBatch, Tensor]):
@@ -83,12 +90,19 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
 
     def upscale(self, low: Tensor) -> Tensor:
         """Enlarge N x C x H x W images of any size, grey or colour, keeping their channels. No clamping."""
-        if low.shape[1] > self.channels:
-            return torch.cat([self.upscale(channel) for channel in low.split(1, 1)], 1)
-        return run_tiled(self._enlarge, [low], self.tile or max(low.shape[2:]), self.tile_overlap, self.scale)
+        return self._tiled(low, self._enlarge)
+
+    def _tiled(
+        self, low: Tensor, enlarge: Callable[[Tensor], Tensor], depth: torch.dtype | None = None
+    ) -> Tensor:
+        finish = (lambda rows: rows) if depth is None else partial(_in_depth, depth=depth)
+        tile = self.tile or max(low.shape[2:])
+        return run_tiled(enlarge, [low], tile, self.tile_overlap, self.scale, finish)
 
     def _enlarge(self, low: Tensor) -> Tensor:
         channels, height, width = low.shape[1:]
+        if channels > self.channels:
+            return torch.cat([self._enlarge(channel) for channel in low.split(1, 1)], 1)
         if self.padding == "paper":
             window = getattr(self.network, "window", 8)
             for axis, length in ((2, height), (3, width)):
@@ -128,8 +142,10 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
         rows = [panels(dict(zip(squares, row, strict=True))) for row in zip(*squares.values(), strict=True)]
         return {"comparison": stacked(rows)}
 
-    def infer(self, batch: UpscaleBatch) -> Tensor:
-        return self.upscale(batch.low).clamp_(0, 1)
+    def infer(self, batch: UpscaleBatch) -> Upscaled:
+        depth, smoothly = batch.depth.dtype, partial(bicubic.resize, factor=self.scale)
+        alpha = self._tiled(batch.alpha, smoothly, depth) if batch.alpha.shape[1] else None
+        return Upscaled(self._tiled(batch.low, self._enlarge, depth), alpha)
 
     def writer(self, folder: OutputFolder) -> Writer:
         return UpscaledWriter(folder)
@@ -165,12 +181,17 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
 
 
 class UpscaledWriter(Writer):
-    def add(self, batch: UpscaleBatch, prediction: Tensor) -> None:
-        scale = prediction.shape[-1] // batch.low.shape[-1]
-        for index, name in enumerate(batch.name):
-            alpha = bicubic.resize(batch.alpha[index], scale) if batch.alpha.shape[1] else None
-            path = self.folder.path(name + batch.suffix[index])
-            write_image(path, prediction[index], np.dtype(batch.dtype[index]).type, alpha)
+    def add(self, batch: UpscaleBatch, prediction: Upscaled) -> None:
+        for index, (name, suffix) in enumerate(zip(batch.name, batch.suffix, strict=True)):
+            alpha = None if prediction.alpha is None else prediction.alpha[index, 0].numpy()
+            write_pixels(
+                self.folder.path(name + suffix), prediction.image[index].permute(1, 2, 0).numpy(), alpha
+            )
+
+
+def _in_depth(image: Tensor, depth: torch.dtype) -> Tensor:
+    image = image.float().clamp(0, 1)
+    return image if depth.is_floating_point else image.mul_(torch.iinfo(depth).max).round_().to(depth)
 
 
 def _centre(images: Tensor, side: int | None) -> Tensor:

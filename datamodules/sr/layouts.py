@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 from taskzoo.core.errors import DataError, UserError
@@ -99,7 +99,7 @@ def pair_layout(
 
 
 def _folders(file: Path, root: Path) -> tuple[str, ...]:
-    return PurePosixPath(relative_name(file, root)).parts[:-1]
+    return tuple(relative_name(file, root).split("/")[:-1])
 
 
 def _split_of(folders: Sequence[str]) -> str:

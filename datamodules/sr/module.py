@@ -40,7 +40,7 @@ class UpscaleBatch(NamedTuple):
     seed: Any
     low: Tensor  # N x (1 or 3, as in the file) x H x W, 0..1
     alpha: Tensor  # N x (0 or 1) x H x W, 0..1
-    dtype: Any  # N names of NumPy types
+    depth: Tensor  # N x 0, of the files' own type, so that only images of one depth share a batch
     suffix: Any  # N suffixes of the files to write
 
 
@@ -170,7 +170,7 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
         suffix = file.suffix.lower()
         if suffix not in (".tif", ".tiff"):
             suffix = ".tif" if dtype.kind == "f" else ".png"
-        return UpscaleBatch(item.name, seed, low, alpha, dtype.name, suffix)
+        return UpscaleBatch(item.name, seed, low, alpha, torch.from_numpy(np.empty(0, dtype)), suffix)
 
     def survey(self, item: Pair) -> Iterable[tuple[str, str]]:
         yield from image_facts(item.files[0])

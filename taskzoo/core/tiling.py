@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 def tile_starts(length: int, tile: int, overlap: int) -> list[int]:
@@ -25,12 +26,20 @@ def _blend_weights(starts: list[int], tile: int, length: int, overlap: int) -> l
 
 
 def run_tiled(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor], tile: int, overlap: int, scale: int = 1
+    function: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    tile: int,
+    overlap: int,
+    scale: int = 1,
+    finish: Callable[[Tensor], Tensor] = lambda rows: rows,
 ) -> Tensor:
-    """Apply `function` to overlapping tiles of NCHW `inputs`, and blend its `scale` times larger results."""
+    """Apply `function` to overlapping tiles of NCHW `inputs`, and blend its `scale` times larger results.
+
+    Blended rows pass through `finish`, so a result that it narrows is never held whole in float32.
+    """
     height, width = inputs[0].shape[-2:]
     if height <= tile and width <= tile:
-        return function(*inputs)
+        return finish(function(*inputs))
     if not 0 <= overlap < tile:
         raise ValueError(f"The overlap ({overlap}) must be smaller than the tile ({tile}).")
     tops, lefts = tile_starts(height, tile, overlap), tile_starts(width, tile, overlap)
@@ -38,14 +47,18 @@ def run_tiled(
         _blend_weights([start * scale for start in starts], tile * scale, length * scale, overlap * scale)
         for starts, length in ((tops, height), (lefts, width))
     )
-    result: Tensor | None = None
-    for top, row_weight in zip(tops, row_weights, strict=True):
+    band = result = None  # the row of tiles being blended, and the finished rows
+    for top, next_top, row_weight in zip(tops, [*tops[1:], height], row_weights, strict=True):
         for left, column_weight in zip(lefts, column_weights, strict=True):
             part = function(*(each[..., top : top + tile, left : left + tile] for each in inputs)).float()
-            if result is None:
-                result = part.new_zeros(*part.shape[:-2], height * scale, width * scale)
-            rows = slice(top * scale, (top + tile) * scale)
-            columns = slice(left * scale, (left + tile) * scale)
-            result[..., rows, columns].addcmul_(part, torch.outer(row_weight, column_weight).to(part.device))
+            band = part.new_zeros(*part.shape[:-1], width * scale) if band is None else band
+            weights = torch.outer(row_weight, column_weight).to(part.device)
+            band[..., left * scale : (left + tile) * scale].addcmul_(part, weights)
+        assert band is not None
+        settled = (next_top - top) * scale
+        rows = finish(band[..., :settled, :])
+        result = rows.new_empty(*rows.shape[:-2], height * scale, width * scale) if result is None else result
+        result[..., top * scale : next_top * scale, :] = rows
+        band = functional.pad(band[..., settled:, :], (0, 0, 0, settled))
     assert result is not None
     return result

@@ -97,8 +97,14 @@ class TrainingRun:
         if progress.validated_step == progress.step:
             return False
         if progress.step == 0:
-            return bool(self.config["weights"]) or self.plan.max_steps == 0
+            return bool(self.config["weights"]) or self.plan.max_steps == 0 or self._monitors_other_metrics()
         return self.plan.validates_at(progress.step)
+
+    def _monitors_other_metrics(self) -> bool:
+        """Only a validation shows which metrics there are, and a misspelt one must not cost any training."""
+        nodes = [self.config["checkpoint"], self.config["scheduler"], *self.config["callbacks"].values()]
+        named = {str(node["monitor"]).removeprefix("val/") for node in nodes if "monitor" in node}
+        return not named <= {"loss", self.built.task.lead_metric}
 
     def _is_done(self) -> bool:
         progress = self.built.progress

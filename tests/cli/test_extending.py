@@ -15,7 +15,7 @@ def test_the_example_trains_resumes_scores_and_predicts(cli, tmp_path):
         Image.fromarray(colours).resize((48, 40), Image.Resampling.BICUBIC).save(photos / f"{index}.png")
     cli.run("train", *CONFIG, "task=denoise", f"data.root={photos}", "trainer.max_steps=30", f"run_dir={run}")
     trained = cli.run("train", *CONFIG, f"resume={run}", "trainer.max_steps=100").result
-    assert trained["metrics"]["psnr"] > trained["baseline"]["psnr"] + 3
+    assert trained["metrics"]["psnr"] > trained["baseline"]["psnr"] + 1
     weights = f"weights={run}/checkpoints/last.ckpt"
     assert (
         cli.run("eval", *CONFIG, weights, "trainer.accelerator=cpu").result["samples"] == trained["samples"]

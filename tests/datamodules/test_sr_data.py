@@ -37,7 +37,8 @@ LAYOUTS = {
     "BasicSR": ("Set5/GTmod12/a.png Set5/LRbicx2/a.png Set5/LRbicx4/a.png Set5/original/a.png", {"train": 1}),
     "sub-images": (
         "DIV2K_train_HR/a.png DIV2K_train_LR_bicubic/X2/ax2.png DIV2K_train_HR_sub/a_s001.png "
-        "DIV2K_train_HR_sub/a_s002.png DIV2K_train_LR_bicubic/X2_sub/a_s001.png DIV2K_train_LR_bicubic/X2_sub/a_s002.png",
+        "DIV2K_train_HR_sub/a_s002.png DIV2K_train_LR_bicubic/X2_sub/a_s001.png "
+        "DIV2K_train_LR_bicubic/X2_sub/a_s002.png",
         {"train": 2},
     ),
     "splits": (

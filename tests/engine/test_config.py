@@ -14,7 +14,7 @@ from taskzoo.engine.config.classes import arguments_of, check_node, class_of, pa
 from taskzoo.engine.config.request import Request, quote_paths
 from taskzoo.engine.config.settings import configure
 from taskzoo.engine.plan import Batching, plan_batches, plan_run
-from tests.runs import TINY, script
+from tests.runs import TINY, result, script
 
 
 def config_of(*arguments):
@@ -35,12 +35,13 @@ def all_options():
         yield [f"experiment={experiment}", "optimizer=sgd", "scheduler=cosine"]
 
 
-@pytest.mark.parametrize("arguments", all_options(), ids=" ".join)
+@pytest.mark.parametrize("arguments", list(all_options()), ids=" ".join)
 def test_every_option_composes_and_fits_its_class(arguments):
     config = config_of(*arguments)
     check_config(config, "train")
     for key in ("task", "model", "logger"):
-        check_node(key, arguments_of(config[key]), parameters_of(class_of(key, config[key])))
+        given = {name: value for name, value in arguments_of(config[key]).items() if value is not None}
+        check_node(key, given, parameters_of(class_of(key, config[key])))  # the data fills in the rest
     build.build_data(config)
     assert isinstance(
         build.optimizer_factory(config)([torch.nn.Parameter(torch.ones(1))]), torch.optim.Optimizer
@@ -105,7 +106,7 @@ def test_a_path_needs_only_the_shells_quoting(name, tmp_path, monkeypatch):
         ("+sead=1", "Did you mean seed?"),
         ("+model.widht=4", "Did you mean model.width?"),
         ("batch_size=4", "Did you mean data.batch_size?"),
-        ("optimizer=adamv", "Did you mean adamw?"),
+        ("optimizer=admaw", "Did you mean adamw?"),
         ("task=srr", "Did you mean sr?"),
         ("precision=8", "Choose auto, 32, bf16 or 16"),
         ("optimizer.lr=fast", "optimizer.lr=fast must be a number"),
@@ -126,13 +127,18 @@ def test_a_path_needs_only_the_shells_quoting(name, tmp_path, monkeypatch):
         ("resume=auto", "run_dir=DIR"),
         ("resume=.", "not a run folder"),
         ("trainer.num_nodes=2", "torchrun"),
-        ("checkpoint.monitor=psrn", "Did you mean psnr?"),
     ],
 )
 def test_a_mistake_gets_its_fix_before_any_training(arguments, message, cli, tmp_path):
     output = cli.fails("train", *TINY, *arguments.split(), cwd=tmp_path, env={"MASTER_ADDR": None})
     assert message in output
     assert not [file for file in tmp_path.rglob("*") if file.is_file()]
+
+
+@pytest.mark.parametrize("arguments", ["checkpoint.monitor=psrn", "scheduler=plateau scheduler.monitor=psrn"])
+def test_a_misspelt_metric_is_found_before_the_first_step(arguments, cli, tmp_path):
+    assert "Did you mean psnr?" in cli.fails("train", *TINY, *arguments.split(), f"run_dir={tmp_path}")
+    assert result(tmp_path)["step"] == 0
 
 
 def test_more_gpus_than_the_machine_has(monkeypatch):

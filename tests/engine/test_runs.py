@@ -122,18 +122,18 @@ def test_early_stopping_monitors_any_metric_and_numbered_checkpoints_stay(cli, t
     ]
     settings += [
         "checkpoint.monitor=val/mae",
-        "checkpoint.keep_every=3",
+        "checkpoint.keep_every=2",
         "checkpoint.every=1",
         "logger=tensorboard",
     ]
     settings += ["trainer.max_steps=50", "trainer.val_check_interval=2", f"run_dir={tmp_path}", "resume=auto"]
     result = cli.run("train", *TINY, *settings).result
-    assert (result["status"], result["step"]) == ("finished", 6)
+    assert (result["status"], result["step"]) == ("finished", 4)
     assert result["best"]["metrics"]["mae"] == min(column(tmp_path, "val/mae").values())
     assert checkpoint(tmp_path, "best.ckpt")["global_step"] == result["best"]["step"]
-    kept = ["best.ckpt", "last.ckpt", "previous.ckpt", "step_00000003.ckpt", "step_00000006.ckpt"]
+    kept = ["best.ckpt", "last.ckpt", "previous.ckpt", "step_00000002.ckpt", "step_00000004.ckpt"]
     assert sorted(os.listdir(tmp_path / "checkpoints")) == kept
-    assert cli.run("train", *TINY, *settings).result["step"] == 6
+    assert cli.run("train", *TINY, *settings).result["step"] == 4
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -98,7 +98,7 @@ def apply_values(config: Config, request: Request) -> None:
         elif isinstance(current, dict) and isinstance(value, dict):
             current.update(value)
         elif not each.sweeps:
-            is_link = isinstance(value, str) and value.startswith("${")
+            is_link = isinstance(value, str) and value.startswith("${") and not Path(value).exists()
             assign(
                 config, each.key, literal(value) if PATH_KEY.fullmatch(each.key) and not is_link else value
             )

@@ -53,7 +53,7 @@ def build_workspace(config: Config) -> Any:
             if each
         ],
         settings=workspaces.WorkspaceSettings(x_axis=STEP_KEY),
-        runset_settings=workspaces.RunsetSettings(filters=[workspaces.Config("task.name") == task]),
+        runset_settings=workspaces.RunsetSettings(filters=f"Config('task.name') = '{task}'"),
     )
 
 
