@@ -26,8 +26,8 @@ GENERATED_FOR_BASELINE = 32  # they are drawn before the run has moved to its GP
 
 
 class InversionBatch(NamedTuple):
-    name: list[str]
-    seed: Tensor  # N, int64
+    name: Any  # N strings
+    seed: Any  # N integers
     image: Tensor  # N x 3 x H x W in -1..1; N x 0 where the task is to draw it from the generator
 
 
@@ -96,18 +96,18 @@ class InversionData(DataModule[Item, InversionBatch]):
         for file in item.files:
             probe_image(file)
 
-    def load(self, item: Item, seed: int, train: bool) -> Any:
+    def load(self, item: Item, seed: int, train: bool) -> InversionBatch:
         if item.files:
             image, mode = read_tensor(item.files[0]), "bilinear"
         elif item.name.startswith(GENERATED):
-            return InversionBatch(item.name, seed, torch.empty(0))  # type: ignore[arg-type]
+            return InversionBatch(item.name, seed, torch.empty(0))
         else:
             image, mode = self.digits[int(item.name.partition("/")[2])], "bicubic"
         if image.shape[1:] != self.shape:
             image = functional.interpolate(image[None], self.shape, mode=mode, antialias=True)[0]
         if train and self.flip and seed.bit_count() % 2:
             image = image.flip(2)
-        return InversionBatch(item.name, seed, image.clamp(0, 1).mul_(2).sub_(1).expand(3, -1, -1))  # type: ignore[arg-type]
+        return InversionBatch(item.name, seed, image.clamp(0, 1).mul_(2).sub_(1).expand(3, -1, -1))
 
     def survey(self, item: Item) -> Iterable[tuple[str, str]]:
         return [fact for file in item.files for fact in image_facts(file)]

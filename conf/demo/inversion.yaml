@@ -14,7 +14,7 @@ optimizer:
   lr: 5.0e-3
 
 scheduler:
-  warmup: 30
+  warmup: 1.5%
 
 data:
   flip: false

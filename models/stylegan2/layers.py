@@ -112,7 +112,7 @@ class ToRGB(nn.Module):
         # With three outputs, scaling the matrix is far less work than scaling the features.
         matrix = self.conv(code)[:, :, None] * self.conv.weight.view(3, -1).T
         pixels = features.permute(0, 2, 3, 1).flatten(1, 2) @ matrix
-        image = pixels.mT.unflatten(2, features.shape[2:]).contiguous() + self.bias
+        image: Tensor = pixels.mT.unflatten(2, features.shape[2:]).contiguous() + self.bias
         if coarser is None:
             return image
         with full_precision(image):

@@ -12,7 +12,7 @@ UNIFORM_BITS = 23  # the most for which the middle of every bin is a float32 bel
 
 
 def _top_bits(words: Tensor, count: int) -> Tensor:
-    return (words >> (64 - count)) & (2**count - 1)
+    return (words >> (64 - count)) & ((1 << count) - 1)
 
 
 def seeded_normal(seeds: Tensor, count: int, start: int = 0) -> Tensor:
@@ -23,5 +23,5 @@ def seeded_normal(seeds: Tensor, count: int, start: int = 0) -> Tensor:
     words = seeds[:, None] + torch.arange(start + 1, start + count + 1, device=seeds.device) * INCREMENT
     for shift, multiplier in MIXERS:
         words = (words ^ _top_bits(words, 64 - shift)) * multiplier
-    uniform = (_top_bits(words, UNIFORM_BITS).float() + 0.5) / 2 ** (UNIFORM_BITS - 1) - 1
+    uniform: Tensor = (_top_bits(words, UNIFORM_BITS).float() + 0.5) / 2 ** (UNIFORM_BITS - 1) - 1
     return uniform.erfinv_().mul_(math.sqrt(2))

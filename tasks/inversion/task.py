@@ -40,6 +40,7 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
     inherited = ("generator", "generator_hash", "image_size", "car_crop", "start_from_average")
     baseline_name = "mean image"
     baseline_samples = 512
+    preview_titles = ("reconstructions",)
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ class IdentityDistance(FeatureDistance):
         network = ArcFace()
         load_exactly(network, read_weights(file).tensors("state_dict"), file)
         network.fold_batch_norms()
-        return cls(network).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+        return cls(network).to(memory_format=torch.channels_last)
 
     def extract(self, image: Tensor) -> list[Tensor]:
         if image.shape[-1] != ALIGNED_SIZE:
@@ -69,7 +69,7 @@ class MoCoDistance(FeatureDistance):
                 if isinstance(norm, nn.BatchNorm2d) and isinstance(layer, nn.Conv2d):
                     setattr(parent, name, fuse_conv_bn_eval(layer, norm))
                     setattr(parent, next_name, nn.Identity())
-        return cls(network).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+        return cls(network).to(memory_format=torch.channels_last)
 
     def extract(self, image: Tensor) -> list[Tensor]:
         return [functional.normalize(self.network(functional.interpolate(image, MOCO_SIZE)).float())]

@@ -51,7 +51,7 @@ class LPIPS(FeatureDistance):
         load_exactly(
             loss.heads, {key.removesuffix(".model.1.weight"): heads[key] for key in heads}, heads_file
         )
-        return loss.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+        return loss.to(memory_format=torch.channels_last)
 
     def extract(self, image: Tensor) -> list[Tensor]:
         features, taps = (image - self.shift) / self.scale, []

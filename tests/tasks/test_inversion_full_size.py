@@ -26,10 +26,10 @@ def digest(network):
     return hashlib.sha256(b"".join(each.numpy().tobytes() for each in network.state_dict().values())).digest()
 
 def before(self):
-    self.digests = [digest(each) for each in (self.model, *self._frozen)]
+    self.digests = [digest(each) for each in (self.model.styles, *self._frozen)]
 
 def after(self):
-    same = [digest(each) == old for each, old in zip((self.model, *self._frozen), self.digests)]
+    same = [digest(each) == old for each, old in zip((self.model.styles, *self._frozen), self.digests)]
     assert all(each.grad is None for network in self._frozen for each in network.parameters())
     print("unchanged:", same, flush=True)
 
