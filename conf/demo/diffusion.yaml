@@ -23,7 +23,7 @@ optimizer:
   lr: 3.0e-3
 
 scheduler:
-  warmup: 50
+  warmup: 3%
 
 data:
   flip: false

@@ -227,3 +227,10 @@ def test_cifar10_is_downloaded_only_when_asked(tmp_path, monkeypatch):
     sample = data.load(data.items["val"][0], 0, train=False)
     assert data.describe()["classes"][sample.label] == "dog"
     np.testing.assert_allclose(sample.image, pixels[0] / 127.5 - 1, atol=1e-6)
+
+    grey = DiffusionData(dataset="cifar10", root=root, channels=1)
+    grey.prepare_scoring()
+    expected = np.array(Image.fromarray(pixels[0].transpose(1, 2, 0)).convert("L"))[None]
+    np.testing.assert_allclose(
+        (grey.load(grey.items["val"][0], 0, False).image + 1) * 127.5, expected, atol=0.6
+    )
