@@ -1,10 +1,14 @@
 """FlowNetS (Dosovitskiy et al., ICCV 2015) with BatchNorm, under WindFlow's tensor names."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.core.errors import check_at_least
+from taskzoo.models.convolution import Conv2d
+from taskzoo.models.folding import conv_norm
 
 SIZE_MULTIPLE = 64
 #: The finest output is this many times smaller than the padded input.
@@ -31,8 +35,13 @@ class Stage(nn.Sequential):
     """Convolution, BatchNorm and leaky ReLU."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
-        conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
-        super().__init__(conv, nn.BatchNorm2d(outputs), nn.LeakyReLU(SLOPE, inplace=True))
+        conv = Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+        super().__init__(conv, nn.BatchNorm2d(outputs))
+
+    def forward(self, features: Tensor) -> Tensor:
+        conv, norm = self
+        assert isinstance(conv, nn.Conv2d)
+        return functional.leaky_relu(conv_norm(conv, norm, features), SLOPE, inplace=True)
 
 
 class FlowNetS(nn.Module):
@@ -69,11 +78,9 @@ class FlowNetS(nn.Module):
         """
         height, width = first.shape[2:]
         # To learn, BatchNorm needs more than one value at the coarsest level.
-        least = SIZE_MULTIPLE * (2 if self.training else 1)
-        rows, columns = (
-            torch.sym_max((side + SIZE_MULTIPLE - 1) // SIZE_MULTIPLE * SIZE_MULTIPLE, least)
-            for side in (height, width)
-        )
+        least = 2 if self.training else 1
+        cells: list[Any] = [torch.sym_max((side - 1) // SIZE_MULTIPLE + 1, least) for side in (height, width)]
+        rows, columns = (SIZE_MULTIPLE * count for count in cells)
         margins = (0, columns - width, 0, rows - height)
         features = functional.pad(torch.cat([first, second], 1), margins, mode="replicate")
         features, encoded = features.contiguous(memory_format=torch.channels_last), {}

@@ -1,21 +1,18 @@
 """Whether the demo, which has seen only made-up motion, also works on a real pair."""
 
-import os
 from pathlib import Path
 
 import torch
 
 import taskzoo
+from benchmarks.demos import reference_folder
 from taskzoo.core.loading import collate
 from taskzoo.datamodules.flow import FlowData
 
 
 def extra_scores(run_dir: Path) -> dict[str, float]:
     """Score Middlebury's RubberWhale, which may not be bundled; without it there are no extra scores."""
-    shared = os.environ.get("TASKZOO_REFERENCE_DIR", Path(__file__).resolve().parents[3] / "shared")
-    scene = Path(shared, "samples", "flow", "RubberWhale")
-    if not scene.is_dir():
-        print(f"Not scoring RubberWhale: {scene} is missing. Set TASKZOO_REFERENCE_DIR.")
+    if (scene := reference_folder("samples/flow/RubberWhale")) is None:
         return {}
     task, data = taskzoo.load_task(run_dir / "checkpoints" / "last.ckpt"), FlowData(root=scene)
     data.prepare_scoring()

@@ -11,10 +11,12 @@ model:
   motion_width: 8
   head_width: 4
   mask_width: 4
+  matching_skip: false
   dropout: 0.1
 
 task:
-  iterations: 2
+  iterations: 1
+  train_iterations: 2
 
 data:
   crop_size: 16

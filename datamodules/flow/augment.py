@@ -1,5 +1,7 @@
 """Random changes to a pair that keep its flow true."""
 
+from typing import Any
+
 import cv2
 import numpy as np
 
@@ -80,7 +82,7 @@ def jitter_colours(pair: Pair, random: Random) -> Pair:
 def _recolour(
     image: Floats, mean: float, brightness: float, contrast: float, saturation: float, hue: float
 ) -> Floats:
-    mix = np.eye(image.shape[2])
+    mix: Any = np.eye(image.shape[2])
     if image.shape[2] == 3:
         turn_about_grey, _ = cv2.Rodrigues(np.full(3, hue / np.sqrt(3)))
         mix = (saturation * mix + (1 - saturation) * LUMA) @ turn_about_grey

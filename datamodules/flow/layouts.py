@@ -1,10 +1,11 @@
 """Finds frame pairs and their flow in the folder layouts of the standard benchmarks."""
 
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,14 +33,16 @@ class Listing:
         self.flows: dict[Path, dict[str, Path]] = defaultdict(dict)
         #: For an image, another of its folder and stem.
         self.namesakes: dict[Path, Path] = {}
-        for file in files:
-            stem, suffix = file.stem.lower(), file.suffix.lower()
-            if suffix in IMAGE_SUFFIXES and (kept := self.images[file.parent].setdefault(stem, file)) != file:
-                self.namesakes[kept] = file
-            # A PNG beside a .flo or PFM of its name is a picture of that flow.
-            if suffix in FLOW_SUFFIXES and not (suffix == ".png" and stem in self.flows[file.parent]):
-                self.flows[file.parent][stem] = file
-        self.folders = list(dict.fromkeys(file.parent for file in files))
+        for parent, inside in groupby(files, os.path.dirname):
+            images, flows = self.images[Path(parent)], self.flows[Path(parent)]
+            for file in inside:
+                stem, suffix = os.path.splitext(file.name.lower())
+                if suffix in IMAGE_SUFFIXES and (kept := images.setdefault(stem, file)) is not file:
+                    self.namesakes[kept] = file
+                # A PNG beside a .flo or PFM of its name is a picture of that flow.
+                if suffix in FLOW_SUFFIXES and not (suffix == ".png" and stem in flows):
+                    flows[stem] = file
+        self.folders = list(self.images)
 
 
 class Wanted(NamedTuple):
@@ -52,7 +55,7 @@ class Wanted(NamedTuple):
 
 
 def _numbers(stems: dict[str, Path], pattern: str) -> list[str]:
-    found = {match[1] for stem in stems if (match := re.fullmatch(pattern, stem))}
+    found = {match[1] for match in map(re.compile(pattern).fullmatch, stems) if match}
     return sorted(found, key=lambda number: (int(number), number))
 
 
@@ -114,7 +117,7 @@ def layouts_in(listing: Listing) -> list[str]:
 
 def split_of(folder: Path, root: Path) -> str:
     """Return the split that the folders between `root` and `folder` name."""
-    names = (part.lower() for part in folder.relative_to(root).parts)
+    names = (part.lower() for part in relative_name(folder, root).split("/"))
     return next((_SPLIT_FOLDERS[name] for name in names if name in _SPLIT_FOLDERS), "train")
 
 
@@ -139,10 +142,10 @@ def find_pairs(
         if twin := next((file for file in present[:2] if file in listing.namesakes), None):
             report(DataError(f"{twin} and {listing.namesakes[twin].name} claim the same frame. Remove one."))
             continue
-        split = split_of(present[0].parent, root)
+        split = split_of(places[0][0], root)
         if chairs_split and 1 <= int(source.name) <= len(chairs_split):
             split = chairs_split[int(source.name) - 1]
-        scene = source.relative_to(root).as_posix() if source.is_relative_to(root) else source.name
+        scene = relative_name(source, root)
         found[split].append(FlowItem(relative_name(present[0], root), scene, present, layout))
     return dict(found)
 

@@ -43,7 +43,7 @@ USUAL_CROPS = {
     "kitti": (288, 960),
     "chairs": (368, 496),
     "middlebury": (368, 496),
-    "demo": (48, 48),
+    "demo": (368, 496),
 }
 
 
@@ -110,7 +110,8 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
         # Files that are named one by one form a sequence in that order, wherever they lie.
         listed = {path: index for index, path in enumerate(inputs)}
         named = name_inputs(inputs, (*IMAGE_SUFFIXES, *NETCDF_SUFFIXES))
-        photos, series = defaultdict(list), defaultdict(list)
+        photos: dict[str, list[tuple[str, Path]]] = defaultdict(list)
+        series: dict[str, list[tuple[str, Path]]] = defaultdict(list)
         for name, file in sorted(named, key=lambda entry: listed.get(entry[1], -1)):
             kind = series if _is_netcdf(file) else photos
             kind["" if file in listed else str(file.parent)].append((name, file))
@@ -197,8 +198,10 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
         return augment.pad_to(pair, size)
 
     def _read_pair(self, item: FlowItem) -> Pair:
-        images = (read_tensor(file, self._channels(item)).permute(1, 2, 0).numpy() for file in item.files[:2])
-        pair = Pair(*images, flow=read_flow(item.files[2]))
+        first, second = (
+            read_tensor(file, self._channels(item)).permute(1, 2, 0).numpy() for file in item.files[:2]
+        )
+        pair = Pair(first, second, read_flow(item.files[2]))
         _check_sizes(item, [array.shape[:2] for array in pair])
         return pair
 

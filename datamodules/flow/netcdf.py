@@ -174,8 +174,8 @@ def _axis(path: Path, dataset: Any, names: Sequence[str]) -> Any:
 
 def _order(path: Path, dataset: Any) -> tuple[slice, ...]:
     """Return the slices that turn the file's order into ours, and back."""
-    axes = (_axis(path, dataset, names) for names in (LATITUDE, LONGITUDE))
-    return tuple(slice(None, None, 1 if axis[-1] > axis[0] else -1) for axis in axes)
+    starts = (_variable(path, dataset, names)[:2].tolist() for names in (LATITUDE, LONGITUDE))
+    return tuple(slice(None, None, 1 if (second - first) % 360 < 180 else -1) for first, second in starts)
 
 
 def _times(path: Path, dataset: Any) -> list[float]:

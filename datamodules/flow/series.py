@@ -121,7 +121,7 @@ class WindReader:
         flow = planes[len(window.frames) + 2 * start :][:2]
         return Pair(planes[start, :, :, None], planes[start + 1, :, :, None], flow.transpose(1, 2, 0))
 
-    def unlabelled(self, window: Window) -> tuple[list[Floats], Any]:
+    def unlabelled(self, window: Window) -> tuple[Floats, Any]:
         """Return the images, and where on the files' grid any of them is missing."""
         fields = [read_fields(frame, [self.variable])[0] for frame in window.frames]
         missing = np.any([np.isnan(field) for field in fields], 0)

@@ -11,6 +11,7 @@ EARTH_RADIUS = 6_378_137.0
 #: `windflow` measures northward motion in east-west pixels too, which inflates it by 1 / cos(latitude).
 CONVERSIONS = ("spherical", "windflow")
 BINS = 500
+PIECE = 2**14
 
 
 class Grid(NamedTuple):
@@ -52,21 +53,28 @@ def winds_to_flow(winds: Floats, scale: Floats) -> Floats:
     return np.asarray(winds / np.where(scale > 1e-9, scale, np.nan), np.float32)
 
 
-def equalise(frames: Sequence[Floats]) -> list[Floats]:
+def equalise(frames: Sequence[Floats] | Floats) -> Floats:
     """Map frames to 0..1 through their joint cumulative histogram. Missing values count as 0."""
-    values = [np.where(np.isfinite(frame), frame, np.float32(0)) for frame in frames]
-    low, high = min(float(frame.min()) for frame in values), max(float(frame.max()) for frame in values)
-    # Equal bins need no search. Float64 keeps a value that lies near an edge in its own bin.
-    positions = [(frame.astype(np.float64) - low) * (BINS / ((high - low) or 1)) for frame in values]
-    bins = [position.astype(np.intp) for position in positions]
-    counts = np.sum([np.bincount(each.ravel(), minlength=BINS + 1) for each in bins], 0)
-    shares = (np.cumsum(counts) / counts.sum()).astype(np.float32)
+    values = np.array(frames, np.float32, order="C")
+    np.copyto(values, 0, where=~np.isfinite(values))
+    low, high = float(values.min()), float(values.max())
+    bins, counts = np.empty(values.size, np.int16), np.zeros(BINS + 1, np.intp)
+    # In pieces that stay in the processor's cache; `values` first holds each value's place within its bin.
+    pieces = [(values.ravel()[at : at + PIECE], bins[at : at + PIECE]) for at in range(0, values.size, PIECE)]
+    for piece, its_bins in pieces:
+        # Equal bins need no search. Float64 keeps a value that lies near an edge in its own bin.
+        position = (piece.astype(np.float64) - low) * (BINS / ((high - low) or 1))
+        its_bins[:] = position
+        piece[:] = position - its_bins
+        counts += np.bincount(its_bins, minlength=BINS + 1)
+    shares = (np.cumsum(counts) / values.size).astype(np.float32)
     shares[BINS - 1 :] = 1  # the maximum belongs to the last bin
     slopes = np.diff(shares, append=np.float32(1))
-    return [
-        shares[each] + slopes[each] * (position - each).astype(np.float32)
-        for position, each in zip(positions, bins, strict=True)
-    ]
+    for piece, its_bins in pieces:
+        index = its_bins.astype(np.intp)
+        piece *= slopes.take(index)
+        piece += shares.take(index)
+    return values
 
 
 def regrid(field: Floats, grid: Grid) -> Floats:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models.optical_flow.raft import BottleneckBlock, FeatureEncoder, ResidualBlock
 from torchvision.ops import Conv2dNormActivation
+
+from taskzoo.models.folding import conv_norm
 
 
 class InstanceNorm(nn.Module):
@@ -26,22 +27,18 @@ class InstanceNorm(nn.Module):
 
 
 class ConvUnit(nn.Sequential):
-    """A convolution, then perhaps a norm and a ReLU. A BatchNorm that is not learning is folded in."""
+    """A convolution, then perhaps a norm and a ReLU. A frozen BatchNorm is folded into the convolution."""
+
+    #: Where the stride has been taken out of a 1 x 1 convolution: that stride.
+    step = 1
 
     def forward(self, features: Tensor) -> Tensor:
         conv, *rest = self
         assert isinstance(conv, nn.Conv2d)
-        weight, bias, stride = conv.weight, conv.bias, conv.stride
-        if conv.kernel_size == (1, 1) and stride == (2, 2):
-            # In torch 2.14 on the CPU, a narrow strided 1 x 1 convolution's backward corrupts memory.
-            features, stride = features[:, :, ::2, ::2].contiguous(memory_format=torch.channels_last), (1, 1)
-        if rest and isinstance(norm := rest[0], _BatchNorm) and not norm.training:
-            assert norm.running_mean is not None and norm.running_var is not None
-            gain = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
-            weight, bias = weight * gain[:, None, None, None], norm.bias - norm.running_mean * gain
-            rest = rest[1:]
-        features = functional.conv2d(features, weight, bias, stride, conv.padding)
-        for layer in rest:
+        if self.step > 1:
+            features = functional.avg_pool2d(features, 1, self.step)  # a slice that keeps the layout
+        features = conv_norm(conv, rest[0], features) if rest else conv(features)
+        for layer in rest[1:]:
             features = layer(features)
         return features
 
@@ -64,10 +61,14 @@ def build_encoder(channels: int, block: str, widths: Sequence[int], norm: str, s
             widths[2], widths[3], 1, norm_layer=NORMS[norm], activation_layer=None
         )
         encoder.set_submodule("layer3.0.downsample", shortcut)
-    for name, unit in list(encoder.named_modules()):
-        if isinstance(unit, Conv2dNormActivation):
+    for name, original in list(encoder.named_modules()):
+        if isinstance(original, Conv2dNormActivation):
+            unit, conv = ConvUnit(*original), original[0]
             if norm != "none":
                 # The norm cancels this bias, so its gradient is rounding noise, which Adam would amplify.
-                unit[0].bias = None
-            encoder.set_submodule(name, ConvUnit(*unit))
+                conv.bias = None
+            if conv.kernel_size == (1, 1):
+                # In torch 2.14 on the CPU, a narrow strided 1 x 1 convolution's backward corrupts memory.
+                unit.step, conv.stride = conv.stride[0], (1, 1)
+            encoder.set_submodule(name, unit)
     return encoder

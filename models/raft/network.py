@@ -1,7 +1,7 @@
 """The RAFT network."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
 
 from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.models.convolution import SLOW_WEIGHT_GRADIENT
 from taskzoo.models.raft.encoder import BLOCKS, NORMS, build_encoder
 from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Update, gru_conv
 
@@ -60,8 +61,8 @@ class RAFT(nn.Module):
         self.channels, self.centre_input, self.stride = channels, centre_input, stride
         self.levels, self.radius, self.freeze_batch_norm = levels, radius, freeze_batch_norm
         self.context_split = [hidden_width, context_width]
-        #: Smaller images are padded to this side, so that the coarsest correlation keeps a pixel.
-        self.least_side: int = stride * max(2, 2 ** (levels - 1))
+        #: Smaller images are padded to this many feature cells a side, so that the coarsest correlation keeps a pixel.
+        self.least_cells: int = max(2, 2 ** (levels - 1))
 
         self.feature_encoder = build_encoder(
             channels, encoder_block, [*encoder_widths, feature_width], "instance", stride
@@ -118,7 +119,8 @@ class RAFT(nn.Module):
         height, width = first.shape[2:]
         (top, bottom), (left, right) = self._margins(height), self._margins(width)
         images = functional.pad(torch.cat([first, second]), (left, right, top, bottom), mode="replicate")
-        images = (2 * images - 1 if self.centre_input else images).to(memory_format=torch.channels_last)
+        layout = _fastest_layout(images)
+        images = (2 * images - 1 if self.centre_input else images).to(memory_format=layout)
 
         batch = first.shape[0]
         features = self.dropout(self.feature_encoder(images))
@@ -131,8 +133,8 @@ class RAFT(nn.Module):
         flow = correlation.pixels.new_zeros(batch, *features.shape[2:], 2).permute(0, 3, 1, 2)
         outputs = []
         for iteration in range(iterations):
-            flow = flow.detach()
-            similarities = correlation.look_up(flow)
+            flow = flow.detach().contiguous(memory_format=layout)
+            similarities = correlation.look_up(flow).contiguous(memory_format=layout)
             hidden, change = self.update_block(hidden, flow, similarities, *context_shares)
             flow = flow + change
             if self.matching_skip:
@@ -143,8 +145,10 @@ class RAFT(nn.Module):
 
     def _margins(self, side: int) -> tuple[int, int]:
         """Split the padding as the authors do: evenly, with the odd pixel last."""
-        padded = torch.sym_max((side + self.stride - 1) // self.stride * self.stride, self.least_side)
-        return (padded - side) // 2, (padded - side + 1) // 2
+        # In this form an export's symbolic sizes simplify to multiples of `cells`, which makes it far quicker.
+        cells: Any = torch.sym_max((side + self.stride - 1) // self.stride, self.least_cells)
+        margin = self.stride * cells - side
+        return margin // 2, margin - margin // 2
 
     def _upsample(self, flow: Tensor, hidden: Tensor) -> Tensor:
         if self.upsampler is not None:
@@ -155,8 +159,18 @@ class RAFT(nn.Module):
         return functional.interpolate(coarse, size, mode="bilinear", align_corners=True)
 
 
+def _fastest_layout(images: Tensor) -> torch.memory_format:
+    """Channels-last, except for float32 training on processors where that slows the weights' gradient."""
+    training = torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    return (
+        torch.contiguous_format
+        if SLOW_WEIGHT_GRADIENT and images.is_cpu and training
+        else torch.channels_last
+    )
+
+
 def _unit_features(features: Tensor) -> Tensor:
     """Centre each pair's features and give all one length, so that a correlation peaks at the best match."""
-    first, second = features.float().mean((2, 3), keepdim=True).chunk(2)
-    centred = features - ((first + second) / 2).repeat(2, 1, 1, 1)
+    pair_means = features.float().mean((2, 3)).view(2, -1, features.shape[1], 1, 1).mean(0)
+    centred = features - torch.cat([pair_means, pair_means])
     return centred * torch.rsqrt(centred.square().mean(1, keepdim=True) + 1e-6)

@@ -103,9 +103,13 @@ class ConvexUpsampler(nn.Module):
 
     def forward(self, flow: Tensor, hidden: Tensor) -> Tensor:
         (batch, _, height, width), stride = flow.shape, self.stride
-        logits = self.mask_predictor(hidden).permute(0, 2, 3, 1).reshape(batch, 1, height, width, 9, -1)
-        padded = functional.pad(stride * flow, (1, 1, 1, 1))
-        shifted = [padded[..., y : y + height, x : x + width] for y in range(3) for x in range(3)]
-        fine: Tensor = (logits.float().softmax(4) * torch.stack(shifted, 4)[..., None]).sum(4)
-        fine = fine.view(batch, 2, height, width, stride, stride).transpose(3, 4)
+        logits = self.mask_predictor(hidden).permute(0, 2, 3, 1).reshape(batch, height, width, 9, -1)
+        centre = stride * flow.permute(0, 2, 3, 1)
+        padded = functional.pad(centre, (0, 0, 1, 1, 1, 1))
+        shifted = [padded[:, y : y + height, x : x + width] for y in range(3) for x in range(3)]
+        # Mixing differences keeps long flow accurate where matrix products are rounded, as with TF32.
+        differences = torch.stack(shifted, 4) - centre[..., None]
+        with torch.autocast(flow.device.type, enabled=False):
+            fine: Tensor = differences @ logits.float().softmax(3) + centre[..., None]
+        fine = fine.view(batch, height, width, 2, stride, stride).permute(0, 3, 1, 4, 2, 5)
         return fine.reshape(batch, 2, height * stride, width * stride)

@@ -37,6 +37,7 @@ class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
     higher_is_better = ("within_*",)
     inherited = ("channels", "wind_conversion")
     baseline_name = "zero flow"
+    preview_titles = ("flow",)
 
     def __init__(
         self,
@@ -100,9 +101,8 @@ class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
     def _forward_equalised(self, first: Tensor, second: Tensor) -> Tensor:
         """Training equalises each patch, so a tile of a global frame gets its own contrast as well."""
         pairs = torch.stack([first[:, 0], second[:, 0]], 1).cpu().numpy()
-        images = torch.stack([torch.from_numpy(image) for pair in pairs for image in equalise(pair)])
-        images = images[:, None].to(first).expand(-1, self.channels, -1, -1)
-        return self.forward(images[0::2], images[1::2])
+        images = torch.stack([torch.from_numpy(equalise(pair)) for pair in pairs], 1).to(first)
+        return self.forward(*images[:, :, None].expand(-1, -1, self.channels, -1, -1))
 
     def validation_loss(self, batch: FlowBatch, prediction: Tensor) -> dict[str, Tensor]:
         # The final flow alone: the other outputs would take a second pass, which could not be tiled.

@@ -148,7 +148,7 @@ def test_training_samples_follow_their_seed_and_change_scale_and_colour(tmp_path
 
 
 def test_demo_flow_explains_its_frames_and_holds_photos_out():
-    data = prepared(None, demo=True)
+    data = prepared(None, demo=True, crop_size=48)
     photos = [{file for item in data.items[split] for file in item.files} for split in ("train", "val")]
     assert not photos[0] & photos[1]
     samples = [data.load(item, 0, train=False) for item in data.items["val"]]

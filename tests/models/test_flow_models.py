@@ -105,7 +105,8 @@ def test_a_missing_tensor_is_named(reference, tmp_path, key):
 
 @pytest.mark.parametrize("size", [(1, 1), (7, 130), (65, 33)])
 @pytest.mark.parametrize(
-    "build", [lambda: tiny_raft(stride=8, levels=4), tiny_raft, lambda: FlowNetS(width=2)]
+    "build",
+    [lambda: tiny_raft(stride=8, levels=4), lambda: tiny_raft(matching_skip=True), lambda: FlowNetS(width=2)],
 )
 def test_any_size_trains_every_parameter(build, size):
     model = build()
@@ -122,7 +123,7 @@ def test_instance_norm_is_accurate_on_nearly_flat_features():
 
 
 def test_mixed_precision_keeps_correlation_and_flow_in_float32():
-    model, seen = tiny_raft(), []
+    model, seen = tiny_raft(matching_skip=True), []
     model.update_block.register_forward_pre_hook(lambda _, args: seen.append([x.dtype for x in args[:3]]))
     with torch.autocast("cpu", torch.bfloat16):
         flow = model(*torch.rand(2, 1, 3, 16, 16), iterations=2)
