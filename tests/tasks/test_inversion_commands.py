@@ -1,4 +1,5 @@
 import shutil
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -123,3 +124,22 @@ Inversion.on_train_end = lambda self: torch.save(
     (start, first), (_, second) = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert not torch.equal(start, first["styles.0.linear.weight"])
+
+
+@pytest.mark.parametrize(("optimizer", "strategy"), [("ranger", "ddp_sharded"), ("lookahead", "deepspeed")])
+def test_slow_weights_resume_exactly_when_sharded(cli, tmp_path, optimizer, strategy):
+    if strategy == "deepspeed" and not find_spec("deepspeed"):
+        pytest.skip("needs the deepspeed extra")
+    recipe = [
+        "task=inversion",
+        "preset=tiny",
+        "scheduler=constant",
+        f"optimizer={optimizer}",
+        "optimizer.k=3",
+    ]
+    for name, steps in (("whole", 4), ("parts", 2)):
+        length, folder = f"trainer.max_steps={steps}", f"run_dir={tmp_path / name}"
+        cli.run("train", *recipe, f"strategy={strategy}", length, folder, ranks=2)
+    cli.run("train", f"resume={tmp_path / 'parts'}", "trainer.max_steps=4", ranks=2)
+    whole, parts = (torch.load(tmp_path / name / "checkpoints/last.ckpt") for name in ("whole", "parts"))
+    torch.testing.assert_close(parts["state_dict"], whole["state_dict"], rtol=0, atol=0)
