@@ -18,6 +18,8 @@ NUMBERED = re.compile(r"(.*?)(\d{1,18})")
 
 def unity_frame(name: str) -> re.Match[str] | None:
     """Match a Unity frame name, whatever folder, suffix or copy mark it has. Group 1 is the video."""
+    if len(name) < 72:  # the shortest there is
+        return None
     stem = re.split(r"[\\/]", name)[-1].split(".")[0]
     return UNITY_FRAME.fullmatch(re.sub(r"_\(\d\)", "", stem).lower())
 
@@ -26,9 +28,9 @@ def video_of(file: Path, root: Path, numbered: bool) -> str:
     """The name shared by frames that must stay in one split. `numbered` files are frames of a video."""
     if match := unity_frame(file.name):
         return match[1]
-    name = PurePosixPath(Path(os.path.relpath(file, root)).as_posix())
-    match = NUMBERED.fullmatch(name.stem) if numbered else None
-    return f"{name.parent}/{match[1]}" if match else str(name)
+    name = relative_name(file, root)
+    match = NUMBERED.fullmatch(file.stem) if numbered else None
+    return name.removesuffix(file.name) + match[1] if match else name
 
 
 def neighbour(file: Path, offset: int) -> Path | None:
@@ -48,13 +50,13 @@ class ImageFinder:
 
     def find(self, name: str, folders: Sequence[Path] = ()) -> Path:
         name = name.replace("\\", "/")
-        direct = [folder / name for folder in (*folders, self.root)]
+        direct = [(folder, name) for folder in (*folders, self.root)]
         if match := unity_frame(name):
             frame, name = match[0], match[0]
-            direct.insert(0, self.root / "png-cache" / frame[:2] / frame[3:5] / frame[5:7] / f"{frame}.png")
-        for path in direct:
-            if os.path.isfile(path):  # unlike Path.is_file, it takes any text
-                return path
+            direct.insert(0, (self.root, f"png-cache/{frame[:2]}/{frame[3:5]}/{frame[5:7]}/{frame}.png"))
+        for folder, inside in direct:
+            if os.path.isfile(os.path.join(folder, inside)):  # quicker than pathlib, and takes any text
+                return folder / inside
         wanted = PurePosixPath(normalize("NFC", name).lower())
         files = self._by_last_part.get(wanted.name, [])
         if not files:

@@ -92,10 +92,10 @@ def place_frame(frame: Size, crop: Size, rng: np.random.Generator | None = None)
 
 def place_box(box: Array, crop: Size, padding: float) -> Array:
     """Scale a box (x, y, width, height), grown by the factor `padding`, to fit the crop's middle."""
-    zoom = min(crop[1] / box[2], crop[0] / box[3]) / padding
-    return (
-        translation(crop[1] / 2, crop[0] / 2) @ scaling(zoom, zoom) @ translation(*-(box[:2] + box[2:] / 2))
-    )
+    x, y, width, height = box.tolist()
+    zoom = min(crop[1] / width, crop[0] / height) / padding
+    left, top = crop[1] / 2 - zoom * (x + width / 2), crop[0] / 2 - zoom * (y + height / 2)
+    return np.array([[zoom, 0, left], [0, zoom, top], [0, 0, 1]])
 
 
 def distort(crop: Size, output: Size, draw: Distortion) -> Array:

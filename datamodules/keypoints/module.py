@@ -114,6 +114,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     def _one_per_image(self, items: list[KeypointItem]) -> list[KeypointItem]:
         """Without boxes, nothing would tell the network which of an image's objects is meant."""
         counts = Counter(item.files for item in items if item.annotation and self.framing != "box")
+        if not counts:
+            return items
         for files, count in counts.items():
             if count > 1:
                 cause = f"task.framing={self.framing} takes one object per image, and it has {count}"
@@ -151,7 +153,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         for file in filter(None, self._neighbours(item)):
             other = probe_image(file)
             self._check_neighbour(item, file, (other.height, other.width), scene.size)
-        if cut := samples.count_cut(scene.labels, *self._training_view(scene, Distortion())):
+        if cut := self._count_cut(scene):
             self._cut_counts[item.name, item.files] = cut
 
     def _neighbours(self, item: KeypointItem) -> list[Path | None]:
@@ -221,6 +223,16 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     def crop(self) -> Size:
         return self.crop_size or DEFAULT_CROPS[self.framing]
 
+    @property
+    def training_size(self) -> Size:
+        crop, most = self.crop, self.train_size or self.crop
+        return min(crop[0], most[0]), min(crop[1], most[1])
+
+    def _count_cut(self, scene: Scene) -> int:
+        return samples.count_cut_when_centred(
+            scene.labels, self._place(scene, self.crop), self.crop, self.training_size
+        )
+
     def _place(self, scene: Scene, crop: Size, rng: np.random.Generator | None = None) -> Array:
         if self.framing == "frame":
             return geometry.place_frame(scene.size, crop, rng)
@@ -235,8 +247,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     def _training_view(
         self, scene: Scene, distortion: Distortion, rng: np.random.Generator | None = None
     ) -> tuple[Array, Size]:
-        crop, most = self.crop, self.train_size or self.crop
-        size = (min(crop[0], most[0]), min(crop[1], most[1]))
+        crop, size = self.crop, self.training_size
         return geometry.distort(crop, size, distortion) @ self._place(scene, crop, rng), size
 
     def _read(self, item: KeypointItem) -> tuple[list[NDArray[Any] | None], Scene]:
@@ -287,7 +298,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         _, scene = self._read(item)
         yield from image_facts(item.files[0]) if item.files else ()
         yield "pixel spacing", "known" if item.spacing else "unknown"
-        cut = samples.count_cut(scene.labels, *self._training_view(scene, Distortion()))
+        cut = self._count_cut(scene)
         yield "labels cut off by the centred crop", str(cut)
         if self.neighbour_offset:
             yield "neighbouring frames", str(sum(map(bool, self._neighbours(item))))

@@ -88,17 +88,31 @@ def _labelled_as_stored(item: KeypointItem, size: Size, stored: Size, orientatio
 
 def check_positions(item: KeypointItem, scene: Scene) -> None:
     """Refuse labels further outside the image than it is wide: they belong to another one."""
-    half = np.array(scene.size[::-1]) / 2
-    limit = half + max(*scene.size, geometry.SIZE_MULTIPLE)
-    every = [stroke.points for strokes in scene.labels.values() for stroke in strokes]
-    if not every or (np.abs(np.concatenate(every) - half) <= limit).all():
-        return
-    for name, strokes in scene.labels.items():
-        if any((np.abs(stroke.points - half) > limit).any() for stroke in strokes):
-            raise DataError(
-                f"{item.files[0]}, frame {item.name}, keypoint {name}: the label lies far outside the "
-                f"{scene.size[1]} x {scene.size[0]} px image. Coordinates must be in its pixels."
-            )
+    (height, width), margin = scene.size, max(*scene.size, geometry.SIZE_MULTIPLE)
+    for name in _reaching_out(scene.labels, -margin, -margin, width + margin, height + margin):
+        raise DataError(
+            f"{item.files[0]}, frame {item.name}, keypoint {name}: the label lies far outside the "
+            f"{width} x {height} px image. Coordinates must be in its pixels."
+        )
+
+
+def count_cut_when_centred(labels: Labels, placement: Array, crop: Size, size: Size) -> int:
+    """`count_cut` for the middle `size` of an upright crop, quick enough for every item at start-up."""
+    (zoom, _, x), (_, _, y), _ = placement.tolist()
+    left, top = ((crop[1] - size[1]) / 2 - x) / zoom, ((crop[0] - size[0]) / 2 - y) / zoom
+    return len(_reaching_out(labels, left, top, left + size[1] / zoom, top + size[0] / zoom))
+
+
+def _reaching_out(labels: Labels, left: float, top: float, right: float, bottom: float) -> list[str]:
+    """The labels that leave a window. In plain Python, which beats NumPy on a handful of points."""
+    names = {
+        name: None
+        for name, strokes in labels.items()
+        for stroke in strokes
+        for x, y in stroke.points.tolist()
+        if not (left <= x <= right and top <= y <= bottom)
+    }
+    return list(names)
 
 
 def count_cut(labels: Labels, matrix: Array, size: Size) -> int:

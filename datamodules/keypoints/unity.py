@@ -1,9 +1,11 @@
 """Reads Unity label files: the training script's, the public release's and the later instance lists."""
 
 import logging
+import math
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -145,6 +147,11 @@ def _find_image(frame: str, entry: dict[str, Any], file: Path, finder: ImageFind
 
 def _read_label(label: Any) -> tuple[str, tuple[Stroke, ...]]:
     """Return a label's type and its usable instances."""
+    if isinstance(label, dict) and label.get("type") == "point" and len(label) == 3:
+        # Most labels are this plain, and the general way below would slow start-up.
+        with suppress(KeyError, OverflowError, TypeError, ValueError):
+            x, y = float(label["x"]), float(label["y"])
+            return "point", (Stroke(np.array([[x, y]])),) if math.isfinite(x + y) else ()
     later = isinstance(label, list)
     instances = [fields(each, "a label") for each in (label if later or label is None else [label]) or []]
     kinds = [_read_type(instance) for instance in instances]
@@ -153,7 +160,7 @@ def _read_label(label: Any) -> tuple[str, tuple[Stroke, ...]]:
     drawn = (each for each, kind in zip(instances, kinds, strict=True) if kind in ("point", "curve"))
     strokes = [_read_stroke(instance, later) for instance in drawn]
     # With one instance missing, the map would teach that there is nothing in its place.
-    usable = all(len(stroke.points) and np.isfinite(stroke.points).all() for stroke in strokes)
+    usable = all(len(stroke.points) and all(map(math.isfinite, stroke.points.flat)) for stroke in strokes)
     return kinds[0], tuple(strokes) if usable else ()
 
 
@@ -170,10 +177,11 @@ def _read_stroke(instance: dict[str, Any], later: bool) -> Stroke:
     x, y = numbers(instance.get("x"), "x"), numbers(instance.get("y"), "y")
     if len(x) != len(y):
         raise DataError(f"it has {len(x)} x and {len(y)} y coordinates. Give the same number of each.")
-    flags = numbers(instance.get("straight_segment"), "straight_segment")
+    stated = instance.get("straight_segment")
+    flags = [] if stated is None else numbers(stated, "straight_segment").tolist()
     if len(flags) not in (0, len(x)):
         raise DataError(
             f"it has {len(x)} points and {len(flags)} straight_segment flags. Give one per point."
         )
-    straight = tuple((flags == 1).tolist()) or ((False,) * len(x) if later else None)
-    return Stroke(np.stack([x, y], 1), straight)
+    straight = tuple(flag == 1 for flag in flags) or ((False,) * len(x) if later else None)
+    return Stroke(np.array([x, y]).T, straight)

@@ -61,6 +61,8 @@ def _number(value: Any, what: str) -> float:
 
 def stated_size(entry: dict[str, Any]) -> tuple[int, int] | None:
     """An entry's (height, width), unless it gives none."""
+    if "height" not in entry:
+        return None
     size = np.concatenate([numbers(entry.get(key), key) for key in ("height", "width")])
     if len(size) != 2 or not (np.isfinite(size) & (size > 0)).all():
         return None
