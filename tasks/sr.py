@@ -73,7 +73,7 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
 
     def load_frozen(self, stage: str) -> None:
         if stage != "predict" and "vgg" in self.loss_weights and self.vgg is None:
-            self.vgg = self.freeze(VGGFeatureLoss.pretrained(self.vgg_file))
+            self.vgg = self.keep_frozen(VGGFeatureLoss.pretrained(self.vgg_file))
 
     def loss(self, batch: SuperResolutionBatch) -> dict[str, Tensor]:
         return self._terms(self.network(batch.low), batch.high)

@@ -84,7 +84,7 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
         self.image_shape = (model.channels, *_halvable(image_size, model.size_multiple))
         if channels not in (None, model.channels):
             raise UserError(f"task.channels={channels}, but the network has {model.channels}.")
-        self.process = self.freeze(NoiseProcess(schedule, timesteps, beta_range, prediction, min_snr))
+        self.process = self.keep_frozen(NoiseProcess(schedule, timesteps, beta_range, prediction, min_snr))
         power = self.process.signal_power
         self.sampler = Sampler(power, sampler, sampling_steps, spacing, eta, variance, clip)
         self.preview_sampler = Sampler(power, steps=min(len(self.sampler.times), PREVIEW_STEPS), clip=clip)
@@ -105,7 +105,7 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
     def load_frozen(self, stage: str) -> None:
         if stage == "validate":
             for network in self.distances.load():
-                self.freeze(network)
+                self.keep_frozen(network)
 
     # Training.
 

@@ -125,7 +125,7 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
         with torch.inference_mode(False):  # refinement differentiates through it
             generator = open_generator(self.generator_file, self.generator_hash)
             check_match((self.model.n_styles, self.model.style_dim), generator, self.generator_file)
-            self._generator = self.freeze(generator)
+            self._generator = self.keep_frozen(generator)
         return generator
 
     def load_frozen(self, stage: str) -> None:
@@ -139,13 +139,13 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
             self._load_loss_networks()
         if stage == "validate":
             for network in self.objective.load_for_scoring(self.image_height, self.image_size):
-                self.freeze(network)
+                self.keep_frozen(network)
         if stage == "fit" and self.model.is_new:
             self._start_encoder()
 
     def _load_loss_networks(self) -> None:
         for network in self.objective.load_weighted(self.image_height, self.image_size):
-            self.freeze(network)
+            self.keep_frozen(network)
 
     def _start_encoder(self) -> None:
         way_out = ", or do without: task.trunk_start=random"

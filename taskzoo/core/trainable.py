@@ -54,9 +54,9 @@ class Trainable(LightningModule, Generic[BatchT, ModelT]):
         raise NotImplementedError
 
     def load_frozen(self, stage: str) -> None:
-        """Load what `stage` (fit, validate or predict) needs, as `self.x = self.freeze(network)`."""
+        """Load what `stage` (fit, validate or predict) needs, as `self.x = self.keep_frozen(network)`."""
 
-    def freeze(self, network: FrozenT) -> FrozenT:
+    def keep_frozen(self, network: FrozenT) -> FrozenT:
         """Keep `network` on this task's device and in eval mode, out of the optimizer and checkpoints."""
         self._frozen.append(network.requires_grad_(False).eval().to(self.device))
         return network

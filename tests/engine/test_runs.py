@@ -212,3 +212,21 @@ def test_a_workspace_shows_the_tasks_own_keys(cli):
         key in specification for key in ("val/psnr", "baseline/psnr", "val/comparison", "train/grad_norm")
     )
     assert "offline" in cli.fails("workspace", "task=sr", "logger.entity=lab")
+
+
+def test_the_original_recipe_takes_steps(photos, cli, tmp_path):
+    from taskzoo.losses.vgg import VGGFeatureLoss
+    from taskzoo.models.swinir import SwinIR, layout
+
+    torch.save(layout.published_checkpoint(SwinIR()), tmp_path / "swinir.pth")
+    torch.save(VGGFeatureLoss().state_dict(), tmp_path / "vgg.pth")
+    files = [
+        f"weights={tmp_path / 'swinir.pth'}",
+        f"task.vgg_file={tmp_path / 'vgg.pth'}",
+        f"data.root={photos}",
+    ]
+    smaller = ["data.patch_size=8", "data.batch_size=2", "trainer.max_steps=2", f"run_dir={tmp_path / 'run'}"]
+    done = cli.run("train", "experiment=sr_original", *files, *smaller)
+    assert "0.91 M parameters" in done.output
+    losses = column(done.run_dir, "val/loss")
+    assert losses[2] < losses[0] and done.result["metrics"]["loss_vgg"] > 0

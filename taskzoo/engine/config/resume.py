@@ -90,6 +90,8 @@ def resumed_config(saved: Config, request: Request, folder: Path) -> Config:
             config[key] = _over(config.get(key), literal(value), nested=key == "callbacks")
     tree.apply_values(config, request)
     replace_length(config, request.values)
+    if "checkpoint.monitor" in request.values and "checkpoint.mode" not in request.values:
+        config["checkpoint"]["mode"] = "auto"
     config = tree.resolve(config)
     for key in request.values:
         describes_model = key.startswith("model.") or key in _linked_to_model(choices, request)

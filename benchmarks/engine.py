@@ -1,0 +1,107 @@
+"""What the engine itself costs: `python -m benchmarks.engine [overhead] [loading] [start] [strategies]`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from PIL import Image
+
+from benchmarks.probes import BareLoop, HeldMemory, probe
+from taskzoo.datamodules.demo import photos
+from taskzoo.datamodules.sr import SuperResolutionData
+from taskzoo.engine import console
+
+DIV2K_SIZE = (2040, 1356)
+CROPS = 5000
+FIRST_STEP = """
+import os, sys, time
+import taskzoo.cli.train, taskzoo.engine.train, taskzoo.tasks.sr, wandb
+start = time.perf_counter()
+def report(*_):
+    print(f"\\nfirst step {time.perf_counter() - start:.1f} s after the imports", file=sys.stderr)
+    raise SystemExit
+taskzoo.engine.callbacks.supervisor.Supervisor.on_train_batch_end = report
+taskzoo.cli.train.main()
+"""
+
+
+def write_photos(folder: Path, count: int) -> None:
+    for index, file in enumerate((photos.photo_files(photos.TRAIN) * count)[:count]):
+        Image.open(file).convert("RGB").resize(DIV2K_SIZE).save(folder / f"{index}.png", compress_level=1)
+
+
+def overhead(folder: Path) -> None:
+    write_photos(folder, 4)
+    settings = ["task=sr", f"data.root={folder}", "data.batch_size=4", "compile=false"]
+    found = probe(BareLoop, *settings, "trainer.max_steps=20", "trainer.log_every_n_steps=1")
+    print(
+        f"train {found['train']:.3f} s, bare loop {found['bare']:.3f} s: {found['train'] / found['bare'] - 1:+.1%}"
+    )
+
+
+def loading(folder: Path) -> None:
+    torch.set_num_threads(1)
+    write_photos(folder, 16)
+    data = SuperResolutionData(root=folder)
+    items, start = data.find()["train"], time.perf_counter()
+    for item in items:
+        data.load(item, 0, train=True)
+    first, memory, start = (
+        (time.perf_counter() - start) / len(items),
+        psutil.Process().memory_info().rss,
+        time.perf_counter(),
+    )
+    for seed in range(CROPS):
+        data.load(items[seed % len(items)], seed, train=True)
+    rate, growth = CROPS / (time.perf_counter() - start), psutil.Process().memory_info().rss - memory
+    print(
+        f"{first:.2f} s for a photo's first crop, then {rate:.0f} crops/s; memory grew by {growth / 1e6:.0f} MB"
+    )
+
+
+def start(folder: Path) -> None:
+    command = [sys.executable, "-c", FIRST_STEP, "task=sr", f"run_dir={folder}"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"WANDB_MODE": "offline"})
+
+
+def strategies(_folder: Path) -> None:
+    settings = [
+        "task=sr",
+        "preset=tiny",
+        "trainer.devices=2",
+        "trainer.max_steps=2",
+        "logger=none",
+        "task.ema_decay=null",
+    ]
+    settings += [
+        "model.width=180",
+        "model.heads=6",
+        "model.depths=[6,6,6,6,6,6]",
+        "model.tail=pixelshuffle",
+        "model.window=8",
+    ]
+    rows = []
+    for strategy in ("ddp", "ddp_sharded", *(f"deepspeed strategy.stage={stage}" for stage in (1, 2, 3))):
+        found = probe(HeldMemory, *settings, *f"strategy={strategy}".split())
+        rows.append([strategy, *(f"{size / 1e6:.0f}" for size in found.values())])
+    print(console.table(["MB per rank", *found], rows))
+
+
+def main() -> None:
+    parts = {each.__name__: each for each in (overhead, start, strategies, loading)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    for name in parser.parse_args().parts:
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
+            os.environ["TASKZOO_CACHE_DIR"] = cache
+            parts[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main()

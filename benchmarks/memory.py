@@ -1,0 +1,112 @@
+"""Tensor memory of training, measured on one sample: `python -m benchmarks.memory [ARGUMENTS ...]`.
+
+Each argument is a quoted command line; the default is every shipped recipe, and `sr` with and without
+activation checkpointing. Networks that would be downloaded are replaced by seeded ones.
+"""
+
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.probes import storage_bytes
+from taskzoo.core.loading import collate
+from taskzoo.engine import build, console, preparation
+from taskzoo.engine.blocks import wrap_blocks
+from taskzoo.engine.config import tree
+from taskzoo.engine.config.request import Request
+from taskzoo.engine.config.settings import configure
+from taskzoo.engine.plan import plan_batches
+
+OPTIMIZER_COPIES = 3  # Adam's two moments, and the slow weights of Lookahead and Ranger
+
+
+class PeakOfNewTensors(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.live: dict[int, int] = {}
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        given = {
+            each.untyped_storage().data_ptr() for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)
+        }
+        for storage in (each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each)):
+            if (address := storage.data_ptr()) not in given and address not in self.live:
+                self.live[address] = storage.nbytes()
+                self.now += storage.nbytes()
+                weakref.finalize(storage, self._free, address)
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def _free(self, address: int) -> None:
+        self.now -= self.live.pop(address)
+
+
+def seeded_files(task: str, folder: Path) -> list[str]:
+    if task == "sr":
+        from taskzoo.losses.vgg import VGGFeatureLoss
+
+        torch.save(VGGFeatureLoss().state_dict(), folder / "vgg.pth")
+        return [f"task.vgg_file={folder / 'vgg.pth'}"]
+    if task == "inversion":
+        from torchvision.models import alexnet
+
+        from taskzoo.models.arcface import ArcFace
+        from taskzoo.models.stylegan2 import StyleGAN2
+
+        states = {
+            "generator": {"g_ema": StyleGAN2().state_dict(), "latent_avg": torch.zeros(512)},
+            "alexnet_file": alexnet().state_dict(),
+            "arcface_file": ArcFace().state_dict(),
+        }
+        for key, state in states.items():
+            torch.save(state, folder / f"{key}.pt")
+        return [f"task.{key}={folder / key}.pt" for key in states]
+    return []
+
+
+def measure(arguments: list[str], folder: Path) -> list[object]:
+    arguments = [*arguments, "preset=full"]
+    name = configure(Request.of("train", arguments))[0]["task"]["name"]
+    config, _ = configure(Request.of("train", [*arguments, *seeded_files(name, folder)]))
+    data = build.build_data(config, demo=True)
+    data.prepare_training()
+    preparation.learn_from_data(config, data, folder)
+    task = build.build_task(config)
+    task.load_for("fit")
+    wrap_blocks(task.model, compile_them=False, checkpoint_them=config["activation_checkpointing"])
+    for parameter in task.model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    batch = collate([data.dataset("train")[0]])
+    with PeakOfNewTensors() as activations:
+        torch.autograd.backward(torch.stack(list(task.loss(batch).values())).sum())
+    frozen = [each for network in task._frozen for each in network.parameters()]
+    state = storage_bytes([*task.parameters(), *frozen]) + (1 + OPTIMIZER_COPIES) * storage_bytes(
+        task.model.parameters()
+    )
+    batching = plan_batches(config, 1)
+    sizes = (state, activations.peak, state + batching.per_device * activations.peak)
+    return [f"{batching.per_device} x {batching.accumulate}", *(f"{size / 1e9:.2f}" for size in sizes)]
+
+
+def main() -> None:
+    small = "task=sr data.patch_size=128 data.batch_size=1"
+    shipped = [f"{group}={option}" for group in ("task", "experiment") for option in tree.options(group)]
+    rows = []
+    for line in sys.argv[1:] or [small, f"{small} activation_checkpointing=true", *shipped]:
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append([line, *measure(line.split(), Path(folder))])
+    print(
+        console.table(["float32", "batch x accumulation", "state GB", "GB per sample", "GB per device"], rows)
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Callbacks that measure a real `train` command from the inside, and the means to run one with them."""
+
+import copy
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+from torch import Tensor
+
+from taskzoo.core.distributed import gather_objects
+from taskzoo.engine.processes import command_line
+
+
+def probe(callback: type[Callback], *arguments: str) -> dict[str, float]:
+    """Train with `callback`, and return what it found."""
+    with tempfile.TemporaryDirectory() as folder:
+        found = Path(folder, "found.json")
+        added = [
+            f"+callbacks.probe._target_={__name__}.{callback.__name__}",
+            f"+callbacks.probe.file={found}",
+        ]
+        command = [
+            *command_line("train"),
+            *arguments,
+            *added,
+            "trainer.limit_val_batches=1",
+            f"run_dir={folder}/run",
+        ]
+        env = os.environ | {"WANDB_MODE": "offline", "PYTHONPATH": str(Path(__file__).parents[1])}
+        subprocess.run(command, check=True, env=env, stdout=subprocess.DEVNULL)
+        return dict(json.loads(found.read_text()))
+
+
+class Probe(Callback):
+    def __init__(self, file: str) -> None:
+        self.file = Path(file)
+
+    def found(self, **values: float) -> None:
+        self.file.write_text(json.dumps(values))
+
+
+def storage_bytes(tensors: Iterable[Tensor | None]) -> int:
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor is not None)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+class HeldMemory(Probe):
+    """The most weights and optimizer state that any rank holds."""
+
+    def on_before_optimizer_step(self, trainer: Trainer, task: Any, _optimizer: Any) -> None:
+        outer: Any = trainer.optimizers[0]
+        inner = getattr(outer, "optim", getattr(outer, "optimizer", outer))
+        parameters = list(task.model.parameters())
+        masters = [
+            *getattr(outer, "single_partition_of_fp32_groups", ()),
+            *getattr(outer, "fp32_partitioned_groups_flat", ()),
+        ]
+        held = {
+            "weights": storage_bytes([*(getattr(each, "ds_tensor", each) for each in parameters), *masters]),
+            "optimizer": storage_bytes(each for state in inner.state.values() for each in state.values()),
+        }
+        ranks = gather_objects(held)
+        if trainer.is_global_zero:
+            self.found(**{key: max(rank[key] for rank in ranks) for key in held})
+
+
+class BareLoop(Probe):
+    """After each of the run's steps, takes one of a bare loop over a copy of the task and a cached batch."""
+
+    def setup(self, trainer: Trainer, task: Any, stage: str) -> None:
+        attached, task.trainer = task.trainer, None
+        self.copy = copy.deepcopy(task).to(trainer.strategy.root_device)
+        task.trainer = attached
+        self.optimizer = task.make_optimizer(self.copy.model.parameters())
+        self.times: list[tuple[float, float]] = []
+        self.resumed = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: Trainer, task: Any, _outputs: Any, batch: Any, _index: int) -> None:
+        paused = self._now(task)
+        with trainer.precision_plugin.train_step_context():
+            loss = torch.stack(list(self.copy.loss(batch).values())).sum()
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.times.append((paused - self.resumed, self._now(task) - paused))
+        self.resumed = time.perf_counter()
+
+    @staticmethod
+    def _now(task: Any) -> float:
+        if task.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def on_train_end(self, *_: Any) -> None:
+        train, bare = (statistics.median(each) for each in zip(*self.times[3:], strict=True))
+        self.found(train=train, bare=bare)
