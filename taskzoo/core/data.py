@@ -1,5 +1,6 @@
 """The DataModule base: splits, start-up checks and loaders for every task."""
 
+import gc
 import logging
 import math
 import os
@@ -185,7 +186,13 @@ class DataModule(LightningDataModule, Generic[ItemT, BatchT]):
         return list(dict.fromkeys([*self.problems, *later]))
 
     def _find_usable(self) -> dict[str, list[ItemT]]:
-        found = {split: self.usable(items) for split, items in self.find().items()}
+        collecting = gc.isenabled()
+        gc.disable()  # with many files, the collector would scan the growing lists over and over
+        try:
+            found = {split: self.usable(items) for split, items in self.find().items()}
+        finally:
+            if collecting:
+                gc.enable()
         self.settle_problems()
         self.fingerprint = fingerprint(found.get("train", []))
         return found

@@ -11,6 +11,7 @@ import yaml
 from PIL import Image
 
 from taskzoo.engine.config.request import Request
+from taskzoo.engine.config.resume import training_config
 from taskzoo.engine.config.settings import configure
 from tests.runs import TINY, checkpoint, column, table, wandb_records
 
@@ -230,3 +231,10 @@ def test_the_original_recipe_takes_steps(photos, cli, tmp_path):
     assert "0.91 M parameters" in done.output
     losses = column(done.run_dir, "val/loss")
     assert losses[2] < losses[0] and done.result["metrics"]["loss_vgg"] > 0
+
+
+def test_a_value_typed_on_resume_reaches_the_keys_linked_to_it(cli, tmp_path):
+    cli.run("train", *TINY, "callbacks=early_stopping", f"run_dir={tmp_path}")
+    config, *_ = training_config(Request.of("train", [f"resume={tmp_path}", "checkpoint.monitor=mae"]))
+    assert config["callbacks"]["early_stopping"]["monitor"] == "mae"
+    assert config["checkpoint"]["mode"] == "auto"

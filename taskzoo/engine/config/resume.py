@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from taskzoo.core.errors import UserError
 from taskzoo.engine.config import tree
-from taskzoo.engine.config.nested import Config, select
+from taskzoo.engine.config.nested import Config, assign, contains, leaves, select
 from taskzoo.engine.config.request import Request, literal, parse
 from taskzoo.engine.config.settings import (
     configure,
+    link_target,
     option_name,
     relocated,
     replace_length,
@@ -81,6 +82,7 @@ def resumed_config(saved: Config, request: Request, folder: Path) -> Config:
         request, choices, {group: option_name(saved, group) for group in NAMED_GROUPS}
     )
     config = tree.compose("train", choices, request.config_dirs)
+    links = {key: target for key, value in leaves(config) if (target := link_target(value))}
     for key, value in saved.items():
         if key == "scheduler" and key in typed:
             config[key] = {
@@ -88,13 +90,20 @@ def resumed_config(saved: Config, request: Request, folder: Path) -> Config:
             }
         elif key not in typed:
             config[key] = _over(config.get(key), literal(value), nested=key == "callbacks")
+    for (
+        key,
+        target,
+    ) in links.items():  # the saved config is resolved, but a newly typed value must still spread
+        if contains(config, key) and any(f"{each}.".startswith(f"{target}.") for each in request.values):
+            assign(config, key, f"${{{target}}}")
     tree.apply_values(config, request)
     replace_length(config, request.values)
     if "checkpoint.monitor" in request.values and "checkpoint.mode" not in request.values:
         config["checkpoint"]["mode"] = "auto"
     config = tree.resolve(config)
+    model_links = {target for key, target in links.items() if key.startswith("model.")}
     for key in request.values:
-        describes_model = key.startswith("model.") or key in _linked_to_model(choices, request)
+        describes_model = key.startswith("model.") or key in model_links
         if describes_model and select(config, key) != select(saved, key):
             raise UserError(_cannot_change(f"{key}={select(config, key)}", folder))
     return config | {"run_dir": str(folder), "resume": None}
@@ -102,11 +111,6 @@ def resumed_config(saved: Config, request: Request, folder: Path) -> Config:
 
 def _own_keys(scheduler: str, request: Request) -> set[str]:
     return set(tree.compose("train", {"scheduler": scheduler}, request.config_dirs)["scheduler"])
-
-
-def _linked_to_model(choices: dict[str, Any], request: Request) -> set[str]:
-    model = tree.compose("train", choices, request.config_dirs)["model"]
-    return {value[2:-1] for value in model.values() if isinstance(value, str) and value.startswith("${")}
 
 
 def _over(installed: Any, saved: Any, nested: bool) -> Any:

@@ -129,7 +129,7 @@ def names_data(config: Config) -> bool:
     return any(value and DATA_SOURCE.fullmatch(key) for key, value in leaves(config))
 
 
-def _link_target(value: object) -> str | None:
+def link_target(value: object) -> str | None:
     match = re.fullmatch(r"\$\{([\w.]+)\}", value) if isinstance(value, str) else None
     return match[1] if match else None
 
@@ -144,7 +144,7 @@ def _take_from_weights(config: Config, weights: "Weights", request: Request, own
     if not own_model:
         for key, value in weights.model_args.items():
             if key not in NOT_ARGUMENTS:
-                assign(config, _link_target(config["model"].get(key)) or f"model.{key}", literal(value))
+                assign(config, link_target(config["model"].get(key)) or f"model.{key}", literal(value))
     config["task"] |= {key: literal(value) for key, value in task_args.items() if key not in NOT_ARGUMENTS}
 
 
@@ -156,7 +156,7 @@ def _take_data_from_weights(config: Config, weights: "Weights", request: Request
     )
     for key, value in weights.data_args.items():
         is_location = key in locations or key.endswith(("root", "_file"))
-        if key in (*NOT_ARGUMENTS, *LOADER_KEYS) or _link_target(config["data"].get(key)):
+        if key in (*NOT_ARGUMENTS, *LOADER_KEYS) or link_target(config["data"].get(key)):
             continue
         if not (is_location and other_data):
             config["data"][key] = literal(value)
@@ -169,7 +169,7 @@ def _take_from_named_files(config: Config, request: Request) -> None:
         return
     resolved = tree.resolve(config)["task"]
     for key, value in class_of("task", resolved).settings(arguments_of(resolved)).items():
-        assign(config, _link_target(select(config, key)) or key, literal(value))
+        assign(config, link_target(select(config, key)) or key, literal(value))
     tree.apply_values(config, request.without(*(each.key for each in request.overrides if each.deletes)))
 
 
