@@ -28,7 +28,7 @@ OPTIMIZER_COPIES = 3  # Adam's two moments, and the slow weights of Lookahead an
 
 class PeakOfNewTensors(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live: dict[int, int] = {}
         self.now = self.peak = 0
 

@@ -50,6 +50,8 @@ class Contestant:
         torch.manual_seed(0)
         self.case, self.setting, self.accelerator = load_case(task_name), setting, accelerator
         task = self.case.task()
+        self.loss: Callable[[Any], torch.Tensor]
+        self.infer: Callable[[Any], Any]
         self.batch = self._fresh_batch()
         if setting.ours:
             self.module: Any = task.to(accelerator)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -187,4 +188,4 @@ class SwinIR(nn.Module):
             for conv in [self.conv_up1, self.conv_up2] if self.scale == 4 else [self.conv_up1]:
                 features = functional.leaky_relu(conv(functional.interpolate(features, scale_factor=2)), 0.2)
             features = self.conv_last(functional.leaky_relu(self.conv_hr(features), 0.2))
-        return features
+        return cast(Tensor, features)

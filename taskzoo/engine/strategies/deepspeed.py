@@ -38,7 +38,7 @@ class _Precision(DeepSpeedPrecision):
     def convert_input(self, data: Any) -> Any:
         return data
 
-    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         # Lightning has divided the loss by the number of accumulated batches; DeepSpeed would do so again.
         super().backward(tensor, model, optimizer, *args, scale_wrt_gas=False, **kwargs)
 
