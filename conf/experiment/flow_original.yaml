@@ -3,7 +3,7 @@
 defaults:
   - override /task: flow
   - override /optimizer: adamw
-  - override /scheduler: onecycle
+  - override /scheduler: onecycle_linear
 
 model:
   centre_input: false

@@ -4,7 +4,7 @@ defaults:
   - override /model: raft
   - override /data: flow
   - override /optimizer: adamw
-  - override /scheduler: onecycle
+  - override /scheduler: onecycle_linear
 
 task:
   name: flow
@@ -22,11 +22,6 @@ task:
 optimizer:
   lr: 4.0e-4
   weight_decay: 1.0e-4
-
-scheduler:
-  pct_start: 0.05
-  shape: linear
-  cycle_momentum: false
 
 data:
   batch_size: 4
