@@ -3,7 +3,8 @@
     python -m benchmarks.startup --task sr --counts 100 10000 100000
 
 Each figure is a whole `train` command of one step and one validation batch with the tiny model, in a fresh
-process and with the files in the page cache. The folders are made under --scratch, which needs 0.5 GB.
+process and with the files in the page cache. Peak memory is mostly PyTorch's libraries. The folders are made
+under --scratch, which needs 0.5 GB.
 """
 
 import argparse

@@ -3,6 +3,9 @@
 import functools
 import json
 import re
+import sys
+import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -325,10 +328,28 @@ def test_bad_files_are_named_before_step_one_and_can_be_skipped_on_two_processes
 
 
 @pytest.mark.slow
-def test_start_up_grows_no_faster_than_the_number_of_images(tmp_path):
-    few, some, many = (startup.measure("sr", count, tmp_path) for count in (100, 10_000, 100_000))
+def test_start_up_on_100_000_images_takes_under_15_seconds_more(tmp_path):
+    few, many = (startup.measure("sr", count, tmp_path) for count in (100, 100_000))
     assert many.cpu_seconds - few.cpu_seconds < 15  # CPU time, which a busy machine does not stretch
-    assert many.peak_bytes - few.peak_bytes < 12 * max(some.peak_bytes - few.peak_bytes, 15e6)
+
+
+@pytest.mark.slow
+def test_the_listing_grows_no_faster_than_the_number_of_images(tmp_path):
+    """Measured alone, since in a whole command PyTorch's libraries hide it."""
+    # pathlib interns names, and that table's one resize (8 MB) would land in either measurement.
+    _interned = [sys.intern(f"{index:06d}.png") for index in range(100_000)]
+    costs = []
+    for count in (10_000, 100_000):
+        startup.write_folder(tmp_path / str(count), "sr", count)
+        data = build_data(tiny_config("sr"), root=str(tmp_path / str(count)))
+        tracemalloc.start()
+        start = time.process_time()
+        data.prepare_training()
+        costs.append((time.process_time() - start, tracemalloc.get_traced_memory()[1]))
+        tracemalloc.stop()
+    print(costs)
+    seconds, memory = np.divide(costs[1], costs[0])
+    assert seconds < 15 and memory < 11
 
 
 @pytest.mark.slow
