@@ -7,11 +7,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/core.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet -e .
+	$(BIN)/pip install --quiet --no-compile -e .
 	touch $@
 
 .venv/dev.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
 	touch $@ .venv/core.installed
 
 demo: .venv/core.installed

@@ -132,6 +132,12 @@ class Cluster:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._control)
         return tensor.tolist()
 
+    def collect(self, value: T) -> list[T]:
+        """Return every rank's `value` on rank zero, and nothing on the others. No GPU memory is used."""
+        values: list[Any] | None = [None] * self.world_size if self.rank == 0 else None
+        dist.gather_object(value, values, dst=0, group=self._control)
+        return values or []
+
     def _start_ranks(self) -> None:
         os.environ.update(
             MASTER_ADDR=self.environment.main_address,

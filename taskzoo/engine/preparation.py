@@ -107,6 +107,7 @@ def decide(
         )
     task = built.task
     if task.baseline_samples and not task.baseline_state:
+        task.to(cluster.device)  # fitting may run a frozen network
         task.baseline_state = task.fit_baseline(data.plain_training_batches(task.baseline_samples))
     return Decisions(config, plan, data.held_out, path, task.baseline_state), built
 

@@ -155,9 +155,7 @@ class TrainingRun:
         exit_code: Any = 0 if error is None else getattr(error, "code", 1)
         self.dashboard.finish(exit_code, best if error is None else None)
         if interrupted:
-            log.info(
-                "Interrupted at step %d and saved. Continue with resume=%s", progress.step, self.folder.path
-            )
+            log.info("Interrupted at step %d. Continue with resume=%s", progress.step, self.folder.path)
         elif error is None:
             self._print_outcome(best)
 

@@ -124,6 +124,7 @@ def test_a_path_needs_only_the_shells_quoting(name, tmp_path, monkeypatch):
         ("strategy=deepspeed optimizer=ranger", "cannot work"),
         ("strategy=deepspeed strategy.stage=3 compile=true", "compile=true"),
         ("strategy.stage=3", "not a key of strategy=auto"),
+        ("hydra.run.dir=x", "set run_dir=DIR"),
         ("resume=auto", "run_dir=DIR"),
         ("resume=.", "not a run folder"),
         ("trainer.num_nodes=2", "torchrun"),

@@ -88,12 +88,18 @@ def _compose(command: str, overrides: list[str]) -> Config:
 def apply_values(config: Config, request: Request) -> None:
     """Put the typed values into `config`, refusing keys that it lacks."""
     for each in request.overrides:
-        if each.key in GROUPS or each.key.startswith("hydra"):
+        if each.key in GROUPS:
             continue
+        if each.key.startswith(("hydra.", "hydra/")):
+            raise UserError(
+                f"{each.key} applies to sweeps only, with -m. To choose the folder, set run_dir=DIR."
+            )
         if not (contains(config, each.key) or each.adds or each.key.startswith("sets.")):
             raise UserError(_unknown_key(config, each))
         current, value = select(config, each.key), each.value
-        if each.deletes:
+        if each.deletes and contains(compose("train", {}), each.key):  # keys that the engine itself reads
+            assign(config, each.key, None)
+        elif each.deletes:
             remove(config, each.key)
         elif isinstance(current, dict) and isinstance(value, dict):
             current.update(value)

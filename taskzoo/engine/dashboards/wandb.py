@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 PROBE_SECONDS = 4
 START_SECONDS = 20
+UPLOAD_SECONDS = 900  # at the end; what is left then stays on disk for `wandb sync`
 
 
 def _logged_in(server: str) -> bool:
@@ -118,7 +119,9 @@ class WandbDashboard(Dashboard):
             config=None if config is None else dict(config),
             mode=mode,
             resume="allow" if mode == "online" else None,
-            settings=self.wandb.Settings(silent=True, console="off", init_timeout=START_SECONDS),
+            settings=self.wandb.Settings(
+                silent=True, console="off", init_timeout=START_SECONDS, finish_timeout=UPLOAD_SECONDS
+            ),
         )
         self.run.define_metric("*", step_metric=STEP_KEY)
 

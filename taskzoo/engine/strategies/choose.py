@@ -1,15 +1,14 @@
 """Makes Lightning's Trainer for a strategy, or refuses a combination that cannot work."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
-from torch import nn
 
 from taskzoo.core.errors import UserError, check_choice
-from taskzoo.core.trainable import OptimizerFactory
 from taskzoo.engine import console, hardware
 from taskzoo.engine.blocks import wrap_blocks
 from taskzoo.engine.checkpoints import SafeCheckpointIO
@@ -21,6 +20,7 @@ from taskzoo.engine.plan import Batching
 from taskzoo.engine.strategies.batchnorm import synchronise_batchnorm
 from taskzoo.engine.strategies.deepspeed import OneFileDeepSpeed, import_deepspeed
 from taskzoo.engine.strategies.precision import GuardedPrecision
+from taskzoo.engine.strategies.sharded import ShardedDDP, sharded
 
 
 def check_strategy(config: Config, cluster: Cluster) -> None:
@@ -46,21 +46,13 @@ def check_strategy(config: Config, cluster: Cluster) -> None:
     import_deepspeed(cluster.accelerator)
 
 
-def _sharded(make_optimizer: OptimizerFactory) -> OptimizerFactory:
-    def make(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        from torch.distributed.optim import ZeroRedundancyOptimizer
-
-        plain = make_optimizer([nn.Parameter(torch.zeros(1))])
-        local: Any = lambda groups, **_: make_optimizer(groups)  # noqa: E731
-        return ZeroRedundancyOptimizer(list(parameters), local, **plain.defaults)
-
-    return make
-
-
-def _data_parallel(cluster: Cluster, reproducible: bool = False, **arguments: Any) -> Strategy:
+def _data_parallel(
+    cluster: Cluster, reproducible: bool = False, shard: bool = False, **arguments: Any
+) -> Strategy:
     if not torch.distributed.is_initialized():
         return SingleDeviceStrategy(cluster.device, **arguments)
-    return DDPStrategy(
+    kind: Any = partial(ShardedDDP, cluster) if shard else DDPStrategy
+    strategy: Strategy = kind(
         parallel_devices=cluster.parallel_devices,
         cluster_environment=cluster.environment,
         broadcast_buffers=False,  # rank zero's are sent before each validation instead
@@ -69,6 +61,7 @@ def _data_parallel(cluster: Cluster, reproducible: bool = False, **arguments: An
         find_unused_parameters=reproducible and cluster.world_size > 2,
         **arguments,
     )
+    return strategy
 
 
 def _training_strategy(config: Config, cluster: Cluster, task: Any, batch_size: int) -> Strategy:
@@ -82,9 +75,9 @@ def _training_strategy(config: Config, cluster: Cluster, task: Any, batch_size: 
     else:
         reproducible = cluster.accelerator == "cpu" or bool(trainer["deterministic"])
         plugin = GuardedPrecision(precision, cluster.accelerator, clip)
-        strategy = _data_parallel(cluster, reproducible, precision_plugin=plugin)
+        strategy = _data_parallel(cluster, reproducible, name == "ddp_sharded", precision_plugin=plugin)
     if name == "ddp_sharded":
-        task.optimize_with(_sharded(task.make_optimizer), task.schedule)
+        task.optimize_with(sharded(task.make_optimizer), task.schedule)
     if trainer["sync_batchnorm"] and cluster.world_size > 1:
         synchronise_batchnorm(task.model, cluster.accelerator)
     return strategy
