@@ -92,9 +92,8 @@ def read_weights(source: str | Path, verify: bool = False) -> WeightsFile:
     elif re.search(rb"dnnlib|torch_utils\.persistence|tfutil", start):
         raise UserError(
             f"{path}: it is an NVIDIA StyleGAN pickle, which runs code when loaded, so it is never opened. "
-            "If you trust it, convert it to a .pt file with `g_ema`: convert_weight.py of "
-            "rosinality/stylegan2-pytorch does so for TensorFlow pickles, and export_weights.py of "
-            "dvschultz/stylegan2-ada-pytorch for PyTorch ones."
+            "If you trust it, convert it to a .pt file with `g_ema` in the layout of "
+            "rosinality/stylegan2-pytorch, whose convert_weight.py does so for TensorFlow pickles."
         )
     return WeightsFile(path, _read_torch(path, is_archive=start.startswith(b"PK")))
 
