@@ -138,5 +138,6 @@ class Side:
         return self.connection.recv()
 
     def close(self) -> None:
-        self.process.kill()
+        if self.process.is_alive():
+            self.connection.send(None)
         self.process.join()

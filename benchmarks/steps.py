@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.sides import Setting, Side, load_case, timed
 from taskzoo.engine import console, hardware
+from taskzoo.engine.blocks import compiling_helps
 from taskzoo.engine.config import tree
 
 PEER = Setting(ours=False)
@@ -57,6 +58,7 @@ def compare(
         for side in sides.values():
             side.call("begin_training")
         first = {setting: side.call("time_step") for setting, side in sides.items()}
+        in_turns(sides, "time_step", 0)  # the heap takes a few steps to stop growing
         times = in_turns(sides, "time_step", rounds)
         memory = {setting: side.call("peak_memory") for setting, side in sides.items()}
     finally:
@@ -78,13 +80,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=tree.options("task"))
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument(
+        "--compile", action="store_true", help="also time what compile=auto leaves uncompiled"
+    )
     options = parser.parse_args()
     accelerator = hardware.choose_accelerator("auto")
     precision = hardware.choose_precision("auto", accelerator, training=True)
-    compiles = not (options.no_compile or hardware.missing_compiler(accelerator))
-    default, float32 = Setting(True, precision, compiles), Setting(True, "32", compiles)
-    settings = list(dict.fromkeys([default, float32, Setting(ours=True), PEER, Setting(False, precision)]))
+    can_compile = not hardware.missing_compiler(accelerator)
+    default, float32 = (
+        Setting(True, each, can_compile and compiling_helps(accelerator, each)) for each in (precision, "32")
+    )
+    asked = [Setting(True, "32", compiled=True)] * options.compile
+    settings = list(
+        dict.fromkeys([default, float32, Setting(ours=True), *asked, PEER, Setting(False, precision)])
+    )
     peaks = {each: matmul_peak(accelerator, each) for each in dict.fromkeys(("32", precision))}
     device = (
         torch.cuda.get_device_name() if accelerator == "cuda" else f"CPU, {torch.get_num_threads()} threads"

@@ -57,7 +57,7 @@ def peer(ours: OpticalFlow) -> Peer:
 
 
 CASE = Case(
-    title=f"flow: RAFT, {BATCH} x {SIDE} x {SIDE}, {ITERATIONS} iterations",
+    title=f"RAFT, {BATCH} x {SIDE} x {SIDE}, {ITERATIONS} iterations",
     peer_name="torchvision raft_large",
     task=task,
     batch=batch,

@@ -128,7 +128,7 @@ def build_peer(task: Inversion) -> Peer:
 
 
 CASE = Case(
-    title="inversion: IR-50, 256 px generator, batch 2",
+    title="IR-50, 256 px generator, batch 2",
     peer_name="plain loop, per-sample weights, unfrozen generator",
     task=build_task,
     batch=build_batch,

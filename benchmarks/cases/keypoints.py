@@ -103,7 +103,7 @@ def build_peer(task: Keypoints) -> Peer:
 
 
 CASE = Case(
-    title="keypoints: 2 x 320 x 320, targets included",
+    title="HRNet, 2 x 320 x 320, targets included",
     peer_name="plain NCHW loop",
     task=build_task,
     batch=make_batch,

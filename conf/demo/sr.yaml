@@ -24,5 +24,5 @@ data:
   global_batch_size: 8
 
 trainer:
-  max_steps: 2000
+  max_steps: 1500
   val_check_interval: 500

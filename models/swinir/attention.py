@@ -1,10 +1,13 @@
 """Attention within windows, with a learned bias for each relative position."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+WINDOWS_AT_ONCE = 32
 
 
 def relative_positions(window: int) -> Tensor:
@@ -63,7 +66,7 @@ class WindowAttention(nn.Module):
         if torch.is_grad_enabled() and qkv.requires_grad:
             mixed = _Attend.apply(qkv, bias, mask)
         else:
-            mixed = qkv[:, 2] @ _probabilities(qkv, bias, mask).mT
+            mixed = torch.cat([part[:, 2] @ weights.mT for part, weights in _probabilities(qkv, bias, mask)])
         projected = torch.bmm(mixed.view(count, width, tokens).mT, self.proj.weight.T.expand(count, -1, -1))
         return projected.add_(self.proj.bias.to(projected.dtype))
 
@@ -73,12 +76,19 @@ class WindowAttention(nn.Module):
         return torch.stack([query * depth**-0.5, key, value], 1).flatten(0, 2)
 
 
-def _probabilities(qkv: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
-    logits = qkv[:, 0].mT @ qkv[:, 1]
-    logits = logits.view(-1, 1 if mask is None else mask.shape[0], *bias.shape).add_(bias)
-    if mask is not None:
-        logits = logits.add_(mask.to(logits.dtype))
-    return logits.softmax(-1).flatten(0, 2)
+def _probabilities(qkv: Tensor, bias: Tensor, mask: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield a few windows of `qkv` at a time with their attention, so that the logits stay in the cache."""
+    heads = bias.shape[0]
+    if torch.compiler.is_compiling():  # a traced loop would fix the image size
+        logits = (qkv[:, 0].mT @ qkv[:, 1]).view(-1, 1 if mask is None else mask.shape[0], *bias.shape) + bias
+        yield qkv, (logits if mask is None else logits + mask.to(logits.dtype)).softmax(-1).flatten(0, 2)
+        return
+    for image in qkv.split(len(qkv) if mask is None else len(mask) * heads):
+        for index, part in enumerate(image.split(WINDOWS_AT_ONCE * heads)):
+            logits = (part[:, 0].mT @ part[:, 1]).view(-1, *bias.shape).add_(bias)
+            if mask is not None:
+                logits.add_(mask[index * WINDOWS_AT_ONCE :][:WINDOWS_AT_ONCE])
+            yield part, logits.softmax(-1).flatten(0, 1)
 
 
 class _Attend(torch.autograd.Function):
@@ -86,15 +96,26 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, qkv: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
-        probabilities = _probabilities(qkv, bias, mask)
-        context.save_for_backward(qkv, probabilities)
+        mixed, kept = [], []
+        for part, weights in _probabilities(qkv, bias, mask):
+            mixed.append(part[:, 2] @ weights.mT)
+            kept.append(weights)
+        context.save_for_backward(qkv, *kept)
         context.heads = bias.shape[0]
-        return qkv[:, 2] @ probabilities.mT
+        return torch.cat(mixed)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
-        (qkv, probabilities), of_mixed = context.saved_tensors, gradients[0].contiguous()
-        query, key, value = qkv.unbind(1)
-        of_logits = torch._softmax_backward_data(of_mixed.mT @ value, probabilities, -1, qkv.dtype)
-        of_qkv = torch.stack([key @ of_logits.mT, query @ of_logits, of_mixed @ probabilities], 1)
-        return of_qkv, of_logits.unflatten(0, (-1, context.heads)).sum(0), None
+        qkv, *kept = context.saved_tensors
+        sizes, of_qkv, of_bias = [weights.shape[0] for weights in kept], torch.empty_like(qkv), []
+        parts = (each.split(sizes) for each in (qkv, of_qkv, gradients[0].contiguous()))
+        for part, of_part, of_mixed, weights in zip(*parts, kept, strict=True):
+            query, key, value = part.unbind(1)
+            of_logits = torch._softmax_backward_data(of_mixed.mT @ value, weights, -1, qkv.dtype)
+            of_part[:, 0], of_part[:, 1], of_part[:, 2] = (
+                key @ of_logits.mT,
+                query @ of_logits,
+                of_mixed @ weights,
+            )
+            of_bias.append(of_logits.unflatten(0, (-1, context.heads)).sum(0))
+        return of_qkv, torch.stack(of_bias).sum(0), None

@@ -34,9 +34,13 @@ def choose_compile(config: Config, accelerator: str, steps: int) -> bool:
         return bool(asked)
     if missing:
         log.info("compile=auto: running uncompiled, because compiling needs %s and none was found.", missing)
-    return (
-        not (missing or shards_weights) and config["preset"] == "full" and steps >= STEPS_THAT_REPAY_COMPILING
-    )
+    repays = config["preset"] == "full" and steps >= STEPS_THAT_REPAY_COMPILING
+    return repays and compiling_helps(accelerator, config["precision"]) and not (missing or shards_weights)
+
+
+def compiling_helps(accelerator: str, precision: str) -> bool:
+    """On a CPU in float32 there are no casts to fuse, and the compiled step measures slower."""
+    return accelerator == "cuda" or precision != "32"
 
 
 def wrap_blocks(model: nn.Module, compile_them: bool, checkpoint_them: bool) -> None:

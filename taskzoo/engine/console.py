@@ -86,6 +86,7 @@ def silence_libraries() -> None:
             "DeepSpeed",
             "torch.onnx",
             "torch._dynamo",
+            "torch.utils.cpp_extension",
             "torch._inductor",
         ):
             logging.getLogger(name).setLevel(logging.ERROR)
