@@ -24,5 +24,5 @@ data:
   global_batch_size: 8
 
 trainer:
-  max_steps: 1500
+  max_steps: 1750
   val_check_interval: 500
