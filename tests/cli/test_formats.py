@@ -1,0 +1,57 @@
+"""Files that released versions wrote still open. The fixtures are never made again."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.utils._pytree import tree_leaves
+
+import taskzoo
+from taskzoo.core.errors import UserError
+from tests.runs import ROOT, table
+
+FORMAT1 = ROOT / "tests" / "fixtures" / "format1"
+TASKS = ("sr", "keypoints", "inversion", "flow", "diffusion")
+
+
+def predictions(file):
+    """The tensors that `predict` gives for the fixtures' two frames, or for two samples."""
+    name = file.stem
+    needs_generator = file.name == "inversion.ckpt"  # the export carries it
+    task = taskzoo.load_task(file, overrides=[f"task.generator={FORMAT1 / 'generator.pt'}"] * needs_generator)
+    outputs = (
+        taskzoo.predict(task, count=2) if name == "diffusion" else taskzoo.predict(task, FORMAT1 / "frames")
+    )
+    return [each.float().contiguous() for each in tree_leaves(outputs[0]) if torch.is_tensor(each)]
+
+
+@pytest.mark.parametrize("suffix", [".ckpt", ".safetensors"])
+@pytest.mark.parametrize("task", TASKS)
+def test_format_1_files_predict_what_they_did(task, suffix):
+    recorded = load_file(FORMAT1 / "predictions.safetensors")
+    wanted = [recorded[key] for key in sorted(recorded) if key.startswith(task)]
+    tolerance = 1 if task == "sr" else 2e-3  # one level of 255, where the output is rounded
+    assert wanted
+    torch.testing.assert_close(
+        predictions(FORMAT1 / f"{task}{suffix}"), wanted, atol=tolerance, rtol=0, equal_nan=True
+    )
+
+
+def test_a_format_1_run_resumes_to_the_unbroken_runs_scores(cli, tmp_path):
+    run = shutil.copytree(FORMAT1 / "run", tmp_path / "run")
+    result = cli.run("train", f"resume={run}").result
+    assert result["metrics"] == pytest.approx(json.loads((FORMAT1 / "unbroken.json").read_text()), rel=1e-4)
+    assert [int(row["step"]) for row in table(run / "metrics.csv")] == list(range(1, 9))
+
+
+def test_a_newer_format_is_refused(cli, tmp_path):
+    run = shutil.copytree(FORMAT1 / "run", tmp_path / "run")
+    last = run / "checkpoints" / "last.ckpt"
+    contents = torch.load(last, weights_only=True)
+    contents["taskzoo"]["format"] = 99
+    torch.save(contents, last)
+    with pytest.raises(UserError, match="Upgrade taskzoo"):
+        taskzoo.load_model(last)
+    assert "Upgrade taskzoo" in cli.fails("train", f"resume={run}")
