@@ -12,6 +12,7 @@ from taskzoo.engine.config import tree
 from taskzoo.engine.config.checks import check_config
 from taskzoo.engine.config.classes import arguments_of, check_node, class_of, parameters_of
 from taskzoo.engine.config.request import Request, quote_paths
+from taskzoo.engine.config.resume import newly_typed
 from taskzoo.engine.config.settings import configure
 from taskzoo.engine.plan import Batching, plan_batches, plan_run
 from tests.runs import TINY, result, script
@@ -167,3 +168,9 @@ def test_help_and_typos_answer_without_torch(argument, text):
     assert text in done.stdout + done.stderr
     assert "| torch\n" not in done.stderr.replace("  ", "") and "omegaconf" in done.stderr
     assert " torch.nn" not in done.stderr
+
+
+def test_a_repeated_command_line_changes_nothing_even_where_it_sets_a_key_twice():
+    line = ["task=sr", "trainer.max_steps=6", "trainer.max_steps=100"]
+    assert newly_typed(Request.of("train", [*line, "resume=auto"]), line).values == {}
+    assert newly_typed(Request.of("train", [*line, "seed=1"]), line).values == {"seed": 1}

@@ -269,16 +269,18 @@ def test_an_unreachable_wandb_goes_offline_and_a_resume_continues_its_run(cli, t
 def test_twenty_kills_at_random_moments_change_nothing(cli, tmp_path):
     settings = [
         *RUN,
-        "trainer.max_steps=1500",
+        "trainer.max_steps=700",
         "trainer.val_check_interval=50",
         "checkpoint.every=3",
         "resume=auto",
     ]
     whole, killed, moments = tmp_path / "whole", tmp_path / "killed", random.Random(0)
     cli.run("train", *settings, f"run_dir={whole}")
-    for _ in range(20):
+    for attempt in range(20):
         running = cli.start("train", *settings, f"run_dir={killed}")
-        time.sleep(moments.uniform(0.2, 2))
+        if attempt % 4:  # the others hit the start-up, however slow the machine is
+            wait_for(lambda running=running: "task sr" in running.output)
+        time.sleep(moments.uniform(0, 0.6))
         running.processes[0].kill()
         assert running.wait().codes == [-9]
     assert checkpoint(killed)["global_step"] > 0

@@ -65,6 +65,8 @@ class Reporter(Callback):
         step = trainer.global_step
         if step % self.log_every == 0 or step == 1 or self.plan.validates_at(step):
             self._log_window(task, step)
+        elif task.device.type == "cpu":  # where reading it costs no wait, and steps are slow
+            self._note = f"loss {console.number(float(task.reported['loss']))}"
         assert self._bar is not None
         self._bar.advance(1, self._note)
 

@@ -56,7 +56,8 @@ def training_config(request: Request) -> tuple[Config, "Weights | None", list[st
 def newly_typed(request: Request, earlier: list[str]) -> Request:
     """Drop the overrides that the run was already given, as a requeued job repeats them all."""
     known = {each.key: each.value for each in map(parse, earlier)}
-    fresh = [each for each in request.overrides if each.key not in known or known[each.key] != each.value]
+    latest = {each.key: each for each in request.overrides}.values()
+    fresh = [each for each in latest if each.key not in known or known[each.key] != each.value]
     return replace(request, overrides=tuple(fresh)).without("resume", "run_dir")
 
 
