@@ -7,11 +7,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/core.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile -e .
+	$(BIN)/pip install --quiet -e .
 	touch $@
 
 .venv/dev.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
+	$(BIN)/pip install --quiet -e ".[dev]"
 	touch $@ .venv/core.installed
 
 demo: .venv/core.installed
