@@ -165,6 +165,7 @@ FlowWriter.finish = lambda *_: print(f"peak={resource.getrusage(resource.RUSAGE_
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_a_global_frame_is_predicted_in_under_4_gb(cli, reference, tmp_path):
     weights = reference("raft_windflow").save(tmp_path / "windflow.raft.pth.tar")
     for step in (0, 1):
@@ -177,7 +178,9 @@ def test_a_global_frame_is_predicted_in_under_4_gb(cli, reference, tmp_path):
         f"output={tmp_path / 'out'}",
         "task.iterations=2",
     ]
-    output = cli.run("predict", *arguments, patch=REPORT_PEAK).output
+    done = cli.start("predict", *arguments, patch=REPORT_PEAK).wait(timeout=1700)  # some 45 tiles on one core
+    output = done.output
+    assert done.codes == [0], output
     assert int(output.split("peak=")[1].split()[0]) * 1024 < 4e9
     with netCDF4.Dataset(tmp_path / "out/0.nc") as winds:
         np.testing.assert_array_equal(winds["V"][0].mask, np.isnan(humidity))
