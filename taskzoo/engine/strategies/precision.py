@@ -56,12 +56,20 @@ def step_if_finite(optimizer: Any, clip: float | None) -> Tensor:
     norm = torch.nn.utils.get_total_norm([_flat(each.grad) for each in parameters])
     if clip:
         torch.nn.utils.clip_grads_with_norm_(parameters, clip, norm)
-    if norm.is_cuda and getattr(optimizer, "_step_supports_amp_scaling", False):
-        optimizer.found_inf = (~norm.isfinite()).float()  # the fused kernel skips; the host need not wait
+    local = getattr(optimizer, "optim", optimizer)  # a sharded optimizer wraps this rank's own
+    if _skips_on_device(local):
+        local.found_inf = (~norm.isfinite()).float()
         optimizer.step()
     elif norm.isfinite():
         optimizer.step()
     return norm
+
+
+def _skips_on_device(optimizer: Any) -> bool:
+    """Whether a fused kernel can skip the step, so that the host need not wait to learn the norm."""
+    # Fused SGD would keep uninitialised momentum after a skipped first step.
+    fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+    return fused and not isinstance(optimizer, torch.optim.SGD)
 
 
 def _flat(tensor: Tensor) -> Tensor:
