@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from taskzoo.core.errors import UserError
+from taskzoo.core.errors import UserError, import_extra
 from taskzoo.engine import build, hardware
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.checks import check_config
@@ -174,3 +174,34 @@ def test_a_repeated_command_line_changes_nothing_even_where_it_sets_a_key_twice(
     line = ["task=sr", "trainer.max_steps=6", "trainer.max_steps=100"]
     assert newly_typed(Request.of("train", [*line, "resume=auto"]), line).values == {}
     assert newly_typed(Request.of("train", [*line, "seed=1"]), line).values == {"seed": 1}
+
+
+def test_an_experiments_own_optimizer_sheds_the_tasks_keys_but_not_its_own_typos(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    recipe = "# @package _global_\ndefaults: [override /task: %s, override /%s]\n%s"
+    (tmp_path / "experiment" / "plain.yaml").write_text(recipe % ("mine", "optimizer: sgd", ""))
+    (tmp_path / "experiment" / "typo.yaml").write_text(
+        recipe % ("mine", "optimizer: sgd", "optimizer: {lrr: 1}")
+    )
+    (tmp_path / "task").mkdir()
+    task = (
+        (tree.ROOT / "task" / "sr.yaml")
+        .read_text()
+        .replace("optimizer:\n", "optimizer:\n  betas: [0.9, 0.99]\n")
+    )
+    (tmp_path / "task" / "mine.yaml").write_text(task.replace("name: sr", "name: mine"))
+
+    def optimizer_of(experiment):
+        return build.optimizer_factory(
+            configure(Request.of("train", [f"experiment={experiment}"], [tmp_path]))[0]
+        )
+
+    optimizer = optimizer_of("plain")([torch.nn.Parameter(torch.zeros(1))])
+    assert isinstance(optimizer, torch.optim.SGD) and optimizer.defaults["lr"] == 2e-4
+    with pytest.raises(UserError, match="lrr"):
+        optimizer_of("typo")
+
+
+def test_a_missing_extra_names_its_packages_for_installs_without_a_checkout():
+    with pytest.raises(UserError, match=r"pip install '\.\[netcdf\]'\n.*pip install 'netCDF4>=1.7'$"):
+        import_extra("no_such_module", "netcdf", "This")

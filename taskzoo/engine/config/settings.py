@@ -1,7 +1,7 @@
 """Layers a command's config: the tree, a preset, weights, and last what the user typed."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,12 +50,11 @@ def layered(request: Request, choices: dict[str, Any], weights: "Weights | None"
             each: name for each in overlays if name in tree.options(each, request.config_dirs)
         }
         config = tree.compose(request.command, choices, request.config_dirs)
-    inherited_groups = [group for group in ("model", "optimizer", "scheduler") if group in choices]
     if weights is not None:
         _take_from_weights(config, weights, request, own_model="model" in typed_groups)
     tree.apply_values(config, request)
     _take_from_named_files(config, request)
-    _drop_other_options_keys(config, inherited_groups, request)
+    _drop_other_options_keys(config, choices, request)
     _let_typed_amounts_win(config, request.values)
     config["preset"] = preset
     if preset != "full":
@@ -173,15 +172,25 @@ def _take_from_named_files(config: Config, request: Request) -> None:
     tree.apply_values(config, request.without(*(each.key for each in request.overrides if each.deletes)))
 
 
-def _drop_other_options_keys(config: Config, groups: Sequence[str], request: Request) -> None:
-    """A recipe's `scheduler.pct_start` means nothing once the user has chosen `scheduler=cosine`."""
-    for group in groups:
+def _drop_other_options_keys(config: Config, choices: Mapping[str, Any], request: Request) -> None:
+    """A recipe's `scheduler.pct_start` means nothing once the user, or an experiment, has chosen `cosine`."""
+    beneath = config
+    if "experiment" in choices:
+        others = {group: option for group, option in choices.items() if group in ("demo", "tiny")}
+        task = choices.get("task", config["task"]["name"])
+        if task in tree.options("task", request.config_dirs):
+            beneath = tree.compose(request.command, {"task": task} | others, request.config_dirs)
+    for group in ("model", "optimizer", "scheduler"):
+        if group in choices:
+            suspects = list(config[group])
+        elif option_name(beneath, group) != option_name(config, group):
+            suspects = list(beneath[group])  # not the experiment's own keys, where a typo must show
+        else:
+            continue
         keep = {*parameters_of(class_of(group, config[group])), *NOT_ARGUMENTS}
-        config[group] = {
-            key: value
-            for key, value in config[group].items()
-            if key in keep or f"{group}.{key}" in request.values
-        }
+        for key in suspects:
+            if key not in keep and f"{group}.{key}" not in request.values:
+                config[group].pop(key, None)
 
 
 def _let_typed_amounts_win(config: Config, typed: Mapping[str, Any]) -> None:
