@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.probes import storage_bytes
 from taskzoo.core.loading import collate
+from taskzoo.core.trainable import total_loss
 from taskzoo.engine import build, console, preparation
 from taskzoo.engine.blocks import wrap_blocks
 from taskzoo.engine.config import tree
@@ -86,7 +87,7 @@ def measure(arguments: list[str], folder: Path) -> list[object]:
         parameter.grad = torch.zeros_like(parameter)
     batch = collate([data.dataset("train")[0]])
     with PeakOfNewTensors() as activations:
-        torch.autograd.backward(torch.stack(list(task.loss(batch).values())).sum())
+        torch.autograd.backward(total_loss(task.loss(batch)))
     frozen = [each for network in task._frozen for each in network.parameters()]
     state = storage_bytes([*task.parameters(), *frozen]) + (1 + OPTIMIZER_COPIES) * storage_bytes(
         task.model.parameters()

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.case import Case
+from taskzoo.core.trainable import total_loss
 from taskzoo.engine import hardware
 from taskzoo.engine.benchmark import peak_memory
 from taskzoo.engine.blocks import wrap_blocks
@@ -55,7 +56,7 @@ class Contestant:
         self.batch = self._fresh_batch()
         if setting.ours:
             self.module: Any = task.to(accelerator)
-            self.loss = lambda batch: torch.stack([term.float() for term in task.loss(batch).values()]).sum()
+            self.loss = lambda batch: total_loss(task.loss(batch))
             self.infer = lambda batch: self.case.infer and self.case.infer(task, batch)
             trained = [each for each in task.model.parameters() if each.requires_grad]
         else:

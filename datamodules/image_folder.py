@@ -1,9 +1,10 @@
 """A folder of images: flat or nested, with or without subfolders for the splits."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
-from taskzoo.core.files import list_files, relative_name
+from taskzoo.core.files import list_files, name_inputs, relative_name
 from taskzoo.core.images import IMAGE_SUFFIXES
 from taskzoo.core.items import Item
 
@@ -33,3 +34,8 @@ def find_images(root: Path) -> dict[str, list[Item]]:
     elif others:
         found["train"] = others
     return found
+
+
+def input_images(inputs: Sequence[Path]) -> list[Item]:
+    """List the images that `predict` was given, each named by its output's stem."""
+    return [Item(stem, stem, (file,)) for stem, file in name_inputs(inputs, IMAGE_SUFFIXES)]

@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import UserError, check_at_least
-from taskzoo.core.files import name_inputs
-from taskzoo.core.images import IMAGE_SUFFIXES, image_facts, probe_image, read_tensor
+from taskzoo.core.errors import check_at_least
+from taskzoo.core.images import image_facts, probe_image, read_tensor
 from taskzoo.core.items import Item
 from taskzoo.datamodules.demo.digits import load_digits
-from taskzoo.datamodules.image_folder import find_images
+from taskzoo.datamodules.image_folder import find_images, input_images
 
 log = logging.getLogger(__name__)
 
@@ -88,9 +87,7 @@ class InversionData(DataModule[Item, InversionBatch]):
         return super().plain_training_batches(min(limit, GENERATED_FOR_BASELINE) if self.generates else limit)
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[Item]:
-        if not inputs:
-            raise UserError("input: name the images to invert, with input=FILE_OR_FOLDER.")
-        return [Item(stem, stem, (file,)) for stem, file in name_inputs(inputs, IMAGE_SUFFIXES)]
+        return input_images(inputs)
 
     def check(self, item: Item) -> None:
         for file in item.files:

@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from taskzoo.core import bicubic
-from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.core.errors import UserError, check_choice
 from taskzoo.core.images import write_pixels
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import panels, stacked
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
-from taskzoo.core.tiling import run_tiled
+from taskzoo.core.tiling import check_tiling, run_tiled
 from taskzoo.core.weights import WeightsFile
 from taskzoo.datamodules.sr import SuperResolutionBatch, UpscaleBatch
 from taskzoo.losses.pixels import PIXEL_LOSSES
 from taskzoo.losses.vgg import VGGFeatureLoss
+from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean
 from taskzoo.metrics.sr import paper_scores
 from taskzoo.models.swinir import SwinIR, layout
@@ -49,7 +50,7 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
         model: nn.Module,
         scale: int = 2,
         channels: int = 3,
-        losses: Mapping[str, float] | None = None,
+        losses: Mapping[str, float | None] | None = None,
         vgg_file: str | Path | None = None,
         tile: int | None = 256,
         tile_overlap: int = 32,
@@ -58,15 +59,9 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
     ) -> None:
         super().__init__(model, **shared)
         check_choice("task.padding", padding, ("model", "paper"))
-        check_at_least("task.tile_overlap", tile_overlap, 0)
-        if tile is not None and tile <= tile_overlap:
-            raise UserError(f"task.tile={tile} must be larger than task.tile_overlap={tile_overlap}.")
-        losses = {"l1": 1.0} if losses is None else losses
-        for name in losses:
-            check_choice("task.losses", name, (*PIXEL_LOSSES, "vgg"))
-        self.loss_weights = {name: weight for name, weight in losses.items() if weight}
-        if not self.loss_weights:
-            raise UserError("task.losses: every weight is 0. Turn one on, as in task.losses.l1=1.")
+        check_tiling(tile, tile_overlap)
+        weights = loss_weights(losses, (*PIXEL_LOSSES, "vgg"))
+        self.loss_weights = {name: weight for name, weight in weights.items() if weight}
         self.scale, self.channels, self.vgg_file = scale, channels, vgg_file
         self.tile, self.tile_overlap, self.padding = tile, tile_overlap, padding
         self.vgg: VGGFeatureLoss | None = None
@@ -120,12 +115,6 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
 
     def build_metrics(self) -> dict[str, Metric]:
         return {name: SampleMean() for name in ("psnr", "ssim", "mae")}
-
-    def update_metrics(
-        self, metrics: Mapping[str, Metric], batch: SuperResolutionBatch, prediction: Tensor
-    ) -> None:
-        for name, values in self.sample_scores(batch, prediction).items():
-            metrics[name].update(values)
 
     def sample_scores(self, batch: SuperResolutionBatch, prediction: Tensor) -> dict[str, Tensor]:
         return paper_scores(prediction, batch.high, border=self.scale)

@@ -1,12 +1,10 @@
 """What the diffusion task receives."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.items import Item
 
 
@@ -39,11 +37,3 @@ class ImageItem(Item):
     source_array: str = ""
     row: int = 0
     place: tuple[int, int] = (0, 1)
-
-
-def as_size(image_size: int | Sequence[int]) -> tuple[int, int]:
-    """Return `task.image_size` as height and width."""
-    sides = list(image_size) if isinstance(image_size, Sequence) else [image_size] * 2
-    if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
-        raise UserError(f"task.image_size={image_size} must be a number of pixels, or [height, width].")
-    return sides[0], sides[1]

@@ -12,19 +12,18 @@ from torch.nn import functional
 
 from taskzoo.core.cache import cached_array
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice
+from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice, parse_size
 from taskzoo.core.files import natural_key
-from taskzoo.core.images import image_facts, probe_image, read_tensor, to_tensor
+from taskzoo.core.images import LUMA, image_facts, probe_image, read_tensor, to_tensor
 from taskzoo.core.loading import Samples
 from taskzoo.core.pictures import captioned, fit
 from taskzoo.datamodules.diffusion.arrays import DATASETS, Collection, demo_digits, torchvision_dataset
-from taskzoo.datamodules.diffusion.batch import DiffusionBatch, ImageItem, SampleRequest, as_size
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch, ImageItem, SampleRequest
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, find_images
 
 DEFAULT_COUNT = 16
 #: Smaller files decode faster than a cache of them is worth.
 CACHE_ABOVE_BYTES = 256 * 1024
-LUMA = (0.299, 0.587, 0.114)
 
 
 def resize_and_crop(image: Tensor, size: tuple[int, int]) -> Tensor:
@@ -64,7 +63,7 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
             check_choice("task.channels", channels, (1, 3))
         if dataset is not None:
             check_choice("data.dataset", dataset, DATASETS)
-        self.image_size, self.channels, self.flip = as_size(image_size), channels, flip
+        self.image_size, self.channels, self.flip = parse_size("task.image_size", image_size), channels, flip
         self.conditional, self.dataset_name, self.download = conditional, dataset, download
         self.labels = {str(name): label for label, name in enumerate(classes or ())}
         self._arrays: dict[str, Collection] = {}

@@ -5,7 +5,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from taskzoo.datamodules.flow.types import Floats, Pair
+from taskzoo.core.images import LUMA
+from taskzoo.datamodules.flow.batch import Floats, Pair
 
 Size = tuple[int, int]
 Random = np.random.RandomState  # its stream is frozen, so a run resumes alike under a newer NumPy
@@ -13,7 +14,6 @@ Random = np.random.RandomState  # its stream is frozen, so a run resumes alike u
 #: As powers of two: the range of the zoom, and of each axis's own stretch.
 ZOOM, STRETCH = (-0.2, 0.6), (-0.2, 0.2)
 JITTER, HUE_TURN = 0.4, 0.5  # radians for the hue
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def random_crop(pair: Pair, size: Size, random: Random) -> Pair:
@@ -85,7 +85,7 @@ def _recolour(
     mix: Any = np.eye(image.shape[2])
     if image.shape[2] == 3:
         turn_about_grey, _ = cv2.Rodrigues(np.full(3, hue / np.sqrt(3)))
-        mix = (saturation * mix + (1 - saturation) * LUMA) @ turn_about_grey
+        mix = (saturation * mix + (1 - saturation) * np.array(LUMA, np.float32)) @ turn_about_grey
     offset = np.full((len(mix), 1), (1 - contrast) * mean)
     changed = cv2.transform(image, brightness * np.hstack([contrast * mix, offset]))
     return np.asarray(changed, np.float32).reshape(image.shape).clip(0, 1)

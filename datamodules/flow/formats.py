@@ -12,7 +12,7 @@ from taskzoo.core.errors import DataError
 from taskzoo.core.files import atomic_write, name_impostor, unreadable
 from taskzoo.core.images import probe_image, read_pixels
 from taskzoo.core.limits import check_pixels
-from taskzoo.datamodules.flow.types import Floats
+from taskzoo.datamodules.flow.batch import Floats
 
 FLOW_SUFFIXES = (".flo", ".pfm", ".png")
 FLO_MAGIC = b"PIEH"

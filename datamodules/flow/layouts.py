@@ -4,25 +4,24 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from taskzoo.core.errors import DataError, UserError
+from taskzoo.core.errors import DataError, Report, UserError
 from taskzoo.core.files import relative_name
 from taskzoo.core.images import IMAGE_SUFFIXES
 from taskzoo.core.text import read_text
+from taskzoo.datamodules.flow.batch import FlowItem
 from taskzoo.datamodules.flow.formats import FLOW_SUFFIXES
-from taskzoo.datamodules.flow.types import FlowItem
+from taskzoo.datamodules.image_folder import SPLIT_FOLDERS
 
 log = logging.getLogger(__name__)
 
-Report = Callable[[DataError], None]
 
 SINTEL_PASSES = ("clean", "final")
 CHAIRS_SPLIT_FILE = "FlyingChairs_train_val.txt"
-_SPLIT_FOLDERS = {"val": "val", "valid": "val", "validation": "val", "test": "test", "train": "train"}
 
 
 class Listing:
@@ -118,7 +117,7 @@ def layouts_in(listing: Listing) -> list[str]:
 def split_of(folder: Path, root: Path) -> str:
     """Return the split that the folders between `root` and `folder` name."""
     names = (part.lower() for part in relative_name(folder, root).split("/"))
-    return next((_SPLIT_FOLDERS[name] for name in names if name in _SPLIT_FOLDERS), "train")
+    return next((SPLIT_FOLDERS[name] for name in names if name in SPLIT_FOLDERS), "train")
 
 
 def find_pairs(

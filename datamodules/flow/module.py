@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice
+from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice, parse_size
 from taskzoo.core.files import list_files, name_inputs, relative_name
 from taskzoo.core.images import IMAGE_SUFFIXES, image_facts, probe_image, read_tensor
 from taskzoo.core.pictures import panels
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.flow import augment, demo
 from taskzoo.datamodules.flow.augment import Random, Size
+from taskzoo.datamodules.flow.batch import Floats, FlowBatch, FlowInput, FlowItem, Pair
 from taskzoo.datamodules.flow.formats import FLOW_SUFFIXES, probe_flow, read_flow
 from taskzoo.datamodules.flow.layouts import (
     LAYOUTS,
@@ -31,7 +32,6 @@ from taskzoo.datamodules.flow.layouts import (
 from taskzoo.datamodules.flow.netcdf import NETCDF_SUFFIXES, WINDS
 from taskzoo.datamodules.flow.pictures import flow_colours
 from taskzoo.datamodules.flow.series import Window, WindReader, find_windows
-from taskzoo.datamodules.flow.types import Floats, FlowBatch, FlowInput, FlowItem, Pair
 from taskzoo.datamodules.flow.winds import CONVERSIONS
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,8 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
         check_at_least("data.input_frames", input_frames, 2)
         if scale_input is not None and not scale_input > 0:
             raise UserError(f"data.scale_input={scale_input} must be above 0, such as 0.5, or null.")
-        self.format, self.channels, self.crop = format, channels, _parse_crop(crop_size)
+        self.format, self.channels = format, channels
+        self.crop = None if crop_size == "auto" else parse_size("data.crop_size", crop_size)
         self.augment, self.sintel_pass, self.input_frames = augment, sintel_pass, input_frames
         self.winds = WindReader(variable, scale_input, wind_conversion)
 
@@ -105,8 +106,6 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
         return demo.demo_items()
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[FlowItem]:
-        if not inputs:
-            raise UserError("input: name a folder of frames or of NetCDF files, as in input=frames.")
         # Files that are named one by one form a sequence in that order, wherever they lie.
         listed = {path: index for index, path in enumerate(inputs)}
         named = name_inputs(inputs, (*IMAGE_SUFFIXES, *NETCDF_SUFFIXES))
@@ -240,15 +239,6 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
 
 def _is_netcdf(file: Path) -> bool:
     return file.suffix.lower() in NETCDF_SUFFIXES
-
-
-def _parse_crop(size: Any) -> Size | None:
-    if size == "auto":
-        return None
-    sides = list(size) if isinstance(size, Sequence) else [size, size]
-    if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
-        raise UserError(f"data.crop_size={size} must be auto, a side in pixels, or [height,width].")
-    return sides[0], sides[1]
 
 
 def _check_sizes(item: FlowItem, sizes: Sequence[tuple[int, ...]]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from taskzoo.core.errors import DataError, UserError, import_extra, suggestion
 from taskzoo.core.files import atomic_write
 from taskzoo.core.limits import check_pixels
-from taskzoo.datamodules.flow.types import Floats
+from taskzoo.datamodules.flow.batch import Floats
 from taskzoo.datamodules.flow.winds import Grid
 
 NETCDF_SUFFIXES = (".nc", ".nc4")

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from taskzoo.core.cache import cached_array
-from taskzoo.core.errors import DataError
-from taskzoo.datamodules.flow.layouts import Report, lone_frame
+from taskzoo.core.errors import DataError, Report
+from taskzoo.datamodules.flow.batch import Floats, FlowItem, Pair
+from taskzoo.datamodules.flow.layouts import lone_frame
 from taskzoo.datamodules.flow.netcdf import WINDS, Frame, probe_frames, read_fields
-from taskzoo.datamodules.flow.types import Floats, FlowItem, Pair
 from taskzoo.datamodules.flow.winds import Grid, equalise, regrid, wind_scale, winds_to_flow
 
 log = logging.getLogger(__name__)

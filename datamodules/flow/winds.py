@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taskzoo.datamodules.flow.types import Floats
+from taskzoo.datamodules.flow.batch import Floats
 
 EARTH_RADIUS = 6_378_137.0
 #: `windflow` measures northward motion in east-west pixels too, which inflates it by 1 / cos(latitude).

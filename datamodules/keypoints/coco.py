@@ -2,13 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from taskzoo.core.errors import DataError
+from taskzoo.core.errors import DataError, Report
 from taskzoo.core.files import list_folders, natural_key
 from taskzoo.datamodules.keypoints.frames import ImageFinder, video_of
 from taskzoo.datamodules.keypoints.labels import Annotation, Array, KeypointItem, Schema
@@ -43,7 +42,7 @@ def read_coco(
     contents: Any,
     finder: ImageFinder,
     schema: Schema,
-    report: Callable[[DataError], None],
+    report: Report,
     numbered: bool = False,
     unlabelled: bool = False,
 ) -> list[KeypointItem]:

@@ -1,11 +1,11 @@
 """Lists what `predict` works on: images, or the boxes of a COCO file."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from taskzoo.core.errors import DataError, UserError
+from taskzoo.core.errors import Report, UserError
 from taskzoo.core.files import name_inputs
 from taskzoo.core.images import IMAGE_SUFFIXES
 from taskzoo.core.text import read_json
@@ -17,12 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def list_inputs(
-    inputs: Sequence[Path], framing: str, root: Path | None, report: Callable[[DataError], None]
+    inputs: Sequence[Path], framing: str, root: Path | None, report: Report
 ) -> list[KeypointItem]:
-    if not inputs:
-        raise UserError("input: name an image or a folder of images, as in input=frames.")
     if not any(path.suffix.lower() == ".json" for path in inputs):
-        if framing == "box":
+        if inputs and framing == "box":
             log.warning(
                 "These weights expect a box around each object, so each image is taken as one box. "
                 "To give boxes, name a COCO file as the input."

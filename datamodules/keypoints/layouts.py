@@ -1,9 +1,8 @@
 """Recognises how a folder's labels are laid out."""
 
-from collections.abc import Callable
 from pathlib import Path
 
-from taskzoo.core.errors import DataError, UserError
+from taskzoo.core.errors import Report, UserError
 from taskzoo.datamodules.keypoints.coco import find_coco_files, is_coco, read_coco
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
@@ -15,7 +14,7 @@ def read_folder(
     labels_file: Path | None,
     label_format: str,
     schema: Schema,
-    report: Callable[[DataError], None],
+    report: Report,
     numbered: bool,
 ) -> dict[str, list[KeypointItem]]:
     """Return the items of each split under `root`, and add their keypoints to `schema`."""

@@ -25,7 +25,7 @@ from taskzoo.datamodules.keypoints.layouts import read_folder
 from taskzoo.datamodules.keypoints.mirror import mirrored_names
 from taskzoo.datamodules.keypoints.phantoms import PHANTOM_SCHEMA, PhantomItem, phantom_items
 from taskzoo.datamodules.keypoints.samples import Labeller, Scene
-from taskzoo.datamodules.keypoints.settings import FRAMINGS, build_settings, check_names, parse_size
+from taskzoo.datamodules.keypoints.settings import FRAMINGS, build_settings, check_names, parse_crop
 from taskzoo.datamodules.keypoints.spacing import SpacingTable, find_tables
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 
@@ -87,8 +87,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         self.labels_file, self.spacing_file = (
             None if path is None else Path(path).expanduser() for path in (labels_file, spacing_file)
         )
-        self.crop_size = None if crop_size == "auto" else parse_size("data.crop_size", crop_size)
-        self.train_size = None if train_size is None else parse_size("data.train_size", train_size)
+        self.crop_size = None if crop_size == "auto" else parse_crop("data.crop_size", crop_size)
+        self.train_size = None if train_size is None else parse_crop("data.train_size", train_size)
         self.box_padding, self.augment, self.flip, self.flip_pairs = box_padding, augment, flip, flip_pairs
         self.augmentation = build_settings(Augmentation, "data.augmentation", augmentation)
         self.demo_count = demo_count

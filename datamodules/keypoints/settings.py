@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from taskzoo.core.errors import UserError, suggestion
+from taskzoo.core.errors import UserError, parse_size, suggestion
 from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE, Augmentation, Size
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 
@@ -27,16 +27,8 @@ def build_settings(kind: type[SettingsT], key: str, values: Mapping[str, Any] | 
     return kind(**(values or {}))
 
 
-def parse_size(key: str, value: Any) -> Size:
-    sides = list(value) if isinstance(value, Sequence) else [value, value]
-    if len(sides) != 2 or not all(
-        isinstance(side, int) and side >= SMALLEST_CROP and side % SIZE_MULTIPLE == 0 for side in sides
-    ):
-        raise UserError(
-            f"{key}={value} must be a multiple of {SIZE_MULTIPLE} from {SMALLEST_CROP} up, "
-            "or two of them as [height,width]."
-        )
-    return sides[0], sides[1]
+def parse_crop(key: str, value: object) -> Size:
+    return parse_size(key, value, SIZE_MULTIPLE, SMALLEST_CROP)
 
 
 def check_names(wanted: Sequence[str], labelled: Sequence[str]) -> None:

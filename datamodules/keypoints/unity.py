@@ -4,14 +4,13 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from taskzoo.core.errors import DataError, suggestion
+from taskzoo.core.errors import DataError, Report, suggestion
 from taskzoo.core.text import read_json
 from taskzoo.datamodules.keypoints.frames import ImageFinder, video_of
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Labels, Schema, Stroke
@@ -86,7 +85,7 @@ def read_unity(
     contents: Any,
     finder: ImageFinder,
     schema: Schema,
-    report: Callable[[DataError], None],
+    report: Report,
     numbered: bool = False,
 ) -> list[KeypointItem]:
     """Return the file's frames, and add its keypoints to `schema`. Bad frames go to `report`."""

@@ -3,12 +3,12 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from taskzoo.core.errors import DataError, UserError
+from taskzoo.core.errors import DataError, Report, UserError
 from taskzoo.core.files import relative_name
 from taskzoo.core.items import Item
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS
@@ -18,7 +18,6 @@ log = logging.getLogger(__name__)
 HIGH_FOLDER = re.compile(r"(?:(?P<family>.*)[_-])?(?:hr|gt|gtmod\d+)(?P<sub>_sub)?", re.IGNORECASE)
 LOW_FOLDER = re.compile(r"(?:(?P<family>.*)[_-])?lr(?P<kind>[_-].*|bic.*|x\d+)?", re.IGNORECASE)
 SCALE_FOLDER = re.compile(r"x(?P<scale>\d+)(?P<sub>_sub)?", re.IGNORECASE)
-Report = Callable[[DataError], None]
 
 
 @dataclass(frozen=True, slots=True)

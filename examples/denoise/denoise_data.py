@@ -9,10 +9,9 @@ from torch import Tensor
 from torchvision.transforms.functional import crop
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.files import name_inputs
-from taskzoo.core.images import IMAGE_SUFFIXES, probe_image, read_tensor
+from taskzoo.core.images import probe_image, read_tensor
 from taskzoo.core.items import Item
-from taskzoo.datamodules.image_folder import find_images
+from taskzoo.datamodules.image_folder import find_images, input_images
 
 
 class DenoiseBatch(NamedTuple):
@@ -46,7 +45,7 @@ class DenoiseData(DataModule[Item, DenoiseBatch]):
         )
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[Item]:
-        return [Item(name, name, (file,)) for name, file in name_inputs(inputs, IMAGE_SUFFIXES)]
+        return input_images(inputs)
 
     def load_input(self, item: Item, seed: int) -> DenoiseBatch:
         image = read_tensor(item.files[0])

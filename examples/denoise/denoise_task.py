@@ -1,7 +1,5 @@
 """A small denoiser and its task."""
 
-from collections.abc import Mapping
-
 from denoise_data import DenoiseBatch
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -49,8 +47,8 @@ class Denoise(Task[DenoiseBatch, Tensor]):
     def build_metrics(self) -> dict[str, Metric]:
         return {"psnr": SampleMean()}
 
-    def update_metrics(self, metrics: Mapping[str, Metric], batch: DenoiseBatch, prediction: Tensor) -> None:
-        metrics["psnr"].update(psnr(prediction, batch.clean))
+    def sample_scores(self, batch: DenoiseBatch, prediction: Tensor) -> dict[str, Tensor]:
+        return {"psnr": psnr(prediction, batch.clean)}
 
     def writer(self, folder: OutputFolder) -> Writer:
         return ImageWriter(folder)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +11,13 @@ from torch import Tensor
 from torchmetrics import Metric
 from tqdm import tqdm
 
-from taskzoo.core.errors import UserError, check_at_least
+from taskzoo.core.errors import UserError, check_at_least, parse_size
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.seeds import derive_seed
 from taskzoo.core.task import Task
 from taskzoo.core.weights import WeightsFile
-from taskzoo.datamodules.diffusion import DiffusionBatch, SampleRequest, as_size
+from taskzoo.datamodules.diffusion import DiffusionBatch, SampleRequest
 from taskzoo.metrics.images import SampleMean
 from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import from_diffusers, from_original
@@ -256,12 +257,16 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
     def settings(cls, args: Mapping[str, Any]) -> dict[str, Any]:
         return from_original.read_settings(args["config_file"]) if args.get("config_file") else {}
 
+    @classmethod
+    def stand_ins(cls, args: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+        return {"channels": args.get("channels") or 3}  # the bundled digits are grey
+
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
         return self.conditioning.adapt(state, args.get("classes") or ())
 
 
 def _halvable(image_size: int | Sequence[int], multiple: int) -> tuple[int, int]:
-    size = as_size(image_size)
+    size = parse_size("task.image_size", image_size)
     if any(side % multiple for side in size):
         nearest = [max(1, (side + multiple // 2) // multiple) * multiple for side in size]
         raise UserError(

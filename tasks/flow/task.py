@@ -12,7 +12,7 @@ from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import panels, stacked
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
-from taskzoo.core.tiling import run_tiled
+from taskzoo.core.tiling import check_tiling, run_tiled
 from taskzoo.core.weights import WeightsFile
 from taskzoo.datamodules.flow import FlowBatch, FlowInput
 from taskzoo.datamodules.flow.pictures import flow_colours
@@ -21,7 +21,7 @@ from taskzoo.losses.flow import DISTANCES, multiscale_loss, sequence_loss
 from taskzoo.metrics.flow import RATES, FlowErrors, WindError, error_sums, wind_sums
 from taskzoo.models.flownet import FINEST_STRIDE, FlowNetS
 from taskzoo.models.raft import RAFT
-from taskzoo.tasks.flow.published import adapt_channels, recognise
+from taskzoo.tasks.flow import published
 from taskzoo.tasks.flow.writer import FlowWriter
 
 
@@ -64,8 +64,7 @@ class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
         check_choice("task.wind_conversion", wind_conversion, CONVERSIONS)
         if max_flow is not None and not max_flow > 0:
             raise UserError(f"task.max_flow={max_flow} must be above 0 pixels; null keeps all flow.")
-        if tile is not None and not 0 <= tile_overlap < tile:
-            raise UserError(f"task.tile_overlap={tile_overlap} must be from 0 to below task.tile={tile}.")
+        check_tiling(tile, tile_overlap)
         self.distance, self.gamma, self.max_flow = DISTANCES[loss], gamma, max_flow
         self.wind_conversion, self.tile, self.tile_overlap = wind_conversion, tile, tile_overlap
 
@@ -82,7 +81,7 @@ class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
         return {"sequence": sequence_loss(flows, *truth, self.distance, self.gamma, self.max_flow)}
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
-        return adapt_channels(state, self.channels)
+        return published.adapt_channels(state, self.channels)
 
     # Scoring.
 
@@ -157,4 +156,4 @@ class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
 
     @classmethod
     def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        return recognise(file)
+        return published.recognise(file)

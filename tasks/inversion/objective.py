@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from taskzoo.core.errors import UserError, check_choice
+from taskzoo.core.errors import UserError
 from taskzoo.losses.feature_distance import FeatureDistance
 from taskzoo.losses.identity import IdentityDistance, MoCoDistance
 from taskzoo.losses.lpips import LPIPS, SMALLEST_SIDE
+from taskzoo.losses.weights import loss_weights
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +30,10 @@ def existing(key: str, file: str | Path | None, way_out: str) -> str | Path | No
 class Objective:
     """Knows each term's weight and where its network comes from. It loads none until asked."""
 
-    def __init__(self, weights: Mapping[str, float], files: Mapping[str, str | Path | None]) -> None:
-        for name, weight in weights.items():
-            check_choice("task.losses", name, TERMS)
-            if not isinstance(weight, int | float) or not 0 <= weight < float("inf"):
-                raise UserError(f"task.losses.{name}={weight} must be a number from 0 up.")
-        self.weights = {name: float(weights[name]) for name in TERMS if weights.get(name)}
-        if not self.weights:
-            raise UserError("task.losses: every weight is 0. Set one, such as task.losses.mse=1.")
+    def __init__(
+        self, losses: Mapping[str, float | None] | None, files: Mapping[str, str | Path | None]
+    ) -> None:
+        self.weights = {name: weight for name, weight in loss_weights(losses, TERMS).items() if weight}
         self.files = files
         self.networks: dict[str, FeatureDistance] = {}
 

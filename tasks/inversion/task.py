@@ -1,5 +1,6 @@
 """Trains an encoder E so that a frozen generator G reconstructs its input: G(E(x)) = x."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,10 @@ from taskzoo.tasks.inversion import published
 from taskzoo.tasks.inversion.demo import DEMO_FILE, fit_demo_generator
 from taskzoo.tasks.inversion.generator import check_match, open_generator, pool
 from taskzoo.tasks.inversion.objective import ARCFACE_SOURCE, Objective, existing
-from taskzoo.tasks.inversion.outputs import InversionWriter, Reconstruction, side_by_side
 from taskzoo.tasks.inversion.trunks import TRUNK_STARTS, start_from_arcface, start_from_imagenet
+from taskzoo.tasks.inversion.writer import InversionWriter, Reconstruction, side_by_side
+
+log = logging.getLogger(__name__)
 
 METRICS = ("mse", "psnr", "ssim", "lpips", "arcface_similarity")
 
@@ -50,7 +53,7 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
         image_size: int = 256,
         face_pool: bool = True,
         car_crop: bool = False,
-        losses: Mapping[str, float] | None = None,
+        losses: Mapping[str, float | None] | None = None,
         alexnet_file: str | Path | None = None,
         lpips_file: str | Path | None = None,
         arcface_file: str | Path | None = None,
@@ -81,8 +84,7 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
                 f"Use model={TRUNK_STARTS[trunk_start][1]}, or task.trunk_start=random."
             )
         files = {"alexnet": alexnet_file, "lpips": lpips_file, "arcface": arcface_file, "moco": moco_file}
-        weights = {"mse": 1.0} if losses is None else losses
-        self.objective = Objective(weights, {f"{name}_file": file for name, file in files.items()})
+        self.objective = Objective(losses, {f"{name}_file": file for name, file in files.items()})
         self.generator_file, self.generator_hash = generator, generator_hash
         self.image_size, self.face_pool, self.car_crop = image_size, face_pool, car_crop
         self.image_height = len(range(image_size)[car_rows(image_size)]) if car_crop else image_size
@@ -111,6 +113,14 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
             "n_styles": generator.n_styles,
             "style_dim": generator.style_dim,
         }
+
+    @classmethod
+    def stand_ins(cls, args: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+        if args.get("generator"):
+            return {}
+        log.info("No task.generator was given, so one of 1024 px with random weights stands in.")
+        torch.save({"g_ema": StyleGAN2().state_dict()}, file := folder / "stand_in.pt")
+        return {"generator": str(file)}
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
         check_match(state["latent_avg"].shape, self.generator, self.generator_file)
@@ -191,32 +201,27 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
     def predict(self, batch: InversionBatch) -> Reconstruction:
         target = self._target(batch)
         codes = self.refine(target, self.network(target), self.refine_steps)
-        return Reconstruction(self._render(codes, pooled=self.face_pool), codes, target, {})
+        return Reconstruction(self._render(codes, pooled=self.face_pool), codes, target)
 
     def validation_loss(self, batch: InversionBatch, prediction: Reconstruction) -> dict[str, Tensor]:
         return self._mean_terms(prediction.image, prediction.codes, prediction.target)
 
     def sample_scores(self, batch: InversionBatch, prediction: Reconstruction) -> dict[str, Tensor]:
-        scores, networks = prediction.scores, self.objective.networks
-        if not scores:
-            image, target = prediction.image.clamp(-1, 1), prediction.target  # as `predict` would save it
-            scores["mse"] = (image.double() - target).square().mean((1, 2, 3))
-            scores["psnr"] = psnr(image, target, peak=2.0)
-            scores["ssim"] = ssim((image + 1) / 2, (target + 1) / 2)
-            if "lpips" in networks:
-                scores["lpips"] = networks["lpips"](image, target)
-            if "id" in networks:
-                scores["arcface_similarity"] = 1 - networks["id"](image, target)
+        image, target = prediction.image.clamp(-1, 1), prediction.target  # as `predict` would save it
+        scores = {
+            "mse": (image.double() - target).square().mean((1, 2, 3)),
+            "psnr": psnr(image, target, peak=2.0),
+            "ssim": ssim((image + 1) / 2, (target + 1) / 2),
+        }
+        networks = self.objective.networks
+        if "lpips" in networks:
+            scores["lpips"] = networks["lpips"](image, target)
+        if "id" in networks:
+            scores["arcface_similarity"] = 1 - networks["id"](image, target)
         return scores
 
     def build_metrics(self) -> dict[str, Metric]:
         return {name: SampleMean() for name in METRICS}
-
-    def update_metrics(
-        self, metrics: Mapping[str, Metric], batch: InversionBatch, prediction: Reconstruction
-    ) -> None:
-        for name, values in self.sample_scores(batch, prediction).items():
-            metrics[name].update(values)
 
     def fit_baseline(self, batches: Iterable[InversionBatch]) -> dict[str, Tensor]:
         total, count = torch.zeros(3, self.image_height, self.image_size, dtype=torch.float64), 0
@@ -230,7 +235,7 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
         if mean is None or mean.shape[1:] != (self.image_height, self.image_size):
             return None
         target = self._target(batch)
-        return Reconstruction(mean.to(target).expand_as(target), target.new_empty(0), target, {})
+        return Reconstruction(mean.to(target).expand_as(target), target.new_empty(0), target)
 
     def preview(self, batch: InversionBatch, prediction: Reconstruction) -> dict[str, Tensor]:
         shown = range(min(len(batch.name), self.preview_samples))

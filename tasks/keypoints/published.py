@@ -21,7 +21,7 @@ HEADS = [f"final_layers.{head}.{part}" for head in (0, 1) for part in ("weight",
 UPSAMPLER = "deconv_layers.0.0.0.weight"
 
 
-def import_unity(file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
+def recognise(file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
     extras = file.contents if isinstance(file.contents, Mapping) else {}
     code_name = extras.get("MODEL_CODE_NAME", CODE_NAME)
     if code_name != CODE_NAME:

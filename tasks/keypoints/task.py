@@ -27,13 +27,14 @@ from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
 from taskzoo.datamodules.keypoints.settings import FRAMINGS, build_settings
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.losses.heatmap import heatmap_losses
+from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean
 from taskzoo.metrics.keypoints import measure
 from taskzoo.models.hrnet import SIZE_MULTIPLE, HRNet
 from taskzoo.tasks.keypoints import anatomy, decoding, published
 from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction
 from taskzoo.tasks.keypoints.scores import Judge
-from taskzoo.tasks.keypoints.writer import KeypointWriter, Reporter
+from taskzoo.tasks.keypoints.writer import KeypointWriter, Namer
 
 DEMO_FRAMES_SAVED = 6
 
@@ -99,14 +100,12 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
 
         self.keypoint_names, self.framing, self.neighbour_offset = names, framing, neighbour_offset
         self.style = build_settings(TargetStyle, "task.targets", targets)
-        self.loss_weights = _loss_weights(losses)
+        self.loss_weights = loss_weights(losses, ("clamp", "sum"))  # a weight of 0 only logs
         self.lengths = anatomy.choose_lengths(lengths, points)
         self.routes = anatomy.choose_routes(curve_anchors, curves, points)
         self.log_lengths, self.min_confidence, self.tile = log_lengths, min_confidence, tile
         self.judge = Judge(names, curves, list(self.lengths), min_confidence, pck_threshold, sigmas)
-        self.reporter = Reporter(
-            names, curves, self.lengths, min_confidence, drawing.palette(names, colours or {})
-        )
+        self.namer = Namer(names, curves, self.lengths, min_confidence, drawing.palette(names, colours or {}))
         self.trains_all = loss_keypoints is None
         trained = names if self.trains_all else anatomy.named("task.loss_keypoints", loss_keypoints, names)
         if not trained:
@@ -228,7 +227,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
         }
 
     def writer(self, folder: OutputFolder) -> Writer:
-        return KeypointWriter(folder, self.reporter)
+        return KeypointWriter(folder, self.namer)
 
     # Scoring.
 
@@ -261,13 +260,13 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
         return self._measured(batch, points, torch.ones_like(points[..., 0]))
 
     def preview(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:
-        rows, colours = [], self.reporter.colours
+        rows, colours = [], self.namer.colours
         for index, truth in enumerate(batch.truth[: self.preview_samples]):
             image, to_input = (
                 drawing.middle_frame(batch.image[index]),
                 np.linalg.inv(_square(batch.to_source[index])),
             )
-            findings = self.reporter.findings(batch, prediction, index)
+            findings = self.namer.findings(batch, prediction, index)
             labels, found = (
                 {name: [transform(to_input, line) for line in lines] for name, lines in shapes.items()}
                 for shapes in (truth.shapes, findings.found)
@@ -304,7 +303,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
 
     @classmethod
     def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        return published.import_unity(file, args)
+        return published.recognise(file, args)
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
         old = [str(name) for name in args["keypoint_names"]]
@@ -321,14 +320,3 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
 
 def _square(to_source: Tensor) -> Array:
     return np.vstack([to_source.double().cpu().numpy(), [0, 0, 1]])
-
-
-def _loss_weights(losses: Mapping[str, float | None] | None) -> dict[str, float]:
-    """The losses to compute. One with weight 0 is only logged."""
-    weights = {name: weight for name, weight in (losses or {"clamp": 1.0}).items() if weight is not None}
-    for name, weight in weights.items():
-        check_choice("task.losses", name, ("clamp", "sum"))
-        check_at_least(f"task.losses.{name}", weight, 0)
-    if not any(weights.values()):
-        raise UserError("task.losses: give clamp or sum a weight above 0.")
-    return weights

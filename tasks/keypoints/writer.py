@@ -37,7 +37,7 @@ class Findings(NamedTuple):
         return [(f"{name} {each.value:.1f} {each.unit}", each.ends) for name, each in measured]
 
 
-class Reporter(NamedTuple):
+class Namer(NamedTuple):
     """Puts names to a prediction's channels."""
 
     names: Sequence[str]
@@ -70,18 +70,18 @@ class Reporter(NamedTuple):
 class KeypointWriter(Writer):
     shared_files = ("labels.json", "keypoints.csv", "lengths.csv")
 
-    def __init__(self, folder: OutputFolder, reporter: Reporter) -> None:
+    def __init__(self, folder: OutputFolder, namer: Namer) -> None:
         super().__init__(folder)
-        self.reporter = reporter
+        self.namer = namer
 
     def add(
         self, batch: KeypointInput, prediction: KeypointPrediction
     ) -> list[tuple[str, dict[str, Any], Findings]]:
         records = []
         for index, (name, file) in enumerate(zip(batch.name, batch.file, strict=True)):
-            findings, picture = self.reporter.findings(batch, prediction, index), read_image(file)
+            findings, picture = self.namer.findings(batch, prediction, index), read_image(file)
             drawn = overlay(
-                to_tensor(picture.pixels), findings.found, self.reporter.colours, findings.captions()
+                to_tensor(picture.pixels), findings.found, self.namer.colours, findings.captions()
             )
             write_image(self.folder.path(f"{name}_overlay.png"), drawn)
             height, width = picture.pixels.shape[:2]
@@ -96,7 +96,7 @@ class KeypointWriter(Writer):
     def finish(self, records: list[tuple[str, dict[str, Any], Findings]]) -> None:
         frames, points, lengths = {}, [], []
         for image, entry, findings in records:
-            labels = {name: self._label(name, findings) for name in self.reporter.names}
+            labels = {name: self._label(name, findings) for name in self.namer.names}
             measured = {
                 name: {
                     "value": _rounded(each.value, 2),
@@ -108,7 +108,7 @@ class KeypointWriter(Writer):
             frames[image] = {"labels": labels, "lengths": measured} | entry
             lengths += [[image, name, *each.values()] for name, each in measured.items()]
             for name, shape in findings.shapes.items():
-                if name not in self.reporter.curves:
+                if name not in self.namer.curves:
                     x, y = (_rounded(value, 2) for value in shape.points[0].tolist())
                     points.append([image, name, x, y, _rounded(shape.confidence, 3)])
         with atomic_write(self.folder.path("labels.json")) as path:
@@ -125,7 +125,7 @@ class KeypointWriter(Writer):
             return {"type": "blurred", "y": "", "x": "", "conf": f"{confidence:.3f}"}
         x, y = (" ".join(f"{value:.2f}" for value in values) for values in points.T)
         return {
-            "type": "curve" if name in self.reporter.curves else "point",
+            "type": "curve" if name in self.namer.curves else "point",
             "y": y,
             "x": x,
             "conf": f"{confidence:.3f}",

@@ -3,7 +3,6 @@
 import gc
 import logging
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice
 from taskzoo.core.items import ItemT, choose_held_out, fingerprint
-from taskzoo.core.loading import BatchT, Samples, collate, collate_by_shape, start_worker
+from taskzoo.core.loading import BatchT, Samples, collate, collate_by_shape, cores, start_worker
 from taskzoo.core.samplers import PaddedSampler, StepSampler
 from taskzoo.core.seeds import derive_seed
 
@@ -341,8 +340,7 @@ class DataModule(LightningDataModule, Generic[ItemT, BatchT]):
         else:
             # Without a GPU the network needs every core, and a worker would only take them from it.
             devices = self.trainer.num_devices if self.trainer else 1
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            workers = min(8, cores // devices - 1) if on_gpu else 0
+            workers = min(8, cores() // devices - 1) if on_gpu else 0
         return DataLoader(
             samples,
             batch_size=size,

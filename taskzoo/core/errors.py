@@ -2,7 +2,8 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from importlib import metadata
 from types import ModuleType
 
 
@@ -12,6 +13,10 @@ class UserError(ValueError):
 
 class DataError(UserError):
     """One bad sample or file, which `data.on_error=skip` may leave out."""
+
+
+#: Takes note of one unusable item, so that a listing can go on.
+Report = Callable[[DataError], None]
 
 
 def suggestion(word: str, options: Iterable[str]) -> str:
@@ -34,12 +39,30 @@ def check_at_least(key: str, value: float, least: float = 1) -> None:
         raise UserError(f"{key}={value} is too small: it must be at least {least}.")
 
 
+def parse_size(key: str, value: object, multiple: int = 1, least: int = 1) -> tuple[int, int]:
+    """Return the side or [height, width] in the config key `key` as height and width."""
+    sides = list(value) if isinstance(value, Sequence) else [value, value]
+    valid = [side for side in sides if isinstance(side, int) and side >= least and side % multiple == 0]
+    if not len(sides) == len(valid) == 2:
+        side = "a number of pixels" if multiple == 1 else f"a multiple of {multiple} from {least} up"
+        raise UserError(f"{key}={value} must be {side}, or two of them as [height,width].")
+    return valid[0], valid[1]
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(
-            f"{purpose} needs the '{extra}' extra ({error}). "
-            f"In the taskzoo checkout, run: pip install '.[{extra}]'"
-        ) from error
+        raise UserError(f"{purpose} needs the '{extra}' extra ({error}). {install_advice(extra)}") from error
+
+
+def install_advice(extra: str) -> str:
+    """Say how to add an extra, also where taskzoo came from a wheel or a git URL."""
+    advice = f"In the taskzoo checkout, run: pip install '.[{extra}]'"
+    try:
+        requirements = [line.partition(";") for line in metadata.requires("taskzoo") or ()]
+    except metadata.PackageNotFoundError:
+        return advice
+    packages = [f"'{package.strip()}'" for package, _, marker in requirements if f'"{extra}"' in marker]
+    return f"{advice}\nWithout a checkout, run: pip install {' '.join(packages)}" if packages else advice

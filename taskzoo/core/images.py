@@ -22,6 +22,7 @@ IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".pnm"),
 )
+LUMA = (0.299, 0.587, 0.114)  # BT.601
 _BLOCK_VALUES = 2**22
 # For each EXIF orientation: whether to mirror x, then mirror y, then swap the two.
 _TURNS = {

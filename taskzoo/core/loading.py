@@ -103,6 +103,11 @@ def _shapes(sample: Any) -> list[object]:
     return [(getattr(value, "shape", None), getattr(value, "dtype", None)) for value in sample]
 
 
+def cores() -> int:
+    """How many this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def start_worker(_worker_id: int) -> None:
     """Keep a worker alive through a signal to the process group, so that the run can still save."""
     if not hasattr(signal, "sigwaitinfo"):

@@ -46,13 +46,14 @@ class Scorer:
         with task.plain_float32():
             for term, value in task.validation_loss(batch, prediction).items():
                 self.loss_sums[term] += float(value.mean()) * len(names)
-            task.update_metrics(self.metrics, batch, prediction)
+            scores = task.update_metrics(self.metrics, batch, prediction)
             if self.baseline_metrics and (baseline := task.baseline(batch)) is not None:
                 task.update_metrics(self.baseline_metrics, batch, baseline)
             if task.global_rank == 0 and len(self.rows) < task.preview_samples:
                 for title, picture in task.preview(batch, prediction).items():
                     self.previews[title].append(picture)
-            columns = {key: values.tolist() for key, values in task.sample_scores(batch, prediction).items()}
+            scores = scores or task.sample_scores(batch, prediction)
+        columns = {key: values.tolist() for key, values in scores.items()}
         for index, name in enumerate(names):
             self.rows.append({"name": name} | {key: values[index] for key, values in columns.items()})
 

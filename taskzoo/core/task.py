@@ -63,8 +63,17 @@ class Task(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
         """Fresh metrics. One whose `compute` gives a dict contributes that dict's keys, not its own."""
         return {}
 
-    def update_metrics(self, metrics: Mapping[str, Metric], batch: BatchT, prediction: PredictionT) -> None:
-        """Feed one batch to the metrics. One that is never fed is left out of the scores."""
+    def update_metrics(
+        self, metrics: Mapping[str, Metric], batch: BatchT, prediction: PredictionT
+    ) -> dict[str, Tensor] | None:
+        """Feed one batch to the metrics. One that is never fed is left out of the scores.
+
+        By default each gets the `sample_scores` of its name. Those are returned, to be computed only once.
+        """
+        scores = self.sample_scores(batch, prediction)
+        for name in scores.keys() & metrics.keys():
+            metrics[name].update(scores[name])
+        return scores
 
     def sample_scores(self, batch: BatchT, prediction: PredictionT) -> dict[str, Tensor]:
         """Each sample's scores, the lead metric among them; NaN where one does not apply."""
@@ -137,6 +146,11 @@ class Task(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
 
         Only rank zero calls it.
         """
+        return {}
+
+    @classmethod
+    def stand_ins(cls, args: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+        """For `benchmark` without data: values like `describe`'s that give the recipe its usual size."""
         return {}
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:

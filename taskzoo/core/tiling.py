@@ -6,6 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from taskzoo.core.errors import UserError
+
+
+def check_tiling(tile: int | None, overlap: int) -> None:
+    """Refuse values of `task.tile` and `task.tile_overlap` that leave no way forward."""
+    if tile is not None and not 0 <= overlap < tile:
+        raise UserError(f"task.tile_overlap={overlap} must be from 0 to below task.tile={tile}.")
+
 
 def tile_starts(length: int, tile: int, overlap: int) -> list[int]:
     """Return where tiles begin along one axis; the last one is flush with the far edge."""

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, Self
@@ -25,6 +25,10 @@ ModelT = TypeVar("ModelT", bound=nn.Module, default=nn.Module)
 FrozenT = TypeVar("FrozenT", bound=nn.Module)
 ResultT = TypeVar("ResultT")
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
+
+
+def total_loss(terms: Mapping[str, Tensor]) -> Tensor:
+    return torch.stack([term.float() for term in terms.values()]).sum()
 
 
 class Trainable(LightningModule, Generic[BatchT, ModelT]):
@@ -186,7 +190,7 @@ class Trainable(LightningModule, Generic[BatchT, ModelT]):
     def training_step(self, batch: BatchT, _index: int) -> dict[str, Tensor]:
         self.reported = {}
         terms = self.loss(batch)
-        total = torch.stack([term.float() for term in terms.values()]).sum()
+        total = total_loss(terms)
         self.reported = {
             "loss": total.detach(),
             **{f"loss_{name}": term.detach() for name, term in terms.items()},

@@ -15,7 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from taskzoo.core.errors import check_at_least
 from taskzoo.core.loading import collate
-from taskzoo.engine import console, preparation
+from taskzoo.core.trainable import total_loss
+from taskzoo.engine import build, console, preparation
 from taskzoo.engine.callbacks.clock import WARM_UP_STEPS, StepClock
 from taskzoo.engine.cluster import Cluster
 from taskzoo.engine.config.checks import check_config
@@ -62,9 +63,7 @@ def flops_per_sample(built: Built) -> int:
     """Count the matrix products and convolutions of one forward and backward pass."""
     task, batch = built.task, collate([built.data.dataset("train")[0]])
     with FlopCounterMode(display=False) as counter:
-        torch.stack(
-            list(task.loss(task.transfer_batch_to_device(batch, task.device, 0)).values())
-        ).sum().backward()
+        torch.autograd.backward(total_loss(task.loss(task.transfer_batch_to_device(batch, task.device, 0))))
     task.zero_grad()
     return int(counter.get_total_flops())
 
@@ -72,7 +71,7 @@ def flops_per_sample(built: Built) -> int:
 def benchmark(request: Request, config: Config, weights: Weights | None) -> None:
     check_config(config, "benchmark")
     check_at_least("steps", config["steps"])
-    if not names_data(config) and config["preset"] == "full":
+    if lacks_data := not names_data(config) and config["preset"] == "full":
         log.info(
             "No data was given, so the bundled data feeds the steps. Give data.root to time your loader too."
         )
@@ -87,6 +86,9 @@ def benchmark(request: Request, config: Config, weights: Weights | None) -> None
             if output:
                 with claimed_folder(config, resuming=False):
                     pass
+            if lacks_data:
+                stand_ins = build.task_class(config).stand_ins(config["task"], Path(scratch))
+                build.pass_on(config, stand_ins, to=("task", "model", "data"))
             decisions, built = preparation.decide(config, cluster, RunFolder(Path(scratch)), weights, request)
             own.append(built)
             return decisions

@@ -40,9 +40,9 @@ def build_data(config: Config, **changes: Any) -> AnyData:
     return data
 
 
-def pass_on(config: Config, values: Mapping[str, Any]) -> None:
+def pass_on(config: Config, values: Mapping[str, Any], to: Iterable[str] = ("task", "model")) -> None:
     """Give each of `values` to the task and the model, where they have an argument of its name."""
-    for key in ("task", "model"):
+    for key in to:
         accepted = parameters_of(class_of(key, config[key]))
         config[key] |= {name: value for name, value in values.items() if name in accepted}
 

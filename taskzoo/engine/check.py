@@ -18,7 +18,7 @@ from taskzoo.core.errors import DataError, UserError, check_at_least
 from taskzoo.core.files import file_hash
 from taskzoo.core.images import write_image
 from taskzoo.core.items import Item
-from taskzoo.core.loading import start_worker
+from taskzoo.core.loading import cores, start_worker
 from taskzoo.core.seeds import derive_seed
 from taskzoo.engine import build, console
 from taskzoo.engine.build import AnyData
@@ -119,8 +119,7 @@ def _read_everything(data: AnyData) -> dict[str, Split]:
 
 
 def _readings(data: AnyData, items: Sequence[Item]) -> Iterator[Reading]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(data.num_workers if isinstance(data.num_workers, int) else cores, len(items))
+    workers = min(data.num_workers if isinstance(data.num_workers, int) else cores(), len(items))
     per_job = max(1, min(MOST_PER_JOB, len(items) // (8 * max(1, workers))))
     loader: DataLoader[Any] = DataLoader(
         _Survey(data, items), per_job, num_workers=workers, collate_fn=list, worker_init_fn=start_worker

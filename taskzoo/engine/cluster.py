@@ -18,6 +18,7 @@ from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
 from taskzoo.core.errors import UserError
+from taskzoo.core.loading import cores
 from taskzoo.engine import console, hardware
 from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.request import Request
@@ -156,7 +157,7 @@ class Cluster:
         if self.accelerator == "cuda":
             torch.cuda.set_device(self.device)
         if self.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, hardware.cores() // len(self.devices)))
+            torch.set_num_threads(max(1, cores() // len(self.devices)))
         backend = "nccl" if self.accelerator == "cuda" else "gloo"
         os.environ.update(
             MASTER_ADDR=self.environment.main_address, MASTER_PORT=str(self.environment.main_port)

@@ -74,10 +74,6 @@ def missing_compiler(accelerator: str) -> str | None:
     return None if shutil.which(os.environ.get("CXX", default)) else "a C++ compiler"
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def tune_for_training(accelerator: str, deterministic: bool) -> None:
     if accelerator == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True

@@ -161,3 +161,11 @@ def test_a_users_own_trainer_works(tiny, tmp_path):
     assert trainer.callback_metrics[f"val/{module.lead_metric}"].isfinite()
     assert trainer.current_epoch == 2
     assert any(not torch.equal(old, new) for old, new in zip(before, module.model.parameters(), strict=True))
+
+
+def test_benchmark_and_fetch_take_the_task(task, tiny, cli, tmp_path):
+    result = cli.run("benchmark", *tiny, "steps=2", f"run_dir={tmp_path}").result
+    assert result["task"] == task and result["flops_per_second"] > 0
+    assert (
+        "Every network that this config uses loads" in cli.run("fetch", f"task={task}", "preset=tiny").output
+    )

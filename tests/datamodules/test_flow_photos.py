@@ -7,7 +7,7 @@ import torch
 
 from taskzoo.core.errors import UserError
 from taskzoo.datamodules.flow import FlowData, augment
-from taskzoo.datamodules.flow.types import Pair
+from taskzoo.datamodules.flow.batch import Pair
 from tests.flow_files import texture, warp_error, write_flow, write_pair, write_scene
 
 LAYOUTS = {

@@ -60,7 +60,7 @@ def test_a_curve_runs_between_its_anchors(tmp_path, name, anchors, count):
 
     for maps in task.model.maps:
         maps[0, 1] *= 0.01
-    assert name not in task.reporter.findings(batch, task.predict(batch), 0).found
+    assert name not in task.namer.findings(batch, task.predict(batch), 0).found
 
 
 @pytest.mark.parametrize("points", [ARCH, RING, [(20, 20), (190, 31)]], ids=["arch", "ring", "line"])

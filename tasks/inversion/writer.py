@@ -16,8 +16,6 @@ class Reconstruction(NamedTuple):
     image: Tensor  # N x 3 x H x W, about -1..1 and not clamped
     codes: Tensor  # N x n_styles x style_dim
     target: Tensor  # the image as the encoder saw it
-    #: Per-image scores, filled in on first use so that metrics and rows share the networks' passes.
-    scores: dict[str, Tensor]
 
 
 def side_by_side(result: Reconstruction, index: int) -> Tensor:
