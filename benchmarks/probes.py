@@ -16,7 +16,14 @@ from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
 from taskzoo.core.distributed import gather_objects
+from taskzoo.core.trainable import total_loss
 from taskzoo.engine.processes import command_line
+
+
+def train(*arguments: str) -> None:
+    """Run the command quietly and offline, where it can import this package's callbacks."""
+    env = os.environ | {"WANDB_MODE": "offline", "PYTHONPATH": str(Path(__file__).parents[1])}
+    subprocess.run([*command_line("train"), *arguments], check=True, env=env, stdout=subprocess.DEVNULL)
 
 
 def probe(callback: type[Callback], *arguments: str) -> dict[str, float]:
@@ -27,15 +34,7 @@ def probe(callback: type[Callback], *arguments: str) -> dict[str, float]:
             f"+callbacks.probe._target_={__name__}.{callback.__name__}",
             f"+callbacks.probe.file={found}",
         ]
-        command = [
-            *command_line("train"),
-            *arguments,
-            *added,
-            "trainer.limit_val_batches=1",
-            f"run_dir={folder}/run",
-        ]
-        env = os.environ | {"WANDB_MODE": "offline", "PYTHONPATH": str(Path(__file__).parents[1])}
-        subprocess.run(command, check=True, env=env, stdout=subprocess.DEVNULL)
+        train(*arguments, *added, "trainer.limit_val_batches=1", f"run_dir={folder}/run")
         return dict(json.loads(found.read_text()))
 
 
@@ -86,7 +85,7 @@ class BareLoop(Probe):
     def on_train_batch_end(self, trainer: Trainer, task: Any, _outputs: Any, batch: Any, _index: int) -> None:
         paused = self._now(task)
         with trainer.precision_plugin.train_step_context():
-            loss = torch.stack(list(self.copy.loss(batch).values())).sum()
+            loss = total_loss(self.copy.loss(batch))
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()

@@ -2,15 +2,13 @@
 
 import argparse
 import json
-import os
-import subprocess
 import time
 from importlib import import_module, util
 from pathlib import Path
 
-from taskzoo.engine import console
+from benchmarks.probes import train
+from taskzoo.engine import console, hardware
 from taskzoo.engine.config import tree
-from taskzoo.engine.processes import command_line
 from taskzoo.engine.run_folder import new_folder
 
 
@@ -19,18 +17,13 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=tree.options("task"))
     parser.add_argument("--precision", default="auto")
     options = parser.parse_args()
-    parent = new_folder(Path("runs", "demos"))
+    parent, settings = new_folder(Path("runs", "demos")), [f"precision={options.precision}"]
+    if options.precision == "bf16" and not hardware.has_bf16(hardware.choose_accelerator("auto")):
+        print("No bf16 arithmetic here, so it is emulated: the scores count, and the times do not.")
+        settings.append("+callbacks.bf16._target_=benchmarks.emulation.EmulatedBf16")
     for task in options.tasks:
         folder, start = parent / task, time.perf_counter()
-        command = [
-            *command_line("train"),
-            f"task={task}",
-            f"precision={options.precision}",
-            f"run_dir={folder}",
-        ]
-        subprocess.run(
-            command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"WANDB_MODE": "offline"}
-        )
+        train(f"task={task}", *settings, f"run_dir={folder}")
         seconds, result = time.perf_counter() - start, json.loads((folder / "result.json").read_text())
         lead, module = result["monitor"]["metric"], f"benchmarks.demos.{task}"
         scores = {
