@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +29,13 @@ def _group_conv(kind: str, width: int) -> nn.Module:
         nn.LeakyReLU(0.2),
         _conv(narrow, width),
     )
+
+
+def _unrounded(layer: nn.Module, features: Tensor) -> Tensor:
+    """Run a layer that reads or writes pixels outside autocast, whose rounding of them costs PSNR."""
+    with torch.autocast(features.device.type, enabled=False):
+        output: Tensor = layer(features.to(next(layer.parameters()).dtype))
+    return output
 
 
 def _reflect_to_multiple(image: Tensor, multiple: int) -> Tensor:
@@ -157,16 +163,15 @@ class SwinIR(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         height, width = image.shape[-2:]
         centred = (_reflect_to_multiple(image, self.window) - self.mean) * self.img_range
-        shallow = self.conv_first(centred.contiguous(memory_format=torch.channels_last))
+        shallow = _unrounded(self.conv_first, centred.contiguous(memory_format=torch.channels_last))
         # The residual stream stays in float32 under autocast, on the CPU as on a GPU.
-        tokens = self.patch_embed.norm(shallow.permute(0, 2, 3, 1).to(image.dtype))
+        tokens = self.patch_embed.norm(shallow.permute(0, 2, 3, 1))
         mask = shift_mask(tokens.shape[1], tokens.shape[2], self.window, image.device)
         keeps = self._draw_depth(image.shape[0])
         for group, depth in zip(self.layers, self.depths, strict=True):
             tokens, keeps = group(tokens, mask, keeps[:depth]), keeps[depth:]
         features = shallow + self.conv_after_body(self.norm(tokens).permute(0, 3, 1, 2))
-        output: Tensor = self._enlarge(features)[..., : height * self.scale, : width * self.scale]
-        output = output.to(image.dtype) / self.img_range
+        output = self._enlarge(features)[..., : height * self.scale, : width * self.scale] / self.img_range
         if self.bicubic_skip:
             return output + functional.interpolate(image, scale_factor=self.scale, mode="bicubic")
         return output + self.mean
@@ -180,12 +185,12 @@ class SwinIR(nn.Module):
 
     def _enlarge(self, features: Tensor) -> Tensor:
         if self.tail == "pixelshuffledirect":
+            return _unrounded(self.upsample, features)
+        features = self.conv_before_upsample(features)
+        if self.tail == "pixelshuffle":
             features = self.upsample(features)
-        elif self.tail == "pixelshuffle":
-            features = self.conv_last(self.upsample(self.conv_before_upsample(features)))
         else:
-            features = self.conv_before_upsample(features)
             for conv in [self.conv_up1, self.conv_up2] if self.scale == 4 else [self.conv_up1]:
                 features = functional.leaky_relu(conv(functional.interpolate(features, scale_factor=2)), 0.2)
-            features = self.conv_last(functional.leaky_relu(self.conv_hr(features), 0.2))
-        return cast(Tensor, features)
+            features = functional.leaky_relu(self.conv_hr(features), 0.2)
+        return _unrounded(self.conv_last, features)

@@ -181,3 +181,14 @@ def test_the_feature_loss_follows_its_formula(tmp_path):
         torch.testing.assert_close(
             VGGFeatureLoss.pretrained(tmp_path / "vgg.pth").eval()(*images), wanted, rtol=1e-4, atol=0
         )
+
+
+@pytest.mark.parametrize("tail", ["pixelshuffledirect", "pixelshuffle", "nearest+conv"])
+def test_autocast_rounds_no_pixels(tail):
+    model, seen = SwinIR(width=8, depths=[1], heads=2, tail=tail, tail_width=8), []
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.register_forward_hook(lambda _layer, _inputs, output: seen.append(output.dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        model(torch.rand(1, 3, 8, 8))
+    assert seen[0] == seen[-1] == torch.float32 and set(seen[1:-1]) == {torch.bfloat16}
