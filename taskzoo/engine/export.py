@@ -90,6 +90,7 @@ def _write_onnx(task: AnyTask, config: Config, file: Path) -> None:
     dynamic = torch.export.ShapesCollection()
     for tensor in inputs:
         dynamic[tensor] = {0: free} | (sizes if tensor.ndim == 4 else {})
+    log.info("Tracing the network. At full size this takes minutes.")
     chatter: Any = io.StringIO()
     with nullcontext() if console.debugging() else redirect_stdout(chatter), redirect_stderr(chatter):
         graph = torch.export.export(task, inputs, dynamic_shapes=dynamic, strict=False)
