@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torchmetrics import Metric
 
 from taskzoo.core.errors import UserError, check_at_least, check_choice
@@ -147,7 +148,11 @@ class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
         return FlowWriter(folder, self.wind_conversion)
 
     def example_inputs(self, count: int) -> tuple[Tensor, ...]:
-        return tuple(torch.rand(count, self.channels, 128, 192, device=self.device) for _ in range(2))
+        # A smooth texture that moves, so that it still matches once resized. Between frames that do not,
+        # a trained RAFT amplifies float32's rounding to whole pixels.
+        texture = torch.rand(count, self.channels, 32, 48, device=self.device)
+        first = functional.interpolate(texture, scale_factor=4, mode="bilinear")
+        return first, first.roll((2, 3), (2, 3))
 
     def signature(self) -> Signature:
         image = f"N x {self.channels} x H x W in 0..1" + (", RGB" if self.channels == 3 else "")

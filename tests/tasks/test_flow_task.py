@@ -148,11 +148,13 @@ def test_onnx_matches_pytorch_at_small_and_odd_sizes(cli, shared, reference, tmp
     weights = (
         shared / "samples/weights" / name if "." in name else reference(name).save(tmp_path / "weights.pth")
     )
-    cli.run("export", f"weights={weights}", f"output={tmp_path / 'flow.onnx'}", "task.iterations=2")
-    task = taskzoo.load_task(weights, overrides=["task.iterations=2"])
+    overrides = [] if "." in name else ["task.iterations=2"]  # the trained one as users export it
+    cli.run("export", f"weights={weights}", f"output={tmp_path / 'flow.onnx'}", *overrides)
+    task = taskzoo.load_task(weights, overrides=overrides)
     session = onnxruntime.InferenceSession(tmp_path / "flow.onnx")
     for batch, *size in [(1, 20, 33), (3, 77, 130), (1, 64, 128)]:
-        first, second = torch.rand(2, batch, task.channels, *size)
+        first = torch.rand(batch, task.channels, *size, generator=torch.Generator().manual_seed(0))
+        second = first.roll((1, 2), (2, 3))
         (flow,) = session.run(None, {"first": first.numpy(), "second": second.numpy()})
         np.testing.assert_allclose(flow, task(first, second).detach(), atol=1e-3)
 
