@@ -1,13 +1,10 @@
 """Attention within windows, with a learned bias for each relative position."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-WINDOWS_AT_ONCE = 32
+from taskzoo.models.swinir.products import attend, from_heads, to_heads
 
 
 def relative_positions(window: int) -> Tensor:
@@ -34,7 +31,11 @@ class WindowAttention(nn.Module):
         return self.fused(windows, mask) if windows.is_cuda else self.by_matmul(windows, mask)
 
     def _bias(self, tokens: int) -> Tensor:
-        return self.relative_position_bias_table.T.index_select(1, self.positions).view(-1, tokens, tokens)
+        table = self.relative_position_bias_table.T
+        if table.is_cpu and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            # The compiler keeps what is stacked. It would repeat a single look-up for every window.
+            return torch.stack([head[self.positions] for head in table.unbind(0)]).view(-1, tokens, tokens)
+        return table.index_select(1, self.positions).view(-1, tokens, tokens)
 
     def fused(self, windows: Tensor, mask: Tensor | None) -> Tensor:
         """For GPUs."""
@@ -52,70 +53,19 @@ class WindowAttention(nn.Module):
         return projected
 
     def by_matmul(self, windows: Tensor, mask: Tensor | None) -> Tensor:
-        """For CPUs, where the fused kernel is slower and has no gradient for the bias.
-
-        Each head's queries, keys and values are depth x tokens. The projections give and take that layout,
-        so nothing is copied, and BLAS is twice as quick with the long side innermost.
-        """
+        """For CPUs, where the fused kernel is slower and has no gradient for the bias."""
         count, tokens, width = windows.shape
         depth = width // self.heads
-        weight, offset = (self._by_head(each, depth) for each in (self.qkv.weight, self.qkv.bias[:, None]))
-        qkv = torch.bmm(weight.expand(count, -1, -1), windows.mT)
-        qkv = qkv.add_(offset.to(qkv.dtype)).view(-1, 3, depth, tokens)
-        bias = self._bias(tokens).to(qkv.dtype)
-        if torch.is_grad_enabled() and qkv.requires_grad:
-            mixed = _Attend.apply(qkv, bias, mask)
-        else:
-            mixed = torch.cat([part[:, 2] @ weights.mT for part, weights in _probabilities(qkv, bias, mask)])
-        projected = torch.bmm(mixed.view(count, width, tokens).mT, self.proj.weight.T.expand(count, -1, -1))
-        return projected.add_(self.proj.bias.to(projected.dtype))
-
-    def _by_head(self, rows: Tensor, depth: int) -> Tensor:
-        """Reorder (q, k, v) x heads to heads x (q, k, v), and fold the logits' scale into q."""
-        query, key, value = rows.view(3, self.heads, depth, -1)
-        return torch.stack([query * depth**-0.5, key, value], 1).flatten(0, 2)
-
-
-def _probabilities(qkv: Tensor, bias: Tensor, mask: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield a few windows of `qkv` at a time with their attention, so that the logits stay in the cache."""
-    heads = bias.shape[0]
-    if torch.compiler.is_compiling():  # a traced loop would fix the image size
-        logits = (qkv[:, 0].mT @ qkv[:, 1]).view(-1, 1 if mask is None else mask.shape[0], *bias.shape) + bias
-        yield qkv, (logits if mask is None else logits + mask.to(logits.dtype)).softmax(-1).flatten(0, 2)
-        return
-    for image in qkv.split(len(qkv) if mask is None else len(mask) * heads):
-        for index, part in enumerate(image.split(WINDOWS_AT_ONCE * heads)):
-            logits = (part[:, 0].mT @ part[:, 1]).view(-1, *bias.shape).add_(bias)
-            if mask is not None:
-                logits.add_(mask[index * WINDOWS_AT_ONCE :][:WINDOWS_AT_ONCE])
-            yield part, logits.softmax(-1).flatten(0, 1)
-
-
-class _Attend(torch.autograd.Function):
-    """Autograd would pick products with the short side innermost, and copy the logits to transpose them."""
-
-    @staticmethod
-    def forward(context: Any, qkv: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
-        mixed, kept = [], []
-        for part, weights in _probabilities(qkv, bias, mask):
-            mixed.append(part[:, 2] @ weights.mT)
-            kept.append(weights)
-        context.save_for_backward(qkv, *kept)
-        context.heads = bias.shape[0]
-        return torch.cat(mixed)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
-        qkv, *kept = context.saved_tensors
-        sizes, of_qkv, of_bias = [weights.shape[0] for weights in kept], torch.empty_like(qkv), []
-        parts = (each.split(sizes) for each in (qkv, of_qkv, gradients[0].contiguous()))
-        for part, of_part, of_mixed, weights in zip(*parts, kept, strict=True):
-            query, key, value = part.unbind(1)
-            of_logits = torch._softmax_backward_data(of_mixed.mT @ value, weights, -1, qkv.dtype)
-            of_part[:, 0], of_part[:, 1], of_part[:, 2] = (
-                key @ of_logits.mT,
-                query @ of_logits,
-                of_mixed @ weights,
-            )
-            of_bias.append(of_logits.unflatten(0, (-1, context.heads)).sum(0))
-        return of_qkv, torch.stack(of_bias).sum(0), None
+        if torch.is_autocast_enabled("cpu"):
+            windows = windows.to(torch.get_autocast_dtype("cpu"))
+        to_query, to_key, to_value = self.qkv.weight.chunk(3)
+        weights = torch.stack([to_query * depth**-0.5, to_key, to_value])
+        query, key, value = to_heads(windows, weights.to(windows.dtype))
+        # The softmax cancels the keys' offset. Its rows sum to 1, so the values' offset passes through it.
+        query_offset, _, value_offset = self.qkv.bias.chunk(3)
+        query = query + (query_offset[:, None] * depth**-0.5).to(query.dtype)
+        query, key, value = (each.view(-1, depth, tokens) for each in (query, key, value))
+        mixed = attend(query, key, value, self._bias(tokens), mask).view(count, width, tokens)
+        projected = from_heads(mixed, self.proj.weight.to(mixed.dtype))
+        offset = self.proj.bias + (self.proj.weight * value_offset).sum(1)
+        return projected + offset.to(projected.dtype)

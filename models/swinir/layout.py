@@ -11,8 +11,8 @@ from torch import Tensor
 
 from taskzoo.core.errors import UserError
 from taskzoo.models.swinir.attention import relative_positions
-from taskzoo.models.swinir.blocks import shift_mask
 from taskzoo.models.swinir.network import SwinIR
+from taskzoo.models.swinir.windows import shift_mask
 
 FIRST_BLOCK = "layers.0.residual_group.blocks.0"
 BIAS_TABLE = f"{FIRST_BLOCK}.attn.relative_position_bias_table"

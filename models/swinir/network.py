@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.core.errors import UserError, check_at_least, check_choice
-from taskzoo.models.swinir.blocks import SwinBlock, shift_mask
+from taskzoo.models.swinir.blocks import SwinBlock
+from taskzoo.models.swinir.windows import Windows, plan_windows
 
 RGB_MEAN = (0.4488, 0.4371, 0.4040)
 TAIL_SCALES = {"pixelshuffledirect": range(1, 17), "pixelshuffle": (2, 3, 4, 8), "nearest+conv": (2, 4)}
@@ -67,10 +68,11 @@ class ResidualGroup(nn.Module):
         super().__init__()
         self.residual_group, self.conv = _Blocks(blocks), conv
 
-    def forward(self, tokens: Tensor, mask: Tensor, keeps: Sequence[Tensor | None]) -> Tensor:
+    def forward(self, tokens: Tensor, windows: Sequence[Windows], keeps: Sequence[Tensor | None]) -> Tensor:
+        """The blocks take turns between the plain and the shifted `windows`."""
         branch = tokens
-        for block, keep in zip(self.residual_group.blocks, keeps, strict=True):
-            branch = block(branch, mask, keep)
+        for index, block in enumerate(self.residual_group.blocks):
+            branch = block(branch, windows[index % 2], keeps[index])
         # N x H x W x C is channels-last N x C x H x W, so neither permutation copies.
         output: Tensor = tokens + self.conv(branch.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return output
@@ -84,6 +86,7 @@ class SwinIR(nn.Module):
 
     mean: Tensor
     survival: Tensor
+    compiles_well_on_cpu = True
 
     def __init__(
         self,
@@ -122,7 +125,7 @@ class SwinIR(nn.Module):
         self.conv_first, self.patch_embed = _conv(channels, width), _Norm(width)
         self.layers = nn.ModuleList(
             ResidualGroup(
-                [SwinBlock(width, heads, window, mlp_ratio, shifted=bool(j % 2)) for j in range(depth)],
+                [SwinBlock(width, heads, window, mlp_ratio) for _ in range(depth)],
                 _group_conv(group_conv, width),
             )
             for depth in depths
@@ -166,10 +169,10 @@ class SwinIR(nn.Module):
         shallow = _unrounded(self.conv_first, centred.contiguous(memory_format=torch.channels_last))
         # The residual stream stays in float32 under autocast, on the CPU as on a GPU.
         tokens = self.patch_embed.norm(shallow.permute(0, 2, 3, 1))
-        mask = shift_mask(tokens.shape[1], tokens.shape[2], self.window, image.device)
+        windows = [plan_windows(tokens, self.window, shifted) for shifted in (False, True)]
         keeps = self._draw_depth(image.shape[0])
         for group, depth in zip(self.layers, self.depths, strict=True):
-            tokens, keeps = group(tokens, mask, keeps[:depth]), keeps[depth:]
+            tokens, keeps = group(tokens, windows, keeps[:depth]), keeps[depth:]
         features = shallow + self.conv_after_body(self.norm(tokens).permute(0, 3, 1, 2))
         output = self._enlarge(features)[..., : height * self.scale, : width * self.scale] / self.img_range
         if self.bicubic_skip:
