@@ -1,4 +1,4 @@
-"""A convolution that stays fast in channels-last on processors without AVX-512."""
+"""A convolution that stays fast in channels-last on a CPU."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -14,13 +14,25 @@ NARROWEST = 64  # with fewer input channels, the matrix products are no faster
 
 
 class Conv2d(nn.Conv2d):
-    """`nn.Conv2d` in all but the kernel that computes its weights' gradient."""
+    """`nn.Conv2d` in all but how its weights reach the kernel, and how their gradient is computed."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._casts_and_transposes(x):
+            return self._conv_forward(x, _CastToChannelsLast.apply(self.weight), self.bias)
         if not (SLOW_WEIGHT_GRADIENT and self._gains(x)):
             return super().forward(x)
         output: Tensor = _MatmulWeightGradient.apply(x, self.weight, self.bias, self.stride, self.padding)
         return output
+
+    def _casts_and_transposes(self, x: Tensor) -> bool:
+        return (
+            x.is_cpu
+            and torch.is_autocast_enabled("cpu")
+            and not torch.compiler.is_compiling()
+            and self.kernel_size != (1, 1)
+            and self.weight.dtype == torch.float32
+            and x.is_contiguous(memory_format=torch.channels_last)
+        )
 
     def _gains(self, x: Tensor) -> bool:
         plain = self.groups == 1 and self.dilation == (1, 1) and self.padding_mode == "zeros"
@@ -37,6 +49,18 @@ class Conv2d(nn.Conv2d):
             and x.dtype == torch.float32
             and x.is_contiguous(memory_format=torch.channels_last)
         )
+
+
+class _CastToChannelsLast(torch.autograd.Function):
+    """One pass over the weights each way, where autocast, the kernel and autograd would make five in all."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        return weight.to(torch.get_autocast_dtype("cpu"), memory_format=torch.channels_last)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.to(torch.float32, memory_format=torch.contiguous_format)
 
 
 class _MatmulWeightGradient(torch.autograd.Function):

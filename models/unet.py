@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.models.dropout import Dropout
+
+FEW_PIXELS = 16 * 16
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Residual(nn.Module):
         self.conv1 = nn.Conv2d(in_width, width, 3, padding=1)
         self.time = nn.Linear(style.embedding_width, 2 * width if style.scale_shift else width)
         self.norm2 = style.norm(width)
-        self.dropout = nn.Dropout(style.dropout)
+        self.dropout = Dropout(style.dropout)
         self.conv2 = nn.Conv2d(width, width, 3, padding=1)
         self.skip = nn.Identity() if in_width == width else nn.Conv2d(in_width, width, 1)
         _start_at_zero(self.conv2)
@@ -56,6 +59,13 @@ class Residual(nn.Module):
             hidden = self.norm2(hidden + time)
         result: Tensor = self.conv2(self.dropout(functional.silu(hidden))) + self.skip(features)
         return result
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    # The CPU's fused kernel is slow in bf16, and a small map's attention matrix costs little memory.
+    if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= FEW_PIXELS:
+        return ((query * query.shape[3] ** -0.5) @ key.mT).softmax(-1) @ value
+    return functional.scaled_dot_product_attention(query, key, value)
 
 
 class Attention(nn.Module):
@@ -74,7 +84,7 @@ class Attention(nn.Module):
         packed = self.qkv(self.norm(features).permute(0, 2, 3, 1))
         packed = packed.reshape(batch, rows * columns, self.heads, 3, width // self.heads)
         query, key, value = (part.transpose(1, 2) for part in packed.unbind(3))
-        mixed = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2)
+        mixed = _attend(query, key, value).transpose(1, 2)
         update: Tensor = self.out(mixed.reshape(batch, rows, columns, width))
         return features + update.permute(0, 3, 1, 2)
 

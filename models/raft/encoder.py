@@ -18,6 +18,11 @@ class InstanceNorm(nn.Module):
         super().__init__()
 
     def forward(self, features: Tensor) -> Tensor:
+        if features.is_cpu and features.dtype != torch.float32 and not torch.compiler.is_compiling():
+            # In half precision, group_norm's backward pass takes ten times as long as this.
+            return torch.cat(
+                [functional.batch_norm(one, None, None, training=True) for one in features.split(1)]
+            )
         if features.is_cpu and not torch.compiler.is_exporting():
             # The same function, but its CPU kernel works in channels-last rather than copying to NCHW.
             # That kernel takes the variance in one pass, which is only accurate for centred values.

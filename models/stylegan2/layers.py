@@ -92,8 +92,9 @@ class StyleLayer(nn.Module):
         else:
             features = conv3x3(features, weight)
         features = features * gains.to(features.dtype)[:, :, None, None]
-        features += GAIN * self.activate.get_parameter("bias")[:, None, None]
-        features += GAIN * self.noise.get_parameter("weight") * noise
+        # Adding float32 to half precision would copy the features to float32 and back.
+        features += (GAIN * self.activate.get_parameter("bias")[:, None, None]).to(features.dtype)
+        features += (GAIN * self.noise.get_parameter("weight") * noise).to(features.dtype)
         return functional.leaky_relu_(features, SLOPE)
 
 

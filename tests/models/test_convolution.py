@@ -19,3 +19,17 @@ def test_gradients_equal_pytorchs(options, kernel, width, monkeypatch):
         torch.autograd.grad(each.relu_().square().mean(), [x, *conv.parameters()]) for each in (ours, theirs)
     )
     torch.testing.assert_close(*gradients)
+
+
+def test_autocast_gives_pytorchs_output_and_gradients():
+    torch.manual_seed(0)
+    conv = convolution.Conv2d(8, 5, 3, padding=1)
+    x = torch.randn(2, 8, 9, 7).contiguous(memory_format=torch.channels_last).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, theirs = conv(x), torch.nn.Conv2d.forward(conv, x)
+    torch.testing.assert_close(ours, theirs)
+    found, wanted = (
+        torch.autograd.grad(each.float().square().sum(), [x, *conv.parameters()]) for each in (ours, theirs)
+    )
+    torch.testing.assert_close(found, wanted)
+    assert found[1].is_contiguous()  # as the weight is: fused optimizers pair them by address

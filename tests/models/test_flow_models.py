@@ -122,6 +122,17 @@ def test_instance_norm_is_accurate_on_nearly_flat_features():
     assert (InstanceNorm(8)(features) - expected).abs().max() < 1e-3
 
 
+def test_instance_norm_in_bf16_normalises_each_sample_by_itself():
+    torch.manual_seed(0)
+    features = torch.randn(3, 8, 20, 30) * (1 + torch.rand(3, 8, 1, 1)) + torch.randn(3, 8, 1, 1)
+    features = features.to(torch.bfloat16, memory_format=torch.channels_last).requires_grad_()
+    found, wanted = InstanceNorm(8)(features), functional.instance_norm(features.double()).bfloat16()
+    weights = torch.randn_like(found)
+    gradients = [torch.autograd.grad(each, features, weights) for each in (found, wanted)]
+    torch.testing.assert_close(found, wanted, atol=0.01, rtol=0.01)
+    torch.testing.assert_close(*gradients, atol=0.01, rtol=0.01)
+
+
 def test_mixed_precision_keeps_correlation_and_flow_in_float32():
     model, seen = tiny_raft(matching_skip=True), []
     model.update_block.register_forward_pre_hook(lambda _, args: seen.append([x.dtype for x in args[:3]]))
