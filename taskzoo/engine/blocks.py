@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from taskzoo.core.errors import UserError
+from taskzoo.engine.config.classes import class_of
 from taskzoo.engine.config.nested import Config
 from taskzoo.engine.hardware import missing_compiler
 
@@ -35,12 +36,13 @@ def choose_compile(config: Config, accelerator: str, steps: int) -> bool:
     if missing:
         log.info("compile=auto: running uncompiled, because compiling needs %s and none was found.", missing)
     repays = config["preset"] == "full" and steps >= STEPS_THAT_REPAY_COMPILING
-    return repays and compiling_helps(accelerator, config["precision"]) and not (missing or shards_weights)
+    helps = compiling_helps(class_of("model", config["model"]), accelerator, config["precision"])
+    return repays and helps and not (missing or shards_weights)
 
 
-def compiling_helps(accelerator: str, precision: str) -> bool:
-    """On a CPU in float32 there are no casts to fuse, and the compiled step measures slower."""
-    return accelerator == "cuda" or precision != "32"
+def compiling_helps(model: type, accelerator: str, precision: str) -> bool:
+    """On a CPU, compiled steps measure no faster in float32, nor for networks that are mostly convolutions."""
+    return accelerator == "cuda" or (precision != "32" and getattr(model, "compiles_well_on_cpu", False))
 
 
 def wrap_blocks(model: nn.Module, compile_them: bool, checkpoint_them: bool) -> None:
