@@ -22,6 +22,7 @@ class Peer:
 class Case:
     title: str
     peer_name: str
+    model: type[nn.Module]
     #: Builds our full-size task on the CPU with its frozen networks loaded, as `train` would have it.
     task: Callable[[], Any]
     #: Returns a batch on the CPU. With `fresh_batches` it is called, and timed, in every step of both sides.

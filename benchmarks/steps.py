@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -11,9 +12,18 @@ from taskzoo.engine import console, hardware
 from taskzoo.engine.blocks import compiling_helps
 from taskzoo.engine.config import tree
 
-PEER = Setting(ours=False)
+EAGER, PEER = Setting(ours=True), Setting(ours=False)
 AGREEMENT = 1e-3
-HEADER = ["side", "s/step", "min-max", "speed-up", "first step s", "peak GB", "GFLOP/s", "of matmul peak"]
+HEADER = [
+    "side",
+    "s/step",
+    "float32 peer",
+    "speed-up",
+    "first step s",
+    "peak GB / peer",
+    "GFLOP/s",
+    "of matmul peak",
+]
 
 
 def matmul_peak(accelerator: str, precision: str) -> float:
@@ -34,66 +44,67 @@ def check_agreement(task: str, ours: Side, peer: Side) -> None:
         )
 
 
-def in_turns(sides: dict[Setting, Side], method: str, rounds: int) -> dict[Setting, list[float]]:
-    turns = [{setting: side.call(method) for setting, side in sides.items()} for _ in range(1 + rounds)]
-    return {setting: [turn[setting] for turn in turns[1:]] for setting in sides}  # the first is warm-up
+def in_turns(ours: Side, peer: Side, method: str, rounds: int) -> tuple[list[float], list[float]]:
+    turns = [(ours.call(method), peer.call(method)) for _ in range(1 + rounds)][1:]  # the first is warm-up
+    return [turn[0] for turn in turns], [turn[1] for turn in turns]
+
+
+def spread(times: list[float]) -> str:
+    return f"{statistics.median(times):.3f} ({min(times):.3f}-{max(times):.3f})"
+
+
+def speed_up(times: list[float], peer_times: list[float]) -> float:
+    return statistics.median(peer_times) / statistics.median(times)
+
+
+def warm_up(side: Side) -> float:
+    """Return the first step's seconds, which include compiling."""
+    side.call("begin_training")
+    first: float = side.call("time_step")
+    side.call("time_step")  # the heap takes a few steps to stop growing
+    return first
 
 
 def compare(
     task: str, settings: list[Setting], accelerator: str, rounds: int, peaks: dict[str, float]
 ) -> dict[Setting, float]:
-    """Print one task's table, and return each setting's speed-up over the float32 peer."""
-    case, eager = load_case(task), Setting(ours=True)
-    sides = {setting: Side(task, setting, accelerator) for setting in settings}
-    try:
-        check_agreement(task, sides[eager], sides[PEER])
-        print(f"\n{task}: {case.title}, beside {case.peer_name}", flush=True)
-        if case.infer:
-            times = in_turns({each: sides[each] for each in (eager, PEER)}, "time_inference", rounds)
-            ours, peer = (statistics.median(each) for each in times.values())
-            print(
-                f"  inference in float32: {ours:.3f} s against {peer:.3f} s, {peer / ours:.2f}x", flush=True
-            )
-        flops = {setting.ours: sides[setting].call("count_flops") for setting in (eager, PEER)}
-        for side in sides.values():
-            side.call("begin_training")
-        first = {setting: side.call("time_step") for setting, side in sides.items()}
-        in_turns(sides, "time_step", 0)  # the heap takes a few steps to stop growing
-        times = in_turns(sides, "time_step", rounds)
-        memory = {setting: side.call("peak_memory") for setting, side in sides.items()}
-    finally:
-        for side in sides.values():
-            side.close()
-    medians = {setting: statistics.median(each) for setting, each in times.items()}
+    """Print one task's table, and return each setting's speed-up over the float32 peer.
+
+    Only two sides are alive at a time, since all of inversion's together need more than 24 GB.
+    """
+    case, gains = load_case(task), {}
+    print(f"\n{task}: {case.title}, beside {case.peer_name}", flush=True)
     rows: list[list[Any]] = []
-    for setting, median in medians.items():
-        rate = flops[setting.ours] / median
-        spread = f"{min(times[setting]):.3f}-{max(times[setting]):.3f}"
-        share = f"{rate / peaks[setting.precision]:.0%}"
-        costs = [f"{first[setting]:.1f}", f"{memory[setting] / 1e9:.1f}", f"{rate / 1e9:.0f}", share]
-        rows.append([str(setting), median, spread, f"{medians[PEER] / median:.2f}x", *costs])
+    with closing(Side(task, PEER, accelerator)) as peer:
+        with closing(Side(task, EAGER, accelerator)) as ours:
+            check_agreement(task, ours, peer)
+            if case.infer:
+                times, theirs = in_turns(ours, peer, "time_inference", rounds)
+                gain = speed_up(times, theirs)
+                print(f"  inference in float32: {spread(times)} s against {spread(theirs)} s, {gain:.2f}x")
+            flops = {True: ours.call("count_flops"), False: peer.call("count_flops")}
+        warm_up(peer)
+        for setting in settings:
+            with closing(Side(task, setting, accelerator)) as side:
+                first = warm_up(side)
+                times, theirs = in_turns(side, peer, "time_step", rounds)
+                memory = " / ".join(f"{each.call('peak_memory') / 1e9:.1f}" for each in (side, peer))
+            gains[setting], rate = speed_up(times, theirs), flops[setting.ours] / statistics.median(times)
+            costs = [f"{first:.1f}", memory, f"{rate / 1e9:.0f}", f"{rate / peaks[setting.precision]:.0%}"]
+            rows.append([str(setting), spread(times), spread(theirs), f"{gains[setting]:.2f}x", *costs])
     print(console.table(HEADER, rows), flush=True)
-    return {setting: medians[PEER] / median for setting, median in medians.items()}
+    return gains
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=tree.options("task"))
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument(
-        "--compile", action="store_true", help="also time what compile=auto leaves uncompiled"
-    )
+    parser.add_argument("--compile", action="store_true", help="time our side both compiled and uncompiled")
     options = parser.parse_args()
     accelerator = hardware.choose_accelerator("auto")
     precision = hardware.choose_precision("auto", accelerator, training=True)
     can_compile = not hardware.missing_compiler(accelerator)
-    default, float32 = (
-        Setting(True, each, can_compile and compiling_helps(accelerator, each)) for each in (precision, "32")
-    )
-    asked = [Setting(True, "32", compiled=True)] * options.compile
-    settings = list(
-        dict.fromkeys([default, float32, Setting(ours=True), *asked, PEER, Setting(False, precision)])
-    )
     peaks = {each: matmul_peak(accelerator, each) for each in dict.fromkeys(("32", precision))}
     device = (
         torch.cuda.get_device_name() if accelerator == "cuda" else f"CPU, {torch.get_num_threads()} threads"
@@ -106,7 +117,17 @@ def main() -> None:
         print("No bf16 arithmetic here: the default is float32, and the float32 targets apply.")
     rows = []
     for task in options.tasks:
-        gains, case = compare(task, settings, accelerator, options.rounds, peaks), load_case(task)
+        case = load_case(task)
+        default, float32 = (
+            Setting(True, each, can_compile and compiling_helps(case.model, accelerator, each))
+            for each in (precision, "32")
+        )
+        settings = [default, float32]
+        if options.compile:
+            settings += [Setting(True, each, compiled) for each in peaks for compiled in (False, True)]
+        if precision != "32":
+            settings.append(Setting(False, precision))
+        gains = compare(task, list(dict.fromkeys(settings)), accelerator, options.rounds, peaks)
         targets = {float32: case.target_float32} | (
             {} if precision == "32" else {default: case.target_default}
         )

@@ -70,6 +70,7 @@ def peer(_ours: Diffusion) -> Peer:
 CASE = Case(
     title="CIFAR-10 UNet, batch 16",
     peer_name="diffusers UNet2DModel",
+    model=UNet,
     task=task,
     batch=batch,
     peer=peer,

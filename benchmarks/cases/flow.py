@@ -59,6 +59,7 @@ def peer(ours: OpticalFlow) -> Peer:
 CASE = Case(
     title=f"RAFT, {BATCH} x {SIDE} x {SIDE}, {ITERATIONS} iterations",
     peer_name="torchvision raft_large",
+    model=RAFT,
     task=task,
     batch=batch,
     peer=peer,

@@ -130,6 +130,7 @@ def build_peer(task: Inversion) -> Peer:
 CASE = Case(
     title="IR-50, 256 px generator, batch 2",
     peer_name="plain loop, per-sample weights, unfrozen generator",
+    model=StyleEncoder,
     task=build_task,
     batch=build_batch,
     peer=build_peer,

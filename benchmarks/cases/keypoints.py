@@ -105,6 +105,7 @@ def build_peer(task: Keypoints) -> Peer:
 CASE = Case(
     title="HRNet, 2 x 320 x 320, targets included",
     peer_name="plain NCHW loop",
+    model=HRNet,
     task=build_task,
     batch=make_batch,
     peer=build_peer,

@@ -30,6 +30,7 @@ def make_peer(task: Any) -> Peer:
 CASE = Case(
     title="lightweight SwinIR, 4 x 64 x 64",
     peer_name="spandrel's SwinIR",
+    model=SwinIR,
     task=lambda: SuperResolution(SwinIR()),
     batch=make_batch,
     peer=make_peer,
