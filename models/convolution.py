@@ -18,7 +18,8 @@ class Conv2d(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         if self._casts_and_transposes(x):
-            return self._conv_forward(x, _CastToChannelsLast.apply(self.weight), self.bias)
+            cast: Tensor = self._conv_forward(x, _CastToChannelsLast.apply(self.weight), self.bias)
+            return cast
         if not (SLOW_WEIGHT_GRADIENT and self._gains(x)):
             return super().forward(x)
         output: Tensor = _MatmulWeightGradient.apply(x, self.weight, self.bias, self.stride, self.padding)

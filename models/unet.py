@@ -64,7 +64,8 @@ class Residual(nn.Module):
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     # The CPU's fused kernel is slow in bf16, and a small map's attention matrix costs little memory.
     if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= FEW_PIXELS:
-        return ((query * query.shape[3] ** -0.5) @ key.mT).softmax(-1) @ value
+        logits: Tensor = (query * query.shape[3] ** -0.5) @ key.mT
+        return logits.softmax(-1) @ value
     return functional.scaled_dot_product_attention(query, key, value)
 
 

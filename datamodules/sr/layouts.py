@@ -89,8 +89,8 @@ def pair_layout(
         if reduced:
             pairs = _match(located, reduced, scale, report)
         else:
-            folder = located[0].file.parent
-            log.info("No x%d images match %s, so they are made by bicubic reduction.", scale, folder)
+            parent = located[0].file.parent
+            log.info("No x%d images match %s, so they are made by bicubic reduction.", scale, parent)
         for high, low_file in pairs:
             found[_split_of((*group, *high.inner[:1]))].append(make_pair(root, high.file, low_file))
     return dict(found)
