@@ -19,7 +19,7 @@ PRECISIONS = {
     **dict.fromkeys(("16", "16-mixed", "fp16"), "16"),
 }
 DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # glibc's malloc.h
 
 
 def choose_accelerator(asked: str) -> str:
@@ -78,8 +78,17 @@ def tune_for_training(accelerator: str, deterministic: bool) -> None:
     if accelerator == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
         torch.backends.cudnn.benchmark = not deterministic
-    elif platform.libc_ver()[0] == "glibc":
-        # Keep freed pages in the heap. Otherwise each large tensor is mapped, zeroed and unmapped anew.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    else:
+        _keep_freed_pages({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1})
+
+
+def tune_for_inference(accelerator: str) -> None:
+    if accelerator != "cuda":  # sizes vary from image to image, so the largest tensors still go back at once
+        _keep_freed_pages({M_MMAP_THRESHOLD: 32 * 2**20, M_TRIM_THRESHOLD: 256 * 2**20})
+
+
+def _keep_freed_pages(limits: dict[int, int]) -> None:
+    """By default, glibc maps, zeroes and unmaps each large tensor anew."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in limits.items():
+            ctypes.CDLL(None).mallopt(option, value)

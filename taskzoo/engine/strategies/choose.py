@@ -121,6 +121,8 @@ def make_trainer(
     """Without `strategy`, the Trainer is for scoring or predicting."""
     settings = config["trainer"]
     console.silence_libraries()
+    if strategy is None:
+        hardware.tune_for_inference(cluster.accelerator)
     trainer = Trainer(
         accelerator=cluster.accelerator,
         devices=cluster.devices if cluster.accelerator == "cuda" else len(cluster.devices),
