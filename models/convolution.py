@@ -53,11 +53,11 @@ class Conv2d(nn.Conv2d):
 
 
 class _CastToChannelsLast(torch.autograd.Function):
-    """One pass over the weights each way, where autocast, the kernel and autograd would make five in all."""
+    """Autocast, the kernel and autograd would pass over the weights five times in each step, not three."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
-        return weight.to(torch.get_autocast_dtype("cpu"), memory_format=torch.channels_last)
+        return weight.to(torch.get_autocast_dtype("cpu")).contiguous(memory_format=torch.channels_last)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
