@@ -65,9 +65,7 @@ def warm_up(side: Side) -> float:
     return first
 
 
-def compare(
-    task: str, settings: list[Setting], accelerator: str, rounds: int, peaks: dict[str, float]
-) -> dict[Setting, float]:
+def compare(task: str, settings: list[Setting], accelerator: str, rounds: int) -> dict[Setting, float]:
     """Print one task's table, and return each setting's speed-up over the float32 peer.
 
     Only two sides are alive at a time, since all of inversion's together need more than 24 GB.
@@ -75,6 +73,8 @@ def compare(
     case, gains = load_case(task), {}
     print(f"\n{task}: {case.title}, beside {case.peer_name}", flush=True)
     rows: list[list[Any]] = []
+    rates: list[tuple[float, str]] = []
+    peaks = {setting.precision: 0.0 for setting in settings}
     with closing(Side(task, PEER, accelerator)) as peer:
         with closing(Side(task, EAGER, accelerator)) as ours:
             check_agreement(task, ours, peer)
@@ -90,8 +90,13 @@ def compare(
                 times, theirs = in_turns(side, peer, "time_step", rounds)
                 memory = " / ".join(f"{each.call('peak_memory') / 1e9:.1f}" for each in (side, peer))
             gains[setting], rate = speed_up(times, theirs), flops[setting.ours] / statistics.median(times)
-            costs = [f"{first:.1f}", memory, f"{rate / 1e9:.0f}", f"{rate / peaks[setting.precision]:.0%}"]
+            costs = [f"{first:.1f}", memory, f"{rate / 1e9:.0f}"]
             rows.append([str(setting), spread(times), spread(theirs), f"{gains[setting]:.2f}x", *costs])
+            rates.append((rate, setting.precision))
+            # A shared machine has slow minutes, so one look at the peak is not enough.
+            peaks = {each: max(best, matmul_peak(accelerator, each)) for each, best in peaks.items()}
+    for row, (rate, precision) in zip(rows, rates, strict=True):
+        row.append(f"{rate / peaks[precision]:.0%} of {peaks[precision] / 1e9:.0f}")
     print(console.table(HEADER, rows), flush=True)
     return gains
 
@@ -105,14 +110,10 @@ def main() -> None:
     accelerator = hardware.choose_accelerator("auto")
     precision = hardware.choose_precision("auto", accelerator, training=True)
     can_compile = not hardware.missing_compiler(accelerator)
-    peaks = {each: matmul_peak(accelerator, each) for each in dict.fromkeys(("32", precision))}
     device = (
         torch.cuda.get_device_name() if accelerator == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     )
-    print(
-        f"{device}; torch {torch.__version__}; matmul peak",
-        *(f"{peak / 1e9:.0f} GFLOP/s in {name}" for name, peak in peaks.items()),
-    )
+    print(f"{device}; torch {torch.__version__}")
     if precision == "32":
         print("No bf16 arithmetic here: the default is float32, and the float32 targets apply.")
     rows = []
@@ -124,10 +125,10 @@ def main() -> None:
         )
         settings = [default, float32]
         if options.compile:
-            settings += [Setting(True, each, compiled) for each in peaks for compiled in (False, True)]
+            settings += [Setting(True, each, on) for each in (precision, "32") for on in (False, True)]
         if precision != "32":
             settings.append(Setting(False, precision))
-        gains = compare(task, list(dict.fromkeys(settings)), accelerator, options.rounds, peaks)
+        gains = compare(task, list(dict.fromkeys(settings)), accelerator, options.rounds)
         targets = {float32: case.target_float32} | (
             {} if precision == "32" else {default: case.target_default}
         )
