@@ -173,7 +173,7 @@ def test_the_baseline_is_the_mean_place(tmp_path):
         ({"lengths": {"width": ["apex", "bass"]}}, "task.lengths.width: bass.*Did you mean base"),
         ({"lengths": {"width": ["apex"]}}, "two different keypoints"),
         ({"loss_keypoints": ["tip"]}, "task.loss_keypoints: tip"),
-        ({"losses": {"clamp": 0}}, "a weight above 0"),
+        ({"losses": {"clamp": 0}}, "every weight is 0"),
         ({"losses": {"clmap": 1}}, "Did you mean clamp"),
         ({"targets": {"dot_weight": 300}}, "task.targets.dot_weight"),
         ({"curve_anchors": {"apex": ["base", "apex"]}}, "task.curve_anchors: apex"),
