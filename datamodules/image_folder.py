@@ -4,9 +4,9 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from taskzoo.core.files import list_files, name_inputs, relative_name
-from taskzoo.core.images import IMAGE_SUFFIXES
 from taskzoo.core.items import Item
+from taskzoo.io.files import list_files, name_inputs, relative_name
+from taskzoo.io.images import IMAGE_SUFFIXES
 
 log = logging.getLogger(__name__)
 

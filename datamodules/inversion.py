@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import check_at_least
-from taskzoo.core.images import image_facts, probe_image, read_tensor
 from taskzoo.core.items import Item
 from taskzoo.datamodules.demo.digits import load_digits
 from taskzoo.datamodules.image_folder import find_images, input_images
+from taskzoo.errors import check_at_least
+from taskzoo.io.images import image_facts, probe_image, read_tensor
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from taskzoo.core.errors import check_at_least
+from taskzoo.errors import check_at_least
 from taskzoo.models.convolution import Conv2d
 from taskzoo.models.folding import conv_norm
 

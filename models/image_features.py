@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from taskzoo.core.downloads import fetch_hub, fetch_url
-from taskzoo.core.errors import UserError, import_extra
-from taskzoo.core.weights import file_hash, read_weights
+from taskzoo.errors import UserError, import_extra
+from taskzoo.io.downloads import fetch_hub, fetch_url
+from taskzoo.io.files import file_hash
+from taskzoo.io.tensor_files import read_weights
 
 log = logging.getLogger(__name__)
 

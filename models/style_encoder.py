@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.resnet import BasicBlock
 
-from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.arcface import DEPTHS, WIDTHS, ir_body, ir_stem
 from taskzoo.models.stylegan2.layers import EqualisedLinear
 

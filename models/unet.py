@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.dropout import Dropout
 
 FEW_PIXELS = 16 * 16

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from taskzoo.core import bicubic
-from taskzoo.core.errors import UserError, check_choice
-from taskzoo.core.images import write_pixels
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import panels, stacked
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
-from taskzoo.core.weights import WeightsFile
 from taskzoo.datamodules.sr import SuperResolutionBatch, UpscaleBatch
+from taskzoo.errors import UserError, check_choice
+from taskzoo.io.images import write_pixels
+from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.pixels import PIXEL_LOSSES
 from taskzoo.losses.vgg import VGGFeatureLoss
 from taskzoo.losses.weights import loss_weights

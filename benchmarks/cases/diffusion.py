@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.case import Case, Peer
-from taskzoo.core.weights import read_weights
 from taskzoo.datamodules.diffusion import DiffusionBatch
+from taskzoo.io.tensor_files import read_weights
 from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import Diffusion
 

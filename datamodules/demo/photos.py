@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 
 TRAIN = (
     "astronaut.png",

@@ -9,8 +9,8 @@ import torch
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from taskzoo.core.errors import UserError
 from taskzoo.datamodules.demo.digits import load_digits
+from taskzoo.errors import UserError
 
 #: torchvision's class for each option of `data.dataset`, and what it expects under `data.root`.
 DATASETS = {

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.core.cache import cached_array
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice, parse_size
-from taskzoo.core.files import natural_key
-from taskzoo.core.images import LUMA, image_facts, probe_image, read_tensor, to_tensor
 from taskzoo.core.loading import Samples
 from taskzoo.core.pictures import captioned, fit
 from taskzoo.datamodules.diffusion.arrays import DATASETS, Collection, demo_digits, torchvision_dataset
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch, ImageItem, SampleRequest
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, find_images
+from taskzoo.errors import DataError, UserError, check_at_least, check_choice, parse_size
+from taskzoo.io.cache import cached_array
+from taskzoo.io.files import natural_key
+from taskzoo.io.images import LUMA, image_facts, probe_image, read_tensor, to_tensor
 
 DEFAULT_COUNT = 16
 #: Smaller files decode faster than a cache of them is worth.

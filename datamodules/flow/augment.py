@@ -5,8 +5,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from taskzoo.core.images import LUMA
 from taskzoo.datamodules.flow.batch import Floats, Pair
+from taskzoo.io.images import LUMA
 
 Size = tuple[int, int]
 Random = np.random.RandomState  # its stream is frozen, so a run resumes alike under a newer NumPy

@@ -7,10 +7,10 @@ from typing import Any
 import cv2
 import numpy as np
 
-from taskzoo.core.images import read_tensor
 from taskzoo.datamodules.demo.photos import HELD_OUT, TRAIN, photo_files
 from taskzoo.datamodules.flow.augment import Random, Size
 from taskzoo.datamodules.flow.batch import Floats, FlowItem, Pair
+from taskzoo.io.images import read_tensor
 
 PAIRS = {"train": (TRAIN, 256), "val": (HELD_OUT, 24)}
 #: Each layer shifts by a number of pixels between these, drawn evenly on a log scale.

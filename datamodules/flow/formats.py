@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taskzoo.core.errors import DataError
-from taskzoo.core.files import atomic_write, name_impostor, unreadable
-from taskzoo.core.images import probe_image, read_pixels
-from taskzoo.core.limits import check_pixels
 from taskzoo.datamodules.flow.batch import Floats
+from taskzoo.errors import DataError
+from taskzoo.io.files import atomic_write, name_impostor, unreadable
+from taskzoo.io.images import probe_image, read_pixels
+from taskzoo.io.limits import check_pixels
 
 FLOW_SUFFIXES = (".flo", ".pfm", ".png")
 FLO_MAGIC = b"PIEH"

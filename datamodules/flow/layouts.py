@@ -9,13 +9,13 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from taskzoo.core.errors import DataError, Report, UserError
-from taskzoo.core.files import relative_name
-from taskzoo.core.images import IMAGE_SUFFIXES
-from taskzoo.core.text import read_text
 from taskzoo.datamodules.flow.batch import FlowItem
 from taskzoo.datamodules.flow.formats import FLOW_SUFFIXES
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS
+from taskzoo.errors import DataError, Report, UserError
+from taskzoo.io.files import relative_name
+from taskzoo.io.images import IMAGE_SUFFIXES
+from taskzoo.io.text import read_text
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,6 @@ import torch
 from torch import Tensor
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice, parse_size
-from taskzoo.core.files import list_files, name_inputs, relative_name
-from taskzoo.core.images import IMAGE_SUFFIXES, image_facts, probe_image, read_tensor
 from taskzoo.core.pictures import panels
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.flow import augment, demo
@@ -33,6 +30,9 @@ from taskzoo.datamodules.flow.netcdf import NETCDF_SUFFIXES, WINDS
 from taskzoo.datamodules.flow.pictures import flow_colours
 from taskzoo.datamodules.flow.series import Window, WindReader, find_windows
 from taskzoo.datamodules.flow.winds import CONVERSIONS
+from taskzoo.errors import DataError, UserError, check_at_least, check_choice, parse_size
+from taskzoo.io.files import list_files, name_inputs, relative_name
+from taskzoo.io.images import IMAGE_SUFFIXES, image_facts, probe_image, read_tensor
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from taskzoo.core.errors import DataError, UserError, import_extra, suggestion
-from taskzoo.core.files import atomic_write
-from taskzoo.core.limits import check_pixels
 from taskzoo.datamodules.flow.batch import Floats
 from taskzoo.datamodules.flow.winds import Grid
+from taskzoo.errors import DataError, UserError, import_extra, suggestion
+from taskzoo.io.files import atomic_write
+from taskzoo.io.limits import check_pixels
 
 NETCDF_SUFFIXES = (".nc", ".nc4")
 WINDS = ("U", "V")

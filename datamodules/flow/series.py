@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.core.cache import cached_array
-from taskzoo.core.errors import DataError, Report
 from taskzoo.datamodules.flow.batch import Floats, FlowItem, Pair
 from taskzoo.datamodules.flow.layouts import lone_frame
 from taskzoo.datamodules.flow.netcdf import WINDS, Frame, probe_frames, read_fields
 from taskzoo.datamodules.flow.winds import Grid, equalise, regrid, wind_scale, winds_to_flow
+from taskzoo.errors import DataError, Report
+from taskzoo.io.cache import cached_array
 
 log = logging.getLogger(__name__)
 

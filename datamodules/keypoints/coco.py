@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.core.errors import DataError, Report
-from taskzoo.core.files import list_folders, natural_key
 from taskzoo.datamodules.keypoints.frames import ImageFinder, video_of
 from taskzoo.datamodules.keypoints.labels import Annotation, Array, KeypointItem, Schema
 from taskzoo.datamodules.keypoints.values import fields, numbers, sequence, stated_size, text
+from taskzoo.errors import DataError, Report
+from taskzoo.io.files import list_folders, natural_key
 
 SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation"), "val")

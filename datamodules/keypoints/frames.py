@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from unicodedata import normalize
 
-from taskzoo.core.errors import DataError
-from taskzoo.core.files import list_files, relative_name
-from taskzoo.core.images import IMAGE_SUFFIXES
+from taskzoo.errors import DataError
+from taskzoo.io.files import list_files, relative_name
+from taskzoo.io.images import IMAGE_SUFFIXES
 
 UNITY_FRAME = re.compile(r"(\d\d-[0-9a-f]{64})-\d{4,}")
 NUMBERED = re.compile(r"(.*?)(\d{1,18})")

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.core.errors import check_at_least
-from taskzoo.core.images import to_tensor
 from taskzoo.datamodules.keypoints.labels import Array
+from taskzoo.errors import check_at_least
+from taskzoo.io.images import to_tensor
 
 Size = tuple[int, int]
 SIZE_MULTIPLE = 32

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from taskzoo.core.errors import Report, UserError
-from taskzoo.core.files import name_inputs
-from taskzoo.core.images import IMAGE_SUFFIXES
-from taskzoo.core.text import read_json
 from taskzoo.datamodules.keypoints.coco import read_coco
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
+from taskzoo.errors import Report, UserError
+from taskzoo.io.files import name_inputs
+from taskzoo.io.images import IMAGE_SUFFIXES
+from taskzoo.io.text import read_json
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from taskzoo.core.errors import Report, UserError
 from taskzoo.datamodules.keypoints.coco import find_coco_files, is_coco, read_coco
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
 from taskzoo.datamodules.keypoints.unity import find_unity_files, read_labels_json, read_unity
+from taskzoo.errors import Report, UserError
 
 
 def read_folder(

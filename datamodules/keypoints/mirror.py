@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from taskzoo.core.errors import UserError, suggestion
+from taskzoo.errors import UserError, suggestion
 
 # The word in left_eye, eye-left, L_Eye, leftEye or eyeLeft, but not in cleft or lv-apex.
 SIDE = re.compile(

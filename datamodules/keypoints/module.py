@@ -13,8 +13,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice
-from taskzoo.core.images import image_facts, probe_image, read_image
 from taskzoo.datamodules.keypoints import drawing, geometry, samples
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.frames import neighbour
@@ -28,6 +26,8 @@ from taskzoo.datamodules.keypoints.samples import Labeller, Scene
 from taskzoo.datamodules.keypoints.settings import FRAMINGS, build_settings, check_names, parse_crop
 from taskzoo.datamodules.keypoints.spacing import SpacingTable, find_tables
 from taskzoo.datamodules.keypoints.targets import TargetStyle
+from taskzoo.errors import DataError, UserError, check_at_least, check_choice
+from taskzoo.io.images import image_facts, probe_image, read_image
 
 log = logging.getLogger(__name__)
 

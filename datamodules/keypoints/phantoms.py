@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from taskzoo.core.seeds import derive_seed
-from taskzoo.core.text import write_csv
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem, Labels, Schema, Stroke
 from taskzoo.datamodules.keypoints.spacing import COLUMNS, MM_PER_CM
+from taskzoo.io.text import write_csv
 
 CURVE = "curve-lv-post-endo"
 POINTS = ("lv-ivs-top", "lv-ivs-bottom", "lv-pw-top", "lv-pw-bottom", "lv-post-endo-apex", "mv-post-hinge")

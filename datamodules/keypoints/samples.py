@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from taskzoo.core.errors import DataError
-from taskzoo.core.images import orient_points
 from taskzoo.datamodules.keypoints import geometry
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, Truth
 from taskzoo.datamodules.keypoints.geometry import Size, transform
 from taskzoo.datamodules.keypoints.labels import Annotation, Array, KeypointItem, Labels, sample_stroke
 from taskzoo.datamodules.keypoints.targets import STRIDES, TargetStyle, render
+from taskzoo.errors import DataError
+from taskzoo.io.images import orient_points
 
 FIRST_TRANSPOSED = 5  # EXIF orientations from here on swap width and height
 

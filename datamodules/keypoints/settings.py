@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from taskzoo.core.errors import UserError, parse_size, suggestion
 from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE, Augmentation, Size
 from taskzoo.datamodules.keypoints.targets import TargetStyle
+from taskzoo.errors import UserError, parse_size, suggestion
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
-from taskzoo.core.errors import UserError
-from taskzoo.core.text import parse_number, read_table
 from taskzoo.datamodules.keypoints.frames import unity_frame
+from taskzoo.errors import UserError
+from taskzoo.io.text import parse_number, read_table
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from taskzoo.core.errors import UserError, check_at_least
 from taskzoo.datamodules.keypoints.geometry import Size
 from taskzoo.datamodules.keypoints.labels import Array, Stroke, sample_stroke
+from taskzoo.errors import UserError, check_at_least
 
 STRIDES = (4, 2)
 SAMPLES_PER_PATCH = 16

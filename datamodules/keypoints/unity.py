@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.core.errors import DataError, Report, suggestion
-from taskzoo.core.text import read_json
 from taskzoo.datamodules.keypoints.frames import ImageFinder, video_of
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Labels, Schema, Stroke
 from taskzoo.datamodules.keypoints.values import brief, fields, numbers, stated_size, text
+from taskzoo.errors import DataError, Report, suggestion
+from taskzoo.io.text import read_json
 
 log = logging.getLogger(__name__)
 

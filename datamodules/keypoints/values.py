@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.core.errors import DataError
-from taskzoo.core.text import parse_number
 from taskzoo.datamodules.keypoints.labels import Array
+from taskzoo.errors import DataError
+from taskzoo.io.text import parse_number
 
 
 def brief(value: Any) -> str:

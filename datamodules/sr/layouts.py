@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from taskzoo.core.errors import DataError, Report, UserError
-from taskzoo.core.files import relative_name
 from taskzoo.core.items import Item
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS
+from taskzoo.errors import DataError, Report, UserError
+from taskzoo.io.files import relative_name
 
 log = logging.getLogger(__name__)
 

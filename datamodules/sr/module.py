@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from taskzoo.core.bicubic import reduce_pixels
-from taskzoo.core.cache import cached_array
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice
-from taskzoo.core.files import list_files, name_inputs
-from taskzoo.core.images import IMAGE_SUFFIXES, image_facts, probe_image, read_image, read_pixels, to_tensor
 from taskzoo.core.pictures import panels
 from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.image_folder import find_images
 from taskzoo.datamodules.sr.layouts import Pair, make_pair, pair_folders, pair_layout
+from taskzoo.errors import DataError, UserError, check_at_least, check_choice
+from taskzoo.io.cache import cached_array
+from taskzoo.io.files import list_files, name_inputs
+from taskzoo.io.images import IMAGE_SUFFIXES, image_facts, probe_image, read_image, read_pixels, to_tensor
 
 Pixels = NDArray[Any]
 

@@ -4,9 +4,9 @@ from denoise_data import DenoiseBatch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from taskzoo.core.images import write_image
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.task import Task
+from taskzoo.io.images import write_image
 from taskzoo.metrics.images import SampleMean, psnr
 
 

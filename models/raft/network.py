@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
 
-from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.convolution import SLOW_WEIGHT_GRADIENT
 from taskzoo.models.raft.encoder import BLOCKS, NORMS, build_encoder
 from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Update, gru_conv

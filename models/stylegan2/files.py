@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from taskzoo.core.errors import UserError
-from taskzoo.core.weights import WeightsFile, load_exactly, read_weights, strip_prefixes
+from taskzoo.core.weights import load_exactly
+from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile, read_weights, strip_prefixes
 from taskzoo.models.stylegan2.generator import StyleGAN2
 from taskzoo.models.stylegan2.layers import blur_kernel
 

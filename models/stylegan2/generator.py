@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from taskzoo.core.errors import UserError, check_at_least
+from taskzoo.errors import UserError, check_at_least
 from taskzoo.models.stylegan2.layers import GAIN, SLOPE, EqualisedLinear, Holder, StyleLayer, ToRGB
 from taskzoo.models.stylegan2.noise import seeded_normal
 

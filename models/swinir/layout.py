@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 from taskzoo.models.swinir.attention import relative_positions
 from taskzoo.models.swinir.network import SwinIR
 from taskzoo.models.swinir.windows import shift_mask

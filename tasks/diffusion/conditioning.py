@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from taskzoo.core.errors import UserError, check_at_least, check_choice
 from taskzoo.datamodules.diffusion import DiffusionBatch
+from taskzoo.errors import UserError, check_at_least, check_choice
 
 
 class Conditioning:

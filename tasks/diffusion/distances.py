@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 from torchmetrics import Metric, SumMetric
 
-from taskzoo.core.errors import check_at_least, check_choice
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.diffusion import DiffusionBatch
+from taskzoo.errors import check_at_least, check_choice
 from taskzoo.metrics.frechet import FrechetDistance, KernelDistance
 from taskzoo.models.image_features import Dinov2Features, ImageFeatures, InceptionFeatures
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.published import Imported
-from taskzoo.core.text import read_json
-from taskzoo.core.weights import WeightsFile, read_weights
+from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile, read_weights
+from taskzoo.io.text import read_json
 from taskzoo.tasks.diffusion.layouts import Fields, translate
 
 #: Options that we have only one value of, which is also diffusers' default.

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.published import Imported
-from taskzoo.core.text import read_json
-from taskzoo.core.weights import WeightsFile
+from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile
+from taskzoo.io.text import read_json
 from taskzoo.tasks.diffusion.layouts import Fields, translate
 from taskzoo.tasks.diffusion.process import make_betas
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 from taskzoo.models.unet import UNet
 
 T = TypeVar("T")

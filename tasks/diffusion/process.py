@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from taskzoo.core.errors import UserError, check_choice
+from taskzoo.errors import UserError, check_choice
 
 #: Below this, the last beta of the linear schedule, 20 / T, reaches 1.
 SHORTEST = {"linear": 21, "cosine": 2}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_at_least, check_choice
 
 USUAL_STEPS = {"dpmpp_2m": 20, "ddim": 50, "ddpm": None}
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from torchmetrics import Metric
 from tqdm import tqdm
 
-from taskzoo.core.errors import UserError, check_at_least, parse_size
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.seeds import derive_seed
 from taskzoo.core.task import Task
-from taskzoo.core.weights import WeightsFile
 from taskzoo.datamodules.diffusion import DiffusionBatch, SampleRequest
+from taskzoo.errors import UserError, check_at_least, parse_size
+from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.metrics.images import SampleMean
 from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import from_diffusers, from_original

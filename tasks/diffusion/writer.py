@@ -4,10 +4,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from taskzoo.core.images import write_image
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.core.text import write_csv
 from taskzoo.datamodules.diffusion import SampleRequest
+from taskzoo.io.images import write_image
+from taskzoo.io.text import write_csv
 from taskzoo.tasks.diffusion.pictures import sample_grid
 
 GRID_IMAGES = 100

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from taskzoo.core.published import Imported
-from taskzoo.core.weights import WeightsFile
+from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.raft import published as raft
 
 FLOWNET_STEM = "conv1.0.weight"

@@ -8,16 +8,16 @@ from torch import Tensor
 from torch.nn import functional
 from torchmetrics import Metric
 
-from taskzoo.core.errors import UserError, check_at_least, check_choice
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import panels, stacked
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
-from taskzoo.core.weights import WeightsFile
 from taskzoo.datamodules.flow import FlowBatch, FlowInput
 from taskzoo.datamodules.flow.pictures import flow_colours
 from taskzoo.datamodules.flow.winds import CONVERSIONS, equalise
+from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.flow import DISTANCES, multiscale_loss, sequence_loss
 from taskzoo.metrics.flow import RATES, FlowErrors, WindError, error_sums, wind_sums
 from taskzoo.models.flownet import FINEST_STRIDE, FlowNetS

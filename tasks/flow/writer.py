@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from taskzoo.core.files import atomic_write
-from taskzoo.core.images import write_image
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.flow import FlowInput
 from taskzoo.datamodules.flow.batch import Floats
@@ -15,6 +13,8 @@ from taskzoo.datamodules.flow.formats import write_flo
 from taskzoo.datamodules.flow.netcdf import write_winds
 from taskzoo.datamodules.flow.pictures import flow_colours
 from taskzoo.datamodules.flow.winds import Grid, regrid
+from taskzoo.io.files import atomic_write
+from taskzoo.io.images import write_image
 
 #: How many arrows, and at most how many cells of colour, go along a picture's longer side.
 ARROWS, CELLS = 32, 1200

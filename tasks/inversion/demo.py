@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import trange
 
-from taskzoo.core.errors import check_at_least
-from taskzoo.core.files import atomic_write
+from taskzoo.errors import check_at_least
+from taskzoo.io.files import atomic_write
 from taskzoo.models.stylegan2 import StyleGAN2
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.files import hash_generator, read_generator
 from taskzoo.tasks.inversion.objective import existing

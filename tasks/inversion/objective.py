@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 from taskzoo.losses.feature_distance import FeatureDistance
 from taskzoo.losses.identity import IdentityDistance, MoCoDistance
 from taskzoo.losses.lpips import LPIPS, SMALLEST_SIDE

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.published import Imported
-from taskzoo.core.weights import WeightsFile
+from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.style_encoder import TRUNK_STRIDE
 from taskzoo.models.stylegan2.files import (
     build_generator,

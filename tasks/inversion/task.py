@@ -11,13 +11,13 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import UserError, check_at_least, check_choice
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import stacked
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
-from taskzoo.core.weights import WeightsFile
 from taskzoo.datamodules.inversion import InversionBatch, car_rows
+from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.metrics.images import SampleMean, psnr, ssim
 from taskzoo.models.style_encoder import INITIALISERS, StyleEncoder
 from taskzoo.models.stylegan2 import StyleGAN2

@@ -5,8 +5,9 @@ from pathlib import Path
 from torch import nn
 from torchvision.models import ResNet34_Weights
 
-from taskzoo.core.downloads import fetch_url
-from taskzoo.core.weights import load_exactly, read_weights
+from taskzoo.core.weights import load_exactly
+from taskzoo.io.downloads import fetch_url
+from taskzoo.io.tensor_files import read_weights
 from taskzoo.models.style_encoder import StyleEncoder
 
 #: For each source: the trunk that it fits, and the `model` option that has it.

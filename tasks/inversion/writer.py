@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from taskzoo.core.files import atomic_write
-from taskzoo.core.images import write_image
 from taskzoo.core.outputs import Writer
 from taskzoo.core.pictures import panels
 from taskzoo.datamodules.inversion import InversionBatch
+from taskzoo.io.files import atomic_write
+from taskzoo.io.images import write_image
 
 
 class Reconstruction(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from taskzoo.core.errors import UserError, suggestion
+from taskzoo.errors import UserError, suggestion
 
 
 class Route(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.published import Imported
-from taskzoo.core.weights import WeightsFile
 from taskzoo.datamodules.keypoints.labels import Schema
 from taskzoo.datamodules.keypoints.unity import read_keys
+from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,11 @@ from torch.nn import functional
 from torchmetrics import Metric
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import UserError, check_at_least, check_choice
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import panels, stacked
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import run_tiled
-from taskzoo.core.weights import WeightsFile
 from taskzoo.datamodules.keypoints import drawing
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.geometry import transform
@@ -26,6 +24,8 @@ from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
 from taskzoo.datamodules.keypoints.settings import FRAMINGS, build_settings
 from taskzoo.datamodules.keypoints.targets import TargetStyle
+from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.heatmap import heatmap_losses
 from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean

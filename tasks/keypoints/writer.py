@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from taskzoo.core.files import atomic_write
-from taskzoo.core.images import read_image, to_tensor, write_image
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.core.text import write_csv
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.drawing import overlay
 from taskzoo.datamodules.keypoints.labels import Array
+from taskzoo.io.files import atomic_write
+from taskzoo.io.images import read_image, to_tensor, write_image
+from taskzoo.io.text import write_csv
 from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction
 
 

@@ -13,11 +13,11 @@ from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from taskzoo.core.errors import DataError, UserError, check_at_least, check_choice
 from taskzoo.core.items import ItemT, choose_held_out, fingerprint
 from taskzoo.core.loading import BatchT, Samples, collate, collate_by_shape, cores, start_worker
 from taskzoo.core.samplers import PaddedSampler, StepSampler
 from taskzoo.core.seeds import derive_seed
+from taskzoo.errors import DataError, UserError, check_at_least, check_choice
 
 log = logging.getLogger(__name__)
 

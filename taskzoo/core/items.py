@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.seeds import derive_seed
+from taskzoo.errors import UserError
 
 
 @dataclass(frozen=True, slots=True)

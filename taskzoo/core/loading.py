@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
-from taskzoo.core.errors import DataError, UserError
 from taskzoo.core.items import ItemT
 from taskzoo.core.samplers import Draw
+from taskzoo.errors import DataError, UserError
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from taskzoo.core.errors import UserError, check_at_least
+from taskzoo.errors import UserError, check_at_least
 
 
 class Lookahead(Optimizer):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 
 
 class OutputFolder:

@@ -1,7 +1,7 @@
 """How a task describes files that come from elsewhere, and graphs that go elsewhere."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -16,6 +16,13 @@ class Imported:
     task_args: dict[str, Any] = field(default_factory=dict)
     #: Set for a network that `load_model` can return but no task can run: what to tell who tries.
     not_a_task: str | None = None
+
+
+class Publishable(Protocol):
+    """A model that `export output=FILE.pth` can write."""
+
+    def published_layout(self) -> dict[str, Any]:
+        """Return the weights as the network's authors save them."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from taskzoo.core.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_at_least, check_choice
 
 #: A whole number of steps, or epochs as in "3ep". A float counts epochs too, as it does in Lightning.
 Length = int | float | str

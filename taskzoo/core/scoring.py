@@ -10,8 +10,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from taskzoo.core.distributed import gather_objects
-from taskzoo.core.errors import UserError
 from taskzoo.core.pictures import stacked
+from taskzoo.errors import UserError
 
 PredictionT = TypeVar("PredictionT")
 
@@ -26,12 +26,33 @@ class Scores:
     previews: dict[str, Tensor]
 
 
+class SampleMean(Metric):
+    """The mean of per-sample values. NaN stays NaN, so that a broken network shows."""
+
+    full_state_update = False
+    total: Tensor
+    count: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("total", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("count", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, values: Tensor) -> None:
+        self.total += values.double().sum()
+        self.count += values.numel()
+
+    def compute(self) -> Tensor:
+        return self.total / self.count
+
+
 class Scorer:
     """Accumulates on each rank alone; `compute` is the only collective."""
 
     def __init__(self, task: Any, known_baseline: dict[str, float] | None = None) -> None:
         self.task, self.known_baseline = task, known_baseline
         self.metrics = self._fresh_metrics()
+        self.averages_scores = not self.metrics
         self.baseline_metrics = self._fresh_metrics() if known_baseline is None else {}
         self.loss_sums: dict[str, float] = defaultdict(float)
         self.rows: list[dict[str, Any]] = []
@@ -46,9 +67,9 @@ class Scorer:
         with task.plain_float32():
             for term, value in task.validation_loss(batch, prediction).items():
                 self.loss_sums[term] += float(value.mean()) * len(names)
-            scores = task.update_metrics(self.metrics, batch, prediction)
-            if self.baseline_metrics and (baseline := task.baseline(batch)) is not None:
-                task.update_metrics(self.baseline_metrics, batch, baseline)
+            scores = self._feed(self.metrics, batch, prediction)
+            if self.known_baseline is None and (baseline := task.baseline(batch)) is not None:
+                self._feed(self.baseline_metrics, batch, baseline)
             if task.global_rank == 0 and len(self.rows) < task.preview_samples:
                 for title, picture in task.preview(batch, prediction).items():
                     self.previews[title].append(picture)
@@ -56,6 +77,14 @@ class Scorer:
         columns = {key: values.tolist() for key, values in scores.items()}
         for index, name in enumerate(names):
             self.rows.append({"name": name} | {key: values[index] for key, values in columns.items()})
+
+    def _feed(self, metrics: dict[str, Metric], batch: Any, prediction: Any) -> Any:
+        if not self.averages_scores:
+            return self.task.update_metrics(metrics, batch, prediction)
+        scores = self.task.sample_scores(batch, prediction)
+        for name, values in scores.items():
+            metrics.setdefault(name, SampleMean().to(values.device)).update(values)
+        return scores
 
     def compute(self) -> Scores:
         ranks = gather_objects((self.rows, dict(self.loss_sums)))
@@ -75,10 +104,10 @@ class Scorer:
 
 
 def _compute(metrics: Mapping[str, Metric]) -> dict[str, float]:
-    fed_here = {name for name, metric in metrics.items() if metric.update_called}
-    fed = set().union(*gather_objects(fed_here))
+    fed_here = [name for name, metric in metrics.items() if metric.update_called]
+    fed = dict.fromkeys(name for names in gather_objects(fed_here) for name in names)
     values: dict[str, float] = {}
-    for name, metric in metrics.items():
+    for name, metric in ({name: SampleMean() for name in fed if name not in metrics} | dict(metrics)).items():
         if name in fed:
             result = metric.compute()
             entries = {name: result} if isinstance(result, torch.Tensor) else result

@@ -9,13 +9,14 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import UserError
 from taskzoo.core.loading import BatchT
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.core.published import Imported, Signature
+from taskzoo.core.protocols import offers
+from taskzoo.core.published import Imported, Publishable, Signature
 from taskzoo.core.scoring import PredictionT, Scorer, Scores
 from taskzoo.core.trainable import ModelT, Trainable
-from taskzoo.core.weights import WeightsFile
+from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile
 
 
 class Task(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
@@ -33,6 +34,8 @@ class Task(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
     higher_is_better: ClassVar[tuple[str, ...]] = ()
     #: Arguments that describe the weights rather than the recipe, so fine-tuning takes them from `weights=`.
     inherited: ClassVar[tuple[str, ...]] = ()
+    #: Arguments that name the user's own material. Giving one makes `preset=auto` choose `full`.
+    sources: ClassVar[tuple[str, ...]] = ("config_file",)
     #: What `baseline` is, in a word or two.
     baseline_name: ClassVar[str] = "baseline"
     #: How many training samples `fit_baseline` gets; 0 where there is nothing to fit.
@@ -60,7 +63,10 @@ class Task(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
         return self.loss(batch)
 
     def build_metrics(self) -> dict[str, Metric]:
-        """Fresh metrics. One whose `compute` gives a dict contributes that dict's keys, not its own."""
+        """Fresh metrics. One whose `compute` gives a dict contributes that dict's keys, not its own.
+
+        With none, the metrics are the means of `sample_scores`.
+        """
         return {}
 
     def update_metrics(
@@ -119,7 +125,12 @@ class Task(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
 
     def published_layout(self) -> dict[str, Any]:
         """The network's weights as its authors save them, for tools that read their files."""
-        raise UserError("This task cannot be written in its authors' layout. Use .safetensors or .onnx.")
+        if not offers(self.network, Publishable):
+            raise UserError(
+                f"{type(self.network).__name__} has no method published_layout(), so it cannot be written in "
+                "its authors' layout. Use .safetensors or .onnx."
+            )
+        return self.network.published_layout()
 
     def embeddable(self) -> dict[str, dict[str, Tensor]]:
         """Frozen weights that an export may carry, by the name of the argument that holds their path.

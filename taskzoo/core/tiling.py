@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 
 
 def check_tiling(tile: int | None, overlap: int) -> None:

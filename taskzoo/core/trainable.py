@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, Self
+from typing import Any, ClassVar, Generic, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -16,15 +16,23 @@ from typing_extensions import TypeVar
 
 from taskzoo.core.distributed import world_size
 from taskzoo.core.ema import update_average
-from taskzoo.core.errors import UserError
 from taskzoo.core.loading import BatchT
+from taskzoo.core.protocols import require
 from taskzoo.core.schedules import Schedule
 from taskzoo.core.seeds import derive_seed
+from taskzoo.errors import UserError
 
 ModelT = TypeVar("ModelT", bound=nn.Module, default=nn.Module)
 FrozenT = TypeVar("FrozenT", bound=nn.Module)
 ResultT = TypeVar("ResultT")
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
+
+
+class ExtraLoss(NamedTuple):
+    """A loss of the user's own, called with the prediction and the target."""
+
+    function: Callable[[Tensor, Tensor], Tensor]
+    weight: float = 1.0
 
 
 def total_loss(terms: Mapping[str, Tensor]) -> Tensor:
@@ -34,12 +42,24 @@ def total_loss(terms: Mapping[str, Tensor]) -> Tensor:
 class Trainable(LightningModule, Generic[BatchT, ModelT]):
     """Owns Lightning's training hooks, so that a task only says what its loss is."""
 
-    def __init__(self, model: ModelT, ema_decay: float | None = None, ema_warmup: bool = True) -> None:
+    #: The Protocol that every model of this task must meet. It is checked when the task is built.
+    model_protocol: ClassVar[Any] = None
+
+    def __init__(
+        self,
+        model: ModelT,
+        ema_decay: float | None = None,
+        ema_warmup: bool = True,
+        extra_losses: Mapping[str, ExtraLoss] | None = None,
+    ) -> None:
         super().__init__()
+        if self.model_protocol is not None:
+            require(model, self.model_protocol, f"the task {type(self).__name__}")
         if ema_decay is not None and not 0 <= ema_decay < 1:
             raise UserError(f"task.ema_decay={ema_decay} must be below 1, such as 0.999; null turns it off.")
         self._frozen: list[nn.Module] = []
         self._stages_loaded: set[str] = set()
+        self._model_started = False
         self.model = model
         self.ema_decay, self.ema_warmup = ema_decay, ema_warmup
         self.ema: ModelT | None = copy.deepcopy(model).requires_grad_(False).eval() if ema_decay else None
@@ -50,6 +70,10 @@ class Trainable(LightningModule, Generic[BatchT, ModelT]):
         self.reported: dict[str, Tensor] = {}
         self.gradient_norm: Tensor | None = None
         self.learning_rate = 0.0
+        self.extra_losses = dict(extra_losses or {})
+        for loss in self.extra_losses.values():
+            if isinstance(loss.function, nn.Module):
+                self.keep_frozen(loss.function)
 
     # What a task supplies or calls.
 
@@ -59,6 +83,16 @@ class Trainable(LightningModule, Generic[BatchT, ModelT]):
 
     def load_frozen(self, stage: str) -> None:
         """Load what `stage` (fit, validate or predict) needs, as `self.x = self.keep_frozen(network)`."""
+
+    def initialise_model(self) -> None:
+        """Give `self.model` its starting values. It follows `load_frozen("fit")`; a resumed run skips it."""
+
+    def extra_terms(self, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
+        """Return the user's own losses, weighted. `loss` and `validation_loss` add them to their terms."""
+        return {
+            name: loss.weight * loss.function(prediction, target).mean()
+            for name, loss in self.extra_losses.items()
+        }
 
     def keep_frozen(self, network: FrozenT) -> FrozenT:
         """Keep `network` on this task's device and in eval mode, out of the optimizer and checkpoints."""
@@ -110,7 +144,16 @@ class Trainable(LightningModule, Generic[BatchT, ModelT]):
     def setup(self, stage: str) -> None:
         self.load_for({"fit": "fit", "predict": "predict"}.get(stage, "validate"))
         if stage == "fit":
+            self.start_model()
             self.load_for("validate")
+
+    def start_model(self) -> None:
+        """Call `initialise_model`, unless that is done or saved weights have been loaded."""
+        if not self._model_started:
+            self._model_started = True
+            self.initialise_model()
+            if self.ema is not None:
+                self.ema.load_state_dict(self.model.state_dict())
 
     def load_for(self, stage: str) -> None:
         """Call `load_frozen`, once per stage."""
@@ -217,4 +260,5 @@ class Trainable(LightningModule, Generic[BatchT, ModelT]):
         checkpoint["schedule"] = self.schedule.state_dict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._model_started = True
         self.schedule.load_state_dict(checkpoint.get("schedule", {}))

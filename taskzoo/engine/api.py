@@ -10,8 +10,6 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from taskzoo.core.errors import UserError
-from taskzoo.core.images import write_pixels
 from taskzoo.engine import build
 from taskzoo.engine.build import AnyTask
 from taskzoo.engine.config.checks import check_config
@@ -20,6 +18,8 @@ from taskzoo.engine.config.request import Request, quote
 from taskzoo.engine.config.settings import configure
 from taskzoo.engine.predict import input_paths
 from taskzoo.engine.weights import Weights
+from taskzoo.errors import UserError
+from taskzoo.io.images import write_pixels
 
 PathLike = str | Path
 

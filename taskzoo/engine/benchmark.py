@@ -13,7 +13,6 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from torch.utils.flop_counter import FlopCounterMode
 
-from taskzoo.core.errors import check_at_least
 from taskzoo.core.loading import collate
 from taskzoo.core.trainable import total_loss
 from taskzoo.engine import build, console, preparation
@@ -27,6 +26,7 @@ from taskzoo.engine.preparation import Built, Decisions
 from taskzoo.engine.run_folder import RunFolder, claimed_folder
 from taskzoo.engine.strategies.choose import training_trainer
 from taskzoo.engine.weights import Weights
+from taskzoo.errors import check_at_least
 
 log = logging.getLogger(__name__)
 

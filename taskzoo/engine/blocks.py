@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
-from taskzoo.core.errors import UserError
 from taskzoo.engine.config.classes import class_of
 from taskzoo.engine.config.nested import Config
 from taskzoo.engine.hardware import missing_compiler
+from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.errors import UserError, check_choice
 from taskzoo.core.schedules import Schedule
 from taskzoo.core.task import Task
 from taskzoo.core.trainable import OptimizerFactory
@@ -16,6 +15,7 @@ from taskzoo.core.weights import load_exactly
 from taskzoo.engine.config.classes import class_of, construct, parameters_of
 from taskzoo.engine.config.nested import Config
 from taskzoo.engine.weights import Weights
+from taskzoo.errors import UserError, check_choice
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def check_runnable(weights: Weights | None) -> Weights:
 def load_for_inference(config: Config, weights: Weights | None) -> AnyTask:
     weights = check_runnable(weights)
     task: AnyTask = construct("task", config["task"] | {"ema_decay": None}, load_network(config, weights))
-    task.baseline_state = weights.baseline
+    task.on_load_checkpoint({"baseline": weights.baseline})
     return task.eval()
 
 

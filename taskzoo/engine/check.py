@@ -14,9 +14,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from taskzoo.core import pictures
 from taskzoo.core.data import SPLITS, DataModule
-from taskzoo.core.errors import DataError, UserError, check_at_least
-from taskzoo.core.files import file_hash
-from taskzoo.core.images import write_image
 from taskzoo.core.items import Item
 from taskzoo.core.loading import cores, start_worker
 from taskzoo.core.seeds import derive_seed
@@ -27,6 +24,9 @@ from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.run_folder import claimed_folder
 from taskzoo.engine.weights import Weights
+from taskzoo.errors import DataError, UserError, check_at_least
+from taskzoo.io.files import file_hash
+from taskzoo.io.images import write_image
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from taskzoo.core.errors import UserError
-from taskzoo.core.files import atomic_write
-from taskzoo.core.weights import read_weights
 from taskzoo.engine.weights import check_format
+from taskzoo.errors import UserError
+from taskzoo.io.files import atomic_write
+from taskzoo.io.tensor_files import read_weights
 
 log = logging.getLogger(__name__)
 

@@ -17,12 +17,12 @@ from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.loading import cores
 from taskzoo.engine import console, hardware
 from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.processes import command_line, start_child
+from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
 

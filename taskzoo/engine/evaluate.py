@@ -6,9 +6,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.scoring import Scores
-from taskzoo.core.text import write_csv
 from taskzoo.engine import build, console, hardware
 from taskzoo.engine.build import AnyData
 from taskzoo.engine.callbacks.reporter import save_previews
@@ -22,6 +20,8 @@ from taskzoo.engine.failures import Interrupted, explain
 from taskzoo.engine.run_folder import RunFolder, claimed_folder
 from taskzoo.engine.strategies.choose import make_trainer
 from taskzoo.engine.weights import Weights
+from taskzoo.errors import UserError
+from taskzoo.io.text import write_csv
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.core.errors import UserError, import_extra
-from taskzoo.core.files import atomic_write
 from taskzoo.engine import build, console
 from taskzoo.engine.build import AnyTask
 from taskzoo.engine.config.checks import check_config
 from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.weights import Weights, describe
+from taskzoo.errors import UserError, import_extra
+from taskzoo.io.files import atomic_write
 
 log = logging.getLogger(__name__)
 

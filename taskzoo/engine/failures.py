@@ -3,7 +3,7 @@
 import errno
 import re
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 
 OUT_OF_MEMORY = (
     "Out of memory. Lower data.batch_size (with data.global_batch_size set, accumulation makes up for it) "
@@ -24,7 +24,7 @@ def explain(error: BaseException) -> str | None:
     text = str(error)
     if isinstance(error, UserError):
         # A loader worker's error arrives with that worker's traceback in its text.
-        return re.split(r"^taskzoo\.core\.errors\.\w+: ", text, flags=re.MULTILINE)[-1].strip()
+        return re.split(r"^taskzoo\.errors\.\w+: ", text, flags=re.MULTILINE)[-1].strip()
     if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory|bad_alloc", text):
         return OUT_OF_MEMORY
     if re.search(r"DataLoader worker .* (is killed|exited unexpectedly)", text):

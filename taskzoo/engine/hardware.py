@@ -9,7 +9,7 @@ import shutil
 
 import torch
 
-from taskzoo.core.errors import UserError, check_choice
+from taskzoo.errors import UserError, check_choice
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from taskzoo.core.files import atomic_write
+from taskzoo.io.files import atomic_write
 
 Row = dict[str, float]
 MOST_PANELS = 9

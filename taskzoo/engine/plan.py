@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from taskzoo.core.errors import UserError, check_at_least
 from taskzoo.core.schedules import Length, to_steps
 from taskzoo.engine.config.nested import Config
+from taskzoo.errors import UserError, check_at_least
 
 
 @dataclass(frozen=True)

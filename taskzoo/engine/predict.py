@@ -9,8 +9,6 @@ from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
 from taskzoo.core.distributed import gather_objects
-from taskzoo.core.errors import UserError, check_at_least
-from taskzoo.core.files import OUTPUT_MARKER
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.engine import build, console, hardware
 from taskzoo.engine.build import AnyData
@@ -20,6 +18,8 @@ from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.strategies.choose import make_trainer
 from taskzoo.engine.weights import Weights
+from taskzoo.errors import UserError, check_at_least
+from taskzoo.io.files import OUTPUT_MARKER
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.weights import load_exactly
 from taskzoo.engine import build, checkpoints, console, hardware
 from taskzoo.engine.blocks import choose_compile
@@ -22,6 +21,7 @@ from taskzoo.engine.progress import RunProgress
 from taskzoo.engine.run_folder import RunFolder
 from taskzoo.engine.strategies.choose import check_strategy
 from taskzoo.engine.weights import Weights, read_for
+from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +135,8 @@ def assemble(
     task.optimize_with(build.optimizer_factory(config), schedule)
     callbacks = [construct(f"callbacks.{name}", node) for name, node in config["callbacks"].items()]
     task.load_for("fit")
+    if checkpoint is None:
+        task.start_model()
     task.load_for("validate")
     if checkpoint is not None:
         _load_checkpoint(task, checkpoint, config)

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from taskzoo.core.errors import check_choice
 from taskzoo.core.scoring import Scores
+from taskzoo.errors import check_choice
 
 
 def improves(value: float, best: float | None, mode: str, by: float = 0.0) -> bool:

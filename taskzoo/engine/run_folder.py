@@ -17,8 +17,8 @@ from typing import IO, Any
 import yaml
 
 import taskzoo
-from taskzoo.core.errors import UserError
-from taskzoo.core.files import OUTPUT_MARKER, atomic_write, remove_partial_files
+from taskzoo.errors import UserError
+from taskzoo.io.files import OUTPUT_MARKER, atomic_write, remove_partial_files
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from taskzoo import __version__
-from taskzoo.core.errors import UserError
-from taskzoo.core.weights import WeightsFile, read_weights
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.classes import arguments_of, class_of
 from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.request import PATH_KEY, Request
 from taskzoo.engine.config.settings import relocated
+from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile, read_weights
 
 FORMAT = 1
 

@@ -8,8 +8,9 @@ from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torchvision.models import resnet50
 
-from taskzoo.core.downloads import fetch_url
-from taskzoo.core.weights import load_exactly, read_weights
+from taskzoo.core.weights import load_exactly
+from taskzoo.io.downloads import fetch_url
+from taskzoo.io.tensor_files import read_weights
 from taskzoo.losses.feature_distance import FeatureDistance
 from taskzoo.models.arcface import FACE_SIZE, ArcFace
 

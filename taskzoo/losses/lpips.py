@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import AlexNet, AlexNet_Weights
 
-from taskzoo.core.downloads import fetch_url
-from taskzoo.core.weights import load_exactly, read_weights
+from taskzoo.core.weights import load_exactly
+from taskzoo.io.downloads import fetch_url
+from taskzoo.io.tensor_files import read_weights
 from taskzoo.losses.feature_distance import FeatureDistance
 
 WIDTHS = (64, 192, 384, 256, 256)

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models import VGG16_BN_Weights, vgg
 
-from taskzoo.core.downloads import fetch_url
-from taskzoo.core.weights import load_exactly, read_weights
+from taskzoo.core.weights import load_exactly
+from taskzoo.io.downloads import fetch_url
+from taskzoo.io.tensor_files import read_weights
 
 LAYER_WEIGHTS = {22: 5.0, 32: 15.0, 42: 2.0}
 STYLE_WEIGHT = 5000.0

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from taskzoo.core.errors import UserError, check_choice
+from taskzoo.errors import UserError, check_choice
 
 
-def loss_weights(losses: Mapping[str, float | None] | None, terms: Sequence[str]) -> dict[str, float]:
+def loss_weights(
+    losses: Mapping[str, float | None] | None, terms: Sequence[str], has_extra_losses: bool = False
+) -> dict[str, float]:
     """Return `task.losses` in the order of `terms`, without its nulls. None means the first term alone."""
     losses = {terms[0]: 1.0} if losses is None else losses
     for name, weight in losses.items():
@@ -14,6 +16,6 @@ def loss_weights(losses: Mapping[str, float | None] | None, terms: Sequence[str]
         if weight is not None and not (isinstance(weight, int | float) and 0 <= weight < math.inf):
             raise UserError(f"task.losses.{name}={weight} must be a number from 0 up.")
     weights = {name: float(given) for name in terms if (given := losses.get(name)) is not None}
-    if not any(weights.values()):
+    if not any(weights.values()) and not has_extra_losses:
         raise UserError(f"task.losses: every weight is 0. Turn one on, as in task.losses.{terms[0]}=1.")
     return weights

@@ -1,31 +1,14 @@
-"""Per-image fidelity scores, and their mean over a data set."""
+"""Per-image fidelity scores."""
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+
+from taskzoo.core.scoring import SampleMean
+
+__all__ = ["SampleMean", "psnr", "ssim"]
 
 SSIM_WINDOW = 11
 SSIM_SIGMA = 1.5
-
-
-class SampleMean(Metric):
-    """The mean of per-sample values. NaN stays NaN, so that a broken network shows."""
-
-    full_state_update = False
-    total: Tensor
-    count: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("total", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
-        self.add_state("count", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
-
-    def update(self, values: Tensor) -> None:
-        self.total += values.double().sum()
-        self.count += values.numel()
-
-    def compute(self) -> Tensor:
-        return self.total / self.count
 
 
 def psnr(first: Tensor, second: Tensor, peak: float = 1.0) -> Tensor:

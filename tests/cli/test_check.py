@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import taskzoo
-from taskzoo.core.images import read_pixels
+from taskzoo.io.images import read_pixels
 from tests.image_forms import BAD, GOOD, photo
 
 TASKS = sorted(file.stem for file in (Path(taskzoo.__file__).parent / "conf" / "task").glob("*.yaml"))

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves
 
 import taskzoo
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 from tests.runs import ROOT, table
 
 FORMAT1 = ROOT / "tests" / "fixtures" / "format1"

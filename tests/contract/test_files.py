@@ -13,12 +13,12 @@ import torch
 
 import taskzoo
 from benchmarks import startup
-from taskzoo.core.errors import DataError, UserError
-from taskzoo.core.images import probe_image, read_image
 from taskzoo.core.loading import collate
 from taskzoo.engine.build import build_data
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import configure
+from taskzoo.errors import DataError, UserError
+from taskzoo.io.images import probe_image, read_image
 from tests import image_forms as forms
 from tests.flow_files import write_flow
 from tests.image_forms import BAD, BAD_HEADER, BAD_PIXELS, GOOD, Form, photo

@@ -3,8 +3,8 @@ import io
 import pytest
 import torch
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.optimizers import Lookahead, Ranger
+from taskzoo.errors import UserError
 
 SHAPES = [(5,), (4, 3), (4, 2, 3, 3)]
 

@@ -4,7 +4,7 @@ import torch
 from torch.optim import lr_scheduler as peers
 
 from taskzoo.core import schedules
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 
 STEPS = 40
 

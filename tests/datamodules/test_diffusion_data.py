@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
-from taskzoo.core.errors import UserError
 from taskzoo.datamodules.demo.digits import load_digits
 from taskzoo.datamodules.diffusion import DiffusionData, module
 from taskzoo.datamodules.image_folder import find_images
+from taskzoo.errors import UserError
 
 RANDOM = np.random.default_rng(0)
 COLOUR = RANDOM.integers(0, 256, (13, 19, 3), dtype=np.uint8)

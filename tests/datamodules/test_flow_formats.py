@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 import pytest
 
-from taskzoo.core.errors import DataError
 from taskzoo.datamodules.flow.formats import probe_flow, read_flow, write_flo
+from taskzoo.errors import DataError
 from tests.flow_files import write_flow
 from tests.memory import peak_growth
 

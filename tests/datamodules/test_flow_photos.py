@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from taskzoo.core.errors import UserError
 from taskzoo.datamodules.flow import FlowData, augment
 from taskzoo.datamodules.flow.batch import Pair
+from taskzoo.errors import UserError
 from tests.flow_files import texture, warp_error, write_flow, write_pair, write_scene
 
 LAYOUTS = {

@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 import torch
 
-from taskzoo.core.errors import DataError, UserError
 from taskzoo.core.loading import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.flow import FlowData, series
 from taskzoo.datamodules.flow.netcdf import probe_frames, read_fields
 from taskzoo.datamodules.flow.winds import equalise
+from taskzoo.errors import DataError, UserError
 from taskzoo.tasks.flow import writer
 from tests.flow_files import fields, warp_error, write_netcdf, write_series
 

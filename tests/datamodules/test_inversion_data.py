@@ -3,9 +3,9 @@ import pytest
 import torch
 from PIL import Image
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.items import Item
 from taskzoo.datamodules.inversion import InversionData
+from taskzoo.errors import UserError
 from tests.inversion_files import write_photos
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (45, 70, 3), dtype=np.uint8)

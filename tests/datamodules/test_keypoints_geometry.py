@@ -3,11 +3,11 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from taskzoo.core.errors import UserError
 from taskzoo.datamodules.keypoints import geometry
 from taskzoo.datamodules.keypoints.labels import Stroke, sample_stroke
 from taskzoo.datamodules.keypoints.mirror import mirrored_names
 from taskzoo.datamodules.keypoints.targets import TargetStyle, render
+from taskzoo.errors import UserError
 from taskzoo.tasks.keypoints import decoding
 from tests.keypoints_data import coco_contents, open_data, perfect, point, save_image, save_json, unity_folder
 

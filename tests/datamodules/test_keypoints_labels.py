@@ -9,8 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
-from taskzoo.core.errors import UserError
 from taskzoo.datamodules.keypoints import KeypointData
+from taskzoo.errors import UserError
 from tests.keypoints_data import (
     FRAME,
     NAMES,

@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
-from taskzoo.core.errors import UserError
 from taskzoo.datamodules.sr import SuperResolutionData
+from taskzoo.errors import UserError
 
 
 def lay_out(root, names, scale=2):

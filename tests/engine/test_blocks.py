@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 
-from taskzoo.core.errors import UserError
 from taskzoo.engine import blocks
 from taskzoo.engine.config import tree
+from taskzoo.errors import UserError
 from taskzoo.models.swinir import SwinIR
 
 

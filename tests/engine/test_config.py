@@ -6,7 +6,6 @@ import sys
 import pytest
 import torch
 
-from taskzoo.core.errors import UserError, import_extra
 from taskzoo.engine import build, hardware
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.checks import check_config
@@ -15,6 +14,7 @@ from taskzoo.engine.config.request import Request, quote_paths
 from taskzoo.engine.config.resume import newly_typed
 from taskzoo.engine.config.settings import configure
 from taskzoo.engine.plan import Batching, plan_batches, plan_run
+from taskzoo.errors import UserError, import_extra
 from tests.runs import TINY, result, script
 
 

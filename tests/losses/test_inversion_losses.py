@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional
 from torchvision.models import resnet50
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 from taskzoo.losses.identity import IdentityDistance, MoCoDistance
 from taskzoo.losses.lpips import LPIPS
 from tests.inversion_files import alexnet_state, moco_checkpoint, save, with_statistics

@@ -6,9 +6,9 @@ from scipy import linalg
 from torchmetrics.image.kid import KernelInceptionDistance
 from torchvision.transforms.functional import gaussian_blur
 
-from taskzoo.core.downloads import fetch_hub
-from taskzoo.core.errors import UserError
 from taskzoo.datamodules.demo import photos
+from taskzoo.errors import UserError
+from taskzoo.io.downloads import fetch_hub
 from taskzoo.metrics.frechet import FrechetDistance, KernelDistance
 from taskzoo.models import image_features
 from taskzoo.models.image_features import Dinov2Features, InceptionFeatures

@@ -6,7 +6,7 @@ import yaml
 from torch.nn import functional
 
 import taskzoo.conf
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 from taskzoo.models.unet import UNet, Upsample, _attend
 
 

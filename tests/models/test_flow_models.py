@@ -5,8 +5,9 @@ from torch.nn import functional
 from torchvision.models.optical_flow import raft_large, raft_small
 
 from taskzoo import conf
-from taskzoo.core.errors import UserError
-from taskzoo.core.weights import load_exactly, read_weights
+from taskzoo.core.weights import load_exactly
+from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import read_weights
 from taskzoo.losses.flow import DISTANCES, multiscale_loss, sequence_loss
 from taskzoo.models.flownet import FlowNetS
 from taskzoo.models.raft import RAFT

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 from taskzoo.models.arcface import ArcFace
 from taskzoo.models.style_encoder import HalvingConv, StyleEncoder
 from tests.inversion_files import small_encoder

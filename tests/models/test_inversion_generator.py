@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from scipy import stats
 from torch.nn import functional
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.files import hash_generator, read_generator
 from taskzoo.models.stylegan2.noise import seeded_normal

@@ -5,8 +5,8 @@ import torch
 
 import taskzoo
 from benchmarks.cases.keypoints import PlainHRNet
-from taskzoo.core.errors import UserError
-from taskzoo.core.weights import read_weights
+from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import read_weights
 from taskzoo.models.hrnet import HRNet
 from taskzoo.tasks.keypoints import Keypoints
 from tests.keypoints_data import SMALL

@@ -8,10 +8,10 @@ from PIL import Image
 
 import taskzoo
 from benchmarks.demos.diffusion import extra_scores
-from taskzoo.core.downloads import fetch_hub
-from taskzoo.core.errors import UserError
-from taskzoo.core.images import read_tensor
-from taskzoo.core.text import read_table
+from taskzoo.errors import UserError
+from taskzoo.io.downloads import fetch_hub
+from taskzoo.io.images import read_tensor
+from taskzoo.io.text import read_table
 
 SHORT = ("trainer.max_steps=2", "data.batch_size=2", "task.sampling_steps=2", "task.preview_count=1")
 

@@ -4,7 +4,7 @@ from collections import deque
 import pytest
 import torch
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 from taskzoo.tasks.diffusion.process import NoiseProcess
 from taskzoo.tasks.diffusion.sampling import Sampler, SeededNoise, time_grid
 

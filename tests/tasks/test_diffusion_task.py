@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.loading import collate
 from taskzoo.datamodules.diffusion import DiffusionData
+from taskzoo.errors import UserError
 from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import Diffusion
 from taskzoo.tasks.diffusion.baseline import fit_pixel_statistics, linear_noise_estimate

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import taskzoo
-from taskzoo.core.downloads import fetch_hub
-from taskzoo.core.errors import UserError
-from taskzoo.core.weights import read_weights
 from taskzoo.datamodules.diffusion import DiffusionBatch
+from taskzoo.errors import UserError
+from taskzoo.io.downloads import fetch_hub
+from taskzoo.io.tensor_files import read_weights
 from taskzoo.tasks.diffusion import Diffusion
 from taskzoo.tasks.diffusion.from_original import read_settings
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import taskzoo
-from taskzoo.core.errors import UserError
 from taskzoo.datamodules.flow import FlowInput
 from taskzoo.datamodules.flow.pictures import flow_colours
+from taskzoo.errors import UserError
 from taskzoo.tasks.flow import OpticalFlow
 from tests.flow_files import fields, write_netcdf, write_series
 

@@ -3,10 +3,10 @@ import pytest
 import torch
 from torchvision.models import resnet34
 
-from taskzoo.core import downloads
-from taskzoo.core.errors import UserError
-from taskzoo.core.weights import read_weights
 from taskzoo.datamodules.inversion import InversionBatch
+from taskzoo.errors import UserError
+from taskzoo.io import downloads
+from taskzoo.io.tensor_files import read_weights
 from taskzoo.models.style_encoder import StyleEncoder
 from taskzoo.tasks.inversion import Inversion
 from tests.inversion_files import (

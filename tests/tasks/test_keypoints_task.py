@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.loading import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.keypoints import KeypointData
+from taskzoo.errors import UserError
 from taskzoo.models.hrnet import HRNet
 from taskzoo.tasks.keypoints import Keypoints
 from tests.keypoints_data import (

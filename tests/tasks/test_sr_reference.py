@@ -8,10 +8,10 @@ from skimage.metrics import structural_similarity
 
 import taskzoo
 from taskzoo.core import bicubic
-from taskzoo.core.images import read_pixels, to_tensor
 from taskzoo.engine import build
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import configure
+from taskzoo.io.images import read_pixels, to_tensor
 from taskzoo.losses.vgg import VGGFeatureLoss
 from taskzoo.metrics.images import psnr, ssim
 from taskzoo.metrics.sr import paper_scores

@@ -5,9 +5,9 @@ from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
-from taskzoo.core.errors import check_at_least, check_choice
 from taskzoo.engine.build import direction
 from taskzoo.engine.progress import improves
+from taskzoo.errors import check_at_least, check_choice
 
 log = logging.getLogger(__name__)
 

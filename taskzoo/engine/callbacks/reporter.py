@@ -11,13 +11,13 @@ from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
 from taskzoo.core.distributed import gather_objects
-from taskzoo.core.images import write_image
 from taskzoo.engine import console
 from taskzoo.engine.callbacks.clock import StepClock
 from taskzoo.engine.dashboards.base import Dashboard
 from taskzoo.engine.history import History
 from taskzoo.engine.plan import Plan
 from taskzoo.engine.progress import RunProgress
+from taskzoo.io.images import write_image
 
 log = logging.getLogger(__name__)
 

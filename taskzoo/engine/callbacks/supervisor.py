@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 
-from taskzoo.core.errors import UserError
 from taskzoo.core.loading import STOP_SIGNALS
 from taskzoo.engine import checkpoints
 from taskzoo.engine.callbacks.clock import StepClock
@@ -22,6 +21,7 @@ from taskzoo.engine.failures import Interrupted
 from taskzoo.engine.plan import Plan
 from taskzoo.engine.progress import RunProgress
 from taskzoo.engine.strategies.optimizer_state import restore_optimizer
+from taskzoo.errors import UserError
 
 IMPATIENT_AFTER_SECONDS = 2
 

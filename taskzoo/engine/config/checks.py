@@ -4,12 +4,12 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 
-from taskzoo.core.errors import UserError, check_at_least, check_choice
-from taskzoo.core.limits import set_limits
 from taskzoo.core.schedules import Length
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.classes import check_node, parameters_of
 from taskzoo.engine.config.nested import Config
+from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.io.limits import set_limits
 
 TOP_LEVEL = {
     "seed": int,

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
-from taskzoo.core.errors import UserError, suggestion
+from taskzoo.errors import UserError, suggestion
 
 NOT_ARGUMENTS = ("name", "backend", "_target_")
 

@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from taskzoo.core.errors import UserError
+from taskzoo.errors import UserError
 
 PATH_KEY = re.compile(
     r"weights|resume|run_dir|input|output|task\.generator|sets\..+|(task|data|model)\..*(root|_file)"

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from taskzoo.core.errors import UserError
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.nested import Config, assign, contains, leaves, select
 from taskzoo.engine.config.request import Request, literal, parse
@@ -17,6 +16,7 @@ from taskzoo.engine.config.settings import (
     with_named_options,
 )
 from taskzoo.engine.run_folder import RunFolder
+from taskzoo.errors import UserError
 
 if TYPE_CHECKING:
     from taskzoo.engine.weights import Weights

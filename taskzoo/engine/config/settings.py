@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from taskzoo.core.errors import UserError, check_choice
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.classes import NOT_ARGUMENTS, arguments_of, class_of, parameters_of
 from taskzoo.engine.config.nested import Config, assign, leaves, select
 from taskzoo.engine.config.request import Request, literal
+from taskzoo.errors import UserError, check_choice
 
 if TYPE_CHECKING:
     from taskzoo.engine.weights import Weights

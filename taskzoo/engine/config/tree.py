@@ -14,9 +14,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import taskzoo.conf
-from taskzoo.core.errors import UserError, suggestion
 from taskzoo.engine.config.nested import Config, assign, contains, leaves, remove, select
 from taskzoo.engine.config.request import PATH_KEY, Request, Typed, literal, quote
+from taskzoo.errors import UserError, suggestion
 
 GROUPS = ("task", "model", "data", "optimizer", "scheduler", "strategy", "logger", "callbacks", "experiment")
 ROOT = Path(taskzoo.conf.__file__).parent

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from taskzoo.core.errors import import_extra
-from taskzoo.core.images import read_tensor
 from taskzoo.engine.dashboards.base import Dashboard
+from taskzoo.errors import import_extra
+from taskzoo.io.images import read_tensor
 
 
 class TensorBoardDashboard(Dashboard):

@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-from taskzoo.core.errors import UserError, import_extra
 from taskzoo.engine import build, console
 from taskzoo.engine.config.checks import check_config
 from taskzoo.engine.config.nested import Config
@@ -11,6 +10,7 @@ from taskzoo.engine.config.request import Request
 from taskzoo.engine.dashboards.base import STEP_KEY
 from taskzoo.engine.dashboards.wandb import reason_to_stay_offline, stored_settings
 from taskzoo.engine.weights import Weights
+from taskzoo.errors import UserError, import_extra
 
 log = logging.getLogger(__name__)
 

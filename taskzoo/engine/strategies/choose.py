@@ -8,7 +8,6 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
-from taskzoo.core.errors import UserError, check_choice
 from taskzoo.engine import console, hardware
 from taskzoo.engine.blocks import wrap_blocks
 from taskzoo.engine.checkpoints import SafeCheckpointIO
@@ -21,6 +20,7 @@ from taskzoo.engine.strategies.batchnorm import synchronise_batchnorm
 from taskzoo.engine.strategies.deepspeed import OneFileDeepSpeed, import_deepspeed
 from taskzoo.engine.strategies.precision import GuardedPrecision
 from taskzoo.engine.strategies.sharded import ShardedDDP, sharded
+from taskzoo.errors import UserError, check_choice
 
 
 def check_strategy(config: Config, cluster: Cluster) -> None:

@@ -11,10 +11,10 @@ from pytorch_lightning.plugins.precision import DeepSpeedPrecision
 from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
 from torch import Tensor, nn
 
-from taskzoo.core.errors import import_extra
 from taskzoo.engine import console
 from taskzoo.engine.cluster import Cluster
 from taskzoo.engine.strategies.optimizer_state import is_elementwise, load_state
+from taskzoo.errors import import_extra
 
 BUCKET_ELEMENTS = 5 * 10**7  # a tenth of the default, which alone would take 2 GB
 

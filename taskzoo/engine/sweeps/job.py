@@ -10,12 +10,12 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from taskzoo.core.errors import UserError
 from taskzoo.engine import console
 from taskzoo.engine.config.request import parse, quote
 from taskzoo.engine.failures import Interrupted
 from taskzoo.engine.processes import start_child
 from taskzoo.engine.run_folder import RunFolder
+from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ from typing import Any
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from taskzoo.core.errors import UserError, import_extra
 from taskzoo.engine import console
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.nested import Config
@@ -21,6 +20,7 @@ from taskzoo.engine.processes import command_line
 from taskzoo.engine.run_folder import RunFolder, new_folder
 from taskzoo.engine.sweeps.job import JOB_FILE, Job
 from taskzoo.engine.sweeps.summary import summarise
+from taskzoo.errors import UserError, import_extra
 
 log = logging.getLogger(__name__)
 

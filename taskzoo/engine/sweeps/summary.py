@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from taskzoo.core.text import write_csv
 from taskzoo.engine import console
 from taskzoo.engine.history import plot_curves, read_history
 from taskzoo.engine.run_folder import RunFolder
 from taskzoo.engine.sweeps.job import JOB_FILE
+from taskzoo.io.text import write_csv
 
 log = logging.getLogger(__name__)
 

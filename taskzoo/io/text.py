@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.core.errors import DataError
-from taskzoo.core.files import atomic_write, name_impostor, unreadable
-from taskzoo.core.limits import check_label_bytes, limit
+from taskzoo.errors import DataError
+from taskzoo.io.files import atomic_write, name_impostor, unreadable
+from taskzoo.io.limits import check_label_bytes, limit
 
 log = logging.getLogger(__name__)
 

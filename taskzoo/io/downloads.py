@@ -12,8 +12,8 @@ import torch
 from filelock import FileLock
 from tqdm import tqdm
 
-from taskzoo.core.errors import UserError, import_extra
-from taskzoo.core.files import atomic_write, file_hash, name_impostor
+from taskzoo.errors import UserError, import_extra
+from taskzoo.io.files import atomic_write, file_hash, name_impostor
 
 log = logging.getLogger(__name__)
 

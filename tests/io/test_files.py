@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from taskzoo.core import files
-from taskzoo.core.errors import DataError, UserError
+from taskzoo.errors import DataError, UserError
+from taskzoo.io import files
 
 SUFFIXES = (".png", ".jpg")
 

@@ -9,8 +9,8 @@ import numpy as np
 import psutil
 import pytest
 
-from taskzoo.core import cache
-from taskzoo.core.errors import DataError, UserError
+from taskzoo.errors import DataError, UserError
+from taskzoo.io import cache
 
 PIXELS = np.arange(300 * 100 * 3, dtype=np.uint16).reshape(300, 100, 3)  # 180 kB, so it is mapped
 

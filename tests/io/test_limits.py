@@ -4,10 +4,10 @@ import time
 import numpy as np
 import pytest
 
-from taskzoo.core import limits
-from taskzoo.core.errors import DataError, UserError
-from taskzoo.core.images import read_image
-from taskzoo.core.text import read_json
+from taskzoo.errors import DataError, UserError
+from taskzoo.io import limits
+from taskzoo.io.images import read_image
+from taskzoo.io.text import read_json
 from tests import image_forms as forms
 from tests.memory import peak_growth
 

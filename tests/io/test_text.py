@@ -4,8 +4,8 @@ import json
 import numpy as np
 import pytest
 
-from taskzoo.core import text
-from taskzoo.core.errors import DataError
+from taskzoo.errors import DataError
+from taskzoo.io import text
 from tests.image_forms import HTML_PAGE, LFS_POINTER
 
 DOCUMENT = {"name": 'ü写 "[[" \\', "points": [[1, 2.5], [], {"}": None}]}

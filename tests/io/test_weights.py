@@ -13,8 +13,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from taskzoo.core.errors import UserError
-from taskzoo.core.weights import file_hash, load_exactly, read_weights
+from taskzoo.core.weights import load_exactly
+from taskzoo.errors import UserError
+from taskzoo.io.files import file_hash
+from taskzoo.io.tensor_files import read_weights
 from tests.image_forms import HTML_PAGE, LFS_POINTER, halved
 
 STATE = {

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from taskzoo.core.errors import UserError
-from taskzoo.core.files import atomic_write, is_partial, unreadable
+from taskzoo.errors import UserError
+from taskzoo.io.files import atomic_write, is_partial, unreadable
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 
-from taskzoo.core.downloads import fetch_url
-from taskzoo.core.errors import UserError
-from taskzoo.core.weights import read_weights
+from taskzoo.errors import UserError
+from taskzoo.io.downloads import fetch_url
+from taskzoo.io.tensor_files import read_weights
 from tests.image_forms import HTML_PAGE
 
 BODY = b"weights" * 100

@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import BmpImagePlugin, Image, JpegImagePlugin, PpmImagePlugin, TiffImagePlugin
 
-from taskzoo.core import tiff_header as tags
-from taskzoo.core.image_layout import FLOAT32, UINT8, UINT16, BadImage, Layout, Source
+from taskzoo.io import tiff_header as tags
+from taskzoo.io.image_layout import FLOAT32, UINT8, UINT16, BadImage, Layout, Source
 
 cv2.setNumThreads(0)  # loader workers are the parallelism, and OpenCV's pool can hang after a fork
 

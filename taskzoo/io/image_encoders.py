@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from taskzoo.core.image_decoders import Pixels
+from taskzoo.io.image_decoders import Pixels
 
 _BLOCK_BYTES = 2**22
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}

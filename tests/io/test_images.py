@@ -9,8 +9,8 @@ import tifffile
 import torch
 from PIL import Image, ImageOps
 
-from taskzoo.core import image_encoders, images
-from taskzoo.core.errors import DataError, UserError
+from taskzoo.errors import DataError, UserError
+from taskzoo.io import image_encoders, images
 from tests import image_forms as forms
 from tests.image_forms import BAD, BAD_HEADER, GOOD, photo
 

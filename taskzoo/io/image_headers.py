@@ -4,9 +4,9 @@ import re
 import struct
 import zlib
 
-from taskzoo.core.files import name_impostor
-from taskzoo.core.image_layout import UINT8, UINT16, BadImage, CutOff, Layout, Source, is_grey_palette
-from taskzoo.core.tiff_header import exif_orientation, read_tiff
+from taskzoo.io.files import name_impostor
+from taskzoo.io.image_layout import UINT8, UINT16, BadImage, CutOff, Layout, Source, is_grey_palette
+from taskzoo.io.tiff_header import exif_orientation, read_tiff
 
 _ANIMATION = "it is an animation, not one image. Save each frame as its own file"
 _OTHER_FORMATS = {

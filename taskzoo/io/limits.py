@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from taskzoo.core.errors import DataError, UserError
+from taskzoo.errors import DataError, UserError
 
 DEFAULTS = {
     "max_pixels": 500_000_000,  # a geostationary full disk at 0.5 km is 22,000 x 22,000

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from taskzoo.core.errors import DataError, UserError
+from taskzoo.errors import DataError, UserError
 
 log = logging.getLogger(__name__)
 

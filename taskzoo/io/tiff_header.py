@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.core.image_layout import FLOAT32, UINT8, UINT16, BadImage, CutOff, Layout, Source
+from taskzoo.io.image_layout import FLOAT32, UINT8, UINT16, BadImage, CutOff, Layout, Source
 
 SUBFILE_TYPE, WIDTH, HEIGHT, BITS, COMPRESSION, PHOTOMETRIC, DESCRIPTION = 254, 256, 257, 258, 259, 262, 270
 STRIP_OFFSETS, ORIENTATION, SAMPLES, STRIP_BYTES, PLANAR, COLOUR_MAP = 273, 274, 277, 279, 284, 320

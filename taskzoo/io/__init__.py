@@ -1,0 +1,1 @@
+"""File plumbing: images, text, tensor files, folders, the cache, downloads and their limits."""
