@@ -15,13 +15,13 @@ from PIL import Image
 from benchmarks.probes import BareLoop, HeldMemory, probe
 from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.sr import SuperResolutionData
-from taskzoo.engine import console
+from taskzoo.engine.run import console
 
 DIV2K_SIZE = (2040, 1356)
 CROPS = 5000
 FIRST_STEP = """
 import os, sys, time
-import taskzoo.cli.train, taskzoo.engine.train, taskzoo.tasks.sr, wandb
+import taskzoo.cli.train, taskzoo.commands.train, taskzoo.tasks.sr, wandb
 start = time.perf_counter()
 def report(*_):
     print(f"\\nfirst step {time.perf_counter() - start:.1f} s after the imports", file=sys.stderr)

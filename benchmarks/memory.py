@@ -17,12 +17,13 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.probes import storage_bytes
 from taskzoo.core.loading import collate
 from taskzoo.core.trainable import total_loss
-from taskzoo.engine import build, console, preparation
+from taskzoo.engine import build, preparation
 from taskzoo.engine.blocks import wrap_blocks
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.settings import configure
+from taskzoo.engine.configure import configure
 from taskzoo.engine.plan import plan_batches
+from taskzoo.engine.run import console
 
 OPTIMIZER_COPIES = 3  # Adam's two moments, and the slow weights of Lookahead and Ranger
 
@@ -75,14 +76,13 @@ def seeded_files(task: str, folder: Path) -> list[str]:
 
 def measure(arguments: list[str], folder: Path) -> list[object]:
     arguments = [*arguments, "preset=full"]
-    name = configure(Request.of("train", arguments))[0]["task"]["name"]
-    config, _ = configure(Request.of("train", [*arguments, *seeded_files(name, folder)]))
-    data = build.build_data(config, demo=True)
+    name = configure(Request.of("train", arguments)).settings.task.name
+    settings = configure(Request.of("train", [*arguments, *seeded_files(name, folder)])).settings
+    data = build.build_data(settings, demo=True)
     data.prepare_training()
-    preparation.learn_from_data(config, data, folder)
-    task = build.build_task(config)
+    task = build.build_task(*preparation.learn_from_data(settings, data, folder), settings.seed)
     task.load_for("fit")
-    wrap_blocks(task.model, compile_them=False, checkpoint_them=config["activation_checkpointing"])
+    wrap_blocks(task.model, compile_them=False, checkpoint_them=settings.activation_checkpointing)
     for parameter in task.model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     batch = collate([data.dataset("train")[0]])
@@ -92,7 +92,7 @@ def measure(arguments: list[str], folder: Path) -> list[object]:
     state = storage_bytes([*task.parameters(), *frozen]) + (1 + OPTIMIZER_COPIES) * storage_bytes(
         task.model.parameters()
     )
-    batching = plan_batches(config, 1)
+    batching = plan_batches(settings, 1)
     sizes = (state, activations.peak, state + batching.per_device * activations.peak)
     return [f"{batching.per_device} x {batching.accumulate}", *(f"{size / 1e9:.2f}" for size in sizes)]
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from taskzoo.core.distributed import gather_objects
 from taskzoo.core.trainable import total_loss
-from taskzoo.engine.processes import command_line
+from taskzoo.engine.distributed.processes import command_line
 
 
 def train(*arguments: str) -> None:

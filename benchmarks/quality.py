@@ -7,9 +7,10 @@ from importlib import import_module, util
 from pathlib import Path
 
 from benchmarks.probes import train
-from taskzoo.engine import console, hardware
+from taskzoo.engine import hardware
 from taskzoo.engine.config import tree
-from taskzoo.engine.run_folder import new_folder
+from taskzoo.engine.run import console
+from taskzoo.engine.run.folder import new_folder
 
 
 def main() -> None:

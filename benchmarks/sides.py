@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.case import Case
+from taskzoo.commands.benchmark import peak_memory
 from taskzoo.core.trainable import total_loss
 from taskzoo.engine import hardware
-from taskzoo.engine.benchmark import peak_memory
 from taskzoo.engine.blocks import wrap_blocks
-from taskzoo.engine.strategies.precision import step_if_finite
+from taskzoo.engine.distributed.precision import step_if_finite
 
 RATE = 1e-5
 

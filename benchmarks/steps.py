@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from benchmarks.sides import Setting, Side, load_case, timed
-from taskzoo.engine import console, hardware
+from taskzoo.engine import hardware
 from taskzoo.engine.blocks import compiling_helps
 from taskzoo.engine.config import tree
+from taskzoo.engine.run import console
 
 EAGER, PEER = Setting(ours=True), Setting(ours=False)
 AGREEMENT = 1e-3

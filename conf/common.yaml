@@ -63,6 +63,13 @@ checkpoint:
   every_minutes: 15
   keep_every: null
 
+parameters: # shell patterns over the model's parameter names
+  freeze: []
+  no_decay: [] # auto is norms and biases
+  groups: {} # name: {match: [...], lr_factor: 0.1, weight_decay: 0}
+  layer_decay: null
+  lora_rank: null
+
 limits:
   max_pixels: null
   max_label_bytes: null

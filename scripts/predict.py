@@ -1,3 +1,4 @@
+# Hydra's tab completion works only for a script that mentions @hydra.main.
 from taskzoo.cli.predict import main
 
 if __name__ == "__main__":

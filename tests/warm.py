@@ -8,21 +8,21 @@ import shutil
 
 import matplotlib.figure
 
-from taskzoo.engine import console
 from taskzoo.engine.config import tree
-from taskzoo.engine.config.classes import class_of
+from taskzoo.engine.config.components import Component
+from taskzoo.engine.run import console
 
 console.start()  # its filters must be in place before the libraries are imported
 
 for module in ("train", "evaluate", "predict", "export"):
-    importlib.import_module(f"taskzoo.engine.{module}")
+    importlib.import_module(f"taskzoo.commands.{module}")
 for module in ("torch._dynamo", "torch.distributed.optim", "wandb"):
     importlib.import_module(module)
 if not shutil.which("nvidia-smi"):  # with a GPU, importing DeepSpeed starts CUDA, which cannot be forked
-    importlib.import_module("taskzoo.engine.strategies.deepspeed").import_deepspeed("cpu")
+    importlib.import_module("taskzoo.engine.distributed.deepspeed").import_deepspeed("cpu")
 for task in tree.options("task"):
     with contextlib.suppress(Exception):  # a broken task fails its own tests
-        class_of("task", tree.compose("train", {"task": task})["task"])
+        Component.of("task", tree.compose("train", {"task": task}).config["task"])
         tree.compose("train", {"task": task, "demo": task, "tiny": task})
         tree.compose("predict", {"task": task})
         tree.compose("eval", {"task": task})

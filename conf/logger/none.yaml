@@ -1,2 +1,2 @@
 backend: none
-_target_: taskzoo.engine.dashboards.base.Dashboard
+_target_: pytorch_lightning.loggers.logger.DummyLogger

@@ -1,2 +1,2 @@
 backend: tensorboard
-_target_: taskzoo.engine.dashboards.tensorboard.TensorBoardDashboard
+_target_: taskzoo.engine.loggers.tensorboard.RunTensorBoardLogger

@@ -1,5 +1,5 @@
 backend: wandb
-_target_: taskzoo.engine.dashboards.wandb.WandbDashboard
+_target_: taskzoo.engine.loggers.wandb.GuardedWandbLogger
 project: taskzoo
 entity: null
 name: null # the run folder's name

@@ -7,11 +7,11 @@ examples:
 It takes the keys of train. With run_dir=DIR the figures are also written to DIR/result.json.
 """
 
-from taskzoo.cli.command import run_configured
+from taskzoo.cli.command import run_command
 
 
 def main() -> None:
-    run_configured("benchmark", __doc__, "taskzoo.engine.benchmark:benchmark")
+    run_command("benchmark", __doc__, "taskzoo.commands.benchmark:benchmark")
 
 
 if __name__ == "__main__":

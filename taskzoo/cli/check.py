@@ -10,11 +10,11 @@ common keys:
   data.root  data.val_root  data.on_error  data.num_workers  count  run_dir
 """
 
-from taskzoo.cli.command import run_configured
+from taskzoo.cli.command import run_command
 
 
 def main() -> None:
-    run_configured("check", __doc__, "taskzoo.engine.check:check")
+    run_command("check", __doc__, "taskzoo.commands.check:check")
 
 
 if __name__ == "__main__":

@@ -8,22 +8,22 @@ import signal
 import sys
 import textwrap
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 
 import yaml
 
 from taskzoo import __version__
-from taskzoo.engine import console
+from taskzoo.cli import hydra_flags
 from taskzoo.engine.config import tree
+from taskzoo.engine.config.nested import contains, select
 from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.settings import configure
-from taskzoo.engine.failures import Interrupted, explain
-from taskzoo.engine.processes import end_with_parent
+from taskzoo.engine.configure import configure
+from taskzoo.engine.distributed.processes import end_with_parent
+from taskzoo.engine.run import console
+from taskzoo.engine.run.failures import Interrupted, explain
+from taskzoo.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
-
-Action = Callable[[Request], None]
 
 
 def _parser(name: str, sweeps: bool) -> argparse.ArgumentParser:
@@ -35,11 +35,23 @@ def _parser(name: str, sweeps: bool) -> argparse.ArgumentParser:
     if sweeps:
         parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     parser.add_argument(
-        "-c", "--cfg", nargs="?", const="job", choices=["job"], help="print every key and stop"
+        "-c",
+        "--cfg",
+        nargs="?",
+        const="job",
+        choices=["job", "hydra", "all"],
+        help="print every key and stop",
     )
+    parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg, print only this part")
+    # Hydra's flag, which --cfg here always acts on.
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("-i", "--info", nargs="?", const="all", help="print which files make up the config")
     parser.add_argument(
-        "--resolve", action="store_true", help=argparse.SUPPRESS
-    )  # Hydra's; --cfg always does
+        "-sc",
+        "--shell-completion",
+        action="store_true",
+        help="install=bash prints the script for tab completion",
+    )
     parser.add_argument(
         "--config-dir", "-cd", action="append", default=[], metavar="DIR", help="add your own config options"
     )
@@ -66,8 +78,11 @@ def _interrupt(number: int, _frame: object) -> None:
     raise Interrupted(number)
 
 
-def run_command(name: str, about: str | None, action: Action, sweep: Action | None = None) -> None:
-    """Parse the command line, run `action` on it, and exit with the right status."""
+def run_command(name: str, about: str | None, function: str, sweep: str | None = None) -> None:
+    """Parse the command line, run `function` on its settings, and exit with the right status.
+
+    `function` and `sweep` are `module:name`, and are imported only once the typos have been answered.
+    """
     parser = _parser(name, sweep is not None)
     options = parser.parse_intermixed_args()
     if options.help:
@@ -78,12 +93,7 @@ def run_command(name: str, about: str | None, action: Action, sweep: Action | No
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:
-        sweeping = sweep is not None and options.multirun
-        request = Request.of(name, options.overrides, options.config_dir, sweep=sweeping)
-        if options.cfg:
-            print(yaml.safe_dump(configure(request)[0], sort_keys=False, allow_unicode=True), end="")
-        else:
-            (sweep if sweep and sweeping else action)(request)
+        _dispatch(name, options, function, sweep if sweep and options.multirun else None)
         console.announce()
     except Interrupted as stop:
         _leave(stop.code)
@@ -94,14 +104,27 @@ def run_command(name: str, about: str | None, action: Action, sweep: Action | No
         _leave(1)
 
 
-def run_configured(name: str, about: str | None, function: str) -> None:
-    """Run `module:function` on the request, its config and its weights. Typos are answered before the import."""
-
-    def action(request: Request) -> None:
-        config, weights = configure(request)
-        pkgutil.resolve_name(function)(request, config, weights)
-
-    run_command(name, about, action)
+def _dispatch(name: str, options: argparse.Namespace, function: str, sweep: str | None) -> None:
+    if options.shell_completion:
+        hydra_flags.complete(name, options.overrides)
+        return
+    request = Request.of(name, options.overrides, options.config_dir, sweep=sweep is not None)
+    if options.info or options.cfg in ("hydra", "all"):
+        hydra_flags.show(request, ["--info", options.info] if options.info else ["--cfg", options.cfg])
+    elif options.cfg:
+        config = configure(request).settings.as_config()
+        if options.package and not contains(config, options.package):
+            raise UserError(
+                f"--package: {options.package} is not a key. {suggestion(options.package, config)}"
+            )
+        shown = select(config, options.package) if options.package else config
+        print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+    elif sweep:
+        pkgutil.resolve_name(sweep)(request)
+    else:
+        invocation = configure(request)
+        with invocation.hydra_runtime():
+            pkgutil.resolve_name(function)(invocation)
 
 
 def _leave(code: object) -> None:

@@ -9,11 +9,11 @@ common keys:
   data.split  data.val_batch_size  trainer.devices  log_to_run  run_dir
 """
 
-from taskzoo.cli.command import run_configured
+from taskzoo.cli.command import run_command
 
 
 def main() -> None:
-    run_configured("eval", __doc__, "taskzoo.engine.evaluate:evaluate")
+    run_command("eval", __doc__, "taskzoo.commands.evaluate:evaluate")
 
 
 if __name__ == "__main__":

@@ -6,11 +6,11 @@ examples:
   taskzoo-export weights=FILE output=model.pth           in the layout of the network's authors (SwinIR)
 """
 
-from taskzoo.cli.command import run_configured
+from taskzoo.cli.command import run_command
 
 
 def main() -> None:
-    run_configured("export", __doc__, "taskzoo.engine.export:export")
+    run_command("export", __doc__, "taskzoo.commands.export:export")
 
 
 if __name__ == "__main__":

@@ -7,11 +7,11 @@ examples:
 Give it the arguments that you will give to train, eval or predict.
 """
 
-from taskzoo.cli.command import run_configured
+from taskzoo.cli.command import run_command
 
 
 def main() -> None:
-    run_configured("fetch", __doc__, "taskzoo.engine.fetch:fetch")
+    run_command("fetch", __doc__, "taskzoo.commands.fetch:fetch")
 
 
 if __name__ == "__main__":

@@ -8,11 +8,11 @@ common keys:
   overwrite  data.val_batch_size  trainer.devices  precision  seed
 """
 
-from taskzoo.cli.command import run_configured
+from taskzoo.cli.command import run_command
 
 
 def main() -> None:
-    run_configured("predict", __doc__, "taskzoo.engine.predict:predict")
+    run_command("predict", __doc__, "taskzoo.commands.predict:predict")
 
 
 if __name__ == "__main__":

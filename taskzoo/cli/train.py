@@ -13,25 +13,10 @@ common keys:
 """
 
 from taskzoo.cli.command import run_command
-from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.resume import training_config
-
-
-def _train(request: Request) -> None:
-    configured = training_config(request)
-    from taskzoo.engine.train import train
-
-    train(request, *configured)
-
-
-def _sweep(request: Request) -> None:
-    from taskzoo.engine.sweeps.launch import sweep
-
-    sweep(request)
 
 
 def main() -> None:
-    run_command("train", __doc__, _train, _sweep)
+    run_command("train", __doc__, "taskzoo.commands.train:train", "taskzoo.commands.sweep.launch:sweep")
 
 
 if __name__ == "__main__":

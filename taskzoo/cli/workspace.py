@@ -4,11 +4,11 @@ examples:
   taskzoo-workspace task=sr logger.entity=my-lab logger.project=taskzoo
 """
 
-from taskzoo.cli.command import run_configured
+from taskzoo.cli.command import run_command
 
 
 def main() -> None:
-    run_configured("workspace", __doc__, "taskzoo.engine.dashboards.workspace:save_workspace")
+    run_command("workspace", __doc__, "taskzoo.commands.workspace:save_workspace")
 
 
 if __name__ == "__main__":

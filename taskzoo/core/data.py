@@ -3,7 +3,7 @@
 import gc
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic
@@ -13,6 +13,7 @@ from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.items import ItemT, choose_held_out, fingerprint
 from taskzoo.core.loading import BatchT, Samples, collate, collate_by_shape, cores, start_worker
 from taskzoo.core.samplers import PaddedSampler, StepSampler
@@ -25,18 +26,36 @@ SPLITS = ("train", "val", "test")
 PROBLEMS_SHOWN = 20
 
 
-class DataModule(LightningDataModule, Generic[ItemT, BatchT]):
+def _expanded(path: str | Path | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
+
+
+class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]):
     """A subclass says what is in a folder (`discover`) and how to read one item (`load`).
 
     A sample is a `batch_type` without the batch axis, whose first fields are `name` and `seed`.
     Tensors, arrays and numbers are stacked; anything else becomes a list with one entry per sample.
     Constructors read no files.
+
+    Args:
+        root: the folder of the data, which may have splits of its own.
+        val_root, test_root: folders of validation and test data.
+        demo: use the bundled data where there is no `root`.
+        split: what `eval` scores: `auto`, `all`, `train`, `val` or `test`.
+        val_fraction: the share of the sources that is held out where there is no validation data.
+        split_seed: chooses those sources.
+        batch_size, val_batch_size: per device.
+        num_workers: loader processes per device; `auto` is up to 8 beside a GPU, and none on a CPU.
+        on_error: `stop` at a bad file, or `skip` and count it.
+        seed: for the order of samples and their augmentation.
     """
 
     batch_type: ClassVar[type]
-    #: Arguments that say where the data is. The others are preprocessing, which `eval` and `predict`
-    #: take from the checkpoint. Keys that end in `root` or `_file` always count as locations.
+    #: Arguments besides the paths that say where the data is. The others are preprocessing, which `eval` and
+    #: `predict` take from the checkpoint.
     locations: ClassVar[tuple[str, ...]] = ("demo", "format")
+    #: Arguments besides the roots that name the user's own data. Giving one makes `preset=auto` choose `full`.
+    sources: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -62,12 +81,18 @@ class DataModule(LightningDataModule, Generic[ItemT, BatchT]):
             raise UserError(f"data.num_workers={num_workers} must be auto or a count from 0 up.")
         if not 0 < val_fraction < 1:
             raise UserError(f"data.val_fraction={val_fraction} must lie between 0 and 1, such as 0.1.")
-        self.root, self.val_root, self.test_root = (
-            None if path is None else Path(path).expanduser() for path in (root, val_root, test_root)
-        )
-        self.demo, self.split, self.val_fraction, self.split_seed = demo, split, val_fraction, split_seed
-        self.batch_size, self.val_batch_size, self.num_workers = batch_size, val_batch_size, num_workers
-        self.on_error, self.seed = on_error, seed
+        self.root = _expanded(root)
+        self.val_root = _expanded(val_root)
+        self.test_root = _expanded(test_root)
+        self.demo = demo
+        self.split = split
+        self.val_fraction = val_fraction
+        self.split_seed = split_seed
+        self.batch_size = batch_size
+        self.val_batch_size = val_batch_size
+        self.num_workers = num_workers
+        self.on_error = on_error
+        self.seed = seed
         self.items: dict[str, list[ItemT]] = {}
         self.problems: list[str] = []
         self.held_out: list[str] = []
@@ -232,9 +257,11 @@ class DataModule(LightningDataModule, Generic[ItemT, BatchT]):
             named_test = self.test_root is not None and self.val_root is None
             split = "test" if named_test else "val" if held_out or found.get("val") else "all"
         if split == "all":
-            chosen, words = [item for items in found.values() for item in items], "everything"
+            chosen = [item for items in found.values() for item in items]
+            words = "everything"
         elif split == "test" or found.get("val"):
-            chosen, words = found.get(split, []), f"the {split.replace('val', 'validation')} split"
+            chosen = found.get(split, [])
+            words = f"the {split.replace('val', 'validation')} split"
         else:
             self.divide(found, held_out)
             chosen = self.items[split]
@@ -294,19 +321,25 @@ class DataModule(LightningDataModule, Generic[ItemT, BatchT]):
             yield from collate_by_shape([samples[index] for index in indices])
 
     def train_dataloader(self) -> DataLoader[Any]:
-        samples, trainer = self.dataset("train"), self.trainer
-        rank, world_size = self._rank_and_world()
-        global_batch = self.batch_size * world_size * (trainer.accumulate_grad_batches if trainer else 1)
-
         def steps() -> range:
             # With max_steps the whole run is one pass of the loader; without, one epoch is.
-            start = trainer.global_step if trainer else 0
-            if trainer and trainer.max_steps > 0:
-                return range(start, trainer.max_steps)
-            return range(start, start + math.ceil(len(samples) / global_batch))
+            start = self.trainer.global_step if self.trainer else 0
+            if self.trainer and self.trainer.max_steps > 0:
+                return range(start, self.trainer.max_steps)
+            return range(start, start + math.ceil(len(self.items["train"]) / self._global_batch()))
 
-        sampler = StepSampler(len(samples), global_batch, steps, self.seed, rank, world_size)
+        return self.loader_for_steps(steps)
+
+    def loader_for_steps(self, steps: Callable[[], range]) -> DataLoader[Any]:
+        """Return a loader of the training batches of these steps. `steps` is asked anew at each pass."""
+        samples = self.dataset("train")
+        sampler = StepSampler(len(samples), self._global_batch(), steps, self.seed, *self._rank_and_world())
         return self._loader(samples, sampler, self.batch_size, collate)
+
+    def _global_batch(self) -> int:
+        if self.trainer is None:
+            return self.batch_size
+        return self.batch_size * self.trainer.world_size * self.trainer.accumulate_grad_batches
 
     def val_dataloader(self) -> DataLoader[Any]:
         return self._once_through("val")
@@ -355,3 +388,6 @@ class DataModule(LightningDataModule, Generic[ItemT, BatchT]):
     def __getstate__(self) -> dict[str, Any]:
         # Spawned workers get a pickle of this object through `load`.
         return self.__dict__ | {"trainer": None}
+
+
+AnyData = DataModule[Any, Any]

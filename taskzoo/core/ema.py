@@ -4,16 +4,16 @@ import torch
 from torch import Tensor, nn
 
 
-def _local(tensor: Tensor) -> Tensor:
-    # Under ZeRO stage 3 a parameter is an empty shell, and this rank's slice hangs beside it.
+def local_part(tensor: Tensor) -> Tensor:
+    """Return the values that this rank holds. Under ZeRO stage 3 they hang beside an empty parameter."""
     return getattr(tensor, "ds_tensor", tensor)
 
 
 @torch.no_grad()
 def update_average(average: nn.Module, network: nn.Module, decay: float) -> None:
     """Move `average` towards `network`, BatchNorm statistics included."""
-    old = [_local(parameter) for parameter in average.parameters()]
-    new = [_local(parameter) for parameter in network.parameters()]
+    old = [local_part(parameter) for parameter in average.parameters()]
+    new = [local_part(parameter) for parameter in network.parameters()]
     for kept, live in zip(average.buffers(), network.buffers(), strict=True):
         if kept.is_floating_point():
             old.append(kept)

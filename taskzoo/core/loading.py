@@ -37,8 +37,11 @@ class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
         substitute: bool = False,
         skip_log: Path | None = None,
     ) -> None:
-        self.items, self.read = items, read
-        self.skip_errors, self.substitute, self.skip_log = skip_errors, substitute, skip_log
+        self.items = items
+        self.read = read
+        self.skip_errors = skip_errors
+        self.substitute = substitute
+        self.skip_log = skip_log
         self._unreadable: set[int] = set()
 
     def __len__(self) -> int:

@@ -11,7 +11,8 @@ class OutputFolder:
     """Hands out paths for new files, and never one that would destroy an input or an earlier result."""
 
     def __init__(self, root: Path, overwrite: bool = False, inputs: Iterable[Path] = ()) -> None:
-        self.root, self.overwrite = root, overwrite
+        self.root = root
+        self.overwrite = overwrite
         self._inputs = {file.resolve() for file in inputs}
 
     def path(self, relative: str) -> Path:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeGuard, TypeVar, cast
+from typing import Any, Protocol, TypeGuard, TypeVar, cast
 
 from torch import nn
 from typing_extensions import get_protocol_members
@@ -10,6 +10,13 @@ from typing_extensions import get_protocol_members
 from taskzoo.errors import UserError
 
 ProtocolT = TypeVar("ProtocolT")
+
+
+class HasBlocks(Protocol):
+    """A model that names its repeated units, for compiling, activation checkpointing and layer-wise decay."""
+
+    def blocks(self) -> list[nn.Module]:
+        """Return them from the input to the output."""
 
 
 def offers(model: object, protocol: Callable[..., ProtocolT]) -> TypeGuard[ProtocolT]:

@@ -25,22 +25,29 @@ class StepSampler(DistributedSampler[Draw]):
     def __init__(
         self, size: int, global_batch: int, steps: Callable[[], range], seed: int, rank: int, world_size: int
     ) -> None:
-        self.size, self.global_batch, self.steps = size, global_batch, steps
-        self.seed, self.rank, self.num_replicas = seed, rank, world_size
+        self.size = size
+        self.global_batch = global_batch
+        self.steps = steps
+        self.seed = seed
+        self.rank = rank
+        self.num_replicas = world_size
 
     def __len__(self) -> int:
         return len(self.steps()) * self.global_batch // self.num_replicas
 
     def __iter__(self) -> Iterator[Draw]:
         steps = self.steps()
-        first, end = steps.start * self.global_batch, steps.stop * self.global_batch
-        shuffled_pass, order = -1, np.arange(0)
+        first = steps.start * self.global_batch
+        end = steps.stop * self.global_batch
+        shuffled_pass = -1
+        order = np.arange(0)
         for position in range(first + self.rank, end, self.num_replicas):
             current_pass, offset = divmod(position, self.size)
             if current_pass != shuffled_pass:
                 # RandomState's stream is frozen, so a run resumes alike under a newer NumPy.
                 shuffle = np.random.RandomState(derive_seed(self.seed, "order", current_pass) % 2**32)
-                shuffled_pass, order = current_pass, shuffle.permutation(self.size)
+                shuffled_pass = current_pass
+                order = shuffle.permutation(self.size)
             yield Draw(int(order[offset]), derive_seed(self.seed, position))
 
 
@@ -48,8 +55,10 @@ class PaddedSampler(DistributedSampler[Draw]):
     """Each sample once over all ranks, padded so that every rank runs the same number of batches."""
 
     def __init__(self, size: int, seed_of: Callable[[int], int], rank: int, world_size: int) -> None:
-        self.size, self.seed_of = size, seed_of
-        self.rank, self.num_replicas = rank, world_size
+        self.size = size
+        self.seed_of = seed_of
+        self.rank = rank
+        self.num_replicas = world_size
 
     def __len__(self) -> int:
         return math.ceil(self.size / self.num_replicas)

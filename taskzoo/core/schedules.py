@@ -40,8 +40,12 @@ class Schedule:
 
     def __init__(self, warmup: Length = 0, warmup_shape: str = "linear", warmup_start: float = 0.01) -> None:
         check_choice("scheduler.warmup_shape", warmup_shape, ("linear", "cosine", "constant"))
-        self.warmup, self.warmup_shape, self.warmup_start = warmup, warmup_shape, warmup_start
-        self.warmup_steps, self.main_steps, self.steps_per_epoch = 0, 1, 1
+        self.warmup = warmup
+        self.warmup_shape = warmup_shape
+        self.warmup_start = warmup_start
+        self.warmup_steps = 0
+        self.main_steps = 1
+        self.steps_per_epoch = 1
 
     def bind(self, total_steps: int, steps_per_epoch: int) -> None:
         """Fix the run's length, and check every length against it."""
@@ -87,7 +91,8 @@ class StepDecay(Schedule):
 
     def __init__(self, every: Length = "10ep", gamma: float = 0.1, **warmup: Any) -> None:
         super().__init__(**warmup)
-        self.every, self.gamma = every, gamma
+        self.every = every
+        self.gamma = gamma
 
     def _factor(self, step: int) -> float:
         period = self._steps("every", self.every, self.main_steps)
@@ -100,7 +105,8 @@ class MultiStepDecay(Schedule):
 
     def __init__(self, milestones: Sequence[Length] = (), gamma: float = 0.1, **warmup: Any) -> None:
         super().__init__(**warmup)
-        self.milestones, self.gamma = milestones, gamma
+        self.milestones = milestones
+        self.gamma = gamma
 
     def _factor(self, step: int) -> float:
         passed = [step >= self._steps("milestones", each, self.main_steps) for each in self.milestones]
@@ -136,7 +142,9 @@ class OneCycle(Schedule):
         check_choice("scheduler.shape", shape, ("cosine", "linear"))
         if not 0 <= pct_start <= 1:
             raise UserError(f"scheduler.pct_start={pct_start} is a share of the run, between 0 and 1.")
-        self.pct_start, self.shape, self.cycle_momentum = pct_start, shape, cycle_momentum
+        self.pct_start = pct_start
+        self.shape = shape
+        self.cycle_momentum = cycle_momentum
         self.factors = (1 / div_factor, 1.0, 1 / div_factor / final_div_factor)
         self.momenta = (max_momentum, base_momentum, max_momentum)
 
@@ -147,7 +155,8 @@ class OneCycle(Schedule):
         return self._along(self.momenta, max(0, step - self.warmup_steps)) if self.cycle_momentum else None
 
     def _along(self, values: tuple[float, float, float], step: int) -> float:
-        peak, last = self.pct_start * self.main_steps - 1, self.main_steps - 1
+        peak = self.pct_start * self.main_steps - 1
+        last = self.main_steps - 1
         if step <= peak:
             return _blend(values[0], values[1], step / peak if peak else 0.0, self.shape)
         return _blend(values[1], values[2], min(1.0, (step - peak) / max(last - peak, 1e-9)), self.shape)
@@ -169,10 +178,16 @@ class Plateau(Schedule):
     ) -> None:
         super().__init__(**warmup)
         check_choice("scheduler.mode", mode, ("min", "max"))
-        self.monitor, self.sign = monitor.removeprefix("val/"), 1 if mode == "min" else -1
-        self.gamma, self.patience, self.threshold = gamma, patience, threshold
-        self.cooldown, self.min_factor = cooldown, min_factor
-        self.current, self.stale, self.cooling = 1.0, 0, 0
+        self.monitor = monitor.removeprefix("val/")
+        self.sign = 1 if mode == "min" else -1
+        self.gamma = gamma
+        self.patience = patience
+        self.threshold = threshold
+        self.cooldown = cooldown
+        self.min_factor = min_factor
+        self.current = 1.0
+        self.stale = 0
+        self.cooling = 0
         self.best: float | None = None
 
     def _factor(self, step: int) -> float:
@@ -186,14 +201,17 @@ class Plateau(Schedule):
         if math.isfinite(value) and (
             self.best is None or value < self.best - self.threshold * abs(self.best)
         ):
-            self.best, self.stale = value, 0
+            self.best = value
+            self.stale = 0
         else:
             self.stale += 1
         if self.cooling:
-            self.cooling, self.stale = self.cooling - 1, 0
+            self.cooling = self.cooling - 1
+            self.stale = 0
         if self.stale > self.patience:
             self.current = max(self.current * self.gamma, self.min_factor)
-            self.cooling, self.stale = self.cooldown, 0
+            self.cooling = self.cooldown
+            self.stale = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"current": self.current, "best": self.best, "stale": self.stale, "cooling": self.cooling}

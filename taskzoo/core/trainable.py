@@ -1,31 +1,24 @@
-"""The training half of a task: the step, the optimizer and its schedule, the EMA and frozen networks."""
+"""The training step that all tasks share, with its optimizer, rates and moving average."""
 
-import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar, Generic, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
 import torch
-import torch.distributed as dist
-from pytorch_lightning import LightningModule
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
-from typing_extensions import TypeVar
 
-from taskzoo.core.distributed import world_size
+from taskzoo.core.checkpoint import Checkpoint
+from taskzoo.core.data import DataModule
 from taskzoo.core.ema import update_average
 from taskzoo.core.loading import BatchT
-from taskzoo.core.protocols import require
+from taskzoo.core.networks import ModelT, NetworkOwner
+from taskzoo.core.parameters import OptimizerFactory, ParameterRules
+from taskzoo.core.rates import ScheduledRates, TorchScheduler
 from taskzoo.core.schedules import Schedule
 from taskzoo.core.seeds import derive_seed
 from taskzoo.errors import UserError
-
-ModelT = TypeVar("ModelT", bound=nn.Module, default=nn.Module)
-FrozenT = TypeVar("FrozenT", bound=nn.Module)
-ResultT = TypeVar("ResultT")
-OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
 
 class ExtraLoss(NamedTuple):
@@ -39,53 +32,25 @@ def total_loss(terms: Mapping[str, Tensor]) -> Tensor:
     return torch.stack([term.float() for term in terms.values()]).sum()
 
 
-class Trainable(LightningModule, Generic[BatchT, ModelT]):
+class Trainable(NetworkOwner[ModelT], Generic[BatchT, ModelT]):
     """Owns Lightning's training hooks, so that a task only says what its loss is."""
 
-    #: The Protocol that every model of this task must meet. It is checked when the task is built.
-    model_protocol: ClassVar[Any] = None
-
     def __init__(
-        self,
-        model: ModelT,
-        ema_decay: float | None = None,
-        ema_warmup: bool = True,
-        extra_losses: Mapping[str, ExtraLoss] | None = None,
+        self, model: ModelT, extra_losses: Mapping[str, ExtraLoss] | None = None, **shared: Any
     ) -> None:
-        super().__init__()
-        if self.model_protocol is not None:
-            require(model, self.model_protocol, f"the task {type(self).__name__}")
-        if ema_decay is not None and not 0 <= ema_decay < 1:
-            raise UserError(f"task.ema_decay={ema_decay} must be below 1, such as 0.999; null turns it off.")
-        self._frozen: list[nn.Module] = []
-        self._stages_loaded: set[str] = set()
-        self._model_started = False
-        self.model = model
-        self.ema_decay, self.ema_warmup = ema_decay, ema_warmup
-        self.ema: ModelT | None = copy.deepcopy(model).requires_grad_(False).eval() if ema_decay else None
-        self.optimize_with(partial(torch.optim.AdamW, lr=1e-4))
-        self.inference_dtype = torch.float32
-        #: Under a strategy that shards weights: a whole copy of the network, alive while it is scored.
-        self.gathered: list[ModelT] = []
-        self.reported: dict[str, Tensor] = {}
-        self.gradient_norm: Tensor | None = None
-        self.learning_rate = 0.0
+        super().__init__(model, **shared)
         self.extra_losses = dict(extra_losses or {})
         for loss in self.extra_losses.values():
             if isinstance(loss.function, nn.Module):
                 self.keep_frozen(loss.function)
-
-    # What a task supplies or calls.
+        self.optimize_with(partial(torch.optim.AdamW, lr=1e-4))
+        #: Under the engine, the plan sets the schedule's length, and numbers are averaged before they are logged.
+        self.under_engine = False
+        self.reported: dict[str, Tensor] = {}
+        self.gradient_norm = torch.zeros(())
 
     def loss(self, batch: BatchT) -> dict[str, Tensor]:
-        """Named scalar terms, already weighted, each a mean over samples. The base sums and logs them."""
         raise NotImplementedError
-
-    def load_frozen(self, stage: str) -> None:
-        """Load what `stage` (fit, validate or predict) needs, as `self.x = self.keep_frozen(network)`."""
-
-    def initialise_model(self) -> None:
-        """Give `self.model` its starting values. It follows `load_frozen("fit")`; a resumed run skips it."""
 
     def extra_terms(self, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
         """Return the user's own losses, weighted. `loss` and `validation_loss` add them to their terms."""
@@ -94,171 +59,130 @@ class Trainable(LightningModule, Generic[BatchT, ModelT]):
             for name, loss in self.extra_losses.items()
         }
 
-    def keep_frozen(self, network: FrozenT) -> FrozenT:
-        """Keep `network` on this task's device and in eval mode, out of the optimizer and checkpoints."""
-        self._frozen.append(network.requires_grad_(False).eval().to(self.device))
-        return network
-
     def report(self, name: str, value: Tensor) -> None:
         """From `loss`: log a scalar that is not trained on. NaN means that this batch has no value."""
         self.reported[name] = value.detach()
 
-    @property
-    def network(self) -> ModelT:
-        """The model in training; otherwise its EMA, if there is one."""
-        if self.training:
-            return self.model
-        if self.gathered:
-            return self.gathered[0]
-        return self.model if self.ema is None else self.ema
+    def optimize_with(
+        self,
+        optimizer: OptimizerFactory,
+        schedule: Schedule | TorchScheduler | None = None,
+        parameters: ParameterRules | None = None,
+    ) -> None:
+        """Choose how the model is trained.
 
-    def optimize_with(self, optimizer: OptimizerFactory, schedule: Schedule | None = None) -> None:
-        """Choose the optimizer, as a function of the parameters, and its schedule."""
-        self.make_optimizer, self.schedule = optimizer, schedule or Schedule()
-
-    # Frozen networks are not submodules: no strategy shards, broadcasts, casts or saves them.
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Module) and any(value is each for each in self.__dict__.get("_frozen", ())):
-            object.__setattr__(self, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for network in self._frozen:
-            network._apply(fn)
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        return self
+        Args:
+            optimizer: makes the optimizer from the parameters, or from their groups if there are several.
+            schedule: how the rate moves. By default it is left alone.
+            parameters: which parameters are frozen, and which have a rate or a decay of their own.
+        """
+        self.make_optimizer = optimizer
+        self.torch_scheduler = schedule if isinstance(schedule, TorchScheduler) else None
+        self.schedule = schedule if isinstance(schedule, Schedule) else Schedule()
+        self.rates = ScheduledRates(self.schedule)
+        self.parameter_rules = parameters or ParameterRules()
+        self._frozen_norms = self.parameter_rules.freeze_in(self.model)
+        for norm in self._frozen_norms:
+            norm.eval()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.ema is not None:
-            self.ema.eval()
+        for norm in self._frozen_norms:
+            norm.eval()
         return self
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        if device.type == "cpu":
-            return batch
-        return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+    def observe_validation(self, metrics: Mapping[str, float]) -> None:
+        """Let a schedule that waits for a plateau see these scores."""
+        self.schedule.observe(metrics, self.global_step)
+        if self.torch_scheduler is not None:
+            self.torch_scheduler.observe(self.trainer.lr_scheduler_configs, metrics)
+        self.set_rates(self.global_step)
 
-    def setup(self, stage: str) -> None:
-        self.load_for({"fit": "fit", "predict": "predict"}.get(stage, "validate"))
-        if stage == "fit":
-            self.start_model()
-            self.load_for("validate")
+    def set_rates(self, step: int) -> None:
+        """Give the optimizer the rates of the step with this zero-based index."""
+        # A scheduler that Lightning steps, such as the one of weight averaging, takes the place of ours.
+        if not self.trainer.lr_scheduler_configs:
+            self.rates.set_for(step)
 
-    def start_model(self) -> None:
-        """Call `initialise_model`, unless that is done or saved weights have been loaded."""
-        if not self._model_started:
-            self._model_started = True
-            self.initialise_model()
-            if self.ema is not None:
-                self.ema.load_state_dict(self.model.state_dict())
+    def ends_step(self, batch_index: int) -> bool:
+        """Whether this micro-batch is the last of its optimizer step."""
+        return (batch_index + 1) % self.trainer.accumulate_grad_batches == 0
 
-    def load_for(self, stage: str) -> None:
-        """Call `load_frozen`, once per stage."""
-        if stage not in self._stages_loaded:
-            self.load_frozen(stage)
-            self._stages_loaded.add(stage)
+    @property
+    def data_module(self) -> DataModule[Any, Any] | None:
+        """The Trainer's DataModule, if it is one of ours."""
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        return data if isinstance(data, DataModule) else None
 
-    # Inference.
+    # Lightning's hooks.
 
-    def begin_inference(self) -> None:
-        """Give every rank the buffers that a checkpoint would hold."""
-        if world_size() > 1 and self.trainer.state.fn == "fit":
-            for buffer in self.buffers():
-                dist.broadcast(buffer, 0)
-        gather = getattr(self.trainer.strategy, "gather_network", None)
-        self.gathered = gather(self.network) if gather else []
-
-    def end_inference(self) -> None:
-        self.gathered = []
-
-    @contextmanager
-    def plain_float32(self) -> Iterator[None]:
-        """No autocast, no TF32 and no compiled code, which each new image size would compile again."""
-        tf32 = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        try:
-            with torch.autocast(self.device.type, enabled=False), torch.compiler.set_stance("force_eager"):
-                yield
-        finally:
-            torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = tf32
-
-    def run_inference(self, function: Callable[[Any], ResultT], batch: Any) -> ResultT:
-        """Call `function` in `inference_dtype`, whatever training uses, and widen what it returns."""
-        with self.plain_float32():
-            if self.inference_dtype == torch.float32:
-                return function(batch)
-            with torch.autocast(self.device.type, self.inference_dtype):
-                result = function(batch)
-        widened: ResultT = tree_map_only(Tensor, self._widen, result)
-        return widened
-
-    def _widen(self, tensor: Tensor) -> Tensor:
-        return tensor.float() if tensor.dtype == self.inference_dtype else tensor
-
-    # Training.
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        optimizer = self.make_optimizer([each for each in self.model.parameters() if each.requires_grad])
-        self._base_rates = [group["lr"] for group in optimizer.param_groups]
-        return optimizer
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        optimizer = self.parameter_rules.optimizer_for(self.model, self.make_optimizer)
+        if self.torch_scheduler is None:
+            return optimizer
+        return {"optimizer": optimizer, "lr_scheduler": self.torch_scheduler.for_lightning(optimizer)}
 
     def on_fit_start(self) -> None:
-        trainer, data = self.trainer, getattr(self.trainer, "datamodule", None)
-        self._seed = getattr(data, "seed", 0)
+        trainer = self.trainer
         steps_per_epoch = 1
-        if data is not None and hasattr(data, "items"):
+        if (data := self.data_module) is not None:
             global_batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
             steps_per_epoch = math.ceil(len(data.items["train"]) / global_batch)
         total = trainer.max_steps if trainer.max_steps > 0 else (trainer.max_epochs or 1) * steps_per_epoch
-        self.schedule.bind(total, steps_per_epoch)
+        if not self.under_engine:
+            self.schedule.bind(total, steps_per_epoch)
+        self.rates.attach(trainer.optimizers[0])
+        self.set_rates(self.global_step)
 
     def on_train_batch_start(self, _batch: BatchT, index: int) -> None:
-        step, micro_batch = self.global_step, index % self.trainer.accumulate_grad_batches
-        seed = derive_seed(self._seed, step, micro_batch, self.global_rank)
+        micro_batch = index % self.trainer.accumulate_grad_batches
+        run_seed = self.data_module.seed if self.data_module else 0
+        seed = derive_seed(run_seed, self.global_step, micro_batch, self.global_rank)
         # Not torch.manual_seed, which walks the Python stack for every device kind that is not in use.
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        factor, momentum = self.schedule.factor(step), self.schedule.momentum(step)
-        for group, base in zip(self.trainer.optimizers[0].param_groups, self._base_rates, strict=True):
-            group["lr"] = self.learning_rate = base * factor
-            if momentum is not None and "betas" in group:
-                group["betas"] = (momentum, group["betas"][1])
-            elif momentum is not None and "momentum" in group:
-                group["momentum"] = momentum
+        if self.rates.step != self.global_step:  # the first step after Lightning has loaded a checkpoint
+            self.rates.resume_at(self.global_step)
+            self.set_rates(self.global_step)
 
     def training_step(self, batch: BatchT, _index: int) -> dict[str, Tensor]:
         self.reported = {}
         terms = self.loss(batch)
+        if unused := self.extra_losses.keys() - terms.keys():
+            raise UserError(
+                f"task.losses.{min(unused)} would have no effect: {type(self).__name__}.loss does not use it. "
+                "Add self.extra_terms(prediction, target) to the terms that it returns."
+            )
         total = total_loss(terms)
         self.reported = {
             "loss": total.detach(),
             **{f"loss_{name}": term.detach() for name, term in terms.items()},
             **self.reported,
         }
-        if self.loggers:
-            self.log_dict({f"train/{name}": value for name, value in self.reported.items()}, batch_size=1)
+        values = {f"train/{name}": value for name, value in self.reported.items()}
+        if self.under_engine:
+            self.trainer.callback_metrics.update(values)
+        else:
+            self.log_dict(values, batch_size=1, logger=bool(self.loggers))
         # A loss that is not finite can have finite gradients; this factor spoils them, so the step is skipped.
         return {"loss": total * (1 + 0 * total.detach())}
 
     def optimizer_step(self, epoch: int, batch_idx: int, *args: Any, **kwargs: Any) -> None:
         step = self.global_step
         super().optimizer_step(epoch, batch_idx, *args, **kwargs)
-        # Here, so that a checkpoint of this step holds the update. DeepSpeed comes by on each micro-batch.
-        if self.ema is not None and self.ema_decay and self.ends_step(batch_idx):
+        if not self.ends_step(batch_idx):  # DeepSpeed comes by on every micro-batch
+            return
+        # Here, because later hooks run after a checkpoint of this step is saved.
+        self.set_rates(step + 1)
+        if self.ema is not None and self.ema_decay:
             ramp = (1 + step) / (10 + step) if self.ema_warmup else 1.0
             update_average(self.ema, self.model, min(self.ema_decay, ramp))
 
-    def ends_step(self, batch_index: int) -> bool:
-        """Whether this micro-batch is the last of its optimizer step."""
-        return (batch_index + 1) % self.trainer.accumulate_grad_batches == 0
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["schedule"] = self.schedule.state_dict()
+        Checkpoint(checkpoint).store_rates(self.schedule.state_dict(), self.rates.outside_factors())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._model_started = True
-        self.schedule.load_state_dict(checkpoint.get("schedule", {}))
+        saved = Checkpoint(checkpoint)
+        self.schedule.load_state_dict(saved.schedule)
+        self.rates.factors = saved.rate_factors

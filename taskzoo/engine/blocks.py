@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
-from taskzoo.engine.config.classes import class_of
-from taskzoo.engine.config.nested import Config
+from taskzoo.core.protocols import HasBlocks, offers
+from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.hardware import missing_compiler
 from taskzoo.errors import UserError
 
@@ -22,9 +22,11 @@ STEPS_THAT_REPAY_COMPILING = 2000
 SHAPES_PER_BLOCK_CLASS = 64
 
 
-def choose_compile(config: Config, accelerator: str, steps: int) -> bool:
-    asked, missing = config["compile"], missing_compiler(accelerator)
-    shards_weights = config["strategy"].get("stage") == 3
+def choose_compile(
+    settings: Settings, accelerator: str, precision: str, steps: int, shards_weights: bool
+) -> bool:
+    asked = settings.compile
+    missing = missing_compiler(accelerator)
     if asked is True and missing:
         raise UserError(
             f"compile=true needs {missing}, and none was found. Install one, or set compile=false."
@@ -35,12 +37,12 @@ def choose_compile(config: Config, accelerator: str, steps: int) -> bool:
         return bool(asked)
     if missing:
         log.info("compile=auto: running uncompiled, because compiling needs %s and none was found.", missing)
-    repays = config["preset"] == "full" and steps >= STEPS_THAT_REPAY_COMPILING
-    helps = compiling_helps(class_of("model", config["model"]), accelerator, config["precision"])
+    repays = settings.preset == "full" and steps >= STEPS_THAT_REPAY_COMPILING
+    helps = compiling_helps(settings.model.factory, accelerator, precision)
     return repays and helps and not (missing or shards_weights)
 
 
-def compiling_helps(model: type, accelerator: str, precision: str) -> bool:
+def compiling_helps(model: object, accelerator: str, precision: str) -> bool:
     """On a CPU, compiled steps measure no faster in float32, nor for networks that are mostly convolutions."""
     return accelerator == "cuda" or (precision != "32" and getattr(model, "compiles_well_on_cpu", False))
 
@@ -48,8 +50,7 @@ def compiling_helps(model: type, accelerator: str, precision: str) -> bool:
 def wrap_blocks(model: nn.Module, compile_them: bool, checkpoint_them: bool) -> None:
     if not (compile_them or checkpoint_them):
         return
-    find_blocks: Any = getattr(model, "blocks", None)
-    blocks = find_blocks() if callable(find_blocks) and not isinstance(find_blocks, nn.Module) else [model]
+    blocks = model.blocks() if offers(model, HasBlocks) else [model]
     if compile_them:
         torch._dynamo.config.recompile_limit = SHAPES_PER_BLOCK_CLASS
         torch._dynamo.config.optimize_ddp = False  # blocks are smaller than DDP's buckets already

@@ -1,66 +1,85 @@
-"""Builds DataModules, models and tasks from a resolved config."""
+"""Builds DataModules, models and tasks from their components, and gives them their weights."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from taskzoo.core.data import DataModule
-from taskzoo.core.schedules import Schedule
-from taskzoo.core.task import Task
-from taskzoo.core.trainable import OptimizerFactory
+from taskzoo.core.checkpoint import Description
+from taskzoo.core.data import AnyData, DataModule
+from taskzoo.core.task import AnyTask, Task
+from taskzoo.core.trainable import ExtraLoss
 from taskzoo.core.weights import load_exactly
-from taskzoo.engine.config.classes import class_of, construct, parameters_of
-from taskzoo.engine.config.nested import Config
-from taskzoo.engine.weights import Weights
-from taskzoo.errors import UserError, check_choice
+from taskzoo.engine.checkpoint.weights import Weights
+from taskzoo.engine.config.components import Component, is_node
+from taskzoo.engine.config.settings import Settings
+from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
-AnyTask = Task[Any, Any, Any]
-AnyData = DataModule[Any, Any]
+LAYERS_SHOWN = 12
 
 
-def task_class(config: Config) -> type[AnyTask]:
-    cls: type[AnyTask] = class_of("task", config["task"])
-    return cls
-
-
-def build_data(config: Config, **changes: Any) -> AnyData:
-    node = {key: value for key, value in config["data"].items() if key != "global_batch_size"}
-    data: AnyData = construct("data", node | changes, seed=config["seed"])
-    wanted = task_class(config).batch_type
+def build_data(settings: Settings, **changes: Any) -> AnyData:
+    component, _ = _split_losses(settings.data)
+    data: AnyData = component.with_values(**changes).build(DataModule, seed=settings.seed)
+    wanted = settings.task.subclass_of(Task).batch_type
     if data.batch_type is not wanted:
         raise UserError(
-            f"data={node.get('name')} gives {data.batch_type.__name__}, but task={config['task']['name']} "
+            f"data={component.name} gives {data.batch_type.__name__}, but task={settings.task.name} "
             f"takes {wanted.__name__}. Leave data= out."
         )
     return data
 
 
-def pass_on(config: Config, values: Mapping[str, Any], to: Iterable[str] = ("task", "model")) -> None:
-    """Give each of `values` to the task and the model, where they have an argument of its name."""
-    for key in to:
-        accepted = parameters_of(class_of(key, config[key]))
-        config[key] |= {name: value for name, value in values.items() if name in accepted}
+def build_task(task: Component, model: Component, seed: int) -> AnyTask:
+    torch.manual_seed(seed)
+    return _task_around(model.build(nn.Module), task, model)
 
 
-def build_model(config: Config) -> nn.Module:
-    model: nn.Module = construct("model", config["model"])
-    return model
+def _task_around(network: nn.Module, task: Component, model: Component) -> AnyTask:
+    plain, nodes = _split_losses(task)
+    extra_losses = {name: _extra_loss(f"task.losses.{name}", node) for name, node in nodes.items()}
+    built: AnyTask = plain.build(Task, network, **({"extra_losses": extra_losses} if extra_losses else {}))
+    built.description = Description(task.as_part(), model.as_part())
+    return built
 
 
-def build_task(config: Config, model: nn.Module | None = None, **changes: Any) -> AnyTask:
-    torch.manual_seed(config["seed"])
-    task: AnyTask = construct("task", config["task"] | changes, model or build_model(config))
-    return task
+def _split_losses(component: Component) -> tuple[Component, dict[str, Any]]:
+    """Take the user's own losses out of `losses`, which leaves the weights of the task's own terms."""
+    losses = component.get("losses")
+    if not isinstance(losses, dict):
+        return component, {}
+    nodes = {name: each for name, each in losses.items() if is_node(each)}
+    weights = {name: each for name, each in losses.items() if name not in nodes}
+    if any(each is not None for each in weights.values()) or component.takes("losses"):
+        return component.with_values(losses=weights), nodes
+    return component.without("losses"), nodes
 
 
-def load_network(config: Config, weights: Weights) -> nn.Module:
+def _extra_loss(key: str, node: dict[str, Any]) -> ExtraLoss:
+    component = Component.of(key, node, label="")
+    weight = node.get("weight", 1.0)
+    if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < torch.inf:
+        raise UserError(f"{key}.weight={weight} must be a number from 0 up.")
+    component = component.without("weight")
+    # A function that wants more arguments than it was given is the loss itself, and not a maker of one.
+    is_the_loss = component.get("_partial_") or component.lacks_arguments()
+    function = component.deferred() if is_the_loss else component.call()
+    if not callable(function):
+        raise UserError(
+            f"{key}: {component.target} gives nothing that can be called with a prediction and a target."
+        )
+    if isinstance(function, nn.Module) and any(each.requires_grad for each in function.parameters()):
+        log.info("%s has parameters of its own. They stay frozen.", key)
+    return ExtraLoss(function, float(weight))
+
+
+def load_network(settings: Settings, weights: Weights) -> nn.Module:
     with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's random numbers
-        model = build_model(config)
+        model = settings.model.build(nn.Module)
     load_exactly(model, weights.state, weights.path)
     return model.eval()
 
@@ -73,23 +92,34 @@ def check_runnable(weights: Weights | None) -> Weights:
     return weights
 
 
-def load_for_inference(config: Config, weights: Weights | None) -> AnyTask:
+def load_for_inference(settings: Settings, weights: Weights | None) -> AnyTask:
     weights = check_runnable(weights)
-    task: AnyTask = construct("task", config["task"] | {"ema_decay": None}, load_network(config, weights))
-    task.on_load_checkpoint({"baseline": weights.baseline})
+    task = _task_around(
+        load_network(settings, weights), settings.task.with_values(ema_decay=None), settings.model
+    )
+    task.model_started = True
+    task.baseline_state = weights.baseline
+    task.description = Description(settings.task.as_part(), settings.model.as_part(), settings.data.as_part())
     return task.eval()
 
 
-def load_for_fine_tuning(task: AnyTask, config: Config, weights: Weights) -> None:
-    """Take every tensor that fits, and say which layers start afresh."""
+def load_for_fine_tuning(task: AnyTask, weights: Weights) -> frozenset[str]:
+    """Take every tensor that fits. Say which layers start afresh, and return the names of their tensors."""
     check_runnable(weights)
     own = task.model.state_dict()
-    same_network = config["model"].get("name") == weights.model and all(
-        config["model"].get(key) == value for key, value in weights.model_args.items()
+    saved = weights.description
+    built = task.description
+    assert built.task is not None and built.model is not None
+    is_same_network = (
+        saved.model is not None
+        and saved.model.name == built.model.name
+        and saved.model.target in (None, built.model.target)
+        and all(built.model.args.get(key) == value for key, value in saved.model.args.items())
     )
-    if same_network and own.keys() != weights.state.keys():  # damage, not a wish: this names the tensors
+    if is_same_network and own.keys() != weights.state.keys():
+        # The user changed nothing, so the file is damaged. This raises, and names the tensors.
         load_exactly(task.model, weights.state, weights.path)
-    offered = task.adapt_weights(dict(weights.state), weights.task_args)
+    offered = task.adapt_weights(dict(weights.state), (saved.task or built.task).args)
     fitting = {key: value for key, value in offered.items() if key in own and own[key].shape == value.shape}
     if not fitting:
         raise UserError(f"weights: no tensor of {weights.path} fits this model. Leave the model's keys out.")
@@ -99,45 +129,10 @@ def load_for_fine_tuning(task: AnyTask, config: Config, weights: Weights) -> Non
         log.warning("Reset, because the file has nothing that fits: %s.", _layers(reset))
     if unused := [key for key in weights.state if key not in own]:
         log.warning("Not used from the file: %s.", _layers(unused))
+    return frozenset(reset)
 
 
-def _layers(keys: Iterable[str], most: int = 12) -> str:
+def _layers(keys: Iterable[str]) -> str:
     layers = list(dict.fromkeys(key.rpartition(".")[0] or key for key in keys))
-    return ", ".join(layers[:most]) + (f" and {len(layers) - most} more" if len(layers) > most else "")
-
-
-def optimizer_factory(config: Config) -> OptimizerFactory:
-    node = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in config["optimizer"].items()
-    }
-    cls = class_of("optimizer", node)
-    if "fused" in parameters_of(cls) and "fused" not in node and not node.get("foreach"):
-        node["fused"] = True
-    try:
-        construct("optimizer", node, [nn.Parameter(torch.zeros(1))])
-    except ValueError as error:
-        raise UserError(str(error) if isinstance(error, UserError) else f"optimizer: {error}.") from None
-    return lambda parameters: construct("optimizer", node, parameters)
-
-
-def direction(key: str, mode: str, task: type[AnyTask] | AnyTask, metric: str) -> str:
-    """Return min or max for a metric, given the value of the `mode` key beside it."""
-    check_choice(key, mode, ("auto", "min", "max"))
-    if mode != "auto":
-        return mode
-    return "max" if task.maximises(metric.removeprefix("val/")) else "min"
-
-
-def monitored(config: Config) -> tuple[str, str]:
-    """Return the metric that picks `best.ckpt` and ranks sweeps, and its direction."""
-    task = task_class(config)
-    metric = (config["checkpoint"]["monitor"] or task.lead_metric).removeprefix("val/")
-    return metric, direction("checkpoint.mode", config["checkpoint"]["mode"], task, metric)
-
-
-def build_schedule(config: Config, task: AnyTask) -> Schedule:
-    node = dict(config["scheduler"])
-    if "mode" in node:
-        node["mode"] = direction("scheduler.mode", node["mode"], task, node["monitor"])
-    schedule: Schedule = construct("scheduler", node)
-    return schedule
+    more = len(layers) - LAYERS_SHOWN
+    return ", ".join(layers[:LAYERS_SHOWN]) + (f" and {more} more" if more > 0 else "")

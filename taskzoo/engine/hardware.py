@@ -9,7 +9,7 @@ import shutil
 
 import torch
 
-from taskzoo.errors import UserError, check_choice
+from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +19,12 @@ PRECISIONS = {
     **dict.fromkeys(("16", "16-mixed", "fp16"), "16"),
 }
 DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # glibc's malloc.h
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+M_MMAP_MAX = -4  # glibc's malloc.h
 
 
 def choose_accelerator(asked: str) -> str:
-    check_choice("trainer.accelerator", asked, ("auto", "cpu", "gpu", "cuda"))
     if asked in ("gpu", "cuda") and not torch.cuda.is_available():
         raise UserError(
             f"trainer.accelerator={asked}, but torch finds no GPU here. Use trainer.accelerator=cpu."

@@ -1,11 +1,17 @@
-"""Turns batch sizes and lengths, in whatever unit they were given, into optimizer steps."""
+"""The plan: a value for each `auto` of the settings, and every length in optimizer steps."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
 
 from taskzoo.core.schedules import Length, to_steps
-from taskzoo.engine.config.nested import Config
-from taskzoo.errors import UserError, check_at_least
+from taskzoo.core.task import AnyTask, Task
+from taskzoo.engine.config.components import Component
+from taskzoo.engine.config.nested import Config, select
+from taskzoo.engine.config.settings import Settings
+from taskzoo.errors import UserError, check_at_least, check_choice
 
 
 @dataclass(frozen=True)
@@ -16,8 +22,7 @@ class Batching:
 
 
 @dataclass(frozen=True)
-class Plan:
-    batching: Batching
+class Timing:
     steps_per_epoch: int
     max_steps: int
     validate_every: int
@@ -28,10 +33,40 @@ class Plan:
         return step % self.validate_every == 0 or step == self.max_steps
 
 
-def plan_batches(config: Config, world_size: int) -> Batching:
+@dataclass(frozen=True)
+class Monitor:
+    """The metric that picks `best.ckpt` and ranks sweeps."""
+
+    metric: str
+    mode: str  # min or max
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What rank zero decides before a run, and sends to the others."""
+
+    run_dir: Path
+    precision: str
+    compile: bool
+    batching: Batching
+    timing: Timing
+    monitor: Monitor
+    #: The task and the model, with the arguments that follow from the data.
+    task: Component
+    model: Component
+    #: The loggers and callbacks, with the run's name, id and monitor filled in.
+    loggers: tuple[Component, ...]
+    callbacks: tuple[Component, ...]
+    held_out: tuple[str, ...] = ()
+    checkpoint: Path | None = None  # to resume from
+    baseline: dict[str, Tensor] = field(default_factory=dict)
+
+
+def plan_batches(settings: Settings, world_size: int) -> Batching:
     """`data.batch_size` is the most that a device takes; accumulation makes up the global batch."""
-    size, total = config["data"]["batch_size"], config["data"]["global_batch_size"]
-    accumulate = config["trainer"]["accumulate_grad_batches"]
+    size = settings.batch.batch_size
+    total = settings.batch.global_batch_size
+    accumulate = settings.trainer.accumulate_grad_batches
     if total is None:
         return Batching(size, accumulate, size * accumulate * world_size)
     parts = world_size * accumulate
@@ -45,28 +80,81 @@ def plan_batches(config: Config, world_size: int) -> Batching:
     return Batching(per_device, total // (world_size * per_device), total)
 
 
-def plan_run(config: Config, batching: Batching, samples: int) -> Plan:
-    trainer, checkpoint = config["trainer"], config["checkpoint"]
-    per_epoch = math.ceil(samples / batching.total)
+def limited(limit: float | None, steps: int) -> int:
+    """Apply a limit such as `trainer.limit_train_batches`: a number of steps, or a share of them."""
+    if not limit:
+        return steps
+    return min(steps, limit) if isinstance(limit, int) else math.ceil(limit * steps)
+
+
+def plan_timing(settings: Settings, batching: Batching, samples: int) -> Timing:
+    trainer = settings.trainer
+    per_epoch = limited(trainer.limit_train_batches, math.ceil(samples / batching.total))
 
     def period(key: str, length: Length) -> int:
         steps = to_steps(key, length, per_epoch)
         check_at_least(key, steps)
         return steps
 
+    def optional_period(key: str, length: Length | None) -> int | None:
+        return None if length is None else period(key, length)
+
     lengths = []
-    if trainer["max_steps"] not in (None, -1):
-        lengths.append(to_steps("trainer.max_steps", trainer["max_steps"], per_epoch))
-    if trainer["max_epochs"] not in (None, -1):
-        check_at_least("trainer.max_epochs", trainer["max_epochs"], 0)
-        lengths.append(math.ceil(trainer["max_epochs"] * per_epoch))
-    if trainer["fast_dev_run"]:
-        lengths = [int(trainer["fast_dev_run"])]
+    if trainer.max_steps is not None and trainer.max_steps != -1:
+        lengths.append(to_steps("trainer.max_steps", trainer.max_steps, per_epoch))
+    if trainer.max_epochs is not None and trainer.max_epochs != -1:
+        check_at_least("trainer.max_epochs", trainer.max_epochs, 0)
+        lengths.append(math.ceil(trainer.max_epochs * per_epoch))
+    if trainer.fast_dev_run:
+        lengths = [int(trainer.fast_dev_run)]
     if not lengths:
         raise UserError("The run has no length. Set trainer.max_steps or trainer.max_epochs.")
-    save_every, keep_every = (
-        None if checkpoint[key] is None else period(f"checkpoint.{key}", checkpoint[key])
-        for key in ("every", "keep_every")
+    interval = (
+        f"{trainer.check_val_every_n_epoch}ep"
+        if trainer.check_val_every_n_epoch
+        else trainer.val_check_interval
     )
-    validate_every = period("trainer.val_check_interval", trainer["val_check_interval"])
-    return Plan(batching, per_epoch, min(lengths), validate_every, save_every, keep_every)
+    return Timing(
+        steps_per_epoch=per_epoch,
+        max_steps=min(lengths),
+        validate_every=period("trainer.val_check_interval", interval),
+        save_every=optional_period("checkpoint.every", settings.checkpoint.every),
+        keep_every=optional_period("checkpoint.keep_every", settings.checkpoint.keep_every),
+    )
+
+
+def direction(key: str, mode: str, task: type[AnyTask], metric: str) -> str:
+    """Return min or max for a metric, given the value of the `mode` key beside it."""
+    check_choice(key, mode, ("auto", "min", "max"))
+    if mode != "auto":
+        return mode
+    return "max" if task.maximises(metric.removeprefix("val/")) else "min"
+
+
+def plan_monitor(settings: Settings) -> Monitor:
+    task = settings.task.subclass_of(Task)
+    metric = (settings.checkpoint.monitor or task.lead_metric).removeprefix("val/")
+    return Monitor(metric, direction("checkpoint.mode", settings.checkpoint.mode, task, metric))
+
+
+def recorded_config(settings: Settings, plan: Plan) -> Config:
+    """Return a run's `config.yaml`: the settings with the plan's choices, which a resumed run must keep."""
+    config = settings.as_config()
+    config |= {
+        "run_dir": str(plan.run_dir),
+        "resume": None,
+        "precision": plan.precision,
+        "compile": plan.compile,
+    }
+    config["checkpoint"] |= {"monitor": plan.monitor.metric, "mode": plan.monitor.mode}
+    config["trainer"] |= {
+        "max_steps": plan.timing.max_steps,
+        "max_epochs": None,
+        "accumulate_grad_batches": 1,
+    }
+    config["data"]["global_batch_size"] = plan.batching.total
+    if settings.trainer.accumulate_grad_batches > 1:
+        config["data"]["batch_size"] = plan.batching.per_device
+    for component in (plan.task, plan.model, *plan.loggers, *plan.callbacks):
+        select(config, component.key).update(component.arguments)
+    return config

@@ -1,177 +1,215 @@
-"""Everything before a run's first step. Rank zero decides; the others build from its decisions."""
+"""Everything before a run's first step. Rank zero makes the plan; the others build from it."""
 
 import logging
-import secrets
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from pytorch_lightning import Callback
+from pytorch_lightning.loggers import Logger
 
+from taskzoo.core.checkpoint import Checkpoint
+from taskzoo.core.data import AnyData
+from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.weights import load_exactly
-from taskzoo.engine import build, checkpoints, console, hardware
+from taskzoo.engine import build, hardware, lora, optimization
 from taskzoo.engine.blocks import choose_compile
-from taskzoo.engine.build import AnyData, AnyTask
-from taskzoo.engine.cluster import Cluster
-from taskzoo.engine.config.classes import class_of, construct
-from taskzoo.engine.config.nested import Config
-from taskzoo.engine.config.request import Request
-from taskzoo.engine.plan import Plan, plan_batches, plan_run
-from taskzoo.engine.progress import RunProgress
-from taskzoo.engine.run_folder import RunFolder
-from taskzoo.engine.strategies.choose import check_strategy
-from taskzoo.engine.weights import Weights, read_for
+from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
+from taskzoo.engine.checkpoint import files
+from taskzoo.engine.checkpoint.weights import read_named
+from taskzoo.engine.config.components import Component
+from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.configure import Invocation
+from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.engine.distributed.strategies import strategy_class
+from taskzoo.engine.loggers.chosen import build_loggers, plan_loggers
+from taskzoo.engine.plan import Batching, Plan, limited, plan_batches, plan_monitor, plan_timing
+from taskzoo.engine.run import console
+from taskzoo.engine.run.folder import RunFolder
+from taskzoo.engine.run.progress import RunProgress
 from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Decisions:
-    """What rank zero sends to the others."""
+class Prepared:
+    """What one rank has built."""
 
-    config: Config
+    settings: Settings
     plan: Plan
-    held_out: list[str]
-    checkpoint: Path | None
-    baseline: dict[str, Any]
-
-
-@dataclass
-class Built:
     data: AnyData
     task: AnyTask
     callbacks: list[Callback]
-    checkpoint: dict[str, Any] | None
-    progress: RunProgress = field(default_factory=RunProgress)
+    loggers: list[Logger]
+    checkpoint: Checkpoint | None
+    progress: RunProgress
 
 
-def settle_choices(config: Config, cluster: Cluster) -> None:
-    """Replace each `auto` that a resumed run must keep by its choice."""
-    config["precision"] = hardware.choose_precision(config["precision"], cluster.accelerator, training=True)
-    check_strategy(config, cluster)
-    config["checkpoint"]["monitor"], config["checkpoint"]["mode"] = build.monitored(config)
-    for node in config["callbacks"].values():
-        if node.get("monitor", "") is None:
-            node["monitor"] = config["checkpoint"]["monitor"]
-    batching = plan_batches(config, cluster.world_size)
-    if config["trainer"]["accumulate_grad_batches"] > 1:
-        config["data"]["batch_size"], config["trainer"]["accumulate_grad_batches"] = batching.per_device, 1
-    config["data"]["global_batch_size"] = batching.total
-
-
-def prepared_data(config: Config, cluster: Cluster, held_out: list[str]) -> AnyData:
-    data = build.build_data(config, batch_size=plan_batches(config, cluster.world_size).per_device)
-    data.prepare_training(held_out)
-    data.skip_log = Path(config["run_dir"]) / "skipped.txt"
-    return data
-
-
-def learn_from_data(config: Config, data: AnyData, folder: Path) -> None:
-    """Fill in the task's and the model's arguments that follow from the data or from files."""
-    build.pass_on(config, data.describe())
-    build.pass_on(config, class_of("task", config["task"]).prepare(config["task"], data, folder))
-
-
-def decide(
-    config: Config, cluster: Cluster, folder: RunFolder, weights: Weights | None, request: Request
-) -> tuple[Decisions, Built]:
+def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepared:
     """Check everything that can be checked, on rank zero, writing nothing that marks the folder as a run's."""
+    settings = invocation.settings
     is_new = not (folder.path / "config.yaml").is_file()
-    if config["needs_weights"] and not (config["weights"] or config["from_scratch"]):
+    if settings.needs_weights and not (settings.weights or settings.from_scratch):
         raise UserError(
-            f"This recipe fine-tunes {config['needs_weights']}. Add weights=FILE, or from_scratch=true."
+            f"This recipe fine-tunes {settings.needs_weights}. Add weights=FILE, or from_scratch=true."
         )
-    config["run_dir"] = str(folder.path)
-    settle_choices(config, cluster)
+    precision = hardware.choose_precision(settings.precision, cluster.accelerator, training=True)
+    strategy = strategy_class(settings)
+    strategy.check(settings, cluster, precision)
+    batching = plan_batches(settings, cluster.world_size)
+    monitor = plan_monitor(settings)
     split = {} if is_new else folder.read("split.json", {})
-    data = prepared_data(config, cluster, split.get("held_out", []))
+    data = _training_data(settings, batching, split.get("held_out", []), folder.path)
     if split and split["fingerprint"] != data.fingerprint:
         log.warning(
             "The training files have changed since the run began, so it will not match an unbroken run."
         )
-    plan = plan_run(config, plan_batches(config, cluster.world_size), len(data.items["train"]))
-    config["trainer"] |= {"max_steps": plan.max_steps, "max_epochs": None}
-    config["compile"] = choose_compile(config, cluster.accelerator, plan.max_steps)
-    build.optimizer_factory(config)
-    if is_new:
-        learn_from_data(config, data, folder.path)
-    if "id" in config["logger"]:
-        logger = config["logger"]
-        logger |= {"id": logger["id"] or secrets.token_hex(5), "name": logger["name"] or folder.path.name}
-    path, checkpoint = checkpoints.newest_whole(folder.checkpoints) or (None, None)
-    built = assemble(config, plan, data, checkpoint, weights, request)
-    if built.progress.step > plan.max_steps:
+    timing = plan_timing(settings, batching, len(data.items["train"]))
+    compiles = choose_compile(
+        settings, cluster.accelerator, precision, timing.max_steps, strategy.shards_weights(settings)
+    )
+    optimization.optimizer_factory(settings.optimizer)  # before `prepare`, which may take minutes
+    task, model = learn_from_data(settings, data, folder.path) if is_new else (settings.task, settings.model)
+    checkpoint = files.newest_whole(folder.checkpoints)
+    plan = Plan(
+        run_dir=folder.path,
+        precision=precision,
+        compile=compiles,
+        batching=batching,
+        timing=timing,
+        monitor=monitor,
+        task=task,
+        model=model,
+        loggers=plan_loggers(settings.logger, folder.path),
+        callbacks=plan_callbacks(settings.callbacks, monitor),
+        held_out=tuple(data.held_out),
+        checkpoint=checkpoint.path if checkpoint else None,
+    )
+    prepared = _assemble(invocation, plan, data, checkpoint)
+    if prepared.progress.step > timing.max_steps:
         raise UserError(
-            f"trainer.max_steps={plan.max_steps}, but the run is at step {built.progress.step}. Raise it."
+            f"trainer.max_steps={timing.max_steps}, but the run is at step {prepared.progress.step}. Raise it."
         )
-    task = built.task
+    _fit_baseline(prepared.task, data, cluster)
+    return replace(prepared, plan=replace(plan, baseline=prepared.task.baseline_state))
+
+
+def follow(invocation: Invocation, plan: Plan) -> Prepared:
+    """Build on another rank what rank zero has built."""
+    data = _training_data(invocation.settings, plan.batching, list(plan.held_out), plan.run_dir)
+    checkpoint = files.read_checkpoint(plan.checkpoint) if plan.checkpoint else None
+    prepared = _assemble(invocation, plan, data, checkpoint)
+    prepared.task.baseline_state = plan.baseline
+    return prepared
+
+
+def _training_data(settings: Settings, batching: Batching, held_out: list[str], run_dir: Path) -> AnyData:
+    data = build.build_data(settings, batch_size=batching.per_device)
+    data.prepare_training(held_out)
+    data.skip_log = run_dir / "skipped.txt"
+    if overfit := settings.trainer.overfit_batches:
+        steps = limited(overfit, math.ceil(len(data.items["train"]) / batching.total))
+        data.items["train"] = data.items["train"][: steps * batching.total]
+    return data
+
+
+def learn_from_data(settings: Settings, data: AnyData, folder: Path) -> tuple[Component, Component]:
+    """Return the task and the model, with the arguments that follow from the data or from files."""
+    described = data.describe()
+    task = settings.task.with_known(described)
+    prepared = task.subclass_of(Task).prepare(task.arguments, data, folder)
+    return task.with_known(prepared), settings.model.with_known(described | prepared)
+
+
+def _fit_baseline(task: AnyTask, data: AnyData, cluster: Cluster) -> None:
     if task.baseline_samples and not task.baseline_state:
         task.to(cluster.device)  # fitting may run a frozen network
         task.baseline_state = task.fit_baseline(data.plain_training_batches(task.baseline_samples))
-    return Decisions(config, plan, data.held_out, path, task.baseline_state), built
 
 
-def follow(decisions: Decisions, cluster: Cluster, weights: Weights | None, request: Request) -> Built:
-    """Build on another rank what rank zero has built."""
-    data = prepared_data(decisions.config, cluster, decisions.held_out)
-    checkpoint = checkpoints.read_checkpoint(decisions.checkpoint) if decisions.checkpoint else None
-    built = assemble(decisions.config, decisions.plan, data, checkpoint, weights, request)
-    built.task.baseline_state = decisions.baseline
-    return built
-
-
-def assemble(
-    config: Config,
-    plan: Plan,
-    data: AnyData,
-    checkpoint: dict[str, Any] | None,
-    weights: Weights | None,
-    request: Request,
-) -> Built:
-    task = build.build_task(config)
-    schedule = build.build_schedule(config, task)
-    schedule.bind(plan.max_steps, plan.steps_per_epoch)
-    task.optimize_with(build.optimizer_factory(config), schedule)
-    callbacks = [construct(f"callbacks.{name}", node) for name, node in config["callbacks"].items()]
+def _assemble(invocation: Invocation, plan: Plan, data: AnyData, checkpoint: Checkpoint | None) -> Prepared:
+    settings = invocation.settings
+    task = build.build_task(plan.task, plan.model, settings.seed)
+    task.under_engine = True
+    task.optimize_with(
+        optimization.optimizer_factory(settings.optimizer),
+        optimization.build_schedule(settings, plan.timing),
+        optimization.parameter_rules(settings),
+    )
     task.load_for("fit")
     if checkpoint is None:
         task.start_model()
     task.load_for("validate")
+    reset: frozenset[str] = frozenset()
+    if checkpoint is None and settings.weights:
+        weights = invocation.weights or read_named(str(settings.weights), invocation.request)
+        reset = build.load_for_fine_tuning(task, weights)
+    if rank := settings.parameters.lora_rank:
+        lora.add_adapters(task.model, rank, reset if checkpoint is None else lora.trained_whole(checkpoint))
+    task.restart_average()
     if checkpoint is not None:
-        _load_checkpoint(task, checkpoint, config)
-        return Built(data, task, callbacks, checkpoint, RunProgress(**checkpoint["progress"]))
-    if config["weights"]:
-        build.load_for_fine_tuning(task, config, weights or read_for(request, config["weights"]))
-    if task.ema is not None:
-        task.ema.load_state_dict(task.model.state_dict())
-    return Built(data, task, callbacks, None)
+        _load_checkpoint(task, checkpoint)
+    _try_optimizer(task, settings)
+    return Prepared(
+        settings,
+        plan,
+        data,
+        task,
+        build_callbacks(plan.callbacks, plan.run_dir),
+        build_loggers(plan.loggers, plan.run_dir),
+        checkpoint,
+        RunProgress(**checkpoint.progress) if checkpoint else RunProgress(),
+    )
 
 
-def _load_checkpoint(task: AnyTask, checkpoint: dict[str, Any], config: Config) -> None:
-    state = checkpoint["state_dict"]
-    if (task.ema is not None) != any(key.startswith("ema.") for key in state):
+def _load_checkpoint(task: AnyTask, checkpoint: Checkpoint) -> None:
+    if (task.ema is not None) != checkpoint.has_average:
         raise UserError(
             "task.ema_decay: resuming cannot switch the EMA on or off. Fine-tune with weights= instead."
         )
-    load_exactly(task, state, Path(config["run_dir"]) / "checkpoints" / checkpoints.LAST)
-    task.on_load_checkpoint(checkpoint)
+    load_exactly(task, checkpoint.state, checkpoint.path)
+    task.on_load_checkpoint(checkpoint.contents)
 
 
-def headline(decisions: Decisions, built: Built, cluster: Cluster) -> str:
+def _try_optimizer(task: AnyTask, settings: Settings) -> None:
+    """Find a mistake in the groups or the scheduler now, while only one process is there to report it."""
+    if not task.automatic_optimization:
+        raise UserError(
+            f"{type(task).__name__} turns automatic_optimization off, which breaks accumulation, the EMA and "
+            "exact resuming. Return all terms from loss, and use parameters.groups for separate rates."
+        )
+    if type(task).configure_optimizers is not Task.configure_optimizers:
+        log.info(
+            "%s has its own configure_optimizers, which decides what optimizer= and parameters= do.",
+            type(task).__name__,
+        )
+        return
+    optimizer = task.parameter_rules.optimizer_for(task.model, task.make_optimizer)
+    if task.torch_scheduler is not None:
+        files.check_readable(task.torch_scheduler.make(optimizer).state_dict(), settings.scheduler.target)
+    if len(optimizer.param_groups) > 1 or not all(each.requires_grad for each in task.model.parameters()):
+        sizes = [sum(each.numel() for each in group["params"]) for group in optimizer.param_groups]
+        log.info("Training %s parameters, in %d group(s).", console.count(sum(sizes)), len(sizes))
+
+
+def headline(prepared: Prepared, cluster: Cluster) -> str:
     """Say what will run."""
-    config, batching, items = decisions.config, decisions.plan.batching, built.data.items
-    parameters = sum(each.numel() for each in built.task.model.parameters())
-    name, stage = config["strategy"]["name"], config["strategy"].get("stage")
+    settings = prepared.settings
+    plan = prepared.plan
+    items = prepared.data.items
+    parameters = sum(each.numel() for each in prepared.task.model.parameters())
+    strategy = settings.strategy.name + (
+        f" stage {settings.strategy.stage}" if settings.strategy.stage else ""
+    )
+    accumulating = f" (accumulating {plan.batching.accumulate})" if plan.batching.accumulate > 1 else ""
     parts = [
-        f"task {config['task']['name']}",
-        f"preset {config['preset']}",
+        f"task {settings.task.name}",
+        f"preset {settings.preset}",
         f"{len(items['train']):,} training and {len(items['val']):,} validation samples",
         f"{console.count(parameters)} parameters",
-        cluster.in_words()
-        + ("" if name == "auto" else f" ({name} stage {stage})" if stage else f" ({name})"),
-        f"global batch {batching.total}"
-        + (f" (accumulating {batching.accumulate})" if batching.accumulate > 1 else ""),
-        f"precision {config['precision']}" + (", compiled" if config["compile"] else ""),
+        cluster.in_words() + ("" if strategy == "auto" else f" ({strategy})"),
+        f"global batch {plan.batching.total}{accumulating}",
+        f"precision {plan.precision}" + (", compiled" if plan.compile else ""),
     ]
     return " | ".join(parts)

@@ -11,9 +11,7 @@ import torch
 from PIL import Image
 
 import taskzoo
-from taskzoo.engine import build, preparation
-from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.settings import configure
+from tests.configs import settings_of, task_and_data
 from tests.runs import checkpoint, column, table, wandb_records
 
 
@@ -144,11 +142,7 @@ def test_python_loads_the_ema_and_predicts(trained, weights, predict_arguments):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_users_own_trainer_works(tiny, tmp_path):
-    config, _ = configure(Request.of("train", tiny))
-    data = build.build_data(config)
-    data.prepare_training()
-    preparation.learn_from_data(config, data, tmp_path)
-    module = build.build_task(config)
+    module, data = task_and_data(settings_of(*tiny), tmp_path)
     before = [each.clone() for each in module.model.parameters()]
     trainer = pl.Trainer(
         accelerator="cpu",

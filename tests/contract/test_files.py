@@ -15,11 +15,10 @@ import taskzoo
 from benchmarks import startup
 from taskzoo.core.loading import collate
 from taskzoo.engine.build import build_data
-from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.settings import configure
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.images import probe_image, read_image
 from tests import image_forms as forms
+from tests.configs import settings_of
 from tests.flow_files import write_flow
 from tests.image_forms import BAD, BAD_HEADER, BAD_PIXELS, GOOD, Form, photo
 
@@ -83,7 +82,7 @@ def tiny(task):
 
 @functools.cache
 def tiny_config(task):
-    return configure(Request.of("train", tiny(task)))[0]
+    return settings_of(*tiny(task))
 
 
 def open_data(task, root, images, **changes):

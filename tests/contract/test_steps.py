@@ -7,18 +7,12 @@ import torch
 
 from taskzoo.core.loading import collate
 from taskzoo.core.trainable import total_loss
-from taskzoo.engine import build, preparation
-from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.settings import configure
+from tests.configs import settings_of, task_and_data
 
 
 def test_a_step_reads_nothing_back_from_the_device(tiny, tmp_path, monkeypatch):
     """Meta tensors have no values, so whatever would make the host wait for a GPU raises here."""
-    config, _ = configure(Request.of("train", tiny))
-    data = build.build_data(config)
-    data.prepare_training()
-    preparation.learn_from_data(config, data, tmp_path)
-    task = build.build_task(config)
+    task, data = task_and_data(settings_of(*tiny), tmp_path)
     task.load_for("fit")
     task.to("meta")
     # Autocast does not know this device.

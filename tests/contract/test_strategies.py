@@ -19,7 +19,7 @@ NEEDS_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2,
 @pytest.fixture(scope="session")
 def revealing(task, tiny, trained):
     """Settings under which a wrongly scaled gradient shows: Adam alone would hide it."""
-    model = tree.compose("train", {"task": task})["model"]
+    model = tree.compose("train", {"task": task}).config["model"]
     clip = statistics.median(column(trained.run_dir, "train/grad_norm").values()) / 2
     return [
         *tiny,

@@ -4,40 +4,43 @@ import pytest
 import torch
 
 from taskzoo.engine import blocks
-from taskzoo.engine.config import tree
+from taskzoo.engine.distributed.strategies import strategy_class
 from taskzoo.errors import UserError
 from taskzoo.models.swinir import SwinIR
+from tests.configs import settings_of
 
 
-def config_of(task, **changes):
-    return tree.compose("train", {"task": task}) | {"preset": "full", "precision": "bf16"} | changes
+def choose(task, *arguments, accelerator="cpu", precision="bf16", steps=2000):
+    settings = settings_of(f"task={task}", "preset=full", *arguments)
+    shards_weights = strategy_class(settings).shards_weights(settings)
+    return blocks.choose_compile(settings, accelerator, precision, steps, shards_weights)
 
 
 @pytest.mark.parametrize(
-    ("task", "changes", "accelerator", "steps", "compiles"),
+    ("arguments", "options", "compiles"),
     [
-        ("sr", {}, "cpu", 2000, True),
-        ("sr", {}, "cpu", 1999, False),
-        ("sr", {"preset": "demo"}, "cpu", 2000, False),
-        ("sr", {"precision": "32"}, "cpu", 2000, False),
-        ("keypoints", {}, "cpu", 2000, False),
-        ("keypoints", {"compile": True}, "cpu", 1, True),
-        ("keypoints", {"precision": "32"}, "cuda", 2000, True),
-        ("keypoints", {"compile": False}, "cuda", 2000, False),
-        ("keypoints", {"strategy": {"stage": 3}}, "cuda", 2000, False),
+        ("sr", {}, True),
+        ("sr", {"steps": 1999}, False),
+        ("sr preset=demo", {}, False),
+        ("sr", {"precision": "32"}, False),
+        ("keypoints", {}, False),
+        ("keypoints compile=true", {"steps": 1}, True),
+        ("keypoints", {"precision": "32", "accelerator": "cuda"}, True),
+        ("keypoints compile=false", {"accelerator": "cuda"}, False),
+        ("keypoints strategy=deepspeed strategy.stage=3", {"accelerator": "cuda"}, False),
     ],
 )
-def test_compiling_is_chosen_where_it_pays(task, changes, accelerator, steps, compiles, monkeypatch):
+def test_compiling_is_chosen_where_it_pays(arguments, options, compiles, monkeypatch):
     monkeypatch.setattr(blocks, "missing_compiler", lambda _: None)
-    assert blocks.choose_compile(config_of(task, **changes), accelerator, steps) is compiles
+    assert choose(*arguments.split(), **options) is compiles
 
 
 def test_a_missing_compiler_is_reported(monkeypatch, caplog):
     monkeypatch.setattr(blocks, "missing_compiler", lambda _: "a C++ compiler")
     with pytest.raises(UserError, match="compile=false"):
-        blocks.choose_compile(config_of("sr", compile=True), "cpu", 2000)
+        choose("sr", "compile=true")
     with caplog.at_level("INFO", blocks.log.name):
-        assert not blocks.choose_compile(config_of("sr"), "cpu", 2000)
+        assert not choose("sr")
     assert "running uncompiled" in caplog.text
 
 

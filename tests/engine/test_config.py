@@ -5,21 +5,17 @@ import sys
 
 import pytest
 import torch
+import yaml
 
-from taskzoo.engine import build, hardware
+from taskzoo.engine import build, hardware, optimization
 from taskzoo.engine.config import tree
-from taskzoo.engine.config.checks import check_config
-from taskzoo.engine.config.classes import arguments_of, check_node, class_of, parameters_of
-from taskzoo.engine.config.request import Request, quote_paths
+from taskzoo.engine.config.nested import contains, leaves
+from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.resume import newly_typed
-from taskzoo.engine.config.settings import configure
-from taskzoo.engine.plan import Batching, plan_batches, plan_run
+from taskzoo.engine.plan import Batching, plan_batches, plan_timing
 from taskzoo.errors import UserError, import_extra
+from tests.configs import settings_of
 from tests.runs import TINY, result, script
-
-
-def config_of(*arguments):
-    return configure(Request.of("train", arguments))[0]
 
 
 def all_options():
@@ -38,17 +34,32 @@ def all_options():
 
 @pytest.mark.parametrize("arguments", list(all_options()), ids=" ".join)
 def test_every_option_composes_and_fits_its_class(arguments):
-    config = config_of(*arguments)
-    check_config(config, "train")
-    for key in ("task", "model", "logger"):
-        given = {name: value for name, value in arguments_of(config[key]).items() if value is not None}
-        check_node(key, given, parameters_of(class_of(key, config[key])))  # the data fills in the rest
-    build.build_data(config)
-    assert isinstance(
-        build.optimizer_factory(config)([torch.nn.Parameter(torch.ones(1))]), torch.optim.Optimizer
-    )
-    plan = plan_run(config, plan_batches(config, 1), 1000)
-    build.build_schedule(config, build.task_class(config)).bind(plan.max_steps, plan.steps_per_epoch)
+    settings = settings_of(*arguments)
+    for component in (settings.task, settings.model, *settings.logger):
+        component.without(*(name for name, value in component.arguments.items() if value is None)).check()
+    build.build_data(settings)
+    optimizer = optimization.optimizer_factory(settings.optimizer)([torch.nn.Parameter(torch.ones(1))])
+    assert isinstance(optimizer, torch.optim.Optimizer)
+    optimization.build_schedule(settings, plan_timing(settings, plan_batches(settings, 1), 1000))
+
+
+@pytest.mark.parametrize("group", ["task", "demo", "tiny", "experiment"])
+def test_no_key_of_our_own_recipes_is_dropped(group):
+    """Keys that a class lacks are dropped as written for another, which would hide a slip in these files."""
+    for option in tree.options(group):
+        written = yaml.safe_load((tree.ROOT / group / f"{option}.yaml").read_text())
+        chosen = [f"task={option}", f"preset={group.replace('task', 'full')}"]
+        config = settings_of(*([f"experiment={option}"] if group == "experiment" else chosen)).as_config()
+        assert all(contains(config, key) for key, _ in leaves(written) if key != "defaults"), option
+
+
+def test_settings_cannot_be_changed():
+    settings = settings_of(*TINY)
+    with pytest.raises(ValueError, match="frozen"):
+        settings.trainer.max_steps = 1
+    settings.task.arguments["losses"]["l1"] = 5
+    settings.as_config()["seed"] = 5
+    assert (settings.task.get("losses")["l1"], settings.as_config()["seed"]) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +74,8 @@ def test_every_option_composes_and_fits_its_class(arguments):
     ],
 )
 def test_the_preset_follows_what_was_given(arguments, preset):
-    config = config_of(*arguments)
-    assert (config["preset"], config["model"]["width"] == 60) == (preset, preset == "full")
+    settings = settings_of(*arguments)
+    assert (settings.preset, settings.model.get("width") == 60) == (preset, preset == "full")
 
 
 @pytest.mark.parametrize(
@@ -78,24 +89,23 @@ def test_the_preset_follows_what_was_given(arguments, preset):
     ],
 )
 def test_batch_sizes(arguments, devices, batching):
-    assert plan_batches(config_of("preset=full", *arguments), devices) == batching
+    assert plan_batches(settings_of("preset=full", *arguments), devices) == batching
 
 
 def test_a_typed_length_replaces_the_recipes():
-    config = config_of("preset=full", "trainer.max_epochs=3", "trainer.val_check_interval=0.5ep")
-    plan = plan_run(config, plan_batches(config, 1), samples=250)
+    settings = settings_of("preset=full", "trainer.max_epochs=3", "trainer.val_check_interval=0.5ep")
+    plan = plan_timing(settings, plan_batches(settings, 1), samples=250)
     assert (plan.steps_per_epoch, plan.max_steps, plan.validate_every) == (4, 12, 2)
 
 
 @pytest.mark.parametrize(
-    "name", ["a b", "[2020] é", "x=1,y=2", "it's", '"q"', "${HOME}", "2024", "null", "a\\", "(1)#", "照片"]
+    "name",
+    ["a b", "[2020] é", "x=1,y=2", "it's", '"q"', "${HOME}", "2024", "null", "a\\", "(1)#", "照片", "???"],
 )
 def test_a_path_needs_only_the_shells_quoting(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / name).mkdir()
-    argument = f"data.root={name}"
-    assert quote_paths(quote_paths(argument)) == quote_paths(argument)
-    config = config_of(argument, f"run_dir={tmp_path}/new {name}")
+    config = settings_of(f"data.root={name}", f"run_dir={tmp_path}/new {name}").as_config()
     assert (config["data"]["root"], config["run_dir"]) == (str(tmp_path / name), f"{tmp_path}/new {name}")
 
 
@@ -125,7 +135,7 @@ def test_a_path_needs_only_the_shells_quoting(name, tmp_path, monkeypatch):
         ("strategy=deepspeed optimizer=ranger", "cannot work"),
         ("strategy=deepspeed strategy.stage=3 compile=true", "compile=true"),
         ("strategy.stage=3", "not a key of strategy=auto"),
-        ("hydra.run.dir=x", "set run_dir=DIR"),
+        ("hydra.job.chdir=true", "set run_dir=DIR"),
         ("resume=auto", "run_dir=DIR"),
         ("resume=.", "not a run folder"),
         ("trainer.num_nodes=2", "torchrun"),
@@ -192,9 +202,8 @@ def test_an_experiments_own_optimizer_sheds_the_tasks_keys_but_not_its_own_typos
     (tmp_path / "task" / "mine.yaml").write_text(task.replace("name: sr", "name: mine"))
 
     def optimizer_of(experiment):
-        return build.optimizer_factory(
-            configure(Request.of("train", [f"experiment={experiment}"], [tmp_path]))[0]
-        )
+        settings = settings_of(f"experiment={experiment}", config_dirs=[tmp_path])
+        return optimization.optimizer_factory(settings.optimizer)
 
     optimizer = optimizer_of("plain")([torch.nn.Parameter(torch.zeros(1))])
     assert isinstance(optimizer, torch.optim.SGD) and optimizer.defaults["lr"] == 2e-4

@@ -10,9 +10,8 @@ import torch
 import yaml
 from PIL import Image
 
-from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.resume import training_config
-from taskzoo.engine.config.settings import configure
+from taskzoo.errors import UserError
+from tests.configs import settings_of
 from tests.runs import TINY, checkpoint, column, table, wandb_records
 
 pytestmark = pytest.mark.xdist_group("runs")
@@ -93,17 +92,33 @@ def test_a_refusal_leaves_the_run_as_it_was(arguments, message, run, cli):
     assert before == {file: file.read_bytes() for file in run.rglob("*") if file.is_file()}
 
 
-def test_saved_files_cannot_name_code_to_run(run, cli, tmp_path):
+@pytest.mark.parametrize(
+    "node",
+    [
+        {"_target_": "pathlib.Path.touch"},
+        {"_target_": "taskzoo.engine.run.folder.subprocess.Popen"},
+        {"_target_": "hydra.utils.get_method", "path": "os.system"},
+    ],
+)
+def test_saved_files_cannot_name_code_to_run(node, run, cli, tmp_path):
     saved = yaml.safe_load((run / "config.yaml").read_text())
-    for key in ("task", "model", "optimizer", "logger"):
-        saved[key]["_target_"] = "nowhere.Nothing"
-    (run / "config.yaml").write_text(yaml.safe_dump(saved))
-    assert cli.run("train", f"resume={run}", "trainer.max_steps=5").result["step"] == 5
+    for key in ("optimizer", "callbacks"):
+        (run / "config.yaml").write_text(yaml.safe_dump(saved | {key: saved[key] | node}))
+        assert "may not name code to run" in cli.fails("train", f"resume={run}", "trainer.max_steps=5")
+    for change in ({"target": node["_target_"]}, {"args": {"depths": ({"act": node},)}}):
+        contents = checkpoint(run)
+        contents["taskzoo"]["model"] |= change
+        torch.save(contents, tmp_path / "odd.ckpt")
+        with pytest.raises(UserError, match="may not name code to run"):
+            settings_of(f"weights={tmp_path / 'odd.ckpt'}", command="eval")
+
+
+def test_saved_text_is_not_interpolated(run, tmp_path):
     contents = checkpoint(run)
     contents["taskzoo"]["task"]["args"] |= {"_target_": "nowhere.Nothing", "padding": "${oc.env:HOME}"}
     torch.save(contents, tmp_path / "odd.ckpt")
-    task = configure(Request.of("eval", [f"weights={tmp_path / 'odd.ckpt'}"]))[0]["task"]
-    assert (task["_target_"], task["padding"]) == ("taskzoo.tasks.sr.SuperResolution", "${oc.env:HOME}")
+    task = settings_of(f"weights={tmp_path / 'odd.ckpt'}", command="eval").task
+    assert (task.target, task.get("padding")) == ("taskzoo.tasks.sr.SuperResolution", "${oc.env:HOME}")
 
 
 def test_fine_tuning_to_another_scale_says_what_it_reset(run, photos, cli, tmp_path):
@@ -205,10 +220,10 @@ def test_fetch_says_where_a_network_is_missing_and_accepts_it_once_it_is_there(c
 
 
 def test_a_workspace_shows_the_tasks_own_keys(cli):
-    from taskzoo.engine.dashboards.workspace import build_workspace
+    from taskzoo.commands.workspace import build_workspace
 
-    config, _ = configure(Request.of("workspace", ["task=sr", "logger.entity=lab"]))
-    specification = build_workspace(config)._to_model().spec.model_dump_json()
+    settings = settings_of("task=sr", "logger.entity=lab", command="workspace")
+    specification = build_workspace(settings, settings.logger[0])._to_model().spec.model_dump_json()
     assert all(
         key in specification for key in ("val/psnr", "baseline/psnr", "val/comparison", "train/grad_norm")
     )
@@ -235,6 +250,6 @@ def test_the_original_recipe_takes_steps(photos, cli, tmp_path):
 
 def test_a_value_typed_on_resume_reaches_the_keys_linked_to_it(cli, tmp_path):
     cli.run("train", *TINY, "callbacks=early_stopping", f"run_dir={tmp_path}")
-    config, *_ = training_config(Request.of("train", [f"resume={tmp_path}", "checkpoint.monitor=mae"]))
+    config = settings_of(f"resume={tmp_path}", "checkpoint.monitor=mae").as_config()
     assert config["callbacks"]["early_stopping"]["monitor"] == "mae"
     assert config["checkpoint"]["mode"] == "auto"

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from taskzoo.engine import build
 from taskzoo.engine.config import tree
-from taskzoo.engine.strategies.precision import step_if_finite
+from taskzoo.engine.distributed.precision import step_if_finite
+from taskzoo.engine.optimization import optimizer_factory
+from tests.configs import settings_of
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def empty_tensors_hold_nan():
 @pytest.mark.usefixtures("empty_tensors_hold_nan")
 @pytest.mark.parametrize("name", tree.options("optimizer"))
 def test_training_goes_on_as_if_it_had_not_happened(name):
-    make = build.optimizer_factory(tree.compose("train", {"task": "sr", "optimizer": name}))
+    make = optimizer_factory(settings_of(f"optimizer={name}").optimizer)
 
     def weights_after(*gradients):
         weight = torch.nn.Parameter(torch.ones(3))

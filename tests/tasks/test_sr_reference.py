@@ -8,9 +8,6 @@ from skimage.metrics import structural_similarity
 
 import taskzoo
 from taskzoo.core import bicubic
-from taskzoo.engine import build
-from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.settings import configure
 from taskzoo.io.images import read_pixels, to_tensor
 from taskzoo.losses.vgg import VGGFeatureLoss
 from taskzoo.metrics.images import psnr, ssim
@@ -18,6 +15,7 @@ from taskzoo.metrics.sr import paper_scores
 from taskzoo.models.swinir import SwinIR, products
 from taskzoo.models.swinir.attention import WindowAttention
 from taskzoo.models.swinir.windows import shift_mask
+from tests.configs import settings_of
 from tests.runs import table
 
 
@@ -45,8 +43,8 @@ def test_published_files_compute_the_authors_function(name, reference, tmp_path)
     ],
 )
 def test_the_variants_have_the_published_sizes(model, scale, parameters):
-    config, _ = configure(Request.of("train", [f"model={model}", f"task.scale={scale}"]))
-    assert sum(each.numel() for each in build.build_model(config).parameters()) == parameters
+    settings = settings_of(f"model={model}", f"task.scale={scale}")
+    assert sum(each.numel() for each in settings.model.call().parameters()) == parameters
 
 
 @pytest.mark.parametrize("scale", [2, 3, 4])

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from typing import Any
 
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 
 WARM_UP_STEPS = 3
 STEPS_REMEMBERED = 10_000
@@ -21,15 +21,17 @@ class StepClock(Callback):
         self._step_began = self._batch_ended = time.perf_counter()
         self._waited = 0.0
 
-    def on_train_epoch_start(self, *_: Any) -> None:
+    def on_train_start(self, *_: Any) -> None:
         self.restart()
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._waited += time.perf_counter() - self._batch_ended
 
-    def on_train_batch_end(self, trainer: Trainer, task: Any, _outputs: Any, _batch: Any, index: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, task: LightningModule, _outputs: Any, _batch: Any, index: int
+    ) -> None:
         self._batch_ended = time.perf_counter()
-        if task.ends_step(index):
+        if (index + 1) % trainer.accumulate_grad_batches == 0:
             self.steps.append((self._batch_ended - self._step_began, self._waited))
             self.restart()
 

@@ -1,24 +1,34 @@
 """Ends a run that has stopped improving."""
 
 import logging
-from typing import Any
+from typing import Any, cast
 
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 
-from taskzoo.engine.build import direction
-from taskzoo.engine.progress import improves
+from taskzoo.core.task import AnyTask
+from taskzoo.engine.plan import direction
+from taskzoo.engine.run.progress import improves
 from taskzoo.errors import check_at_least, check_choice
 
 log = logging.getLogger(__name__)
 
 
 class EarlyStopping(Callback):
-    """Stops after `patience` validations in a row that gain no more than `min_delta`."""
+    """Stops a run that no longer improves.
+
+    Args:
+        monitor: the metric to watch.
+        mode: `min`, `max`, or `auto` for the metric's own direction.
+        patience: how many validations in a row may bring no gain.
+        min_delta: the least that counts as a gain.
+    """
 
     def __init__(self, monitor: str, mode: str = "auto", patience: int = 5, min_delta: float = 0.0) -> None:
         check_at_least("callbacks.early_stopping.patience", patience)
-        self.monitor, self.mode = monitor.removeprefix("val/"), mode
-        self.patience, self.min_delta = patience, min_delta
+        self.monitor = monitor.removeprefix("val/")
+        self.mode = mode
+        self.patience = patience
+        self.min_delta = min_delta
         self.best: float | None = None
         self.stale = 0
 
@@ -26,12 +36,15 @@ class EarlyStopping(Callback):
     def state_key(self) -> str:
         return f"EarlyStopping[{self.monitor}]"
 
-    def on_validation_end(self, trainer: Trainer, task: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        task = cast(AnyTask, module)
+        assert task.scores is not None
         metrics = task.scores.metrics
         check_choice("callbacks.early_stopping.monitor", self.monitor, metrics)
-        mode = direction("callbacks.early_stopping.mode", self.mode, task, self.monitor)
+        mode = direction("callbacks.early_stopping.mode", self.mode, type(task), self.monitor)
         if improves(metrics[self.monitor], self.best, mode, self.min_delta):
-            self.best, self.stale = metrics[self.monitor], 0
+            self.best = metrics[self.monitor]
+            self.stale = 0
         else:
             self.stale += 1
         if self.stale >= self.patience:
@@ -42,4 +55,5 @@ class EarlyStopping(Callback):
         return {"best": self.best, "stale": self.stale}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best, self.stale = state_dict["best"], state_dict["stale"]
+        self.best = state_dict["best"]
+        self.stale = state_dict["stale"]

@@ -4,24 +4,26 @@ import dataclasses
 import math
 import os
 import signal
-import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 
+from taskzoo.core.checkpoint import Checkpoint
+from taskzoo.core.ema import local_part
 from taskzoo.core.loading import STOP_SIGNALS
-from taskzoo.engine import checkpoints
+from taskzoo.core.task import AnyTask
 from taskzoo.engine.callbacks.clock import StepClock
-from taskzoo.engine.cluster import Cluster
-from taskzoo.engine.config.nested import Config
-from taskzoo.engine.failures import Interrupted
+from taskzoo.engine.checkpoint import files
+from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.engine.lightning_compat import may_stop_early
 from taskzoo.engine.plan import Plan
-from taskzoo.engine.progress import RunProgress
-from taskzoo.engine.strategies.optimizer_state import restore_optimizer
-from taskzoo.errors import UserError
+from taskzoo.engine.run.failures import Interrupted
+from taskzoo.engine.run.progress import RunProgress
+from taskzoo.errors import UserError, suggestion
 
 IMPATIENT_AFTER_SECONDS = 2
 
@@ -30,118 +32,162 @@ class StopRequest:
     """Remembers a signal until the step ends. Ctrl-C pressed again later ends the process at once."""
 
     def __init__(self) -> None:
-        self.number, self._time = 0, 0.0
+        self.number = 0
+        self._time = 0.0
         for number in STOP_SIGNALS:
             signal.signal(number, self._note)
 
     def _note(self, number: int, _frame: object) -> None:
         if not self.number:
-            self.number, self._time = number, time.monotonic()
+            self.number = number
+            self._time = time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._time > IMPATIENT_AFTER_SECONDS:
             os._exit(130)
 
 
 class Supervisor(Callback):
-    """Goes last among the callbacks, so that a checkpoint holds what the others did in its step."""
+    """Steers Lightning's loop. It saves only after every hook of a step or a validation has run."""
 
     def __init__(
         self,
-        config: Config,
+        task: AnyTask,
+        settings: Settings,
         plan: Plan,
         cluster: Cluster,
         progress: RunProgress,
         clock: StepClock,
-        entry: dict[str, Any],
-        resumed: dict[str, Any] | None,
     ) -> None:
-        self.config, self.plan, self.cluster = config, plan, cluster
-        self.progress, self.clock, self.entry, self.resumed = progress, clock, entry, resumed
-        self.last = Path(config["run_dir"]) / "checkpoints" / checkpoints.LAST
+        self.task = task
+        self.settings = settings
+        self.plan = plan
+        self.cluster = cluster
+        self.progress = progress
+        self.clock = clock
         self.stop_request = StopRequest()
         self._saved_at = time.monotonic()
         self._bad_steps = torch.zeros((), dtype=torch.int64, device=cluster.device)
+        self._scored_weights = 0.0
 
-    def on_fit_start(self, trainer: Trainer, task: Any) -> None:
-        """Lightning's own resume counts micro-batches, so it would tie a run to its device count."""
-        checkpoint, self.resumed = self.resumed, None
-        if checkpoint is None:
-            return
-        optimizer_progress = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer
-        optimizer_progress.step.total.ready = optimizer_progress.step.total.completed = self.progress.step
-        state = checkpoint["optimizer_states"][0]
-        if restore := getattr(trainer.strategy, "restore_optimizer", None):
-            restore(state)
-        else:
-            restore_optimizer(trainer.optimizers[0], state)
-        trainer.precision_plugin.on_load_checkpoint(checkpoint)
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if callback.state_key in checkpoint["callbacks"]:
-                callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
-        checkpoint.clear()
+    def on_fit_start(self, trainer: Trainer, _task: LightningModule) -> None:
+        if len(trainer.optimizers) != 1:
+            raise UserError(
+                "configure_optimizers must give one optimizer. Use its groups for separate rates."
+            )
 
-    def on_train_batch_end(self, trainer: Trainer, task: Any, _outputs: Any, _batch: Any, index: int) -> None:
-        trainer.val_check_batch = sys.maxsize
-        if not task.ends_step(index):
-            return
+    def on_train_start(self, _trainer: Trainer, _task: LightningModule) -> None:
+        self._scored_weights = self._weights_checksum()
+
+    def after_step(self, trainer: Trainer) -> bool:
         step = self.progress.step = trainer.global_step
-        minutes, plan = self.config["checkpoint"]["every_minutes"], self.plan
-        overdue = bool(minutes) and time.monotonic() - self._saved_at > 60 * minutes
-        stop, overdue_anywhere = self.cluster.largest([self.stop_request.number, overdue])
-        due = overdue_anywhere or any(
-            period and step % period == 0 for period in (plan.save_every, plan.keep_every)
+        timing = self.plan.timing
+        minutes = self.settings.checkpoint.every_minutes or math.inf
+        is_overdue = time.monotonic() - self._saved_at > 60 * minutes
+        signal_number, overdue, should_stop = self.cluster.largest(
+            [self.stop_request.number, is_overdue, trainer.should_stop]
         )
-        validates = plan.validates_at(step)
-        self._bad_steps = (self._bad_steps + 1) * ~task.gradient_norm.isfinite()
+        trainer.should_stop = bool(should_stop)
+        is_due = overdue or any(
+            period and step % period == 0 for period in (timing.save_every, timing.keep_every)
+        )
+        validates = timing.validates_at(step) or self._stops_early(trainer)
+        self._bad_steps = (self._bad_steps + 1) * ~self.task.gradient_norm.isfinite()
         # On a GPU, reading the count waits for it, so that is done only when something else does too.
-        looks = self.cluster.accelerator == "cpu" or step % self.config["trainer"]["log_every_n_steps"] == 0
-        healthy = self._check_health(step) if looks or due or validates else True
-        if stop:
-            self._save_and_stop(trainer, stop)
-        if validates:
-            trainer.val_check_batch = 1
-        elif due and healthy:
+        looks = self.cluster.accelerator == "cpu" or step % self.settings.trainer.log_every_n_steps == 0
+        is_healthy = self._check_health(step) if looks or is_due or validates else True
+        if signal_number:
+            self._save_and_stop(trainer, signal_number)
+        if is_due and is_healthy and not validates:
             self._save(trainer)
+        return validates
+
+    def _stops_early(self, trainer: Trainer) -> bool:
+        return trainer.should_stop and may_stop_early(trainer)
 
     def _check_health(self, step: int) -> bool:
         """Stop if steps have been skipped for too long, or up to the end. Return whether the last was taken."""
-        bad, most = int(self._bad_steps), self.config["trainer"]["max_nonfinite_steps"]
-        finding_loss_scale = self.config["precision"] == "16"
-        if step == self.plan.max_steps and not finding_loss_scale:
+        bad = int(self._bad_steps)
+        most = self.settings.trainer.max_nonfinite_steps
+        finding_loss_scale = self.plan.precision == "16"
+        if step == self.plan.timing.max_steps and not finding_loss_scale:
             most = min(most, 2, step)
         if bad >= most:
             what = f"The loss or its gradient has been non-finite since step {step - bad + 1}; stopped at step {step}"
-            raise UserError(checkpoints.non_finite_message(what))
+            raise UserError(files.non_finite_message(what))
         return bad == 0 or finding_loss_scale
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if stop := self.cluster.largest([self.stop_request.number])[0]:
-            self._save_and_stop(trainer, stop)  # the resumed run begins with this validation
+        if signal_number := self.cluster.largest([self.stop_request.number])[0]:
+            self._save_and_stop(trainer, signal_number)  # the resumed run begins with this validation
 
-    def on_validation_end(self, trainer: Trainer, task: Any) -> None:
-        progress, scores = self.progress, task.scores
+    def on_validation_end(self, trainer: Trainer, _task: LightningModule) -> None:
+        progress = self.progress
+        scores = self.task.scores
+        assert scores is not None
         if not math.isfinite(scores.metrics["loss"]):
-            what = f"The validation loss is non-finite at step {progress.step}"
-            raise UserError(checkpoints.non_finite_message(what))
-        checkpoint = self.config["checkpoint"]
-        progress.record(scores, checkpoint["monitor"], checkpoint["mode"], task)
-        if progress.step % self.plan.validate_every == 0:  # a run's end must not change an extended run
-            task.schedule.observe(scores.metrics, progress.step)
-        progress.stopped_early_of = self.plan.max_steps if trainer.should_stop else None
-        self._save(trainer, [checkpoints.BEST] if progress.best_step == progress.step else [])
+            raise UserError(
+                files.non_finite_message(f"The validation loss is non-finite at step {progress.step}")
+            )
+        is_repeated = progress.validated_step == progress.step
+        progress.record(scores, self.plan.monitor.metric, self.plan.monitor.mode, self.task.maximises)
+        # The validation at a run's end must not change how a longer run would go on.
+        if progress.step % self.plan.timing.validate_every == 0 and not is_repeated:
+            self.task.observe_validation(scores.metrics)
+
+    def on_sanity_check_end(self, trainer: Trainer, _task: LightningModule) -> None:
+        _check_monitors(trainer)
+        self.after_validation(trainer)
+
+    def after_validation(self, trainer: Trainer) -> None:
+        trainer.should_stop = bool(self.cluster.largest([trainer.should_stop])[0])
+        progress = self.progress
+        progress.stopped_early_of = self.plan.timing.max_steps if self._stops_early(trainer) else None
+        self._scored_weights = self._weights_checksum()
+        is_best = progress.best_step == progress.step and progress.best_metrics is progress.metrics
+        self._save(trainer, [files.BEST] if is_best else [])
+
+    def after_training(self, trainer: Trainer) -> bool:
+        """A callback may have ended the run between two validations, or have changed the weights at its end."""
+        has_changed = self.cluster.largest([self._weights_checksum() != self._scored_weights])[0]
+        if has_changed or self.progress.validated_step != self.progress.step:
+            return True
+        if self._stops_early(trainer) and self.progress.stopped_early_of is None:
+            self.after_validation(trainer)
+        return False
+
+    def _weights_checksum(self) -> float:
+        return float(sum(local_part(each).detach().double().abs().sum() for each in self.task.parameters()))
 
     def _save_and_stop(self, trainer: Trainer, signal_number: int) -> None:
         self._save(trainer)
         raise Interrupted(signal_number)
 
     def _save(self, trainer: Trainer, copies: list[str] | None = None) -> None:
-        step, copies = self.progress.step, copies or []
-        if self.plan.keep_every and step and step % self.plan.keep_every == 0:
-            copies.append(checkpoints.numbered(step))
+        step = self.progress.step
+        copies = copies or []
+        keep_every = self.plan.timing.keep_every
+        if keep_every and step and step % keep_every == 0:
+            copies.append(files.numbered(step))
         self.progress.seconds_per_step = self.clock.median_seconds() or self.progress.seconds_per_step
-        trainer.save_checkpoint(self.last, storage_options=copies)
+        trainer.save_checkpoint(self.plan.run_dir / "checkpoints" / files.LAST, False, storage_options=copies)
         self._saved_at = time.monotonic()
         self.clock.restart()
 
-    def on_save_checkpoint(self, trainer: Trainer, _task: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["taskzoo"] = self.entry | {"step": self.progress.step}
-        checkpoint["progress"] = dataclasses.asdict(self.progress)
+    def on_save_checkpoint(self, trainer: Trainer, _task: LightningModule, contents: dict[str, Any]) -> None:
+        checkpoint = Checkpoint(contents)
+        for owner, state in checkpoint.callback_states.items():
+            files.check_readable(state, owner)
+        checkpoint.store_progress(dataclasses.asdict(self.progress) | {"step": trainer.global_step})
+
+
+def _check_monitors(trainer: Trainer) -> None:
+    """Lightning's own callbacks would report a misspelt metric only after the first validation in training."""
+    known = list(trainer.callback_metrics)
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if not isinstance(callback, ModelCheckpoint | EarlyStopping) or callback.monitor in (None, *known):
+            continue
+        name = str(callback.monitor)
+        # Another name may be one that a user's code logs during training.
+        if name.startswith("val/") or f"val/{name.removeprefix('val_')}" in known:
+            raise UserError(
+                f"{type(callback).__name__} monitors {name}, which no validation gives. {suggestion(name, known)}"
+            )

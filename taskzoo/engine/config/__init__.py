@@ -1,1 +1,1 @@
-"""From a command line to a checked, plain config."""
+"""From typed words to frozen settings: compose, layer, override, check."""

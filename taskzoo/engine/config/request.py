@@ -11,12 +11,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from taskzoo.engine.config.settings import PATH_KEYS
 from taskzoo.errors import UserError
 
-PATH_KEY = re.compile(
-    r"weights|resume|run_dir|input|output|task\.generator|sets\..+|(task|data|model)\..*(root|_file)"
-)
-FREE_TEXT_KEY = re.compile(r"logger\.(name|group|project|entity|id)")
+#: The names of a W&B run, which are text whatever they look like.
+RUN_NAME_KEY = re.compile(r"logger\.(\w+\.)?(name|group|project|entity|id)")
+#: Whether one of these keys holds a path is known only once its class has been imported.
+ARGUMENT_KEY = re.compile(r"(task|model|data|logger|callbacks)\..+")
 
 
 def quote(text: str) -> str:
@@ -24,15 +25,46 @@ def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def literal(value: Any) -> Any:
-    """Escape strings, at any depth, so that OmegaConf finds no interpolation in them."""
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
-    if isinstance(value, dict):
-        return {key: literal(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [literal(each) for each in value]
-    return value
+def holds_path(key: str) -> bool:
+    """Whether this is one of the commands' own path keys, or an entry of one."""
+    return key.partition(".")[0] in (*PATH_KEYS, "ckpt_path") and key != "sets"
+
+
+@dataclass(frozen=True)
+class Typed:
+    """One override."""
+
+    text: str  # as it can be given to another command
+    key: str
+    value: Any  # None for a sweep
+    adds: bool = False
+    deletes: bool = False
+    sweeps: bool = False
+    #: The value is the user's own text, in which `${...}` and `???` mean nothing.
+    verbatim: bool = False
+    #: Why Hydra's grammar cannot read the value. That is no fault if the key turns out to hold a path.
+    problem: str | None = None
+
+    @property
+    def raw(self) -> str:
+        return self.text.partition("=")[2]
+
+    def as_path(self, may_be_list: bool = False) -> "Typed":
+        """Read the value as the shell gave it, unless it is null, quoted or an interpolation."""
+        if self.deletes or self.sweeps:
+            return self
+        if not (self.problem or _exists(self.raw)):
+            if self.value is None or self.raw.startswith("${"):
+                return self
+            if self.raw[:1] in ("'", '"'):
+                return replace(self, verbatim=True)
+            if may_be_list and isinstance(self.value, list):
+                return replace(self, value=list(map(str, self.value)), verbatim=True)
+        return replace(self, value=self.raw, verbatim=True, problem=None)
+
+
+def _exists(text: str) -> bool:
+    return bool(text) and os.path.lexists(os.path.expanduser(text))
 
 
 def _try_parse(argument: str) -> Override | None:
@@ -42,48 +74,34 @@ def _try_parse(argument: str) -> Override | None:
         return None
 
 
-def quote_paths(argument: str, sweep: bool = False) -> str:
-    """Quote a path or name that Hydra's grammar would misread. Applying this twice changes nothing."""
-    key, equals, value = argument.partition("=")
-    name = key.lstrip("+~")
-    if not equals or not (PATH_KEY.fullmatch(name) or FREE_TEXT_KEY.fullmatch(name)):
-        return argument
-    if value and os.path.lexists(os.path.expanduser(value)):
-        return f"{key}={quote(value)}"
-    parsed = _try_parse(argument)
-    if parsed is not None and not parsed.is_sweep_override():
-        is_list = name == "input" and isinstance(parsed.value(), list)
-        if is_list or parsed.value() is None or value[:1] in ("'", '"') or value.startswith("${"):
-            return argument
-    elif sweep and name != "run_dir" and "," in value:
-        return argument if parsed else f"{key}={','.join(map(quote, value.split(',')))}"
-    return f"{key}={quote(value)}"
-
-
-@dataclass(frozen=True)
-class Typed:
-    """One override."""
-
-    text: str
-    key: str
-    value: Any  # None for a sweep
-    adds: bool
-    deletes: bool
-    sweeps: bool
-
-
 def parse(argument: str, sweep: bool = False) -> Typed:
-    text = quote_paths(argument, sweep)
-    override = _try_parse(text)
-    if override is None:
-        advice = "Quote the value, as in key=\"'a value'\"." if "=" in text else "Write it as key=value."
-        raise UserError(f"Cannot read the argument {argument}. {advice}")
-    if override.is_sweep_override() and not sweep:
-        raise UserError(f"{argument} has several values. Add -m to sweep, or write a list as [a,b].")
-    sweeps, adds = override.is_sweep_override(), override.is_add() or override.is_force_add()
-    return Typed(
-        text, override.key_or_group, None if sweeps else override.value(), adds, override.is_delete(), sweeps
-    )
+    left, equals, raw = argument.partition("=")
+    key = left.lstrip("+~")
+    is_text = holds_path(key) or bool(RUN_NAME_KEY.fullmatch(key))
+    may_be_text = bool(equals) and (is_text or bool(ARGUMENT_KEY.fullmatch(key)))
+    may_sweep = sweep and key != "run_dir" and not _exists(raw)
+    override = _try_parse(argument)
+    if override is None and may_be_text and may_sweep and "," in raw and raw[0] not in "[{":
+        argument = f"{left}={','.join(map(quote, raw.split(',')))}"
+        override = _try_parse(argument)
+    adds = left.startswith("+")
+    if override is not None and override.is_sweep_override() and may_sweep:
+        return Typed(argument, key, None, adds, sweeps=True)
+    if override is not None and not override.is_sweep_override():
+        typed = Typed(argument, key, override.value(), adds, override.is_delete())
+    else:
+        problem = _why_unreadable(argument, has_several_values=override is not None)
+        if not may_be_text:
+            raise UserError(problem)
+        typed = Typed(argument, key, raw, adds, verbatim=True, problem=problem)
+    return typed.as_path(may_be_list=key == "input") if is_text else typed
+
+
+def _why_unreadable(argument: str, has_several_values: bool) -> str:
+    if has_several_values:
+        return f"{argument} has several values. Add -m to sweep, or write a list as [a,b]."
+    advice = "Quote the value, as in key=\"'a value'\"." if "=" in argument else "Write it as key=value."
+    return f"Cannot read the argument {argument}. {advice}"
 
 
 @dataclass(frozen=True)
@@ -111,9 +129,6 @@ class Request:
     @property
     def values(self) -> dict[str, Any]:
         return {each.key: each.value for each in self.overrides}
-
-    def plus(self, *arguments: str) -> "Request":
-        return replace(self, overrides=(*self.overrides, *map(parse, arguments)))
 
     def without(self, *keys: str) -> "Request":
         return replace(self, overrides=tuple(each for each in self.overrides if each.key not in keys))

@@ -1,128 +1,132 @@
 """The config of a resumed run: what was saved, under what is newly typed."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from taskzoo.engine.config import tree
-from taskzoo.engine.config.nested import Config, assign, contains, leaves, select
-from taskzoo.engine.config.request import Request, literal, parse
-from taskzoo.engine.config.settings import (
-    configure,
+from taskzoo.engine.config import overrides, tree
+from taskzoo.engine.config.components import Component
+from taskzoo.engine.config.draft import Draft, with_typed_paths
+from taskzoo.engine.config.layers import yield_to_typed_amounts
+from taskzoo.engine.config.nested import (
+    Config,
+    as_text,
+    assign,
+    contains,
+    leaves,
     link_target,
-    option_name,
     relocated,
-    replace_length,
-    with_named_options,
+    select,
 )
-from taskzoo.engine.run_folder import RunFolder
+from taskzoo.engine.config.request import Request, Typed, parse
+from taskzoo.engine.config.settings import TrainSettings
+from taskzoo.engine.config.trust import KnownCode
 from taskzoo.errors import UserError
 
-if TYPE_CHECKING:
-    from taskzoo.engine.weights import Weights
-
-NAMED_GROUPS = ("model", "data", "optimizer", "scheduler", "strategy", "logger")
-FIXED = ("task", "model", "data", "optimizer", "experiment", "preset", "weights")
-
-
-def training_config(request: Request) -> tuple[Config, "Weights | None", list[str]]:
-    """Return the config of a new or resumed run, its weights, and all overrides that it has been given."""
-    resume, run_dir = request.values.get("resume"), request.values.get("run_dir")
-    if resume == "auto" and run_dir is None:
-        raise UserError("resume=auto needs a fixed folder to look in. Add run_dir=DIR.")
-    texts = [each.text for each in request.without("resume", "run_dir").overrides]
-    if resume is not None:
-        folder = RunFolder(Path(str(run_dir if resume == "auto" else resume)).expanduser().absolute())
-        if resume != "auto" and run_dir is not None and Path(run_dir).expanduser().absolute() != folder.path:
-            raise UserError("A resumed run stays in its folder. Leave run_dir out, or copy the folder first.")
-        if (saved := folder.read("config.yaml")) is not None:
-            if not isinstance(saved, dict) or "resume" not in saved:
-                raise UserError(f"resume: {folder.path} does not hold a training run.")
-            earlier = folder.read("overrides.yaml", [])
-            fresh = newly_typed(request, earlier)
-            return (
-                resumed_config(saved, fresh, folder.path),
-                None,
-                earlier + [each.text for each in fresh.overrides],
-            )
-        if resume != "auto":
-            raise UserError(
-                f"resume: {folder.path} is not a run folder. Name the folder that holds config.yaml."
-            )
-    config, weights = configure(request)
-    return config | {"resume": None}, weights, texts
+#: Groups whose option may be replaced. The others say what the saved weights and optimizer state mean.
+REPLACEABLE = ("scheduler", "strategy", "logger", "callbacks")
+FIXED_KEYS = ("preset", "weights", "parameters.freeze", "parameters.lora_rank")
+FIXED_CLASSES = ("task", "model", "data", "optimizer")
 
 
-def newly_typed(request: Request, earlier: list[str]) -> Request:
+def newly_typed(request: Request, earlier: Sequence[str]) -> Request:
     """Drop the overrides that the run was already given, as a requeued job repeats them all."""
-    known = {each.key: each.value for each in map(parse, earlier)}
+    known = {each.key: each for each in map(parse, earlier)}
     latest = {each.key: each for each in request.overrides}.values()
-    fresh = [each for each in latest if each.key not in known or known[each.key] != each.value]
+    fresh = [each for each in latest if each.key not in known or not _same(known[each.key], each)]
     return replace(request, overrides=tuple(fresh)).without("resume", "run_dir")
 
 
-def resumed_config(saved: Config, request: Request, folder: Path) -> Config:
-    """Classes come from the installed tree by name, never from the saved `_target_`."""
-    saved = relocated(saved, saved.get("run_dir"), folder)
-    for key, value in request.values.items():
-        before = option_name(saved, key) if key in tree.GROUPS else saved.get(key)
-        if key in FIXED and value != before:
-            raise UserError(_cannot_change(f"{key}={value}", folder))
-    typed = {
-        group: choice
-        for group, choice in tree.group_choices(request).items()
-        if choice != option_name(saved, group)
-    }
-    choices = {"task": saved["task"]["name"]} | typed
-    callbacks = [
-        name for name in saved["callbacks"] if name in tree.options("callbacks", request.config_dirs)
-    ]
-    if callbacks and "callbacks" not in typed:
-        choices["callbacks"] = callbacks
-    choices = with_named_options(
-        request, choices, {group: option_name(saved, group) for group in NAMED_GROUPS}
-    )
-    config = tree.compose("train", choices, request.config_dirs)
-    links = {key: target for key, value in leaves(config) if (target := link_target(value))}
-    for key, value in saved.items():
-        if key == "scheduler" and key in typed:
-            config[key] = {
-                name: each for name, each in config[key].items() if name in _own_keys(typed[key], request)
-            }
-        elif key not in typed:
-            config[key] = _over(config.get(key), literal(value), nested=key == "callbacks")
+def _same(earlier: Typed, now: Typed) -> bool:
+    # Release 1 saved paths in quotes, so there 2024 is text.
+    return bool(earlier.value in (now.value, now.raw))
+
+
+def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folder: Path) -> Draft:
+    """`request` is all that was typed now, and `earlier` all that the run was given before."""
+    fresh = newly_typed(request, earlier)
+    replaced = _replaced_groups(saved, fresh, folder)
+    old_folder = saved.get("run_dir")
+    # Outputs such as a logger's folder move along even if they have not been written yet.
+    saved = {key: relocated(value, old_folder, folder, key not in tree.LISTS) for key, value in saved.items()}
+    left_out = (*replaced, "defaults", "hydra")  # with the last two, a saved file could pull in other files
+    saved = KnownCode(request, folder).vetted("", {key: saved[key] for key in saved if key not in left_out})
+    today = _composed_today(saved, request, earlier, replaced)
+    defaults = tree.compose("train", {}).config
+    config = {key: as_text(_completed(key, defaults.get(key), value)) for key, value in saved.items()}
+    config = defaults | config | {"run_dir": as_text(str(folder)), "resume": None}
+    for group, choice in replaced.items():  # the option alone, as the recipe was written for the old one
+        config[group] = tree.compose("train", {group: choice}, request.config_dirs).config[group]
+    links = {key: target for key, value in leaves(today.config) if (target := link_target(value))}
     for (
         key,
         target,
     ) in links.items():  # the saved config is resolved, but a newly typed value must still spread
-        if contains(config, key) and any(f"{each}.".startswith(f"{target}.") for each in request.values):
+        if contains(config, key) and any(f"{each}.".startswith(f"{target}.") for each in fresh.values):
             assign(config, key, f"${{{target}}}")
-    tree.apply_values(config, request)
-    replace_length(config, request.values)
-    if "checkpoint.monitor" in request.values and "checkpoint.mode" not in request.values:
+    yield_to_typed_amounts(config, fresh.values, batch=False)
+    if "checkpoint.monitor" in fresh.values:
         config["checkpoint"]["mode"] = "auto"
-    config = tree.resolve(config)
+    overrides.refuse_unknown_keys(fresh, config, {key: today.config[key] for key in FIXED_CLASSES})
+    config = with_typed_paths(overrides.apply(config, overrides.typed_values(fresh)), fresh)
+    draft = Draft(request, config, today.choices)
+    _refuse_changes(draft.resolved(), defaults | saved, fresh, links, folder)
+    return draft
+
+
+def _completed(key: str, default: Any, saved: Any) -> Any:
+    """Add the engine's keys that came after the run began. For a class, its constructor's defaults stand in."""
+    is_section = key not in tree.GROUPS and isinstance(default, dict) and isinstance(saved, dict)
+    return default | saved if is_section else saved
+
+
+def _replaced_groups(saved: Config, fresh: Request, folder: Path) -> tree.Choices:
+    replaced = {}
+    for group, choice in tree.typed_choices(fresh).items():
+        if choice == select(saved, "logger.backend" if group == "logger" else f"{group}.name"):
+            continue
+        if group not in REPLACEABLE:
+            raise UserError(_cannot_change(f"{group}={choice}", folder))
+        replaced[group] = choice
+    return replaced
+
+
+def _composed_today(
+    saved: Config, request: Request, earlier: Sequence[str], replaced: tree.Choices
+) -> tree.Composition:
+    """Compose the run's options as they are installed now. Only their links and key names are used."""
+    named = {group: select(saved, f"{group}.name") for group in ("task", "model", "data")}
+    named |= {each.key: each.value for each in map(parse, earlier) if each.key in tree.GROUPS} | replaced
+
+    def is_installed(group: str, choice: Any) -> bool:
+        wanted = choice if isinstance(choice, list) else [choice]
+        return bool(wanted) and set(map(str, wanted)) <= set(tree.options(group, request.config_dirs))
+
+    choices = {group: choice for group, choice in named.items() if is_installed(group, choice)}
+    return tree.compose("train", choices, request.config_dirs)
+
+
+def _refuse_changes(
+    config: Config, saved: Config, fresh: Request, links: dict[str, str], folder: Path
+) -> None:
     model_links = {target for key, target in links.items() if key.startswith("model.")}
-    for key in request.values:
-        describes_model = key.startswith("model.") or key in model_links
-        if describes_model and select(config, key) != select(saved, key):
+    for key in fresh.values:
+        section, _, name = key.partition(".")
+        if section not in TrainSettings.model_fields and not tree.is_group(key, fresh.config_dirs):
+            raise UserError(
+                f"{key} served only to fill in other keys when the run began. Set those keys themselves."
+            )
+        if name == "_target_" and section in FIXED_CLASSES:
+            is_changed = (
+                Component.of(section, config[section]).factory
+                is not Component.of(section, saved[section]).factory
+            )
+        else:
+            is_fixed = key in (*FIXED_KEYS, *model_links) or key.startswith("model.")
+            is_changed = is_fixed and select(config, key) != select(saved, key)
+        if is_changed:
             raise UserError(_cannot_change(f"{key}={select(config, key)}", folder))
-    return config | {"run_dir": str(folder), "resume": None}
-
-
-def _own_keys(scheduler: str, request: Request) -> set[str]:
-    return set(tree.compose("train", {"scheduler": scheduler}, request.config_dirs)["scheduler"])
-
-
-def _over(installed: Any, saved: Any, nested: bool) -> Any:
-    if not isinstance(saved, dict):
-        return saved
-    installed = installed or {}
-    if nested:
-        return {name: _over(installed.get(name), node, nested=False) for name, node in saved.items()}
-    # Keys that the installed recipe adds would change the run; a constructor's default stands in for them.
-    base = {"_target_": installed["_target_"]} if "_target_" in installed else installed
-    return base | {key: value for key, value in saved.items() if key != "_target_"}
 
 
 def _cannot_change(setting: str, folder: Path) -> str:

@@ -1,147 +1,191 @@
-"""The Hydra tree, which is the only registry of tasks, models and the other options."""
+"""Composes the config groups. The Hydra tree is the only registry of tasks, models and the other options."""
 
 import copy
-import sys
+import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
-import yaml
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 import taskzoo.conf
-from taskzoo.engine.config.nested import Config, assign, contains, leaves, remove, select
-from taskzoo.engine.config.request import PATH_KEY, Request, Typed, literal, quote
+from taskzoo.engine.config.components import is_node
+from taskzoo.engine.config.hydra_session import composing, declared_package, search_path
+from taskzoo.engine.config.nested import Config, assign, merged
+from taskzoo.engine.config.request import Request
 from taskzoo.errors import UserError, suggestion
 
 GROUPS = ("task", "model", "data", "optimizer", "scheduler", "strategy", "logger", "callbacks", "experiment")
+#: Groups of which several options can be chosen at once.
+LISTS = ("logger", "callbacks")
 ROOT = Path(taskzoo.conf.__file__).parent
 
-_composed: dict[tuple[Any, ...], Config] = {}
+#: The option of each group. A group of the user's own keeps the `+` that it was typed with.
+Choices = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class UserFile:
+    """One of the user's own YAML files that went into a config."""
+
+    name: str  # such as optimizer/lion
+    values: Config  # under their places in the config
+
+    @property
+    def group(self) -> str:
+        return self.name.partition("/")[0]
+
+
+@dataclass(frozen=True)
+class Composition:
+    config: Config  # with its interpolations still in place
+    #: The options of each group, whether they were typed or a file chose them.
+    chosen: dict[str, list[str]] = field(default_factory=dict)
+    #: A later one beats an earlier one.
+    user_files: list[UserFile] = field(default_factory=list)
+    #: The user's files that Hydra passed over, because one of ours has the same name.
+    shadowed: list[Path] = field(default_factory=list)
+
+    @property
+    def choices(self) -> Choices:
+        return {group: options[-1] for group, options in self.chosen.items()}
 
 
 def options(group: str, config_dirs: Sequence[Path] = ()) -> list[str]:
-    return sorted({file.stem for root in (ROOT, *config_dirs) for file in (root / group).glob("*.yaml")})
+    folders = [root / group for root in (ROOT, *config_dirs)]
+    files = (file.relative_to(folder) for folder in folders for file in folder.rglob("*.yaml"))
+    return sorted({file.as_posix().removesuffix(".yaml") for file in files})
 
 
-def group_choices(request: Request) -> dict[str, Any]:
-    """Return the typed options of config groups, having checked that they exist."""
-    choices = {each.key: each.value for each in request.overrides if each.key in GROUPS and not each.sweeps}
-    for group, choice in choices.items():
-        if choice is None and group in ("logger", "callbacks"):
-            choices[group] = "none"
-        elif choice is not None or group != "experiment":
-            for option in choice if isinstance(choice, list) and group == "callbacks" else [choice]:
-                check_option(group, option, request.config_dirs)
-    return {group: choice for group, choice in choices.items() if choice is not None}
+def is_group(key: str, config_dirs: Sequence[Path]) -> bool:
+    name = key.partition("@")[0]
+    return key in GROUPS or any(any((folder / name).glob("*.yaml")) for folder in config_dirs)
 
 
 def check_option(group: str, option: object, config_dirs: Sequence[Path]) -> None:
-    known = options(group, config_dirs)
-    if option not in known:
+    known = options(group.partition("@")[0], config_dirs)
+    if str(option) not in known:
         raise UserError(f"{group}={option} is not an option. {suggestion(str(option), known)}")
 
 
-def allow_imports_beside(config_dirs: Sequence[Path]) -> None:
-    """Let a `_target_` name the user's own modules, in a config folder or next to it."""
-    for folder in config_dirs:
-        sys.path += [path for path in (str(folder), str(folder.parent)) if path not in sys.path]
-
-
-def search_path(config_dirs: Sequence[Path]) -> str:
-    return f"hydra.searchpath=[{','.join(quote(f'file://{folder}') for folder in config_dirs)}]"
-
-
-def compose(command: str, choices: Mapping[str, Any], config_dirs: Sequence[Path] = ()) -> Config:
-    """Return the config for these options of the groups, with its interpolations still in place."""
-    allow_imports_beside(config_dirs)
-    overrides = [
-        f"{group}={'[' + ','.join(choice) + ']' if isinstance(choice, list) else choice}"
-        for group, choice in choices.items()
-    ]
-    key = (command, *sorted(overrides))
-    if config_dirs or key not in _composed:
-        composed = _compose(command, [*overrides, search_path(config_dirs)])
-        if config_dirs:  # the user's files may change while Python runs
-            return composed
-        _composed[key] = composed
-    return copy.deepcopy(_composed[key])
-
-
-def _compose(command: str, overrides: list[str]) -> Config:
-    callers = GlobalHydra.instance().hydra  # a program that uses Hydra itself may be calling
-    GlobalHydra.instance().clear()
-    try:
-        with hydra.initialize_config_module("taskzoo.conf", version_base="1.3"):
-            return cast(Config, OmegaConf.to_container(hydra.compose(command, overrides)))
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        reason = str(error).split("Config search path")[0].strip()
-        raise UserError(f"The config files do not compose: {reason}") from None
-    finally:
-        GlobalHydra.instance().hydra = callers
-
-
-def apply_values(config: Config, request: Request) -> None:
-    """Put the typed values into `config`, refusing keys that it lacks."""
+def typed_choices(request: Request) -> Choices:
+    """Return the typed options of config groups, having checked that they exist."""
+    choices: Choices = {}
     for each in request.overrides:
-        if each.key in GROUPS:
+        if each.sweeps or not is_group(each.key, request.config_dirs):
             continue
-        if each.key.startswith(("hydra.", "hydra/")):
-            raise UserError(
-                f"{each.key} applies to sweeps only, with -m. To choose the folder, set run_dir=DIR."
-            )
-        if not (contains(config, each.key) or each.adds or each.key.startswith("sets.")):
-            raise UserError(_unknown_key(config, each))
-        current, value = select(config, each.key), each.value
-        if each.deletes and contains(compose("train", {}), each.key):  # keys that the engine itself reads
-            assign(config, each.key, None)
-        elif each.deletes:
-            remove(config, each.key)
-        elif isinstance(current, dict) and isinstance(value, dict):
-            current.update(value)
-        elif not each.sweeps:
-            is_link = isinstance(value, str) and value.startswith("${") and not Path(value).exists()
-            assign(
-                config, each.key, literal(value) if PATH_KEY.fullmatch(each.key) and not is_link else value
-            )
+        group = f"+{each.key}" if each.adds and each.key not in GROUPS else each.key
+        choice: Any = None if each.deletes else each.value
+        if choice in (None, []) and group in LISTS:
+            choice = "none"
+        if choice is None and (group == "experiment" or group not in GROUPS):
+            choices.pop(group, None)
+            continue
+        may_be_list = isinstance(choice, list) and (group in LISTS or group not in GROUPS)
+        for option in choice if may_be_list else [choice]:
+            check_option(each.key, option, request.config_dirs)
+        choices[group] = choice
+    return choices
 
 
-def _unknown_key(config: Config, typed: Typed) -> str:
-    known = [key for key, _ in leaves(config) if not key.endswith("_target_")] + list(GROUPS)
-    parent, _, last = typed.key.rpartition(".")
-    elsewhere = [key for key in known if key.rpartition(".")[2] == last]
-    if isinstance(node := select(config, parent), dict) and parent:
-        known = [f"{parent}.{name}" for name in node if name != "_target_"]
-    advice = f"Did you mean {elsewhere[0]}?" if elsewhere else suggestion(typed.key, known)
-    option = select(config, f"{parent}.backend") or select(config, f"{parent}.name")
-    return f"{typed.key} is not a key{f' of {parent}={option}' if option else ''}. {advice}"
+def compose(command: str, choices: Mapping[str, Any], config_dirs: Sequence[Path] = ()) -> Composition:
+    """Return the config for these options of the groups."""
+    _check_header(choices.get("experiment"), config_dirs)
+    composition = _compose(command, choices, config_dirs)
+    for group in LISTS:
+        chosen = composition.chosen.get(group, [])
+        # Hydra would merge the keys of several options into one node, unless each has a name of its own.
+        if len(chosen) > 1 or (group == "callbacks" and is_node(composition.config.get(group))):
+            members = _members(command, group, chosen, config_dirs)
+            for file in composition.user_files:
+                if file.group != group:
+                    members = merged(members, _for_members(file.values.get(group) or {}, members))
+            composition.config[group] = members
+    return composition
 
 
-def resolve(config: Config) -> Config:
-    """Return `config` with its interpolations filled in and its paths absolute."""
-    try:
-        resolved = cast(
-            Config, OmegaConf.to_container(OmegaConf.create(config), resolve=True, throw_on_missing=True)
-        )
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    for key, value in list(leaves(resolved)):
-        if PATH_KEY.fullmatch(key) and value not in (None, {}):
-            paths = (
-                [_absolute(key, each) for each in value] if isinstance(value, list) else _absolute(key, value)
-            )
-            assign(resolved, key, paths)
-    return resolved
+def _members(command: str, group: str, chosen: Sequence[str], config_dirs: Sequence[Path]) -> Config:
+    members: Config = {}
+    for option in chosen:
+        node = _compose(command, {group: option}, config_dirs).config[group]
+        members |= {option.rpartition("/")[2]: node} if is_node(node) else node
+    return members
 
 
-def _absolute(key: str, value: object) -> str:
-    text = str(value)
-    if not text:
-        raise UserError(f"{key} is empty. Give a path, or leave the key out.")
-    if text.startswith("hf:") or (key == "resume" and text == "auto"):
-        return text
-    return str(Path(text).expanduser().absolute())
+def _for_members(values: Config, members: Config) -> Config:
+    """Give a recipe's `logger.project` to the one of several loggers that has such a key."""
+    placed: Config = {}
+    for key, value in values.items():
+        owners = [name for name, member in members.items() if key in (member or ()) and key not in members]
+        placed = merged(placed, {name: {key: value} for name in owners} or {key: value})
+    return placed
+
+
+def _check_header(experiment: str | None, config_dirs: Sequence[Path]) -> None:
+    for file in (folder / "experiment" / f"{experiment}.yaml" for folder in config_dirs):
+        if file.is_file() and declared_package(file) is None:
+            raise UserError(missing_header(str(file)))
+
+
+def missing_header(file: str) -> str:
+    return f"{file} sets keys of the whole config, so its first line must be: # @package _global_"
+
+
+def as_overrides(choices: Mapping[str, Any]) -> tuple[str, ...]:
+    """Our groups come in a fixed order, which the cache relies on. The user's own follow as they were typed."""
+    ordered = [
+        *(group for group in GROUPS if group in choices),
+        *(group for group in choices if group not in GROUPS),
+    ]
+    return tuple(
+        f"{group}=[{','.join(choices[group])}]"
+        if isinstance(choices[group], list)
+        else f"{group}={choices[group]}"
+        for group in ordered
+    )
+
+
+def _compose(command: str, choices: Mapping[str, Any], config_dirs: Sequence[Path]) -> Composition:
+    overrides = as_overrides(choices)
+    if config_dirs:  # not cached, as the user's files may change while Python runs
+        return _ask_hydra(command, (*overrides, search_path(config_dirs)), tuple(config_dirs))
+    return copy.deepcopy(_ask_hydra_once(command, overrides, ()))
+
+
+def _ask_hydra(command: str, overrides: tuple[str, ...], config_dirs: tuple[Path, ...]) -> Composition:
+    with composing():
+        config = cast(Config, OmegaConf.to_container(hydra.compose(command, list(overrides))))
+        loader = GlobalHydra.instance().config_loader()
+        entries = loader.compute_defaults_list(command, list(overrides), RunMode.RUN).defaults
+    composition = Composition(config)
+    for entry in entries:
+        name = entry.config_path or ""
+        group, _, option = name.partition("/")
+        if option and group != "hydra" and (entry.parent or "").partition("/")[0] != group:
+            composition.chosen.setdefault(group, []).append(
+                option
+            )  # and not just inherited by another option
+        file_name = name.removesuffix(".yaml") + ".yaml"
+        own = next((folder / file_name for folder in config_dirs if (folder / file_name).is_file()), None)
+        if own is not None and (ROOT / file_name).is_file():
+            composition.shadowed.append(own)
+        elif own is not None:
+            composition.user_files.append(UserFile(name, _values_of(own, entry.package)))
+    return composition
+
+
+_ask_hydra_once = functools.cache(_ask_hydra)
+
+
+def _values_of(file: Path, package: str | None) -> Config:
+    values = cast(Config, OmegaConf.to_container(OmegaConf.load(file)))
+    values.pop("defaults", None)
+    if not package:
+        return values
+    placed: Config = {}
+    assign(placed, package, values)
+    return placed

@@ -1,1 +1,1 @@
-"""Where curves and pictures go."""
+"""Released `_target_`s of the loggers, which users may have named in their own YAML."""

@@ -1,0 +1,1 @@
+"""What each command does, from checked settings to its outputs; and the Python API."""

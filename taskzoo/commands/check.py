@@ -1,0 +1,226 @@
+"""The `check` command."""
+
+import logging
+import math
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, Dataset
+
+from taskzoo.core import pictures
+from taskzoo.core.data import SPLITS, AnyData, DataModule
+from taskzoo.core.items import Item
+from taskzoo.core.loading import cores, start_worker
+from taskzoo.core.seeds import derive_seed
+from taskzoo.engine import build
+from taskzoo.engine.config.settings import (
+    CheckSettings,
+)
+from taskzoo.engine.configure import Invocation
+from taskzoo.engine.run import console
+from taskzoo.engine.run.folder import claimed_folder
+from taskzoo.errors import DataError, UserError
+from taskzoo.io.files import file_hash
+from taskzoo.io.images import write_image
+
+log = logging.getLogger(__name__)
+
+SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
+VALUES_SHOWN = 6
+MOST_PER_JOB = 32
+SHEET_WIDTH = 1600
+
+
+class Reading(NamedTuple):
+    facts: list[tuple[str, str]]
+    problem: str | None = None
+
+
+@dataclass
+class Split:
+    """The readable items of one split, and how often each value of each fact occurs among them."""
+
+    items: list[Item] = field(default_factory=list)
+    facts: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+
+class _Survey(Dataset[Reading]):
+    def __init__(self, data: AnyData, items: Sequence[Item]) -> None:
+        self.data = data
+        self.items = items
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Reading:
+        try:
+            return Reading(list(self.data.survey(self.items[index])))
+        except DataError as error:
+            return Reading([], str(error))
+
+
+def check(invocation: Invocation[CheckSettings]) -> None:
+    settings = invocation.settings
+    on_error = build.build_data(settings).on_error
+    data = build.build_data(settings, on_error="skip")
+    with claimed_folder(settings.run_dir, settings.task.name, suffix="_check") as folder:
+        obstacle = _prepare(data)
+        folder.write("config.yaml", settings.as_config() | {"run_dir": str(folder.path)})
+    place = data.root or data.val_root or data.test_root or "bundled or built-in data"
+    headline = f"task {settings.task.name} | preset {settings.preset} | checking {place}"
+    console.announce(headline, copy_to=folder.path / "check.log")
+
+    splits = _read_everything(data)
+    for name, split in splits.items():
+        log.info("\n%s", _summary(name, split, data))
+    _flag_identical_files(splits)
+    if settings.count and "train" in splits:
+        _save_sheet(data, splits["train"].items, settings.count, folder.path / "samples.png")
+    problems = list(dict.fromkeys(data.problems))
+    if problems:
+        log.info("\n%s", "\n  ".join([f"{len(problems):,} problem(s):", *problems]))
+    log.info("\nThis report: %s", folder.path / "check.log")
+    _give_verdict(splits, len(problems), obstacle, on_error)
+
+
+def _prepare(data: AnyData) -> UserError | None:
+    """Find and split the data as `train` does. Returns what would stop it, if there is still data to read."""
+    # The quick check's short list of problems would only repeat part of ours.
+    quick_check = logging.getLogger(DataModule.__module__)
+    quick_check.disabled = True
+    try:
+        data.prepare_training()
+        data.describe()
+    except UserError as obstacle:
+        if not data.items:
+            data.items = {name: data.usable(items) for name, items in data.find().items()}
+        return obstacle
+    finally:
+        quick_check.disabled = False
+    return None
+
+
+def _read_everything(data: AnyData) -> dict[str, Split]:
+    splits = {name: Split() for name in SPLITS if data.items.get(name)}
+    jobs = [(split, item) for name, split in splits.items() for item in data.items[name]]
+    for (split, item), reading in zip(jobs, _readings(data, [item for _, item in jobs]), strict=True):
+        if reading.problem is not None:
+            data.problems.append(reading.problem)
+            continue
+        split.items.append(item)
+        for fact, value in reading.facts:
+            split.facts[fact][value] += 1
+    return splits
+
+
+def _readings(data: AnyData, items: Sequence[Item]) -> Iterator[Reading]:
+    workers = min(data.num_workers if isinstance(data.num_workers, int) else cores(), len(items))
+    per_job = max(1, min(MOST_PER_JOB, len(items) // (8 * max(1, workers))))
+    loader: DataLoader[Any] = DataLoader(
+        _Survey(data, items), per_job, num_workers=workers, collate_fn=list, worker_init_fn=start_worker
+    )
+    progress = console.Progress(len(items), "sample")
+    try:
+        for readings in loader:
+            progress.advance(len(readings))
+            yield from readings
+    finally:
+        progress.close()
+
+
+def _summary(name: str, split: Split, data: AnyData) -> str:
+    sources = len({item.source for item in split.items})
+    heading = f"{SPLIT_WORDS[name].capitalize()}: {len(split.items):,} sample(s)"
+    if sources != len(split.items):
+        heading += f" from {sources:,} source(s)"
+    if name == "val" and data.held_out:
+        heading += f", held out by data.val_fraction={data.val_fraction}"
+    width = max(map(len, split.facts), default=0)
+    return "\n".join(
+        [heading, *(f"  {fact:{width}}  {_values(counts)}" for fact, counts in split.facts.items())]
+    )
+
+
+def _values(counts: Counter[str]) -> str:
+    """List the commonest values. Of many, also give the extremes, since that is where mistakes show."""
+    ranked = counts.most_common()
+    shown = [f"{value} ({count:,})" for value, count in ranked]
+    if len(ranked) <= VALUES_SHOWN:
+        return ", ".join(shown)
+    extremes = f"rarest {shown[-1]}"
+    if all(re.fullmatch(r"\d+ x \d+", value) for value in counts):
+        by_area = sorted(counts, key=lambda size: math.prod(map(int, size.split(" x "))))
+        extremes = f"from {by_area[0]} to {by_area[-1]}"
+    return f"{', '.join(shown[:3])} and {len(ranked) - 3:,} more; {extremes}"
+
+
+def _flag_identical_files(splits: Mapping[str, Split]) -> None:
+    files = {
+        name: list(dict.fromkeys(file for item in split.items for file in item.files))
+        for name, split in splits.items()
+    }
+    for name in ("val", "test"):
+        if pairs := _identical(files.get("train", []), files.get(name, [])):
+            lines = [f"{held}" if held == trained else f"{held} = {trained}" for held, trained in pairs]
+            heading = (
+                f"{len(pairs):,} {SPLIT_WORDS[name]} file(s) are also trained on, which flatters the scores:"
+            )
+            log.info("")
+            log.warning("%s", "\n  ".join([heading, *lines]))
+
+
+def _identical(trained: list[Path], held: list[Path]) -> list[tuple[Path, Path]]:
+    """Pair each of `held` with one of `trained` that has the same bytes, reading as little as tells them apart."""
+    keys: dict[Path, object] = {}
+    for measure in (os.path.getsize, _middle_bytes_hash, file_hash) if held else ():
+        keys = {file: (keys.get(file), measure(file)) for file in (*trained, *held)}
+        common = {keys[file] for file in trained} & {keys[file] for file in held}
+        trained, held = ([file for file in part if keys[file] in common] for part in (trained, held))
+    first_with = {keys[file]: file for file in reversed(trained)} if held else {}
+    return [(file, first_with[keys[file]]) for file in held]
+
+
+def _middle_bytes_hash(path: Path) -> int:
+    with path.open("rb") as file:
+        file.seek(path.stat().st_size // 2)
+        return hash(file.read(4096))
+
+
+def _save_sheet(data: AnyData, items: Sequence[Item], count: int, path: Path) -> None:
+    """With fewer items than `count`, each appears several times, augmented differently."""
+    drawings = []
+    for index in range(count if items else 0):
+        item = items[index * len(items) // count]
+        try:
+            drawing = data.draw(data.load(item, derive_seed(data.seed, "check", index), train=True))
+        except DataError as problem:
+            data.report(problem)
+            continue
+        if drawing is not None:
+            fitted = pictures.fit(drawing, most=SHEET_WIDTH // 2)
+            drawings.append(pictures.captioned(fitted, item.name[-(fitted.shape[2] // 6) :]))
+    if drawings:
+        columns = SHEET_WIDTH // max(drawing.shape[2] for drawing in drawings)
+        write_image(path, pictures.grid(drawings, min(columns, math.ceil(math.sqrt(len(drawings))))))
+        log.info("\nAugmented training samples: %s", path)
+
+
+def _give_verdict(
+    splits: Mapping[str, Split], problems: int, obstacle: UserError | None, on_error: str
+) -> None:
+    if obstacle is not None:
+        raise UserError(f"Training would stop. {obstacle}")
+    for name in ("train", "val"):
+        if not splits[name].items:
+            raise UserError(f"Training would stop: no {SPLIT_WORDS[name]} sample can be read.")
+    if problems and on_error == "stop":
+        raise UserError(
+            f"Training would stop on the {problems:,} problem(s) above. "
+            "Mend them, or leave these files out with data.on_error=skip."
+        )
+    log.info("Training would skip these and go on." if problems else "No problems found.")

@@ -1,0 +1,186 @@
+"""The `eval` command."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from taskzoo.core.data import AnyData
+from taskzoo.core.scoring import Scores
+from taskzoo.engine import build, hardware
+from taskzoo.engine.callbacks.reporter import save_previews
+from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
+from taskzoo.engine.checkpoint.weights import Weights
+from taskzoo.engine.config.layers import data_sources
+from taskzoo.engine.config.settings import (
+    EvalSettings,
+    Settings,
+)
+from taskzoo.engine.configure import Invocation
+from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.engine.loggers import chosen
+from taskzoo.engine.loggers.wandb import GuardedWandbLogger
+from taskzoo.engine.plan import plan_monitor
+from taskzoo.engine.run import console
+from taskzoo.engine.run.failures import Interrupted, explain
+from taskzoo.engine.run.folder import RunFolder, claimed_folder
+from taskzoo.engine.trainer import inference_trainer
+from taskzoo.errors import UserError
+from taskzoo.io.text import write_csv
+
+log = logging.getLogger(__name__)
+
+UNNAMED = ""  # the set under data.root
+
+
+class _ShowProgress(Callback):
+    def on_validation_start(self, trainer: Trainer, _task: LightningModule) -> None:
+        self.bar = console.Progress(int(trainer.num_val_batches[0]), "batch", shown=trainer.is_global_zero)
+
+    def on_validation_batch_end(self, *_: Any) -> None:
+        self.bar.advance()
+
+    def on_validation_end(self, *_: Any) -> None:
+        self.bar.close()
+
+
+def evaluate(invocation: Invocation[EvalSettings]) -> None:
+    settings = invocation.settings
+    weights = build.check_runnable(invocation.weights)
+    if settings.log_to_run and not weights.description.logger.get("id"):
+        raise UserError(
+            f"log_to_run: {weights.path} does not come from a run with logger=wandb. Leave the key out."
+        )
+    with Cluster(settings, invocation.request) as cluster:
+        precision = hardware.choose_precision(settings.precision, cluster.accelerator, training=False)
+        task = build.load_for_inference(settings, weights)
+        task.inference_dtype = hardware.DTYPES[precision]
+        sets = _prepared_sets(settings, weights)
+        task.load_for("validate")
+        callbacks = build_callbacks(plan_callbacks(settings.callbacks, plan_monitor(settings)))
+        folder = cluster.share(lambda: _open_folder(settings, precision, weights, sets, cluster))
+        # The default logger is for training runs: a score is logged only where that was asked for.
+        asked = invocation.in_folder(folder).settings.logger if "logger" in invocation.request.values else ()
+        loggers = chosen.build_loggers(chosen.plan_loggers(asked, folder), folder)
+        result: dict[str, Any] = {
+            "task": settings.task.name,
+            "step": weights.description.step,
+            "weights": str(weights.path),
+        }
+        scores: dict[str, Scores] = {}
+        try:
+            trainer = inference_trainer(
+                settings, cluster, [_ShowProgress(), *callbacks], loggers, default_root_dir=folder
+            )
+            for name, (data, _) in sets.items():
+                data.skip_log = folder / "skipped.txt"
+                (logged,) = trainer.validate(task, datamodule=data, verbose=False)
+                assert task.scores is not None
+                ours = {f"val/{metric}" for metric in task.scores.metrics}
+                own = {key.removeprefix("val/"): value for key, value in logged.items() if key not in ours}
+                scores[name] = replace(
+                    task.scores,
+                    metrics=task.scores.metrics
+                    | {key: own[key] for key in own if key not in task.scores.metrics},
+                )
+        except BaseException as error:
+            if cluster.rank == 0:
+                status = "interrupted" if isinstance(error, Interrupted) else "failed"
+                RunFolder(folder).write("result.json", {"status": status, **result, "error": explain(error)})
+            raise
+        if cluster.rank == 0:
+            _write_outputs(RunFolder(folder), result, sets, scores)
+            _print_scores(scores, task.baseline_name, folder)
+            chosen.finish(loggers, 0)
+            if settings.log_to_run:
+                _add_to_training_run(weights, scores, folder, settings)
+
+
+def _prepared_sets(settings: EvalSettings, weights: Weights) -> dict[str, tuple[AnyData, str]]:
+    """Return each set's DataModule, with the split that it scores in words."""
+    no_other_place = {
+        name: None for name in data_sources(settings.data) if name in settings.data.path_arguments()
+    }
+    changes = {name: no_other_place | {"root": str(root)} for name, root in settings.sets.items()}
+    if not changes or settings.data.get("root"):
+        changes = {UNNAMED: {}} | changes
+    sets = {}
+    for name, change in changes.items():
+        data = build.build_data(settings, **change)
+        sets[name] = data, data.prepare_scoring(weights.description.split)
+    return sets
+
+
+def _open_folder(
+    settings: Settings,
+    precision: str,
+    weights: Weights,
+    sets: dict[str, tuple[AnyData, str]],
+    cluster: Cluster,
+) -> Path:
+    with claimed_folder(settings.run_dir, settings.task.name, suffix="_eval") as folder:
+        folder.write(
+            "config.yaml", settings.as_config() | {"run_dir": str(folder.path), "precision": precision}
+        )
+    scored = [
+        f"{name or data.root or data.val_root or data.test_root or 'bundled or built-in data'}: "
+        f"{words}, {len(data.items['val']):,} samples"
+        for name, (data, words) in sets.items()
+    ]
+    parts = [f"task {settings.task.name}", str(weights.path), *scored, cluster.in_words()]
+    console.announce(" | ".join([*parts, f"precision {precision}"]))
+    return folder.path
+
+
+def _write_outputs(
+    folder: RunFolder, result: dict[str, Any], sets: dict[str, tuple[AnyData, str]], scores: dict[str, Scores]
+) -> None:
+    results = {
+        name: {
+            "split": sets[name][1],
+            "samples": len(each.rows),
+            "skipped": len(sets[name][0].items["val"]) - len(each.rows) + len(sets[name][0].problems)
+            if sets[name][0].on_error == "skip"
+            else 0,
+            "metrics": each.metrics,
+            "baseline": each.baseline,
+        }
+        for name, each in scores.items()
+    }
+    named = {name: each for name, each in results.items() if name != UNNAMED}
+    first = next(iter(results.values()))
+    folder.write(
+        "result.json", {"status": "finished", **result, **first} | ({"sets": named} if named else {})
+    )
+    rows = [({"set": name} if named else {}) | row for name, each in scores.items() for row in each.rows]
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    write_csv(folder.path / "samples.csv", columns, [[row.get(key, "") for key in columns] for row in rows])
+    for name, each in scores.items():
+        save_previews(each.previews, folder.previews, f"_{name}" if name else "")
+
+
+def _print_scores(scores: dict[str, Scores], baseline_name: str, folder: Path) -> None:
+    columns: dict[str, dict[str, float]] = {}
+    for name, each in scores.items():
+        columns |= {f"{name} model".strip(): each.metrics, f"{name} {baseline_name}".strip(): each.baseline}
+    log.info("\n%s\n\nScores: %s", console.score_table(columns), folder / "result.json")
+
+
+def _add_to_training_run(
+    weights: Weights, scores: dict[str, Scores], folder: Path, settings: Settings
+) -> None:
+    training_folder = weights.path.parent.parent
+    identity = {key: weights.description.logger[key] for key in ("project", "entity", "name", "id")}
+    logger = GuardedWandbLogger(
+        **identity, save_dir=training_folder if (training_folder / "wandb").is_dir() else folder
+    )
+    unnamed = Path(settings.data.get("root") or "data").name
+    summary = {
+        f"test/{name or unnamed}/{key}": value
+        for name, each in scores.items()
+        for key, value in each.metrics.items()
+    }
+    chosen.log_summary([logger], summary)
+    chosen.finish([logger], 0)

@@ -1,0 +1,147 @@
+"""The `export` command."""
+
+import io
+import json
+import logging
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import functional
+
+from taskzoo.core.checkpoint import Export
+from taskzoo.core.task import AnyTask
+from taskzoo.engine import build
+from taskzoo.engine.checkpoint.weights import Weights
+from taskzoo.engine.config.settings import (
+    ExportSettings,
+)
+from taskzoo.engine.configure import Invocation
+from taskzoo.engine.run import console
+from taskzoo.errors import UserError, import_extra
+from taskzoo.io.files import atomic_write
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".safetensors", ".onnx", ".pth")
+ONNX_OPSET = 20
+ONNX_TOLERANCE = 1e-3
+
+
+def export(invocation: Invocation[ExportSettings]) -> None:
+    settings = invocation.settings
+    weights = build.check_runnable(invocation.weights)
+    output = _output_file(settings, weights)
+    task = build.load_for_inference(settings, weights).requires_grad_(False)
+    if output.suffix.lower() == ".onnx" or settings.embed:
+        task.load_for("predict")
+    console.announce(f"task {settings.task.name} | {weights.path} | to {output}")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(output) as temporary:
+        match output.suffix.lower():
+            case ".safetensors":
+                _write_safetensors(task, settings, weights, temporary)
+            case ".onnx":
+                _write_onnx(task, settings, temporary)
+            case _:
+                torch.save(task.published_layout(), temporary)
+    log.info("Wrote %s (%.1f MB)", output, output.stat().st_size / 1e6)
+
+
+def _output_file(settings: ExportSettings, weights: Weights) -> Path:
+    output = Path(settings.output or "")
+    if output.suffix.lower() not in SUFFIXES:
+        raise UserError(f"output={settings.output} must be a file that ends in one of {', '.join(SUFFIXES)}.")
+    if output.resolve() == weights.path.resolve():
+        raise UserError(f"output: {output} is the weights file itself. Choose another name.")
+    if output.exists() and not settings.overwrite:
+        raise UserError(f"output: {output} exists. Choose another name, or add overwrite=true.")
+    if settings.embed and output.suffix.lower() != ".safetensors":
+        raise UserError("embed=true applies to .safetensors only. Leave it out.")
+    return output
+
+
+def _write_safetensors(task: AnyTask, settings: ExportSettings, weights: Weights, file: Path) -> None:
+    embedded = task.embeddable() if settings.embed else {}
+    if settings.embed and not embedded:
+        raise UserError(f"embed=true: task={settings.task.name} needs no other network. Leave the key out.")
+    saved = weights.description
+    description = replace(task.description, embedded=list(embedded), split=saved.split, step=saved.step)
+    contents = Export(description, task.model.state_dict(), task.baseline_state)
+    tensors = {
+        key: value.detach().clone(memory_format=torch.contiguous_format)
+        for key, value in contents.tensors(embedded).items()
+    }
+    save_file(tensors, file, metadata=contents.metadata())
+
+
+def _write_onnx(task: AnyTask, settings: ExportSettings, file: Path) -> None:
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        runtime = import_extra(module, "onnx", "ONNX export")
+    console.silence_libraries()
+    torch.manual_seed(settings.seed)
+    signature = task.signature()
+    inputs = task.example_inputs(2)
+    free = torch.export.Dim.DYNAMIC
+    sizes = {2: free, 3: free} if signature.size_multiple else {}
+    dynamic = torch.export.ShapesCollection()
+    for tensor in inputs:
+        dynamic[tensor] = {0: free} | (sizes if tensor.ndim == 4 else {})
+    log.info("Tracing the network. At full size this takes minutes.")
+    chatter: Any = io.StringIO()
+    with nullcontext() if console.debugging() else redirect_stdout(chatter), redirect_stderr(chatter):
+        graph = torch.export.export(task, inputs, dynamic_shapes=dynamic, strict=False)
+        program = torch.onnx.export(
+            graph,
+            input_names=list(signature.inputs),
+            output_names=list(signature.outputs),
+            opset_version=ONNX_OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    program.model.metadata_props.update(signature.inputs | signature.outputs)
+    program.model.metadata_props["taskzoo"] = json.dumps(
+        {"name": settings.task.name, "args": settings.task.arguments}
+    )
+    program.save(file, external_data=False)
+    session = runtime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    others = tuple(_resized(tensor, signature.size_multiple) for tensor in task.example_inputs(3))
+    difference = max(_difference(task, session, each) for each in (task.example_inputs(1), others))
+    if not difference <= ONNX_TOLERANCE:
+        raise UserError(
+            f"The ONNX graph differs from PyTorch by {difference:.2g}, above {ONNX_TOLERANCE:g}, so nothing "
+            "was written. Export to .safetensors instead."
+        )
+    for kind, entries in (("Input", signature.inputs), ("Output", signature.outputs)):
+        for name, meaning in entries.items():
+            log.info("%s %s: %s", kind, name, meaning)
+    multiple = signature.size_multiple
+    size = "fixed" if not multiple else "free" if multiple == 1 else f"any multiple of {multiple}"
+    log.info("The batch size is free, and the image size %s.", size)
+    log.info(
+        "ONNX Runtime agrees with PyTorch to %.1e, also on shapes other than the traced one.", difference
+    )
+
+
+def _resized(tensor: Tensor, multiple: int | None) -> Tensor:
+    if not multiple or tensor.ndim != 4:
+        return tensor
+    # Growth that is odd where the network allows it, and unequal, so that a baked-in size shows.
+    rows, columns = (-(-pixels // multiple) * multiple for pixels in (13, 38))
+    return functional.interpolate(tensor, (tensor.shape[2] + rows, tensor.shape[3] + columns))
+
+
+def _difference(task: AnyTask, session: Any, inputs: tuple[Tensor, ...]) -> float:
+    feed = {
+        name: tensor.contiguous().numpy()
+        for name, tensor in zip(task.signature().inputs, inputs, strict=True)
+    }
+    with torch.no_grad():
+        wanted = task(*inputs)
+    pairs = zip([wanted] if isinstance(wanted, Tensor) else wanted, session.run(None, feed), strict=True)
+    gaps = [(ours - torch.from_numpy(theirs)).abs().max() for ours, theirs in pairs]
+    return float(torch.stack(gaps).nan_to_num(nan=torch.inf).max())

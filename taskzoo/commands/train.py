@@ -1,0 +1,226 @@
+"""The `train` command."""
+
+import contextlib
+import logging
+from dataclasses import asdict, replace
+
+from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import StochasticWeightAveraging
+
+from taskzoo.engine import optimization, preparation
+from taskzoo.engine.callbacks.averaging import AveragingEnd
+from taskzoo.engine.callbacks.clock import StepClock
+from taskzoo.engine.callbacks.reporter import Reporter
+from taskzoo.engine.callbacks.restorer import Restorer
+from taskzoo.engine.callbacks.supervisor import Supervisor
+from taskzoo.engine.checkpoint import files
+from taskzoo.engine.config.nested import Config
+from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.configure import Invocation
+from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.engine.distributed.strategies import always_connects
+from taskzoo.engine.loggers import chosen
+from taskzoo.engine.loggers.metrics_file import MetricsFile
+from taskzoo.engine.plan import Plan, recorded_config
+from taskzoo.engine.preparation import Prepared
+from taskzoo.engine.run import console
+from taskzoo.engine.run.failures import Interrupted, explain
+from taskzoo.engine.run.folder import RunFolder, claimed_folder, environment
+from taskzoo.engine.run.history import History, plot_curves
+from taskzoo.engine.trainer import training_trainer
+
+log = logging.getLogger(__name__)
+
+
+def train(invocation: Invocation) -> None:
+    with Cluster(invocation.settings, invocation.request, always_connects(invocation.settings)) as cluster:
+        opened: list[TrainingRun] = []
+
+        def open_run() -> tuple[Settings, Plan, bool]:
+            opened.append(run := TrainingRun(_decide(invocation, cluster), cluster))
+            run.open(invocation.overrides)
+            return run.settings, run.plan, run.is_done
+
+        try:
+            settings, plan, is_done = cluster.share(open_run)
+            invocation = replace(invocation, settings=settings)
+            with invocation.hydra_runtime():
+                run = opened[0] if opened else TrainingRun(preparation.follow(invocation, plan), cluster)
+                if not is_done:
+                    run.fit()
+        except BaseException as error:
+            for run in opened:
+                run.close(error)
+            raise
+        for run in opened:
+            run.close(None)
+
+
+def _decide(invocation: Invocation, cluster: Cluster) -> Prepared:
+    settings = invocation.settings
+    resuming = invocation.request.values.get("resume") is not None
+    advice = ", or continue that run with resume=auto"
+    with claimed_folder(settings.run_dir, settings.task.name, resuming, advice=advice) as folder:
+        invocation = invocation.in_folder(folder.path)
+        with invocation.hydra_runtime():
+            return preparation.decide(invocation, cluster, folder)
+
+
+class TrainingRun:
+    """One rank's part in a run. Only rank zero opens and closes it."""
+
+    def __init__(self, prepared: Prepared, cluster: Cluster) -> None:
+        self.prepared = prepared
+        self.cluster = cluster
+        self.settings = prepared.settings
+        self.plan = prepared.plan
+        self.progress = prepared.progress
+        self.folder = RunFolder(self.plan.run_dir)
+        self.history: History | None = None
+        self.reporter: Reporter | None = None
+        self.is_done = False
+
+    def open(self, overrides: tuple[str, ...]) -> None:
+        """Record the plan in the run's folder, and say what will run."""
+        folder = self.folder
+        cluster = self.cluster
+        data = self.prepared.data
+        self.is_done = self._has_finished()
+        folder.write("overrides.yaml", list(overrides))
+        folder.write("split.json", data.split_record() | {"skipped": data.problems})
+        devices = {
+            "accelerator": cluster.accelerator,
+            "devices": len(cluster.devices),
+            "nodes": cluster.nodes,
+        }
+        folder.write("env.json", environment(devices | {"batch": asdict(self.plan.batching)}))
+        folder.write("config.yaml", self._recorded_config())  # last, as it marks the folder as resumable
+        if not self.is_done:  # a killed run must not look finished
+            (folder.path / "result.json").unlink(missing_ok=True)
+        is_resumed = self.prepared.checkpoint is not None
+        self.history = History(folder.path / "metrics.csv", self.progress.step if is_resumed else -1)
+        cluster.on_lost_rank = lambda: self._write_result("failed", "A rank ended unexpectedly.")
+        headline = f"{preparation.headline(self.prepared, cluster)} | {self.plan.timing.max_steps:,} steps"
+        console.announce(headline, copy_to=folder.path / "train.log")
+        if self.is_done:
+            log.info(
+                "This run has finished, at step %d. Raise trainer.max_steps to go on.", self.progress.step
+            )
+        elif is_resumed:
+            log.info("Resuming %s at step %d.", folder.path, self.progress.step)
+
+    def _recorded_config(self) -> Config:
+        config = recorded_config(self.settings, self.plan)
+        config["trainer"] |= {"devices": self.cluster.asked_devices, "num_nodes": self.cluster.nodes}
+        return config
+
+    def _has_finished(self) -> bool:
+        max_steps = self.plan.timing.max_steps
+        if self._validates_first():
+            return False
+        # After its last checkpoint a run still calls the callbacks' last hooks, and only then writes this.
+        has_ended = self.folder.status() == "finished"
+        return self.progress.stopped_early_of == max_steps or (self.progress.step == max_steps and has_ended)
+
+    def _validates_first(self) -> bool:
+        """When fine-tuning, and where a stop came between a step and its validation."""
+        settings = self.settings
+        if self.progress.validated_step == self.progress.step:
+            return False
+        if self.progress.step > 0:
+            return self.plan.timing.validates_at(self.progress.step)
+        is_asked_for = (
+            settings.weights or settings.trainer.num_sanity_val_steps or self.plan.timing.max_steps == 0
+        )
+        return bool(is_asked_for) or self._monitors_other_metrics()
+
+    def _monitors_other_metrics(self) -> bool:
+        """Only a validation shows which metrics there are, and a misspelt one must not cost any training."""
+        watchers = (self.settings.scheduler, *self.plan.callbacks)
+        named = {self.plan.monitor.metric, *(str(each.get("monitor") or "loss") for each in watchers)}
+        return not {name.removeprefix("val/") for name in named} <= {"loss", self.prepared.task.lead_metric}
+
+    def fit(self) -> None:
+        prepared = self.prepared
+        task = prepared.task
+        plan = self.plan
+        wandb = chosen.wandb_among(plan.loggers)
+        task.description = replace(
+            task.description,
+            data=self.settings.data.as_part(),
+            run_dir=str(plan.run_dir),
+            logger={key: wandb.get(key) for key in ("project", "entity", "name", "id")} if wandb else {},
+            recipe=optimization.recipe(self.settings),
+        )
+        clock = StepClock()
+        self.reporter = Reporter(task, plan, self.settings.trainer, clock)
+        supervisor = Supervisor(task, self.settings, plan, self.cluster, self.progress, clock)
+        callbacks = [*self._first_callbacks(), clock, *self._users_callbacks(), self.reporter, supervisor]
+        loggers = [*prepared.loggers, MetricsFile(plan.run_dir, self.history)]
+        for logger in loggers if self.cluster.rank == 0 else ():
+            logger.log_hyperparams(self._recorded_config())
+        trainer = training_trainer(
+            prepared, self.cluster, supervisor, callbacks, loggers, self._validates_first()
+        )
+        trainer.fit(task, datamodule=prepared.data)
+
+    def _first_callbacks(self) -> list[Callback]:
+        if (checkpoint := self.prepared.checkpoint) is None:
+            return []
+        return [Restorer(checkpoint, optimization.recipe(self.settings), self.plan.timing.steps_per_epoch)]
+
+    def _users_callbacks(self) -> list[Callback]:
+        callbacks = self.prepared.callbacks
+        averaging = [each for each in callbacks if isinstance(each, StochasticWeightAveraging)]
+        return [*callbacks, *(AveragingEnd(each, self.plan.timing.steps_per_epoch) for each in averaging)]
+
+    def _write_result(self, status: str, error: str | None = None) -> None:
+        result = self.progress.result(status, self.settings.task.name)
+        result["monitor"] = asdict(self.plan.monitor)
+        result["skipped"] = len(self.prepared.data.skipped())
+        self.folder.write("result.json", result | ({"error": error} if error else {}))
+
+    def close(self, error: BaseException | None) -> None:
+        is_interrupted = isinstance(error, Interrupted)
+        started_loggers = self.prepared.loggers if self.reporter else []
+        if self.reporter is not None:
+            self.reporter.summarise(started_loggers, self.progress)
+        # After a failure, a second one here (the disk is full) must not hide the first.
+        with contextlib.suppress(OSError) if error else contextlib.nullcontext():
+            if error is None or is_interrupted:
+                self._write_result("interrupted" if is_interrupted else "finished")
+            else:
+                self._write_result("failed", explain(error) or repr(error))
+            self._plot()
+        if error is None:
+            chosen.finish(started_loggers, 0, self.folder.checkpoints / files.BEST)
+            self._print_outcome()
+        else:
+            chosen.finish(started_loggers, getattr(error, "code", 1))
+        if is_interrupted:
+            log.info("Interrupted at step %d. Continue with resume=%s", self.progress.step, self.folder.path)
+
+    def _plot(self) -> None:
+        if self.history is None or self.reporter is None:
+            return
+        metrics = [f"val/{name}" for name in self.progress.metrics if not name.startswith("loss_")][:3]
+        keys = [
+            f"val/{self.plan.monitor.metric}",
+            "train/loss",
+            "val/loss",
+            "train/lr",
+            "train/grad_norm",
+            *metrics,
+        ]
+        plot_curves(self.folder.path / "curves.png", {"run": self.history.rows}, keys, self.progress.baseline)
+
+    def _print_outcome(self) -> None:
+        progress = self.progress
+        columns = {f"last (step {progress.step})": progress.metrics}
+        if progress.best_step != progress.step:
+            columns[f"best (step {progress.best_step})"] = progress.best_metrics
+        columns[self.prepared.task.baseline_name] = progress.baseline
+        log.info("\nValidation, on %d samples:\n%s\n", progress.samples, console.score_table(columns))
+        if skipped := self.prepared.data.skipped():
+            log.warning("%d bad file(s) were skipped; split.json and skipped.txt list them.", len(skipped))
+        log.info("Checkpoint: %s\nPreviews:   %s", self.folder.checkpoints / files.BEST, self.folder.previews)

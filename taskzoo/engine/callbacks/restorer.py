@@ -1,0 +1,57 @@
+"""Gives a resumed run's optimizer, schedulers and callbacks their saved state."""
+
+import warnings
+from typing import Any, cast
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import StochasticWeightAveraging
+
+from taskzoo.core.checkpoint import Checkpoint
+from taskzoo.core.task import AnyTask
+from taskzoo.engine.distributed.portable import PortableStrategy
+from taskzoo.engine.lightning_compat import has_begun
+
+
+class Restorer(Callback):
+    """Goes first among the callbacks, since the others expect their state before their first hook."""
+
+    def __init__(self, checkpoint: Checkpoint, recipe: dict[str, Any], steps_per_epoch: int) -> None:
+        self.checkpoint = checkpoint
+        self.is_same_recipe = checkpoint.description.recipe == recipe
+        self.steps_per_epoch = steps_per_epoch
+
+    def on_fit_start(self, trainer: Trainer, task: LightningModule) -> None:
+        checkpoint = self.checkpoint
+        cast(PortableStrategy, trainer.strategy).restore_optimizer(checkpoint)
+        trainer.precision_plugin.on_load_checkpoint(checkpoint.contents)
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            callback.on_load_checkpoint(trainer, task, checkpoint.contents)
+            if callback.state_key in checkpoint.callback_states:
+                callback.load_state_dict(checkpoint.callback_states[callback.state_key])
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        task = cast(AnyTask, module)
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            # It installs its scheduler when an epoch starts, and this epoch started before the checkpoint.
+            if isinstance(callback, StochasticWeightAveraging) and has_begun(callback):
+                callback.on_train_epoch_start(trainer, task)
+        running = trainer.lr_scheduler_configs
+        saved = self.checkpoint.scheduler_states
+        if self.is_same_recipe and len(running) == len(saved):
+            cast(PortableStrategy, trainer.strategy).restore_group_settings(self.checkpoint.group_settings)
+            for config, state in zip(running, saved, strict=True):
+                config.scheduler.load_state_dict(state)
+        else:
+            self._replay(trainer)
+        task.rates.resume_at(trainer.global_step)
+        task.set_rates(trainer.global_step)
+        self.checkpoint.contents.clear()  # it is as large as the model and the optimizer together
+
+    def _replay(self, trainer: Trainer) -> None:
+        """Step a new or changed scheduler as often as it would have been by now."""
+        for config in trainer.lr_scheduler_configs:
+            periods = trainer.global_step // (self.steps_per_epoch if config.interval == "epoch" else 1)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for _ in range(0 if config.reduce_on_plateau else periods // config.frequency):
+                    config.scheduler.step()  # type: ignore[call-arg]

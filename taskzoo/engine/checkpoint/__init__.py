@@ -1,0 +1,1 @@
+"""Checkpoint files on disk, and what `weights=` names."""

@@ -1,0 +1,106 @@
+"""Reads what `weights=` names, ours or published, into one description."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from taskzoo.core.checkpoint import Checkpoint, Description, Export, Part
+from taskzoo.core.task import Task
+from taskzoo.engine.config import tree
+from taskzoo.engine.config.components import Component, is_node
+from taskzoo.engine.config.draft import absolute
+from taskzoo.engine.config.nested import relocated
+from taskzoo.engine.config.request import Request
+from taskzoo.engine.lora import merged_state
+from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile, read_weights, strip_prefixes
+
+#: Where other training scripts keep a network's state dict.
+WRAPPERS = ("state_dict", "model_state_dict", "model", "params_ema", "params")
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path
+    description: Description
+    state: dict[str, Tensor]  # of the bare network: the EMA, if there is one
+    baseline: dict[str, Tensor] = field(default_factory=dict)
+    #: Set for a network that no task can run: what to tell who tries.
+    not_a_task: str | None = None
+
+
+def read_named(named: str, request: Request) -> Weights:
+    source: str | Path = named if named.startswith("hf:") else Path(named).expanduser().absolute()
+    if isinstance(source, Path) and (source / "checkpoints" / "last.ckpt").is_file():
+        raise UserError(
+            f"weights: {source} is a run folder. Name a file, such as {source}/checkpoints/best.ckpt."
+        )
+    file = read_weights(source)
+    weights = _read_ours(file) or _read_published(file, request)
+    if weights is None and (tensors := file.tensors(*WRAPPERS)) and _names_model(request):
+        weights = Weights(file.path, Description(), tensors)
+    if weights is None:
+        keys = ", ".join(map(str, list(file.contents)[:3]))
+        raise UserError(
+            f"weights: {file.path} is in no layout that taskzoo knows{f' (it begins with {keys})' if keys else ''}. "
+            "Each page in docs/tasks/ lists the published weights that its task reads. "
+            "For a plain state dict, name its task and model, as in task=sr model=mine."
+        )
+    if weights.description.model is None and not _names_model(request):
+        raise UserError(
+            f"weights: {file.path} does not say which model it holds. Name it, as in model=mine, with its "
+            "--config-dir."
+        )
+    return weights
+
+
+def _names_model(request: Request) -> bool:
+    has_own_task = request.values.get("task") not in (None, *tree.options("task"))
+    return has_own_task or bool(request.values.keys() & {"model", "model._target_", "experiment"})
+
+
+def _read_ours(file: WeightsFile) -> Weights | None:
+    if export := Export.read(file.contents, file.metadata, file.path):
+        description = export.description
+        own_path = dict.fromkeys(description.embedded, str(file.path))
+        task = description.task and replace(description.task, args=description.task.args | own_path)
+        return Weights(file.path, replace(description, task=task), export.network, export.baseline)
+    checkpoint = Checkpoint(file.contents, file.path)
+    if not checkpoint.holds_task:
+        return None
+    description = checkpoint.description
+
+    def moved(part: Part | None) -> Part | None:
+        return part and replace(part, args=relocated(part.args, description.run_dir, file.path.parent.parent))
+
+    description = replace(description, task=moved(description.task), data=moved(description.data))
+    state = merged_state(checkpoint.network)
+    if any("_orig_mod." in key for key in state):  # a user's own script compiled the model
+        state = strip_prefixes({f"model.{key}": value for key, value in state.items()})
+    return Weights(file.path, description, state, checkpoint.baseline)
+
+
+def _read_published(file: WeightsFile, request: Request) -> Weights | None:
+    tasks = tree.options("task", request.config_dirs)
+    for name in sorted(tasks, key=lambda name: name != request.values.get("task")):
+        node = tree.compose(request.command, {"task": name}, request.config_dirs).config["task"]
+        if not is_node(node):  # a file that other task files only build on
+            continue
+        task = Component.of("task", node)
+        if found := task.subclass_of(Task).recognise(file, _typed_arguments(task, request)):
+            description = Description(Part(name, found.task_args), Part(found.model, found.model_args))
+            return Weights(file.path, description, found.state, not_a_task=found.not_a_task)
+    return None
+
+
+def _typed_arguments(task: Component, request: Request) -> dict[str, Any]:
+    typed = {
+        each.key.removeprefix("task."): each for each in request.overrides if each.key.startswith("task.")
+    }
+    paths = task.path_arguments()
+    return {
+        name: absolute(each.key, each.as_path().value) if name in paths else each.value
+        for name, each in typed.items()
+    }

@@ -1,0 +1,152 @@
+"""A config with all its layers in place, and its way to checked settings."""
+
+import difflib
+import logging
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from taskzoo.engine.config import tree
+from taskzoo.engine.config.components import RELEASED_PATH_NAME, Component, is_node
+from taskzoo.engine.config.hydra_session import running, runtime_config
+from taskzoo.engine.config.nested import Config, as_text, assign, leaves, map_text, revealed, select
+from taskzoo.engine.config.overrides import typed_values
+from taskzoo.engine.config.request import Request
+from taskzoo.engine.config.settings import PATH_KEYS, SCHEMAS, Settings
+from taskzoo.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SINGLE = ("task", "model", "data", "optimizer", "scheduler")
+
+
+def components(config: Config) -> Iterator[Component]:
+    """Yield each node that the engine builds."""
+    yield from (Component.of(key, config.get(key)) for key in SINGLE)
+    for group in tree.LISTS:
+        yield from _members(group, config.get(group) or {})
+
+
+def _members(group: str, node: Any) -> Iterator[Component]:
+    """A group holds one node, or several by name; a recipe may also add named ones beside a single one."""
+    if not isinstance(node, dict):
+        raise UserError(f"{group}={node} is not an option. Choose one, or a list such as [a,b].")
+    label = "backend" if group == "logger" else "name"
+    named = node
+    if is_node(node):
+        whole = Component.of(group, node, label)
+        named = {name: each for name, each in node.items() if is_node(each) and not whole.takes(name)}
+        yield whole.without(*named)
+    yield from (
+        Component.of(f"{group}.{name}", each, label) for name, each in named.items() if each is not None
+    )
+
+
+def with_typed_paths(config: Config, request: Request) -> Config:
+    """Now that the classes are known, read typed paths as the shell gave them."""
+    paths = {f"{each.key}.{name}" for each in components(config) for name in each.path_arguments()}
+    for typed in typed_values(request):
+        if typed.key in paths and (path := typed.as_path(may_be_list=True)).verbatim:
+            assign(config, typed.key, as_text(path.value))
+        elif typed.problem:
+            raise UserError(typed.problem)
+    return config
+
+
+def absolute(key: str, value: Any) -> Any:
+    def make(text: str) -> str:
+        if not text:
+            raise UserError(f"{key} is empty. Give a path, or leave the key out.")
+        is_local = not (text.startswith("hf:") or "://" in text or (key, text) == ("resume", "auto"))
+        return str(Path(text).expanduser().absolute()) if is_local else text
+
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)  # a folder named 2024, in YAML
+    return map_text(str(value) if is_number else value, make)
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Its interpolations are still in place, because some may depend on a run folder that is not yet made."""
+
+    request: Request
+    config: Config
+    choices: tree.Choices
+
+    def settings(self, run_dir: Path | None = None) -> Settings:
+        """Check it. `run_dir` is the folder that was made for a command which was given none."""
+        config = self.resolved(run_dir)
+        found = list(components(config))
+        parts: dict[str, Any] = {each.key: each for each in found if each.key in SINGLE}
+        parts["data"] = parts["data"].without("global_batch_size")
+        for group in tree.LISTS:
+            parts[group] = tuple(each for each in found if each.key.partition(".")[0] == group)
+        return SCHEMAS[self.request.command].checked(config, parts)
+
+    def hydra_runtime(self, run_dir: Path | None) -> DictConfig:
+        return runtime_config(self.request, self.choices, run_dir or Path("runs").absolute())
+
+    def resolved(self, run_dir: Path | None = None) -> Config:
+        """Return the config with its interpolations filled in and its paths absolute."""
+        if run_dir is None and self.config.get("run_dir") is not None:
+            run_dir = Path(absolute("run_dir", self._interpolated(None, "run_dir")))
+        config = cast(Config, self._interpolated(run_dir))
+        config["run_dir"] = run_dir and str(run_dir)
+        for key in PATH_KEYS & config.keys():
+            config[key] = absolute(key, config[key])
+        for component in list(components(config)):
+            for name in component.path_arguments():
+                value = component.get(name)
+                # Where other code takes text or a path, the text may be a name on a model hub.
+                is_surely_path = component.target.startswith("taskzoo.") or RELEASED_PATH_NAME.fullmatch(name)
+                if value is not None and not is_node(value) and (is_surely_path or _exists(value)):
+                    select(config, component.key)[name] = absolute(f"{component.key}.{name}", value)
+        return config
+
+    def _interpolated(self, run_dir: Path | None, only: str | None = None) -> Any:
+        runtime = self.hydra_runtime(run_dir)
+        config = OmegaConf.create(self.config if only else self.config | {"run_dir": runtime.hydra.run.dir})
+        try:
+            with running(runtime):
+                return revealed(
+                    config[only]
+                    if only
+                    else OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+                )
+        except OmegaConfBaseException as error:
+            raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+
+    def check_extra_keys(self) -> None:
+        """A top-level key of the user's own may serve interpolation. Otherwise it is most likely a slip."""
+        known = SCHEMAS[self.request.command].model_fields
+        links = " ".join(str(value) for _, value in leaves(self.config) if "${" in str(value))
+        for key, value in self.config.items():
+            if key in known or re.search(rf"(?<![\w.]){re.escape(str(key))}\b", links):
+                continue
+            if key in self.choices and isinstance(value, dict) and value.keys() & known.keys():
+                raise UserError(tree.missing_header(f"{key}/{self.choices[key]}.yaml"))
+            near = difflib.get_close_matches(str(key), known, n=1, cutoff=0.75)
+            is_typed = key not in self.choices and any(
+                each.partition(".")[0] == key for each in self.request.values
+            )
+            if any(key in schema.model_fields for schema in SCHEMAS.values()) and not is_typed:
+                continue  # one recipe serves all commands
+            if near or is_typed:
+                advice = (
+                    f"Did you mean {near[0]}?" if near else "Nothing reads it, and no ${...} refers to it."
+                )
+                raise UserError(f"{key} is not a key. {advice}")
+            log.warning(
+                "%s has no effect: it is not a key of %s, and no ${...} refers to it.",
+                key,
+                self.request.command,
+            )
+
+
+def _exists(value: object) -> bool:
+    return isinstance(value, str) and bool(value) and os.path.exists(os.path.expanduser(value))

@@ -1,0 +1,112 @@
+"""Hydra's process-wide state, borrowed for one call, and its view of the user's config folders."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.conf import HydraConf
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from taskzoo.engine.config.nested import as_text
+from taskzoo.engine.config.request import Request, quote
+from taskzoo.errors import UserError
+
+#: A sweep tells each job its number here.
+JOB_NUMBER_VARIABLE = "TASKZOO_JOB_NUMBER"
+_PACKAGE_LINE = re.compile(r"\ufeff?(?:\s*(?:---|#).*\n)*?\s*(?:---\s*)?#\s*@package\s+(\S+)")
+
+
+def declared_package(file: Path) -> str | None:
+    match = _PACKAGE_LINE.match(file.read_text(encoding="utf-8"))
+    return match[1] if match else None
+
+
+class UserFolder(FileConfigSource):
+    """Hydra's own source misses a `# @package` line that follows `---`, a comment or a byte-order mark."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "folder"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        result = super().load_config(config_path)
+        package = declared_package(Path(self.path, self._normalize_file_name(config_path)))
+        return replace(result, header=result.header | {"package": package})
+
+
+def search_path(config_dirs: Sequence[Path]) -> str:
+    """Return the override that adds these folders, and let a `_target_` name modules in or beside them."""
+    Plugins.instance().register(UserFolder)
+    for folder in config_dirs:
+        sys.path += [path for path in (str(folder), str(folder.parent)) if path not in sys.path]
+    return f"hydra.searchpath=[{','.join(quote(f'folder://{folder}') for folder in config_dirs)}]"
+
+
+@contextmanager
+def composing() -> Iterator[None]:
+    """Make `hydra.compose` work on our tree, and turn its errors into messages."""
+    callers = GlobalHydra.instance().hydra  # a program that uses Hydra itself may be calling
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_module("taskzoo.conf", version_base="1.3"):
+            yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        reason = str(error).split("Config search path")[0].strip()
+        raise UserError(f"The config files do not compose: {reason}") from None
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def run_hydra_main(function: Callable[[Any], Any], command: str, arguments: Sequence[str]) -> None:
+    """Hand Hydra a command line, as if `function` were decorated with `hydra.main`."""
+    typed = sys.argv
+    sys.argv = [typed[0], *arguments]
+    try:
+        hydra.main("pkg://taskzoo.conf", command, version_base="1.3")(function)()
+    finally:
+        sys.argv = typed
+
+
+def runtime_config(request: Request, choices: Mapping[str, Any], run_dir: Path) -> DictConfig:
+    """Return what `${hydra:...}` and `HydraConfig.get()` tell of a command."""
+    texts = [each.text for each in request.without("run_dir", "resume").overrides]
+    job_number = os.environ.get(JOB_NUMBER_VARIABLE)
+    values = {
+        "mode": RunMode.RUN if job_number is None else RunMode.MULTIRUN,
+        "run": {"dir": str(run_dir)},
+        "overrides": {"task": texts},
+        "job": {
+            "name": request.command,
+            "config_name": request.command,
+            "override_dirname": ",".join(sorted(texts)),
+        }
+        | ({} if job_number is None else {"num": int(job_number), "id": job_number}),
+        "runtime": {"cwd": os.getcwd(), "output_dir": str(run_dir), "version": hydra.__version__}
+        | {"choices": {group.lstrip("+"): choice for group, choice in choices.items()}},
+    }
+    return OmegaConf.create({"hydra": OmegaConf.merge(HydraConf, as_text(values))})
+
+
+@contextmanager
+def running(runtime: DictConfig) -> Iterator[None]:
+    callers = HydraConfig.instance().cfg
+    HydraConfig.instance().set_config(runtime)
+    try:
+        yield
+    finally:
+        HydraConfig.instance().cfg = callers

@@ -1,0 +1,89 @@
+"""Has Hydra apply the typed values, after refusing the keys that no layer has."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from taskzoo.engine.config import tree
+from taskzoo.engine.config.components import is_node
+from taskzoo.engine.config.hydra_session import composing
+from taskzoo.engine.config.nested import Config, as_text, assign, contains, leaves, map_text, select
+from taskzoo.engine.config.request import Request, Typed, quote
+from taskzoo.engine.config.settings import SET_BY_THE_ENGINE, TrainerSettings
+from taskzoo.errors import UserError, suggestion
+
+STORED_AS = "taskzoo_layers"
+#: Users name the entries of these themselves, so a new one needs no `+`.
+OPEN_SECTIONS = ("sets.", "parameters.groups.")
+
+
+def typed_values(request: Request) -> list[Typed]:
+    return [
+        each
+        for each in request.overrides
+        if not (each.sweeps or tree.is_group(each.key, request.config_dirs))
+    ]
+
+
+def refuse_unknown_keys(request: Request, *configs: Config) -> None:
+    """Refuse a typed key that none of `configs` has. It needs no class, so a typo is answered at once."""
+    added: list[str] = []
+    for each in typed_values(request):
+        if each.key.startswith(("hydra.", "hydra/")):
+            raise UserError(
+                f"{each.key} applies to sweeps only, with -m. To choose the folder, set run_dir=DIR."
+            )
+        section, _, name = each.key.partition(".")
+        is_trainer_argument = section == "trainer" and name in (
+            *TrainerSettings.model_fields,
+            *SET_BY_THE_ENGINE,
+        )
+        if each.adds or is_node(each.value) or is_trainer_argument or each.key.startswith(OPEN_SECTIONS):
+            added.append(f"{each.key}.")
+        elif not (f"{each.key}.".startswith(tuple(added)) or any(contains(one, each.key) for one in configs)):
+            raise UserError(_unknown_key(configs[0], each.key))
+
+
+def _unknown_key(config: Config, key: str) -> str:
+    known = [name for name, _ in leaves(config) if not name.endswith("_target_")] + list(tree.GROUPS)
+    parent, _, last = key.rpartition(".")
+    elsewhere = sorted(
+        (name for name in known if name.rpartition(".")[2] == last),
+        key=lambda name: not name.startswith(parent),
+    )
+    if isinstance(node := select(config, parent), dict) and node and parent:
+        known = [f"{parent}.{name}" for name in node if name != "_target_"]
+    advice = f"Did you mean {elsewhere[0]}?" if elsewhere else suggestion(key, known)
+    option = select(config, f"{parent}.backend") or select(config, f"{parent}.name")
+    return f"{key} is not a key{f' of {parent}={option}' if option else ''}. {advice}"
+
+
+def apply(config: Config, values: Sequence[Typed]) -> Config:
+    """Return `config` with `values` on top."""
+    # Hydra refuses to delete a key that is null, and null already means that it is not set.
+    values = [each for each in values if not each.deletes or select(config, each.key) is not None]
+    ConfigStore.instance().store(STORED_AS, config)
+    with composing():
+        composed = hydra.compose(STORED_AS, [_for_hydra(each) for each in values])
+    result = cast(Config, OmegaConf.to_container(composed))
+    for each in values:
+        if not each.deletes and "???" in each.text and not each.verbatim:  # a name, since a user typed it
+            assign(result, each.key, _without_missing(select(result, each.key)))
+    return result
+
+
+def _for_hydra(typed: Typed) -> str:
+    """With `++`, since the keys have been checked, and `+` was always allowed on one that exists."""
+    if typed.deletes:
+        return typed.text
+    if not typed.verbatim:
+        return f"++{typed.key}={typed.raw}"
+    value = as_text(typed.value)
+    return f"++{typed.key}={'[' + ','.join(map(quote, value)) + ']' if isinstance(value, list) else quote(value)}"
+
+
+def _without_missing(value: Any) -> Any:
+    return map_text(value, lambda text: as_text(text) if text == "???" else text)

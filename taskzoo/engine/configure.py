@@ -1,0 +1,113 @@
+"""From a request to settings: reads the weights or the saved run that it names, and has the config layered."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic
+
+from typing_extensions import TypeVar
+
+from taskzoo.engine.config import tree
+from taskzoo.engine.config.aliases import with_our_keys
+from taskzoo.engine.config.draft import Draft
+from taskzoo.engine.config.hydra_session import running
+from taskzoo.engine.config.layers import new_draft
+from taskzoo.engine.config.request import Request
+from taskzoo.engine.config.resume import newly_typed, resumed_draft
+from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.run.folder import RunFolder
+from taskzoo.errors import UserError
+from taskzoo.io.limits import set_limits
+
+if TYPE_CHECKING:
+    from taskzoo.engine.checkpoint.weights import Weights
+
+SettingsT = TypeVar("SettingsT", bound=Settings, default=Settings, covariant=True)
+
+
+@dataclass(frozen=True)
+class Invocation(Generic[SettingsT]):
+    """All that a command is given."""
+
+    settings: SettingsT
+    draft: Draft
+    weights: "Weights | None" = None
+    #: Every override that the run has been given, in this command and in those that it resumes.
+    overrides: tuple[str, ...] = ()
+
+    @property
+    def request(self) -> Request:
+        return self.draft.request
+
+    def in_folder(self, run_dir: Path) -> "Invocation[SettingsT]":
+        """Fill in the interpolations that depend on a folder which was made for this command."""
+        return self if self.settings.run_dir else replace(self, settings=self.draft.settings(run_dir))  # type: ignore[arg-type]
+
+    @contextmanager
+    def hydra_runtime(self) -> Iterator[None]:
+        """Let users' code ask `HydraConfig.get()` about the command."""
+        with running(self.draft.hydra_runtime(self.settings.run_dir)):
+            yield
+
+
+def configure(request: Request) -> Invocation:
+    """Return the checked settings of a command, and put its limits on files into force."""
+    request = with_our_keys(request)
+    weights = None
+    overrides = [each.text for each in request.without("resume", "run_dir").overrides]
+    if (folder := _folder_to_resume(request)) is not None:
+        earlier = folder.read("overrides.yaml", [])
+        draft = resumed_draft(folder.read("config.yaml"), request, earlier, folder.path)
+        overrides = earlier + [each.text for each in newly_typed(request, earlier).overrides]
+    elif (named := _named_weights(request)) is not None:
+        from taskzoo.engine.checkpoint.weights import read_named  # here, as it imports torch
+
+        weights = read_named(named, request)
+        draft = new_draft(request, weights.description, weights.path)
+    else:
+        draft = new_draft(request)
+    settings = draft.settings()
+    set_limits(**settings.limits.model_dump())
+    return Invocation(settings, draft, weights, tuple(overrides))
+
+
+def _named_weights(request: Request) -> str | None:
+    named = request.values.get("weights")
+    if "weights" not in request.values or str(named).startswith("${"):
+        composition = tree.compose(request.command, tree.typed_choices(request), request.config_dirs)
+        named = named or composition.config["weights"]
+    if "${" in str(named) and not any(each.key == "weights" and each.verbatim for each in request.overrides):
+        named = new_draft(request).resolved()["weights"]
+    return None if named is None else str(named)
+
+
+def _folder_to_resume(request: Request) -> RunFolder | None:
+    """Return the folder of the saved run that `resume=` names, or None if a new run is to start."""
+    resume = request.values.get("resume")
+    if resume is None or request.command != "train":
+        return None
+    run_dir = _typed_folder(request, "run_dir")
+    path = run_dir if resume == "auto" else _typed_folder(request, "resume")
+    if path is None:
+        raise UserError("resume=auto needs a fixed folder to look in. Add run_dir=DIR.")
+    if run_dir not in (None, path):
+        raise UserError("A resumed run stays in its folder. Leave run_dir out, or copy the folder first.")
+    folder = RunFolder(path)
+    saved = folder.read("config.yaml")
+    if saved is None and resume != "auto":
+        raise UserError(f"resume: {path} is not a run folder. Name the folder that holds config.yaml.")
+    if saved is not None and not (isinstance(saved, dict) and "resume" in saved):
+        raise UserError(f"resume: {path} does not hold a training run.")
+    return None if saved is None else folder
+
+
+def _typed_folder(request: Request, key: str) -> Path | None:
+    typed = {each.key: each for each in request.overrides}.get(key)
+    if typed is not None and typed.verbatim:
+        return Path(typed.value).expanduser().absolute()
+    if typed is None and request.values["resume"] != "auto":
+        return None
+    # An interpolation, or a folder that a recipe names.
+    folder = new_draft(request).resolved()[key]
+    return None if folder is None else Path(folder)

@@ -1,0 +1,88 @@
+"""Builds the loggers that `logger=` chose, and sends them what Lightning has no common call for."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
+from pytorch_lightning.loggers.logger import DummyLogger
+
+from taskzoo.engine.config.components import Component
+from taskzoo.engine.loggers.wandb import GuardedWandbLogger
+from taskzoo.errors import UserError
+from taskzoo.io.images import read_tensor
+
+
+def wandb_among(loggers: Sequence[Component]) -> Component | None:
+    return next((each for each in loggers if each.is_a(WandbLogger)), None)
+
+
+def plan_loggers(loggers: Sequence[Component], run_dir: Path) -> tuple[Component, ...]:
+    """Give a W&B run its id and name now, so that a resumed run continues it."""
+
+    def identified(logger: Component) -> Component:
+        run_id = logger.get("id") or logger.get("version") or secrets.token_hex(5)
+        return logger.with_known({"id": run_id, "name": logger.get("name") or run_dir.name})
+
+    return tuple(identified(each) if each.is_a(WandbLogger) else each for each in loggers)
+
+
+def build_loggers(components: Sequence[Component], run_dir: Path) -> list[Logger]:
+    """A logger that is given no `save_dir` writes into the run's folder."""
+    loggers = []
+    for component in components:
+        if component.get("save_dir") is None:
+            component = component.with_known({"save_dir": str(run_dir)})
+        logger = component.build(Logger)
+        if isinstance(logger, CSVLogger) and Path(logger.log_dir).absolute() == run_dir:
+            raise UserError(
+                f"{component.key} would overwrite the run's own metrics.csv. Give it a name, such as csv."
+            )
+        loggers.append(logger)
+    return [each for each in loggers if not isinstance(each, DummyLogger)]
+
+
+def _guard(logger: Logger, action: str) -> AbstractContextManager[None]:
+    return logger.guarded(action) if isinstance(logger, GuardedWandbLogger) else nullcontext()
+
+
+def log_pictures(loggers: Sequence[Logger], files: Mapping[str, Path], step: int) -> None:
+    for logger in loggers:
+        for key, file in files.items():
+            if isinstance(logger, WandbLogger):
+                import wandb
+
+                logger.log_metrics({key: wandb.Image(str(file))}, step)  # type: ignore[dict-item]
+            elif isinstance(logger, TensorBoardLogger):
+                logger.experiment.add_image(key, read_tensor(file), step)
+
+
+def log_table(loggers: Sequence[Logger], key: str, rows: Sequence[Mapping[str, Any]], step: int) -> None:
+    for logger in loggers:
+        if isinstance(logger, WandbLogger) and rows:
+            columns = list(rows[0])
+            with _guard(logger, "table"):
+                logger.log_table(
+                    key, columns, [[row.get(column) for column in columns] for row in rows], step=step
+                )
+
+
+def log_summary(loggers: Sequence[Logger], values: Mapping[str, float]) -> None:
+    for logger in loggers:
+        if isinstance(logger, WandbLogger):
+            with _guard(logger, "summary"):
+                logger.experiment.summary.update(dict(values))
+
+
+def finish(loggers: Sequence[Logger], exit_code: int, best_checkpoint: Path | None = None) -> None:
+    """Lightning leaves a W&B run open."""
+    for logger in loggers:
+        if not isinstance(logger, WandbLogger):
+            continue
+        with _guard(logger, "finish"):
+            run = logger.experiment
+            if isinstance(logger, GuardedWandbLogger) and logger.log_checkpoint and best_checkpoint:
+                run.log_artifact(str(best_checkpoint), name=f"model-{run.id}", type="model", aliases=["best"])
+            run.finish(exit_code)

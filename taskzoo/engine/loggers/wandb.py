@@ -1,0 +1,183 @@
+"""Weights & Biases, which never prompts and never blocks a run."""
+
+import contextlib
+import logging
+import netrc
+import os
+import threading
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from lightning_fabric.loggers.logger import rank_zero_experiment
+from pytorch_lightning.loggers import WandbLogger
+from pytorch_lightning.loggers.logger import DummyLogger
+from pytorch_lightning.utilities import rank_zero_only
+
+log = logging.getLogger(__name__)
+
+STEP_KEY = "trainer/global_step"
+PROBE_SECONDS = 4
+START_SECONDS = 20
+UPLOAD_SECONDS = 900  # at the end; what is left then stays on disk for `wandb sync`
+
+
+def _logged_in(server: str) -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    for file in (os.environ.get("NETRC"), Path.home() / ".netrc", Path.home() / "_netrc"):
+        with contextlib.suppress(OSError, netrc.NetrcParseError):
+            if file and urlsplit(server).netloc in netrc.netrc(file).hosts:
+                return True
+    return False
+
+
+def _answers(server: str) -> bool:
+    answered = threading.Event()
+
+    def ask() -> None:
+        with contextlib.suppress(OSError, ValueError):
+            with contextlib.suppress(urllib.error.HTTPError):  # any status shows that it is there
+                urllib.request.urlopen(server, timeout=PROBE_SECONDS).close()
+            answered.set()
+
+    probe = threading.Thread(target=ask, daemon=True)  # a thread, as name look-ups ignore the timeout
+    probe.start()
+    probe.join(PROBE_SECONDS)
+    return answered.is_set()
+
+
+def stored_settings() -> Any:
+    """W&B's settings as `wandb offline`, `wandb login --host` and the environment leave them."""
+    import wandb
+
+    settings = wandb.Settings()
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    return settings
+
+
+def reason_to_stay_offline(mode: str, server: str) -> str | None:
+    if mode in ("offline", "dryrun", "disabled"):
+        return f"its mode is {mode}"
+    if not _logged_in(server):
+        return "you are not logged in"
+    return None if _answers(server) else f"{server} is unreachable"
+
+
+class GuardedWandbLogger(WandbLogger):
+    """Lightning's W&B logger, but it goes offline instead of prompting, and its failures never end a run.
+
+    Args:
+        project, entity, name, group, tags, id: as for `wandb.init`.
+        log_checkpoint: upload `best.ckpt` as an artifact at the end.
+        save_dir: where W&B keeps its files.
+    """
+
+    def __init__(
+        self,
+        project: str = "taskzoo",
+        entity: str | None = None,
+        name: str | None = None,
+        group: str | None = None,
+        tags: Sequence[str] = (),
+        id: str | None = None,
+        log_checkpoint: bool = False,
+        save_dir: str | Path = ".",
+    ) -> None:
+        super().__init__(name=name, save_dir=save_dir, id=id, project=project)
+        self.identity: dict[str, Any] = {
+            "project": project,
+            "entity": entity,
+            "name": name,
+            "group": group,
+            "id": id,
+        }
+        self.tags = list(tags)
+        self.log_checkpoint = log_checkpoint
+        self._config: dict[str, Any] | None = None
+        self._run: Any = None
+        self._failures: set[str] = set()
+
+    @contextlib.contextmanager
+    def guarded(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if action not in self._failures:
+                log.warning(
+                    "The logger failed (%s: %s). The run goes on; metrics.csv has every number.",
+                    action,
+                    error,
+                )
+            self._failures.add(action)
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> Any:
+        if self._run is None:
+            self._run = DummyLogger().experiment
+            with self.guarded("start"):
+                self._run = self._start()
+        return self._run
+
+    @rank_zero_only
+    def log_hyperparams(self, params: Any) -> None:
+        if self._run is None:  # the run then starts with them
+            self._config = dict(params)
+            self.experiment.define_metric(STEP_KEY)
+        else:
+            with self.guarded("config"):
+                super().log_hyperparams(params)
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        with self.guarded("log"):
+            super().log_metrics(metrics, step)
+
+    def _start(self) -> Any:
+        import wandb
+
+        configured = stored_settings()
+        mode = "disabled" if configured.mode == "disabled" else "offline"
+        reason = reason_to_stay_offline(configured.mode, configured.base_url)
+        if reason is None:
+            try:
+                run = self._init("online")
+            except wandb.Error as error:
+                reason = f"it could not start online ({error})"
+                wandb.teardown()
+            else:
+                log.info("W&B: %s", run.url)
+                return run
+        os.environ["WANDB_MODE"] = mode  # process-wide, which also switches its error reports off
+        run = self._init(mode)
+        level = logging.INFO if reason.startswith(("its", "you")) else logging.WARNING
+        log.log(
+            level,
+            "W&B is offline, as %s. To upload later: wandb sync %s/wandb/offline-run-*",
+            reason,
+            self.save_dir,
+        )
+        return run
+
+    def _init(self, mode: Any) -> Any:
+        import wandb
+
+        os.environ["WANDB_SILENT"] = "true"
+        run = wandb.init(
+            **self.identity,
+            tags=self.tags or None,
+            dir=self.save_dir,
+            config=self._config,
+            mode=mode,
+            resume="allow" if mode == "online" else None,
+            settings=wandb.Settings(
+                silent=True, console="off", init_timeout=START_SECONDS, finish_timeout=UPLOAD_SECONDS
+            ),
+        )
+        run.define_metric("*", step_metric=STEP_KEY)
+        return run

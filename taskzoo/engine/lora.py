@@ -1,0 +1,91 @@
+"""Low-rank fine-tuning through peft, and the merging of its adapters into plain weights."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from taskzoo.core.checkpoint import Checkpoint
+from taskzoo.errors import UserError, import_extra
+
+ADAPTER = "default"
+_DOWN = f".lora_A.{ADAPTER}.weight"
+_UP = f".lora_B.{ADAPTER}.weight"
+
+
+def add_adapters(model: nn.Module, rank: int, kept_whole: frozenset[str] = frozenset()) -> None:
+    """Freeze `model`, and give each linear and convolutional layer that was being trained an adapter.
+
+    The layers named in `kept_whole` have no pretrained weights to adapt, so they are trained in full.
+    """
+    peft = import_extra("peft", "lora", "parameters.lora_rank")
+    whole = [each for name, each in model.named_parameters() if name in kept_whole and each.requires_grad]
+    layers = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d)
+        and getattr(layer, "groups", 1) == 1
+        and getattr(layer, "padding_mode", "zeros") == "zeros"
+        and layer.weight.requires_grad
+        and f"{name}.weight" not in kept_whole
+    ]
+    if not layers:
+        raise UserError(
+            "parameters.lora_rank: this model has no linear or convolutional layer left to adapt."
+        )
+    # With alpha equal to the rank the update is not scaled, so a checkpoint needs nothing else to be merged.
+    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, layers)))
+    peft.inject_adapter_in_model(config, model, ADAPTER)
+    for name in layers:
+        layer = model.get_submodule(name)
+        layer.__class__ = _with_adapted_weight(layer.__class__)  # type: ignore[arg-type]
+    for parameter in whole:
+        parameter.requires_grad_(True)
+
+
+@functools.cache
+def _with_adapted_weight(peft_layer: Any) -> Any:
+    """Some networks read a layer's weight instead of calling it, and peft would give them the frozen one."""
+
+    class Adapted(peft_layer):  # type: ignore[misc]
+        @property
+        def weight(self) -> Tensor:
+            base: Tensor = self.base_layer.weight
+            return base + _update(self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight)
+
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            # Through the layer's own forward, which may pad, reshape or fuse in ways that peft cannot know.
+            return functional_call(self.base_layer, {"weight": self.weight}, args, kwargs)
+
+        def __getattr__(self, name: str) -> Any:
+            try:
+                return super().__getattr__(name)
+            except AttributeError:  # a stride, say
+                return getattr(super().__getattr__("base_layer"), name)
+
+    return Adapted
+
+
+def _update(down: Tensor, up: Tensor) -> Tensor:
+    return (up.flatten(1) @ down.flatten(1)).view(len(up), *down.shape[1:])
+
+
+def merged_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the state dict of the network without adapters that computes the same. It needs no peft."""
+    adapted = [key.removesuffix(_DOWN) for key in state if key.endswith(_DOWN)]
+    merged = dict(state)
+    for layer in adapted:
+        update = _update(merged.pop(layer + _DOWN), merged.pop(layer + _UP))
+        for key in [key for key in merged if key.startswith(f"{layer}.base_layer.")]:
+            merged[layer + key.removeprefix(f"{layer}.base_layer")] = merged.pop(key)
+        merged[f"{layer}.weight"] = merged[f"{layer}.weight"] + update
+    return merged
+
+
+def trained_whole(checkpoint: Checkpoint) -> frozenset[str]:
+    """Return the names of the model's tensors that a run with adapters has been training in full."""
+    names = (name.removeprefix("model.") for name in checkpoint.trained_names)
+    return frozenset(name for name in names if not name.endswith((_DOWN, _UP)))

@@ -1,0 +1,96 @@
+"""Builds what a task is optimised with: the optimizer, its schedule and the rules for its parameters."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from taskzoo.core.parameters import GroupRule, OptimizerFactory, ParameterRules
+from taskzoo.core.rates import TorchScheduler
+from taskzoo.core.schedules import Schedule
+from taskzoo.core.task import Task
+from taskzoo.engine.config.components import Component, is_node
+from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.plan import Timing, direction
+from taskzoo.errors import UserError
+
+#: Beside a torch scheduler's own arguments, these keys say when it is stepped.
+STEPPING_KEYS = ("interval", "monitor")
+
+
+def optimizer_factory(optimizer: Component) -> OptimizerFactory:
+    """Return the maker of the optimizer, having tried it on a stand-in parameter."""
+    arguments = optimizer.arguments
+    optimizer = optimizer.with_values(
+        **{
+            key: tuple(each)
+            for key, each in arguments.items()
+            if isinstance(each, list) and not any(map(is_node, each))
+        }
+    )
+    can_fuse = (
+        optimizer.is_a(torch.optim.Adam) or optimizer.is_a(torch.optim.SGD)
+    ) and optimizer.factory.__module__.startswith("torch.")
+    if can_fuse and "fused" not in arguments and not arguments.get("foreach"):
+        optimizer = optimizer.with_values(fused=True)
+    make = partial(optimizer.build, Optimizer)
+    trial = make([nn.Parameter(torch.zeros(2, 2))])
+    closure = inspect.signature(trial.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise UserError(
+            f"optimizer={optimizer.name} computes the loss several times a step, which cannot work with "
+            "accumulation and exact resuming. Choose an optimizer that needs one gradient."
+        )
+    return make
+
+
+def build_schedule(settings: Settings, timing: Timing) -> Schedule | TorchScheduler:
+    scheduler = settings.scheduler
+    if not scheduler.takes("optimizer") and not scheduler.is_a(LRScheduler):
+        if scheduler.get("mode") is not None and scheduler.takes("monitor"):
+            task = settings.task.subclass_of(Task)
+            mode = direction(
+                "scheduler.mode", scheduler.get("mode"), task, scheduler.get("monitor") or "loss"
+            )
+            scheduler = scheduler.with_values(mode=mode)
+        schedule = scheduler.build(Schedule)
+        schedule.bind(timing.max_steps, timing.steps_per_epoch)
+        return schedule
+    stepping = {
+        key: scheduler.get(key) for key in STEPPING_KEYS if scheduler.get(key) and not scheduler.takes(key)
+    }
+    return TorchScheduler(partial(_torch_scheduler, scheduler.without(*stepping)), **stepping)
+
+
+def _torch_scheduler(scheduler: Component, optimizer: Optimizer) -> LRScheduler:
+    """Schedulers inside another, as SequentialLR has them, get the same optimizer."""
+
+    def built(key: str, value: Any) -> Any:
+        inner = Component.of(key, value, label="") if is_node(value) else None
+        return _torch_scheduler(inner, optimizer) if inner and inner.is_a(LRScheduler) else None
+
+    inner = {}
+    for name, value in scheduler.arguments.items():
+        key = f"{scheduler.key}.{name}"
+        members = [built(key, each) for each in (value if isinstance(value, list) else [value])]
+        if members and all(members):
+            inner[name] = members if isinstance(value, list) else members[0]
+    if scheduler.takes("optimizer"):
+        return scheduler.build(LRScheduler, optimizer=optimizer, **inner)
+    return scheduler.build(LRScheduler, optimizer, **inner)
+
+
+def parameter_rules(settings: Settings) -> ParameterRules:
+    given = settings.parameters
+    groups = {name: GroupRule(**each.model_dump()) for name, each in given.groups.items() if each is not None}
+    return ParameterRules(given.freeze, given.no_decay, groups, given.layer_decay)
+
+
+def recipe(settings: Settings) -> dict[str, Any]:
+    """The settings that decide the rates. While they stay the same, a resumed run takes the saved rates."""
+    config = settings.as_config()
+    return {key: config[key] for key in ("optimizer", "scheduler", "parameters")}

@@ -1,0 +1,171 @@
+"""A run's folder: its lock and its small files. Only rank zero writes here."""
+
+import contextlib
+import errno
+import json
+import logging
+import math
+import platform
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+
+import taskzoo
+from taskzoo.errors import UserError
+from taskzoo.io.files import OUTPUT_MARKER, atomic_write, remove_partial_files
+
+log = logging.getLogger(__name__)
+
+RUN_FILES = ("config.yaml", "result.json", "metrics.csv", "samples.csv", "checkpoints")
+PACKAGES = (
+    "torch",
+    "torchvision",
+    "pytorch-lightning",
+    "torchmetrics",
+    "hydra-core",
+    "wandb",
+    "numpy",
+    "deepspeed",
+)
+
+_held_locks: list[IO[str]] = []  # closing the file would release its lock
+
+
+def new_folder(parent: Path, suffix: str = "") -> Path:
+    """Make a folder named by the time, that no run starting in the same second gets too."""
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S") + suffix
+    parent.mkdir(parents=True, exist_ok=True)
+    for attempt in range(1, sys.maxsize):
+        folder = parent.absolute() / (stamp if attempt == 1 else f"{stamp}_{attempt}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+def plain_json(value: Any) -> Any:
+    """JSON has no NaN, so it becomes null."""
+    if isinstance(value, Mapping):
+        return {key: plain_json(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.previews = path / "previews"
+        self._lock: IO[str] | None = None
+
+    def holds_run(self) -> bool:
+        return any((self.path / name).exists() for name in RUN_FILES)
+
+    def status(self) -> str | None:
+        """Return how the last command in this folder ended, if it has said so."""
+        with contextlib.suppress(UserError):
+            return dict(self.read("result.json", {})).get("status")
+        return None
+
+    def claim(self, resuming: bool, advice: str = "") -> None:
+        """Lock the folder until this process ends, however it ends."""
+        if self.path.is_file():
+            raise UserError(f"run_dir: {self.path} is a file. Name a folder.")
+        if not resuming and self.holds_run():
+            raise UserError(f"run_dir: {self.path} holds another run. Choose a new folder{advice}.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        # The marker also keeps this folder's pictures from being read as data.
+        self._lock = (self.path / OUTPUT_MARKER).open("a")
+        _held_locks.append(self._lock)
+        try:
+            _lock_file(self._lock)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
+                self._lock = None
+                raise UserError(
+                    f"run_dir: {self.path} is in use by a live run. Stop it, or choose another folder."
+                ) from None
+            log.warning(
+                "%s cannot be locked (%s): take care to start only one run in it.", self.path, error.strerror
+            )
+        remove_partial_files(self.path)
+
+    def release_if_unused(self, remove: bool) -> None:
+        """A command that stops at a mistake leaves no empty folder behind."""
+        if self._lock is not None and [file.name for file in self.path.iterdir()] == [OUTPUT_MARKER]:
+            self._lock.close()
+            (self.path / OUTPUT_MARKER).unlink()
+            if remove:
+                self.path.rmdir()
+
+    def write(self, name: str, value: Any) -> None:
+        if name.endswith(".yaml"):
+            text = yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
+        else:
+            text = json.dumps(plain_json(value), indent=2) + "\n"
+        with atomic_write(self.path / name) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+
+    def read(self, name: str, default: Any = None) -> Any:
+        file = self.path / name
+        if not file.is_file():
+            return default
+        try:
+            text = file.read_text(encoding="utf-8")
+            value = yaml.safe_load(text) if name.endswith(".yaml") else json.loads(text)
+        except (ValueError, yaml.YAMLError):
+            value = None
+        if not isinstance(value, dict | list):
+            raise UserError(f"{file} is damaged. Restore it, or start a new run with weights=CHECKPOINT.")
+        return value
+
+
+@contextlib.contextmanager
+def claimed_folder(
+    named: Path | None, task: str, resuming: bool = False, suffix: str = "", advice: str = ""
+) -> Iterator[RunFolder]:
+    """Claim the named folder or a new one, for the checks inside this block and for the rest of the process."""
+    folder = RunFolder(named or new_folder(Path("runs", task), suffix))
+    existed = bool(named) and folder.path.exists()
+    folder.claim(resuming, advice)
+    try:
+        yield folder
+    except BaseException:
+        folder.release_if_unused(remove=not existed)
+        raise
+
+
+def _lock_file(file: IO[str]) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        # Not flock, which forked loader workers would go on holding after the run is killed.
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def environment(devices: Mapping[str, Any]) -> dict[str, Any]:
+    versions = {"taskzoo": taskzoo.__version__, "python": platform.python_version()}
+    for package in PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {"versions": versions, "commit": _commit(), "platform": platform.platform(), **devices}
+
+
+def _commit() -> str | None:
+    checkout = Path(taskzoo.__file__).parent.parent
+    if not (checkout / ".git").exists():
+        return None
+    try:
+        command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
