@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.optical_flow.raft import BottleneckBlock, FeatureEncoder, ResidualBlock
 from torchvision.ops import Conv2dNormActivation
 
+from taskzoo.models.cpu.instance_norm import instance_norm
 from taskzoo.models.folding import conv_norm
 
 
@@ -18,23 +18,13 @@ class InstanceNorm(nn.Module):
         super().__init__()
 
     def forward(self, features: Tensor) -> Tensor:
-        if features.is_cpu and features.dtype != torch.float32 and not torch.compiler.is_compiling():
-            # In half precision, group_norm's backward pass takes ten times as long as this.
-            return torch.cat(
-                [functional.batch_norm(one, None, None, training=True) for one in features.split(1)]
-            )
-        if features.is_cpu and not torch.compiler.is_exporting():
-            # The same function, but its CPU kernel works in channels-last rather than copying to NCHW.
-            # That kernel takes the variance in one pass, which is only accurate for centred values.
-            centred = features.sub_(features.detach().mean((2, 3), keepdim=True))
-            return functional.group_norm(centred, features.shape[1])
-        return functional.instance_norm(features).contiguous(memory_format=torch.channels_last)
+        return instance_norm(features)
 
 
 class ConvUnit(nn.Sequential):
     """A convolution, then perhaps a norm and a ReLU. A frozen BatchNorm is folded into the convolution."""
 
-    #: Where the stride has been taken out of a 1 x 1 convolution: that stride.
+    #: The input is subsampled by this much first, in place of a 1 x 1 convolution's stride.
     step = 1
 
     def forward(self, features: Tensor) -> Tensor:
@@ -68,12 +58,14 @@ def build_encoder(channels: int, block: str, widths: Sequence[int], norm: str, s
         encoder.set_submodule("layer3.0.downsample", shortcut)
     for name, original in list(encoder.named_modules()):
         if isinstance(original, Conv2dNormActivation):
-            unit, conv = ConvUnit(*original), original[0]
+            unit = ConvUnit(*original)
+            conv = original[0]
             if norm != "none":
                 # The norm cancels this bias, so its gradient is rounding noise, which Adam would amplify.
                 conv.bias = None
             if conv.kernel_size == (1, 1):
                 # In torch 2.14 on the CPU, a narrow strided 1 x 1 convolution's backward corrupts memory.
-                unit.step, conv.stride = conv.stride[0], (1, 1)
+                unit.step = conv.stride[0]
+                conv.stride = (1, 1)
             encoder.set_submodule(name, unit)
     return encoder

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
 
 from taskzoo.errors import UserError, check_at_least, check_choice
-from taskzoo.models.convolution import SLOW_WEIGHT_GRADIENT
+from taskzoo.models.cpu.channels_first import fastest_layout
 from taskzoo.models.raft.encoder import BLOCKS, NORMS, build_encoder
 from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Update, gru_conv
 
@@ -119,7 +119,7 @@ class RAFT(nn.Module):
         height, width = first.shape[2:]
         (top, bottom), (left, right) = self._margins(height), self._margins(width)
         images = functional.pad(torch.cat([first, second]), (left, right, top, bottom), mode="replicate")
-        layout = _fastest_layout(images)
+        layout = fastest_layout(images)
         images = (2 * images - 1 if self.centre_input else images).to(memory_format=layout)
 
         batch = first.shape[0]
@@ -157,16 +157,6 @@ class RAFT(nn.Module):
         size = [self.stride * side for side in flow.shape[2:]]
         coarse = (self.stride * flow).contiguous()
         return functional.interpolate(coarse, size, mode="bilinear", align_corners=True)
-
-
-def _fastest_layout(images: Tensor) -> torch.memory_format:
-    """Channels-last, except for float32 training on processors where that slows the weights' gradient."""
-    training = torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-    return (
-        torch.contiguous_format
-        if SLOW_WEIGHT_GRADIENT and images.is_cpu and training
-        else torch.channels_last
-    )
 
 
 def _unit_features(features: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from taskzoo.models.stylegan2.winograd import conv3x3
+from taskzoo.models.cpu.winograd import conv3x3
 
 SLOPE = 0.2
 GAIN = math.sqrt(2)
@@ -33,7 +33,8 @@ class EqualisedLinear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs) / rate)
         self.bias = nn.Parameter(torch.full((outputs,), bias))
-        self.rate, self.scale = rate, rate / math.sqrt(inputs)
+        self.rate = rate
+        self.scale = rate / math.sqrt(inputs)
 
     def forward(self, vectors: Tensor) -> Tensor:
         with full_precision(vectors):
@@ -81,9 +82,10 @@ class StyleLayer(nn.Module):
         self.register_buffer("blur", blur_kernel().repeat(outputs, 1, 1, 1), persistent=False)
 
     def forward(self, features: Tensor, code: Tensor, noise: Tensor) -> Tensor:
-        weight, scales = self.conv.weight[0], self.conv(code)
+        weight = self.conv.weight[0]
+        scales = self.conv(code)
         with full_precision(code):
-            # The activation's gain commutes with it, so it rides on these small tensors.
+            # A positive gain can come before a leaky ReLU. Applying it here saves a pass over the features.
             gains = GAIN * torch.rsqrt(functional.linear(scales.square(), weight.square().sum((2, 3))) + 1e-8)
         features = features * scales.to(features.dtype)[:, :, None, None]
         if self.doubles:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from taskzoo.models import convolution
+from taskzoo.models.cpu import convolution, weight_gradient
 
 
 @pytest.mark.parametrize(
@@ -9,7 +9,7 @@ from taskzoo.models import convolution
 )
 @pytest.mark.parametrize(("kernel", "width"), [(3, 12), (3, 31), ((1, 5), 47), ((5, 1), 12)])
 def test_gradients_equal_pytorchs(options, kernel, width, monkeypatch):
-    monkeypatch.setattr(convolution, "SLOW_WEIGHT_GRADIENT", True)
+    monkeypatch.setattr(weight_gradient, "SLOW_WEIGHT_GRADIENT", True)
     torch.manual_seed(0)
     conv = convolution.Conv2d(64, 5, kernel, **options)
     x = torch.randn(2, 64, 9, width).contiguous(memory_format=torch.channels_last).requires_grad_()

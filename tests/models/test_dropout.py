@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from taskzoo.models.dropout import Dropout
+from taskzoo.models.cpu.dropout import Dropout
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])

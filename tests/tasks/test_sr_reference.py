@@ -15,7 +15,8 @@ from taskzoo.io.images import read_pixels, to_tensor
 from taskzoo.losses.vgg import VGGFeatureLoss
 from taskzoo.metrics.images import psnr, ssim
 from taskzoo.metrics.sr import paper_scores
-from taskzoo.models.swinir import SwinIR, products
+from taskzoo.models.cpu import window_attention
+from taskzoo.models.swinir import SwinIR
 from taskzoo.models.swinir.attention import WindowAttention
 from taskzoo.models.swinir.windows import shift_mask
 from tests.runs import table
@@ -128,15 +129,16 @@ def test_ssim_equals_scikit_images():
 @pytest.mark.parametrize("shifted", [False, True])
 @pytest.mark.parametrize("at_once", [4, 32])
 def test_the_attention_for_gpus_equals_the_one_for_cpus(shifted, at_once, monkeypatch):
-    monkeypatch.setattr(products, "WINDOWS_AT_ONCE", at_once)
+    monkeypatch.setattr(window_attention, "WINDOWS_AT_ONCE", at_once)
     torch.manual_seed(0)
     attention, windows = WindowAttention(10, 2, 4), torch.randn(12, 16, 10, requires_grad=True)
     inputs = [windows, *attention.parameters()]
     mask = shift_mask(8, 12, 4, torch.device("cpu")) if shifted else None
-    plain, fused = attention.by_matmul(windows, mask), attention.fused(windows, mask)
+    plain, fused = attention(windows, mask), attention.fused(windows, mask)
+    assert type(plain.grad_fn) is not type(fused.grad_fn)
     torch.testing.assert_close(fused, plain)
     with torch.no_grad():
-        torch.testing.assert_close(attention.by_matmul(windows, mask), fused)
+        torch.testing.assert_close(attention(windows, mask), fused)
     weights = torch.randn_like(plain)
     torch.testing.assert_close(
         torch.autograd.grad(fused, inputs, weights), torch.autograd.grad(plain, inputs, weights)

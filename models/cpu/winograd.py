@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-TILE, WINDOW = 4, 6
+TILE = 4  # the side of the outputs that are computed together
+WINDOW = 6  # the side of the inputs that they read
 #: Below these the transforms cost more than they save.
-LEAST_CHANNELS, LEAST_SIDE = 128, 32
+LEAST_CHANNELS = 128
+LEAST_SIDE = 32
 TILES_AT_ONCE = 256  # few enough that their transforms stay in the cache
 
 _INPUT = [
@@ -29,13 +31,13 @@ _OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, 
 
 def conv3x3(features: Tensor, weight: Tensor) -> Tensor:
     """Return `conv2d(features, weight, padding=1)`."""
-    if _is_worthwhile(features, weight):
+    if applies(features, weight):
         result: Tensor = FrozenConv.apply(features, weight)
         return result
     return functional.conv2d(features, weight, padding=1)
 
 
-def _is_worthwhile(features: Tensor, weight: Tensor) -> bool:
+def applies(features: Tensor, weight: Tensor) -> bool:
     if torch.compiler.is_compiling() or not features.is_cpu or torch.is_autocast_enabled("cpu"):
         return False
     height, width = features.shape[2:]
@@ -64,8 +66,10 @@ def _along_both_axes(rows: list[list[int]]) -> Tensor:
 
 
 def _convolve(features: Tensor, weight: Tensor) -> Tensor:
-    (count, inputs, height, width), outputs = features.shape, len(weight)
-    to_spectrum, to_pixels = _along_both_axes(_INPUT), _along_both_axes(_OUTPUT)
+    count, inputs, height, width = features.shape
+    outputs = len(weight)
+    to_spectrum = _along_both_axes(_INPUT)
+    to_pixels = _along_both_axes(_OUTPUT)
     kernel = _along_both_axes(_KERNEL_TIMES_24) / 24**2 @ weight.reshape(-1, 9).T
     kernel = kernel.view(-1, outputs, inputs).mT
     padded = functional.pad(features.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))

@@ -1,20 +1,44 @@
-"""Window attention's matrix products on a CPU, forward and backward.
+"""SwinIR's window attention as matrix products. The CPU's fused kernel is slower, and has no gradient for a bias.
 
 Each head's queries, keys and values are depth x tokens. The projections give and take that layout, so nothing
-is copied, and BLAS is twice as quick with the long side innermost. Autograd would pick products with the short
-side innermost, and copy the logits to transpose them.
+is copied, and BLAS is twice as quick with the long side innermost. The backward passes are written out because
+autograd would pick products with the short side innermost, and copy the logits to transpose them.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 WINDOWS_AT_ONCE = 32
 
 
-def to_heads(windows: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+def attend(windows: Tensor, qkv: nn.Linear, proj: nn.Linear, bias: Tensor, mask: Tensor | None) -> Tensor:
+    """Attend within windows x tokens x width `windows`. `bias` is heads x tokens x tokens."""
+    count, tokens, width = windows.shape
+    depth = width // bias.shape[0]
+    if torch.is_autocast_enabled("cpu"):
+        windows = windows.to(torch.get_autocast_dtype("cpu"))
+    to_query, to_key, to_value = qkv.weight.chunk(3)
+    weights = torch.stack([to_query * depth**-0.5, to_key, to_value])
+    query, key, value = _project_to_heads(windows, weights.to(windows.dtype))
+    # Only the queries need their offset here. The softmax cancels the keys' offset. Its rows sum to 1,
+    # so the values' offset passes through unchanged, and is added after the last projection.
+    query_offset, _, value_offset = qkv.bias.chunk(3)
+    query = query + (query_offset[:, None] * depth**-0.5).to(query.dtype)
+    query, key, value = (each.view(-1, depth, tokens) for each in (query, key, value))
+    mixed = _mix(query, key, value, bias, mask).view(count, width, tokens)
+    projected = _project_from_heads(mixed, proj.weight.to(mixed.dtype))
+    offset = proj.bias + (proj.weight * value_offset).sum(1)
+    return projected + offset.to(projected.dtype)
+
+
+def applies(windows: Tensor) -> bool:
+    return not windows.is_cuda
+
+
+def _project_to_heads(windows: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
     """Apply each of the linear `weights` to windows x tokens x width, giving windows x width x tokens."""
     if not _takes_gradient(windows, weights):
         return _to_heads(windows, weights)
@@ -22,7 +46,7 @@ def to_heads(windows: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
     return projected
 
 
-def from_heads(heads: Tensor, weight: Tensor) -> Tensor:
+def _project_from_heads(heads: Tensor, weight: Tensor) -> Tensor:
     """Apply a linear `weight` to windows x width x tokens, giving windows x tokens x width."""
     if not _takes_gradient(heads, weight):
         return torch.bmm(heads.mT, _for_each(heads, weight.T))
@@ -30,13 +54,13 @@ def from_heads(heads: Tensor, weight: Tensor) -> Tensor:
     return projected
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
+def _mix(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
     """Mix `value`. All three are (windows x heads) x depth x tokens, and the query is scaled already."""
     if not _takes_gradient(query, key, value, bias):
         return torch.cat(
             [value[part] @ weights.mT for part, weights in _probabilities(query, key, bias, mask)]
         )
-    mixed: Tensor = _Attend.apply(query, key, value, bias, mask)
+    mixed: Tensor = _Mix.apply(query, key, value, bias, mask)
     return mixed
 
 
@@ -61,7 +85,8 @@ def _probabilities(
         logits = logits if mask is None else logits + mask
         yield slice(None), logits.softmax(-1).flatten(0, 2).to(query.dtype)
         return
-    heads, bias = len(bias), bias.to(query.dtype)
+    heads = len(bias)
+    bias = bias.to(query.dtype)
     count = len(query) // heads
     per_image = count if mask is None else len(mask)
     for image in range(0, count, per_image):
@@ -97,16 +122,18 @@ class _FromHeads(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
-        (heads, weight), (gradient,) = context.saved_tensors, gradients
+        heads, weight = context.saved_tensors
+        (gradient,) = gradients
         return torch.bmm(_for_each(heads, weight.T), gradient.mT), torch.bmm(heads, gradient).sum(0).T
 
 
-class _Attend(torch.autograd.Function):
+class _Mix(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor | None
     ) -> Tensor:
-        mixed, kept = torch.empty_like(value), []
+        mixed = torch.empty_like(value)
+        kept = []
         for part, weights in _probabilities(query, key, bias, mask):
             torch.bmm(value[part], weights.mT, out=mixed[part])
             kept.append(weights)
@@ -118,7 +145,9 @@ class _Attend(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
         query, key, value, *kept = context.saved_tensors
         of_query, of_key, of_value = (torch.empty_like(query) for _ in range(3))
-        of_mixed, of_bias, part = gradients[0].contiguous(), [], slice(0, 0)
+        of_mixed = gradients[0].contiguous()
+        of_bias = []
+        part = slice(0, 0)
         for weights in kept:
             part = slice(part.stop, part.stop + weights.shape[0])
             of_logits = torch._softmax_backward_data(
