@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.errors import UserError, check_at_least
-from taskzoo.models.convolution import Conv2d
+from taskzoo.models.cpu.convolution import Conv2d
 from taskzoo.models.folding import conv_norm
 
 SIZE_MULTIPLE = 32

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.errors import UserError, check_at_least, check_choice
-from taskzoo.models.dropout import Dropout
+from taskzoo.models.cpu.dropout import Dropout
 
 FEW_PIXELS = 16 * 16
 

@@ -9,10 +9,10 @@ from scipy import stats
 from torch.nn import functional
 
 from taskzoo.errors import UserError
+from taskzoo.models.cpu.winograd import FrozenConv, conv3x3
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.files import hash_generator, read_generator
 from taskzoo.models.stylegan2.noise import seeded_normal
-from taskzoo.models.stylegan2.winograd import FrozenConv, conv3x3
 from tests.inversion_files import generator_state, psp_checkpoint, save
 
 CODES = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0))
