@@ -7,10 +7,12 @@ from torchvision.models.optical_flow import raft_large
 from benchmarks.case import Case, Peer
 from taskzoo.datamodules.flow import FlowBatch
 from taskzoo.models.raft import RAFT
-from taskzoo.models.raft.published import from_torchvision
+from taskzoo.models.raft.pretrained import from_torchvision
 from taskzoo.tasks.flow import OpticalFlow
 
-BATCH, SIDE, ITERATIONS = 2, 256, 12
+BATCH = 2
+SIDE = 256
+ITERATIONS = 12
 
 
 def seeded_peer() -> nn.Module:

@@ -16,7 +16,8 @@ NARROWEST = 64  # with fewer input channels, the matrix products are no faster
 def convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor) -> Tensor:
     """Convolve `x` with `weight`, using the bias, stride and padding of `conv`."""
     if not applies(conv, x):
-        return conv._conv_forward(x, weight, conv.bias)
+        ordinary: Tensor = conv._conv_forward(x, weight, conv.bias)
+        return ordinary
     output: Tensor = _MatmulWeightGradient.apply(x, weight, conv.bias, conv.stride, conv.padding)
     return output
 

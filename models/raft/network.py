@@ -1,6 +1,6 @@
 """The RAFT network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -11,6 +11,8 @@ from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
 
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.cpu.channels_first import fastest_layout
+from taskzoo.models.flow_output import FlowOutput
+from taskzoo.models.raft import pretrained
 from taskzoo.models.raft.encoder import BLOCKS, NORMS, build_encoder
 from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Update, gru_conv
 
@@ -18,11 +20,30 @@ from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Up
 class RAFT(nn.Module):
     """Flow in pixels (x, then y) from `first` to `second`, which are in 0..1 and of any size.
 
-    The defaults are the full-size network. `centre_input` maps images to -1..1, which WindFlow does not.
-    Without `mask_width` the flow is upsampled bilinearly, as in RAFT-small.
+    The defaults are the full-size network.
 
-    `matching_skip` is not the authors': each iteration starts from the correlation's soft maximum and
-    learns only a correction. A small network then learns to match within a hundred steps or so.
+    Args:
+        channels: The channels of each frame.
+        centre_input: Whether frames are mapped to -1..1. WindFlow's weights expect that they are not.
+        stride: How many times smaller than the frames the features are: 4 or 8.
+        encoder_block: The encoders' block, `residual` or `bottleneck`.
+        encoder_widths: The channels of each encoder's stem and three layers. The first two must be equal.
+        context_norm: The context encoder's norm: `batch`, `instance` or `none`.
+        feature_width: The channels of the features that are correlated.
+        context_width: The channels of the first frame's context.
+        hidden_width: The channels of the GRUs' state.
+        levels: The number of scales at which the correlation is looked up.
+        radius: How many cells a look-up reaches to each side.
+        correlation_widths: The channels of the one or two layers that encode a look-up.
+        flow_widths: The channels of the two layers that encode the flow so far.
+        motion_width: The channels of those two encodings joined, the flow's own two included.
+        gru_kernels: The kernel height and width of each GRU in an iteration.
+        head_width: The hidden channels of the head that gives the change of flow.
+        mask_width: The hidden channels of the learned upsampler. None upsamples bilinearly, as in RAFT-small.
+        matching_skip: Whether each iteration starts from the correlation's soft maximum and learns only a
+            correction. The authors do not do this; a small network then learns to match in about 100 steps.
+        dropout: The chance that training drops a channel of the encoders' outputs.
+        freeze_batch_norm: Whether BatchNorm keeps its statistics in training.
     """
 
     def __init__(
@@ -58,8 +79,12 @@ class RAFT(nn.Module):
             raise UserError(
                 f"model.encoder_widths={list(encoder_widths)} must be four widths, the first two equal."
             )
-        self.channels, self.centre_input, self.stride = channels, centre_input, stride
-        self.levels, self.radius, self.freeze_batch_norm = levels, radius, freeze_batch_norm
+        self.channels = channels
+        self.centre_input = centre_input
+        self.stride = stride
+        self.levels = levels
+        self.radius = radius
+        self.freeze_batch_norm = freeze_batch_norm
         self.context_split = [hidden_width, context_width]
         #: Smaller images are padded to this many feature cells a side, so that the coarsest correlation keeps a pixel.
         self.least_cells: int = max(2, 2 ** (levels - 1))
@@ -90,7 +115,8 @@ class RAFT(nn.Module):
         self.upsampler = ConvexUpsampler(hidden_width, mask_width, stride) if mask_width else None
         self.matching_skip = matching_skip
         if matching_skip:
-            # A correction that starts as noise is soonest silenced by killing the head's ReLUs.
+            # The correction starts small. If it began as noise, training would remove it by driving the
+            # head's ReLUs to zero, from which they do not recover.
             for parameter in self.update_block.flow_head.conv2.parameters():
                 parameter.detach().mul_(0.01)
         self.train()
@@ -111,13 +137,23 @@ class RAFT(nn.Module):
         ]
         return [*units, self.update_block, *([self.upsampler] if self.upsampler else [])]
 
+    def adapt_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Fit weights that were trained on another number of channels to this model's."""
+        return pretrained.adapt(state, self.channels)
+
+    def iterated_flow(self, first: Tensor, second: Tensor, iterations: int) -> FlowOutput:
+        """Return the final flow with the flow after each iteration."""
+        flows = self(first, second, iterations, all_outputs=True)
+        return FlowOutput(flows[-1], flows)
+
     def forward(
         self, first: Tensor, second: Tensor, iterations: int = 12, all_outputs: bool = False
     ) -> Tensor | list[Tensor]:
         """Return the final flow or, with `all_outputs`, the flow after each iteration."""
         check_at_least("iterations", iterations)
         height, width = first.shape[2:]
-        (top, bottom), (left, right) = self._margins(height), self._margins(width)
+        top, bottom = self._margins(height)
+        left, right = self._margins(width)
         images = functional.pad(torch.cat([first, second]), (left, right, top, bottom), mode="replicate")
         layout = fastest_layout(images)
         images = (2 * images - 1 if self.centre_input else images).to(memory_format=layout)
@@ -127,7 +163,8 @@ class RAFT(nn.Module):
         features = _unit_features(features) if self.matching_skip else features
         correlation = Correlation(features[:batch], features[batch:], self.levels, self.radius)
         hidden, context = self.dropout(self.context_encoder(images[:batch])).split(self.context_split, 1)
-        hidden, context = hidden.tanh(), context.relu()
+        hidden = hidden.tanh()
+        context = context.relu()
         context_shares = [conv(context) for conv in self.context_shares]
 
         flow = correlation.pixels.new_zeros(batch, *features.shape[2:], 2).permute(0, 3, 1, 2)

@@ -24,7 +24,8 @@ class Correlation:
         self.pixels = torch.stack([columns, rows], -1).float()
         self.offsets = window.flatten(0, 1)
         self.levels: list[tuple[Tensor, Tensor, Tensor]] = []
-        queries, keys = first.float().flatten(2).mT / math.sqrt(channels), second.float()
+        queries = first.float().flatten(2).mT / math.sqrt(channels)
+        keys = second.float()
         for level in range(levels):
             # Pooling the features equals pooling the volume, which is far larger.
             keys = functional.avg_pool2d(keys, 2) if level else keys
@@ -62,7 +63,10 @@ def gru_conv(inputs: int, outputs: int, kernel: Sequence[int], whole_inputs: int
 
 
 class ConvGRU(nn.Module):
-    """A convolutional GRU that is handed the context's share of its gates, which no iteration changes."""
+    """A convolutional GRU.
+
+    The context is the same in every iteration, so its share of the gates is computed once and passed in.
+    """
 
     def __init__(self, hidden: int, motion: int, context: int, kernel: Sequence[int]) -> None:
         super().__init__()
@@ -80,7 +84,9 @@ class Update(nn.Module):
 
     def __init__(self, motion_encoder: MotionEncoder, grus: Sequence[ConvGRU], flow_head: FlowHead) -> None:
         super().__init__()
-        self.motion_encoder, self.grus, self.flow_head = motion_encoder, nn.ModuleList(grus), flow_head
+        self.motion_encoder = motion_encoder
+        self.grus = nn.ModuleList(grus)
+        self.flow_head = flow_head
 
     def forward(
         self, hidden: Tensor, flow: Tensor, similarities: Tensor, *context_shares: Tensor
@@ -102,7 +108,8 @@ class ConvexUpsampler(nn.Module):
         self.mask_predictor.conv = nn.Conv2d(width, 9 * stride**2, 1)
 
     def forward(self, flow: Tensor, hidden: Tensor) -> Tensor:
-        (batch, _, height, width), stride = flow.shape, self.stride
+        batch, _, height, width = flow.shape
+        stride = self.stride
         logits = self.mask_predictor(hidden).permute(0, 2, 3, 1).reshape(batch, height, width, 9, -1)
         centre = stride * flow.permute(0, 2, 3, 1)
         padded = functional.pad(centre, (0, 0, 1, 1, 1, 1))

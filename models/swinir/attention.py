@@ -45,7 +45,8 @@ class WindowAttention(nn.Module):
         # The fused kernels take head widths in multiples of 8; zeros change no logit.
         qkv = functional.pad(self.qkv(windows).view(count, tokens, 3, self.heads, depth), (0, -depth % 8))
         bias = self._bias(tokens).to(qkv.dtype)
-        if mask is not None:  # one image's windows become heads, so that the batch shares one bias
+        if mask is not None:
+            # Each window has its own mask. Treating an image's windows as heads lets the batch share one bias.
             bias = (bias + mask.to(qkv.dtype)).flatten(0, 1)
         query, key, value = qkv.permute(2, 0, 3, 1, 4).reshape(3, -1, bias.shape[0], tokens, qkv.shape[-1])
         mixed = functional.scaled_dot_product_attention(query, key, value, bias[None], scale=depth**-0.5)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.models.swinir import pretrained
 from taskzoo.models.swinir.blocks import SwinBlock
 from taskzoo.models.swinir.windows import Windows, plan_windows
 
@@ -52,12 +54,16 @@ def _reflect_to_multiple(image: Tensor, multiple: int) -> Tensor:
 
 
 class _Blocks(nn.Module):
+    """Gives the blocks the keys that they have in published checkpoints."""
+
     def __init__(self, blocks: list[SwinBlock]) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
 
 
 class _Norm(nn.Module):
+    """Gives the first norm the key that it has in published checkpoints."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
@@ -66,7 +72,8 @@ class _Norm(nn.Module):
 class ResidualGroup(nn.Module):
     def __init__(self, blocks: list[SwinBlock], conv: nn.Module) -> None:
         super().__init__()
-        self.residual_group, self.conv = _Blocks(blocks), conv
+        self.residual_group = _Blocks(blocks)
+        self.conv = conv
 
     def forward(self, tokens: Tensor, windows: Sequence[Windows], keeps: Sequence[Tensor | None]) -> Tensor:
         """The blocks take turns between the plain and the shifted `windows`."""
@@ -81,7 +88,25 @@ class ResidualGroup(nn.Module):
 class SwinIR(nn.Module):
     """Enlarges N x C x H x W images in 0..1, of any size, by `scale`.
 
-    `bicubic_skip`, which the published models lack, adds a bicubic enlargement of the input to the output.
+    The defaults are the authors' lightweight network.
+
+    Args:
+        scale: The factor by which each side grows.
+        channels: The channels of the input and the output.
+        width: The channels of each token.
+        depths: The number of blocks in each residual group.
+        heads: The attention heads of each block. It must divide `width`.
+        window: The side of the squares within which pixels attend to each other.
+        mlp_ratio: The hidden width of each block's MLP, as a multiple of `width`.
+        tail: How features become pixels: `pixelshuffledirect` (the lightweight network), `pixelshuffle`
+            (the classical one) or `nearest+conv` (the real-world ones).
+        tail_width: The channels inside the last two tails.
+        group_conv: What ends each group: `1conv`, one convolution, or `3conv`, a bottleneck of three.
+        drop_path: The chance that training skips a branch of the last block. It is 0 in the first block,
+            and rises linearly.
+        img_range: The factor by which centred pixels are scaled inside the network.
+        bicubic_skip: Whether a bicubic enlargement of the input is added to the output. The published
+            models lack this.
     """
 
     mean: Tensor
@@ -115,14 +140,20 @@ class SwinIR(nn.Module):
             )
         if width % heads:
             raise UserError(f"model.width={width} must be a multiple of model.heads={heads}.")
-        self.scale, self.window, self.depths, self.tail = scale, window, list(depths), tail
-        self.drop_path, self.img_range, self.bicubic_skip = drop_path, img_range, bicubic_skip
+        self.scale = scale
+        self.window = window
+        self.depths = list(depths)
+        self.tail = tail
+        self.drop_path = drop_path
+        self.img_range = img_range
+        self.bicubic_skip = bicubic_skip
         mean = torch.tensor(RGB_MEAN) if channels == 3 else torch.zeros(channels)
         self.register_buffer("mean", mean.view(1, -1, 1, 1), persistent=False)
         survival = 1 - torch.linspace(0, drop_path, sum(depths))
         self.register_buffer("survival", survival.view(-1, 1, 1, 1, 1, 1), persistent=False)
 
-        self.conv_first, self.patch_embed = _conv(channels, width), _Norm(width)
+        self.conv_first = _conv(channels, width)
+        self.patch_embed = _Norm(width)
         self.layers = nn.ModuleList(
             ResidualGroup(
                 [SwinBlock(width, heads, window, mlp_ratio) for _ in range(depth)],
@@ -130,13 +161,15 @@ class SwinIR(nn.Module):
             )
             for depth in depths
         )
-        self.norm, self.conv_after_body = nn.LayerNorm(width), _group_conv(group_conv, width)
+        self.norm = nn.LayerNorm(width)
+        self.conv_after_body = _group_conv(group_conv, width)
         last = self._build_tail(width, tail_width, channels)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.trunc_normal_(module.weight, std=0.02)
                 nn.init.zeros_(module.bias)
-        if bicubic_skip:  # start at the skip's answer
+        if bicubic_skip:
+            # With a small last layer, training starts from the bicubic enlargement.
             for parameter in last.parameters():
                 parameter.data.mul_(0.01)
 
@@ -149,9 +182,8 @@ class SwinIR(nn.Module):
         if self.tail == "pixelshuffle":
             self.upsample = nn.Sequential()
             for factor in [3] if self.scale == 3 else [2] * int(math.log2(self.scale)):
-                self.upsample.append(_conv(tail_width, tail_width * factor**2)).append(
-                    nn.PixelShuffle(factor)
-                )
+                self.upsample.append(_conv(tail_width, tail_width * factor**2))
+                self.upsample.append(nn.PixelShuffle(factor))
         else:
             self.conv_up1 = _conv(tail_width, tail_width)
             if self.scale == 4:
@@ -163,6 +195,10 @@ class SwinIR(nn.Module):
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, SwinBlock)]
 
+    def published_layout(self) -> dict[str, Any]:
+        """Return the weights as SwinIR's authors save them."""
+        return pretrained.export(self.state_dict(), self.bicubic_skip, self.img_range)
+
     def forward(self, image: Tensor) -> Tensor:
         height, width = image.shape[-2:]
         centred = (_reflect_to_multiple(image, self.window) - self.mean) * self.img_range
@@ -172,7 +208,8 @@ class SwinIR(nn.Module):
         windows = [plan_windows(tokens, self.window, shifted) for shifted in (False, True)]
         keeps = self._draw_depth(image.shape[0])
         for group, depth in zip(self.layers, self.depths, strict=True):
-            tokens, keeps = group(tokens, windows, keeps[:depth]), keeps[depth:]
+            tokens = group(tokens, windows, keeps[:depth])
+            keeps = keeps[depth:]
         features = shallow + self.conv_after_body(self.norm(tokens).permute(0, 3, 1, 2))
         output = self._enlarge(features)[..., : height * self.scale, : width * self.scale] / self.img_range
         if self.bicubic_skip:
@@ -180,7 +217,10 @@ class SwinIR(nn.Module):
         return output + self.mean
 
     def _draw_depth(self, batch: int) -> Sequence[Tensor | None]:
-        # Drawn here for all blocks, so that they share one compiled graph with no random numbers in it.
+        """Return each block's factors for stochastic depth, or None where nothing is dropped.
+
+        They are drawn here so that the blocks share one compiled graph with no random numbers in it.
+        """
         if not (self.training and self.drop_path):
             return [None] * sum(self.depths)
         survived = torch.bernoulli(self.survival.expand(-1, 2, batch, 1, 1, 1))

@@ -13,8 +13,8 @@ class Windows(NamedTuple):
     """Where a batch's pixels go. All blocks of one shift share it."""
 
     order: Tensor  # for each place in the windows, its pixel
-    inverse: Tensor
-    mask: Tensor | None
+    inverse: Tensor  # for each pixel, its place in the windows
+    mask: Tensor | None  # only shifted windows have one
 
     def split(self, pixels: Tensor) -> Tensor:
         return _reorder(pixels, self.order, self.inverse)
@@ -29,16 +29,18 @@ def plan_windows(tokens: Tensor, window: int, shifted: bool) -> Windows:
     places = torch.arange(batch * height * width, device=tokens.device)
     order = places.view(batch, height, width)
     inverse = places.view(batch, height // window, width // window, window, window).transpose(2, 3)
-    inverse, mask = inverse.reshape(batch, height, width), None
+    inverse = inverse.reshape(batch, height, width)
+    mask = None
     if shifted:
         shift = window // 2
-        order, inverse = order.roll((-shift, -shift), (1, 2)), inverse.roll((shift, shift), (1, 2))
+        order = order.roll((-shift, -shift), (1, 2))
+        inverse = inverse.roll((shift, shift), (1, 2))
         mask = shift_mask(height, width, window, tokens.device)
     return Windows(_by_window(order, window).flatten(), inverse.flatten(), mask)
 
 
 def shift_mask(height: int, width: int, window: int, device: torch.device) -> Tensor:
-    """Return windows x 1 x tokens x tokens logits that part what rolling the map has brought together."""
+    """Return windows x 1 x tokens x tokens logits that keep pixels from attending across the map's edges."""
     wrapped_rows = torch.arange(height, device=device) >= height - window // 2
     wrapped_columns = torch.arange(width, device=device) >= width - window // 2
     regions = _by_window((2 * wrapped_rows[:, None].int() + wrapped_columns.int())[None], window)
@@ -60,7 +62,7 @@ def _reorder(pixels: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
 
 
 class _Permute(torch.autograd.Function):
-    """Autograd cannot know that each row is taken once, and would scatter and add."""
+    """Reorders rows. Its gradient is the inverse reordering, which is quicker than autograd's scatter."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:

@@ -1,15 +1,16 @@
 """The optical flow task."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import Metric
 
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import panels, stacked
+from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
@@ -18,31 +19,55 @@ from taskzoo.datamodules.flow.pictures import flow_colours
 from taskzoo.datamodules.flow.winds import CONVERSIONS, equalise
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.io.tensor_files import WeightsFile
-from taskzoo.losses.flow import DISTANCES, multiscale_loss, sequence_loss
+from taskzoo.losses.flow import DISTANCES, mask_truth, multiscale_loss, sequence_loss
 from taskzoo.metrics.flow import RATES, FlowErrors, WindError, error_sums, wind_sums
-from taskzoo.models.flownet import FINEST_STRIDE, FlowNetS
-from taskzoo.models.raft import RAFT
-from taskzoo.tasks.flow import published
+from taskzoo.models.flow_output import FlowOutput
+from taskzoo.models.flownet import pretrained as flownet
+from taskzoo.models.raft import pretrained as raft
+from taskzoo.tasks.flow.protocol import (
+    AdaptsWeights,
+    FixedChannels,
+    FlowModel,
+    Iterative,
+    Staged,
+    checked_flow,
+    checked_output,
+    opts_into,
+)
 from taskzoo.tasks.flow.writer import FlowWriter
 
 
-class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
-    """Predictions are N x 2 x H x W, in pixels: along columns, then along rows.
+class OpticalFlow(Task[FlowBatch, Tensor]):
+    """Trains a model on pairs of frames. Predictions are N x 2 x H x W, in pixels: x, then y.
 
-    `iterations`, `train_iterations`, `gamma` and `max_flow` concern RAFT. A frame with more pixels than a
-    square of side `tile` is predicted in such squares.
+    Args:
+        model: Any module that meets `FlowModel`.
+        channels: The channels of each frame. None takes the model's, or 3 if it does not say.
+        iterations: How often an `Iterative` model, such as RAFT, refines its flow.
+        train_iterations: The same in training. None means `iterations`.
+        loss: The distance from the true flow: `l1`, `l2`, `charbonnier` or `rmsvd`.
+        gamma: The weight of each full-size stage against the next.
+        max_flow: The length in pixels from which true flow is left out of the loss. None keeps all, as
+            the loss on a pyramid always does.
+        wind_conversion: How winds become flow, `spherical` or `windflow`.
+        tile: A frame with more pixels than a square of this side is predicted in such squares. None runs
+            whole frames.
+        tile_overlap: How many pixels neighbouring tiles share.
+        shared: The arguments of every task, such as `ema_decay` and `extra_losses`.
     """
 
+    model_protocol = FlowModel
     batch_type = FlowBatch
     lead_metric = "epe"
     higher_is_better = ("within_*",)
+    optional_metrics: ClassVar[tuple[str, ...]] = ("rmsvd",)  # only winds have it
     inherited = ("channels", "wind_conversion")
     baseline_name = "zero flow"
     preview_titles = ("flow",)
 
     def __init__(
         self,
-        model: RAFT | FlowNetS,
+        model: nn.Module,
         channels: int | None = None,
         iterations: int = 12,
         train_iterations: int | None = None,
@@ -55,10 +80,16 @@ class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
-        self.channels = model.channels
+        if offers(model, FixedChannels):
+            if channels not in (None, model.channels):
+                name = type(model).__name__
+                raise UserError(
+                    f"task.channels={channels}, but {name}.channels is {model.channels}. Make them equal."
+                )
+            channels = model.channels
+        self.channels = channels or 3
         self.iterations = iterations
         self.train_iterations = iterations if train_iterations is None else train_iterations
-        check_choice("task.channels", channels, (None, model.channels))
         check_at_least("task.iterations", iterations)
         check_at_least("task.train_iterations", self.train_iterations)
         check_choice("task.loss", loss, DISTANCES)
@@ -66,64 +97,89 @@ class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
         if max_flow is not None and not max_flow > 0:
             raise UserError(f"task.max_flow={max_flow} must be above 0 pixels; null keeps all flow.")
         check_tiling(tile, tile_overlap)
-        self.distance, self.gamma, self.max_flow = DISTANCES[loss], gamma, max_flow
-        self.wind_conversion, self.tile, self.tile_overlap = wind_conversion, tile, tile_overlap
+        self.distance = DISTANCES[loss]
+        self.gamma = gamma
+        self.max_flow = max_flow
+        self.wind_conversion = wind_conversion
+        self.tile = tile
+        self.tile_overlap = tile_overlap
+        self._is_iterative = opts_into(model, Iterative, "iterated_flow")
+        self._is_staged = opts_into(model, Staged, "staged_flow")
+
+    def forward(self, *frames: Tensor) -> Tensor:
+        flow = self.network(*frames, self.iterations) if self._is_iterative else self.network(*frames)
+        return checked_flow(self.network, frames[0], flow)
 
     # Training.
 
     def loss(self, batch: FlowBatch) -> dict[str, Tensor]:
-        truth = batch.flow, batch.valid
-        if isinstance(self.model, FlowNetS):
-            scales = self.network(batch.first, batch.second, all_outputs=True)
-            return {"multiscale": multiscale_loss(scales, *truth, self.distance, FINEST_STRIDE)}
-        flows = self.network(batch.first, batch.second, self.train_iterations, all_outputs=True)
-        error, known = torch.hypot(*(flows[-1].detach() - batch.flow).unbind(1)), batch.valid
-        self.report("epe", error.where(known, 0).sum() / known.sum())
-        return {"sequence": sequence_loss(flows, *truth, self.distance, self.gamma, self.max_flow)}
+        output = self._training_output(batch.first, batch.second)
+        error = torch.hypot(*(output.flow.detach() - batch.flow).unbind(1))
+        self.report("epe", error.where(batch.valid, 0).sum() / batch.valid.sum())
+        return self._stage_terms(output, batch) | self._masked_extra_terms(output.flow, batch)
+
+    def _training_output(self, first: Tensor, second: Tensor) -> FlowOutput:
+        network: Any = self.network
+        if self._is_iterative:
+            return checked_output(network, first, network.iterated_flow(first, second, self.train_iterations))
+        if self._is_staged:
+            return checked_output(network, first, network.staged_flow(first, second))
+        flow = self.forward(first, second)
+        return FlowOutput(flow, stages=[flow])
+
+    def _stage_terms(self, output: FlowOutput, batch: FlowBatch) -> dict[str, Tensor]:
+        truth = (batch.flow, batch.valid)
+        if output.pyramid_stride is None:
+            return {
+                "sequence": sequence_loss(output.stages, *truth, self.distance, self.gamma, self.max_flow)
+            }
+        finest_first = output.stages[::-1]
+        return {"multiscale": multiscale_loss(finest_first, *truth, self.distance, output.pyramid_stride)}
+
+    def _masked_extra_terms(self, flow: Tensor, batch: FlowBatch) -> dict[str, Tensor]:
+        """Return the user's own losses, with both flows zero wherever the truth does not count."""
+        if not self.extra_losses:
+            return {}
+        truth, weight = mask_truth(batch.flow, batch.valid, self.max_flow)
+        return self.extra_terms(flow.where(weight > 0, 0), truth)
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
-        return published.adapt_channels(state, self.channels)
+        return self.model.adapt_weights(state) if offers(self.model, AdaptsWeights) else state
 
     # Scoring.
-
-    def forward(self, *frames: Tensor) -> Tensor:
-        options = {} if isinstance(self.model, FlowNetS) else {"iterations": self.iterations}
-        flow: Tensor = self.network(*frames, **options)
-        return flow
 
     def predict(self, batch: FlowBatch | FlowInput) -> Tensor:
         height, width = batch.first.shape[2:]
         if self.tile is None or height * width <= self.tile**2:
             return self.forward(batch.first, batch.second)
-        function = self._forward_equalised if batch.wind_scale.numel() else self.forward
+        function = self._forward_equalised if _has_winds(batch) else self.forward
         return run_tiled(function, (batch.first, batch.second), self.tile, self.tile_overlap)
 
     def _forward_equalised(self, first: Tensor, second: Tensor) -> Tensor:
         """Training equalises each patch, so a tile of a global frame gets its own contrast as well."""
         pairs = torch.stack([first[:, 0], second[:, 0]], 1).cpu().numpy()
         images = torch.stack([torch.from_numpy(equalise(pair)) for pair in pairs], 1).to(first)
-        return self.forward(*images[:, :, None].expand(-1, -1, self.channels, -1, -1))
+        return self.forward(*images[:, :, None].expand(-1, -1, first.shape[1], -1, -1))
 
     def validation_loss(self, batch: FlowBatch, prediction: Tensor) -> dict[str, Tensor]:
-        # The final flow alone: the other outputs would take a second pass, which could not be tiled.
+        # Only the final flow is scored, because the stages would take a second pass that could not be tiled.
         final = sequence_loss([prediction], batch.flow, batch.valid, self.distance, max_flow=self.max_flow)
-        return {"final": final}
+        return {"final": final} | self._masked_extra_terms(prediction, batch)
 
     def build_metrics(self) -> dict[str, Metric]:
         return {"errors": FlowErrors(), "rmsvd": WindError()}
 
     def update_metrics(self, metrics: Mapping[str, Metric], batch: FlowBatch, prediction: Tensor) -> None:
         metrics["errors"].update(prediction, batch.flow, batch.valid, batch.per_image)
-        if batch.wind_scale.numel():
+        if _has_winds(batch):
             metrics["rmsvd"].update(prediction, batch.flow, batch.valid, batch.wind_scale)
 
     def sample_scores(self, batch: FlowBatch, prediction: Tensor) -> dict[str, Tensor]:
         sums, counts = error_sums(prediction, batch.flow, batch.valid)
         scores = dict(zip(("epe", *RATES), sums.T / counts, strict=True))
-        if batch.wind_scale.numel():
-            scores["rmsvd"] = torch.div(
-                *wind_sums(prediction, batch.flow, batch.valid, batch.wind_scale)
-            ).sqrt()
+        if _has_winds(batch):
+            squares, pixels = wind_sums(prediction, batch.flow, batch.valid, batch.wind_scale)
+            scores["rmsvd"] = (squares / pixels).sqrt()
         return scores
 
     def baseline(self, batch: FlowBatch) -> Tensor:
@@ -132,8 +188,11 @@ class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
     def preview(self, batch: FlowBatch, prediction: Tensor) -> dict[str, Tensor]:
         rows = []
         for index in range(min(len(prediction), self.preview_samples)):
-            flow, truth, valid = prediction[index], batch.flow[index], batch.valid[index]
-            ours, true = flow_colours(torch.stack([flow, truth]), torch.stack([valid | True, valid]))
+            flow = prediction[index]
+            truth = batch.flow[index]
+            valid = batch.valid[index]
+            everywhere = torch.ones_like(valid)
+            ours, true = flow_colours(torch.stack([flow, truth]), torch.stack([everywhere, valid]))
             error = torch.hypot(*(flow - truth)).where(valid, 0)[None]
             white = float(torch.hypot(*truth).max().clamp(min=1))
             frames = {"first": batch.first[index], "second": batch.second[index]}
@@ -148,8 +207,8 @@ class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
         return FlowWriter(folder, self.wind_conversion)
 
     def example_inputs(self, count: int) -> tuple[Tensor, ...]:
-        # A smooth texture that moves, so that it still matches once resized. Between frames that do not,
-        # a trained RAFT amplifies float32's rounding to whole pixels.
+        # The export is checked on these frames, also after resizing, so they are a smooth texture that moves.
+        # Between frames that do not match, a trained RAFT amplifies float32's rounding to whole pixels.
         texture = torch.rand(count, self.channels, 32, 48, device=self.device)
         first = functional.interpolate(texture, scale_factor=4, mode="bilinear")
         return first, first.roll((2, 3), (2, 3))
@@ -161,4 +220,9 @@ class OpticalFlow(Task[FlowBatch, Tensor, RAFT | FlowNetS]):
 
     @classmethod
     def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        return published.recognise(file)
+        return raft.recognise(file) or flownet.recognise(file)
+
+
+def _has_winds(batch: FlowBatch | FlowInput) -> bool:
+    """Whether the batch can turn flow into m/s. Photos and training crops come with no rows of `wind_scale`."""
+    return batch.wind_scale.numel() > 0

@@ -16,8 +16,10 @@ from taskzoo.datamodules.flow.winds import Grid, regrid
 from taskzoo.io.files import atomic_write
 from taskzoo.io.images import write_image
 
-#: How many arrows, and at most how many cells of colour, go along a picture's longer side.
-ARROWS, CELLS = 32, 1200
+#: How many arrows go along a picture's longer side.
+ARROWS = 32
+#: At most this many cells of colour go along it.
+CELLS = 1200
 
 
 class FlowWriter(Writer):
@@ -29,11 +31,13 @@ class FlowWriter(Writer):
         for index, (name, frame) in enumerate(zip(batch.name, batch.frame, strict=True)):
             flow = prediction[index].cpu()
             if frame is None:
-                flo, picture = self.folder.path(f"{name}.flo"), self.folder.path(f"{name}_flow.png")
+                flo = self.folder.path(f"{name}.flo")
+                picture = self.folder.path(f"{name}_flow.png")
                 write_flo(flo, flow.permute(1, 2, 0).numpy())
                 write_image(picture, flow_colours(flow))
             else:
-                netcdf, picture = self.folder.path(f"{name}.nc"), self.folder.path(f"{name}_winds.png")
+                netcdf = self.folder.path(f"{name}.nc")
+                picture = self.folder.path(f"{name}_winds.png")
                 winds = regrid((flow * batch.wind_scale[index].cpu()).numpy(), frame.grid)
                 winds[:, batch.missing[index].cpu().numpy()] = np.nan
                 write_winds(netcdf, winds, frame, self.wind_conversion)
@@ -45,7 +49,8 @@ def draw_winds(path: Path, winds: Floats, grid: Grid) -> None:
     from matplotlib.figure import Figure  # slow to import, and only needed here
 
     longer = max(grid.height, grid.width)
-    cell, step = math.ceil(longer / CELLS), math.ceil(longer / ARROWS)
+    cell = math.ceil(longer / CELLS)
+    step = math.ceil(longer / ARROWS)
     latitudes = np.linspace(grid.south, grid.north, grid.height)
     longitudes = np.linspace(grid.west, grid.east, grid.width)
     figure = Figure(figsize=(9, 1 + 7 * min(1.0, max(0.25, grid.height / grid.width))), layout="constrained")

@@ -51,7 +51,7 @@ def sequence_loss(
     max_flow: float | None = 400.0,
 ) -> Tensor:
     """Equation 7 of RAFT: each iteration weighs `gamma` times the next. Flow from `max_flow` up is masked."""
-    truth, weight = _mask(truth, valid, max_flow)
+    truth, weight = mask_truth(truth, valid, max_flow)
     terms = [gamma**age * distance(flow - truth, weight) for age, flow in enumerate(reversed(flows))]
     return torch.stack(terms).sum()
 
@@ -66,7 +66,8 @@ def multiscale_loss(
     """
     rows, columns = (stride * side for side in flows[0].shape[2:])
     margins = (0, columns - truth.shape[3], 0, rows - truth.shape[2])
-    level, terms = functional.pad(torch.cat(_mask(truth, valid), 1), margins), []
+    level = functional.pad(torch.cat(mask_truth(truth, valid), 1), margins)
+    terms = []
     for flow, scale_weight in zip(flows, SCALE_WEIGHTS, strict=True):
         level = functional.interpolate(level, flow.shape[2:], mode="bilinear")
         weighted, weight = level.split([2, 1], 1)
@@ -74,7 +75,7 @@ def multiscale_loss(
     return torch.stack(terms).sum()
 
 
-def _mask(truth: Tensor, valid: Tensor, max_flow: float | None = None) -> tuple[Tensor, Tensor]:
+def mask_truth(truth: Tensor, valid: Tensor, max_flow: float | None = None) -> tuple[Tensor, Tensor]:
     """Return the truth with zeros where it does not count, and weights of 0 or 1."""
     length = torch.hypot(truth[:, :1], truth[:, 1:])
     counts = valid[:, None] & (length < (max_flow or math.inf))  # NaN fails the comparison too

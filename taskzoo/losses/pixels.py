@@ -7,6 +7,7 @@ from torch.nn import functional
 
 
 def charbonnier(prediction: Tensor, target: Tensor) -> Tensor:
+    """The mean absolute error, rounded off below 0.001."""
     return ((prediction - target).square() + 1e-6).sqrt().mean()
 
 

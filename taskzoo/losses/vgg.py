@@ -43,12 +43,8 @@ class VGGFeatureLoss(nn.Module):
             advice="Name a copy with task.vgg_file=FILE, or turn the loss off with task.losses.vgg=0.",
         )
         loss = cls()
-        # torchvision's file predates BatchNorm's counters.
-        state = {
-            key: value for key, value in loss.state_dict().items() if key.endswith("num_batches_tracked")
-        }
         tensors = read_weights(source).tensors("state_dict")
-        state |= {key: value for key, value in tensors.items() if not key.startswith("classifier.")}
+        state = {key: value for key, value in tensors.items() if not key.startswith("classifier.")}
         load_exactly(loss, state, source)
         return loss
 
@@ -56,7 +52,8 @@ class VGGFeatureLoss(nn.Module):
         height, width = image.shape[-2:]
         padding = (0, max(0, SMALLEST_SIDE - width), 0, max(0, SMALLEST_SIDE - height))
         features = (functional.pad(image, padding) - self.mean) / self.std
-        features, taps = features.contiguous(memory_format=torch.channels_last), []
+        features = features.contiguous(memory_format=torch.channels_last)
+        taps = []
         for index, layer in enumerate(self.features):
             features = layer(features)
             if index in LAYER_WEIGHTS:

@@ -12,7 +12,8 @@ RATES = ("fl", *(f"within_{pixels}px" for pixels in THRESHOLDS))
 def error_sums(flow: Tensor, truth: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
     """Return each sample's sums of the end-point error and of `RATES`, and its count of known pixels."""
     known = valid & truth.isfinite().all(1)
-    error, length = torch.hypot(*(flow - truth).unbind(1)), torch.hypot(*truth.unbind(1))
+    error = torch.hypot(*(flow - truth).unbind(1))
+    length = torch.hypot(*truth.unbind(1))
     # Written so that a NaN prediction is an outlier.
     outlier = ~((error <= 3) | (error <= 0.05 * length))
     values = [error, 100.0 * outlier, *(error < pixels for pixels in THRESHOLDS)]

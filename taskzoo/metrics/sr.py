@@ -21,9 +21,12 @@ def luma(levels: Tensor) -> Tensor:
 
 def paper_scores(prediction: Tensor, truth: Tensor, border: int) -> dict[str, Tensor]:
     """Return each image's PSNR and SSIM on Y without its border, and its MAE on 0..1, all after rounding."""
-    first, second = eight_bit_levels(prediction), eight_bit_levels(truth)
+    first = eight_bit_levels(prediction)
+    second = eight_bit_levels(truth)
     mae = (first - second).abs().flatten(1).mean(1, dtype=torch.float64) / 255
     if border and min(truth.shape[-2:]) > 2 * border:
-        first, second = (levels[..., border:-border, border:-border] for levels in (first, second))
-    first, second = luma(first), luma(second)
+        first = first[..., border:-border, border:-border]
+        second = second[..., border:-border, border:-border]
+    first = luma(first)
+    second = luma(second)
     return {"psnr": psnr(first, second, 255), "ssim": ssim(first, second, 255), "mae": mae}

@@ -13,7 +13,6 @@ from taskzoo.models.flownet import FlowNetS
 from taskzoo.models.raft import RAFT
 from taskzoo.models.raft.encoder import InstanceNorm
 from taskzoo.tasks.flow import OpticalFlow
-from taskzoo.tasks.flow.published import adapt_channels
 
 
 def options(*names):
@@ -163,7 +162,7 @@ def test_frozen_batch_norm_keeps_its_statistics_but_learns_its_gain():
 @pytest.mark.parametrize("before, after", [(1, 3), (3, 1)])
 def test_weights_adapted_to_other_channels_answer_grey_images_alike(build, before, after):
     old, new = build(channels=before).eval(), build(channels=after).eval()
-    new.load_state_dict(adapt_channels(old.state_dict(), after))
+    new.load_state_dict(new.adapt_weights(old.state_dict()))
     grey = torch.rand(2, 1, 1, 24, 24)
     flows = [model(*grey.expand(-1, -1, model.channels, -1, -1)) for model in (old, new)]
     torch.testing.assert_close(*flows, atol=1e-3, rtol=0)

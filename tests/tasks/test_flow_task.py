@@ -24,7 +24,7 @@ class Difference(torch.nn.Module):
         super().__init__()
         self.seen = []
 
-    def forward(self, first, second, iterations):
+    def forward(self, first, second):
         self.seen.append(first)
         return torch.cat([first, second - first], 1)
 
@@ -39,7 +39,7 @@ def test_only_frames_larger_than_a_tile_are_tiled(size, tiles):
     task, batch = OpticalFlow(Difference(), tile=32, tile_overlap=8), frames(*size)
     flow = task.predict(batch)
     assert len(task.model.seen) == tiles
-    torch.testing.assert_close(flow, task.model(batch.first, batch.second, 1))
+    torch.testing.assert_close(flow, task.model(batch.first, batch.second))
 
 
 def test_each_tile_of_a_wind_frame_is_equalised_like_a_training_patch():

@@ -1,43 +1,56 @@
-"""Single-image super-resolution."""
+"""The super-resolution task."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from taskzoo.core import bicubic
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import panels, stacked
+from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
 from taskzoo.datamodules.sr import SuperResolutionBatch, UpscaleBatch
-from taskzoo.errors import UserError, check_choice
-from taskzoo.io.images import write_pixels
+from taskzoo.errors import check_choice
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.pixels import PIXEL_LOSSES
 from taskzoo.losses.vgg import VGGFeatureLoss
 from taskzoo.losses.weights import loss_weights
-from taskzoo.metrics.images import SampleMean
 from taskzoo.metrics.sr import paper_scores
-from taskzoo.models.swinir import SwinIR, layout
+from taskzoo.models.swinir import pretrained as swinir
+from taskzoo.tasks.sr.protocol import Upscaler, Windowed, checked_output
+from taskzoo.tasks.sr.writer import Upscaled, UpscaledWriter
 
-PREVIEW_SIDE = 96  # of the low-resolution square that a preview shows
-FEATURE_LOSS_SIDE = 512  # of the square that it covers in validation, where images may have any size
-
-
-class Upscaled(NamedTuple):
-    """Enlarged images in their inputs' depth: uint8, uint16, or float32 in 0..1."""
-
-    image: Tensor  # N x C x H x W
-    alpha: Tensor | None  # N x 1 x H x W
+#: A preview shows a square of this many low-resolution pixels a side.
+PREVIEW_SIDE = 96
+#: Validation images may have any size, so there the feature loss covers only a square of this side.
+FEATURE_LOSS_SIDE = 512
+#: The window to which SwinIR's test script pads, used for a model that names none of its own.
+PAPER_WINDOW = 8
 
 
 class SuperResolution(Task[SuperResolutionBatch, Tensor]):
+    """Trains a model to enlarge images, and scores it by the protocol of the papers.
+
+    Args:
+        model: Any module that meets `Upscaler`.
+        scale: The factor by which the model enlarges each side.
+        channels: The channels that the model takes and gives: 3, or 1 for grey.
+        losses: The weights of the terms `l1`, `charbonnier`, `mse` and `vgg`. None means `l1` alone.
+        vgg_file: torchvision's `vgg16_bn` weights for the `vgg` term. None downloads them.
+        tile: Larger inputs are enlarged in blended squares of this side. None runs whole images.
+        tile_overlap: How many input pixels neighbouring tiles share.
+        padding: `model` leaves padding to the model. `paper` first mirrors the input up to the next
+            multiple of the model's window, as SwinIR's test script does.
+        shared: The arguments of every task, such as `ema_decay` and `extra_losses`.
+    """
+
+    model_protocol = Upscaler
     batch_type = SuperResolutionBatch
     lead_metric = "psnr"
     higher_is_better = ("psnr", "ssim")
@@ -60,18 +73,28 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
         super().__init__(model, **shared)
         check_choice("task.padding", padding, ("model", "paper"))
         check_tiling(tile, tile_overlap)
-        weights = loss_weights(losses, (*PIXEL_LOSSES, "vgg"))
+        weights = loss_weights(losses, (*PIXEL_LOSSES, "vgg"), has_extra_losses=bool(self.extra_losses))
         self.loss_weights = {name: weight for name, weight in weights.items() if weight}
-        self.scale, self.channels, self.vgg_file = scale, channels, vgg_file
-        self.tile, self.tile_overlap, self.padding = tile, tile_overlap, padding
+        self.scale = scale
+        self.channels = channels
+        self.vgg_file = vgg_file
+        self.tile = tile
+        self.tile_overlap = tile_overlap
+        self.padding = padding
         self.vgg: VGGFeatureLoss | None = None
+
+    def forward(self, *images: Tensor) -> Tensor:
+        (image,) = images
+        return checked_output(self.network, image, self.network(image), self.scale)
+
+    # Training.
 
     def load_frozen(self, stage: str) -> None:
         if stage != "predict" and "vgg" in self.loss_weights and self.vgg is None:
             self.vgg = self.keep_frozen(VGGFeatureLoss.pretrained(self.vgg_file))
 
     def loss(self, batch: SuperResolutionBatch) -> dict[str, Tensor]:
-        return self._terms(self.network(batch.low), batch.high)
+        return self._terms(self.forward(batch.low), batch.high)
 
     def validation_loss(self, batch: SuperResolutionBatch, prediction: Tensor) -> dict[str, Tensor]:
         return self._terms(prediction, batch.high, FEATURE_LOSS_SIDE)
@@ -81,7 +104,10 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
         terms = {name: loss(output, truth) for name, loss in PIXEL_LOSSES.items() if name in weights}
         if self.vgg is not None:
             terms["vgg"] = self.vgg(_centre(output, feature_side), _centre(truth, feature_side))
-        return {name: weights[name] * term for name, term in terms.items()}
+        weighted = {name: weights[name] * term for name, term in terms.items()}
+        return weighted | self.extra_terms(output, truth)
+
+    # Scoring.
 
     def upscale(self, low: Tensor) -> Tensor:
         """Enlarge N x C x H x W images of any size, grey or colour, keeping their channels. No clamping."""
@@ -95,15 +121,14 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
         return run_tiled(enlarge, [low], tile, self.tile_overlap, self.scale, finish)
 
     def _enlarge(self, low: Tensor) -> Tensor:
+        """Run the model on one tile. A grey model takes colours one by one; a colour model takes grey thrice."""
         channels, height, width = low.shape[1:]
         if channels > self.channels:
             return torch.cat([self._enlarge(channel) for channel in low.split(1, 1)], 1)
         if self.padding == "paper":
-            window = getattr(self.network, "window", 8)
-            for axis, length in ((2, height), (3, width)):
-                indices = torch.arange((length // window + 1) * window, device=low.device)
-                low = low.index_select(axis, bicubic.mirrored(indices, length))
-        output: Tensor = self.network(low.expand(-1, self.channels, -1, -1))
+            window = self.network.window if offers(self.network, Windowed) else PAPER_WINDOW
+            low = _mirrored_to_next_multiple(low, window)
+        output = self.forward(low.expand(-1, self.channels, -1, -1))
         output = output[..., : height * self.scale, : width * self.scale]
         return output if channels == self.channels else output.mean(1, keepdim=True)
 
@@ -113,14 +138,12 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
     def baseline(self, batch: SuperResolutionBatch) -> Tensor:
         return bicubic.resize(batch.low.double(), self.scale)
 
-    def build_metrics(self) -> dict[str, Metric]:
-        return {name: SampleMean() for name in ("psnr", "ssim", "mae")}
-
     def sample_scores(self, batch: SuperResolutionBatch, prediction: Tensor) -> dict[str, Tensor]:
         return paper_scores(prediction, batch.high, border=self.scale)
 
     def preview(self, batch: SuperResolutionBatch, prediction: Tensor) -> dict[str, Tensor]:
-        count, scale = self.preview_samples, self.scale
+        count = self.preview_samples
+        scale = self.scale
         images = {
             "input": batch.low[:count].repeat_interleave(scale, 2).repeat_interleave(scale, 3),
             "bicubic": bicubic.resize(batch.low[:count], scale),
@@ -131,9 +154,13 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
         rows = [panels(dict(zip(squares, row, strict=True))) for row in zip(*squares.values(), strict=True)]
         return {"comparison": stacked(rows)}
 
+    # Predicting and exporting.
+
     def infer(self, batch: UpscaleBatch) -> Upscaled:
-        depth, smoothly = batch.depth.dtype, partial(bicubic.resize, factor=self.scale)
-        alpha = self._tiled(batch.alpha, smoothly, depth) if batch.alpha.shape[1] else None
+        depth = batch.depth.dtype
+        alpha = None
+        if batch.alpha.shape[1] > 0:
+            alpha = self._tiled(batch.alpha, partial(bicubic.resize, factor=self.scale), depth)
         return Upscaled(self._tiled(batch.low, self._enlarge, depth), alpha)
 
     def writer(self, folder: OutputFolder) -> Writer:
@@ -149,33 +176,18 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
             size_multiple=1,
         )
 
-    def published_layout(self) -> dict[str, Any]:
-        if not isinstance(self.network, SwinIR):
-            return super().published_layout()
-        return layout.published_checkpoint(self.network)
-
     @classmethod
     def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        tensors = file.tensors("params_ema", "params", "state_dict")
-        if not layout.is_swinir(tensors):
-            return None
-        try:
-            model_args = layout.infer_arguments(tensors)
-        except KeyError as missing:
-            raise UserError(
-                f"{file.path} is not a whole super-resolution SwinIR: it lacks {missing}."
-            ) from None
-        task_args = {key: model_args[key] for key in cls.inherited}
-        return Imported("swinir", model_args, layout.learned_tensors(tensors), task_args)
+        return swinir.recognise(file)
 
 
-class UpscaledWriter(Writer):
-    def add(self, batch: UpscaleBatch, prediction: Upscaled) -> None:
-        for index, (name, suffix) in enumerate(zip(batch.name, batch.suffix, strict=True)):
-            alpha = None if prediction.alpha is None else prediction.alpha[index, 0].numpy()
-            write_pixels(
-                self.folder.path(name + suffix), prediction.image[index].permute(1, 2, 0).numpy(), alpha
-            )
+def _mirrored_to_next_multiple(images: Tensor, multiple: int) -> Tensor:
+    """Pad below and to the right. A side that is a multiple already still grows."""
+    for axis in (2, 3):
+        length = images.shape[axis]
+        indices = torch.arange((length // multiple + 1) * multiple, device=images.device)
+        images = images.index_select(axis, bicubic.mirrored(indices, length))
+    return images
 
 
 def _in_depth(image: Tensor, depth: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""The checkpoint layout of SwinIR's authors."""
+"""Reads and writes the checkpoint layout of SwinIR's authors."""
 
 import math
 import re
@@ -9,27 +9,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from taskzoo.core.published import Imported
 from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.swinir.attention import relative_positions
-from taskzoo.models.swinir.network import SwinIR
 from taskzoo.models.swinir.windows import shift_mask
 
 FIRST_BLOCK = "layers.0.residual_group.blocks.0"
 BIAS_TABLE = f"{FIRST_BLOCK}.attn.relative_position_bias_table"
 UNLEARNED = ("relative_position_index", "attn_mask")
-WINDOWS_PER_PATCH_SIDE = 8  # the authors' 64 px training patch; loaders read the size off the stored masks
+#: The authors train on patches of 8 x 8 windows, and loaders read that size off the stored masks.
+WINDOWS_PER_PATCH_SIDE = 8
 
 
-def is_swinir(tensors: Mapping[str, Tensor]) -> bool:
-    return "conv_first.weight" in tensors and BIAS_TABLE in tensors
+def recognise(file: WeightsFile) -> Imported | None:
+    """Return the file's network if it is a SwinIR, with the variant inferred from its tensors."""
+    tensors = file.tensors("params_ema", "params", "state_dict")
+    if "conv_first.weight" not in tensors or BIAS_TABLE not in tensors:
+        return None
+    try:
+        model_args = _infer_arguments(tensors)
+    except KeyError as missing:
+        raise UserError(f"{file.path} is not a whole super-resolution SwinIR: it lacks {missing}.") from None
+    learned = {key: value for key, value in tensors.items() if not key.endswith(UNLEARNED)}
+    task_args = {"scale": model_args["scale"], "channels": model_args["channels"]}
+    return Imported("swinir", model_args, learned, task_args)
 
 
-def learned_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key: value for key, value in tensors.items() if not key.endswith(UNLEARNED)}
-
-
-def infer_arguments(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Return SwinIR's arguments for these tensors. Raises KeyError where one that tells is missing."""
+def _infer_arguments(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return SwinIR's arguments for these tensors. Raises KeyError if a tensor that it reads is missing."""
     width, channels = tensors["conv_first.weight"].shape[:2]
     offsets, heads = tensors[BIAS_TABLE].shape
     blocks = (
@@ -49,7 +57,8 @@ def infer_arguments(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     if "conv_before_upsample.0.weight" not in tensors:
         scale = math.isqrt(tensors["upsample.0.weight"].shape[0] // channels)
         return arguments | {"tail": "pixelshuffledirect", "scale": scale}
-    arguments["tail_width"] = tail_width = tensors["conv_before_upsample.0.weight"].shape[0]
+    tail_width = tensors["conv_before_upsample.0.weight"].shape[0]
+    arguments["tail_width"] = tail_width
     if "conv_up1.weight" in tensors:
         return arguments | {"tail": "nearest+conv", "scale": 4 if "conv_up2.weight" in tensors else 2}
     stages = [value for key, value in tensors.items() if re.fullmatch(r"upsample\.\d+\.weight", key)]
@@ -57,21 +66,26 @@ def infer_arguments(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return arguments | {"tail": "pixelshuffle", "scale": scale}
 
 
-def published_checkpoint(model: SwinIR) -> dict[str, dict[str, Tensor]]:
-    """Return `model` as its authors would save it, with the constant buffers that their loader expects."""
-    tensors = {key: value.contiguous() for key, value in model.state_dict().items()}
+def export(state: Mapping[str, Tensor], bicubic_skip: bool, img_range: float) -> dict[str, Any]:
+    """Return `state` as the authors would save it, with the constant buffers that their loader expects.
+
+    The other arguments are the model's two settings that its tensors do not show.
+    """
+    tensors = {key: value.contiguous() for key, value in state.items()}
+    arguments = _infer_arguments(tensors)
     limits = {
-        "model.bicubic_skip=true": model.bicubic_skip,
-        f"model.img_range={model.img_range}": model.img_range != 1,
-        "a model.tail_width other than 64": infer_arguments(tensors).get("tail_width", 64) != 64,
+        "model.bicubic_skip=true": bicubic_skip,
+        f"model.img_range={img_range}": img_range != 1,
+        "a model.tail_width other than 64": arguments.get("tail_width", 64) != 64,
     }
     for setting, used in limits.items():
         if used:
             raise UserError(f"SwinIR's own layout cannot express {setting}. Export to .safetensors or .onnx.")
-    side = WINDOWS_PER_PATCH_SIDE * model.window
-    positions = relative_positions(model.window)
-    mask = shift_mask(side, side, model.window, torch.device("cpu"))[:, 0].clamp(min=-100)
-    for group, depth in enumerate(model.depths):
+    window = arguments["window"]
+    side = WINDOWS_PER_PATCH_SIDE * window
+    positions = relative_positions(window)
+    mask = shift_mask(side, side, window, torch.device("cpu"))[:, 0].clamp(min=-100)
+    for group, depth in enumerate(arguments["depths"]):
         for index in range(depth):
             block = f"layers.{group}.residual_group.blocks.{index}"
             tensors[f"{block}.attn.relative_position_index"] = positions

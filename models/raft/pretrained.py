@@ -1,4 +1,4 @@
-"""Translates RAFT weights as Princeton, WindFlow and torchvision save them."""
+"""Reads RAFT weights as Princeton, WindFlow and torchvision save them."""
 
 import re
 from collections.abc import Mapping
@@ -6,8 +6,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from taskzoo.core.published import Imported
+from taskzoo.io.tensor_files import WeightsFile
+from taskzoo.models.stems import adapt_stems
+
 AUTHORS_STEM = "fnet.conv1.weight"
-TORCHVISION_STEM = "feature_encoder.convnormrelu.0.weight"
+#: The first convolutions, under the names that we share with torchvision.
+FEATURE_STEM = "feature_encoder.convnormrelu.0.weight"
+CONTEXT_STEM = "context_encoder.convnormrelu.0.weight"
 
 #: From the names of Princeton and WindFlow to torchvision's, applied in order.
 _RENAMES = (
@@ -28,12 +34,34 @@ _RENAMES = (
 )
 
 
-def is_small(state: Mapping[str, Tensor]) -> bool:
+def recognise(file: WeightsFile) -> Imported | None:
+    """Return the file's network if it is a RAFT."""
+    state = file.tensors("model", "state_dict")
+    has_authors_names = AUTHORS_STEM in state
+    if has_authors_names:
+        state = _to_torchvision_names(state)
+    if FEATURE_STEM not in state:
+        return None
+    channels = state[FEATURE_STEM].shape[1]
+    # WindFlow's files differ from Princeton's only in reading grey frames.
+    is_windflow = has_authors_names and channels == 1
+    option = "raft_small" if _is_small(state) else "raft"
+    model_args = {"channels": channels, "centre_input": not is_windflow}
+    task_args = {"channels": channels, "wind_conversion": "windflow" if is_windflow else "spherical"}
+    return Imported(option, model_args, from_torchvision(state), task_args)
+
+
+def adapt(state: Mapping[str, Tensor], channels: int) -> dict[str, Tensor]:
+    """Fit the weights to frames of `channels` channels."""
+    return adapt_stems(state, [FEATURE_STEM, CONTEXT_STEM], channels)
+
+
+def _is_small(state: Mapping[str, Tensor]) -> bool:
     """Whether weights in torchvision's layout or ours are RAFT-small's."""
     return "feature_encoder.layer1.0.convnormrelu3.0.weight" in state
 
 
-def to_torchvision_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _to_torchvision_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Rename the tensors of a Princeton or WindFlow file."""
     renamed = {}
     for key, tensor in state.items():
@@ -50,7 +78,7 @@ def from_torchvision(published: Mapping[str, Tensor]) -> dict[str, Tensor]:
     state = {re.sub(r"^(?=mask_predictor\.)", "upsampler.", key): value for key, value in published.items()}
     _absorb_biases(state)
     for index in range(2):
-        _split_gru(state, index, context_width=64 if is_small(state) else 128)
+        _split_gru(state, index, context_width=64 if _is_small(state) else 128)
     return state
 
 

@@ -1,5 +1,6 @@
-"""FlowNetS (Dosovitskiy et al., ICCV 2015) with BatchNorm, under WindFlow's tensor names."""
+"""FlowNetS with BatchNorm, under WindFlow's tensor names."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch.nn import functional
 
 from taskzoo.errors import check_at_least
 from taskzoo.models.cpu.convolution import Conv2d
+from taskzoo.models.flow_output import FlowOutput
+from taskzoo.models.flownet import pretrained
 from taskzoo.models.folding import conv_norm
 
 SIZE_MULTIPLE = 64
@@ -45,16 +48,23 @@ class Stage(nn.Sequential):
 
 
 class FlowNetS(nn.Module):
-    """Flow in pixels (x, then y) from `first` to `second`, which are in 0..1 and of any size."""
+    """Flow in pixels (x, then y) from `first` to `second`, which are in 0..1 and of any size.
+
+    Args:
+        channels: The channels of each frame.
+        width: The channels of the first convolution. All other widths are multiples of it.
+    """
 
     def __init__(self, channels: int = 3, width: int = 64) -> None:
         super().__init__()
         check_at_least("model.width", width)
         self.channels = channels
-        inputs, widths = 2 * channels, {}
+        inputs = 2 * channels
+        widths = {}
         for name, multiple, kernel, stride in ENCODER:
             self.add_module(name, Stage(inputs, multiple * width, kernel, stride))
-            inputs = widths[name] = multiple * width
+            inputs = multiple * width
+            widths[name] = inputs
         self.predict_flow6 = nn.Conv2d(inputs, 2, 3, padding=1)
         for level, skip, multiple in DECODER:
             deconv = nn.ConvTranspose2d(inputs, multiple * width, 4, 2, 1)
@@ -71,6 +81,15 @@ class FlowNetS(nn.Module):
     def blocks(self) -> list[nn.Module]:
         return [self.get_submodule(name) for name, *_ in ENCODER]
 
+    def adapt_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Fit weights that were trained on another number of channels to this model's."""
+        return pretrained.adapt(state, self.channels)
+
+    def staged_flow(self, first: Tensor, second: Tensor) -> FlowOutput:
+        """Return the final flow with its five scales."""
+        scales = self(first, second, all_outputs=True)
+        return FlowOutput(_full_size(scales[0], first), scales[::-1], pyramid_stride=FINEST_STRIDE)
+
     def forward(self, first: Tensor, second: Tensor, all_outputs: bool = False) -> Tensor | list[Tensor]:
         """Return the flow or, with `all_outputs`, its five scales, finest first.
 
@@ -83,9 +102,11 @@ class FlowNetS(nn.Module):
         rows, columns = (SIZE_MULTIPLE * count for count in cells)
         margins = (0, columns - width, 0, rows - height)
         features = functional.pad(torch.cat([first, second], 1), margins, mode="replicate")
-        features, encoded = features.contiguous(memory_format=torch.channels_last), {}
+        features = features.contiguous(memory_format=torch.channels_last)
+        encoded = {}
         for name, *_ in ENCODER:
-            features = encoded[name] = self.get_submodule(name)(features)
+            features = self.get_submodule(name)(features)
+            encoded[name] = features
         flows = [self.predict_flow6(features)]
         for level, skip, _ in DECODER:
             decoded = self.get_submodule(f"deconv{level}")(features)
@@ -93,8 +114,14 @@ class FlowNetS(nn.Module):
             flows.insert(0, self.get_submodule(f"predict_flow{level}")(features))
         if all_outputs:
             return [flow.float() for flow in flows]
-        full = functional.interpolate(flows[0].float(), scale_factor=FINEST_STRIDE, mode="bilinear")
-        return full.narrow(2, 0, height).narrow(3, 0, width)
+        return _full_size(flows[0].float(), first)
+
+
+def _full_size(finest: Tensor, frames: Tensor) -> Tensor:
+    """Enlarge the finest scale, and crop it to the size of `frames`."""
+    height, width = frames.shape[2:]
+    padded = functional.interpolate(finest, scale_factor=FINEST_STRIDE, mode="bilinear")
+    return padded.narrow(2, 0, height).narrow(3, 0, width)
 
 
 def _upsampler(level: int) -> str:

@@ -1,0 +1,2 @@
+name: own_sr
+_target_: own_sr.OwnModel
