@@ -217,9 +217,9 @@ def test_a_workspace_shows_the_tasks_own_keys(cli):
 
 def test_the_original_recipe_takes_steps(photos, cli, tmp_path):
     from taskzoo.losses.vgg import VGGFeatureLoss
-    from taskzoo.models.swinir import SwinIR, layout
+    from taskzoo.models.swinir import SwinIR
 
-    torch.save(layout.published_checkpoint(SwinIR()), tmp_path / "swinir.pth")
+    torch.save(SwinIR().published_layout(), tmp_path / "swinir.pth")
     torch.save(VGGFeatureLoss().state_dict(), tmp_path / "vgg.pth")
     files = [
         f"weights={tmp_path / 'swinir.pth'}",
