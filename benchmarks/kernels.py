@@ -15,7 +15,8 @@ import torch
 
 from benchmarks.sides import Contestant, Setting
 from benchmarks.steps import speed_up, spread
-from taskzoo.engine import console, hardware
+from taskzoo.engine import hardware
+from taskzoo.engine.run import console
 from taskzoo.models.cpu.processor import SLOW_WEIGHT_GRADIENT
 
 FLOAT32 = Setting(ours=True)

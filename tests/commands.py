@@ -85,11 +85,19 @@ class Commands:
                 process.kill()
         self.scratch.cleanup()
 
-    def start(self, command, *arguments, ranks=1, cwd=None, env=None, patch=None):
-        """Start a command. `patch` is Python source that each rank runs first, to inject a fault."""
+    def start(self, command, *arguments, ranks=1, cwd=None, env=None, patch=None, quiet_logger=True):
+        """Start a command. `patch` is Python source that each rank runs first, to inject a fault.
+
+        A new run gets `logger=none`, unless it names a logger or `quiet_logger` is off.
+        """
         arguments = [str(argument) for argument in arguments]
         keys = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
-        if command == "train" and "logger" not in keys and keys.get("resume", "auto") == "auto":
+        if (
+            command == "train"
+            and quiet_logger
+            and "logger" not in keys
+            and keys.get("resume", "auto") == "auto"
+        ):
             arguments.append("logger=none")
         if ranks > 1:
             arguments.append(f"trainer.devices={ranks}")

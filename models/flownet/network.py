@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from taskzoo.core.arguments import RemembersArguments
 from taskzoo.errors import check_at_least
 from taskzoo.models.cpu.convolution import Conv2d
 from taskzoo.models.flow_output import FlowOutput
@@ -47,7 +48,7 @@ class Stage(nn.Sequential):
         return functional.leaky_relu(conv_norm(conv, norm, features), SLOPE, inplace=True)
 
 
-class FlowNetS(nn.Module):
+class FlowNetS(nn.Module, RemembersArguments):
     """Flow in pixels (x, then y) from `first` to `second`, which are in 0..1 and of any size.
 
     Args:

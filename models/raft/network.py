@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
 
+from taskzoo.core.arguments import RemembersArguments
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.cpu.channels_first import fastest_layout
 from taskzoo.models.flow_output import FlowOutput
@@ -17,7 +18,7 @@ from taskzoo.models.raft.encoder import BLOCKS, NORMS, build_encoder
 from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Update, gru_conv
 
 
-class RAFT(nn.Module):
+class RAFT(nn.Module, RemembersArguments):
     """Flow in pixels (x, then y) from `first` to `second`, which are in 0..1 and of any size.
 
     The defaults are the full-size network.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from taskzoo.core.arguments import RemembersArguments
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.swinir import pretrained
 from taskzoo.models.swinir.blocks import SwinBlock
@@ -85,7 +86,7 @@ class ResidualGroup(nn.Module):
         return output
 
 
-class SwinIR(nn.Module):
+class SwinIR(nn.Module, RemembersArguments):
     """Enlarges N x C x H x W images in 0..1, of any size, by `scale`.
 
     The defaults are the authors' lightweight network.

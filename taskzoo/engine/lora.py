@@ -1,12 +1,12 @@
 """Low-rank fine-tuning through peft, and the merging of its adapters into plain weights."""
 
+import copy
 import functools
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.errors import UserError, import_extra
@@ -57,8 +57,15 @@ def _with_adapted_weight(peft_layer: Any) -> Any:
             return base + _update(self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight)
 
         def forward(self, *args: Any, **kwargs: Any) -> Any:
-            # Through the layer's own forward, which may pad, reshape or fuse in ways that peft cannot know.
-            return functional_call(self.base_layer, {"weight": self.weight}, args, kwargs)
+            base = self.base_layer
+            if type(base).forward in (nn.Linear.forward, nn.Conv2d.forward):
+                return super().forward(*args, **kwargs)
+            # A forward of its own may pad or reshape in ways that peft cannot know, so it gets the adapted weight.
+            twin = copy.copy(base)
+            twin._parameters = {name: getattr(base, name) for name in base._parameters} | {
+                "weight": self.weight
+            }
+            return twin.forward(*args, **kwargs)
 
         def __getattr__(self, name: str) -> Any:
             try:

@@ -1,6 +1,7 @@
 """Hands a sweep to Hydra's sweeper and launcher, and ranks what they ran."""
 
 import logging
+import os
 import secrets
 import tempfile
 from dataclasses import replace
@@ -13,7 +14,7 @@ from taskzoo.commands.sweep.job import JOB_FILE, Job
 from taskzoo.commands.sweep.summary import summarise
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.aliases import with_our_keys
-from taskzoo.engine.config.hydra_session import run_hydra_main, search_path
+from taskzoo.engine.config.hydra_session import JOB_NUMBER_VARIABLE, run_hydra_main, search_path
 from taskzoo.engine.config.request import Request, Typed, parse, quote
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.configure import configure
@@ -39,6 +40,7 @@ def sweep(request: Request) -> None:
     if request.values.get("resume") not in (None, "auto"):
         raise UserError("To continue a sweep, repeat its command with run_dir=SWEEP_DIR resume=auto.")
     plugins = _plugins(for_hydra)
+    os.environ[JOB_NUMBER_VARIABLE] = "0"  # for the sample below; each job gets its own
     settings = _sample_settings(request, shared, swept)
     # These import torch, so they wait until the typos are found.
     from taskzoo.engine.loggers.chosen import wandb_among

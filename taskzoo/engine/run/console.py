@@ -27,6 +27,7 @@ LIGHTNING_NOISE = (
     "The `srun` command is available",
     "Starting from v1.9.0, `tensorboardX`",
     "predict returned None",
+    "You have overridden `transfer_batch_to_device` in `LightningModule`",
 )
 PLAIN_LINE_SECONDS = 10
 

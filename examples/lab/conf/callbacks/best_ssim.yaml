@@ -1,0 +1,4 @@
+_target_: pytorch_lightning.callbacks.ModelCheckpoint
+monitor: val/ssim
+mode: max
+filename: best_ssim

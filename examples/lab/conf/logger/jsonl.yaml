@@ -1,0 +1,1 @@
+_target_: lab_training.JsonLinesLogger

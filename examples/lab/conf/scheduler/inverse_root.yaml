@@ -1,0 +1,2 @@
+_target_: lab_training.InverseRoot
+hold: 50
