@@ -27,7 +27,7 @@ _seeds = itertools.count()
 class PlainHRNet(nn.Module):
     """Our weights, run layer by layer in NCHW as HigherHRNet's authors write it."""
 
-    def __init__(self, model: HRNet) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.net: Any = copy.deepcopy(model)
         for module in self.net.modules():

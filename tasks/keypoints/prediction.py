@@ -18,4 +18,4 @@ class KeypointPrediction(NamedTuple):
     lengths: Tensor  # N x M in the order of the task's `lengths`: mm where the spacing is known, else px
     length_confidence: Tensor  # N x M: that of the weaker end
     curves: list[dict[str, Curve]]  # for each sample, those that were traced
-    heatmaps: tuple[Tensor, ...]  # at strides 4 and 2; a baseline has none
+    heatmaps: tuple[Tensor, ...]  # the model's, at stride 4, 2 or both in that order; a baseline has none

@@ -19,6 +19,8 @@ UNITS = ("mm", "px")
 
 @dataclass(frozen=True)
 class Judge:
+    """Builds and feeds the metrics. `ends` is always M x 2: the channels at the ends of each length."""
+
     names: Sequence[str]
     curves: Sequence[str]
     lengths: Sequence[str]
@@ -123,7 +125,8 @@ class Judge:
         return batch.absent.new_tensor(labelled), batch.points.new_tensor(errors)
 
     def _detections(self, batch: KeypointBatch, found: KeypointPrediction) -> list[Detection]:
-        detections, channels = [], {name: channel for channel, name in enumerate(self.names)}
+        detections = []
+        channels = {name: channel for channel, name in enumerate(self.names)}
         for truth, points, confidence in zip(
             batch.truth, found.points.cpu(), found.confidence.cpu(), strict=True
         ):

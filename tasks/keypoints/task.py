@@ -3,24 +3,22 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from taskzoo.core.data import DataModule
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.core.pictures import panels, stacked
+from taskzoo.core.pictures import stacked
+from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
-from taskzoo.core.tiling import run_tiled
 from taskzoo.datamodules.keypoints import drawing
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
-from taskzoo.datamodules.keypoints.geometry import transform
-from taskzoo.datamodules.keypoints.labels import Array
+from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE
 from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
 from taskzoo.datamodules.keypoints.settings import FRAMINGS, build_settings
 from taskzoo.datamodules.keypoints.targets import TargetStyle
@@ -30,21 +28,48 @@ from taskzoo.losses.heatmap import heatmap_losses
 from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean
 from taskzoo.metrics.keypoints import measure
-from taskzoo.models.hrnet import SIZE_MULTIPLE, HRNet
-from taskzoo.tasks.keypoints import anatomy, decoding, published
+from taskzoo.models.hrnet import pretrained
+from taskzoo.tasks.keypoints import anatomy, decoding
+from taskzoo.tasks.keypoints.heatmaps import Heatmaps, by_stride, run_in_tiles, run_model
+from taskzoo.tasks.keypoints.names import choose_names, match_by_name, with_names
 from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction
+from taskzoo.tasks.keypoints.previews import preview_row
+from taskzoo.tasks.keypoints.protocol import HeatmapModel, StatesInputChannels
 from taskzoo.tasks.keypoints.scores import Judge
 from taskzoo.tasks.keypoints.writer import KeypointWriter, Namer
 
 DEMO_FRAMES_SAVED = 6
+OUTPUT_NAMES = {4: "heatmaps_quarter", 2: "heatmaps_half"}
 
 
-class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
-    """Predicts one heatmap for each named point or curve, and measures lengths between points."""
+class Keypoints(Task[KeypointBatch, KeypointPrediction]):
+    """Predicts one heatmap for each named point or curve, and measures lengths between points.
 
+    Args:
+        model: Any module that meets `HeatmapModel`.
+        keypoint_names: The heatmaps' names, in channel order. None numbers the model's from 1.
+        curve_names: Those that are curves rather than points. None takes the names that start with "curve-".
+        colours: Red, green and blue in 0..1 by name, for the pictures.
+        framing: How the data brings an image to the model: auto, frame, fit or box.
+        neighbour_offset: Above 0, the frames this far before and after are shown too, as 9 channels.
+        targets: The fields of `TargetStyle`: how wide the targets are, and how the sum loss weighs them.
+        losses: The weights of `clamp` and `sum`. 0 only logs a loss, and None skips it.
+        loss_keypoints: The names to train on. None is all.
+        log_lengths: Whether to score the lengths on training batches too.
+        lengths: The two points of each length to measure. None takes Unity's, where their points exist.
+        curve_anchors: The points that each curve runs through, besides those of Unity's curves.
+        min_confidence: The height below which a peak counts as not found.
+        pck_threshold: The error that `pck` allows, as a share of the longer side of the box or frame.
+        oks_sigmas: The sigma of each keypoint in OKS, besides COCO's.
+        tile: The side in pixels above which an image is run in tiles. It is a multiple of 128.
+        **shared: The arguments of every task, such as `ema_decay`.
+    """
+
+    model_protocol = HeatmapModel
     batch_type = KeypointBatch
     lead_metric = "error_px"
     higher_is_better = ("pck", "*detection_rate", "oks_*", "*_samples")
+    optional_metrics: ClassVar[tuple[str, ...]] = ("oks",)  # only COCO's labels have the boxes that it needs
     inherited = ("neighbour_offset",)
     baseline_name = "mean position"
     baseline_samples = 256
@@ -55,7 +80,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
 
     def __init__(
         self,
-        model: HRNet,
+        model: nn.Module,
         keypoint_names: Sequence[str] | None = None,
         curve_names: Sequence[str] | None = None,
         colours: Mapping[str, Sequence[float]] | None = None,
@@ -74,12 +99,9 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
-        names = [str(name) for name in keypoint_names or range(1, model.keypoint_count + 1)]
-        if not len(names) == len(set(names)) == model.keypoint_count:
-            raise UserError(
-                f"task.keypoint_names must list the network's {model.keypoint_count} different names."
-            )
-        if model.in_channels != (9 if neighbour_offset else 3):
+        names = choose_names(keypoint_names, model)
+        self.in_channels = 9 if neighbour_offset else 3
+        if offers(model, StatesInputChannels) and model.in_channels != self.in_channels:
             raise UserError(
                 f"task.neighbour_offset={neighbour_offset} does not fit a network with {model.in_channels} "
                 "input channels: 3 go with 0, and 9 with a count of frames such as 5."
@@ -98,12 +120,16 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
         curves = anatomy.named("task.curve_names", curve_names, names)
         points = [name for name in names if name not in curves]
 
-        self.keypoint_names, self.framing, self.neighbour_offset = names, framing, neighbour_offset
+        self.keypoint_names = names
+        self.framing = framing
+        self.neighbour_offset = neighbour_offset
         self.style = build_settings(TargetStyle, "task.targets", targets)
-        self.loss_weights = loss_weights(losses, ("clamp", "sum"))  # a weight of 0 only logs
+        self.loss_weights = loss_weights(losses, ("clamp", "sum"), has_extra_losses=bool(self.extra_losses))
         self.lengths = anatomy.choose_lengths(lengths, points)
         self.routes = anatomy.choose_routes(curve_anchors, curves, points)
-        self.log_lengths, self.min_confidence, self.tile = log_lengths, min_confidence, tile
+        self.log_lengths = log_lengths
+        self.min_confidence = min_confidence
+        self.tile = tile
         self.judge = Judge(names, curves, list(self.lengths), min_confidence, pck_threshold, sigmas)
         self.namer = Namer(names, curves, self.lengths, min_confidence, drawing.palette(names, colours or {}))
         self.trains_all = loss_keypoints is None
@@ -111,13 +137,19 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
         if not trained:
             raise UserError("task.loss_keypoints is empty. Name keypoints, or set it to null for all.")
         ends = [[names.index(end) for end in pair] for pair in self.lengths.values()]
-        self.register_buffer("trained_channels", torch.tensor([names.index(name) for name in trained]), False)
-        self.register_buffer("length_ends", torch.tensor(ends, dtype=torch.long).view(-1, 2), False)
+        channels = [names.index(name) for name in trained]
+        self.register_buffer("trained_channels", torch.tensor(channels), persistent=False)
+        self.register_buffer(
+            "length_ends", torch.tensor(ends, dtype=torch.long).view(-1, 2), persistent=False
+        )
+
+    def _heatmaps(self, image: Tensor) -> Heatmaps:
+        return run_model(self.network, image, len(self.keypoint_names))
 
     # Training.
 
     def loss(self, batch: KeypointBatch) -> dict[str, Tensor]:
-        heatmaps = self.network(batch.image)
+        heatmaps = self._heatmaps(batch.image)
         losses = self._losses(batch, heatmaps)
         for name, weight in self.loss_weights.items():
             if not weight:
@@ -125,37 +157,48 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
         self.report("labels_cut_off", batch.cut.mean())
         if self.log_lengths and self.lengths:
             self._report_lengths(batch, heatmaps)
-        return self._weighted(losses)
+        return self._weighted(losses) | self._extra_terms(batch, heatmaps)
 
     def validation_loss(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:
-        return self._weighted(self._losses(batch, prediction.heatmaps))
+        heatmaps = by_stride(prediction.heatmaps, batch.image)
+        return self._weighted(self._losses(batch, heatmaps)) | self._extra_terms(batch, heatmaps)
 
     def _weighted(self, losses: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: weight * losses[name].mean() for name, weight in self.loss_weights.items() if weight}
 
-    def _losses(self, batch: KeypointBatch, heatmaps: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Each sample's losses, summed over both strides."""
+    def _losses(self, batch: KeypointBatch, heatmaps: Heatmaps) -> dict[str, Tensor]:
+        """Return each sample's losses, summed over the strides."""
         fits = batch.known.shape[1] == len(self.trained_channels)
         if not fits or ("sum" in self.loss_weights and not batch.weights_half.numel()):
             raise UserError(
                 "The data must get the same keypoint_names, losses and loss_keypoints as the task."
             )
-        if not self.trains_all:
-            heatmaps = [maps.index_select(1, self.trained_channels) for maps in heatmaps]
-        names = self.loss_weights.keys()
-        quarter = heatmap_losses(
-            names, heatmaps[0], batch.targets_quarter, batch.known, batch.weights_quarter
-        )
-        half = heatmap_losses(names, heatmaps[1], batch.targets_half, batch.known, batch.weights_half)
-        return {name: quarter[name] + half[name] for name in names}
+        totals: dict[str, Tensor] = {}
+        for stride, maps in heatmaps.items():
+            targets, weights = _targets_and_weights(batch, stride)
+            losses = heatmap_losses(self.loss_weights, self._trained(maps), targets, batch.known, weights)
+            totals = {name: totals[name] + losses[name] for name in losses} if totals else losses
+        return totals
+
+    def _extra_terms(self, batch: KeypointBatch, heatmaps: Heatmaps) -> dict[str, Tensor]:
+        """Call the user's losses on the finest maps. A keypoint without a label is zero on both sides."""
+        if not self.extra_losses:
+            return {}
+        stride = min(heatmaps)
+        targets, _ = _targets_and_weights(batch, stride)
+        known = batch.known[..., None, None]
+        return self.extra_terms(self._trained(heatmaps[stride]) * known, targets / 255 * known)
+
+    def _trained(self, maps: Tensor) -> Tensor:
+        return maps if self.trains_all else maps.index_select(1, self.trained_channels)
 
     @torch.no_grad()
-    def _report_lengths(self, batch: KeypointBatch, heatmaps: Sequence[Tensor]) -> None:
+    def _report_lengths(self, batch: KeypointBatch, heatmaps: Heatmaps) -> None:
         with torch.autocast(self.device.type, enabled=False):
-            # Only the ends' maps are decoded, and the others' rows are never read.
+            # Only the ends of lengths are decoded. The other keypoints stay at zero, and are never read.
             channels = self.length_ends.flatten()
-            quarter, half = (maps.index_select(1, channels) for maps in heatmaps)
-            ends, heights = self._points(batch, decoding.fuse(quarter, half), half)
+            of_ends = {stride: maps.index_select(1, channels) for stride, maps in heatmaps.items()}
+            ends, heights = self._points(batch, of_ends, decoding.fuse(*of_ends.values()))
             points = torch.zeros_like(batch.points).index_copy_(1, channels, ends)
             confidence = torch.zeros_like(batch.points[..., 0]).index_copy_(1, channels, heights)
             found = self._measured(batch, points, confidence)
@@ -168,43 +211,35 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
     # Predicting.
 
     def predict(self, batch: KeypointBatch | KeypointInput) -> KeypointPrediction:
-        quarter, half = self._heatmaps(batch.image)
-        fused = decoding.fuse(quarter, half)
-        found = self._measured(batch, *self._points(batch, fused, half))
-        curves = [self._trace(batch, index, maps, found) for index, maps in enumerate(fused)]
-        return found._replace(curves=curves, heatmaps=(quarter, half))
-
-    def _heatmaps(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        if max(image.shape[-2:]) <= self.tile:
-            heatmaps: tuple[Tensor, Tensor] = self.network(image)
-            return heatmaps
-
-        def at_stride_four(packed: Tensor) -> Tensor:
-            quarter, half = self.network(functional.pixel_shuffle(packed, 4))
-            return torch.cat([quarter, functional.pixel_unshuffle(half, 2)], 1)
-
-        joined = run_tiled(
-            at_stride_four, [functional.pixel_unshuffle(image, 4)], self.tile // 4, self.tile // 16
-        )
-        count = len(self.keypoint_names)
-        return joined[:, :count], functional.pixel_shuffle(joined[:, count:], 2)
+        heatmaps = run_in_tiles(self._heatmaps, batch.image, self.tile)
+        fused = decoding.fuse(*heatmaps.values())
+        found = self._measured(batch, *self._points(batch, heatmaps, fused))
+        curves = [self._trace(batch, index, maps, min(heatmaps), found) for index, maps in enumerate(fused)]
+        return found._replace(curves=curves, heatmaps=tuple(heatmaps.values()))
 
     def _points(
-        self, batch: KeypointBatch | KeypointInput, fused: Tensor, half: Tensor
+        self, batch: KeypointBatch | KeypointInput, heatmaps: Heatmaps, fused: Tensor
     ) -> tuple[Tensor, Tensor]:
+        stride = min(heatmaps)
         with torch.autocast(self.device.type, enabled=False):
-            return decoding.decode_points(fused, half, batch.to_source, batch.frame_size, self.style.dot_sd)
+            return decoding.decode_points(
+                fused, heatmaps[stride], batch.to_source, batch.frame_size, self.style.dot_sd, stride
+            )
 
     def _measured(
         self, batch: KeypointBatch | KeypointInput, points: Tensor, confidence: Tensor
     ) -> KeypointPrediction:
         lengths = measure(points, self.length_ends, batch.spacing)
-        return KeypointPrediction(
-            points, confidence, lengths, confidence[:, self.length_ends].amin(2), [], ()
-        )
+        length_confidence = confidence[:, self.length_ends].amin(2)
+        return KeypointPrediction(points, confidence, lengths, length_confidence, curves=[], heatmaps=())
 
     def _trace(
-        self, batch: KeypointBatch | KeypointInput, index: int, maps: Tensor, found: KeypointPrediction
+        self,
+        batch: KeypointBatch | KeypointInput,
+        index: int,
+        maps: Tensor,
+        stride: int,
+        found: KeypointPrediction,
     ) -> dict[str, Curve]:
         """Trace one sample's curves that show at all, and those that have a label to be scored against."""
         if not self.routes:
@@ -212,12 +247,14 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
         from taskzoo.tasks.keypoints.tracing import CurveTracer  # SciPy and scikit-image are slow to import
 
         one = slice(index, index + 1)
-        allowed = decoding.cells_in_frame(maps.shape[-2:], batch.to_source[one], batch.frame_size[one])[0]
+        allowed = decoding.cells_in_frame(
+            maps.shape[-2:], batch.to_source[one], batch.frame_size[one], stride
+        )[0]
         tracer = CurveTracer(
             dict(zip(self.keypoint_names, (maps * allowed).detach().cpu().numpy(), strict=True)),
             dict(zip(self.keypoint_names, found.points[index].double().tolist(), strict=True)),
             dict(zip(self.keypoint_names, found.confidence[index].tolist(), strict=True)),
-            _square(batch.to_source[index]) @ np.diag([decoding.STRIDE, decoding.STRIDE, 1]),
+            decoding.as_square_matrix(batch.to_source[index]) @ np.diag([stride, stride, 1]),
             self.style.curve_sd,
         )
         labelled = batch.truth[index].shapes if isinstance(batch, KeypointBatch) else {}
@@ -240,7 +277,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
     ) -> None:
         self.judge.update(metrics, batch, prediction, self.length_ends)
         if prediction.heatmaps and not all(self.loss_weights.values()):
-            for name, losses in self._losses(batch, prediction.heatmaps).items():
+            for name, losses in self._losses(batch, by_stride(prediction.heatmaps, batch.image)).items():
                 if not self.loss_weights[name]:
                     metrics[f"loss_{name}"].update(losses)
 
@@ -260,54 +297,36 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
         return self._measured(batch, points, torch.ones_like(points[..., 0]))
 
     def preview(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:
-        rows, colours = [], self.namer.colours
-        for index, truth in enumerate(batch.truth[: self.preview_samples]):
-            image, to_input = (
-                drawing.middle_frame(batch.image[index]),
-                np.linalg.inv(_square(batch.to_source[index])),
-            )
-            findings = self.namer.findings(batch, prediction, index)
-            labels, found = (
-                {name: [transform(to_input, line) for line in lines] for name, lines in shapes.items()}
-                for shapes in (truth.shapes, findings.found)
-            )
-            captions = [(caption, transform(to_input, ends)) for caption, ends in findings.captions()]
-            pictures = {
-                "labels": drawing.overlay(image, labels, colours, least=384),
-                "prediction": drawing.overlay(image, found, colours, captions, least=384),
-                "heatmaps": drawing.overlay(
-                    drawing.tinted(image, prediction.heatmaps[1][index], list(colours.values())),
-                    {},
-                    {},
-                    least=384,
-                ),
-            }
-            rows.append(panels(pictures))
-        return {"keypoints": stacked(rows)}
+        shown = range(min(len(batch.name), self.preview_samples))
+        return {"keypoints": stacked([preview_row(batch, prediction, index, self.namer) for index in shown])}
 
     # Weights and exports.
 
     def example_inputs(self, count: int) -> tuple[Tensor, ...]:
-        return (torch.rand(count, self.model.in_channels, 64, 96) - 0.5,)
+        return (torch.rand(count, self.in_channels, 64, 96) - 0.5,)
 
+    @torch.no_grad()
     def signature(self) -> Signature:
+        # A model does not state its strides, so a blank image is run to find them.
+        strides = self._heatmaps(torch.zeros(1, self.in_channels, 64, 96, device=self.device))
         channels = f"0..1, channels: {', '.join(self.keypoint_names)}"
+        outputs = {
+            OUTPUT_NAMES[
+                stride
+            ]: f"N x K x H/{stride} x W/{stride} with cell i at position {stride} i, {channels}"
+            for stride in strides
+        }
         return Signature(
-            {"image": f"N x {self.model.in_channels} x H x W, pixel / 255 - 0.5"},
-            {
-                "heatmaps_quarter": f"N x K x H/4 x W/4 with cell i at position 4 i, {channels}",
-                "heatmaps_half": "N x K x H/2 x W/2 with cell i at position 2 i, 0..1, the same channels",
-            },
-            SIZE_MULTIPLE,
+            {"image": f"N x {self.in_channels} x H x W, pixel / 255 - 0.5"}, outputs, SIZE_MULTIPLE
         )
 
     @classmethod
     def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        return published.recognise(file, args)
+        imported = pretrained.recognise(file)
+        return None if imported is None else with_names(imported, file.path, args)
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
-        old = [str(name) for name in args["keypoint_names"]]
-        return published.carry_over(state, old, self.model.state_dict(), self.keypoint_names)
+        return match_by_name(self.model, state, args.get("keypoint_names"), self.keypoint_names)
 
     @classmethod
     def prepare(cls, args: Mapping[str, Any], data: DataModule[Any, Any], run_dir: Path) -> dict[str, Any]:
@@ -318,5 +337,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction, HRNet]):
         return {}
 
 
-def _square(to_source: Tensor) -> Array:
-    return np.vstack([to_source.double().cpu().numpy(), [0, 0, 1]])
+def _targets_and_weights(batch: KeypointBatch, stride: int) -> tuple[Tensor, Tensor]:
+    if stride == 4:
+        return batch.targets_quarter, batch.weights_quarter
+    return batch.targets_half, batch.weights_half

@@ -18,7 +18,7 @@ from taskzoo.tasks.keypoints.prediction import Curve
 Cells = NDArray[np.int64]  # n x (row, column)
 
 END_WEIGHT = 10
-CELL_VARIANCE = 0.15  # of a path of whole cells around the ridge that it follows
+CELL_VARIANCE = 0.15  # how far, squared, a path of whole cells strays from the ridge that it follows
 FORBIDDEN = 1e3
 
 
@@ -51,7 +51,8 @@ def trace_between(values: Array, anchors: Array, route: Route) -> Curve:
     """Return the cheapest path through the anchors, smoothed."""
     cost = _cost(values, route.exponent)
     stops = anchors[:, ::-1].round().clip(0, np.array(values.shape) - 1).astype(np.int64)
-    legs, lines = [], list[Array]()
+    legs = []
+    lines = list[Array]()
     for number, (start, end) in enumerate(pairwise(stops)):
         barrier = FORBIDDEN * _far_side(values.shape, stops) if route.cornered and number == 0 else 0
         legs.append(_cheapest(cost + barrier, start, end))
@@ -75,7 +76,7 @@ def trace_ridge(values: Array, count: int, sd: float) -> Curve:
     start = _farthest(ridge, np.array(peak))
     cost = np.where(ridge, _cost(values / max(values[peak], 1e-12), 4), np.inf)
     path = _cheapest(cost, start, _farthest(ridge, start))
-    # The region's ends lie down the slopes of the ridge.
+    # The region reaches down to half the peak's height, which is beyond the curve's ends, so they are trimmed.
     heights = values[tuple(path.T)]
     high = np.flatnonzero(heights >= 0.9 * np.median(heights))
     path = path[high[0] : high[-1] + 1]
@@ -84,7 +85,9 @@ def trace_ridge(values: Array, count: int, sd: float) -> Curve:
 
 
 def _cost(values: Array, exponent: int) -> Array:
-    return np.asarray((1 - values.clip(0, 1)) ** exponent + 1e-9)  # never free, or a path could wander
+    return np.asarray(
+        (1 - values.clip(0, 1)) ** exponent + 1e-9
+    )  # a path could wander over cells that cost 0
 
 
 def _cheapest(cost: Array, start: Cells, end: Cells) -> Cells:
@@ -109,7 +112,7 @@ def _way_back(cost: Array, path: Cells, sd: float) -> Cells:
     rows, columns = np.indices(cost.shape)
     blocked = np.where(np.hypot(rows - row, columns - column) < 3 * sd, np.inf, cost)
     back = _cheapest(blocked, path[-1], path[0])[1:]
-    # A broad blob also has a way back, but no hole between the two.
+    # A broad blob has a second path too. Only a ring has a hole between the two paths.
     middle = ((path[len(path) // 2] + back[len(back) // 2]) // 2) if len(back) else path[0]
     return back if np.isinf(cost[tuple(middle)]) else path[:0]
 
@@ -138,5 +141,5 @@ def _fit(values: Array, line: Array, count: int) -> Array:
 
 
 def _confidence(values: Array, path: Cells) -> float:
-    """One minus the fourth-power mean of what the path lacks, so that a gap weighs heavily."""
+    """Average the shortfall from 1 along the path in its fourth power, so that a gap weighs heavily."""
     return float(1 - np.mean((1 - values[tuple(path.T)].clip(0, 1)) ** 4) ** 0.25)

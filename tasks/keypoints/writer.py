@@ -79,7 +79,8 @@ class KeypointWriter(Writer):
     ) -> list[tuple[str, dict[str, Any], Findings]]:
         records = []
         for index, (name, file) in enumerate(zip(batch.name, batch.file, strict=True)):
-            findings, picture = self.namer.findings(batch, prediction, index), read_image(file)
+            findings = self.namer.findings(batch, prediction, index)
+            picture = read_image(file)
             drawn = overlay(
                 to_tensor(picture.pixels), findings.found, self.namer.colours, findings.captions()
             )
@@ -94,7 +95,9 @@ class KeypointWriter(Writer):
         return records
 
     def finish(self, records: list[tuple[str, dict[str, Any], Findings]]) -> None:
-        frames, points, lengths = {}, [], []
+        frames = {}
+        points = []
+        lengths = []
         for image, entry, findings in records:
             labels = {name: self._label(name, findings) for name in self.namer.names}
             measured = {

@@ -31,7 +31,8 @@ class Distances(_Sums):
 
     def __init__(self, key: str, names: Sequence[str]) -> None:
         super().__init__(2, len(names))
-        self.key, self.names = key, names
+        self.key = key
+        self.names = names
 
     def update(self, labelled: Tensor, distances: Tensor) -> None:
         self.add(labelled, distances)
@@ -64,7 +65,8 @@ class LengthErrors(_Sums):
 
     def __init__(self, names: Sequence[str], unit: str) -> None:
         super().__init__(4, len(names))
-        self.names, self.unit = names, unit
+        self.names = names
+        self.unit = unit
 
     def update(self, measured: Tensor, errors: Tensor) -> None:
         self.add(measured, errors.abs(), errors, errors.double().square())
@@ -100,7 +102,8 @@ def _mean_distance(line: Array, other: Array, samples: int = 128) -> float:
     along = polyline_lengths(line)
     places = (np.arange(samples) + 0.5) / samples * along[-1]
     points = np.stack([np.interp(places, along, values) for values in line.T], 1)
-    starts, steps = other, np.diff(other, axis=0, append=other[-1:])
+    starts = other
+    steps = np.diff(other, axis=0, append=other[-1:])
     offsets = points[:, None] - starts
     shares = ((offsets * steps).sum(2) / np.maximum((steps**2).sum(1), 1e-12)).clip(0, 1)
     return float(np.linalg.norm(offsets - shares[..., None] * steps, axis=2).min(1).mean())

@@ -65,7 +65,8 @@ class OksPrecision(Metric):
 
     def _category(self, images: list[list[Detection]]) -> tuple[Array, Array]:
         """Return the average precision and the recall at each threshold."""
-        scores, outcomes = [], []
+        scores = []
+        outcomes = []
         for detections in images:
             best = sorted(detections, key=lambda each: -each.score)[:MOST_DETECTIONS]
             truths = [each.truth for each in detections]
@@ -76,7 +77,8 @@ class OksPrecision(Metric):
             scores += [each.score for each in best]
             outcomes.append(_match(similarity, len(truths), [each.crowd for each in ignored]))
         ranked = np.concatenate(outcomes, 1)[:, np.argsort(-np.array(scores), kind="stable")]
-        found, false = np.cumsum(ranked > 0, 1), np.cumsum(ranked < 0, 1)
+        found = np.cumsum(ranked > 0, 1)
+        false = np.cumsum(ranked < 0, 1)
         recalls = found / sum(map(len, images))
         envelopes = np.maximum.accumulate((found / np.maximum(found + false, 1))[:, ::-1], 1)[:, ::-1]
         precision = [
@@ -90,10 +92,12 @@ class OksPrecision(Metric):
         sigmas = np.array([self.sigmas.get(name, OTHER_SIGMA) for name in detection.truth.names])
         labelled = ~np.isnan(truth.points[:, 0])
         if labelled.any() and len(labelled) == len(points):
-            offsets, sigmas = (points - truth.points)[labelled], sigmas[labelled]
+            offsets = (points - truth.points)[labelled]
+            sigmas = sigmas[labelled]
         else:
             # An object without keypoints is anywhere within its box's size of its box.
-            corner, size = truth.box[:2], truth.box[2:]
+            corner = truth.box[:2]
+            size = truth.box[2:]
             offsets = points - points.clip(corner - size, corner + 2 * size)
         exponents = (offsets**2).sum(1) / (8 * sigmas**2 * (truth.area + np.spacing(1)))
         return float(np.nan_to_num(np.exp(-exponents)).mean())
@@ -110,5 +114,6 @@ def _match(similarity: Array, counted: int, crowds: Sequence[bool]) -> NDArray[n
             if len(near):
                 near = near[near < counted] if near[0] < counted else near
                 chosen = near[::-1][row[near[::-1]].argmax()]  # COCO breaks ties towards the last
-                outcome[detection], free[chosen] = chosen < counted, reusable[chosen]
+                outcome[detection] = chosen < counted
+                free[chosen] = reusable[chosen]
     return outcomes

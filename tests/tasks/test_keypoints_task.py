@@ -11,6 +11,7 @@ from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.errors import UserError
 from taskzoo.models.hrnet import HRNet
 from taskzoo.tasks.keypoints import Keypoints
+from taskzoo.tasks.keypoints.heatmaps import run_in_tiles
 from tests.keypoints_data import (
     FRAME,
     NAMES,
@@ -128,7 +129,9 @@ def test_tiles_agree_with_the_whole_frame():
     task = Keypoints(HRNet(2, **SMALL, init_std=0.2), tile=512).eval()
     image = torch.rand(1, 3, 160, 736) - 0.5
     with torch.no_grad():
-        for tiled, whole in zip(task._heatmaps(image), task(image), strict=True):
+        for tiled, whole in zip(
+            run_in_tiles(task._heatmaps, image, task.tile).values(), task(image), strict=True
+        ):
             assert (tiled - whole).abs().max() < whole.std() / 100
 
 

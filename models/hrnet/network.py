@@ -4,7 +4,7 @@ Attribute names follow the published checkpoints.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.nn import functional
 from taskzoo.errors import UserError, check_at_least
 from taskzoo.models.convolution import Conv2d
 from taskzoo.models.folding import conv_norm
+from taskzoo.models.hrnet.fine_tuning import carry_over
 
 SIZE_MULTIPLE = 32
 EXPANSION = 4
@@ -38,9 +39,12 @@ class Bottleneck(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         inner = outputs // EXPANSION
-        self.conv1, self.bn1 = _conv(inputs, inner, 1), nn.BatchNorm2d(inner)
-        self.conv2, self.bn2 = _conv(inner, inner, 3), nn.BatchNorm2d(inner)
-        self.conv3, self.bn3 = _conv(inner, outputs, 1), nn.BatchNorm2d(outputs)
+        self.conv1 = _conv(inputs, inner, 1)
+        self.bn1 = nn.BatchNorm2d(inner)
+        self.conv2 = _conv(inner, inner, 3)
+        self.bn2 = nn.BatchNorm2d(inner)
+        self.conv3 = _conv(inner, outputs, 1)
+        self.bn3 = nn.BatchNorm2d(outputs)
         self.downsample = None if inputs == outputs else ConvNorm(inputs, outputs, 1, relu=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -53,8 +57,10 @@ class Bottleneck(nn.Module):
 class BasicBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(width, width, 3), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = _conv(width, width, 3), nn.BatchNorm2d(width)
+        self.conv1 = _conv(width, width, 3)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.conv2 = _conv(width, width, 3)
+        self.bn2 = nn.BatchNorm2d(width)
 
     def forward(self, x: Tensor) -> Tensor:
         inner = conv_norm(self.conv1, self.bn1, x).relu_()
@@ -94,14 +100,28 @@ class ExchangeModule(nn.Module):
             while terms:
                 if len(terms) > target:
                     total = functional.interpolate(total, scale_factor=2, mode="nearest")
-                # The branch itself is still needed, and all other terms are ours to overwrite.
+                # Sums are taken in place, except in the branch's own tensor, which other outputs still read.
                 total = terms.pop().add_(total) if total is branches[target] else total.add_(terms.pop())
             outputs.append(total.relu_())
         return tuple(outputs)
 
 
 class HRNet(nn.Module):
-    """Maps pixel / 255 - 0.5 to one heatmap per keypoint, at a quarter and at half of the input's size."""
+    """Maps pixel / 255 - 0.5 to one heatmap per keypoint, at a quarter and at half of the input's size.
+
+    Args:
+        keypoint_count: How many heatmaps there are at each size.
+        in_channels: 3 for one frame, or 9 for a frame between its two neighbours.
+        widths: The channels of each of 2 to 4 branches, from stride 4 on. Each is a multiple of 4.
+        stage_modules: For each branch after the first, the exchange modules of the stage that adds it.
+        branch_blocks: The bottleneck blocks of each branch in an exchange module.
+        stem_width: The channels of the two strided convolutions at the start.
+        stem_blocks: The bottleneck blocks between those and the first stage.
+        head_width: The channels of the head that makes the finer heatmaps.
+        head_blocks: The residual blocks of that head.
+        init_std: The standard deviation of every convolution's starting weights.
+        init_confidence: The value of every heatmap cell before training.
+    """
 
     def __init__(
         self,
@@ -129,11 +149,15 @@ class HRNet(nn.Module):
             check_at_least(f"model.{key}", value)
         if not (init_std > 0 and 0 < init_confidence < 1):
             raise UserError("model.init_std must be above 0, and model.init_confidence between 0 and 1.")
-        self.keypoint_count, self.in_channels, self.stages = keypoint_count, in_channels, len(stage_modules)
+        self.keypoint_count = keypoint_count
+        self.in_channels = in_channels
+        self.stages = len(stage_modules)
 
         trunk = stem_width * EXPANSION
-        self.conv1, self.bn1 = _conv(in_channels, stem_width, 3, 2), nn.BatchNorm2d(stem_width)
-        self.conv2, self.bn2 = _conv(stem_width, stem_width, 3, 2), nn.BatchNorm2d(stem_width)
+        self.conv1 = _conv(in_channels, stem_width, 3, 2)
+        self.bn1 = nn.BatchNorm2d(stem_width)
+        self.conv2 = _conv(stem_width, stem_width, 3, 2)
+        self.bn2 = nn.BatchNorm2d(stem_width)
         self.layer1 = nn.Sequential(
             *(Bottleneck(trunk if n else stem_width, trunk) for n in range(stem_blocks))
         )
@@ -166,6 +190,12 @@ class HRNet(nn.Module):
     def blocks(self) -> list[nn.Module]:
         repeated = (module for module in self.modules() if isinstance(module, ExchangeModule | BasicBlock))
         return [*self.layer1, *repeated]
+
+    def adapt_keypoints(
+        self, state: Mapping[str, Tensor], old: Sequence[str], new: Sequence[str]
+    ) -> dict[str, Tensor]:
+        """Fit `state`, which learnt the keypoints `old`, to this network, whose keypoints are `new`."""
+        return carry_over(state, old, self.state_dict(), new)
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         if not torch.compiler.is_compiling() and any(side % SIZE_MULTIPLE for side in image.shape[-2:]):

@@ -1,0 +1,37 @@
+"""What the keypoints task asks of a model. Only `HeatmapModel` is required."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+
+class HeatmapModel(Protocol):
+    """Any module that turns images into one heatmap for each keypoint."""
+
+    def forward(self, image: Tensor) -> Tensor | Sequence[Tensor]:
+        """Map N x C x H x W in -0.5..0.5, with sides that are multiples of 32, to heatmaps in 0..1.
+
+        Return N x K x H/4 x W/4, or N x K x H/2 x W/2, or both in that order.
+        """
+
+
+class StatesKeypointCount(Protocol):
+    """Lets the task number keypoints that have no names, and check the names before any image is run."""
+
+    keypoint_count: int
+
+
+class StatesInputChannels(Protocol):
+    """Lets the task check `neighbour_offset` before any image is run."""
+
+    in_channels: int
+
+
+class AdaptsKeypoints(Protocol):
+    """Lets fine-tuning keep each keypoint's weights by its name."""
+
+    def adapt_keypoints(
+        self, state: Mapping[str, Tensor], old: Sequence[str], new: Sequence[str]
+    ) -> dict[str, Tensor]:
+        """Fit `state`, which learnt the keypoints `old`, to `new`. A tensor that is left out starts afresh."""
