@@ -7,9 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_linear_bn_eval
 
-WIDTHS, DEPTHS = (64, 128, 256, 512), (3, 4, 14, 3)
+WIDTHS = (64, 128, 256, 512)
+DEPTHS = (3, 4, 14, 3)
 SE_REDUCTION = 16
 FACE_SIZE = 112
+ARCFACE_SOURCE = "model_ir_se50.pth, which the README of github.com/eladrich/pixel2style2pixel links to"
 
 
 class SqueezeExcitation(nn.Module):
@@ -59,7 +61,8 @@ def ir_stem(width: int) -> nn.Sequential:
 
 def ir_body(widths: Sequence[int], depths: Sequence[int], excite: bool) -> nn.Sequential:
     """Stages that each halve the side in their first unit."""
-    body, inputs = nn.Sequential(), widths[0]
+    body = nn.Sequential()
+    inputs = widths[0]
     for width, depth in zip(widths, depths, strict=True):
         for index in range(depth):
             body.append(IRUnit(inputs, width, 1 if index else 2, excite))
@@ -76,7 +79,7 @@ class ArcFace(nn.Module):
         self.body = ir_body(WIDTHS, DEPTHS, excite=True)
         self.output_layer = nn.Sequential(
             nn.BatchNorm2d(WIDTHS[-1]),
-            nn.Identity(),  # dropout, when it was trained
+            nn.Identity(),  # the place of a dropout layer, which keeps the published file's numbering
             nn.Flatten(),
             nn.Linear(WIDTHS[-1] * (FACE_SIZE // 16) ** 2, 512),
             nn.BatchNorm1d(512),
@@ -89,8 +92,11 @@ class ArcFace(nn.Module):
         """Merge each BatchNorm into the layer before it. Those that precede a padded convolution stay."""
         for chain in [each for each in self.eval().modules() if isinstance(each, nn.Sequential)]:
             for index in range(len(chain) - 1):
-                layer, norm = chain[index], chain[index + 1]
+                layer = chain[index]
+                norm = chain[index + 1]
                 if isinstance(layer, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                    chain[index], chain[index + 1] = fuse_conv_bn_eval(layer, norm), nn.Identity()
+                    chain[index] = fuse_conv_bn_eval(layer, norm)
+                    chain[index + 1] = nn.Identity()
                 elif isinstance(layer, nn.Linear) and isinstance(norm, nn.BatchNorm1d):
-                    chain[index], chain[index + 1] = fuse_linear_bn_eval(layer, norm), nn.Identity()
+                    chain[index] = fuse_linear_bn_eval(layer, norm)
+                    chain[index + 1] = nn.Identity()

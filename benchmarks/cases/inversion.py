@@ -18,7 +18,8 @@ from taskzoo.models.style_encoder import StyleEncoder
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.tasks.inversion import Inversion
 
-SIZE, BATCH = 256, 2
+SIZE = 256
+BATCH = 2
 WIDTHS = (512, 512, 512, 512, 512, 256, 128)
 LOSSES = {"mse": 1.0, "lpips": 0.8}
 
@@ -26,7 +27,7 @@ LOSSES = {"mse": 1.0, "lpips": 0.8}
 class PlainEncoder(nn.Module):
     """Our encoder's layers as stock convolutions, always channels first."""
 
-    def __init__(self, encoder: StyleEncoder) -> None:
+    def __init__(self, encoder: nn.Module) -> None:
         super().__init__()
         self.layers: Any = copy.deepcopy(encoder)
         for layer in self.layers.modules():
@@ -70,7 +71,8 @@ def per_sample_conv(
 
 def plain_synthesis(generator: Any, codes: Tensor, fresh_noise: bool) -> Tensor:
     features = generator.input.input.repeat(len(codes), 1, 1, 1)
-    heads, image = [generator.to_rgb1, *generator.to_rgbs], torch.empty(0)
+    heads = [generator.to_rgb1, *generator.to_rgbs]
+    rendered: list[Tensor] = []
     layers = zip([generator.conv1, *generator.convs], generator.noises.buffers(), strict=True)
     for index, (layer, stored) in enumerate(layers):
         features = per_sample_conv(
@@ -86,19 +88,23 @@ def plain_synthesis(generator: Any, codes: Tensor, fresh_noise: bool) -> Tensor:
             rgb = per_sample_conv(head.conv, features, codes[:, index + 1], demodulate=False, doubles=False)
             rgb = rgb + head.bias
             if index:
-                rgb = rgb + functional.conv_transpose2d(image, head.blur, stride=2, padding=1, groups=3)
-            image = rgb
-    return image
+                rgb = rgb + functional.conv_transpose2d(
+                    rendered.pop(), head.blur, stride=2, padding=1, groups=3
+                )
+            rendered.append(rgb)
+    return rendered.pop()
 
 
 def build_task() -> Inversion:
     torch.manual_seed(0)
-    generator, alexnet = StyleGAN2(WIDTHS), LPIPS().features
+    generator = StyleGAN2(WIDTHS)
+    alexnet = LPIPS().features
     for layer in alexnet:
         if isinstance(layer, nn.Conv2d):
             layer.reset_parameters()
     with tempfile.TemporaryDirectory() as folder:
-        generator_file, alexnet_file = Path(folder, "generator.pt"), Path(folder, "alexnet.pth")
+        generator_file = Path(folder, "generator.pt")
+        alexnet_file = Path(folder, "alexnet.pth")
         torch.save({"g_ema": generator.state_dict()}, generator_file)
         torch.save(alexnet.state_dict(prefix="features."), alexnet_file)
         encoder = StyleEncoder(n_styles=generator.n_styles)
@@ -113,7 +119,8 @@ def build_batch() -> InversionBatch:
 
 
 def build_peer(task: Inversion) -> Peer:
-    encoder, generator = PlainEncoder(task.model), copy.deepcopy(task.generator).requires_grad_(True)
+    encoder = PlainEncoder(task.model)
+    generator = copy.deepcopy(task.generator).requires_grad_(True)
     distance = lpips.LPIPS(pnet_rand=True, verbose=False).requires_grad_(False)
     backbone = task.objective.networks["lpips"].get_submodule("features")
     for theirs, ours in zip(distance.net.parameters(), backbone.parameters(), strict=True):

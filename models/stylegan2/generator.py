@@ -15,7 +15,13 @@ AVERAGED_CODES = 10_000
 
 
 class StyleGAN2(nn.Module):
-    """Turns W+ codes into images in about -1..1. `widths` are the channels at sides 4, 8, 16 and so on."""
+    """Turns W+ codes into images in about -1..1.
+
+    Args:
+        widths: The channels at sides 4, 8, 16 and so on. The last of those sides is the image's.
+        style_dim: The length of z, of w and of each style.
+        mapping_depth: The layers of the network that maps z to w.
+    """
 
     latent_avg: Tensor
 
@@ -28,7 +34,8 @@ class StyleGAN2(nn.Module):
         super().__init__()
         check_at_least("The number of the generator's widths", len(widths))
         self.size: int = 2 ** (len(widths) + 1)
-        self.n_styles, self.style_dim = 2 * len(widths), style_dim
+        self.n_styles = 2 * len(widths)
+        self.style_dim = style_dim
         self.style = nn.ModuleDict(
             {
                 str(i + 1): EqualisedLinear(style_dim, style_dim, rate=MAPPING_RATE)
@@ -38,7 +45,8 @@ class StyleGAN2(nn.Module):
         self.input = Holder(input=torch.randn(1, widths[0], 4, 4))
         self.conv1 = StyleLayer(widths[0], widths[0], style_dim, doubles=False)
         self.to_rgb1 = ToRGB(widths[0], style_dim)
-        self.convs, self.to_rgbs = nn.ModuleList(), nn.ModuleList()
+        self.convs = nn.ModuleList()
+        self.to_rgbs = nn.ModuleList()
         for inputs, outputs in zip(widths, widths[1:], strict=False):
             self.convs.append(StyleLayer(inputs, outputs, style_dim, doubles=True))
             self.convs.append(StyleLayer(outputs, outputs, style_dim, doubles=False))
@@ -49,7 +57,7 @@ class StyleGAN2(nn.Module):
         self.register_buffer("latent_avg", torch.zeros(style_dim))
 
     def map(self, z: Tensor, truncation: float = 1.0) -> Tensor:
-        """Map N x `style_dim` normal draws to w, of the same shape. `truncation` below 1 tames them."""
+        """Map N x `style_dim` normal draws to w, of the same shape. `truncation` below 1 pulls w to its mean."""
         w = z * torch.rsqrt(z.square().mean(1, keepdim=True) + 1e-8)
         for layer in self.style.values():
             w = GAIN * functional.leaky_relu(layer(w), SLOPE)
@@ -57,7 +65,8 @@ class StyleGAN2(nn.Module):
 
     def draw_codes(self, seeds: Tensor, truncation: float = 1.0) -> Tensor:
         """Return one random W+ code for each of the int64 `seeds`."""
-        z = seeded_normal(seeds, self.style_dim, start=-self.style_dim)  # the stream before the noise
+        # `draw_noise` reads each seed's stream from 0 on, so z takes the values before 0.
+        z = seeded_normal(seeds, self.style_dim, start=-self.style_dim)
         return self.map(z, truncation)[:, None].expand(-1, self.n_styles, -1)
 
     def draw_noise(self, seeds: Tensor) -> list[Tensor]:

@@ -8,7 +8,8 @@ from torch import Tensor
 # SplitMix64's constants, as signed integers.
 INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
-UNIFORM_BITS = 23  # the most for which the middle of every bin is a float32 below 1
+#: With more bits, the middle of the top bin would round to 1 in float32, where the inverse of erf is infinite.
+UNIFORM_BITS = 23
 
 
 def _top_bits(words: Tensor, count: int) -> Tensor:

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 DEMO_FILE = "demo_generator.pt"
 LABEL = "taskzoo's demo generator: a tiny StyleGAN2 fitted to a few images, not a trained GAN."
 BATCH = 32
-WEIGHT_RATE, CODE_RATE = 0.05, 0.1
+WEIGHT_RATE = 0.05
+CODE_RATE = 0.1
 
 
 def fit_demo_generator(images: Tensor, file: Path, widths: Sequence[int], style_dim: int, steps: int) -> None:
@@ -37,7 +38,8 @@ def fit_demo_generator(images: Tensor, file: Path, widths: Sequence[int], style_
             optimizer, lambda step: (1 + math.cos(math.pi * step / max(steps, 1))) / 2
         )
         for _ in trange(steps, desc="Demo generator", disable=None, leave=False):
-            chosen, seeds = torch.randint(len(images), (BATCH,)), torch.randint(2**62, (BATCH,))
+            chosen = torch.randint(len(images), (BATCH,))
+            seeds = torch.randint(2**62, (BATCH,))
             drawn = generator(generator.map(z[chosen]), generator.draw_noise(seeds))
             optimizer.zero_grad()
             functional.mse_loss(drawn, images[chosen]).backward()

@@ -8,12 +8,13 @@ from torch.nn import functional
 
 from taskzoo.errors import UserError
 from taskzoo.models.stylegan2 import StyleGAN2
-from taskzoo.models.stylegan2.files import hash_generator, read_generator
-from taskzoo.tasks.inversion.objective import existing
+from taskzoo.models.stylegan2.pretrained import hash_generator, read_generator
+from taskzoo.tasks.inversion.paths import existing
 
 
 def open_generator(file: str | Path | None, expected_hash: str | None) -> StyleGAN2:
-    if not (file := existing("generator", file, "")):
+    """Load the generator in `file`, and refuse it if its hash is not the expected one."""
+    if not (file := existing("generator", file)):
         raise UserError("Inversion needs a generator. Name a StyleGAN2 file with task.generator=FILE.")
     generator = read_generator(file)
     if expected_hash is not None and (found := hash_generator(generator)) != expected_hash:

@@ -12,28 +12,26 @@ from taskzoo.losses.feature_distance import FeatureDistance
 from taskzoo.losses.identity import IdentityDistance, MoCoDistance
 from taskzoo.losses.lpips import LPIPS, SMALLEST_SIDE
 from taskzoo.losses.weights import loss_weights
+from taskzoo.models.arcface import ARCFACE_SOURCE
+from taskzoo.tasks.inversion.paths import existing
 
 log = logging.getLogger(__name__)
 
 TERMS = ("mse", "lpips", "id", "moco", "w_norm")
 NETWORK_FILES = {"lpips": "alexnet_file", "id": "arcface_file", "moco": "moco_file"}
-ARCFACE_SOURCE = "model_ir_se50.pth, which the README of github.com/eladrich/pixel2style2pixel links to"
-
-
-def existing(key: str, file: str | Path | None, way_out: str) -> str | Path | None:
-    """Return `file` unless it is named and not there."""
-    if file and not str(file).startswith("hf:") and not Path(file).expanduser().exists():
-        raise UserError(f"task.{key}: {file} does not exist. Say where it is with task.{key}=FILE{way_out}.")
-    return file
 
 
 class Objective:
     """Knows each term's weight and where its network comes from. It loads none until asked."""
 
     def __init__(
-        self, losses: Mapping[str, float | None] | None, files: Mapping[str, str | Path | None]
+        self,
+        losses: Mapping[str, float | None] | None,
+        files: Mapping[str, str | Path | None],
+        has_extra_losses: bool,
     ) -> None:
-        self.weights = {name: weight for name, weight in loss_weights(losses, TERMS).items() if weight}
+        weights = loss_weights(losses, TERMS, has_extra_losses=has_extra_losses)
+        self.weights = {name: weight for name, weight in weights.items() if weight}
         self.files = files
         self.networks: dict[str, FeatureDistance] = {}
 
@@ -44,7 +42,10 @@ class Objective:
         return [self.networks[name] for name in missing]
 
     def load_for_scoring(self, height: int, width: int) -> list[FeatureDistance]:
-        """Also load the metrics' networks whose file is named, and do without unnamed ones that cannot be had."""
+        """Load the networks that are weighted or whose file is named, and return the new ones.
+
+        If one cannot be downloaded and other terms remain, scoring goes on without it.
+        """
         loaded = []
         for name, key in NETWORK_FILES.items():
             is_metric = name != "moco" and self.files[key]

@@ -7,47 +7,74 @@ from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
-from torchmetrics import Metric
+from torch import Tensor, nn
 
 from taskzoo.core.data import DataModule
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import stacked
+from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
+from taskzoo.core.trainable import total_loss
 from taskzoo.datamodules.inversion import InversionBatch, car_rows
-from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_at_least
 from taskzoo.io.tensor_files import WeightsFile
-from taskzoo.metrics.images import SampleMean, psnr, ssim
-from taskzoo.models.style_encoder import INITIALISERS, StyleEncoder
+from taskzoo.metrics.images import psnr, ssim
+from taskzoo.models.outputs import shape_in_words, wrong_output
+from taskzoo.models.style_encoder import pretrained as pretrained_encoders
 from taskzoo.models.stylegan2 import StyleGAN2
-from taskzoo.models.stylegan2.files import hash_generator
-from taskzoo.tasks.inversion import published
+from taskzoo.models.stylegan2 import pretrained as pretrained_generators
 from taskzoo.tasks.inversion.demo import DEMO_FILE, fit_demo_generator
 from taskzoo.tasks.inversion.generator import check_match, open_generator, pool
-from taskzoo.tasks.inversion.objective import ARCFACE_SOURCE, Objective, existing
-from taskzoo.tasks.inversion.trunks import TRUNK_STARTS, start_from_arcface, start_from_imagenet
+from taskzoo.tasks.inversion.objective import Objective
+from taskzoo.tasks.inversion.protocol import Encoder, StatesCodeShape, StatesInputSize
+from taskzoo.tasks.inversion.refinement import refine_codes
+from taskzoo.tasks.inversion.start import EncoderStart
 from taskzoo.tasks.inversion.writer import InversionWriter, Reconstruction, side_by_side
 
 log = logging.getLogger(__name__)
 
-METRICS = ("mse", "psnr", "ssim", "lpips", "arcface_similarity")
 
+class Inversion(Task[InversionBatch, Reconstruction]):
+    """Encodes RGB images in -1..1 as the N x `n_styles` x `style_dim` codes of a frozen StyleGAN2.
 
-class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
-    """Images are RGB in -1..1; codes are N x `n_styles` x `style_dim`. docs/tasks/inversion.md has the keys."""
+    Args:
+        model: Any module that meets `Encoder`.
+        generator: The file that holds the StyleGAN2.
+        generator_hash: The hash that its weights must have. A run records it; None accepts any.
+        image_size: The side at which images are encoded and compared.
+        face_pool: Whether predictions are averaged down to `image_size`, or keep the generator's size.
+        car_crop: Whether images are 3:4, so that the black bars of a car generator are cut off.
+        losses: The weights of `mse`, `lpips`, `id`, `moco` and `w_norm`. None is `mse` alone.
+        alexnet_file: torchvision's AlexNet, for LPIPS. None downloads it.
+        lpips_file: The learned heads of LPIPS. None takes those that torchmetrics ships.
+        arcface_file: `model_ir_se50.pth`, for the `id` loss and for `trunk_start="arcface"`.
+        moco_file: A MoCo checkpoint, for the `moco` loss. None downloads MoCo v2.
+        start_from_average: Whether a new encoder gives offsets from the generator's average code.
+        init: How a new encoder's weights are drawn: normal, xavier, xavier_uniform, kaiming or orthogonal.
+            "none" keeps the model's own.
+        trunk_start: The weights that a new encoder's trunk starts from: random, arcface or imagenet.
+        imagenet_file: torchvision's ResNet-34, for `trunk_start="imagenet"`. None downloads it.
+        refine_steps: The steps of Adam that each image's codes take outside training.
+        refine_lr: The learning rate of those steps.
+        demo_generator: The `widths`, `style_dim` and `steps` of the tiny generator that `prepare` fits to the
+            data if `generator` is None.
+        **shared: The arguments of every task, such as `ema_decay`.
+    """
 
+    model_protocol = Encoder
     batch_type = InversionBatch
     lead_metric = "mse"
     higher_is_better = ("psnr", "ssim", "arcface_similarity")
     inherited = ("generator", "generator_hash", "image_size", "car_crop", "start_from_average")
+    sources = ("generator",)
     baseline_name = "mean image"
     baseline_samples = 512
     preview_titles = ("reconstructions",)
 
     def __init__(
         self,
-        model: StyleEncoder,
+        model: nn.Module,
         generator: str | Path | None = None,
         generator_hash: str | None = None,
         image_size: int = 256,
@@ -64,40 +91,42 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
         imagenet_file: str | Path | None = None,
         refine_steps: int = 0,
         refine_lr: float = 0.02,
-        demo_generator: Mapping[str, Any] | None = None,  # read by `prepare`
+        demo_generator: Mapping[str, Any] | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
-        check_choice("task.init", init, ("none", *INITIALISERS))
-        check_choice("task.trunk_start", trunk_start, ("random", *TRUNK_STARTS))
         check_at_least("task.image_size", image_size)
         check_at_least("task.refine_steps", refine_steps, 0)
         check_at_least("task.refine_lr", refine_lr, 0)
-        if image_size > model.input_size:
+        if offers(model, StatesInputSize) and image_size > model.input_size:
             raise UserError(
                 f"task.image_size={image_size} is more than this encoder takes: its heads are built for at most "
                 f"{model.input_size} px. Lower it, or train a new encoder with model.input_size={image_size}."
             )
-        if trunk_start != "random" and model.trunk != TRUNK_STARTS[trunk_start][0]:
-            raise UserError(
-                f"task.trunk_start={trunk_start} does not fit model.trunk={model.trunk}. "
-                f"Use model={TRUNK_STARTS[trunk_start][1]}, or task.trunk_start=random."
-            )
-        files = {"alexnet": alexnet_file, "lpips": lpips_file, "arcface": arcface_file, "moco": moco_file}
-        self.objective = Objective(losses, {f"{name}_file": file for name, file in files.items()})
-        self.generator_file, self.generator_hash = generator, generator_hash
-        self.image_size, self.face_pool, self.car_crop = image_size, face_pool, car_crop
+        files = {
+            "alexnet_file": alexnet_file,
+            "lpips_file": lpips_file,
+            "arcface_file": arcface_file,
+            "moco_file": moco_file,
+            "imagenet_file": imagenet_file,
+        }
+        self.encoder_start = EncoderStart(model, init, trunk_start, start_from_average, files)
+        self.objective = Objective(losses, files, has_extra_losses=bool(self.extra_losses))
+        self.generator_file = generator
+        self.generator_hash = generator_hash
+        self.image_size = image_size
+        self.face_pool = face_pool
+        self.car_crop = car_crop
         self.image_height = len(range(image_size)[car_rows(image_size)]) if car_crop else image_size
-        self.start_from_average, self.init, self.trunk_start = start_from_average, init, trunk_start
-        self.arcface_file, self.imagenet_file = arcface_file, imagenet_file
-        self.refine_steps, self.refine_lr = refine_steps, refine_lr
+        self.refine_steps = refine_steps
+        self.refine_lr = refine_lr
         self._generator: StyleGAN2 | None = None
 
     # Building.
 
     @classmethod
     def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        return published.recognise(file, args)
+        return pretrained_encoders.recognise(file) or pretrained_generators.recognise(file)
 
     @classmethod
     def prepare(cls, args: Mapping[str, Any], data: DataModule[Any, Any], run_dir: Path) -> dict[str, Any]:
@@ -109,7 +138,7 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
         generator = open_generator(file, args.get("generator_hash"))
         return {
             "generator": str(file),
-            "generator_hash": hash_generator(generator),
+            "generator_hash": pretrained_generators.hash_generator(generator),
             "n_styles": generator.n_styles,
             "style_dim": generator.style_dim,
         }
@@ -119,12 +148,17 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
         if args.get("generator"):
             return {}
         log.info("No task.generator was given, so one of 1024 px with random weights stands in.")
-        torch.save({"g_ema": StyleGAN2().state_dict()}, file := folder / "stand_in.pt")
+        file = folder / "stand_in.pt"
+        torch.save({"g_ema": StyleGAN2().state_dict()}, file)
         return {"generator": str(file)}
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
-        check_match(state["latent_avg"].shape, self.generator, self.generator_file)
+        self._check_match(state, self.generator)
         return state
+
+    def _check_match(self, state: Mapping[str, Tensor], generator: StyleGAN2) -> None:
+        if offers(self.model, StatesCodeShape) and (shape := self.model.code_shape(state)) is not None:
+            check_match(shape, generator, self.generator_file)
 
     @property
     def generator(self) -> StyleGAN2:
@@ -134,7 +168,7 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
     def _load_generator(self) -> StyleGAN2:
         with torch.inference_mode(False):  # refinement differentiates through it
             generator = open_generator(self.generator_file, self.generator_hash)
-            check_match((self.model.n_styles, self.model.style_dim), generator, self.generator_file)
+            self._check_match(self.model.state_dict(), generator)
             self._generator = self.keep_frozen(generator)
         return generator
 
@@ -150,31 +184,24 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
         if stage == "validate":
             for network in self.objective.load_for_scoring(self.image_height, self.image_size):
                 self.keep_frozen(network)
-        if stage == "fit" and self.model.is_new:
-            self._start_encoder()
 
     def _load_loss_networks(self) -> None:
         for network in self.objective.load_weighted(self.image_height, self.image_size):
             self.keep_frozen(network)
 
-    def _start_encoder(self) -> None:
-        way_out = ", or do without: task.trunk_start=random"
-        if self.init != "none":
-            self.model.initialise(self.init)
-        if self.trunk_start == "imagenet":
-            start_from_imagenet(self.model, existing("imagenet_file", self.imagenet_file, way_out))
-        elif self.trunk_start == "arcface":
-            if not (file := existing("arcface_file", self.arcface_file, way_out)):
-                raise UserError(
-                    f"task.trunk_start=arcface needs {ARCFACE_SOURCE}. Name it with task.arcface_file=FILE{way_out}."
-                )
-            start_from_arcface(self.model, file)
-        if self.start_from_average:
-            self.model.latent_avg.copy_(self.generator.latent_avg)
-        if self.ema is not None:
-            self.ema.load_state_dict(self.model.state_dict())
+    def initialise_model(self) -> None:
+        self.encoder_start.apply(self.model, self.generator.latent_avg)
 
     # Training and scoring.
+
+    def _codes(self, image: Tensor) -> Tensor:
+        """Return the encoder's codes in float32, or say what is wrong with its output."""
+        codes = self.network(image)
+        wanted = (image.shape[0], self.generator.n_styles, self.generator.style_dim)
+        if not isinstance(codes, Tensor) or codes.shape != wanted:
+            meaning = f"N x n_styles x style_dim of task.generator={self.generator_file}"
+            raise wrong_output(self.network, codes, f"W+ codes of {shape_in_words(wanted)} ({meaning})")
+        return codes.float()
 
     def _render(self, codes: Tensor, noise: Sequence[Tensor] | None = None, pooled: bool = True) -> Tensor:
         image: Tensor = self.generator(codes, noise)
@@ -183,31 +210,34 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
 
     @torch.no_grad()
     def _target(self, batch: InversionBatch) -> Tensor:
+        """Return the batch's images, or draw them from the generator where the data has none."""
         if batch.image.numel():
             return batch.image
-        seeds = batch.seed + 1  # a stream of its own: the encoder is never told a photo's noise either
+        # `loss` draws its noise from `batch.seed`. The target's must differ, as that of a photo would.
+        seeds = batch.seed + 1
         return self._render(self.generator.draw_codes(seeds), self.generator.draw_noise(seeds)).clamp(-1, 1)
 
     def _mean_terms(self, image: Tensor, codes: Tensor, target: Tensor) -> dict[str, Tensor]:
         terms = self.objective.terms(image, target, codes - self.generator.latent_avg)
-        return {name: term.mean() for name, term in terms.items()}
+        return {name: term.mean() for name, term in terms.items()} | self.extra_terms(image, target)
 
     def loss(self, batch: InversionBatch) -> dict[str, Tensor]:
         target = self._target(batch)
-        codes = self.network(target)
+        codes = self._codes(target)
         noise = self.generator.draw_noise(batch.seed) if self.training else None
         return self._mean_terms(self._render(codes, noise), codes, target)
 
     def predict(self, batch: InversionBatch) -> Reconstruction:
         target = self._target(batch)
-        codes = self.refine(target, self.network(target), self.refine_steps)
+        codes = self.refine(target, self._codes(target), self.refine_steps)
         return Reconstruction(self._render(codes, pooled=self.face_pool), codes, target)
 
     def validation_loss(self, batch: InversionBatch, prediction: Reconstruction) -> dict[str, Tensor]:
         return self._mean_terms(prediction.image, prediction.codes, prediction.target)
 
     def sample_scores(self, batch: InversionBatch, prediction: Reconstruction) -> dict[str, Tensor]:
-        image, target = prediction.image.clamp(-1, 1), prediction.target  # as `predict` would save it
+        image = prediction.image.clamp(-1, 1)  # as the writer would save it
+        target = prediction.target
         scores = {
             "mse": (image.double() - target).square().mean((1, 2, 3)),
             "psnr": psnr(image, target, peak=2.0),
@@ -220,11 +250,9 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
             scores["arcface_similarity"] = 1 - networks["id"](image, target)
         return scores
 
-    def build_metrics(self) -> dict[str, Metric]:
-        return {name: SampleMean() for name in METRICS}
-
     def fit_baseline(self, batches: Iterable[InversionBatch]) -> dict[str, Tensor]:
-        total, count = torch.zeros(3, self.image_height, self.image_size, dtype=torch.float64), 0
+        total = torch.zeros(3, self.image_height, self.image_size, dtype=torch.float64)
+        count = 0
         for batch in batches:
             total += self._target(batch._replace(seed=batch.seed.to(self.device))).sum(0).cpu()
             count += len(batch.name)
@@ -235,7 +263,7 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
         if mean is None or mean.shape[1:] != (self.image_height, self.image_size):
             return None
         target = self._target(batch)
-        return Reconstruction(mean.to(target).expand_as(target), target.new_empty(0), target)
+        return Reconstruction(mean.to(target).expand_as(target), codes=target.new_empty(0), target=target)
 
     def preview(self, batch: InversionBatch, prediction: Reconstruction) -> dict[str, Tensor]:
         shown = range(min(len(batch.name), self.preview_samples))
@@ -259,7 +287,8 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
 
     def interpolate(self, first: Tensor | ArrayLike, second: Tensor | ArrayLike, steps: int = 8) -> Tensor:
         """Return `steps` codes on the line from one code to another, both ends included."""
-        start, end = self._as_batch(first, 3), self._as_batch(second, 3)
+        start = self._as_batch(first, 3)
+        end = self._as_batch(second, 3)
         if len(start) != 1 or start.shape != end.shape:
             raise UserError(
                 f"interpolate takes two single codes, not {tuple(start.shape)} and {tuple(end.shape)}."
@@ -268,9 +297,10 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
 
     def mix(self, codes: Tensor | ArrayLike, other: Tensor | ArrayLike, layers: Iterable[int]) -> Tensor:
         """Return `codes` with the styles of `layers` taken from `other`. Early ones set shape, late ones colour."""
-        taken = torch.zeros(self.model.n_styles, 1, dtype=torch.bool, device=self.device)
+        codes = self._as_batch(codes, 3)
+        taken = torch.zeros(codes.shape[1], 1, dtype=torch.bool, device=self.device)
         taken[list(layers)] = True
-        return torch.where(taken, self._as_batch(other, 3), self._as_batch(codes, 3))
+        return torch.where(taken, self._as_batch(other, 3), codes)
 
     def refine(self, images: Tensor | ArrayLike, codes: Tensor | ArrayLike, steps: int) -> Tensor:
         """Lower each image's own training loss by `steps` of Adam on its codes, and return the best ones met."""
@@ -278,25 +308,19 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
             return self._as_batch(codes, 3)
         with torch.inference_mode(False), torch.enable_grad():
             self._load_loss_networks()
-            target, best = (
-                self._as_batch(images, 4).detach().clone(),
-                self._as_batch(codes, 3).detach().clone(),
-            )
-            wanted, lowest = self.objective.target_features(target), best.new_full((len(best),), torch.inf)
-            trial = best.clone().requires_grad_()
-            optimizer = torch.optim.Adam([trial], self.refine_lr)
-            for step in range(steps + 1):
-                terms = self.objective.terms(
-                    self._render(trial), target, trial - self.generator.latent_avg, wanted
-                )
-                losses = torch.stack(list(terms.values())).sum(0)
-                improved = losses.detach() < lowest
-                best = torch.where(improved[:, None, None], trial.detach(), best)
-                lowest = torch.where(improved, losses.detach(), lowest)
-                if step < steps:
-                    (trial.grad,) = torch.autograd.grad(losses.sum(), trial)
-                    optimizer.step()
-        return best
+            target = self._as_batch(images, 4).detach().clone()
+            wanted = self.objective.target_features(target)
+
+            def losses_of(trial: Tensor) -> Tensor:
+                image = self._render(trial)
+                offsets = trial - self.generator.latent_avg
+                terms = list(self.objective.terms(image, target, offsets, wanted).values())
+                if self.extra_losses:  # each is a mean over its batch, so it gets one image at a time
+                    pairs = zip(image.split(1), target.split(1), strict=True)
+                    terms.append(torch.stack([total_loss(self.extra_terms(*pair)) for pair in pairs]))
+                return torch.stack(terms).sum(0)
+
+            return refine_codes(self._as_batch(codes, 3), losses_of, steps, self.refine_lr)
 
     # Predicting and exporting.
 
@@ -304,7 +328,7 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
         return InversionWriter(folder)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        codes = self.network(tensors[0])
+        codes = self._codes(tensors[0])
         return self._render(codes, pooled=self.face_pool), codes
 
     def example_inputs(self, count: int) -> tuple[Tensor, ...]:
@@ -315,7 +339,7 @@ class Inversion(Task[InversionBatch, Reconstruction, StyleEncoder]):
             {"image": f"N x 3 x {self.image_height} x {self.image_size}, RGB in -1..1"},
             {
                 "reconstruction": "N x 3 x H x W, RGB in about -1..1 (not clamped)",
-                "codes": f"N x {self.model.n_styles} x {self.model.style_dim}, in W+",
+                "codes": f"N x {self.generator.n_styles} x {self.generator.style_dim}, in W+",
             },
         )
 

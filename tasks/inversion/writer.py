@@ -14,7 +14,7 @@ from taskzoo.io.images import write_image
 
 class Reconstruction(NamedTuple):
     image: Tensor  # N x 3 x H x W, about -1..1 and not clamped
-    codes: Tensor  # N x n_styles x style_dim
+    codes: Tensor  # N x n_styles x style_dim; the baseline has none
     target: Tensor  # the image as the encoder saw it
 
 
@@ -25,9 +25,9 @@ def side_by_side(result: Reconstruction, index: int) -> Tensor:
 class InversionWriter(Writer):
     def add(self, batch: InversionBatch, prediction: Reconstruction) -> None:
         for index, name in enumerate(batch.name):
-            image, codes, preview = map(
-                self.folder.path, (f"{name}.png", f"{name}.npy", f"previews/{name}.png")
-            )
+            image = self.folder.path(f"{name}.png")
+            codes = self.folder.path(f"{name}.npy")
+            preview = self.folder.path(f"previews/{name}.png")
             write_image(image, (prediction.image[index].clamp(-1, 1) + 1) / 2)
             with atomic_write(codes, durable=False) as partial:
                 np.save(partial, prediction.codes[index].float().cpu().numpy())

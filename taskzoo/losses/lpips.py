@@ -19,6 +19,8 @@ HEADS = "functional/image/lpips_models/alex.pth"
 
 
 class LPIPS(FeatureDistance):
+    """The learned perceptual distance. Its weights are empty until loaded, so build it with `pretrained`."""
+
     shift: Tensor
     scale: Tensor
 
@@ -55,7 +57,8 @@ class LPIPS(FeatureDistance):
         return loss.to(memory_format=torch.channels_last)
 
     def extract(self, image: Tensor) -> list[Tensor]:
-        features, taps = (image - self.shift) / self.scale, []
+        features = (image - self.shift) / self.scale
+        taps = []
         for layer in self.features:
             features = layer(features)
             if isinstance(layer, nn.ReLU):

@@ -4,7 +4,7 @@ from torch import nn
 
 from taskzoo.errors import UserError
 from taskzoo.models.arcface import ArcFace
-from taskzoo.models.style_encoder import HalvingConv, StyleEncoder
+from taskzoo.models.style_encoder.network import HalvingConv, StyleEncoder
 from tests.inversion_files import small_encoder
 
 

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from taskzoo.errors import UserError
 from taskzoo.models.stylegan2 import StyleGAN2
-from taskzoo.models.stylegan2.files import hash_generator, read_generator
 from taskzoo.models.stylegan2.noise import seeded_normal
+from taskzoo.models.stylegan2.pretrained import hash_generator, read_generator
 from taskzoo.models.stylegan2.winograd import FrozenConv, conv3x3
 from tests.inversion_files import generator_state, psp_checkpoint, save
 

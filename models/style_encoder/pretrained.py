@@ -1,4 +1,4 @@
-"""Reads pSp checkpoints, the original script's encoders and StyleGAN2 files."""
+"""Reads pSp checkpoints and the original script's encoders."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,22 +10,15 @@ from torch import Tensor
 from taskzoo.core.published import Imported
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
-from taskzoo.models.style_encoder import TRUNK_STRIDE
-from taskzoo.models.stylegan2.files import (
-    build_generator,
-    count_numbered,
-    find_generator,
-    infer_architecture,
-    shape_of,
-    tensors_under,
-)
+from taskzoo.models.style_encoder.network import TRUNK_STRIDE
+from taskzoo.models.stylegan2.pretrained import count_numbered, find_generator, shape_of, tensors_under
 
 PSP_ENCODER = "GradualStyleEncoder"
 CAR_DATASETS = ("car", "cars", "cars_encode")
 
 
-def recognise(file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-    """Translate `file` if it holds an encoder or a generator."""
+def recognise(file: WeightsFile) -> Imported | None:
+    """Translate `file` if it holds an encoder."""
     tensors = file.tensors("model", "state_dict")
     inside = tensors_under(tensors, "encoder.")
     options = file.contents.get("opts")
@@ -38,14 +31,6 @@ def recognise(file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
         return _import_psp(file, inside, options)
     if _is_encoder(tensors):
         return _import_encoder(file.path, tensors, None, {})
-    if (state := find_generator(file)) is not None:
-        return Imported(
-            "stylegan2",
-            infer_architecture(state, file.path),
-            build_generator(file, state).state_dict(),
-            not_a_task=f"{file.path} is a StyleGAN2 generator. To train an encoder for it, pass it as "
-            "task=inversion task.generator=FILE; weights= takes the encoder.",
-        )
     return None
 
 
@@ -86,10 +71,13 @@ def _import_encoder(
 
 def _infer_encoder(state: Mapping[str, Tensor], source: Path) -> dict[str, Any]:
     if "conv1.weight" in state:
-        trunk, stem, first_conv = "resnet", "conv1.weight", "conv1.weight"
+        trunk = "resnet"
+        stem = "conv1.weight"
+        first_conv = "conv1.weight"
     else:
         trunk = "ir_se" if "body.0.res_layer.5.fc1.weight" in state else "ir"
-        stem, first_conv = "input_layer.0.weight", "res_layer.1.weight"
+        stem = "input_layer.0.weight"
+        first_conv = "res_layer.1.weight"
     if (channels := shape_of(state, stem, 4, source)[1]) != 3:
         raise UserError(
             f"{source}: its encoder takes {channels} channel(s) (input_nc), as those for sketches and label "

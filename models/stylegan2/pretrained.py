@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from taskzoo.core.published import Imported
 from taskzoo.core.weights import load_exactly
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile, read_weights, strip_prefixes
@@ -80,6 +81,20 @@ def build_generator(file: WeightsFile, tensors: Mapping[str, Tensor]) -> StyleGA
     if not isinstance(average, Tensor):
         generator.latent_avg.copy_(generator.estimate_average())
     return generator.eval()
+
+
+def recognise(file: WeightsFile) -> Imported | None:
+    """Translate `file` if it holds a generator, which `load_model` can return but no task trains."""
+    state = find_generator(file)
+    if state is None:
+        return None
+    return Imported(
+        "stylegan2",
+        infer_architecture(state, file.path),
+        build_generator(file, state).state_dict(),
+        not_a_task=f"{file.path} is a StyleGAN2 generator. To train an encoder for it, pass it as "
+        "task=inversion task.generator=FILE; weights= takes the encoder.",
+    )
 
 
 def read_generator(source: str | Path) -> StyleGAN2:

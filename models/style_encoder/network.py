@@ -1,9 +1,10 @@
 """The feature-pyramid encoder of Richardson et al., "Encoding in Style" (pSp, 2021)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchvision.models.resnet import BasicBlock
 
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.arcface import DEPTHS, WIDTHS, ir_body, ir_stem
+from taskzoo.models.style_encoder.trunks import TRUNK_STARTS
 from taskzoo.models.stylegan2.layers import EqualisedLinear
 
 TRUNKS = ("ir", "ir_se", "resnet")
@@ -62,7 +64,8 @@ class StyleHead(nn.Module):
 
 def resnet_body(widths: Sequence[int], depths: Sequence[int]) -> nn.Sequential:
     """ResNet's basic blocks; every stage but the first halves the side."""
-    body, inputs = nn.Sequential(), widths[0]
+    body = nn.Sequential()
+    inputs = widths[0]
     for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
         if stage:
             shortcut = nn.Sequential(nn.Conv2d(inputs, width, 1, 2, bias=False), nn.BatchNorm2d(width))
@@ -73,7 +76,16 @@ def resnet_body(widths: Sequence[int], depths: Sequence[int]) -> nn.Sequential:
 
 
 class StyleEncoder(nn.Module):
-    """Images in -1..1, at most `input_size` on a side, to N x `n_styles` x `style_dim` codes."""
+    """Maps RGB images in -1..1 to N x `n_styles` x `style_dim` codes.
+
+    Args:
+        trunk: `ir` for improved residual units, `ir_se` for those with squeeze-excitation, or `resnet`.
+        widths: The channels of the trunk's four stages.
+        depths: The units in each of those stages.
+        input_size: The longest side of an image, which sets how often each head halves its input.
+        n_styles: The styles that the generator takes. Each has a head of its own.
+        style_dim: The length of each style.
+    """
 
     latent_avg: Tensor
 
@@ -93,10 +105,14 @@ class StyleEncoder(nn.Module):
                 raise UserError(f"model.{key}={list(values)} must be four positive numbers, one per stage.")
         check_at_least("model.input_size", input_size)
         check_at_least("model.n_styles", n_styles)
-        self.trunk, self.input_size, self.n_styles, self.style_dim = trunk, input_size, n_styles, style_dim
+        self.trunk = trunk
+        self.input_size = input_size
+        self.n_styles = n_styles
+        self.style_dim = style_dim
         if trunk == "resnet":
             self.conv1 = nn.Conv2d(3, widths[0], 7, 2, 3, bias=False)
-            self.bn1, self.relu = nn.BatchNorm2d(widths[0]), nn.PReLU(widths[0])
+            self.bn1 = nn.BatchNorm2d(widths[0])
+            self.relu = nn.PReLU(widths[0])
             self.body = resnet_body(widths, depths)
         else:
             self.input_layer = ir_stem(widths[0])
@@ -120,7 +136,7 @@ class StyleEncoder(nn.Module):
                 f"This encoder takes N x 3 x H x W images of at most {self.input_size} px a side "
                 f"(model.input_size), not {' x '.join(map(str, image.shape))}. Resize them first."
             )
-        # Float32 on a CPU is the one case in which the strided convolutions are faster channels first.
+        # The strided convolutions are faster channels last, except in float32 on a CPU.
         channels_first = image.is_cpu and not torch.is_autocast_enabled("cpu")
         layout = torch.contiguous_format if channels_first else torch.channels_last
         image = image.contiguous(memory_format=layout)
@@ -157,6 +173,33 @@ class StyleEncoder(nn.Module):
                 continue
             if layer.bias is not None:
                 layer.bias.zero_()
+
+    def load_trunk(self, source: str, file: str | Path | None) -> None:
+        """Start the trunk from `arcface` or `imagenet` weights. Without a `file`, the latter are downloaded."""
+        start = TRUNK_STARTS[source]
+        if self.trunk != start.trunk:
+            raise UserError(
+                f"task.trunk_start={source} does not fit model.trunk={self.trunk}. "
+                f"Use model={start.model_option}, or task.trunk_start=random."
+            )
+        start.load(self._trunk_as_published(), file)
+
+    def _trunk_as_published(self) -> nn.Module:
+        """Return the trunk's layers under the names that ArcFace's or torchvision's files give them."""
+        if self.trunk != "resnet":
+            return nn.ModuleDict({"input_layer": self.input_layer, "body": self.body})
+        layers = nn.ModuleDict({"conv1": self.conv1, "bn1": self.bn1})
+        for stage, (start, end) in enumerate(pairwise([0, *self.stage_ends]), 1):
+            layers[f"layer{stage}"] = nn.Sequential(*self.body[start:end])
+        return layers
+
+    def start_from(self, average: Tensor) -> None:
+        """From now on, give codes as offsets from the generator's `average`."""
+        self.latent_avg.copy_(average)
+
+    def code_shape(self, state: Mapping[str, Tensor]) -> Sequence[int] | None:
+        """Return the number and length of the styles that `state` gives, or None if it is another network's."""
+        return state["latent_avg"].shape if "latent_avg" in state else None
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.is_new = False
