@@ -34,7 +34,11 @@ class ImageFeatures(nn.Module):
 
 
 class InceptionFeatures(ImageFeatures):
-    """The pooled features of TensorFlow's Inception of 2015-12-05, resized to as TensorFlow did."""
+    """The pooled features of TensorFlow's Inception of 2015-12-05, with TensorFlow's way of resizing.
+
+    Args:
+        file: The weights, as torch-fidelity publishes them. None downloads them.
+    """
 
     width = 2048
 
@@ -57,7 +61,8 @@ class InceptionFeatures(ImageFeatures):
         if not file_hash(Path(file)).startswith(INCEPTION_HASH):
             log.warning(
                 "%s is not a copy of %s. Unless it holds the same values, these scores are not FID or KID.",
-                *(file, INCEPTION_FILE),
+                file,
+                INCEPTION_FILE,
             )
 
     def extract(self, levels: Tensor) -> Tensor:
@@ -66,7 +71,11 @@ class InceptionFeatures(ImageFeatures):
 
 
 class Dinov2Features(ImageFeatures):
-    """The class token of DINOv2-small for the whole image at 224 x 224."""
+    """The class token of DINOv2-small for the whole image at 224 x 224.
+
+    Args:
+        root: The folder with its `config.json` and `model.safetensors`. None downloads them.
+    """
 
     width = 384
     mean: Tensor

@@ -57,7 +57,8 @@ def batch() -> DiffusionBatch:
 
 
 def peer(_ours: Diffusion) -> Peer:
-    network, scheduler = _diffusers_unet(), DDPMScheduler()
+    network = _diffusers_unet()
+    scheduler = DDPMScheduler()
 
     def loss(batch: DiffusionBatch) -> Tensor:
         steps = (batch.time * 1000).long()

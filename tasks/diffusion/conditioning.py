@@ -1,12 +1,18 @@
 """Class labels: hiding them in training, choosing them for samples, and classifier-free guidance."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from taskzoo.core.protocols import offers
 from taskzoo.datamodules.diffusion import DiffusionBatch
 from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.tasks.diffusion.model_checks import run_model
+from taskzoo.tasks.diffusion.protocol import AdaptsClasses
+
+log = logging.getLogger(__name__)
 
 
 class Conditioning:
@@ -20,7 +26,9 @@ class Conditioning:
         class_name: str | int | None,
     ) -> None:
         self.classes = [str(name) for name in classes]
-        self.label_dropout, self.guidance, self.class_name = label_dropout, guidance, class_name
+        self.label_dropout = label_dropout
+        self.guidance = guidance
+        self.class_name = class_name
         if not 0 <= label_dropout < 1:
             raise UserError(f"task.label_dropout={label_dropout} must be at least 0 and below 1.")
         check_at_least("task.guidance", guidance, 0)
@@ -58,21 +66,28 @@ class Conditioning:
             return torch.full_like(numbers, self._label_of(chosen))
         return numbers % len(self.classes) if self.classes else None
 
-    def guided(
-        self, network: Callable[..., Tensor], noisy: Tensor, time: Tensor, labels: Tensor | None
-    ) -> Tensor:
-        """Run the network, pushing its answer away from the one without labels (Ho and Salimans 2022)."""
+    def guided(self, model: nn.Module, noisy: Tensor, time: Tensor, labels: Tensor | None) -> Tensor:
+        """Run the model at one time, pushing its answer away from that for no class (Ho and Salimans 2022)."""
         if labels is None or self.guidance == 1:
-            return network(noisy, time, labels).float()
+            return run_model(model, noisy, time, labels)
         both = torch.cat([labels, torch.full_like(labels, len(self.classes))])
-        labelled, plain = network(noisy.repeat(2, 1, 1, 1), time, both).float().chunk(2)
+        labelled, plain = run_model(model, noisy.repeat(2, 1, 1, 1), time, both).chunk(2)
         return plain + self.guidance * (labelled - plain)
 
-    def adapt(self, state: dict[str, Tensor], earlier_classes: Sequence[str]) -> dict[str, Tensor]:
-        """Keep embeddings by class name. New classes start as "no class", so nothing learnt is lost."""
-        state, key = dict(state), "class_embedding.weight"
-        table = state.pop(key, torch.zeros(1, len(state["time_out.bias"])))
-        if not self.classes:
-            return state | {"time_out.bias": state["time_out.bias"] + table[-1]}
-        rows = {str(name): row for row, name in enumerate(earlier_classes)}
-        return state | {key: table[[*(rows.get(name, -1) for name in self.classes), -1]]}
+    def match_by_name(
+        self, model: nn.Module, state: dict[str, Tensor], earlier: Sequence[str | int]
+    ) -> dict[str, Tensor]:
+        """Fit `state`, which learnt the classes `earlier`, to these classes, or warn that the model cannot."""
+        old = [str(name) for name in earlier]
+        if offers(model, AdaptsClasses):
+            return model.adapt_classes(state, old, self.classes)
+        if old != self.classes:
+            log.warning(
+                "The weights learnt the classes %s, and this run has %s. %s has no method "
+                "adapt_classes(state, old, new) to match them by name. So layers whose shape changes are reset, "
+                "and an embedding whose shape stays starts from the old classes, in their order, and must relearn.",
+                ", ".join(old) or "(none)",
+                ", ".join(self.classes) or "none",
+                type(model).__name__,
+            )
+        return state

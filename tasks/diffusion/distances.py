@@ -1,6 +1,7 @@
 """The distances that `task.metrics` asks for, from the choice of samples to the feeding of metrics."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from torch import Tensor
 from torchmetrics import Metric, SumMetric
@@ -19,21 +20,23 @@ NETWORKS: dict[str, type[ImageFeatures]] = {
 
 
 class Distances:
-    """Compares the images being scored with `samples` generated ones, or with as many again."""
+    """Compares the images being scored with `samples` generated ones, or with one for each."""
 
     def __init__(
         self,
         names: Sequence[str] | str,
         samples: int | None,
-        inception_file: str | None,
-        dinov2_root: str | None,
+        inception_file: str | Path | None,
+        dinov2_root: str | Path | None,
     ) -> None:
         self.names = list(dict.fromkeys([names] if isinstance(names, str) else names or ()))
         for name in self.names:
             check_choice("task.metrics", name, NETWORKS)
         if samples is not None:
             check_at_least("task.metric_samples", samples, 2)
-        self.samples, self.inception_file, self.dinov2_root = samples, inception_file, dinov2_root
+        self.samples = samples
+        self.inception_file = inception_file
+        self.dinov2_root = dinov2_root
         self.networks: list[ImageFeatures] = []
 
     def load(self) -> list[ImageFeatures]:

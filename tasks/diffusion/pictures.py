@@ -1,4 +1,4 @@
-"""Grids of samples, and the story of one."""
+"""Grids of samples, and the steps by which one of them is denoised."""
 
 import math
 from collections.abc import Iterable, Sequence

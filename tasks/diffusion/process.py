@@ -7,30 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from taskzoo.errors import UserError, check_choice
-
-#: Below this, the last beta of the linear schedule, 20 / T, reaches 1.
-SHORTEST = {"linear": 21, "cosine": 2}
-
-
-def make_betas(schedule: str, timesteps: int, beta_range: Sequence[float] | None = None) -> Tensor:
-    """Return the variance that each step adds, in float64."""
-    check_choice("task.schedule", schedule, SHORTEST)
-    shortest = 2 if beta_range else SHORTEST[schedule]
-    if not isinstance(timesteps, int) or timesteps < shortest:
-        raise UserError(
-            f"task.timesteps={timesteps} does not make a {schedule} schedule. "
-            f"It takes a whole number, and the shortest valid one is {shortest}."
-        )
-    if schedule == "cosine":
-        if beta_range:
-            raise UserError("task.beta_range is for task.schedule=linear. Set it to null.")
-        progress = torch.arange(timesteps + 1, dtype=torch.float64) / timesteps
-        kept = torch.cos(math.pi / 2 * (progress + 0.008) / 1.008) ** 2
-        return (1 - kept[1:] / kept[:-1]).clamp(max=0.999)
-    ends = beta_range or (0.1 / timesteps, 20 / timesteps)
-    if len(ends) != 2 or not 0 < ends[0] <= ends[1] < 1:
-        raise UserError(f"task.beta_range={list(ends)} must be [first, last], rising, between 0 and 1.")
-    return torch.linspace(ends[0], ends[1], timesteps, dtype=torch.float64)
+from taskzoo.models.noise_schedules import make_betas
 
 
 class NoiseProcess(nn.Module):
@@ -53,7 +30,8 @@ class NoiseProcess(nn.Module):
         if min_snr is not None and not min_snr > 0:
             raise UserError(f"task.min_snr={min_snr} must be above 0, such as 5; null turns it off.")
         kept = torch.cumprod(1 - make_betas(schedule, timesteps, beta_range), 0)
-        self.timesteps, self.predicts_v = timesteps, prediction == "v"
+        self.timesteps = timesteps
+        self.predicts_v = prediction == "v"
         #: signal^2 as Python floats, from which samplers work out their coefficients in double precision.
         self.signal_power: list[float] = kept.tolist()
         weight = torch.ones_like(kept)
@@ -92,5 +70,6 @@ class NoiseProcess(nn.Module):
     def clean_estimate(self, noisy: Tensor, output: Tensor, step: int) -> Tensor:
         """Return the image that the network's `output` implies."""
         power = self.signal_power[step]
-        signal, sigma = math.sqrt(power), math.sqrt(1 - power)
+        signal = math.sqrt(power)
+        sigma = math.sqrt(1 - power)
         return signal * noisy - sigma * output if self.predicts_v else (noisy - sigma * output) / signal

@@ -1,4 +1,7 @@
-"""DDPM, DDIM and DPM-Solver++ (2M). Coefficients are Python floats: in float32 some go negative."""
+"""DDPM, DDIM and DPM-Solver++ (2M).
+
+Coefficients are worked out in Python floats, because in float32 some variances round to below zero.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +16,7 @@ from taskzoo.errors import UserError, check_at_least, check_choice
 USUAL_STEPS = {"dpmpp_2m": 20, "ddim": 50, "ddpm": None}
 
 #: From noisy images and their step to the estimate of the clean ones.
-Denoiser = Callable[[Tensor, int], Tensor]
+Denoise = Callable[[Tensor, int], Tensor]
 
 
 class State(NamedTuple):
@@ -30,7 +33,8 @@ class SeededNoise:
     def __init__(self, seeds: Sequence[int], shape: Sequence[int], device: torch.device) -> None:
         # NumPy, because torch's CPU generator keeps 32 bits of a seed, and 50,000 of those collide.
         self.streams = [np.random.default_rng(seed) for seed in seeds]
-        self.shape, self.device = tuple(shape), device
+        self.shape = tuple(shape)
+        self.device = device
 
     def __call__(self) -> Tensor:
         draws = [stream.standard_normal(self.shape, dtype=np.float32) for stream in self.streams]
@@ -44,7 +48,7 @@ def time_grid(timesteps: int, count: int, spacing: str) -> list[int]:
     last = count - 1
     if spacing == "uniform":
         return [(timesteps - 1) * index // last for index in range(last, -1, -1)]
-    # The linear term keeps the first few steps apart.
+    # Without the linear term, the lowest steps would round to the same number.
     return [index + (timesteps - count) * index**2 // last**2 for index in range(last, -1, -1)]
 
 
@@ -81,19 +85,24 @@ class Sampler:
         if spacing == "auto":
             # A multistep solver extrapolates, so it needs steps of similar length in log SNR.
             spacing = "quadratic" if self.multistep else "uniform"
-        self.signal_power, self.times = signal_power, time_grid(timesteps, steps, spacing)
-        self.eta, self.large_variance, self.clip = 1.0 if method == "ddpm" else eta, variance == "large", clip
+        self.signal_power = signal_power
+        self.times = time_grid(timesteps, steps, spacing)
+        self.eta = 1.0 if method == "ddpm" else eta
+        self.large_variance = variance == "large"
+        self.clip = clip
 
-    def trajectory(self, denoise: Denoiser, noise: Callable[[], Tensor]) -> Iterator[State]:
+    def trajectory(self, denoise: Denoise, noise: Callable[[], Tensor]) -> Iterator[State]:
         """Yield one state for each call of `denoise`. `noise` gives the start, then any fresh noise."""
-        noisy, before = noise(), None
+        noisy = noise()
+        before = None
         for step, following in zip(self.times, [*self.times[1:], None], strict=True):
             clean = denoise(noisy, step)
             state = State(step, noisy, clean.clamp(-1, 1) if self.clip else clean)
             yield state
             if following is not None:
                 aim = self._extrapolate(before, state, following) if self.multistep else state.clean
-                noisy, before = self._advance(state, aim, following, noise), state
+                noisy = self._advance(state, aim, following, noise)
+                before = state
 
     def _extrapolate(self, before: State | None, state: State, following: int) -> Tensor:
         """DPM-Solver++ (2M) is a DDIM step towards this estimate (Lu et al. 2022, algorithm 2)."""
@@ -105,7 +114,8 @@ class Sampler:
 
     def _advance(self, state: State, clean: Tensor, following: int, noise: Callable[[], Tensor]) -> Tensor:
         """Song et al. 2021, equation 12, with the noise worked out again from the clipped estimate."""
-        now, then = self.signal_power[state.step], self.signal_power[following]
+        now = self.signal_power[state.step]
+        then = self.signal_power[following]
         beta = 1 - now / then
         fresh_variance = self.eta**2 * beta * (1 - then) / (1 - now)
         carried = math.sqrt(max(0.0, 1 - then - fresh_variance) / (1 - now))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 from tqdm import tqdm
 
@@ -16,16 +16,18 @@ from taskzoo.core.published import Imported, Signature
 from taskzoo.core.seeds import derive_seed
 from taskzoo.core.task import Task
 from taskzoo.datamodules.diffusion import DiffusionBatch, SampleRequest
-from taskzoo.errors import UserError, check_at_least, parse_size
+from taskzoo.errors import UserError, check_at_least
 from taskzoo.io.tensor_files import WeightsFile
+from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean
-from taskzoo.models.unet import UNet
-from taskzoo.tasks.diffusion import from_diffusers, from_original
+from taskzoo.models.unet import pretrained
 from taskzoo.tasks.diffusion.baseline import fit_pixel_statistics, linear_noise_estimate
 from taskzoo.tasks.diffusion.conditioning import Conditioning
 from taskzoo.tasks.diffusion.distances import Distances
+from taskzoo.tasks.diffusion.model_checks import check_classes, choose_image_shape, run_model, size_multiple
 from taskzoo.tasks.diffusion.pictures import preview_pictures
 from taskzoo.tasks.diffusion.process import NoiseProcess
+from taskzoo.tasks.diffusion.protocol import Denoiser
 from taskzoo.tasks.diffusion.sampling import Sampler, SeededNoise, State
 from taskzoo.tasks.diffusion.writer import Generated, LabelledSampleWriter, SampleWriter
 
@@ -37,14 +39,45 @@ PREVIEW_STEPS = 20
 
 class Denoising(NamedTuple):
     noise_error: Tensor  # B: the mean squared error in the noise, whatever the network is trained to give
-    objective: Tensor | None = None  # B: the training loss on the same draws
+    terms: dict[str, Tensor] | None = None  # the training loss on the same draws; the baseline has none
     #: Where a distance was asked for: batches of samples in -1..1, each with its seeds.
     generated: Sequence[tuple[Tensor, Sequence[int]]] = ()
 
 
-class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
-    """DDPM with noise or v prediction. conf/task/diffusion.yaml explains each argument."""
+class Diffusion(Task[DiffusionBatch, Denoising]):
+    """DDPM with noise or v prediction.
 
+    Args:
+        model: Any module that meets `Denoiser`.
+        image_size: A side, or the height and the width.
+        channels: 1 for grey or 3 for colour. None takes the model's.
+        schedule: How the noise grows: linear or cosine.
+        timesteps: T, the number of steps in the schedule.
+        beta_range: The first and last beta of the linear schedule. None is 0.1 / T and 20 / T.
+        prediction: What the model is trained to give: noise or v.
+        min_snr: The cap of min-SNR loss weighting, such as 5. None weighs all steps alike.
+        conditional: Whether the model is given each image's class.
+        classes: The names of the classes, in the order of their labels.
+        label_dropout: The share of samples that are trained without their class, which guidance needs.
+        sampler: dpmpp_2m, ddim or ddpm.
+        sampling_steps: The model's evaluations for a sample. None is 20, 50 and T for those three.
+        spacing: How those steps are spread: uniform or quadratic. auto is quadratic for dpmpp_2m only.
+        eta: How much fresh noise ddim adds, where 1 is as much as ddpm.
+        variance: The variance of ddpm's fresh noise: small or large.
+        clip: Whether each estimate of the image is kept within -1..1.
+        guidance: The scale of classifier-free guidance. Above 1, samples follow their class more closely.
+        class_name: The class to sample. None takes the classes in turn.
+        preview_count: How many samples each validation shows.
+        metrics: The distances to score: any of fid, kid and fd_dinov2.
+        metric_samples: How many images to generate for them. None is one for each real image.
+        inception_file: The Inception weights for fid and kid. None downloads them.
+        dinov2_root: The folder of DINOv2-small, for fd_dinov2. None downloads it.
+        config_file: A JSON file of the original script, which `settings` and `recognise` read.
+        losses: The weight of `denoising`, the squared error. None is 1; 0 leaves only the user's own losses.
+        **shared: The arguments of every task, such as `ema_decay`.
+    """
+
+    model_protocol = Denoiser
     batch_type = DiffusionBatch
     inherited = ("image_size", "channels", "conditional", "schedule", "timesteps", "beta_range", "prediction")
     baseline_name = "per-pixel linear"
@@ -54,7 +87,7 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
 
     def __init__(
         self,
-        model: UNet,
+        model: nn.Module,
         image_size: int | Sequence[int] = 32,
         channels: int | None = None,
         schedule: str = "linear",
@@ -76,27 +109,26 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
         preview_count: int = 16,
         metrics: Sequence[str] | str = (),
         metric_samples: int | None = None,
-        inception_file: str | None = None,
-        dinov2_root: str | None = None,
-        config_file: str | None = None,
+        inception_file: str | Path | None = None,
+        dinov2_root: str | Path | None = None,
+        config_file: str | Path | None = None,
+        losses: Mapping[str, float | None] | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
-        self.image_shape = (model.channels, *_halvable(image_size, model.size_multiple))
-        if channels not in (None, model.channels):
-            raise UserError(f"task.channels={channels}, but the network has {model.channels}.")
+        self.image_shape = choose_image_shape(model, channels, image_size)
+        weights = loss_weights(losses or None, ("denoising",), has_extra_losses=bool(self.extra_losses))
+        self.denoising_weight = weights.get("denoising", 0.0)
         self.process = self.keep_frozen(NoiseProcess(schedule, timesteps, beta_range, prediction, min_snr))
         power = self.process.signal_power
         self.sampler = Sampler(power, sampler, sampling_steps, spacing, eta, variance, clip)
         self.preview_sampler = Sampler(power, steps=min(len(self.sampler.times), PREVIEW_STEPS), clip=clip)
         check_at_least("task.preview_count", preview_count, 0)
         self.preview_count = preview_count
-        self.conditioning = Conditioning((conditional and classes) or (), label_dropout, guidance, class_name)
-        if conditional and not 0 < len(self.classes) == model.num_classes:
-            raise UserError(
-                f"task.conditional=true, but task.classes names {len(self.classes)} classes and the network "
-                f"has {model.num_classes}. Classes are learnt in training, from subfolders."
-            )
+        names = classes if conditional and classes else ()
+        self.conditioning = Conditioning(names, label_dropout, guidance, class_name)
+        if conditional:
+            check_classes(model, self.classes)
         self.distances = Distances(metrics, metric_samples, inception_file, dinov2_root)
 
     @property
@@ -112,15 +144,20 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
 
     def loss(self, batch: DiffusionBatch) -> dict[str, Tensor]:
         step = self.process.step_at(batch.time)
-        error = self._squared_error(batch.image, batch.noise, step, self.conditioning.training_labels(batch))
-        return {"denoising": (error * self.process.loss_weight[step]).mean()}
+        labels = self.conditioning.training_labels(batch)
+        output, target = self._output_and_target(batch.image, batch.noise, step, labels)
+        objective = _squared_error(output, target) * self.process.loss_weight[step]
+        return self._weighted(objective) | self.extra_terms(output, target)
 
-    def _squared_error(self, image: Tensor, noise: Tensor, step: Tensor, labels: Tensor | None) -> Tensor:
-        process = self.process
-        output: Tensor = self.network(
-            process.add_noise(image, noise, step), process.network_time(step), labels
-        )
-        return (output.float() - process.target(image, noise, step)).square().mean((1, 2, 3))
+    def _output_and_target(
+        self, image: Tensor, noise: Tensor, step: Tensor, labels: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        noisy = self.process.add_noise(image, noise, step)
+        output = run_model(self.network, noisy, self.process.network_time(step), labels)
+        return output, self.process.target(image, noise, step)
+
+    def _weighted(self, objective: Tensor) -> dict[str, Tensor]:
+        return {"denoising": self.denoising_weight * objective.mean()} if self.denoising_weight else {}
 
     # Validation.
 
@@ -131,20 +168,34 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
             yield noise(), self.process.step_at((part + batch.time) / VALIDATION_DRAWS)
 
     def predict(self, batch: DiffusionBatch) -> Denoising:
-        labels, errors, objectives = self.conditioning.true_labels(batch), [], []
+        labels = self.conditioning.true_labels(batch)
+        errors = []
+        objectives = []
+        extras = []
         for noise, step in self._fixed_draws(batch):
-            error = self._squared_error(batch.image, noise, step, labels)
+            output, target = self._output_and_target(batch.image, noise, step, labels)
+            error = _squared_error(output, target)
             errors.append(self.process.as_noise_error(error, step))
             objectives.append(error * self.process.loss_weight[step])
-        share, generated = self.distances.share_of(batch) if self.distances.names else [], []
+            extras.append(self.extra_terms(output, target))
+        terms = self._weighted(torch.stack(objectives).mean(0))
+        terms |= {name: torch.stack([draw[name] for draw in extras]).mean() for name in self.extra_losses}
+        return Denoising(torch.stack(errors).mean(0), terms, self._samples_for_distances(batch, labels))
+
+    def _samples_for_distances(
+        self, batch: DiffusionBatch, labels: Tensor | None
+    ) -> list[tuple[Tensor, Sequence[int]]]:
+        """Generate this batch's share of the samples, in parts no larger than the batch."""
+        share = self.distances.share_of(batch) if self.distances.names else []
+        parts: list[tuple[Tensor, Sequence[int]]] = []
         for start in range(0, len(share), len(batch.name)):
             rows, seeds = zip(*share[start : start + len(batch.name)], strict=True)
-            generated.append((self._generate(seeds, None if labels is None else labels[list(rows)]), seeds))
-        return Denoising(torch.stack(errors).mean(0), torch.stack(objectives).mean(0), generated)
+            parts.append((self._generate(seeds, None if labels is None else labels[list(rows)]), seeds))
+        return parts
 
     def validation_loss(self, batch: DiffusionBatch, prediction: Denoising) -> dict[str, Tensor]:
-        assert prediction.objective is not None
-        return {"denoising": prediction.objective.mean()}
+        assert prediction.terms is not None
+        return prediction.terms
 
     def build_metrics(self) -> dict[str, Metric]:
         return {"loss": SampleMean(), **self.distances.metrics()}
@@ -153,7 +204,7 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
         self, metrics: Mapping[str, Metric], batch: DiffusionBatch, prediction: Denoising
     ) -> None:
         metrics["loss"].update(prediction.noise_error)
-        if self.distances.names and prediction.objective is not None:  # the baseline generates nothing
+        if self.distances.names and prediction.terms is not None:  # the baseline generates nothing
             self.distances.update(metrics, batch.image, batch.seed.tolist(), real=True)
             for images, seeds in prediction.generated:
                 self.distances.update(metrics, images, seeds, real=False)
@@ -171,7 +222,7 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
         for noise, step in self._fixed_draws(batch):
             noisy = self.process.add_noise(batch.image, noise, step)
             estimate = linear_noise_estimate(self.baseline_state, self.process, noisy, step)
-            errors.append((estimate - noise).square().mean((1, 2, 3)))
+            errors.append(_squared_error(estimate, noise))
         return Denoising(torch.stack(errors).mean(0))
 
     def preview(self, batch: DiffusionBatch, prediction: Denoising) -> dict[str, Tensor]:
@@ -247,31 +298,26 @@ class Diffusion(Task[DiffusionBatch, Denoising, UNet]):
         if self.classes:
             inputs["labels"] = f"B, int64: an index into the classes, or {len(self.classes)} for none"
         output = "v" if self.process.predicts_v else "noise"
-        return Signature(inputs, {output: "B x C x H x W"}, self.model.size_multiple)
+        return Signature(inputs, {output: "B x C x H x W"}, size_multiple(self.model))
 
     @classmethod
     def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        return from_diffusers.recognise(file) if file.path.is_dir() else from_original.recognise(file, args)
+        return pretrained.recognise(file, args)
 
     @classmethod
     def settings(cls, args: Mapping[str, Any]) -> dict[str, Any]:
-        return from_original.read_settings(args["config_file"]) if args.get("config_file") else {}
+        return pretrained.read_settings(args["config_file"]) if args.get("config_file") else {}
 
     @classmethod
     def stand_ins(cls, args: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-        return {"channels": args.get("channels") or 3}  # the bundled digits are grey
+        return {
+            "channels": args.get("channels") or 3
+        }  # the recipe is for colour, but the stand-in digits are grey
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
-        return self.conditioning.adapt(state, args.get("classes") or ())
+        return self.conditioning.match_by_name(self.model, state, args.get("classes") or ())
 
 
-def _halvable(image_size: int | Sequence[int], multiple: int) -> tuple[int, int]:
-    size = parse_size("task.image_size", image_size)
-    if any(side % multiple for side in size):
-        nearest = [max(1, (side + multiple // 2) // multiple) * multiple for side in size]
-        raise UserError(
-            f"task.image_size={image_size} cannot be halved at each level of this UNet: sides must be "
-            f"multiples of {multiple}. The nearest valid size is "
-            f"{nearest[0] if isinstance(image_size, int) else nearest}."
-        )
-    return size
+def _squared_error(output: Tensor, target: Tensor) -> Tensor:
+    """Return each image's mean squared error."""
+    return (output - target).square().mean((1, 2, 3))

@@ -49,7 +49,9 @@ class KernelDistance(Metric):
 
     def __init__(self, subsets: int = 100, subset_size: int = 1000, most: int = 50_000) -> None:
         super().__init__()
-        self.subsets, self.subset_size, self.most = subsets, subset_size, most
+        self.subsets = subsets
+        self.subset_size = subset_size
+        self.most = most
         self.rows: dict[bool, list[tuple[int, Tensor]]] = {True: [], False: []}
 
     def update(self, features: Tensor, keys: Sequence[int], real: bool) -> None:

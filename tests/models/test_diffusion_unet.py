@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import taskzoo.conf
 from taskzoo.errors import UserError
-from taskzoo.models.unet import UNet, Upsample, _attend
+from taskzoo.models.unet.network import UNet, Upsample, _attend
 
 
 def configured(name):

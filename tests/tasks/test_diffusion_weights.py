@@ -10,8 +10,8 @@ from taskzoo.datamodules.diffusion import DiffusionBatch
 from taskzoo.errors import UserError
 from taskzoo.io.downloads import fetch_hub
 from taskzoo.io.tensor_files import read_weights
+from taskzoo.models.unet.pretrained import read_settings
 from taskzoo.tasks.diffusion import Diffusion
-from taskzoo.tasks.diffusion.from_original import read_settings
 
 HUB_MODEL = "google/ddpm-cifar10-32"
 

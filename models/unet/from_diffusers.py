@@ -13,7 +13,8 @@ from taskzoo.core.published import Imported
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile, read_weights
 from taskzoo.io.text import read_json
-from taskzoo.tasks.diffusion.layouts import Fields, translate
+from taskzoo.models.unet.json_fields import Fields
+from taskzoo.models.unet.renaming import translate
 
 #: Options that we have only one value of, which is also diffusers' default.
 FIXED_NETWORK = {
@@ -59,6 +60,7 @@ WEIGHTS = (
 
 
 def recognise(file: WeightsFile) -> Imported | None:
+    """Translate the folder `file.path` if it holds a pipeline with a UNet2DModel."""
     root = file.path
     config = _first(root, "unet/config.json", "config.json")
     contents = read_json(config) if config else None
@@ -77,7 +79,7 @@ def recognise(file: WeightsFile) -> Imported | None:
         )
     network = Fields(contents, config, NETWORK_DEFAULTS | FIXED_NETWORK)
     task_args = _task_args(Fields(read_json(schedule), schedule, SCHEDULE_DEFAULTS | FIXED_SCHEDULE))
-    # Their network is given t itself.
+    # Their network takes the step t and ours 1000 t / T, so `time_scale` converts back.
     model_args = _model_args(network) | {"time_scale": task_args["timesteps"] / 1000}
     task_args |= {"channels": model_args["channels"], "image_size": network.size("sample_size")}
     tensors = _join_projections(read_weights(weights).tensors(), model_args["head_width"])
@@ -101,7 +103,8 @@ def _choose(fields: Fields, key: str, *options: Any) -> int:
 def _model_args(fields: Fields) -> dict[str, Any]:
     for key, value in FIXED_NETWORK.items():
         _choose(fields, key, value)
-    widths, groups = fields.counts("block_out_channels"), fields.count("norm_num_groups")
+    widths = fields.counts("block_out_channels")
+    groups = fields.count("norm_num_groups")
     attends = [kind == "AttnDownBlock2D" for kind in fields.get("down_block_types", list)]
     _choose(fields, "down_block_types", ["Attn" * attend + "DownBlock2D" for attend in attends])
     _choose(fields, "up_block_types", ["Attn" * attend + "UpBlock2D" for attend in reversed(attends)])
@@ -136,7 +139,8 @@ def _task_args(fields: Fields) -> dict[str, Any]:
         "clip": fields.get("clip_sample", bool),
     }
     if args["schedule"] == "linear":
-        first, last = fields.get("beta_start", float), fields.get("beta_end", float)
+        first = fields.get("beta_start", float)
+        last = fields.get("beta_end", float)
         if not (math.isclose(first * timesteps, 0.1) and math.isclose(last * timesteps, 20)):
             args["beta_range"] = [first, last]
     return args
@@ -147,7 +151,8 @@ def _join_projections(tensors: Mapping[str, Tensor], head_width: int | None) -> 
     old_name = re.compile(rf"(?<=\.)({'|'.join(OLD_NAMES)})(?=\.)")
     joined = {old_name.sub(lambda match: OLD_NAMES[match[1]], key): value for key, value in tensors.items()}
     for key in [key for key in joined if ".to_q." in key]:
-        names, shape = [key.replace("to_q", part) for part in ("to_q", "to_k", "to_v")], joined[key].shape
+        names = [key.replace("to_q", part) for part in ("to_q", "to_k", "to_v")]
+        shape = joined[key].shape
         if shape and all(name in joined and joined[name].shape == shape for name in names):
             rows = head_width or shape[0]
             if rows and shape[0] % rows == 0:

@@ -1,6 +1,7 @@
 """The UNet of DDPM and Improved DDPM, with optional class conditioning."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,8 @@ from torch.nn import functional
 
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.dropout import Dropout
+
+log = logging.getLogger(__name__)
 
 FEW_PIXELS = 16 * 16
 
@@ -135,9 +138,22 @@ class Stage(nn.Module):
 class UNet(nn.Module):
     """Predicts the noise, or v, in an image whose sides are multiples of `size_multiple`.
 
-    Level l is `widths[l]` wide at 1 / 2^l of the resolution, and has `depth` stages on the way down.
-    `head_width`, if given, sets each level's number of heads. With `num_classes`, one more label stands
-    for "no class". The arguments from `norm_eps` on are the ways in which diffusers' networks differ.
+    Args:
+        channels: The channels of the image, and of the output.
+        widths: The channels of each level. Level l works at 1 / 2^l of the resolution.
+        depth: The residual blocks of each level on the way down. The way up has one more.
+        attention_levels: The levels, counted from 0, whose blocks have attention. The middle always has it.
+        heads: The heads of each attention.
+        head_width: If given, each attention has as many heads of this width as fit, instead of `heads`.
+        groups: The groups of each GroupNorm. It must divide every width.
+        dropout: The share of activations that each residual block drops in training.
+        scale_shift: Whether the time scales and shifts a block's features, instead of being added to them.
+        num_classes: How many classes there are, or 0 for none. One more label stands for "no class".
+        norm_eps: The epsilon of each GroupNorm. This and the rest are where diffusers' networks differ.
+        sin_first: Whether the time's embedding has its sines before its cosines.
+        frequency_shift: What is taken off the number of frequencies when they are spaced.
+        time_scale: The factor on the time before it is embedded.
+        symmetric_padding: Whether downsampling pads all sides, or only the right and the bottom.
     """
 
     frequencies: Tensor
@@ -165,7 +181,10 @@ class UNet(nn.Module):
         check_at_least("model.depth", depth)
         style = BlockStyle(4 * widths[0], heads, head_width, groups, norm_eps, dropout, scale_shift)
         _check_shape(widths, attention_levels, style)
-        self.channels, self.num_classes, self.depth, self.sin_first = channels, num_classes, depth, sin_first
+        self.channels = channels
+        self.num_classes = num_classes
+        self.depth = depth
+        self.sin_first = sin_first
         self.size_multiple: int = 2 ** (len(widths) - 1)
 
         half = widths[0] // 2
@@ -176,7 +195,8 @@ class UNet(nn.Module):
         self.class_embedding = nn.Embedding(num_classes + 1, style.embedding_width) if num_classes else None
 
         self.stem = nn.Conv2d(channels, widths[0], 3, padding=1)
-        self.down, self.downsample = nn.ModuleList(), nn.ModuleList()
+        self.down = nn.ModuleList()
+        self.downsample = nn.ModuleList()
         skips = [widths[0]]
         for level, width in enumerate(widths):
             for _ in range(depth):
@@ -189,7 +209,8 @@ class UNet(nn.Module):
         current = widths[-1]
         self.middle = nn.ModuleList(Stage(current, current, attend, style) for attend in (True, False))
 
-        self.up, self.upsample = nn.ModuleList(), nn.ModuleList()
+        self.up = nn.ModuleList()
+        self.upsample = nn.ModuleList()
         for level, width in reversed(list(enumerate(widths))):
             for _ in range(depth + 1):
                 self.up.append(Stage(current + skips.pop(), width, level in attention_levels, style))
@@ -203,6 +224,25 @@ class UNet(nn.Module):
 
     def blocks(self) -> list[nn.Module]:
         return [*self.down, *self.middle, *self.up]
+
+    def adapt_classes(
+        self, state: Mapping[str, Tensor], old: Sequence[str], new: Sequence[str]
+    ) -> dict[str, Tensor]:
+        """Keep embeddings by class name. New classes start as "no class", so nothing learnt is lost."""
+        adapted = dict(state)
+        bias = state.get("time_out.bias")
+        if bias is None:  # the weights are those of another network
+            return adapted
+        table = adapted.pop("class_embedding.weight", torch.zeros(1, len(bias)))
+        if len(table) != len(old) + 1:  # the file does not say which classes its rows stand for
+            log.warning(
+                "The weights name no classes, so their embeddings are taken to be in this run's order."
+            )
+            return dict(state)
+        if not new:  # "no class" is all that remains, and a constant embedding acts as a bias
+            return adapted | {"time_out.bias": bias + table[-1]}
+        rows = {name: row for row, name in enumerate(old)}
+        return adapted | {"class_embedding.weight": table[[*(rows.get(name, -1) for name in new), -1]]}
 
     def forward(self, noisy: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
         """`time` is 1000 t / T, one for each image or one for all."""
@@ -230,7 +270,10 @@ class UNet(nn.Module):
         return result.contiguous()
 
     def _embed(self, time: Tensor, labels: Tensor | None) -> Tensor:
-        angles = time.reshape(-1, 1).float() * self.frequencies
+        time = time.reshape(-1, 1)
+        if time.stride(0) == 0:  # samplers expand one time to the whole batch, so one embedding serves all
+            time = time[:1]
+        angles = time.float() * self.frequencies
         waves = [angles.sin(), angles.cos()] if self.sin_first else [angles.cos(), angles.sin()]
         embedding = self.time_out(functional.silu(self.time_in(torch.cat(waves, 1))))
         if self.class_embedding is not None:
@@ -239,7 +282,7 @@ class UNet(nn.Module):
             embedding = embedding + self.class_embedding(labels)
         elif labels is not None:
             raise UserError("This UNet was trained without classes, so it takes no labels.")
-        # Every block starts from this activation, so it is taken once.
+        # Every block would begin by applying SiLU to the embedding, so that is done once, here.
         return functional.silu(embedding)
 
 

@@ -1,15 +1,11 @@
-"""What the importers share: checked access to a JSON file, and renaming tensors."""
+"""Checked access to the JSON files that describe a published UNet."""
 
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
-
 from taskzoo.errors import UserError
-from taskzoo.models.unet import UNet
 
 T = TypeVar("T")
 
@@ -24,7 +20,8 @@ class Fields:
     def __init__(self, values: object, file: Path, defaults: Mapping[str, Any] | None = None) -> None:
         if not isinstance(values, dict):
             raise UserError(f"{file} is not a diffusion configuration: it should hold a JSON object.")
-        self.values, self.file = {**(defaults or {}), **values}, file
+        self.values = {**(defaults or {}), **values}
+        self.file = file
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -69,38 +66,3 @@ def _as_number(value: Any) -> float | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return number if math.isfinite(number) else None
-
-
-def translate(
-    tensors: Mapping[str, Tensor],
-    names: Mapping[str, str],
-    model_args: Mapping[str, Any],
-    file: Path,
-    config: Path,
-) -> dict[str, Tensor]:
-    """Return the state of the UNet that `config` describes. `names` gives their name for each module."""
-    mismatch = f"{file} is not the network that {config} describes"
-    if len(model_args["widths"]) * model_args["depth"] > len(tensors):
-        raise UserError(f"{mismatch}: it has far too few tensors.")
-    try:
-        with torch.device("meta"):
-            wanted = UNet(**model_args).state_dict()
-    except UserError as error:
-        raise UserError(f"{config} describes no valid network: {error}") from error
-    state, unused = {}, dict(tensors)
-    for key, blank in wanted.items():
-        module, _, kind = key.rpartition(".")
-        theirs = f"{names[module]}.{kind}"
-        if theirs not in unused:
-            raise UserError(f"{mismatch}: it lacks the tensor {theirs}.")
-        tensor = unused.pop(theirs)
-        state[key] = (
-            tensor.squeeze(2) if tensor.ndim == 3 else tensor
-        )  # 1-D convolutions are our linear layers
-        if state[key].shape != blank.shape:
-            raise UserError(f"{mismatch}: {theirs} is {list(tensor.shape)}, not {list(blank.shape)}.")
-    if unused:
-        raise UserError(
-            f"{mismatch}: {len(unused)} tensors have no place in it, such as {next(iter(unused))}."
-        )
-    return state

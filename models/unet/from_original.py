@@ -12,8 +12,9 @@ from taskzoo.core.published import Imported
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.io.text import read_json
-from taskzoo.tasks.diffusion.layouts import Fields, translate
-from taskzoo.tasks.diffusion.process import make_betas
+from taskzoo.models.noise_schedules import make_betas
+from taskzoo.models.unet.json_fields import Fields
+from taskzoo.models.unet.renaming import translate
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ def read_settings(file: str | Path) -> dict[str, Any]:
     top = Fields(read_json(file), file)
     diffuser = top.section("diffuser")
     unet = diffuser.section("unet")
-    multipliers, attends = [1, *unet.counts("channel_mults")], unet.get("is_attn", list)
+    multipliers = [1, *unet.counts("channel_mults")]
+    attends = unet.get("is_attn", list)
     if len(attends) != len(multipliers) or not all(each in (True, False) for each in attends):
         raise UserError(
             f"{file}: is_attn needs true or false for each of {len(multipliers)} levels: the first, which "
@@ -121,7 +123,9 @@ def _import(file: WeightsFile, tensors: dict[str, Tensor], config: Path) -> Impo
             log.warning(
                 "%s: after %d updates its EMA is still %.0f%% the starting weights, and may sample noise. "
                 "task.ema_decay=null takes the unaveraged weights, if the file has them.",
-                *(file.path, updates, 100 * untrained),
+                file.path,
+                updates,
+                100 * untrained,
             )
     return imported
 
@@ -136,11 +140,9 @@ def _convert(file: WeightsFile, tensors: dict[str, Tensor], config: Path) -> Imp
     network = {key.removeprefix("unet."): value for key, value in tensors.items() if key.startswith("unet.")}
     state = translate(network, dict(_module_names(model_args)), model_args, file.path, config)
     if "betas" in tensors:
-        stored, expected = (
-            tensors["betas"].double(),
-            make_betas(task_args["schedule"], task_args["timesteps"]),
-        )
-        # Loose enough for a file in half precision; the two schedules differ far more.
+        stored = tensors["betas"].double()
+        expected = make_betas(task_args["schedule"], task_args["timesteps"])
+        # The tolerance allows for a file in half precision. The linear and cosine schedules differ far more.
         if stored.shape != expected.shape or not torch.allclose(stored, expected, rtol=0.02, atol=1e-6):
             raise UserError(
                 f"{file.path} was trained with another schedule (T = {stored.numel()}) than T and linear "
@@ -160,7 +162,8 @@ def _module_names(model_args: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
     yield from stage("middle.0", "middle_block")
     yield from stage("middle.1", "middle_block", 2)
-    levels, depth = len(model_args["widths"]), model_args["depth"]
+    levels = len(model_args["widths"])
+    depth = model_args["depth"]
     for level in range(levels):
         start = level * (depth + 1)
         for index in range(depth):

@@ -1,0 +1,57 @@
+"""Checks a model against the task's arguments, and its output against its input."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from taskzoo.core.protocols import offers, require
+from taskzoo.errors import UserError, parse_size
+from taskzoo.models.outputs import shape_in_words, wrong_output
+from taskzoo.tasks.diffusion.protocol import StatesChannels, StatesClassCount, StatesSizeMultiple, TakesLabels
+
+
+def choose_image_shape(
+    model: nn.Module, channels: int | None, image_size: int | Sequence[int]
+) -> tuple[int, int, int]:
+    """Return the channels, height and width of the images, or say why `model` cannot take them."""
+    if channels is None:
+        channels = require(model, StatesChannels, "task.channels=null").channels
+    elif offers(model, StatesChannels) and channels != model.channels:
+        raise UserError(f"task.channels={channels}, but the network has {model.channels}.")
+    size = parse_size("task.image_size", image_size)
+    multiple = size_multiple(model) or 1
+    if any(side % multiple for side in size):
+        nearest = [max(1, (side + multiple // 2) // multiple) * multiple for side in size]
+        raise UserError(
+            f"task.image_size={image_size} does not fit this {type(model).__name__}: sides must be "
+            f"multiples of {multiple}. The nearest valid size is "
+            f"{nearest[0] if isinstance(image_size, int) else nearest}."
+        )
+    return channels, *size
+
+
+def size_multiple(model: nn.Module) -> int | None:
+    """Return what the model says that sides must be multiples of, or None if it does not say."""
+    return model.size_multiple if offers(model, StatesSizeMultiple) else None
+
+
+def check_classes(model: nn.Module, classes: Sequence[str]) -> None:
+    """Refuse a model that cannot be conditioned on `classes`."""
+    require(model, TakesLabels, "task.conditional=true")
+    advice = "Classes are learnt in training, from subfolders."
+    if not classes:
+        raise UserError(f"task.conditional=true, but task.classes names none. {advice}")
+    if offers(model, StatesClassCount) and model.num_classes != len(classes):
+        raise UserError(
+            f"task.conditional=true, but task.classes names {len(classes)} classes and the network "
+            f"has {model.num_classes}. {advice}"
+        )
+
+
+def run_model(model: nn.Module, noisy: Tensor, time: Tensor, labels: Tensor | None) -> Tensor:
+    """Return the model's output in float32, or say what is wrong with it. `time` may be one for all images."""
+    time = time.expand(len(noisy))
+    output = model(noisy, time) if labels is None else model(noisy, time, labels)
+    if not isinstance(output, Tensor) or output.shape != noisy.shape:
+        raise wrong_output(model, output, f"a tensor of {shape_in_words(noisy.shape)}, like its noisy input")
+    return output.float()

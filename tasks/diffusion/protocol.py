@@ -1,0 +1,47 @@
+"""What the diffusion task asks of a model. Only `Denoiser` is required."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Denoiser(Protocol):
+    """Any module that estimates the noise, or v, in a noisy image."""
+
+    def forward(self, noisy: Tensor, time: Tensor) -> Tensor:
+        """Map N x C x H x W, and N times as 1000 t / T in float32, to a tensor of the shape of `noisy`."""
+
+
+class TakesLabels(Protocol):
+    """Needed by `task.conditional=true`. Give `labels` the default None, so that the model is a `Denoiser` too."""
+
+    def forward(self, noisy: Tensor, time: Tensor, labels: Tensor) -> Tensor:
+        """Also take N class indices in int64, where the index `num_classes` means "no class"."""
+
+
+class StatesChannels(Protocol):
+    """Needed by `task.channels=null` where no data fills that in. Otherwise it lets the task check the key."""
+
+    channels: int
+
+
+class StatesClassCount(Protocol):
+    """Lets the task check `classes` before any image is run."""
+
+    num_classes: int
+
+
+class StatesSizeMultiple(Protocol):
+    """Lets the task check `image_size`, and frees the image size of an ONNX export."""
+
+    size_multiple: int
+
+
+class AdaptsClasses(Protocol):
+    """Lets fine-tuning keep each class's weights by its name."""
+
+    def adapt_classes(
+        self, state: Mapping[str, Tensor], old: Sequence[str], new: Sequence[str]
+    ) -> dict[str, Tensor]:
+        """Fit `state`, which learnt the classes `old`, to `new`. A tensor that is left out starts afresh."""
