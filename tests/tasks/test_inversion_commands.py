@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 import taskzoo
+from taskzoo.models.style_encoder import StyleEncoder
 from tests.inversion_files import (
     generator_state,
     psp_checkpoint,
@@ -77,6 +78,23 @@ def test_a_moved_demo_run_predicts_and_resumes(cli, run, tmp_path):
     assert written == {"0.png", "0.npy", "previews/0.png", "1.png", "1.npy", "previews/1.png"}
     copy = shutil.copytree(run, tmp_path / "copy")
     assert cli.run("train", f"resume={copy}", "trainer.max_steps=5").result["step"] == 5
+
+
+def test_a_run_resumes_after_its_trunks_starting_file_is_deleted(cli, tmp_path):
+    source = StyleEncoder("resnet", (4, 4, 8, 8), (1, 1, 1, 1), 32, 8, 8)
+    trunk = save(tmp_path / "trunk.pth", source._trunk_as_published().state_dict())
+    start = [
+        "model.trunk=resnet",
+        "task.trunk_start=imagenet",
+        f"task.imagenet_file={trunk}",
+        "optimizer.lr=0",
+    ]
+    cli.run("train", "task=inversion", "preset=tiny", *start, f"run_dir={tmp_path / 'run'}")
+    trunk.unlink()
+    assert cli.run("train", f"resume={tmp_path / 'run'}", "trainer.max_steps=5").result["step"] == 5
+    assert torch.equal(
+        taskzoo.load_model(tmp_path / "run/checkpoints/last.ckpt").conv1.weight, source.conv1.weight
+    )
 
 
 def test_a_checkpoint_takes_its_own_generator_only(cli, run, tmp_path):

@@ -1,0 +1,2 @@
+name: own_diffusion
+_target_: own_diffusion.OwnModel

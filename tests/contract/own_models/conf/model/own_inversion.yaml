@@ -1,0 +1,2 @@
+name: own_inversion
+_target_: own_inversion.OwnModel

@@ -1,0 +1,2 @@
+name: own_keypoints
+_target_: own_keypoints.OwnModel
