@@ -13,7 +13,7 @@ from taskzoo.losses.identity import IdentityDistance, MoCoDistance
 from taskzoo.losses.lpips import LPIPS, SMALLEST_SIDE
 from taskzoo.losses.weights import loss_weights
 from taskzoo.models.arcface import ARCFACE_SOURCE
-from taskzoo.tasks.inversion.paths import existing
+from taskzoo.tasks.inversion.paths import existing, is_missing
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +41,19 @@ class Objective:
         self.networks |= {name: self._load(name, height, width) for name in missing}
         return [self.networks[name] for name in missing]
 
-    def load_for_scoring(self, height: int, width: int) -> list[FeatureDistance]:
+    def load_for_scoring(self, height: int, width: int, trunk_key: str) -> list[FeatureDistance]:
         """Load the networks that are weighted or whose file is named, and return the new ones.
 
-        If one cannot be downloaded and other terms remain, scoring goes on without it.
+        If one cannot be downloaded and other terms remain, scoring goes on without it. So it does if the file
+        of `trunk_key` is gone and no loss needs it, since it was named in order to start the trunk.
         """
         loaded = []
         for name, key in NETWORK_FILES.items():
             is_metric = name != "moco" and self.files[key]
             if name in self.networks or not (name in self.weights or is_metric):
+                continue
+            if key == trunk_key and name not in self.weights and is_missing(self.files[key]):
+                log.warning("Scoring without task.%s, because %s no longer exists.", key, self.files[key])
                 continue
             try:
                 self.networks[name] = self._load(name, height, width)

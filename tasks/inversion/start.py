@@ -36,6 +36,7 @@ class EncoderStart:
             require(model, LoadsTrunk, f"task.trunk_start={trunk_start}")
         self.init = init
         self.trunk_start = trunk_start
+        self.trunk_key = f"{trunk_start}_file"  # the argument that names the trunk's weights
         self.from_average = from_average
         self.files = files
 
@@ -46,8 +47,7 @@ class EncoderStart:
         if self.init != "none":
             cast(Initialises, model).initialise(self.init)
         if self.trunk_start != "random":
-            key = f"{self.trunk_start}_file"
-            file = existing(key, self.files[key], f", {WAY_OUT}")
+            file = existing(self.trunk_key, self.files[self.trunk_key], f", {WAY_OUT}")
             cast(LoadsTrunk, model).load_trunk(self.trunk_start, file)
         if not self.from_average:
             return

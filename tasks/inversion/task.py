@@ -182,7 +182,8 @@ class Inversion(Task[InversionBatch, Reconstruction]):
         if stage == "fit" or self.refine_steps:
             self._load_loss_networks()
         if stage == "validate":
-            for network in self.objective.load_for_scoring(self.image_height, self.image_size):
+            trunk_key = self.encoder_start.trunk_key
+            for network in self.objective.load_for_scoring(self.image_height, self.image_size, trunk_key):
                 self.keep_frozen(network)
 
     def _load_loss_networks(self) -> None:

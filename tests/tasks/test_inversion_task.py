@@ -141,6 +141,17 @@ def test_only_a_new_encoder_is_initialised(build):
     torch.testing.assert_close(build(trained, init="normal").model.state_dict(), small_encoder().state_dict())
 
 
+def test_a_trained_encoder_does_without_the_arcface_file_that_started_it(build, caplog):
+    trained = small_encoder("ir_se")
+    trained.load_state_dict(trained.state_dict())
+    task = build(trained, trunk_start="arcface", arcface_file="gone.pth")
+    batch = batch_of(1)
+    assert set(task.sample_scores(batch, task.predict(batch))) == {"mse", "psnr", "ssim"}
+    assert "Scoring without task.arcface_file" in caplog.text
+    with pytest.raises(UserError, match="gone.pth does not exist"):
+        build(trained, stage="validate", arcface_file="gone.pth")
+
+
 def test_trunks_start_from_arcface_and_imagenet(build, tmp_path):
     arcface, resnet = arcface_state(), with_statistics(resnet34())
     shape = {"input_size": 32, "n_styles": 8, "style_dim": 8}
