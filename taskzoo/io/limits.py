@@ -8,7 +8,7 @@ from taskzoo.errors import DataError, UserError
 DEFAULTS = {
     "max_pixels": 500_000_000,  # a geostationary full disk at 0.5 km is 22,000 x 22,000
     "max_label_bytes": 2**31,  # COCO's largest label file is under 0.5 GB
-    "max_nesting": 100,
+    "max_nesting": 100,  # accepted as a released key; Python's own recursion limit bounds JSON
 }
 
 

@@ -1,6 +1,5 @@
 """Label files and tables, as editors and spreadsheets really save them."""
 
-import codecs
 import csv
 import io
 import json
@@ -11,34 +10,72 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import charset_normalizer
 
 from taskzoo.errors import DataError
 from taskzoo.io.files import atomic_write, name_impostor, unreadable
-from taskzoo.io.limits import check_label_bytes, limit
+from taskzoo.io.limits import check_label_bytes
 
 log = logging.getLogger(__name__)
 
 DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 2**16
-_MARKS = (  # UTF-32 first, as its little-endian mark starts with UTF-16's
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+# Latin-1 takes the five bytes that Windows-1252 leaves undefined.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
 # What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
 _NOT_TEXT = re.compile(
     r"\s*[=+\-@]|[\t\r]|'|\s*\.?[0-9][0-9.,:/\- ]*(?:e[+-]?[0-9]+|%)?\Z|(?:true|false)\Z", re.I
 )
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_BLOCK = 2**20
 
 
-def read_text(path: str | Path, allow_western: bool = False) -> str:
-    """Read a label file or table in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
+def read_text(path: str | Path) -> str:
+    """Read a table or list in Unicode or Windows-1252, which is how Excel saves CSV in western countries."""
+    # Only the start is judged, where the header is. Judging the names below it takes sound UTF-8 for a code
+    # page, and with any finite threshold a short table of numbers passes for no text at all.
+    match = charset_normalizer.from_bytes(
+        _read_bytes(path),
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=16,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None or "\0" in str(match):
+        raise DataError(f"{path}: it is damaged or not text. Save it again as UTF-8.")
+    if not match.encoding.startswith("utf"):
+        log.warning(
+            "%s is not UTF-8, so it is read as Windows-1252. If names differ, save it as UTF-8.", path
+        )
+    return str(match)
 
-    `allow_western` also takes Windows-1252, which is how Excel saves CSV in western countries.
-    """
+
+def read_json(path: str | Path) -> Any:
+    """Parse a JSON file in UTF-8, UTF-16 or UTF-32."""
+    data = _read_bytes(path)
+    try:
+        return json.loads(data)
+    except UnicodeDecodeError as error:
+        raise DataError(
+            f"{path}: byte {error.start} is not valid {error.encoding.upper()}, so the file is damaged "
+            "or in a regional encoding. Save it as UTF-8."
+        ) from None
+    except json.JSONDecodeError as error:
+        at_end = error.msg.startswith("Unterminated") or error.pos >= len(error.doc.rstrip())
+        cause = "the JSON is cut off" if at_end else "it is not valid JSON"
+        raise DataError(
+            f"{path}: {cause} (line {error.lineno}, column {error.colno}: {error.msg})."
+        ) from None
+    except RecursionError:
+        raise DataError(
+            f"{path}: its JSON is nested deeper than Python can parse. Replace the file."
+        ) from None
+    except ValueError:
+        raise DataError(f"{path}: it holds a number with thousands of digits, so it is damaged.") from None
+
+
+def _read_bytes(path: str | Path) -> bytes:
+    """Read a file within the limit on its size, and refuse one that is plainly something other than text."""
     try:
         check_label_bytes(path, Path(path).stat().st_size)
         data = Path(path).read_bytes()
@@ -48,65 +85,7 @@ def read_text(path: str | Path, allow_western: bool = False) -> str:
         raise DataError(f"{path}: {cause}.")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise DataError(f"{path}: it is a workbook or an archive, not text. Unpack it, or save it as CSV.")
-    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if not (allow_western and encoding == "utf-8"):
-            raise DataError(
-                f"{path}: byte {error.start} is not valid {error.encoding.upper()}, so the file is damaged "
-                "or in a regional encoding. Save it as UTF-8."
-            ) from None
-        log.warning(
-            "%s is not UTF-8, so it is read as Windows-1252. If names differ, save it as UTF-8.", path
-        )
-        text = data.decode("cp1252", "replace")
-    if "\0" in text:
-        raise DataError(f"{path}: it holds NUL characters, so it is damaged or not text.")
-    return text.lstrip("\ufeff")
-
-
-def read_json(path: str | Path) -> Any:
-    """Parse a JSON file, within the limits on size and nesting."""
-    text = read_text(path)
-    if _nesting(text) > limit("max_nesting"):
-        raise DataError(
-            f"{path}: its JSON is nested deeper than limits.max_nesting={limit('max_nesting')}. "
-            "Raise that key if this is the right file."
-        )
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        at_end = error.msg.startswith("Unterminated") or len(text.rstrip()) - error.pos < 1
-        cause = "the JSON is cut off" if at_end else "it is not valid JSON"
-        raise DataError(
-            f"{path}: {cause} (line {error.lineno}, column {error.colno}: {error.msg})."
-        ) from None
-    except RecursionError:
-        raise DataError(f"{path}: its JSON is nested deeper than Python can parse.") from None
-    except ValueError:
-        raise DataError(f"{path}: it holds a number with thousands of digits, so it is damaged.") from None
-
-
-def _nesting(text: str) -> int:
-    """Return the deepest nesting of brackets outside strings, without parsing."""
-    if "\\" in text:
-        text = text.replace("\\\\", "").replace('\\"', "")
-    deepest = depth = in_string = 0
-    for start in range(0, len(text), _BLOCK):
-        block = text[start : start + _BLOCK].encode("ascii", "ignore").translate(None, _NOT_STRUCTURE)
-        if not block:
-            continue
-        marks = np.frombuffer(block, np.uint8)
-        is_quote = marks == ord('"')
-        inside = (np.cumsum(is_quote, dtype=np.int32) + in_string) % 2
-        steps = np.where((marks == ord("[")) | (marks == ord("{")), np.int8(1), np.int8(-1))
-        depths = np.cumsum(steps * (~is_quote & (inside == 0)), dtype=np.int32)
-        deepest = max(deepest, depth + int(depths.max()))
-        depth, in_string = depth + int(depths[-1]), int(inside[-1])
-    return deepest
+    return data
 
 
 def read_table(path: str | Path, columns: Sequence[str]) -> list[dict[str, str]]:
@@ -115,7 +94,7 @@ def read_table(path: str | Path, columns: Sequence[str]) -> list[dict[str, str]]
     Letter case, spaces and punctuation in the header do not matter, nor do the delimiter, titles above the
     header, blank rows or further columns.
     """
-    text = read_text(path, allow_western=True)
+    text = read_text(path)
     wanted = [_plain(column) for column in columns]
     lines = io.StringIO(text, newline="")
     for number, line in enumerate(lines, 1):

@@ -29,7 +29,7 @@ def test_each_limit_is_adjustable_and_names_its_key(tmp_path):
     image, labels = forms.GOOD["jpeg"](forms.photo(10, 10)).save(tmp_path), tmp_path / "labels.json"
     labels.write_text("[[1]]")
     cases = [("max_pixels", 100, read_image, image), ("max_label_bytes", 5, read_json, labels)]
-    for key, needed, read, path in [*cases, ("max_nesting", 2, read_json, labels)]:
+    for key, needed, read, path in cases:
         limits.set_limits(**{key: needed})
         read(path)
         limits.set_limits(**{key: needed - 1})
@@ -50,18 +50,18 @@ def test_limits_reach_spawned_workers():
 
 
 @pytest.mark.parametrize(
-    ("read", "content", "key"),
+    ("read", "content", "cause"),
     [
-        (read_image, forms.BAD["huge-png"][0](forms.photo()), "max_pixels"),
-        (read_json, b"[" * 100_000 + b"]" * 100_000, "max_nesting"),
-        (read_json, b'{"a":' * 100_000 + b"1" + b"}" * 100_000, "max_nesting"),
+        (read_image, forms.BAD["huge-png"][0](forms.photo()), "limits.max_pixels"),
+        (read_json, b"[" * 100_000 + b"]" * 100_000, "nested deeper"),
+        (read_json, b'{"a":' * 100_000 + b"1" + b"}" * 100_000, "nested deeper"),
     ],
     ids=["png", "arrays", "objects"],
 )
-def test_absurd_files_are_refused_before_they_cost_anything(read, content, key, tmp_path):
+def test_absurd_files_are_refused_before_they_cost_anything(read, content, cause, tmp_path):
     (tmp_path / "file").write_bytes(content)
     start = time.process_time()
-    with peak_growth() as growth, pytest.raises(DataError, match=f"limits.{key}"):
+    with peak_growth() as growth, pytest.raises(DataError, match=cause):
         read(tmp_path / "file")
     assert time.process_time() - start < 1
     assert growth.bytes < 100e6
@@ -73,8 +73,7 @@ def test_the_memory_gauge_sees_a_passing_allocation():
     assert growth.bytes > 100e6
 
 
-def test_nesting_beyond_python_is_still_our_error(tmp_path):
-    limits.set_limits(max_nesting=10**6)
-    (tmp_path / "deep.json").write_text("[" * 500_000)
-    with pytest.raises(DataError, match="nested deeper than Python"):
-        read_json(tmp_path / "deep.json")
+def test_the_released_nesting_key_is_accepted_and_bounds_nothing(tmp_path):
+    limits.set_limits(max_nesting=1)
+    (tmp_path / "deep.json").write_text("[[[1]]]")
+    assert read_json(tmp_path / "deep.json") == [[[1]]]

@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 
 import numpy as np
@@ -73,6 +74,21 @@ def test_an_ambiguous_table_is_refused(table, message, save):
         rows_of(save(table))
 
 
+@pytest.mark.parametrize("title", ["", "Größe der Pixel\n", "Étalonnage (µm)\n", "sep=;\n"])
+@pytest.mark.parametrize("encoding", [*ENCODINGS, "cp1252"])
+def test_a_few_accented_names_in_a_short_table_keep_their_letters(encoding, title, save):
+    names = ["José", "Müller", "Ångström", "Ñandú", "€", "é", "ÉÈÀ", "œuf", "a–b", "25°"]
+    if encoding != "cp1252":
+        names += ["写真", "снимок", "صورة", "😀"]
+    for chosen in [*itertools.combinations(names, 1), *itertools.combinations(names, 2)]:
+        table = title + "file;mm_per_pixel\r\n" + "".join(f"{name}.png;0,5\r\n" for name in chosen)
+        assert rows_of(save(table.encode(encoding))) == [(f"{name}.png", 0.5) for name in chosen]
+
+
+def test_a_foreign_code_page_in_an_unused_column_does_no_harm(save):
+    assert rows_of(save("file,mm_per_pixel,note\na.png,1,あ、\n".encode("shift_jis"))) == [("a.png", 1)]
+
+
 def test_a_western_spreadsheet_encoding_is_read_and_said(save, caplog):
     assert rows_of(save(TABLE.encode("cp1252"))) == ROWS
     assert "Windows-1252" in caplog.text
@@ -86,7 +102,7 @@ def test_a_western_spreadsheet_encoding_is_read_and_said(save, caplog):
         ("{'a': 1}", "not valid JSON .line 1, column 2"),
         ('{"a": 1}\n{"a": 2}', "not valid JSON .line 2"),
         ("1" * 5000, "digits"),
-        ("[" * 101 + "]" * 101, "limits.max_nesting"),
+        ("[" * 500_000, "nested deeper than Python"),
         ('"é"'.encode("cp1252"), "Save it as UTF-8"),
         (LFS_POINTER, "Git LFS"),
         (HTML_PAGE, "HTML"),
@@ -96,22 +112,6 @@ def test_a_western_spreadsheet_encoding_is_read_and_said(save, caplog):
 def test_bad_json_is_named(content, message, save):
     with pytest.raises(DataError, match=f"labels: .*{message}"):
         text.read_json(save(content))
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_nesting_is_counted_exactly_across_blocks(seed, save, monkeypatch):
-    rng = np.random.default_rng(seed)
-    value, depth = 0, int(rng.integers(2, 30))
-    for _ in range(depth):
-        noise = "".join(rng.choice(list('[]{}"\\é'), 6))
-        value = [noise, value] if rng.random() < 0.5 else {noise: value}
-    path = save(json.dumps(value, ensure_ascii=False))
-    monkeypatch.setattr(text, "_BLOCK", 7)
-    monkeypatch.setenv("_TASKZOO_MAX_NESTING", str(depth))
-    assert text.read_json(path) == value
-    monkeypatch.setenv("_TASKZOO_MAX_NESTING", str(depth - 1))
-    with pytest.raises(DataError, match="max_nesting"):
-        text.read_json(path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
