@@ -23,6 +23,8 @@ UNDO_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_270,
 }
+PNG_COLOURS = {1: 0, 2: 4, 3: 2, 4: 6}
+XMP_TURNED = b'XML:com.adobe.xmp\0\0\0\0\0<rdf:Description tiff:Orientation="6"/>'
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a21\nsize 12345\n"
 HTML_PAGE = b"\n<!DOCTYPE html><html><body>Sign in to continue</body></html>"
 
@@ -81,7 +83,7 @@ def chunk(kind, data):
 
 def png(pixels, before=b"", after=b"", size=None):
     height, width, channels = pixels.shape
-    colour = {1: 0, 2: 4, 3: 2, 4: 6}[channels]
+    colour = PNG_COLOURS[channels]
     header = struct.pack(">IIBB3x", *(size or (width, height)), 8 * pixels.itemsize, colour)
     rows = b"".join(b"\0" + row.astype(pixels.dtype.newbyteorder(">")).tobytes() for row in pixels)
     body = chunk(b"IHDR", header) + before + chunk(b"IDAT", zlib.compress(rows)) + after + chunk(b"IEND", b"")
@@ -203,6 +205,45 @@ def jpeg_with_thumbnail(rgb):
     return b"\xff\xd8\xff\xe1" + struct.pack(">H", len(segment) + 2) + segment + jpeg(rgb)[2:]
 
 
+def _stray_bytes_in_header(data):
+    start = data.index(b"\xff\xdb")
+    return data[:start] + b"junk" + data[start:]
+
+
+def _orientation_as_text(orientation):
+    """EXIF as ImageMagick stores it in a PNG."""
+    block = exif(orientation).tobytes()
+    return chunk(b"tEXt", f"Raw profile type exif\0\nexif\n{len(block)}\n{block.hex()}\n".encode())
+
+
+def _interlaced(pixels):
+    height, width, channels = pixels.shape
+    passes = [
+        (0, 8, 0, 8),
+        (0, 8, 4, 8),
+        (4, 8, 0, 4),
+        (0, 4, 2, 4),
+        (2, 4, 0, 2),
+        (0, 2, 1, 2),
+        (1, 2, 0, 1),
+    ]
+    stored = pixels.astype(pixels.dtype.newbyteorder(">"))
+    rows = [row for top, down, left, across in passes for row in stored[top::down, left::across] if row.size]
+    header = struct.pack(">IIBB2xB", width, height, 8 * pixels.itemsize, PNG_COLOURS[channels], 1)
+    data = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", data) + chunk(b"IEND", b"")
+
+
+def _ycbcr_turned(orientation):
+    def make(rgb):
+        image = pil(eight(rgb)).convert("YCbCr")
+        shown = by_pillow(".tif", saved(image, "TIFF", **LZW))
+        stored = image.transpose(UNDO_ORIENTATION[orientation])
+        return shown._replace(data=saved(stored, "TIFF", exif=exif(orientation), **LZW))
+
+    return make
+
+
 def _same(value):
     return value
 
@@ -261,6 +302,18 @@ GOOD |= {
     ),
     "png-gamma": exact(".png", lambda p: png(p, before=chunk(b"gAMA", struct.pack(">I", 100000)))),
     "png-late-exif": exact(".png", lambda p: png(np.rot90(p), after=chunk(b"eXIf", exif(6).tobytes()[6:]))),
+    "png-huge-profile": exact(
+        ".png", lambda p: png(p, before=chunk(b"iCCP", b"x\0\0" + zlib.compress(bytes(2**21))))
+    ),
+    "png-huge-comment": exact(
+        ".png", lambda p: png(p, before=chunk(b"zTXt", b"x\0\0" + zlib.compress(bytes(2**21))))
+    ),
+    "png-text-exif": exact(".png", lambda p: png(np.rot90(p), before=_orientation_as_text(6))),
+    "png-late-text-exif": exact(".png", lambda p: png(np.rot90(p), after=_orientation_as_text(6))),
+    "png-xmp-orientation": exact(".png", lambda p: png(np.rot90(p), before=chunk(b"iTXt", XMP_TURNED))),
+    "png-1-bit-key": converted(".png", "PNG", _mode("1"), "LA", transparency=1),
+    "png-interlaced": exact(".png", _interlaced, has_alpha=True),
+    "png-interlaced-grey-alpha-16": exact(".png", _interlaced, _same, 1, has_alpha=True),
     "png-named-jpg": exact(".jpg", png),
     "png-upper-case": exact(".PNG", png),
     "jpeg": lambda rgb: by_pillow(".jpg", jpeg(rgb)),
@@ -272,6 +325,7 @@ GOOD |= {
     "jpeg-thumbnail": lambda rgb: by_pillow(".jpg", jpeg_with_thumbnail(rgb)),
     "jpeg-video-appended": lambda rgb: by_pillow(".jpg", jpeg(rgb) + b"ftypmp42" * 9000),
     "jpeg-zero-padded": lambda rgb: by_pillow(".jpg", jpeg(rgb)[:-2] + bytes(300) + b"\xff\xd9"),
+    "jpeg-stray-header-bytes": lambda rgb: by_pillow(".jpg", _stray_bytes_in_header(jpeg(rgb))),
     "jpeg-broken-exif": lambda rgb: by_pillow(".jpg", jpeg(rgb))._replace(
         data=jpeg(rgb, exif=b"Exif\0\0II*\0\xff")
     ),
@@ -303,6 +357,15 @@ GOOD |= {
     "tiff-fax": converted(".tif", "TIFF", _mode("1"), "L", compression="group4"),
     "tiff-jpeg": converted(".tif", "TIFF", _same, compression="jpeg"),
     "tiff-jpeg-ycbcr": converted(".tif", "TIFF", _mode("YCbCr"), compression="jpeg"),
+    "tiff-lzma": exact(".tif", lambda p: tiff(p, compression="lzma")),
+    "tiff-zstd": exact(".tif", lambda p: tiff(p, compression="zstd")),
+    "tiff-lzw-planar-16": exact(".tif", lambda p: tiff(p, compression="lzw", planarconfig="separate"), _same),
+    "tiff-packbits-planar-grey-alpha": exact(
+        ".tif", lambda p: tiff(p, compression="packbits", planarconfig="separate"), eight, 1, has_alpha=True
+    ),
+    "tiff-ycbcr-exif-3": _ycbcr_turned(3),
+    "tiff-ycbcr-exif-6": _ycbcr_turned(6),
+    "tiff-ycbcr-exif-8": _ycbcr_turned(8),
     "tiff-cmyk": converted(".tif", "TIFF", _cmyk),
     "tiff-lzw-cmyk": converted(".tif", "TIFF", _cmyk, **LZW),
 }
@@ -316,6 +379,10 @@ def _pages(kind, **options):
     return lambda rgb: saved(
         pil(eight(rgb)), kind, save_all=True, append_images=[pil(~eight(rgb))], **options
     )
+
+
+def _first_page_of(stack):
+    return stack[: tifffile.TiffFile(io.BytesIO(stack)).pages[1].offset]
 
 
 def _overwritten(data, start, count, value=0):
@@ -343,6 +410,7 @@ BAD_HEADER = {
     "huge-ppm": (lambda rgb: b"P6 100000 100000 255\n" + bytes(99), "limits.max_pixels"),
     "no-pixels": (lambda rgb: png(rgb, size=(0, 5)), "0 x 5 pixels"),
     "tiff-stack": (_pages("TIFF"), "stack of several pages"),
+    "tiff-stack-cut-after-a-page": (lambda rgb: _first_page_of(_pages("TIFF")(rgb)), "cut off"),
     "animated-png": (_pages("PNG"), "animation"),
     "animated-webp": (_pages("WEBP"), "animation"),
     "signed-tiff": (lambda rgb: tiff(rgb[..., :1].astype(np.int16)), "16-bit signed integers"),

@@ -1,16 +1,22 @@
-import importlib.util
+import io
+import logging
+import os
+import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cv2
+import imagecodecs
 import numpy as np
 import pytest
 import skimage
 import tifffile
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from taskzoo.errors import DataError, UserError
-from taskzoo.io import image_encoders, images
+from taskzoo.io import images
 from tests import image_forms as forms
 from tests.image_forms import BAD, BAD_HEADER, GOOD, photo
 
@@ -29,8 +35,16 @@ def assert_header_agrees(path, picture):
     assert images.probe_image(path) == found
 
 
+def verdict(data):
+    try:
+        picture = images.read_image(data)
+    except DataError as error:
+        return str(error)
+    return forms.with_alpha(picture.pixels, picture.alpha).tobytes()
+
+
 @pytest.mark.parametrize("name", GOOD)
-def test_every_form_shows_its_picture_quietly(name, tmp_path, capfd):
+def test_every_form_shows_its_picture_quietly(name, tmp_path, capfd, caplog):
     form = GOOD[name](photo(23, 41))
     for each in (form, form.twin()):
         path = each.save(tmp_path)
@@ -39,6 +53,7 @@ def test_every_form_shows_its_picture_quietly(name, tmp_path, capfd):
         assert_shows(picture, form)
         assert_header_agrees(path, picture)
         assert capfd.readouterr() == ("", "")
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 3), (3, 1), (4, 3)])
@@ -64,11 +79,103 @@ def test_bad_files_are_named_with_their_cause(name, tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.skipif(bool(importlib.util.find_spec("imagecodecs")), reason="the package is installed")
-def test_a_rare_compression_names_the_package_that_reads_it(tmp_path):
-    (tmp_path / "a.tif").write_bytes(forms.tiff(photo(), compression="lzma"))
-    with pytest.raises(DataError, match="pip install imagecodecs"):
-        images.read_image(tmp_path / "a.tif")
+@pytest.mark.parametrize("name", GOOD)
+def test_bytes_read_as_their_file_does(name, tmp_path):
+    form = GOOD[name](photo())
+    path = form.save(tmp_path)
+    assert_shows(images.read_image(form.data), form)
+    assert images.probe_image(form.data) == images.probe_image(path)
+    assert torch.equal(images.read_tensor(form.data, 1), images.read_tensor(path, 1))
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_bytes_go_by_the_name_they_were_given(name):
+    make, message = BAD[name]
+    with pytest.raises(DataError, match=f"^shard.tar/7: .*{message}"):
+        images.read_pixels(make(photo()), name="shard.tar/7")
+
+
+def test_a_sound_file_of_a_kind_we_cannot_read_is_not_called_damaged():
+    pixels = forms.eight(photo())
+    bmp = forms.opencv(".bmp", pixels)
+    thunderscan = io.BytesIO(forms.tiff(pixels))
+    tifffile.TiffFile(thunderscan).pages.first.tags["Compression"].overwrite(32809)
+    twelve_bit_jpeg = imagecodecs.jpeg8_encode(photo() >> 4, bitspersample=12)
+    png_in_bmp = bmp[:30] + b"\5" + bmp[31:54] + forms.png(pixels)
+    for data in (twelve_bit_jpeg, png_in_bmp, thunderscan.getvalue()):
+        with pytest.raises(DataError, match="this kind of image cannot be read.*Save it again as PNG"):
+            images.read_image(data)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["1_trns.png", "exif_imagemagick_orientation.png", "xmp_tags_orientation.png"]
+    + ["old-style-jpeg-compression-no-samplesperpixel.tif"],
+)
+def test_public_images_show_what_pillow_shows(name, shared):
+    path = shared / "cases" / "public_images" / name
+    picture = images.read_image(path)
+    mode = ("L" if picture.pixels.shape[2] == 1 else "RGB") + "A" * Image.open(path).has_transparency_data
+    assert_shows(picture, forms.by_pillow(path.suffix, path.read_bytes(), mode))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_planar"),
+    [("hopper_lzma.tif", False), ("shapes_zstd.tif", False), ("house.tif", False)]
+    + [("tiff_strip_planar_16bit_RGB.tiff", True), ("minisblack-2c-8b-alpha.tiff", True)],
+)
+def test_public_tiffs_hold_what_tifffile_reads(name, is_planar, shared):
+    path = shared / "cases" / "public_images" / name
+    stored = np.moveaxis(tifffile.imread(path), 0, -1) if is_planar else tifffile.imread(path)
+    picture = images.read_image(path)
+    bands = forms.with_alpha(picture.pixels, picture.alpha)
+    if "alpha" in name:  # it is stored premultiplied
+        np.testing.assert_array_equal(picture.alpha, stored[..., 1])
+        np.testing.assert_allclose(bands[..., 0] * (picture.alpha / 255), stored.min(2), atol=1)
+    else:
+        np.testing.assert_array_equal(bands, stored)
+
+
+def test_a_transparent_grey_is_cut_to_the_depth_of_its_png():
+    image = forms.pil(forms.eight(photo())).convert("1")
+    picture = images.read_image(forms.saved(image, "PNG", transparency=255))
+    np.testing.assert_array_equal(picture.alpha, 255 * ~np.array(image))
+
+
+def test_only_our_pixel_limit_applies(monkeypatch):
+    files = [GOOD[name](photo()) for name in ("png-rgb-8", "jpeg-cmyk", "bmp-rgb", "ppm-rgb-8", "tiff-fax")]
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    for form in files:
+        assert_shows(images.read_image(form.data), form)
+
+
+def test_reading_changes_nothing_in_the_process_even_for_a_moment():
+    def state():
+        loggers = [logging.getLogger(name) for name in (None, "PIL", "tifffile", "imagecodecs")]
+        return (
+            [(os.fstat(descriptor).st_dev, os.fstat(descriptor).st_ino) for descriptor in (1, 2)],
+            (Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, cv2.utils.logging.getLogLevel()),
+            [
+                (logger.level, logger.disabled, len(logger.filters), len(logger.handlers))
+                for logger in loggers
+            ],
+            (id(warnings.filters), len(warnings.filters), len(os.environ)),
+        )
+
+    def watch(frame, event, argument):
+        if event == "call" and state() != before:
+            changes.append(frame.f_code.co_qualname)
+
+    files = [make(photo(8, 8)).data for make in GOOD.values()] + [make(photo()) for make, _ in BAD.values()]
+    expected = list(map(verdict, files))  # this also completes the libraries' lazy imports
+    before = state()
+    changes = []
+    sys.setprofile(watch)
+    try:
+        found = list(map(verdict, files))
+    finally:
+        sys.setprofile(None)
+    assert found == expected and changes == []
 
 
 def test_missing_files_and_broken_links_are_named(tmp_path):
@@ -133,18 +240,16 @@ def test_an_altered_file_is_refused_or_agrees_with_its_header(name, tmp_path, ca
         assert capfd.readouterr() == ("", "")
 
 
-def test_threads_each_get_their_own_verdict(tmp_path):
-    good, bad = GOOD["jpeg"](photo()).save(tmp_path), tmp_path / "bad.jpg"
-    bad.write_bytes(BAD["jpeg-cut-and-closed"][0](photo()))
-
-    def is_readable(path):
-        try:
-            return images.read_image(path) is not None
-        except DataError:
-            return False
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(is_readable, [good, bad] * 50)) == [True, False] * 50
+def test_threads_each_get_their_own_pixels_or_verdict():
+    files = [make(photo(96, 160)).data for make in GOOD.values()] + [
+        make(photo()) for make, _ in BAD.values()
+    ]
+    order = np.random.default_rng(3).permutation(4 * len(files)) % len(files)
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(verdict, [files[index] for index in order]))
+    expected = list(map(verdict, files))
+    assert found == [expected[index] for index in order]
+    assert sum(isinstance(each, str) for each in expected) == len(BAD)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -181,7 +286,7 @@ def test_alpha_is_dropped_and_grey_is_luma(tmp_path):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("depth", [forms.eight, forms.floats, np.copy])
 def test_to_tensor_copies_any_view(depth, monkeypatch):
-    monkeypatch.setattr(images, "_BLOCK_VALUES", 150)
+    monkeypatch.setattr("taskzoo.io.images.pixels._BLOCK_VALUES", 150)
     pixels = depth(photo())
     pixels.flags.writeable = False
     view = pixels[::-1, 3:20:2]
@@ -209,8 +314,7 @@ def test_from_tensor_clamps_and_rounds_without_touching_its_input():
         (".tif", forms.floats),
     ],
 )
-def test_what_is_written_comes_back(suffix, depth, channels, has_alpha, tmp_path, monkeypatch):
-    monkeypatch.setattr(image_encoders, "_BLOCK_BYTES", 25)
+def test_what_is_written_comes_back(suffix, depth, channels, has_alpha, tmp_path):
     pixels = depth(photo(3, 4))[..., :channels]
     alpha = pixels[::-1, :, 0] if has_alpha else None
     path = tmp_path / "новая папка" / f"a{suffix}"
@@ -222,6 +326,14 @@ def test_what_is_written_comes_back(suffix, depth, channels, has_alpha, tmp_path
     if "tif" in suffix or depth is forms.eight:
         theirs = tifffile.imread(path) if "tif" in suffix else np.array(Image.open(path))
         np.testing.assert_array_equal(np.atleast_3d(theirs), forms.with_alpha(pixels, alpha))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5000, 1), (1, 5000)])
+def test_noise_of_any_shape_and_memory_order_is_written_as_png(size, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (3, *size), np.uint8).transpose(1, 2, 0)
+    for each in (pixels, pixels[..., :1]):
+        images.write_pixels(tmp_path / "a.png", each)
+        np.testing.assert_array_equal(np.atleast_3d(Image.open(tmp_path / "a.png")), each)
 
 
 @pytest.mark.parametrize("suffix", [".bmp", ".webp", ".ppm", ".jpg"])

@@ -1,0 +1,135 @@
+"""Reads an image from a file or from bytes, within the pixel limit, and says why one cannot be used.
+
+Each function takes a path or a file's contents. `name` is what messages call the image, by default its path.
+"""
+
+import contextlib
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from taskzoo.errors import DataError
+from taskzoo.io.files import unreadable
+from taskzoo.io.images.formats import read_header
+from taskzoo.io.images.header import BadImage, Header
+from taskzoo.io.images.orientation import TURNS, upright
+from taskzoo.io.images.pixels import FLOAT32, UINT16, Pixels, to_tensor, white, with_channels
+from taskzoo.io.limits import check_pixels
+
+# How the libraries word a feature that they lack. They have no exception class for it.
+_UNSUPPORTED = re.compile(r"unsupported|not supported|cannot handle|not a known|decompression bomb", re.I)
+
+
+class ImageInfo(NamedTuple):
+    """What `read_image` will return, from the header. Sizes are those of the upright image."""
+
+    height: int
+    width: int
+    channels: int
+    dtype: np.dtype[Any]
+    has_alpha: bool
+    orientation: int
+
+
+class Picture(NamedTuple):
+    """An upright image. Colours are not multiplied by alpha, which has the same dtype."""
+
+    pixels: Pixels  # H x W x (1 or 3); uint8, uint16, or float32 in 0..1
+    alpha: Pixels | None  # H x W
+    orientation: int  # the EXIF orientation that was applied
+
+
+def probe_image(path: str | Path | bytes, *, name: str | None = None) -> ImageInfo:
+    """Describe an image without decoding it. Catches empty, cut-off, oversized and ambiguous files."""
+    with _opened(path, name) as header:
+        _, _, swaps_sides = TURNS[header.orientation]
+        size = (header.width, header.height) if swaps_sides else (header.height, header.width)
+        return ImageInfo(*size, header.channels, header.dtype, header.has_alpha, header.orientation)
+
+
+def read_image(path: str | Path | bytes, *, name: str | None = None) -> Picture:
+    """Decode a whole image. Palette and CMYK become RGB, and depths below 8 bits become 8."""
+    with _opened(path, name) as header:
+        return _decode(header)
+
+
+def read_pixels(path: str | Path | bytes, channels: int = 3, *, name: str | None = None) -> Pixels:
+    """Return H x W x `channels` in the file's depth. Alpha is dropped, and colour to grey is BT.601 luma."""
+    return with_channels(read_image(path, name=name).pixels, channels)
+
+
+def read_tensor(path: str | Path | bytes, channels: int = 3, *, name: str | None = None) -> Tensor:
+    """Return an image as `channels` x H x W float32 in 0..1."""
+    return to_tensor(read_pixels(path, channels, name=name))
+
+
+def image_facts(path: str | Path | bytes, *, name: str | None = None) -> list[tuple[str, str]]:
+    """Decode a whole image and return what `check` counts about it."""
+    with _opened(path, name) as header:
+        pixels, alpha, orientation = _decode(header)
+    height, width, channels = pixels.shape
+    depth = "float" if pixels.dtype == FLOAT32 else f"{8 * pixels.itemsize} bits"
+    if pixels.dtype == UINT16 and pixels.max() < 2**12:
+        depth = "16 bits, but no value above 4095 (nearly black)"
+    colour = header.stored_as or ("grey" if channels == 1 else "RGB")
+    facts = [
+        ("size", f"{width} x {height}"),
+        ("format", header.format),
+        ("depth", "1 bit" if colour == "1 bit" else depth),
+        ("colour", colour.replace("1 bit", "grey")),
+    ]
+    if alpha is not None:
+        facts.append(("alpha", "opaque" if alpha.min() == white(alpha.dtype) else "partly transparent"))
+    if orientation != 1:
+        facts.append(("EXIF orientation", str(orientation)))
+    return facts
+
+
+@contextlib.contextmanager
+def _opened(source: str | Path | bytes, name: str | None) -> Iterator[Header]:
+    """Yield the header of an image that may be decoded, and turn any failure into a DataError."""
+    name = name or ("<bytes>" if isinstance(source, bytes) else str(source))
+    try:
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+            header = read_header(file)
+            check_pixels(name, header.height, header.width)
+            if header.is_animated:
+                raise BadImage("it is an animation, not one image. Save each frame as its own file")
+            if header.is_cut_off:
+                raise BadImage("the file is cut off. Download or copy it again")
+            yield header
+    except DataError:
+        raise
+    except Exception as error:  # on damaged data, decoders raise nearly anything
+        if (
+            isinstance(error, OSError) and error.errno
+        ):  # from the system, as the libraries' own have no number
+            raise unreadable(name, error) from None
+        raise DataError(f"{name}: {_explain(error)}.") from None
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, BadImage):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "its pixels do not fit in memory. Cut it into smaller images"
+    detail = " ".join(str(error).split())[:120] or type(error).__name__
+    if isinstance(error, NotImplementedError) or _UNSUPPORTED.search(detail):
+        return f"this kind of image cannot be read ({detail}). Save it again as PNG or a plain TIFF"
+    return f"the image is damaged or cut off ({detail}). Replace the file"
+
+
+def _decode(header: Header) -> Picture:
+    bands = np.atleast_3d(header.decode())
+    height, width, count = bands.shape
+    is_as_stated = (height, width, bands.dtype) == (header.height, header.width, header.dtype)
+    if not is_as_stated or count < header.channels + header.has_alpha:
+        raise ValueError("its pixels do not match its header")
+    pixels = upright(bands[..., : header.channels], header.orientation)
+    alpha = upright(bands[..., -1], header.orientation) if header.has_alpha else None
+    return Picture(pixels, alpha, header.orientation)
