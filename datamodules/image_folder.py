@@ -24,7 +24,7 @@ def find_images(root: Path) -> dict[str, list[Item]]:
     others = by_split.pop(None, [])
     found = {str(split): items for split, items in by_split.items()}
     if others and found.keys() <= {"train"}:
-        # Among other folders and with no held-out split, train/ is one more class, as in CIFAR-100.
+        # With no val/ or test/ beside it, train/ may be a class like its neighbours: CIFAR-100 has trains.
         return {"train": others + found.get("train", [])}
     if others and "train" in found:
         log.warning(

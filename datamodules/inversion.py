@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 GENERATED = "generated"
 GENERATED_FOR_VALIDATION = 64
-GENERATED_FOR_BASELINE = 32  # they are drawn before the run has moved to its GPU
+#: Few, because the baseline is fitted before the generator has moved to the GPU.
+GENERATED_FOR_BASELINE = 32
 
 
 class InversionBatch(NamedTuple):
@@ -36,7 +37,17 @@ def car_rows(side: int) -> slice:
 
 
 class InversionData(DataModule[Item, InversionBatch]):
-    """Resizes every image to `image_size`, whatever its aspect."""
+    """Images resized to one shape, whatever their aspect.
+
+    Args:
+        image_size: the side that the encoder takes.
+        car_crop: resize to 3:4 instead, which is the part of a car generator's square between its black bars.
+        flip: mirror training images left to right, at random.
+        generator_file: the task's generator. It is not opened here: having one allows generated samples.
+        generated_samples: without `root` or `demo`, how many images an epoch draws from the generator. 0 makes
+            missing data an error.
+        **shared: the folders, splits and loader settings of `DataModule`.
+    """
 
     batch_type = InversionBatch
 
@@ -53,7 +64,8 @@ class InversionData(DataModule[Item, InversionBatch]):
         check_at_least("task.image_size", image_size)
         check_at_least("data.generated_samples", generated_samples, 0)
         self.shape = (len(range(image_size)[car_rows(image_size)]) if car_crop else image_size, image_size)
-        self.flip, self.generated_samples = flip, generated_samples
+        self.flip = flip
+        self.generated_samples = generated_samples
         self.generates = bool(generator_file and generated_samples and self.root is None and not self.demo)
 
     def discover(self, root: Path) -> dict[str, list[Item]]:
@@ -77,7 +89,8 @@ class InversionData(DataModule[Item, InversionBatch]):
         return found | {"train": _numbered(GENERATED, self.generated_samples)}
 
     def prepare_scoring(self, trained_on: dict[str, Any] | None = None) -> str:
-        # A generator's own samples are far easier than photos, so they never stand in for forgotten data.
+        # Generated samples score far better than photos. So a run that was trained on a folder asks for one
+        # again, and is not scored on samples because the user left `data.root` out.
         if self.val_root or self.test_root or (trained_on or {}).get("root"):
             self.generates = False
         words = super().prepare_scoring(trained_on)
@@ -95,11 +108,13 @@ class InversionData(DataModule[Item, InversionBatch]):
 
     def load(self, item: Item, seed: int, train: bool) -> InversionBatch:
         if item.files:
-            image, mode = read_tensor(item.files[0]), "bilinear"
+            image = read_tensor(item.files[0])
+            mode = "bilinear"
         elif item.name.startswith(GENERATED):
             return InversionBatch(item.name, seed, torch.empty(0))
         else:
-            image, mode = self.digits[int(item.name.partition("/")[2])], "bicubic"
+            image = self.digits[int(item.name.partition("/")[2])]
+            mode = "bicubic"
         if image.shape[1:] != self.shape:
             image = functional.interpolate(image[None], self.shape, mode=mode, antialias=True)[0]
         if train and self.flip and seed.bit_count() % 2:

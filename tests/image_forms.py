@@ -91,7 +91,8 @@ def png(pixels, before=b"", after=b"", size=None):
 
 
 def tiff(pixels, **options):
-    channels, file = pixels.shape[2], io.BytesIO()
+    channels = pixels.shape[2]
+    file = io.BytesIO()
     options.setdefault("photometric", "rgb" if channels > 2 else "minisblack")
     if channels == 1:
         pixels = pixels[..., 0]
@@ -174,7 +175,8 @@ def _transparent_key(channels, depth):
 
 
 def _premultiplied(rgb):
-    pixels, alpha = eight(rgb) // 5 * 5, np.full(rgb.shape[:2], 51, np.uint8)
+    pixels = eight(rgb) // 5 * 5
+    alpha = np.full(rgb.shape[:2], 51, np.uint8)
     return Form(".tif", tiff(with_alpha(pixels // 5, alpha), extrasamples=["assocalpha"]), pixels, alpha)
 
 

@@ -21,7 +21,7 @@ DATASETS = {
 
 class Collection(NamedTuple):
     pixels: NDArray[Any]  # N x H x W x C
-    class_names: list[str]  # of each image
+    class_names: list[str]  # N, each image's class
 
 
 def demo_digits() -> dict[str, Collection]:
@@ -39,7 +39,7 @@ def torchvision_dataset(name: str, root: Path | None, download: bool) -> dict[st
     try:
         if download:
             root.mkdir(parents=True, exist_ok=True)
-        # Every rank comes here, and only one may download.
+        # Every rank runs this, so a lock lets one download while the others wait.
         with FileLock(root / f".{name}.lock") if download else nullcontext():
             parts = {"train": build(root, download=download), "val": build(root, train=False)}
     except (RuntimeError, OSError, ValueError, AssertionError) as error:

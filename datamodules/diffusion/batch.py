@@ -9,7 +9,7 @@ from taskzoo.core.items import Item
 
 
 class DiffusionBatch(NamedTuple):
-    """A training step's random draws come with each sample, so the step never waits on the host."""
+    """Images with the random draws of their training step, which the loader makes so that the GPU never waits."""
 
     name: Any
     seed: Any
@@ -31,7 +31,7 @@ class SampleRequest(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ImageItem(Item):
-    """A file, or with no `files` one `row` of the array that `source_array` names."""
+    """An image file or, where `files` is empty, one `row` of the array that `source_array` names."""
 
     class_name: str | None = None
     source_array: str = ""

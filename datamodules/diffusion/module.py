@@ -22,7 +22,7 @@ from taskzoo.io.files import natural_key
 from taskzoo.io.images import LUMA, image_facts, probe_image, read_tensor, to_tensor
 
 DEFAULT_COUNT = 16
-#: Smaller files decode faster than a cache of them is worth.
+#: Smaller files decode so quickly that caching them gains nothing.
 CACHE_ABOVE_BYTES = 256 * 1024
 
 
@@ -33,19 +33,31 @@ def resize_and_crop(image: Tensor, size: tuple[int, int]) -> Tensor:
         return image
     scale = min(height / size[0], width / size[1])
     rows, columns = (max(1, round(side * scale)) for side in size)
-    top, left = (height - rows) // 2, (width - columns) // 2
+    top = (height - rows) // 2
+    left = (width - columns) // 2
     region = image[None, :, top : top + rows, left : left + columns]
     return functional.interpolate(region, size, mode="bicubic", antialias=True)[0].clamp(0, 1)
 
 
 class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
-    """Images at one size. With `conditional`, an image's class is its first subfolder inside its split.
+    """Images at one size, from a folder, one of torchvision's data sets or the bundled digits.
 
-    `channels` and `classes` are read off the training data where they are None.
+    Args:
+        image_size: a side or [height, width]. The largest central region of that shape is scaled to it.
+        channels: 1 for grey or 3 for RGB. None takes 3 if any image has colour.
+        conditional: give each image a class, which is its first subfolder inside its split.
+        classes: the classes' names in the order of their labels. None reads them off the training data.
+        flip: mirror training images left to right, at random.
+        dataset: `cifar10` or `mnist` in place of a folder of images. It is kept under `root`, or else in
+            PyTorch's cache.
+        download: fetch `dataset` if it is missing.
+        **shared: the folders, splits and loader settings of `DataModule`.
     """
 
     batch_type = DiffusionBatch
     locations = (*DataModule.locations, "dataset", "download")
+    #: Besides the roots, these arguments name the user's own data.
+    sources = ("dataset",)
 
     def __init__(
         self,
@@ -63,8 +75,12 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
             check_choice("task.channels", channels, (1, 3))
         if dataset is not None:
             check_choice("data.dataset", dataset, DATASETS)
-        self.image_size, self.channels, self.flip = parse_size("task.image_size", image_size), channels, flip
-        self.conditional, self.dataset_name, self.download = conditional, dataset, download
+        self.image_size = parse_size("task.image_size", image_size)
+        self.channels = channels
+        self.flip = flip
+        self.conditional = conditional
+        self.dataset_name = dataset
+        self.download = download
         self.labels = {str(name): label for label, name in enumerate(classes or ())}
         self._arrays: dict[str, Collection] = {}
         self._has_colour = False
@@ -148,7 +164,8 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
         return samples
 
     def load(self, item: ImageItem, seed: int, train: bool) -> DiffusionBatch:
-        image, random = self._read(item), np.random.default_rng(seed)
+        image = self._read(item)
+        random = np.random.default_rng(seed)
         time, label_draw, flip_draw = random.random(3).tolist()
         if train and self.flip and flip_draw < 0.5:
             image = image.flip(2)
@@ -165,7 +182,8 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
         )
 
     def _read(self, item: ImageItem) -> Tensor:
-        channels, size = self._channels(), self.image_size
+        channels = self._channels()
+        size = self.image_size
         if not item.files:
             image = resize_and_crop(to_tensor(self._arrays[item.source_array].pixels[item.row]), size)
             if len(image) > channels:
@@ -206,4 +224,4 @@ def _bytes_in(file: Path) -> int:
     try:
         return file.stat().st_size
     except OSError:
-        return 0  # the reader will say what is wrong
+        return 0  # reading the file will then report the error

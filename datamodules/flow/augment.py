@@ -9,11 +9,12 @@ from taskzoo.datamodules.flow.batch import Floats, Pair
 from taskzoo.io.images import LUMA
 
 Size = tuple[int, int]
-Random = np.random.RandomState  # its stream is frozen, so a run resumes alike under a newer NumPy
+Random = np.random.RandomState  # NumPy never changes its numbers, so runs resume alike after an upgrade
 
-#: As powers of two: the range of the zoom, and of each axis's own stretch.
-ZOOM, STRETCH = (-0.2, 0.6), (-0.2, 0.2)
-JITTER, HUE_TURN = 0.4, 0.5  # radians for the hue
+ZOOM = (-0.2, 0.6)  # exponents of two
+STRETCH = (-0.2, 0.2)  # the same for each axis by itself
+JITTER = 0.4  # the largest relative change of brightness, contrast and saturation
+HUE_TURN = 0.5  # radians
 
 
 def random_crop(pair: Pair, size: Size, random: Random) -> Pair:
@@ -35,7 +36,8 @@ def pad_to(pair: Pair, size: Size) -> Pair:
 
 def flip(pair: Pair, horizontal: bool, vertical: bool) -> Pair:
     """Mirror the pair, which reverses its motion along that axis."""
-    x, y = (-1 if mirrored else 1 for mirrored in (horizontal, vertical))
+    x = -1 if horizontal else 1
+    y = -1 if vertical else 1
     first, second, flow = (array[::y, ::x] for array in pair)
     return Pair(first, second, np.stack([x * flow[..., 0], y * flow[..., 1]]).transpose(1, 2, 0))
 
@@ -70,8 +72,9 @@ def random_zoom(pair: Pair, size: Size, random: Random) -> Pair:
 
 
 def jitter_colours(pair: Pair, random: Random) -> Pair:
-    """Change brightness, contrast, saturation and hue: alike in both frames, but one time in five."""
-    same, mean = random.rand() >= 0.2, float(pair.first.mean())
+    """Change brightness, contrast, saturation and hue. One time in five, the frames change differently."""
+    same = random.rand() >= 0.2
+    mean = float(pair.first.mean())
     changes = [
         (*random.uniform(1 - JITTER, 1 + JITTER, 3), random.uniform(-HUE_TURN, HUE_TURN)) for _ in range(2)
     ]

@@ -45,6 +45,6 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class FlowItem(Item):
-    """For photos, `files` are the two frames and, but in `predict`, their flow."""
+    """For photos, `files` are the two frames and then their flow, which `predict` does not have."""
 
     format: str

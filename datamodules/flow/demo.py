@@ -46,7 +46,7 @@ def make_pair(item: FlowItem, size: Size, channels: int, random: Random) -> Pair
 
 @cache
 def _photo(file: Path, channels: int) -> Floats:
-    # Slightly blurred, or resampling would add detail that does not move with the layer.
+    # Without a slight blur, resampling would add aliasing that does not move with the layer.
     pixels = read_tensor(file, channels).permute(1, 2, 0).contiguous().numpy()
     return np.asarray(cv2.GaussianBlur(pixels, (0, 0), 0.6), np.float32)
 
@@ -61,13 +61,8 @@ def _layer(photo: Floats, size: Size, random: Random, cut_out: bool = False) -> 
     back = np.linalg.inv(np.eye(3) + np.vstack([change, np.zeros(3)]))
     spot = np.array(photo.shape[1::-1]) * random.uniform(0.15, 0.85, 2)
     view = _affine(_rotation(random) * random.uniform(0.9, 2.0), centre, spot)
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    first, second = (
-        np.asarray(
-            cv2.warpAffine(photo, matrix, size[::-1], flags=flags, borderMode=cv2.BORDER_REFLECT), np.float32
-        ).reshape(*size, -1)
-        for matrix in (view, view @ back)
-    )
+    first = _warped(photo, view, size)
+    second = _warped(photo, view @ back, size)
     masks = []
     if cut_out:
         radii = extent.min() * random.uniform(0.15, 0.35, 2)
@@ -76,6 +71,12 @@ def _layer(photo: Floats, size: Size, random: Random, cut_out: bool = False) -> 
             x, y = np.split(_at_pixels(matrix, size), 2, 2)
             masks.append(((1 - np.hypot(x, y)) * float(radii.min()) + 0.5).clip(0, 1))
     return Pair(first, second, _at_pixels(change, size)), masks
+
+
+def _warped(photo: Floats, to_photo: Any, size: Size) -> Floats:
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    pixels = cv2.warpAffine(photo, to_photo, size[::-1], flags=flags, borderMode=cv2.BORDER_REFLECT)
+    return np.asarray(pixels, np.float32).reshape(*size, -1)
 
 
 def _rotation(random: Random) -> Any:

@@ -70,10 +70,11 @@ def write_flo(path: Path, flow: Floats) -> None:
 
 
 def _read_header(path: Path) -> _Raster | None:
-    """Return None for a PNG."""
+    """Describe a .flo or PFM file and check its length. Return None for a PNG."""
     try:
         with path.open("rb") as file:
-            head, size = file.read(128), path.stat().st_size
+            head = file.read(128)
+            size = path.stat().st_size
     except OSError as error:
         raise unreadable(path, error) from None
     if head.startswith(b"\x89PNG"):

@@ -17,7 +17,7 @@ from taskzoo.datamodules.flow import augment, demo
 from taskzoo.datamodules.flow.augment import Random, Size
 from taskzoo.datamodules.flow.batch import Floats, FlowBatch, FlowInput, FlowItem, Pair
 from taskzoo.datamodules.flow.formats import FLOW_SUFFIXES, probe_flow, read_flow
-from taskzoo.datamodules.flow.layouts import (
+from taskzoo.datamodules.flow.frame_pairs import (
     LAYOUTS,
     SINTEL_PASSES,
     Listing,
@@ -36,7 +36,7 @@ from taskzoo.io.images import IMAGE_SUFFIXES, image_facts, probe_image, read_ten
 
 log = logging.getLogger(__name__)
 
-#: `crop_size: auto`. The benchmarks' are those of RAFT's training stages.
+#: The crops for `crop_size=auto`. Those of the benchmarks come from RAFT's training stages.
 USUAL_CROPS = {
     "g5nr": (512, 512),
     "sintel": (368, 768),
@@ -48,7 +48,22 @@ USUAL_CROPS = {
 
 
 class FlowData(DataModule[FlowItem, FlowBatch]):
-    """Frame pairs with their flow. `variable`, `input_frames` and `scale_input` apply to NetCDF."""
+    """Frame pairs with their flow: photos in a benchmark's layout, or NetCDF fields with their winds.
+
+    Args:
+        format: `g5nr`, `sintel`, `kitti`, `chairs` or `middlebury`. `auto` recognises it from the files.
+        channels: 1 for grey or 3 for RGB. None takes 1 for NetCDF and 3 for photos.
+        crop_size: a side or [height, width] of the training crops. `auto` takes the format's usual size, or the
+            frames' own where that is smaller.
+        augment: flip crops at random, and also zoom and recolour photos. The crop is random either way.
+        sintel_pass: which of Sintel's renderings to use: `clean`, `final` or `both`.
+        variable: the NetCDF variable whose motion is tracked.
+        input_frames: how many consecutive NetCDF frames are equalised together.
+        scale_input: a factor by which the NetCDF grid is resampled. None keeps the grid.
+        wind_conversion: how winds become pixels. `spherical` uses each axis's own spacing, and `windflow` the
+            east-west spacing for both.
+        **shared: the folders, splits and loader settings of `DataModule`.
+    """
 
     batch_type = FlowBatch
     locations = (*DataModule.locations, "sintel_pass")
@@ -74,16 +89,20 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
         check_at_least("data.input_frames", input_frames, 2)
         if scale_input is not None and not scale_input > 0:
             raise UserError(f"data.scale_input={scale_input} must be above 0, such as 0.5, or null.")
-        self.format, self.channels = format, channels
+        self.format = format
+        self.channels = channels
         self.crop = None if crop_size == "auto" else parse_size("data.crop_size", crop_size)
-        self.augment, self.sintel_pass, self.input_frames = augment, sintel_pass, input_frames
+        self.augment = augment
+        self.sintel_pass = sintel_pass
+        self.input_frames = input_frames
         self.winds = WindReader(variable, scale_input, wind_conversion)
 
     # Finding.
 
     def discover(self, root: Path) -> dict[str, list[FlowItem]]:
         files = list_files(root, (*IMAGE_SUFFIXES, *FLOW_SUFFIXES, *NETCDF_SUFFIXES))
-        netcdf, listing = [file for file in files if _is_netcdf(file)], Listing(files)
+        netcdf = [file for file in files if _is_netcdf(file)]
+        listing = Listing(files)
         formats = [self.format] if self.format != "auto" else layouts_in(listing) + ["g5nr"] * bool(netcdf)
         if len(formats) > 1:
             raise UserError(f"{root} holds {' and '.join(formats)} data. Choose one with data.format.")
@@ -95,7 +114,8 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
             )
         if formats != ["g5nr"]:
             return find_pairs(root, listing, formats[0], self.sintel_pass, self.report)
-        series, found = defaultdict(list), defaultdict[str, list[FlowItem]](list)
+        series = defaultdict(list)
+        found: dict[str, list[FlowItem]] = defaultdict(list)
         for file in netcdf:
             series[file.parent.relative_to(root).as_posix()].append((relative_name(file, root), file))
         for window in find_windows(series, (self.winds.variable, *WINDS), self.input_frames, self.report):
@@ -119,7 +139,7 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
 
     def check(self, item: FlowItem) -> None:
         if isinstance(item, Window) or item.format == "demo":
-            return  # listing a window has checked it
+            return  # a window was checked when it was listed, and the demo makes its own flow
         sizes = [(info.height, info.width) for info in map(probe_image, item.files[:2])]
         _check_sizes(item, [*sizes, *map(probe_flow, item.files[2:])])
 
@@ -155,7 +175,8 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
         if train:
             pair = self._augmented(item, Random(seed % 2**32))
         elif isinstance(item, Window):
-            pair, scale = self.winds.pair(item), torch.from_numpy(self.winds.wind_scale(item))
+            pair = self.winds.pair(item)
+            scale = torch.from_numpy(self.winds.wind_scale(item))
         elif item.format == "demo":
             rows, columns = self._crop(item)
             fixed = Random(derive_seed(item.name) % 2**32)
@@ -166,8 +187,16 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
         flow = np.array(pair.flow.transpose(2, 0, 1), order="C")
         valid = np.isfinite(flow[0]) & np.isfinite(flow[1])
         np.copyto(flow, 0, where=~valid)
-        truth = torch.from_numpy(flow), torch.from_numpy(valid)
-        return FlowBatch(item.name, seed, first, second, *truth, scale, torch.tensor(item.format == "kitti"))
+        return FlowBatch(
+            item.name,
+            seed,
+            first,
+            second,
+            flow=torch.from_numpy(flow),
+            valid=torch.from_numpy(valid),
+            wind_scale=scale,
+            per_image=torch.tensor(item.format == "kitti"),
+        )
 
     def load_input(self, item: FlowItem, seed: int) -> FlowInput:
         if not isinstance(item, Window):

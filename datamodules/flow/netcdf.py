@@ -19,7 +19,9 @@ from taskzoo.io.limits import check_pixels
 
 NETCDF_SUFFIXES = (".nc", ".nc4")
 WINDS = ("U", "V")
-LATITUDE, LONGITUDE, TIME = ("lat", "latitude"), ("lon", "longitude"), ("time", "valid_time")
+LATITUDE = ("lat", "latitude")
+LONGITUDE = ("lon", "longitude")
+TIME = ("time", "valid_time")
 EPOCH = "seconds since 1970-01-01 00:00:00"
 #: How far a coordinate may lie from an even grid, as a share of its step.
 GRID_TOLERANCE = 0.25
@@ -39,7 +41,8 @@ def probe_frames(path: Path, variables: Sequence[str]) -> list[Frame]:
     with _opened(path) as dataset:
         for name in variables:
             _field(path, dataset, name)
-        latitudes, longitudes = (_axis(path, dataset, names) for names in (LATITUDE, LONGITUDE))
+        latitudes = _axis(path, dataset, LATITUDE)
+        longitudes = _axis(path, dataset, LONGITUDE)
         if np.abs(latitudes).max() > 90.001:
             raise DataError(f"{path} has latitudes beyond 90. They must be in degrees.")
         ends = [float(end) for axis in (latitudes, longitudes) for end in sorted(axis[[0, -1]])]
@@ -49,9 +52,11 @@ def probe_frames(path: Path, variables: Sequence[str]) -> list[Frame]:
 
 def read_fields(frame: Frame, variables: Sequence[str]) -> list[Floats]:
     """Return each variable as H x W, unpacked, with NaN where it is missing."""
-    path, fields = frame.file, []
+    path = frame.file
+    fields = []
     with _opened(path) as dataset:
-        rows, columns = (_variable(path, dataset, names).dimensions[0] for names in (LATITUDE, LONGITUDE))
+        rows = _variable(path, dataset, LATITUDE).dimensions[0]
+        columns = _variable(path, dataset, LONGITUDE).dimensions[0]
         order = _order(path, dataset)
         for name in variables:
             variable = _field(path, dataset, name)
@@ -179,12 +184,14 @@ def _order(path: Path, dataset: Any) -> tuple[slice, ...]:
 
 
 def _times(path: Path, dataset: Any) -> list[float]:
-    time, library = _variable(path, dataset, TIME), _library()
+    time = _variable(path, dataset, TIME)
+    library = _library()
     check_pixels(path, 1, time.size)
     values = np.ma.filled(np.ma.ravel(time[:]).astype(np.float64), np.nan)
     if time.ndim > 1 or not values.size or not np.isfinite(values).all():
         raise DataError(f"{path}: its time is empty or missing, so the frame cannot be put in order.")
-    units, calendar = getattr(time, "units", ""), getattr(time, "calendar", "standard")
+    units = getattr(time, "units", "")
+    calendar = getattr(time, "calendar", "standard")
     try:
         dates = library.num2date(values, units, calendar)
         return [float(seconds) for seconds in library.date2num(dates, EPOCH, calendar)]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from taskzoo.datamodules.flow.batch import Floats, FlowItem, Pair
-from taskzoo.datamodules.flow.layouts import lone_frame
+from taskzoo.datamodules.flow.frame_pairs import lone_frame
 from taskzoo.datamodules.flow.netcdf import WINDS, Frame, probe_frames, read_fields
 from taskzoo.datamodules.flow.winds import Grid, equalise, regrid, wind_scale, winds_to_flow
 from taskzoo.errors import DataError, Report
@@ -40,11 +40,12 @@ def find_windows(
         frames = _probe_all([file for _, file in named], variables, report)
         if len(frames) == len(named) == 1:
             report(lone_frame(frames[0].file))
-        # By time, not by name: the stamps in G5NR's file names wrap every 49.7 days.
+        # Frames are sorted by time, because the stamps in G5NR's file names wrap every 49.7 days.
         ordered[source] = sorted(frames, key=lambda frame: frame.seconds)
     steps = [b.seconds - a.seconds for frames in ordered.values() for a, b in pairwise(frames)]
     usual = statistics.median_low([step for step in steps if step > 0] or [0])
-    windows, gaps = [], []
+    windows = []
+    gaps = []
     for source, frames in ordered.items():
         names = {file: name for name, file in series[source]}
         several_steps = {frame.file for frame in frames if frame.step}
@@ -58,7 +59,8 @@ def find_windows(
                 run = []
             run = [*run, frame][-length:]
             if len(run) == length:
-                start, files = run[0], tuple(dict.fromkeys(each.file for each in run))
+                start = run[0]
+                files = tuple(dict.fromkeys(each.file for each in run))
                 name = names[start.file] + (f"_{start.step:04}" if start.file in several_steps else "")
                 windows.append(Window(name, source, files, "g5nr", tuple(run)))
     if gaps:
@@ -78,7 +80,7 @@ def _mismatch(before: Frame, frame: Frame) -> DataError | None:
 
 
 def _probe_all(files: Sequence[Path], variables: Sequence[str], report: Report) -> list[Frame]:
-    """Opening a file takes milliseconds, and a data set has many, so a sound folder's list is cached."""
+    """List the frames of `files`. Opening each takes milliseconds, so the list is cached if none is bad."""
 
     def table() -> Any:
         probed = [(index, probe_frames(file, variables)) for index, file in enumerate(files)]
@@ -129,7 +131,9 @@ class WindReader:
 
     def _planes(self, window: Window) -> Floats:
         """Stack the images and then the flow from each frame but the last."""
-        grid, fields, flows = self.grid(window), [], []
+        grid = self.grid(window)
+        fields = []
+        flows = []
         for start, frame in enumerate(window.frames[:-1]):
             field, *winds = read_fields(frame, [self.variable, *WINDS])
             fields.append(field)

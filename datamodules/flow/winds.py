@@ -57,12 +57,15 @@ def equalise(frames: Sequence[Floats] | Floats) -> Floats:
     """Map frames to 0..1 through their joint cumulative histogram. Missing values count as 0."""
     values = np.array(frames, np.float32, order="C")
     np.copyto(values, 0, where=~np.isfinite(values))
-    low, high = float(values.min()), float(values.max())
-    bins, counts = np.empty(values.size, np.int16), np.zeros(BINS + 1, np.intp)
-    # In pieces that stay in the processor's cache; `values` first holds each value's place within its bin.
+    low = float(values.min())
+    high = float(values.max())
+    bins = np.empty(values.size, np.int16)
+    counts = np.zeros(BINS + 1, np.intp)
+    # The work is done in pieces that fit the processor's cache. The first loop overwrites each value with its
+    # place within its bin, and the second turns that into its share.
     pieces = [(values.ravel()[at : at + PIECE], bins[at : at + PIECE]) for at in range(0, values.size, PIECE)]
     for piece, its_bins in pieces:
-        # Equal bins need no search. Float64 keeps a value that lies near an edge in its own bin.
+        # The bins are equally wide, so scaling finds them. In float32 a value near an edge could cross it.
         position = (piece.astype(np.float64) - low) * (BINS / ((high - low) or 1))
         its_bins[:] = position
         piece[:] = position - its_bins

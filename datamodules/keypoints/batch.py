@@ -9,7 +9,14 @@ from taskzoo.datamodules.keypoints.labels import Annotation, Array
 
 
 class Truth:
-    """One sample's labels that fit no tensor. A plain class, so that Lightning does not walk through it."""
+    """One sample's labels that fit no tensor. It is no dataclass, as Lightning would search one for tensors.
+
+    Args:
+        shapes: by keypoint name, each instance as a polyline. A point has one vertex.
+        source: tells images apart, since several objects may share one.
+        annotation: the object, for COCO labels.
+        ignored: the image's crowds and objects without keypoints.
+    """
 
     def __init__(
         self,
@@ -18,8 +25,10 @@ class Truth:
         annotation: Annotation | None = None,
         ignored: tuple[Annotation, ...] = (),
     ) -> None:
-        self.shapes = shapes  # by keypoint name, each instance as a polyline; a point has one vertex
-        self.source, self.annotation, self.ignored = source, annotation, ignored
+        self.shapes = shapes
+        self.source = source
+        self.annotation = annotation
+        self.ignored = ignored
 
 
 class KeypointInput(NamedTuple):

@@ -73,7 +73,8 @@ def read_coco(
     folders = [file.parent, finder.root / subset, finder.root / "images" / subset, finder.root / "images"]
     items = []
     for rank, image_id in enumerate(sorted(by_image, key=natural_key)):
-        image, annotations = images[image_id], {}
+        image = images[image_id]
+        annotations = {}
         frame = str(image.get("file_name", f"with id {image_id}")).replace("\\", "/")
         for position, entry in by_image[image_id]:
             number = str(entry.get("id", position))
@@ -90,7 +91,8 @@ def read_coco(
         if not used:
             continue
         try:
-            path, size = finder.find(text(image.get("file_name"), "file_name"), folders), stated_size(image)
+            path = finder.find(text(image.get("file_name"), "file_name"), folders)
+            size = stated_size(image)
         except DataError as error:
             report(DataError(f"{file}, image {frame}: {error}"))
             continue

@@ -39,7 +39,8 @@ def overlay(
     zoom = max(1, least // max(image.shape[1:]))
     picture = Image.fromarray((as_rgb(image) * 255).round().byte().permute(1, 2, 0).numpy())
     picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.BILINEAR)
-    pen, unit = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 500))
+    pen = ImageDraw.Draw(picture)
+    unit = max(1, round(max(picture.size) / 500))
     font = ImageFont.load_default(13 * unit)
 
     def vertices(line: Array) -> list[tuple[float, float]]:
@@ -55,10 +56,12 @@ def overlay(
         if len(line) > 1:
             pen.line(vertices(line), fill=colours[name], width=2 * unit, joint="curve")
         else:
-            (x, y), radius = vertices(line)[0], 3 * unit
+            x, y = vertices(line)[0]
+            radius = 3 * unit
             pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colours[name], outline="black")
     for caption, ends in lengths:
-        (x, y), room = vertices(ends.mean(0, keepdims=True))[0], picture.width - font.getlength(caption)
+        x, y = vertices(ends.mean(0, keepdims=True))[0]
+        room = picture.width - font.getlength(caption)
         place = (max(0, min(x + 8 * unit, room)), y)
         pen.text(place, caption, "white", font, "lm", stroke_width=unit, stroke_fill="black")
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255

@@ -18,7 +18,7 @@ NUMBERED = re.compile(r"(.*?)(\d{1,18})")
 
 def unity_frame(name: str) -> re.Match[str] | None:
     """Match a Unity frame name, whatever folder, suffix or copy mark it has. Group 1 is the video."""
-    if len(name) < 72:  # the shortest there is
+    if len(name) < 72:  # no such name is shorter, and this test is quicker than the pattern
         return None
     stem = re.split(r"[\\/]", name)[-1].split(".")[0]
     return UNITY_FRAME.fullmatch(re.sub(r"_\(\d\)", "", stem).lower())
@@ -52,10 +52,13 @@ class ImageFinder:
         name = name.replace("\\", "/")
         direct = [(folder, name) for folder in (*folders, self.root)]
         if match := unity_frame(name):
-            frame, name = match[0], match[0]
+            frame = match[0]
+            name = match[0]
             direct.insert(0, (self.root, f"png-cache/{frame[:2]}/{frame[3:5]}/{frame[5:7]}/{frame}.png"))
         for folder, inside in direct:
-            if os.path.isfile(os.path.join(folder, inside)):  # quicker than pathlib, and takes any text
+            if os.path.isfile(
+                os.path.join(folder, inside)
+            ):  # quicker than pathlib, and never raises on an odd name
                 return folder / inside
         wanted = PurePosixPath(normalize("NFC", name).lower())
         files = self._by_last_part.get(wanted.name, [])
@@ -69,7 +72,8 @@ class ImageFinder:
 
     def _shared_folders(self, file: Path, wanted: PurePosixPath) -> tuple[int, bool]:
         parts = normalize("NFC", relative_name(file, self.root)).lower().split("/")[:-1]
-        ours, theirs = parts[::-1], list(wanted.parts[:-1][::-1])
+        ours = parts[::-1]
+        theirs = list(wanted.parts[:-1][::-1])
         count = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
         return min(len(ours), len(theirs)) if count is None else count, ours == theirs
 

@@ -54,10 +54,10 @@ class Augmentation:
         shift_y, shift_x = rng.uniform(-self.shift, self.shift, 2)
         limits = (self.scale, self.aspect, self.rotation, self.shear, self.gamma)
         scale, aspect, rotation, shear, gamma = rng.triangular(-1, 0, 1, len(limits)) * limits
-        scales = math.exp(scale + aspect), math.exp(scale)
-        return Distortion(shift_y, shift_x, *scales, rotation, shear, flip and rng.random() < 0.5), math.exp(
-            gamma
-        )
+        scale_y = math.exp(scale + aspect)
+        scale_x = math.exp(scale)
+        mirrored = flip and rng.random() < 0.5
+        return Distortion(shift_y, shift_x, scale_y, scale_x, rotation, shear, mirrored), math.exp(gamma)
 
 
 def translation(x: float, y: float) -> Array:
@@ -94,13 +94,15 @@ def place_box(box: Array, crop: Size, padding: float) -> Array:
     """Scale a box (x, y, width, height), grown by the factor `padding`, to fit the crop's middle."""
     x, y, width, height = box.tolist()
     zoom = min(crop[1] / width, crop[0] / height) / padding
-    left, top = crop[1] / 2 - zoom * (x + width / 2), crop[0] / 2 - zoom * (y + height / 2)
+    left = crop[1] / 2 - zoom * (x + width / 2)
+    top = crop[0] / 2 - zoom * (y + height / 2)
     return np.array([[zoom, 0, left], [0, zoom, top], [0, 0, 1]])
 
 
 def distort(crop: Size, output: Size, draw: Distortion) -> Array:
-    """From the crop to the network's input. It works in pixels, so a rotation is one on any crop."""
-    turn, lean = math.radians(draw.rotation_deg), math.radians(draw.shear_deg)
+    """Map the crop to the network's input. It works in pixels, so a rotation does not skew an oblong crop."""
+    turn = math.radians(draw.rotation_deg)
+    lean = math.radians(draw.shear_deg)
     rotate = np.array([[math.cos(turn), math.sin(turn), 0], [-math.sin(turn), math.cos(turn), 0], [0, 0, 1]])
     shear = np.array([[math.cos(lean), 0, 0], [-math.sin(lean), 1, 0], [0, 0, 1]])
     scale = scaling(-draw.scale_x if draw.mirrored else draw.scale_x, draw.scale_y)

@@ -31,7 +31,7 @@ Labels = dict[str, tuple[Stroke, ...]]
 class Annotation(NamedTuple):
     """One object of a COCO file."""
 
-    order: tuple[int, int]  # ranks of its image's id and of itself, which break ties in OKS AP
+    order: tuple[int, int]  # its image's rank by id, and its place in the file; they break ties in OKS AP
     category: str
     names: tuple[str, ...]
     points: Array  # one row per name, NaN where unlabelled
@@ -55,10 +55,11 @@ class KeypointItem(Item):
     spacing: tuple[float, float] | None = None  # mm per pixel along the stored image's x and y
 
     def all_labels(self) -> Labels:
-        """`labels`, or the annotation's points. Those are unpacked late, as COCO has millions."""
+        """Return `labels`, or the annotation's points. These become strokes only here, as COCO has millions."""
         if self.annotation is None:
             return self.labels
-        names, points = self.annotation.names, self.annotation.points
+        names = self.annotation.names
+        points = self.annotation.points
         return {names[n]: (Stroke(points[n : n + 1]),) for n in np.flatnonzero(~np.isnan(points[:, 0]))}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from taskzoo.errors import UserError, suggestion
 
-# The word in left_eye, eye-left, L_Eye, leftEye or eyeLeft, but not in cleft or lv-apex.
+# Matches the side in left_eye, eye-left, L_Eye, leftEye or eyeLeft, but not in cleft or lv-apex.
 SIDE = re.compile(
     r"(?<![A-Za-z])(?:left|right)(?![a-z])|(?<![A-Z])(?:Left|Right)(?![a-z])"
     r"|(?<![A-Za-z])(?:LEFT|RIGHT|[lrLR])(?![A-Za-z])"
@@ -44,5 +44,6 @@ def _from_pairs(names: Sequence[str], pairs: Sequence[Sequence[str]]) -> dict[st
                 raise UserError(f"data.flip_pairs: there is no keypoint {name}. {suggestion(name, names)}")
             if mirror[name] != name:
                 raise UserError(f"data.flip_pairs: {name} is in two pairs. Keep one.")
-        mirror[first], mirror[second] = second, first
+        mirror[first] = second
+        mirror[second] = first
     return mirror

@@ -18,8 +18,8 @@ from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.frames import neighbour
 from taskzoo.datamodules.keypoints.geometry import Augmentation, Distortion, Size
 from taskzoo.datamodules.keypoints.inputs import list_inputs
+from taskzoo.datamodules.keypoints.label_files import read_folder
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem, Schema
-from taskzoo.datamodules.keypoints.layouts import read_folder
 from taskzoo.datamodules.keypoints.mirror import mirrored_names
 from taskzoo.datamodules.keypoints.phantoms import PHANTOM_SCHEMA, PhantomItem, phantom_items
 from taskzoo.datamodules.keypoints.samples import Labeller, Scene
@@ -38,7 +38,33 @@ LARGEST_PHANTOM = 192
 class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     """Unity frames at their own scale, or COCO objects scaled to the crop.
 
-    The arguments up to `loss_keypoints` must be the task's. The labels supply those left at None or auto.
+    The arguments up to `loss_keypoints` must be the task's.
+
+    Args:
+        keypoint_names: the keypoints in the order of the network's channels. None takes the labels' own.
+        curve_names: those of them that are curves. None takes them from the labels.
+        framing: `frame` keeps the pixels' size, `fit` scales the whole image to the crop, and `box` scales each
+            object's box to it. `auto` is `box` for COCO labels and otherwise `frame`.
+        neighbour_offset: if above 0, the frames this far before and after are added, for 9 channels.
+        targets: the widths and weights of the heatmaps, by the field names of `TargetStyle`.
+        losses: the task's loss weights. Weight maps are drawn only if `sum` is among them.
+        loss_keypoints: the keypoints to draw targets for. None means all.
+        format: `unity` or `coco`. `auto` recognises it from each file.
+        labels_file: the labels of the images in `root`, where they are not in a usual place.
+        spacing_file: the table of centimetres per pixel, where it is not in a usual place.
+        pixel_spacing: the millimetres per pixel of every image, in place of a table.
+        exif_labels: whether an image with an EXIF rotation was labelled as `stored` or `upright`. `auto` goes by
+            the labels' format and stated size, and refuses the image if they do not tell.
+        crop_size: a side or [height, width] of the network's input, in multiples of 32. `auto` is 640, or 256 for
+            boxes.
+        train_size: training sees at most this much of the crop. None means all of it.
+        box_padding: the factor by which an object's box is grown before it is scaled.
+        augment: distort training samples at random.
+        augmentation: the limits of those distortions, by the field names of `Augmentation`.
+        flip: also mirror them. `auto` does so only if the keypoints have left and right pairs.
+        flip_pairs: the pairs of names that trade places in a mirror. None finds them from the names.
+        demo_count: how many phantoms the demo draws.
+        **shared: the folders, splits and loader settings of `DataModule`.
     """
 
     batch_type = KeypointBatch
@@ -79,17 +105,23 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         if pixel_spacing is not None and not (isinstance(pixel_spacing, int | float) and pixel_spacing > 0):
             raise UserError(f"data.pixel_spacing={pixel_spacing} must be a positive number of mm per pixel.")
         self.keypoint_names = None if keypoint_names is None else [str(name) for name in keypoint_names]
-        self.curve_names, self.loss_keypoints = curve_names, loss_keypoints
-        self.framing, self.neighbour_offset = framing, neighbour_offset
+        self.curve_names = curve_names
+        self.loss_keypoints = loss_keypoints
+        self.framing = framing
+        self.neighbour_offset = neighbour_offset
         self.style = build_settings(TargetStyle, "task.targets", targets)
         self.weighted = (losses or {}).get("sum") is not None
-        self.format, self.pixel_spacing, self.exif_labels = format, pixel_spacing, exif_labels
-        self.labels_file, self.spacing_file = (
-            None if path is None else Path(path).expanduser() for path in (labels_file, spacing_file)
-        )
+        self.format = format
+        self.pixel_spacing = pixel_spacing
+        self.exif_labels = exif_labels
+        self.labels_file = None if labels_file is None else Path(labels_file).expanduser()
+        self.spacing_file = None if spacing_file is None else Path(spacing_file).expanduser()
         self.crop_size = None if crop_size == "auto" else parse_crop("data.crop_size", crop_size)
         self.train_size = None if train_size is None else parse_crop("data.train_size", train_size)
-        self.box_padding, self.augment, self.flip, self.flip_pairs = box_padding, augment, flip, flip_pairs
+        self.box_padding = box_padding
+        self.augment = augment
+        self.flip = flip
+        self.flip_pairs = flip_pairs
         self.augmentation = build_settings(Augmentation, "data.augmentation", augmentation)
         self.demo_count = demo_count
         self.schema = Schema()
@@ -112,7 +144,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         }
 
     def _one_per_image(self, items: list[KeypointItem]) -> list[KeypointItem]:
-        """Without boxes, nothing would tell the network which of an image's objects is meant."""
+        """Report images with several objects unless boxes are used, as nothing else says which one is meant."""
         counts = Counter(item.files for item in items if item.annotation and self.framing != "box")
         if not counts:
             return items
@@ -141,7 +173,9 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         if self.keypoint_names is not None and self.schema.names:
             check_names(self.keypoint_names, self.schema.names)
         if self.schema.names:
-            _ = self.labeller, self.mirror  # refuses wrong names now, and not in a loader's worker
+            # Computing these checks the names, so a mistake is reported now and not by a loader's worker.
+            _ = self.labeller
+            _ = self.mirror
         return found
 
     def check(self, item: KeypointItem) -> None:
@@ -169,7 +203,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
 
     def prepare_training(self, held_out: Sequence[str] = ()) -> None:
         super().prepare_training(held_out)
-        train, val = self.items["train"], self.items["val"]
+        train = self.items["train"]
+        val = self.items["val"]
         cut = [count for item in train if (count := self._cut_counts.get((item.name, item.files)))]
         if cut:
             remedy = "data.box_padding" if self.framing == "box" else "data.crop_size and data.train_size"
@@ -225,7 +260,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
 
     @property
     def training_size(self) -> Size:
-        crop, most = self.crop, self.train_size or self.crop
+        crop = self.crop
+        most = self.train_size or self.crop
         return min(crop[0], most[0]), min(crop[1], most[1])
 
     def _count_cut(self, scene: Scene) -> int:
@@ -247,16 +283,19 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     def _training_view(
         self, scene: Scene, distortion: Distortion, rng: np.random.Generator | None = None
     ) -> tuple[Array, Size]:
-        crop, size = self.crop, self.training_size
+        crop = self.crop
+        size = self.training_size
         return geometry.distort(crop, size, distortion) @ self._place(scene, crop, rng), size
 
     def _read(self, item: KeypointItem) -> tuple[list[NDArray[Any] | None], Scene]:
         """Return the frames in time order, and the middle one's labels."""
         if isinstance(item, PhantomItem):
-            pixels, orientation = item.pixels(), 1
+            pixels = item.pixels()
+            orientation = 1
         else:
             picture = read_image(item.files[0])
-            pixels, orientation = picture.pixels, picture.orientation
+            pixels = picture.pixels
+            orientation = picture.orientation
         scene = samples.upright_scene(item, (pixels.shape[0], pixels.shape[1]), orientation, self.exif_labels)
         frames: list[NDArray[Any] | None] = []
         for file in self._neighbours(item):

@@ -47,7 +47,8 @@ class PhantomItem(KeypointItem):
 def phantom_items(count: int, side: int) -> Iterator[PhantomItem]:
     """Yield phantoms that are `side` pixels wide and a little less high."""
     for number in range(count):
-        heart, name = _heart(number, side), f"phantom-{number:04d}"
+        heart = _heart(number, side)
+        name = f"phantom-{number:04d}"
         spacing = (heart.spacing, heart.spacing)
         yield PhantomItem(name, name, (), _labels(heart), spacing=spacing, number=number, side=side)
 
@@ -55,7 +56,8 @@ def phantom_items(count: int, side: int) -> Iterator[PhantomItem]:
 def write_phantoms(folder: Path, items: Sequence[PhantomItem]) -> None:
     """Save phantoms as a data folder: images, labels and pixel spacings."""
     folder.mkdir(parents=True, exist_ok=True)
-    frames, spacings = {}, []
+    frames = {}
+    spacings = []
     for item in items:
         Image.fromarray(item.pixels()[..., 0]).save(folder / f"{item.name}.png")
         labels = {
@@ -71,7 +73,8 @@ def write_phantoms(folder: Path, items: Sequence[PhantomItem]) -> None:
 
 def _heart(number: int, side: int) -> Heart:
     rng = np.random.default_rng(derive_seed("phantom", number))
-    height, tilt = round(side * rng.uniform(0.88, 1)), rng.uniform(-0.45, 0.45)
+    height = round(side * rng.uniform(0.88, 1))
+    tilt = rng.uniform(-0.45, 0.45)
     centre = np.array([side * rng.uniform(0.38, 0.62), height * rng.uniform(0.46, 0.66)])
     axes = np.array([[np.cos(tilt), np.sin(tilt)], [-np.sin(tilt), np.cos(tilt)]])
     radii = side * rng.uniform([0.22, 0.11], [0.31, 0.19])
@@ -101,10 +104,13 @@ def _inside(signed_distance: Array) -> Array:
 
 @lru_cache(maxsize=2048)
 def _draw(number: int, side: int) -> NDArray[np.uint8]:
-    heart, rng = _heart(number, side), np.random.default_rng(derive_seed("speckle", number))
+    heart = _heart(number, side)
+    rng = np.random.default_rng(derive_seed("speckle", number))
     rows, columns = np.indices(heart.size) + 0.5
     own = (np.stack([columns, rows], 2) - heart.centre) @ heart.axes.T
-    (long, short), u, v = heart.radii, own[..., 0], own[..., 1]
+    long, short = heart.radii
+    u = own[..., 0]
+    v = own[..., 1]
 
     def ellipse(x: float, y: float, a: float, b: float) -> Array:
         return _inside((np.hypot((u - x) / a, (v - y) / b) - 1) * min(a, b))
@@ -134,7 +140,8 @@ def _draw(number: int, side: int) -> NDArray[np.uint8]:
     field = rng.normal(size=(2, *heart.size))
     field = (field + np.roll(field, 1, 2) + 0.5 * np.roll(field, 1, 1)) / 1.5
     speckle = 0.45 + 0.44 * np.hypot(*field)
-    down, across = rows + 0.12 * side, np.abs(columns - side / 2)
+    down = rows + 0.12 * side
+    across = np.abs(columns - side / 2)
     sector = _inside(np.hypot(down, across) - 0.12 * side - heart.size[0]) * _inside(
         0.6 * across - 0.7 * down
     )

@@ -87,8 +87,9 @@ def _labelled_as_stored(item: KeypointItem, size: Size, stored: Size, orientatio
 
 
 def check_positions(item: KeypointItem, scene: Scene) -> None:
-    """Refuse labels further outside the image than it is wide: they belong to another one."""
-    (height, width), margin = scene.size, max(*scene.size, geometry.SIZE_MULTIPLE)
+    """Refuse labels further outside the image than its longer side, since they must belong to another image."""
+    height, width = scene.size
+    margin = max(*scene.size, geometry.SIZE_MULTIPLE)
     for name in _reaching_out(scene.labels, -margin, -margin, width + margin, height + margin):
         raise DataError(
             f"{item.files[0]}, frame {item.name}, keypoint {name}: the label lies far outside the "
@@ -97,14 +98,15 @@ def check_positions(item: KeypointItem, scene: Scene) -> None:
 
 
 def count_cut_when_centred(labels: Labels, placement: Array, crop: Size, size: Size) -> int:
-    """`count_cut` for the middle `size` of an upright crop, quick enough for every item at start-up."""
+    """Do `count_cut` for the middle `size` of an undistorted crop, quickly enough for every item at start-up."""
     (zoom, _, x), (_, _, y), _ = placement.tolist()
-    left, top = ((crop[1] - size[1]) / 2 - x) / zoom, ((crop[0] - size[0]) / 2 - y) / zoom
+    left = ((crop[1] - size[1]) / 2 - x) / zoom
+    top = ((crop[0] - size[0]) / 2 - y) / zoom
     return len(_reaching_out(labels, left, top, left + size[1] / zoom, top + size[0] / zoom))
 
 
 def _reaching_out(labels: Labels, left: float, top: float, right: float, bottom: float) -> list[str]:
-    """The labels that leave a window. In plain Python, which beats NumPy on a handful of points."""
+    """Name the labels that leave a window. Plain Python is faster than NumPy on so few points."""
     names = {
         name: None
         for name, strokes in labels.items()

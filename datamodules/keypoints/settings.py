@@ -12,7 +12,7 @@ from taskzoo.errors import UserError, parse_size, suggestion
 log = logging.getLogger(__name__)
 
 FRAMINGS = ("auto", "frame", "fit", "box")
-SMALLEST_CROP = 2 * SIZE_MULTIPLE  # below it, a batch of one leaves BatchNorm a single value
+SMALLEST_CROP = 2 * SIZE_MULTIPLE  # any smaller, and BatchNorm would see one value in a batch of one
 
 SettingsT = TypeVar("SettingsT", Augmentation, TargetStyle)
 

@@ -61,11 +61,13 @@ def _stamp(canvas: Levels, samples: Array, peak: float, sd: float) -> None:
     """Raise `canvas` to floor(peak G(d)), where d is the distance to the nearest sample."""
     if peak < 1:
         return
-    reach = sd * math.sqrt(2 * math.log(peak))  # further out the floor is 0
+    reach = sd * math.sqrt(2 * math.log(peak))  # beyond this distance the value rounds down to 0
     for start in range(0, len(samples), SAMPLES_PER_PATCH):
         x, y = samples[start : start + SAMPLES_PER_PATCH].T
-        left, right = max(math.ceil(x.min() - reach), 0), min(int(x.max() + reach) + 1, canvas.shape[1])
-        top, bottom = max(math.ceil(y.min() - reach), 0), min(int(y.max() + reach) + 1, canvas.shape[0])
+        left = max(math.ceil(x.min() - reach), 0)
+        right = min(int(x.max() + reach) + 1, canvas.shape[1])
+        top = max(math.ceil(y.min() - reach), 0)
+        bottom = min(int(y.max() + reach) + 1, canvas.shape[0])
         if left < right and top < bottom:
             across = np.square(np.arange(left, right) - x[:, None], dtype=np.float32)
             down = np.square(np.arange(top, bottom) - y[:, None], dtype=np.float32)

@@ -42,7 +42,8 @@ def find_unity_files(root: Path) -> dict[str, Path]:
 
 def read_keys(file: Path) -> Schema:
     """Read a keys.json, whose order is the order of the channels."""
-    schema, contents = Schema(), read_json(file)
+    schema = Schema()
+    contents = read_json(file)
     if not isinstance(contents, dict) or not contents:
         raise DataError(f"{file}: expected a JSON object that maps each keypoint's name to its settings.")
     for name, value in contents.items():
@@ -95,13 +96,16 @@ def read_unity(
     for name in keys.names:
         schema.add(name, name in keys.curves)
     schema.colours |= keys.colours
-    items, unlisted, positionless = [], set[str](), list[str]()
+    items = []
+    unlisted = set[str]()
+    positionless = list[str]()
     for frame, value in contents.items():
         try:
             entry = fields(value, "its entry")
             if not isinstance(entry.get("labels"), dict):
                 raise DataError('it has no "labels" object.')
-            image, size = _find_image(frame, entry, file, finder), stated_size(entry)
+            image = _find_image(frame, entry, file, finder)
+            size = stated_size(entry)
         except DataError as error:
             report(DataError(f"{file}, frame {frame}: {error}"))
             continue
@@ -123,14 +127,15 @@ def read_unity(
             elif kind != "blurred":
                 positionless.append(f"{name} in {frame}")
         if sound:
-            # Unity's tools ignore EXIF rotation. What `predict` writes says that it did not.
+            # Unity's tools label the stored image, whereas `predict` labels the upright one and marks that.
             seen = "upright" if entry.get("upright") is True else None if size else "stored"
             video = video_of(image, finder.root, numbered)
             items.append(KeypointItem(frame, video, (image,), labels, labelled_size=size, labelled_as=seen))
     if unlisted:
         log.warning("%s: ignoring keypoints that keys.json lacks: %s.", file, ", ".join(sorted(unlisted)))
     if positionless:
-        count, first = len(positionless), positionless[0]
+        count = len(positionless)
+        first = positionless[0]
         log.warning(
             "%s: %d label(s) have no finite position and count as blurred, first %s.", file, count, first
         )
@@ -147,9 +152,10 @@ def _find_image(frame: str, entry: dict[str, Any], file: Path, finder: ImageFind
 def _read_label(label: Any) -> tuple[str, tuple[Stroke, ...]]:
     """Return a label's type and its usable instances."""
     if isinstance(label, dict) and label.get("type") == "point" and len(label) == 3:
-        # Most labels are this plain, and the general way below would slow start-up.
+        # Most labels are single points, and this shortcut keeps start-up quick.
         with suppress(KeyError, OverflowError, TypeError, ValueError):
-            x, y = float(label["x"]), float(label["y"])
+            x = float(label["x"])
+            y = float(label["y"])
             return "point", (Stroke(np.array([[x, y]])),) if math.isfinite(x + y) else ()
     later = isinstance(label, list)
     instances = [fields(each, "a label") for each in (label if later or label is None else [label]) or []]
@@ -158,7 +164,7 @@ def _read_label(label: Any) -> tuple[str, tuple[Stroke, ...]]:
         return kinds[0] if kinds else "blurred", ()
     drawn = (each for each, kind in zip(instances, kinds, strict=True) if kind in ("point", "curve"))
     strokes = [_read_stroke(instance, later) for instance in drawn]
-    # With one instance missing, the map would teach that there is nothing in its place.
+    # One unusable instance drops them all, or the target would teach that nothing is where it lies.
     usable = all(len(stroke.points) and all(map(math.isfinite, stroke.points.flat)) for stroke in strokes)
     return kinds[0], tuple(strokes) if usable else ()
 
@@ -173,7 +179,8 @@ def _read_type(instance: dict[str, Any]) -> str:
 
 
 def _read_stroke(instance: dict[str, Any], later: bool) -> Stroke:
-    x, y = numbers(instance.get("x"), "x"), numbers(instance.get("y"), "y")
+    x = numbers(instance.get("x"), "x")
+    y = numbers(instance.get("y"), "y")
     if len(x) != len(y):
         raise DataError(f"it has {len(x)} x and {len(y)} y coordinates. Give the same number of each.")
     stated = instance.get("straight_segment")

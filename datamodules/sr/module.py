@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from taskzoo.core.bicubic import reduce_pixels
@@ -14,13 +13,19 @@ from taskzoo.core.data import DataModule
 from taskzoo.core.pictures import panels
 from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.image_folder import find_images
-from taskzoo.datamodules.sr.layouts import Pair, make_pair, pair_folders, pair_layout
+from taskzoo.datamodules.sr.resolution_pairs import Pair, make_pair, pair_folders, pair_layout
 from taskzoo.errors import DataError, UserError, check_at_least, check_choice
 from taskzoo.io.cache import cached_array
 from taskzoo.io.files import list_files, name_inputs
-from taskzoo.io.images import IMAGE_SUFFIXES, image_facts, probe_image, read_image, read_pixels, to_tensor
-
-Pixels = NDArray[Any]
+from taskzoo.io.images import (
+    IMAGE_SUFFIXES,
+    Pixels,
+    image_facts,
+    probe_image,
+    read_image,
+    read_pixels,
+    to_tensor,
+)
 
 SMALL_FILE_BYTES = 32_000  # decoding such a file is about as quick as opening a cached copy
 DEMO_SQUARE = 144
@@ -39,13 +44,25 @@ class UpscaleBatch(NamedTuple):
     name: Any
     seed: Any
     low: Tensor  # N x (1 or 3, as in the file) x H x W, 0..1
-    alpha: Tensor  # N x (0 or 1) x H x W, 0..1
-    depth: Tensor  # N x 0, of the files' own type, so that only images of one depth share a batch
+    alpha: Tensor  # N x 1 x H x W, 0..1; N x 0 x H x W for files without alpha
+    depth: Tensor  # N x 0. Its dtype is the files' own, which keeps other depths out of the batch
     suffix: Any  # N suffixes of the files to write
 
 
 class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
-    """Photos, which are reduced by MATLAB bicubic, or ready-made pairs."""
+    """Photos, which are reduced by MATLAB bicubic, or ready-made pairs.
+
+    Args:
+        scale: how many times longer a high-resolution side is than a low-resolution one.
+        channels: 3 reads images as RGB, and 1 as grey.
+        patch_size: the side of a training crop, in low-resolution pixels.
+        augment: flip training crops and turn them by right angles, at random.
+        format: `photos` reduces every image, `paired` needs a high-resolution folder such as `HR`, and `auto`
+            pairs the images if there is one.
+        lr_root: the low-resolution partners of the images in `root`, for folders of any name.
+        val_lr_root: the same for `val_root`.
+        **shared: the folders, splits and loader settings of `DataModule`.
+    """
 
     batch_type = SuperResolutionBatch
 
@@ -65,8 +82,11 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
         check_choice("task.channels", channels, (1, 3))
         check_at_least("task.scale", scale)
         check_at_least("data.patch_size", patch_size)
-        self.scale, self.channels, self.patch_size = scale, channels, patch_size
-        self.augment, self.format = augment, format
+        self.scale = scale
+        self.channels = channels
+        self.patch_size = patch_size
+        self.augment = augment
+        self.format = format
         self.low_roots: dict[Path, Path] = {}
         for key, high, low in (("val_", self.val_root, val_lr_root), ("", self.root, lr_root)):
             if low is not None and high is None:
@@ -80,7 +100,8 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
         if low_root := self.low_roots.get(root):
             if not low_root.is_dir():
                 raise UserError(f"data.lr_root: {low_root} is not a folder. Name the low-resolution images.")
-            highs, lows = list_files(root, IMAGE_SUFFIXES), list_files(low_root, IMAGE_SUFFIXES)
+            highs = list_files(root, IMAGE_SUFFIXES)
+            lows = list_files(low_root, IMAGE_SUFFIXES)
             return {"train": pair_folders(root, highs, low_root, lows, self.scale, self.report)}
         by_split = find_images(root)
         if self.format != "photos":
@@ -139,7 +160,7 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
         return self._low(item, high), high
 
     def _cached_pair(self, item: Pair) -> tuple[Pixels, Pixels]:
-        """Memory-mapped, so that a crop reads only its own rows."""
+        """Return the pair mapped from the cache, so that a crop reads only its own rows."""
         file = item.files[0]
         if not file.is_file() or file.stat().st_size < SMALL_FILE_BYTES:
             return self._pair(item)
@@ -163,7 +184,8 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
     def load_input(self, item: Pair, seed: int) -> UpscaleBatch:
         file = item.files[0]
         picture = read_image(file)
-        low, dtype = to_tensor(picture.pixels), picture.pixels.dtype
+        low = to_tensor(picture.pixels)
+        dtype = picture.pixels.dtype
         alpha = (
             torch.empty(0, *low.shape[1:]) if picture.alpha is None else to_tensor(picture.alpha[..., None])
         )
@@ -184,6 +206,9 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
 
 
 def _mirror_up_to(pixels: Pixels, side: int) -> Pixels:
-    """Repeating the edge keeps a low- and a high-resolution crop aligned; plain reflection would not."""
+    """Extend small pixels to `side` by mirroring them.
+
+    The edge is repeated, since plain reflection would shift a low-resolution crop against its partner.
+    """
     missing = [(0, max(0, side - length)) for length in pixels.shape[:2]]
     return np.pad(pixels, [*missing, (0, 0)], "symmetric") if min(pixels.shape[:2]) < side else pixels

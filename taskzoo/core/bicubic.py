@@ -22,7 +22,8 @@ def _cubic(offset: Tensor) -> Tensor:
 
 
 def _resize_axis(image: Tensor, axis: int, factor: float) -> Tensor:
-    length, squeeze = image.shape[axis], min(factor, 1.0)
+    length = image.shape[axis]
+    squeeze = min(factor, 1.0)
     centres = (torch.arange(math.ceil(length * factor - 1e-9), dtype=torch.float64) + 0.5) / factor - 0.5
     reach = 2 / squeeze
     sources = (centres - reach).floor()[:, None] + torch.arange(math.ceil(2 * reach) + 2)

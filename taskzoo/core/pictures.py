@@ -19,7 +19,8 @@ def as_rgb(image: Tensor) -> Tensor:
 
 def fit(image: Tensor, least: int = 128, most: int = 512) -> Tensor:
     """Enlarge a small image by whole pixels, or reduce a large one, until its longer side suits a sheet."""
-    image, side = as_rgb(image), max(image.shape[-2:])
+    image = as_rgb(image)
+    side = max(image.shape[-2:])
     if side > most:
         size = [max(1, length * most // side) for length in image.shape[-2:]]
         return functional.interpolate(image[None], size, mode="bilinear", antialias=True)[0]

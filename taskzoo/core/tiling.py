@@ -50,12 +50,18 @@ def run_tiled(
         return finish(function(*inputs))
     if not 0 <= overlap < tile:
         raise ValueError(f"The overlap ({overlap}) must be smaller than the tile ({tile}).")
-    tops, lefts = tile_starts(height, tile, overlap), tile_starts(width, tile, overlap)
-    row_weights, column_weights = (
-        _blend_weights([start * scale for start in starts], tile * scale, length * scale, overlap * scale)
-        for starts, length in ((tops, height), (lefts, width))
-    )
-    band = result = None  # the row of tiles being blended, and the finished rows
+    tops = tile_starts(height, tile, overlap)
+    lefts = tile_starts(width, tile, overlap)
+
+    def weights_along(starts: list[int], length: int) -> list[Tensor]:
+        return _blend_weights(
+            [start * scale for start in starts], tile * scale, length * scale, overlap * scale
+        )
+
+    row_weights = weights_along(tops, height)
+    column_weights = weights_along(lefts, width)
+    band = None  # the row of tiles being blended
+    result = None  # the finished rows
     for top, next_top, row_weight in zip(tops, [*tops[1:], height], row_weights, strict=True):
         for left, column_weight in zip(lefts, column_weights, strict=True):
             part = function(*(each[..., top : top + tile, left : left + tile] for each in inputs)).float()

@@ -23,12 +23,12 @@ from taskzoo.io.files import atomic_write, is_partial, unreadable
 log = logging.getLogger(__name__)
 
 DEFAULT_GIGABYTES = 50
-FREE_BYTES_KEPT = 2 * 10**9  # checkpoints matter more than the cache
+FREE_BYTES_KEPT = 2 * 10**9  # so that the cache never takes the room that checkpoints need
 #: Entries used this recently stay. Evicting them would make data larger than the cache miss every time.
 IN_USE_SECONDS = 3600
 RECOUNT_SECONDS = 600
 HEADER_BYTES = 256
-SMALL_BYTES = 2**16  # read rather than mapped
+SMALL_BYTES = 2**16  # an entry up to this size is read whole, and a larger one is mapped
 SUFFIX = ".array"
 
 
@@ -60,7 +60,8 @@ def cached_array(files: Sequence[Path], tag: str, compute: Callable[[], NDArray[
     `tag` must tell apart everything else that the result depends on. The array holds its file open, so
     copy what you need and let it go.
     """
-    folder, key = os.path.join(_folder(), "arrays"), _key(files, tag)
+    folder = os.path.join(_folder(), "arrays")
+    key = _key(files, tag)
     entry = os.path.join(folder, key + SUFFIX)
     if (array := _read(entry)) is not None:
         return array
@@ -96,7 +97,7 @@ def _read(entry: str) -> NDArray[Any] | None:
         return None
     if time.time() - status.st_mtime > RECOUNT_SECONDS:
         with contextlib.suppress(OSError):
-            os.utime(entry)  # eviction goes by this time
+            os.utime(entry)  # marks it as in use, since the oldest entries are evicted first
     return array
 
 
@@ -146,7 +147,8 @@ def _make_room(folder: str, size: int) -> float:
                 entries.append((status.st_mtime, status.st_size, file.path))
     under_bound = bound - sum(entry_size for _, entry_size, _ in entries)
     on_disk = shutil.disk_usage(folder).free - FREE_BYTES_KEPT
-    room, wanted = min(under_bound, on_disk), max(size, bound / 100)
+    room = min(under_bound, on_disk)
+    wanted = max(size, bound / 100)
     for used_at, entry_size, path in sorted(entries):
         if room >= wanted or used_at > stale or size > bound:
             break

@@ -65,7 +65,7 @@ def _walk(folder: Path, endings: tuple[str, ...], above: tuple[Path, ...]) -> It
             yield folder / entry.name
 
 
-@functools.cache  # once each
+@functools.cache  # so that each link is mentioned once
 def _mention_alias(link: str, target: Path) -> None:
     log.warning("%s is a link to %s, whose files are read once, under that folder's own name.", link, target)
 
@@ -106,7 +106,8 @@ def _target(entry: os.DirEntry[str], above: tuple[Path, ...]) -> Path | None:
 
 def relative_name(file: str | Path, root: str | Path) -> str:
     """Return the path of `file` below `root`, with forward slashes."""
-    text, prefix = str(file), f"{root}{os.sep}"
+    text = str(file)
+    prefix = f"{root}{os.sep}"
     # The first branch is ten times faster, which counts at 100,000 files.
     relative = text[len(prefix) :] if text.startswith(prefix) else os.path.relpath(file, root)
     return relative.replace(os.sep, "/")
@@ -122,9 +123,11 @@ def name_inputs(inputs: Sequence[Path], suffixes: Iterable[str]) -> list[tuple[s
     found: dict[str, tuple[str, str, Path]] = {}
     for given in (Path(each).expanduser() for each in inputs):
         if given.is_dir():
-            base, files = given, list_files(given, endings)
+            base = given
+            files = list_files(given, endings)
         elif given.exists():
-            base, files = given.parent, [given]
+            base = given.parent
+            files = [given]
         else:
             raise UserError(f"input: {given} does not exist.")
         folder = os.path.basename(os.path.abspath(base)) or "root"

@@ -32,7 +32,8 @@ def limit(name: str) -> int:
 
 def check_pixels(path: str | Path, height: int, width: int) -> None:
     """Refuse a size from the header of `path` that is impossible or above the limit."""
-    height, width = int(height), int(width)  # NumPy's integers would overflow
+    height = int(height)  # the product of NumPy's integers could overflow
+    width = int(width)
     if height < 1 or width < 1:
         raise DataError(f"{path}: its header claims {width} x {height} pixels, so the file is damaged.")
     if height * width > limit("max_pixels"):
@@ -52,5 +53,5 @@ def check_label_bytes(path: str | Path, size: int) -> None:
 
 
 def _variable(name: str) -> str:
-    # The environment is the one state that spawned loader workers inherit.
+    # Limits are kept in the environment, because spawned loader workers inherit nothing else.
     return f"_TASKZOO_{name.upper()}"

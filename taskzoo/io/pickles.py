@@ -8,7 +8,7 @@ import numpy as np
 
 
 class _Dtype:
-    """NumPy's own class would let a file ask for object arrays, which are raw pointers."""
+    """Stands in for `numpy.dtype`, which would let a file ask for object arrays, that is, raw pointers."""
 
     def __init__(self, code: str, *_: object) -> None:
         self.dtype = np.dtype(str(code))

@@ -113,7 +113,7 @@ def _from_hub(name: str) -> Path:
 def _read_safetensors(path: Path) -> WeightsFile:
     try:
         with safe_open(path, framework="pt", device="cpu") as file:
-            # Copies, as mapped tensors would change or crash when the file is overwritten.
+            # They are copied, as mapped tensors would change or crash when the file is overwritten.
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
             return WeightsFile(path, tensors, dict(file.metadata() or {}))
     except Exception as error:  # the library raises a bare Exception subclass
@@ -144,7 +144,7 @@ def _check_archive(path: Path, verify: bool) -> None:
 
 def _read_torch(path: Path, is_archive: bool) -> dict[str, Any]:
     try:
-        # An open file, because torch.load treats a path that ends in .safetensors as that format.
+        # The file is opened here, because torch.load treats a path that ends in .safetensors as that format.
         with (
             path.open("rb") as file,
             torch.serialization.safe_globals(safe_globals()),

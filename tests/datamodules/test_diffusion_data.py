@@ -168,7 +168,8 @@ def test_every_bad_file_is_named_before_training(tmp_path):
 def test_mnist_from_its_idx_files(tmp_path):
     with pytest.raises(UserError, match="data.download=true"):
         DiffusionData(dataset="mnist", root=tmp_path).prepare_training()
-    raw, pixels = tmp_path / "MNIST/raw", RANDOM.integers(0, 256, (3, 28, 28), dtype=np.uint8)
+    raw = tmp_path / "MNIST/raw"
+    pixels = RANDOM.integers(0, 256, (3, 28, 28), dtype=np.uint8)
     raw.mkdir(parents=True)
     for prefix, count in (("train", 3), ("t10k", 2)):
         images = struct.pack(">4i", 2051, count, 28, 28) + pixels[:count].tobytes()
@@ -191,14 +192,16 @@ def test_mnist_from_its_idx_files(tmp_path):
 
 def test_cifar10_is_downloaded_only_when_asked(tmp_path, monkeypatch):
     """torchvision is pointed at an archive of our own in CIFAR-10's layout, with its checksums."""
-    pixels, folder = RANDOM.integers(0, 256, (2, 3, 32, 32), dtype=np.uint8), tmp_path / "cifar-10-batches-py"
+    pixels = RANDOM.integers(0, 256, (2, 3, 32, 32), dtype=np.uint8)
+    folder = tmp_path / "cifar-10-batches-py"
     folder.mkdir()
 
     def write(name, contents):
         (folder / name).write_bytes(pickle.dumps(contents))
         return [name, hashlib.md5((folder / name).read_bytes()).hexdigest()]
 
-    batch, archive = {"data": pixels.reshape(2, -1), "labels": [1, 0]}, tmp_path / "source.tar.gz"
+    batch = {"data": pixels.reshape(2, -1), "labels": [1, 0]}
+    archive = tmp_path / "source.tar.gz"
     replaced = {
         "train_list": [write("data_batch_1", batch), write("data_batch_2", batch)],
         "test_list": [write("test_batch", batch)],

@@ -64,7 +64,8 @@ def test_bad_files_are_named_without_allocating(tmp_path, contents, cause):
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_cut_off_and_altered_files_give_their_flow_or_our_error(tmp_path, suffix):
-    path, random = tmp_path / f"a{suffix}", np.random.RandomState(0)
+    path = tmp_path / f"a{suffix}"
+    random = np.random.RandomState(0)
     write_flow(path, FLOW)
     whole = path.read_bytes()
     for length in range(len(whole)):

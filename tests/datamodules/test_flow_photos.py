@@ -125,7 +125,8 @@ def test_small_images_are_padded_with_unknown_flow(tmp_path, size, channels):
 @pytest.mark.parametrize("known", [1.0, 0.2])
 def test_geometric_augmentation_keeps_the_flow_true(known):
     y, x = np.mgrid[:90, :120].astype(np.float32)
-    flow, second = np.dstack([4 + y / 40, -5 + x / 50]), texture(90, 120)
+    flow = np.dstack([4 + y / 40, -5 + x / 50])
+    second = texture(90, 120)
     first = cv2.remap(second, x + flow[..., 0], y + flow[..., 1], cv2.INTER_CUBIC, None, cv2.BORDER_REFLECT)
     flow[np.random.RandomState(0).rand(90, 120) > known] = np.nan
     for seed in range(40):
@@ -182,7 +183,8 @@ def test_predict_pairs_each_frame_with_the_next_of_its_sequence(tmp_path, files,
 
 def test_predict_takes_named_files_in_their_order_and_refuses_a_lone_one(tmp_path):
     write_scene(tmp_path / "a"), write_scene(tmp_path / "b")
-    files, data = (tmp_path / "b/frame11.png", tmp_path / "a/frame10.png"), FlowData()
+    files = (tmp_path / "b/frame11.png", tmp_path / "a/frame10.png")
+    data = FlowData()
     data.prepare_predicting(files)
     assert [item.files for item in data.items["predict"]] == [files]
     with pytest.raises(UserError, match="frame11.png has no partner"):

@@ -55,7 +55,8 @@ def test_samples_match_the_original(reference, shared, scale, suffix):
 
 
 def test_three_frames_match_the_original_and_both_pairs_are_trained_on(reference, shared):
-    case, args = reference("g5nr_sample"), {"wind_conversion": "windflow", "augment": False, "crop_size": 136}
+    case = reference("g5nr_sample")
+    args = {"wind_conversion": "windflow", "augment": False, "crop_size": 136}
     data, items = listed(shared / "samples/g5nr/train", input_frames=3, **args)
     assert len(items) == case.manifest["length"]["frames_3"]
     assert (data.load(items[0], 0, False).first - case["images_three_frames_first"]).abs().max() < 1e-4
@@ -77,7 +78,8 @@ def test_our_labels_explain_the_frames_better_than_the_originals(shared):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_reads_like_its_clean_twin(tmp_path, form):
     write_series(tmp_path / "clean"), write_series(tmp_path / "form", **FORMS[form])
-    clean, other = first_sample(tmp_path / "clean"), first_sample(tmp_path / "form")
+    clean = first_sample(tmp_path / "clean")
+    other = first_sample(tmp_path / "form")
     torch.testing.assert_close(tuple(other[2:]), tuple(clean[2:]))
     assert (~clean.valid).sum() == 6
 
@@ -95,7 +97,8 @@ def test_winds_survive_the_trip_to_pixels_and_back(tmp_path, monkeypatch, latitu
     monkeypatch.setattr(writer, "draw_winds", lambda *_: None)
     files = write_series(tmp_path / "in", south=latitude, **form)
     data, items = listed(tmp_path / "in", **args)
-    flow, winds = data.load(items[0], 0, train=False).flow, fields()
+    flow = data.load(items[0], 0, train=False).flow
+    winds = fields()
     pixel = 6957.47 * np.cos(np.radians(latitude))
     assert flow[0, 0, 0] == pytest.approx(winds["U"][0, 0] * 1800 / pixel, rel=1e-4)
     assert flow[1, 0, 0] == pytest.approx(winds["V"][0, 0] * 1800 / (pixel if args else 6957.47), rel=1e-4)
@@ -131,7 +134,8 @@ def test_one_file_may_hold_the_whole_series(tmp_path):
     steps = [fields(seed=seed) for seed in range(3)]
     write_netcdf(tmp_path / "one/a.nc", {k: np.stack([s[k] for s in steps]) for k in steps[0]}, [0, 30, 60])
     write_series(tmp_path / "many", minutes=(0, 30, 60))
-    (data, one), (_, many) = listed(tmp_path / "one"), listed(tmp_path / "many")
+    data, one = listed(tmp_path / "one")
+    _, many = listed(tmp_path / "many")
     assert len({item.name for item in one}) == 2
     for pair in zip(one, many, strict=True):
         torch.testing.assert_close(*(tuple(data.load(item, 0, train=False)[2:]) for item in pair))
@@ -182,7 +186,8 @@ def test_cut_off_files_are_refused(tmp_path, form):
 
 
 def test_crops_come_from_the_cache_until_a_file_changes(tmp_path, monkeypatch):
-    files, reads = write_series(tmp_path), []
+    files = write_series(tmp_path)
+    reads = []
     monkeypatch.setattr(series, "read_fields", lambda *args: reads.append(args) or read_fields(*args))
     data, items = listed(tmp_path, crop_size=8)
     before = [data.load(items[0], seed, train=True) for seed in range(5)]

@@ -43,7 +43,8 @@ def test_odd_files_equal_their_clean_twin(tmp_path, name, pixels, twin):
 
 def test_half_of_the_training_draws_are_flipped(tmp_path):
     file = write_photos(tmp_path, 1) / "0.png"
-    plain, draws = load(file), [load(file, seed, train=True) for seed in range(32)]
+    plain = load(file)
+    draws = [load(file, seed, train=True) for seed in range(32)]
     assert [sum(torch.equal(draw, each) for draw in draws) for each in (plain, plain.flip(2))] == [16, 16]
     assert torch.equal(load(file, 1, train=True, flip=False), plain) and torch.equal(load(file, 1), plain)
 

@@ -14,7 +14,8 @@ from tests.keypoints_data import coco_contents, open_data, perfect, point, save_
 
 @pytest.mark.parametrize("style", [TargetStyle(), TargetStyle(dot_sd=1.5)], ids=["default", "demo"])
 def test_rendered_points_decode_to_a_tenth_of_a_source_pixel(style):
-    rng, errors = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    errors = []
     for _ in range(60):
         frame = tuple(rng.integers(40, 260, 2).tolist())
         crop = tuple((32 * rng.integers(2, 6, 2)).tolist())
@@ -55,7 +56,8 @@ def centre_of_mass(image):
 
 @pytest.mark.parametrize("zoom", [1.5, 1, 0.3, 0.12])
 def test_pixels_move_with_their_labels(zoom):
-    rng, label = np.random.default_rng(1), np.array([203.3, 148.8])
+    rng = np.random.default_rng(1)
+    label = np.array([203.3, 148.8])
     pixels = spot(301, 411, *label, sd=2 / zoom)[..., None]
     for _ in range(8):
         distortion, _ = geometry.Augmentation(scale=0.2).draw(rng, flip=True)
@@ -107,7 +109,8 @@ def test_labels_stay_on_their_pixels_under_exif_rotation(tmp_path, orientation, 
     exif[0x0112] = orientation
     Image.fromarray(spot(60, 80, 20.5, 14.5, 2)).save(tmp_path / "a.jpg", exif=exif, quality=100)
     upright = torch.from_numpy(np.array(ImageOps.exif_transpose(Image.open(tmp_path / "a.jpg"))))
-    expected, options = centre_of_mass(upright * (upright > 10)), {}
+    expected = centre_of_mass(upright * (upright > 10))
+    options = {}
     if form == "unity":
         save_json(tmp_path / "labels.json", {"a.jpg": {"labels": {"spot": point(20.5, 14.5)}}})
     else:

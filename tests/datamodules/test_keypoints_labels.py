@@ -300,8 +300,10 @@ def spacing_file(root):
 
 @pytest.mark.parametrize("make", [unity_folder, later_file, keys_file, coco_folder, spacing_file])
 def test_damaged_files_give_sound_samples_or_our_own_error(tmp_path, make):
-    file, rng = make(tmp_path), random.Random(0)
-    original, read = file.read_bytes(), 0
+    file = make(tmp_path)
+    rng = random.Random(0)
+    original = file.read_bytes()
+    read = 0
     for trial in range(240):
         if trial % 6 == 0:
             file.write_bytes(original[: rng.randrange(len(original))])

@@ -17,7 +17,8 @@ from taskzoo.datamodules.keypoints.samples import network_input
 from taskzoo.datamodules.keypoints.targets import TargetStyle, render
 from taskzoo.losses.heatmap import heatmap_losses
 
-CROP, OUT = (160, 160), (128, 128)
+CROP = (160, 160)
+OUT = (128, 128)
 STRIDES = {"quarter": 4, "half": 2}
 
 

@@ -204,7 +204,8 @@ def test_real_files_match_pillow():
 
 @pytest.mark.parametrize("name", GOOD)
 def test_a_cut_off_file_is_refused_or_whole(name, tmp_path, capfd):
-    form, rng = GOOD[name](photo()), np.random.default_rng(1)
+    form = GOOD[name](photo())
+    rng = np.random.default_rng(1)
     size = len(form.data)
     for length in [*rng.integers(0, size, 12), *rng.integers(0, 200, 6), size - 1, size - 2, size - 3]:
         path = form._replace(data=form.data[:length]).save(tmp_path)
@@ -222,7 +223,8 @@ def test_a_cut_off_file_is_refused_or_whole(name, tmp_path, capfd):
 def test_an_altered_file_is_refused_or_agrees_with_its_header(name, tmp_path, capfd, monkeypatch):
     """Only PNG has checksums throughout, so elsewhere an altered byte may just be another picture."""
     monkeypatch.setenv("_TASKZOO_MAX_PIXELS", "1000000")
-    form, rng = GOOD[name](photo()), np.random.default_rng(2)
+    form = GOOD[name](photo())
+    rng = np.random.default_rng(2)
     for attempt in range(45):
         data = np.frombuffer(form.data, np.uint8).copy()
         part = (data, data[:200], data[-200:])[attempt % 3]  # directories sit at either end

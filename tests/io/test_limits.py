@@ -26,7 +26,8 @@ def test_defaults_admit_a_satellite_disk_and_all_of_coco():
 
 
 def test_each_limit_is_adjustable_and_names_its_key(tmp_path):
-    image, labels = forms.GOOD["jpeg"](forms.photo(10, 10)).save(tmp_path), tmp_path / "labels.json"
+    image = forms.GOOD["jpeg"](forms.photo(10, 10)).save(tmp_path)
+    labels = tmp_path / "labels.json"
     labels.write_text("[[1]]")
     cases = [("max_pixels", 100, read_image, image), ("max_label_bytes", 5, read_json, labels)]
     for key, needed, read, path in cases:

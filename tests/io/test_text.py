@@ -116,7 +116,8 @@ def test_bad_json_is_named(content, message, save):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_cut_off_files(encoding, save):
-    document, table = json.dumps(DOCUMENT, ensure_ascii=False).encode(encoding), TABLE.encode(encoding)
+    document = json.dumps(DOCUMENT, ensure_ascii=False).encode(encoding)
+    table = TABLE.encode(encoding)
     for length in range(len(document)):
         with pytest.raises(DataError):
             text.read_json(save(document[:length]))
@@ -131,7 +132,8 @@ def test_cut_off_files(encoding, save):
 
 
 def test_altered_files_give_data_or_our_error(save):
-    rng, outcomes = np.random.default_rng(0), set()
+    rng = np.random.default_rng(0)
+    outcomes = set()
     for read, content in [(text.read_json, json.dumps(DOCUMENT)), (rows_of, TABLE)] * 400:
         data = np.frombuffer(content.encode(rng.choice(ENCODINGS[:3])), np.uint8).copy()
         data[rng.integers(0, len(data), 2)] = rng.choice([*b'\0\r\n",;[\\\xff1', rng.integers(256)], 2)

@@ -162,7 +162,8 @@ def test_a_missing_file_is_named(tmp_path):
 
 @pytest.mark.parametrize("form", ["bare", "legacy", "safetensors"])
 def test_cut_off_and_altered_files(form, read):
-    whole, rng = FORMS[form](), np.random.default_rng(0)
+    whole = FORMS[form]()
+    rng = np.random.default_rng(0)
     for length in rng.integers(1, len(whole), 60):
         with pytest.raises(UserError, match="cut off"):
             read(whole[:length])
@@ -181,7 +182,8 @@ def test_load_exactly_names_every_kind_of_mismatch():
     def network():
         return nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
 
-    module, state = network(), network().state_dict()
+    module = network()
+    state = network().state_dict()
     del state["1.num_batches_tracked"]
     load_exactly(module, state, "old.pth")
     assert torch.equal(module[0].weight, state["0.weight"])

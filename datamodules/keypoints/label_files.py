@@ -1,4 +1,4 @@
-"""Recognises how a folder's labels are laid out."""
+"""Finds a folder's label files, and hands each to the reader of its format."""
 
 from pathlib import Path
 
@@ -29,7 +29,8 @@ def read_folder(
     if not named and label_format != "unity":
         files = find_coco_files(root)
 
-    finder, found = ImageFinder(root), {}
+    finder = ImageFinder(root)
+    found = {}
     for split in ("train", "val", "test"):
         read: Path | None = None
         for file in files.get(split, ()):
@@ -42,11 +43,12 @@ def read_folder(
                     f"{read} and {file} may both be the {split} labels. Set data.labels_file to one."
                 )
             reader = read_coco if coco else read_unity
-            read, found[split] = file, reader(file, contents, finder, schema, report, numbered)
+            read = file
+            found[split] = reader(file, contents, finder, schema, report, numbered)
     if not found:
         raise UserError(
             f"{root} holds no keypoint labels. Expected Unity's labels-train.json or labels.json (also in "
             "labels/ or labels/unity/), or a COCO file (also in annotations/). Or set data.labels_file."
         )
-    # A lone file is all the data, whatever it is called.
+    # A single label file is the whole data set, even if it is named after validation or test.
     return {"train": next(iter(found.values()))} if len(found) == 1 else found

@@ -30,10 +30,11 @@ class Listing:
     def __init__(self, files: Sequence[Path]) -> None:
         self.images: dict[Path, dict[str, Path]] = defaultdict(dict)
         self.flows: dict[Path, dict[str, Path]] = defaultdict(dict)
-        #: For an image, another of its folder and stem.
+        #: Maps an image to another that has the same folder and stem.
         self.namesakes: dict[Path, Path] = {}
         for parent, inside in groupby(files, os.path.dirname):
-            images, flows = self.images[Path(parent)], self.flows[Path(parent)]
+            images = self.images[Path(parent)]
+            flows = self.flows[Path(parent)]
             for file in inside:
                 stem, suffix = os.path.splitext(file.name.lower())
                 if suffix in IMAGE_SUFFIXES and (kept := images.setdefault(stem, file)) is not file:
@@ -70,7 +71,8 @@ def _sintel(listing: Listing) -> Iterator[Wanted]:
             frames = _numbers(listing.images[scene], r"frame_(\d+)")
             starts = {*(frames[:-1] or frames), *_numbers(listing.flows[truth], r"frame_(\d+)")}
             for number in sorted(starts, key=int):
-                this, following = f"frame_{number}", f"frame_{_next(number)}"
+                this = f"frame_{number}"
+                following = f"frame_{_next(number)}"
                 yield Wanted(truth, (scene, this), (scene, following), (truth, this))
 
 
@@ -102,8 +104,9 @@ def _middlebury(listing: Listing) -> Iterator[Wanted]:
             log.info("Leaving out %s, whose true flow is not published.", scene)
             continue
         for number in numbers or _numbers(listing.images[scene], r"frame(\d+)")[:1]:
-            frames = (scene, f"frame{number}"), (scene, f"frame{_next(number)}")
-            yield Wanted(truth, *frames, (truth, f"flow{number}"))
+            first = (scene, f"frame{number}")
+            second = (scene, f"frame{_next(number)}")
+            yield Wanted(truth, first, second, (truth, f"flow{number}"))
 
 
 LAYOUTS = {"sintel": _sintel, "kitti": _kitti, "chairs": _chairs, "middlebury": _middlebury}
@@ -163,7 +166,8 @@ def _read_chairs_split(root: Path) -> list[str]:
 def pair_frames(frames: Sequence[tuple[str, Path]], report: Report) -> list[FlowItem]:
     """Pair each named frame of a sequence with the next, but never across KITTI's or Chairs' scenes."""
     scenes = [re.fullmatch(r"(\d{5,6})_(10|11|img1|img2)", file.stem) for _, file in frames]
-    numbered, sequences = all(scenes), defaultdict(list)
+    numbered = all(scenes)
+    sequences = defaultdict(list)
     for frame, scene in zip(frames, scenes, strict=True):
         sequences[scene[1] if scene and numbered else ""].append(frame)
     items = []
@@ -177,4 +181,5 @@ def pair_frames(frames: Sequence[tuple[str, Path]], report: Report) -> list[Flow
 
 
 def lone_frame(file: Path) -> DataError:
+    """Return the error for a frame that has no other to be paired with."""
     return DataError(f"{file} has no partner frame. Flow needs two or more frames in one folder.")

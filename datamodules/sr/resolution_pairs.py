@@ -28,14 +28,17 @@ class Pair(Item):
 
 
 class Located(NamedTuple):
+    """An image, and what its folders say about it."""
+
     file: Path
-    group: tuple[str, ...]  # what the two folders of a pair have in common
-    inner: tuple[str, ...]  # folders below those
-    sub_images: bool = False
-    kind: str = ""  # of reduction: bicubic, unknown, ...
+    group: tuple[str, ...]  # the parent folders and name prefix that an HR folder shares with its LR folder
+    inner: tuple[str, ...]  # the folders between the HR or LR folder and the file
+    sub_images: bool = False  # whether it is one of BasicSR's crops, in a folder that ends in _sub
+    kind: str = ""  # the rest of an LR folder's name, which says how it was reduced, such as _bicubic
 
 
 def make_pair(root: Path, high: Path, low: Path | None = None) -> Pair:
+    """Return the item for a high-resolution image under `root`, and its partner if it has one."""
     name = relative_name(high, root)
     # BasicSR's sub-images 0001_s001, 0001_s002, ... are one photo, and must share a split.
     source = re.sub(r"_s\d+(\.\w+)$", r"\1", name)
@@ -64,7 +67,8 @@ def pair_layout(
         folders = _folders(file, root)
         for depth, folder in enumerate(folders):
             if match := HIGH_FOLDER.fullmatch(folder) or LOW_FOLDER.fullmatch(folder):
-                group, inner = (*folders[:depth], match["family"] or ""), folders[depth + 1 :]
+                group = (*folders[:depth], match["family"] or "")
+                inner = folders[depth + 1 :]
                 if match.re is HIGH_FOLDER:
                     highs[group].append(Located(file, group, inner, bool(match["sub"])))
                 elif low := _locate_low(file, group, inner, (match["kind"] or "").lower(), scale):
@@ -82,7 +86,8 @@ def pair_layout(
         )
     found: dict[str, list[Pair]] = defaultdict(list)
     for group, located in highs.items():
-        sub_images = any(high.sub_images for high in located)  # beside the whole photos they were cut from
+        # Crops lie beside the whole photos that they were cut from, so only the crops are used.
+        sub_images = any(high.sub_images for high in located)
         located = [high for high in located if high.sub_images == sub_images]
         reduced = _one_kind([low for low in lows[group] if low.sub_images == sub_images])
         pairs: Sequence[tuple[Located, Path | None]] = [(high, None) for high in located]
@@ -109,9 +114,12 @@ def _locate_low(
     file: Path, group: tuple[str, ...], inner: tuple[str, ...], kind: str, scale: int
 ) -> Located | None:
     """Return None for an image in the folder of another scale."""
-    sub_images, stated = kind.endswith("_sub"), re.search(r"x(?P<scale>\d+)", kind)
+    sub_images = kind.endswith("_sub")
+    stated = re.search(r"x(?P<scale>\d+)", kind)
     if inner and (folder := SCALE_FOLDER.fullmatch(inner[0])):
-        sub_images, stated, inner = sub_images or bool(folder["sub"]), folder, inner[1:]
+        sub_images = sub_images or bool(folder["sub"])
+        stated = folder
+        inner = inner[1:]
     if stated and int(stated["scale"]) != scale:
         return None
     return Located(file, group, inner, sub_images, kind)
