@@ -413,6 +413,10 @@ BAD_HEADER = {
     "no-pixels": (lambda rgb: png(rgb, size=(0, 5)), "0 x 5 pixels"),
     "tiff-stack": (_pages("TIFF"), "stack of several pages"),
     "tiff-stack-cut-after-a-page": (lambda rgb: _first_page_of(_pages("TIFF")(rgb)), "cut off"),
+    "tiff-two-orientations": (
+        lambda rgb: tiff(rgb, extratags=[(274, "H", 1, 6), (274, "H", 1, 3)]),
+        "two values for its tag Orientation",
+    ),
     "animated-png": (_pages("PNG"), "animation"),
     "animated-webp": (_pages("WEBP"), "animation"),
     "signed-tiff": (lambda rgb: tiff(rgb[..., :1].astype(np.int16)), "16-bit signed integers"),

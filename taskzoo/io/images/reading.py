@@ -21,8 +21,10 @@ from taskzoo.io.images.orientation import TURNS, upright
 from taskzoo.io.images.pixels import FLOAT32, UINT16, Pixels, to_tensor, white, with_channels
 from taskzoo.io.limits import check_pixels
 
-# How the libraries word a feature that they lack. They have no exception class for it.
+# How the libraries word a feature that they lack, and an early end. Neither has an exception class.
 _UNSUPPORTED = re.compile(r"unsupported|not supported|cannot handle|not a known|decompression bomb", re.I)
+_CUT_OFF = re.compile(r"Truncated File Read|Reached EOF|file is truncated|unpack_from requires")
+_CUT_OFF_ADVICE = "the file is cut off. Download or copy it again"
 
 
 class ImageInfo(NamedTuple):
@@ -101,7 +103,7 @@ def _opened(source: str | Path | bytes, name: str | None) -> Iterator[Header]:
             if header.is_animated:
                 raise BadImage("it is an animation, not one image. Save each frame as its own file")
             if header.is_cut_off:
-                raise BadImage("the file is cut off. Download or copy it again")
+                raise BadImage(_CUT_OFF_ADVICE)
             yield header
     except DataError:
         raise
@@ -119,6 +121,8 @@ def _explain(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "its pixels do not fit in memory. Cut it into smaller images"
     detail = " ".join(str(error).split())[:120] or type(error).__name__
+    if _CUT_OFF.search(detail):
+        return _CUT_OFF_ADVICE
     if isinstance(error, NotImplementedError) or _UNSUPPORTED.search(detail):
         return f"this kind of image cannot be read ({detail}). Save it again as PNG or a plain TIFF"
     return f"the image is damaged or cut off ({detail}). Replace the file"

@@ -97,6 +97,10 @@ def _check_whole(tiff: tifffile.TiffFile) -> None:
         name = tifffile.TiffTag.fromfile(tiff, offset=offset, validate=False).name
         if _PIXEL_TAGS.search(name):
             raise ValueError(f"its tag {name} is unreadable")
+    for tag in page.tags:
+        first = page.tags[tag.code]
+        if tag is not first and _PIXEL_TAGS.search(tag.name) and not np.array_equal(tag.value, first.value):
+            raise ValueError(f"it has two values for its tag {tag.name}")
     if page.samplesperpixel > 1 and ("BitsPerSample" not in page.tags or page.planarconfig not in (1, 2)):
         raise ValueError("it does not say how its bands are stored")
 
