@@ -33,6 +33,13 @@ def _blend_weights(starts: list[int], tile: int, length: int, overlap: int) -> l
     return [ramp / total[start : start + side] for start in starts]
 
 
+def _empty_image(rows: Tensor, height: int, width: int) -> Tensor:
+    """Allocate a whole image like `rows`. Integers are interleaved, so that an encoder needs no second copy."""
+    if rows.is_floating_point():
+        return rows.new_empty(*rows.shape[:-2], height, width)
+    return rows.new_empty(*rows.shape[:-3], height, width, rows.shape[-3]).movedim(-1, -3)
+
+
 def run_tiled(
     function: Callable[..., Tensor],
     inputs: Sequence[Tensor],
@@ -71,7 +78,8 @@ def run_tiled(
         assert band is not None
         settled = (next_top - top) * scale
         rows = finish(band[..., :settled, :])
-        result = rows.new_empty(*rows.shape[:-2], height * scale, width * scale) if result is None else result
+        if result is None:
+            result = _empty_image(rows, height * scale, width * scale)
         result[..., top * scale : next_top * scale, :] = rows
         band = functional.pad(band[..., settled:, :], (0, 0, 0, settled))
     assert result is not None

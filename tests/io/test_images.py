@@ -15,6 +15,7 @@ import tifffile
 import torch
 from PIL import Image, ImageFile, ImageOps
 
+from taskzoo.core.tiling import run_tiled
 from taskzoo.errors import DataError, UserError
 from taskzoo.io import images
 from tests import image_forms as forms
@@ -371,3 +372,10 @@ def test_facts(tmp_path):
     assert facts("png-exif-6").items() >= {"alpha": "partly transparent", "EXIF orientation": "6"}.items()
     assert facts("png-grey-16")["depth"] == "16 bits"
     assert "4095" in facts("png-grey-16", photo() >> 4)["depth"]
+
+
+def test_a_tiled_result_of_integers_is_written_without_a_second_copy():
+    image = torch.from_numpy(forms.eight(photo())).permute(2, 0, 1)[None]
+    result = run_tiled(lambda part: part, [image.float()], 16, 4, finish=lambda rows: rows.round().byte())
+    assert torch.equal(result, image)
+    assert result[0].permute(1, 2, 0).numpy().flags.c_contiguous

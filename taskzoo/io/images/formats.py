@@ -46,8 +46,9 @@ _UNREAD_FORMATS = {
 
 def read_header(file: IO[bytes]) -> Header:
     """Describe the image in `file` from its header and its last bytes."""
-    start = file.read(512)
     size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    start = file.read(512)
     file.seek(0)
     for signature, open_format in _READERS.items():
         if re.match(signature, start, re.DOTALL):
@@ -58,14 +59,14 @@ def read_header(file: IO[bytes]) -> Header:
     raise BadImage(name_impostor(start) or "it is not a PNG, JPEG, BMP, TIFF, WebP or PPM image")
 
 
-def _read_from(file: IO[bytes], offset: int) -> bytes:
-    file.seek(offset)
-    return file.read()
+def _read(file: IO[bytes], start: int, stop: int) -> bytes:
+    file.seek(start)
+    return file.read(max(0, stop - start))  # without a count, the file would drop its buffer
 
 
 def _lacks(file: IO[bytes], marker: bytes, start: int, size: int) -> bool:
     """Tell whether an end marker is missing after `start`. It need not be last: phones append videos."""
-    return marker not in _read_from(file, max(start, size - 64)) and marker not in _read_from(file, start)
+    return marker not in _read(file, max(start, size - 64), size) and marker not in _read(file, start, size)
 
 
 def _with_pillow(image: Image.Image, mode: str) -> Pixels:
@@ -80,15 +81,16 @@ def _open_png(file: IO[bytes], size: int) -> Header:
     kind, start, length = chunks.read()
     while kind != b"IDAT":
         _parse_png_chunk(chunks, kind, start, length)
-        file.seek(start - 8)
         if kind in (b"IHDR", b"PLTE", b"tRNS"):
-            essential += file.read(length + 12)
+            essential += _read(file, start - 8, start + length + 4)
         file.seek(start + length + 4)
         kind, start, length = chunks.read()
     pixels_at = start - 8
     tail_at = max(pixels_at, size - 4096)
-    for found in re.finditer(rb"eXIf|tEXt|zTXt|iTXt", _read_from(file, tail_at)):  # metadata may come last
-        file.seek(tail_at + found.start() - 4)
+    tail = _read(file, tail_at, size)
+    # eXIf, tEXt, zTXt and iTXt may follow the pixels. The pattern starts at their shared X, which is quicker.
+    for found in re.finditer(rb"X(?:(?<=eX)If|(?<=tEX|zTX|iTX)t)", tail):
+        file.seek(tail_at + found.end() - 8)
         kind, start, length = chunks.read()
         if start + length < size:
             _parse_png_chunk(chunks, kind, start, length)
@@ -103,7 +105,7 @@ def _open_png(file: IO[bytes], size: int) -> Header:
     def decode() -> Pixels:
         file.seek(pixels_at)
         chunks.verify()  # checksums come first, as imagecodecs leaks the image's memory when it fails
-        data = essential + _read_from(file, pixels_at)  # libpng would warn about profiles at every read
+        data = essential + _read(file, pixels_at, size)  # libpng would warn about profiles at every read
         # imagecodecs warns about every interlaced file, and OpenCV ignores a transparent grey.
         if "interlace" in chunks.im_info and not (is_grey and has_key):
             return _with_opencv(data)
@@ -150,7 +152,7 @@ def _open_jpeg(file: IO[bytes], size: int) -> Header:
 
     def decode() -> Pixels:
         # Pillow makes up the pixels of a damaged file in silence, so the strict decoder always goes first.
-        data = _read_from(file, 0)
+        data = _read(file, 0, size)
         try:
             pixels: Pixels = simplejpeg.decode_jpeg(data, "GRAY" if mode == "L" else image.mode, strict=True)
             if image.mode != "CMYK":
@@ -233,12 +235,12 @@ def _open_ppm(file: IO[bytes], size: int) -> Header:
         least_bytes = count if is_text else (image.width + 7) // 8 * image.height
     else:
         least_bytes = count * (2 if is_text else dtype.itemsize)
-    may_lack_digits = is_text and image.mode != "1" and not _read_from(file, size - 1).isspace()
+    may_lack_digits = is_text and image.mode != "1" and not _read(file, size - 1, size).isspace()
 
     def decode() -> Pixels:
         if dtype == UINT8:
             return _with_pillow(image, mode)
-        body = _read_from(file, pixels_at)  # Pillow would reduce colour to 8 bits
+        body = _read(file, pixels_at, size)  # Pillow would reduce colour to 8 bits
         if is_text:
             values = np.array(re.sub(rb"#[^\r\n]*", b"", body).split()[:count], UINT16)
         else:

@@ -23,6 +23,8 @@ TURNS = {
 
 def orientation_in(metadata: dict[Any, Any]) -> int:
     """Return the orientation in the EXIF or XMP of Pillow's `info`. As in viewers, a broken one is upright."""
+    if not metadata:
+        return 1
     carrier = Image.Image()  # a PNG's own `getexif` would decode its pixels
     carrier.info = metadata
     try:
