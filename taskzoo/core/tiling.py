@@ -33,6 +33,13 @@ def _blend_weights(starts: list[int], tile: int, length: int, overlap: int) -> l
     return [ramp / total[start : start + side] for start in starts]
 
 
+def _empty_image(rows: Tensor, height: int, width: int) -> Tensor:
+    """Allocate a whole image like `rows`. Integers are interleaved, so that an encoder needs no second copy."""
+    if rows.is_floating_point():
+        return rows.new_empty(*rows.shape[:-2], height, width)
+    return rows.new_empty(*rows.shape[:-3], height, width, rows.shape[-3]).movedim(-1, -3)
+
+
 def run_tiled(
     function: Callable[..., Tensor],
     inputs: Sequence[Tensor],
@@ -50,12 +57,18 @@ def run_tiled(
         return finish(function(*inputs))
     if not 0 <= overlap < tile:
         raise ValueError(f"The overlap ({overlap}) must be smaller than the tile ({tile}).")
-    tops, lefts = tile_starts(height, tile, overlap), tile_starts(width, tile, overlap)
-    row_weights, column_weights = (
-        _blend_weights([start * scale for start in starts], tile * scale, length * scale, overlap * scale)
-        for starts, length in ((tops, height), (lefts, width))
-    )
-    band = result = None  # the row of tiles being blended, and the finished rows
+    tops = tile_starts(height, tile, overlap)
+    lefts = tile_starts(width, tile, overlap)
+
+    def weights_along(starts: list[int], length: int) -> list[Tensor]:
+        return _blend_weights(
+            [start * scale for start in starts], tile * scale, length * scale, overlap * scale
+        )
+
+    row_weights = weights_along(tops, height)
+    column_weights = weights_along(lefts, width)
+    band = None  # the row of tiles being blended
+    result = None  # the finished rows
     for top, next_top, row_weight in zip(tops, [*tops[1:], height], row_weights, strict=True):
         for left, column_weight in zip(lefts, column_weights, strict=True):
             part = function(*(each[..., top : top + tile, left : left + tile] for each in inputs)).float()
@@ -65,7 +78,8 @@ def run_tiled(
         assert band is not None
         settled = (next_top - top) * scale
         rows = finish(band[..., :settled, :])
-        result = rows.new_empty(*rows.shape[:-2], height * scale, width * scale) if result is None else result
+        if result is None:
+            result = _empty_image(rows, height * scale, width * scale)
         result[..., top * scale : next_top * scale, :] = rows
         band = functional.pad(band[..., settled:, :], (0, 0, 0, settled))
     assert result is not None
