@@ -16,6 +16,7 @@ from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
 from taskzoo.core.distributed import gather_objects
+from taskzoo.core.task import AnyTask
 from taskzoo.core.trainable import total_loss
 from taskzoo.engine.distributed.processes import command_line
 
@@ -54,7 +55,7 @@ def storage_bytes(tensors: Iterable[Tensor | None]) -> int:
 class HeldMemory(Probe):
     """The most weights and optimizer state that any rank holds."""
 
-    def on_before_optimizer_step(self, trainer: Trainer, task: Any, _optimizer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, task: AnyTask, _optimizer: Any) -> None:
         outer: Any = trainer.optimizers[0]
         inner = getattr(outer, "optim", getattr(outer, "optimizer", outer))
         parameters = list(task.model.parameters())
@@ -74,7 +75,7 @@ class HeldMemory(Probe):
 class BareLoop(Probe):
     """After each of the run's steps, takes one of a bare loop over a copy of the task and a cached batch."""
 
-    def setup(self, trainer: Trainer, task: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, task: AnyTask, stage: str) -> None:
         attached, task.trainer = task.trainer, None
         self.copy = copy.deepcopy(task).to(trainer.strategy.root_device)
         task.trainer = attached
@@ -82,7 +83,9 @@ class BareLoop(Probe):
         self.times: list[tuple[float, float]] = []
         self.resumed = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: Trainer, task: Any, _outputs: Any, batch: Any, _index: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, task: AnyTask, _outputs: Any, batch: Any, _index: int
+    ) -> None:
         paused = self._now(task)
         with trainer.precision_plugin.train_step_context():
             loss = total_loss(self.copy.loss(batch))
@@ -93,7 +96,7 @@ class BareLoop(Probe):
         self.resumed = time.perf_counter()
 
     @staticmethod
-    def _now(task: Any) -> float:
+    def _now(task: AnyTask) -> float:
         if task.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()

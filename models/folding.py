@@ -1,15 +1,18 @@
 """Folds a frozen BatchNorm into the convolution before it, which saves a pass over the activations."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 
-def conv_norm(conv: nn.Conv2d, norm: nn.Module, x: Tensor) -> Tensor:
-    """Return `norm(conv(x))`, as one convolution where that is the same function and costs less.
+def conv_norm(layer: nn.Module, norm: nn.Module, x: Tensor) -> Tensor:
+    """Return `norm(layer(x))`, as one convolution where that is the same function and costs less.
 
     The folded weights are made in each call, so they cannot go stale and the state dict never changes.
     """
+    conv = cast(nn.Conv2d, layer)  # or a LoRA layer around one, which has its attributes
     if not _worth_folding(conv, norm, x):
         output: Tensor = norm(conv(x))
         return output

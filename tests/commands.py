@@ -16,6 +16,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.deprecations import watch_deprecations
+
 WARM = ["tests.warm"]
 
 
@@ -34,6 +36,7 @@ def _run_rank(command, arguments, environment, cwd, log, patch):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     sys.argv = [f"{command}.py", *arguments]
+    watch_deprecations()
     if patch:
         exec(patch, {})
     importlib.import_module(f"taskzoo.cli.{command}").main()

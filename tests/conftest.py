@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.deprecations import watch_deprecations
+
 os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
@@ -44,3 +46,8 @@ def cli():
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TASKZOO_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def deprecations():
+    watch_deprecations()  # pytest restores the filters after each test

@@ -1,7 +1,5 @@
 """Lightweight SwinIR beside its authors' architecture, as spandrel ships it."""
 
-from typing import Any
-
 import torch
 from spandrel import MAIN_REGISTRY
 from torch.nn import functional
@@ -18,7 +16,7 @@ def make_batch() -> SuperResolutionBatch:
     return SuperResolutionBatch([""] * 4, torch.arange(4), low, high)
 
 
-def make_peer(task: Any) -> Peer:
+def make_peer(task: SuperResolution) -> Peer:
     network = MAIN_REGISTRY.load(task.published_layout()["params"]).model
     return Peer(
         network,

@@ -44,7 +44,6 @@ class Stage(nn.Sequential):
 
     def forward(self, features: Tensor) -> Tensor:
         conv, norm = self
-        assert isinstance(conv, nn.Conv2d)
         return functional.leaky_relu(conv_norm(conv, norm, features), SLOPE, inplace=True)
 
 

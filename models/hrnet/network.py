@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from taskzoo.core.arguments import RemembersArguments
 from taskzoo.errors import UserError, check_at_least
 from taskzoo.models.cpu.convolution import Conv2d
 from taskzoo.models.folding import conv_norm
@@ -30,7 +31,6 @@ class ConvNorm(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         conv, norm = self
-        assert isinstance(conv, nn.Conv2d)
         x = conv_norm(conv, norm, x)
         return x.relu_() if self.relu else x
 
@@ -106,7 +106,7 @@ class ExchangeModule(nn.Module):
         return tuple(outputs)
 
 
-class HRNet(nn.Module):
+class HRNet(nn.Module, RemembersArguments):
     """Maps pixel / 255 - 0.5 to one heatmap per keypoint, at a quarter and at half of the input's size.
 
     Args:

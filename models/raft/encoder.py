@@ -29,7 +29,6 @@ class ConvUnit(nn.Sequential):
 
     def forward(self, features: Tensor) -> Tensor:
         conv, *rest = self
-        assert isinstance(conv, nn.Conv2d)
         if self.step > 1:
             features = functional.avg_pool2d(features, 1, self.step)  # a slice that keeps the layout
         features = conv_norm(conv, rest[0], features) if rest else conv(features)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.resnet import BasicBlock
 
+from taskzoo.core.arguments import RemembersArguments
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.arcface import DEPTHS, WIDTHS, ir_body, ir_stem
 from taskzoo.models.style_encoder.trunks import TRUNK_STARTS
@@ -75,7 +76,7 @@ def resnet_body(widths: Sequence[int], depths: Sequence[int]) -> nn.Sequential:
     return body
 
 
-class StyleEncoder(nn.Module):
+class StyleEncoder(nn.Module, RemembersArguments):
     """Maps RGB images in -1..1 to N x `n_styles` x `style_dim` codes.
 
     Args:

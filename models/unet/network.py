@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from taskzoo.core.arguments import RemembersArguments
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.cpu.dropout import Dropout
 
@@ -135,7 +136,7 @@ class Stage(nn.Module):
         return result
 
 
-class UNet(nn.Module):
+class UNet(nn.Module, RemembersArguments):
     """Predicts the noise, or v, in an image whose sides are multiples of `size_multiple`.
 
     Args:

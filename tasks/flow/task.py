@@ -97,6 +97,10 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         if max_flow is not None and not max_flow > 0:
             raise UserError(f"task.max_flow={max_flow} must be above 0 pixels; null keeps all flow.")
         check_tiling(tile, tile_overlap)
+        if taken := self.extra_losses.keys() & {"sequence", "multiscale", "final"}:
+            raise UserError(
+                f"task.losses.{min(taken)} is the name of one of flow's own terms. Choose another."
+            )
         self.distance = DISTANCES[loss]
         self.gamma = gamma
         self.max_flow = max_flow

@@ -90,7 +90,7 @@ class Task(
         Checkpoint(checkpoint).describe(description)
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **keywords: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **keywords: Any) -> Self:
         """As in Lightning, for checkpoints of the engine and of your own Trainer. Keywords replace saved arguments.
 
         Give a model of your own as `model=`, since no file names code to run.

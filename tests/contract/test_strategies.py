@@ -13,12 +13,16 @@ STRATEGIES = {
     "ddp_sharded": ["strategy=ddp_sharded"],
     **{f"deepspeed{stage}": ["strategy=deepspeed", f"strategy.stage={stage}"] for stage in (1, 2, 3)},
 }
+BIASES = "parameters.groups.biases={match: [*bias], lr_factor: 3.0, weight_decay: 0.5}"
 NEEDS_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
 
 
 @pytest.fixture(scope="session")
 def revealing(task, tiny, trained):
-    """Settings under which a wrongly scaled gradient shows: Adam alone would hide it."""
+    """Settings under which a wrongly scaled gradient shows: Adam alone would hide it.
+
+    Biases are a second group, with a rate and a decay of their own.
+    """
     model = tree.compose("train", {"task": task}).config["model"]
     clip = statistics.median(column(trained.run_dir, "train/grad_norm").values()) / 2
     return [
@@ -32,6 +36,7 @@ def revealing(task, tiny, trained):
             "task.ema_decay=0.9",
         ),
         "scheduler.warmup=0",
+        BIASES,
         *("data.global_batch_size=8", "trainer.accumulate_grad_batches=2", "data.batch_size=4"),
         *("trainer.max_steps=4", "trainer.val_check_interval=2", "trainer.limit_val_batches=1"),
         *("trainer.log_every_n_steps=1", f"trainer.gradient_clip_val={clip}"),
@@ -54,7 +59,14 @@ def assert_same_training(run, reference, tolerance=1e-5):
 def test_two_processes_train_as_one(strategy, revealing, alone, cli, tmp_path):
     cli.run("train", *revealing, *STRATEGIES[strategy], f"run_dir={tmp_path}", ranks=2)
     assert any(key.startswith("ema.") for key in checkpoint(tmp_path)["state_dict"])
+    groups = checkpoint(tmp_path)["optimizer_states"][0]["param_groups"]
+    assert [group["name"] for group in groups] == ["default", "biases"]
     assert_same_training(tmp_path, alone)
+
+
+def test_the_comparison_fails_when_the_groups_are_merged(revealing, alone, cli, tmp_path):
+    cli.run("train", *(each for each in revealing if each != BIASES), f"run_dir={tmp_path}")
+    assert distance(tmp_path, alone) > 1e-5
 
 
 def test_the_comparison_fails_when_gradients_are_not_averaged(revealing, alone, cli, tmp_path):
