@@ -37,29 +37,32 @@ def write_photos(folder: Path, count: int) -> None:
 
 
 def overhead(folder: Path) -> None:
-    write_photos(folder, 4)
     settings = ["task=sr", f"data.root={folder}", "data.batch_size=4", "compile=false"]
-    found = probe(BareLoop, *settings, "trainer.max_steps=20", "trainer.log_every_n_steps=1")
-    print(
-        f"train {found['train']:.3f} s, bare loop {found['bare']:.3f} s: {found['train'] / found['bare'] - 1:+.1%}"
-    )
+    settings += ["trainer.max_steps=30", "trainer.log_every_n_steps=1"]
+    for steps, photo_count in ((1, 4), (10, 44)):
+        write_photos(folder, photo_count)  # a tenth is held out
+        found = probe(BareLoop, *settings)
+        print(
+            f"epochs of {steps} step(s): train {found['train']:.3f} s, bare loop {found['bare']:.3f} s: "
+            f"{found['train'] / found['bare'] - 1:+.1%}"
+        )
 
 
 def loading(folder: Path) -> None:
     torch.set_num_threads(1)
     write_photos(folder, 16)
     data = SuperResolutionData(root=folder)
-    items, start = data.find()["train"], time.perf_counter()
+    items = data.find()["train"]
+    start = time.perf_counter()
     for item in items:
         data.load(item, 0, train=True)
-    first, memory, start = (
-        (time.perf_counter() - start) / len(items),
-        psutil.Process().memory_info().rss,
-        time.perf_counter(),
-    )
+    first = (time.perf_counter() - start) / len(items)
+    memory = psutil.Process().memory_info().rss
+    start = time.perf_counter()
     for seed in range(CROPS):
         data.load(items[seed % len(items)], seed, train=True)
-    rate, growth = CROPS / (time.perf_counter() - start), psutil.Process().memory_info().rss - memory
+    rate = CROPS / (time.perf_counter() - start)
+    growth = psutil.Process().memory_info().rss - memory
     print(
         f"{first:.2f} s for a photo's first crop, then {rate:.0f} crops/s; memory grew by {growth / 1e6:.0f} MB"
     )

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from taskzoo.core.distributed import gather_objects
-from taskzoo.core.task import AnyTask
+from taskzoo.core.task import Task
 from taskzoo.core.trainable import total_loss
 from taskzoo.engine.distributed.processes import command_line
 
@@ -55,9 +55,10 @@ def storage_bytes(tensors: Iterable[Tensor | None]) -> int:
 class HeldMemory(Probe):
     """The most weights and optimizer state that any rank holds."""
 
-    def on_before_optimizer_step(self, trainer: Trainer, task: AnyTask, _optimizer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, task: LightningModule, _optimizer: Any) -> None:
         outer: Any = trainer.optimizers[0]
         inner = getattr(outer, "optim", getattr(outer, "optimizer", outer))
+        assert isinstance(task, Task)
         parameters = list(task.model.parameters())
         masters = [
             *getattr(outer, "single_partition_of_fp32_groups", ()),
@@ -75,16 +76,16 @@ class HeldMemory(Probe):
 class BareLoop(Probe):
     """After each of the run's steps, takes one of a bare loop over a copy of the task and a cached batch."""
 
-    def setup(self, trainer: Trainer, task: AnyTask, stage: str) -> None:
-        attached, task.trainer = task.trainer, None
-        self.copy = copy.deepcopy(task).to(trainer.strategy.root_device)
-        task.trainer = attached
-        self.optimizer = task.make_optimizer(self.copy.model.parameters())
+    def setup(self, trainer: Trainer, task: LightningModule, stage: str) -> None:
+        assert isinstance(task, Task)
+        without_trainer = {id(trainer): None}
+        self.copy = copy.deepcopy(task, without_trainer).to(trainer.strategy.root_device)
+        self.optimizer = task.make_optimizer(list(self.copy.model.parameters()))
         self.times: list[tuple[float, float]] = []
         self.resumed = time.perf_counter()
 
     def on_train_batch_end(
-        self, trainer: Trainer, task: AnyTask, _outputs: Any, batch: Any, _index: int
+        self, trainer: Trainer, task: LightningModule, _outputs: Any, batch: Any, _index: int
     ) -> None:
         paused = self._now(task)
         with trainer.precision_plugin.train_step_context():
@@ -96,7 +97,7 @@ class BareLoop(Probe):
         self.resumed = time.perf_counter()
 
     @staticmethod
-    def _now(task: AnyTask) -> float:
+    def _now(task: LightningModule) -> float:
         if task.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()

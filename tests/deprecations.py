@@ -12,4 +12,5 @@ def watch_deprecations():
     for category in (DeprecationWarning, FutureWarning):
         warnings.filterwarnings("default", category=category)
         warnings.filterwarnings("error", category=category, module=OURS)
+    warnings.filterwarnings("ignore", module="wandb_workspaces|diffusers")  # their use of pydantic and NumPy
     warnings.filterwarnings("ignore", message="|".join(NOT_OURS))

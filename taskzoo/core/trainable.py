@@ -111,7 +111,10 @@ class Trainable(NetworkOwner[ModelT], Generic[BatchT, ModelT]):
     @property
     def data_module(self) -> DataModule[Any, Any] | None:
         """The Trainer's DataModule, if it is one of ours."""
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        try:
+            data = self.trainer.datamodule  # type: ignore[attr-defined]
+        except RuntimeError:  # there is no Trainer
+            return None
         return data if isinstance(data, DataModule) else None
 
     # Lightning's hooks.

@@ -23,25 +23,30 @@ def add_adapters(model: nn.Module, rank: int, kept_whole: frozenset[str] = froze
     """
     peft = import_extra("peft", "lora", "parameters.lora_rank")
     whole = [each for name, each in model.named_parameters() if name in kept_whole and each.requires_grad]
-    layers = [
-        name
+    layers = {
+        name: layer
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | nn.Conv2d)
         and getattr(layer, "groups", 1) == 1
         and getattr(layer, "padding_mode", "zeros") == "zeros"
         and layer.weight.requires_grad
         and f"{name}.weight" not in kept_whole
-    ]
+    }
     if not layers:
         raise UserError(
             "parameters.lora_rank: this model has no linear or convolutional layer left to adapt."
         )
     # With alpha equal to the rank the update is not scaled, so a checkpoint needs nothing else to be merged.
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, layers)))
+    own_classes = {name: type(layer) for name, layer in layers.items()}
+    # peft makes an adapter by calling the layer's own class, whose constructor may take other arguments.
+    for layer in layers.values():
+        layer.__class__ = nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d
     peft.inject_adapter_in_model(config, model, ADAPTER)
-    for name in layers:
-        layer = model.get_submodule(name)
-        layer.__class__ = _with_adapted_weight(layer.__class__)  # type: ignore[arg-type]
+    for name, layer in layers.items():
+        layer.__class__ = own_classes[name]
+        wrapper = model.get_submodule(name)
+        wrapper.__class__ = _with_adapted_weight(wrapper.__class__)  # type: ignore[arg-type]
     for parameter in whole:
         parameter.requires_grad_(True)
 

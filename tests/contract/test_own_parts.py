@@ -60,7 +60,14 @@ def test_a_model_without_forward_is_told_so(tiny, cli, tmp_path):
 
 def test_lora_trains_our_model_and_is_merged_on_export(tiny, weights, cli, tmp_path):
     run = tmp_path / "run"
-    cli.run("train", *tiny, f"weights={weights}", "parameters.lora_rank=2", *SHORT, f"run_dir={run}")
+    cli.run(
+        "train",
+        *tiny,
+        f"weights={weights}",
+        "parameters.lora_rank=2",
+        "trainer.max_steps=3",
+        f"run_dir={run}",
+    )
     (group,) = checkpoint(run)["optimizer_states"][0]["param_groups"]
     assert all(".lora_" in name for name in group["param_names"])
     export = tmp_path / "merged.safetensors"
@@ -69,5 +76,5 @@ def test_lora_trains_our_model_and_is_merged_on_export(tiny, weights, cli, tmp_p
     after = dict(taskzoo.load_model(export).named_parameters())
     assert before.keys() == after.keys()
     assert any(not torch.equal(before[name], after[name]) for name in before)
-    scored = cli.run("eval", f"weights={export}", "trainer.limit_val_batches=1", "trainer.accelerator=cpu")
+    scored = cli.run("eval", f"weights={export}", "trainer.accelerator=cpu")
     assert scored.result["metrics"]["loss"] == pytest.approx(column(run, "val/loss")[3], rel=1e-4)

@@ -221,6 +221,7 @@ def test_a_cut_off_file_is_refused_or_whole(name, tmp_path, capfd):
 
 
 @pytest.mark.parametrize("name", GOOD)
+@pytest.mark.filterwarnings("ignore:::PIL")  # its remarks on the altered EXIF
 def test_an_altered_file_is_refused_or_agrees_with_its_header(name, tmp_path, capfd, monkeypatch):
     """Only PNG has checksums throughout, so elsewhere an altered byte may just be another picture."""
     monkeypatch.setenv("_TASKZOO_MAX_PIXELS", "1000000")

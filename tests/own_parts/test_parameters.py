@@ -11,6 +11,7 @@ from taskzoo.core.parameters import GroupRule, ParameterRules
 from taskzoo.engine import lora
 from taskzoo.errors import UserError
 from taskzoo.models.swinir import SwinIR
+from taskzoo.models.unet.network import Upsample
 from tests.runs import checkpoint, distance, signal_in_step
 
 
@@ -89,6 +90,30 @@ def test_adapters_compute_and_merge_as_pefts_own():
     torch.testing.assert_close(
         lora.merged_state(ours.state_dict()), dict(theirs.merge_and_unload().state_dict())
     )
+
+
+def test_layers_that_peft_cannot_know_are_adapted_and_merged():
+    class Awkward(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.enlarge = Upsample(4)  # a convolution with a constructor and a forward of its own
+            self.spread = nn.Conv2d(4, 4, 3, padding="same", dilation=2)
+            self.attention = nn.MultiheadAttention(4, 2)  # reads its last layer's weight without calling it
+
+        def forward(self, image):
+            tokens = self.spread(self.enlarge(image)).flatten(2).permute(2, 0, 1)
+            return self.attention(tokens, tokens, tokens)[0]
+
+    torch.manual_seed(0)
+    adapted, merged, image = Awkward(), Awkward(), torch.rand(2, 4, 3, 3)
+    lora.add_adapters(adapted, 2)
+    trained = [each for each in adapted.parameters() if each.requires_grad]
+    for parameter in trained:
+        nn.init.normal_(parameter, std=0.3)
+    merged.load_state_dict(lora.merged_state(adapted.state_dict()))
+    torch.testing.assert_close(adapted(image), merged(image))
+    assert len(trained) == 6
+    assert all(each.any() for each in torch.autograd.grad(adapted(image).square().sum(), trained))
 
 
 def test_a_frozen_norm_keeps_its_statistics(lab, small, cli, tmp_path):

@@ -72,7 +72,7 @@ def test_a_model_is_started_once_and_not_after_a_checkpoint(build):
     task = build(Starts(8, 8))
     task.setup("fit")
     resumed = Inversion(Starts(8, 8), task.generator_file, image_size=32)
-    resumed.on_load_checkpoint({})
+    resumed.load_state_dict(task.state_dict())
     resumed.setup("fit")
     assert (task.model.starts, resumed.model.starts) == (1, 0)
 

@@ -9,7 +9,7 @@ import torch
 
 import taskzoo
 from taskzoo.models.hrnet import HRNet
-from tests.keypoints_data import SMALL, save_json
+from tests.keypoints_data import SMALL, point, save_image, save_json
 
 TINY = ("task=keypoints", "preset=tiny")
 SMALL_MODEL = [f"model.{key}={value}".replace(" ", "") for key, value in SMALL.items()]
@@ -76,6 +76,24 @@ def test_the_original_recipe_logs_both_losses(cli, shared, tmp_path):
     assert "crop cuts off" in done.output
     logged = {key for row in read_rows(tmp_path / "metrics.csv") for key, value in row.items() if value}
     assert {"train/loss_sum", "train/labels_cut_off", "val/loss_sum", "val/lvid_error_mm"} <= logged
+
+
+def test_names_are_never_taken_for_config(cli, tmp_path):
+    names = ["aortic-root", "???", "${seed}", "a.b", "_target_", "null", "1", "tip_file", "\\${x}"]
+    data, run = tmp_path / "data", tmp_path / "run"
+    points = {name: point(10 + 6 * index, 20) for index, name in enumerate(names)}
+    frames = [save_image(data / f"{index}.png", seed=index) for index in range(4)]
+    save_json(data / "labels.json", {frame.name: {"labels": points} for frame in frames})
+    cli.run("train", *TINY, f"data.root={data}", f"run_dir={run}")
+    trained = cli.run("train", f"resume={run}", "trainer.max_steps=6").result
+    weights = f"weights={run / 'checkpoints/last.ckpt'}"
+    assert cli.run("eval", weights).result["metrics"] == pytest.approx(trained["metrics"], rel=1e-4)
+    cli.run("train", *TINY, weights, f"data.root={data}", f"run_dir={tmp_path / 'tuned'}")
+    export = tmp_path / "model.safetensors"
+    cli.run("export", f"weights={tmp_path / 'tuned/checkpoints/last.ckpt'}", f"output={export}")
+    cli.run("predict", f"weights={export}", f"input={frames[0]}", f"output={tmp_path / 'out'}")
+    (entry,) = json.loads((tmp_path / "out/labels.json").read_text()).values()
+    assert list(entry["labels"]) == names
 
 
 def test_a_bad_label_stops_training_with_its_place(cli, tmp_path):
