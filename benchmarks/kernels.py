@@ -5,6 +5,7 @@ The two take turns in one process, on the same network and batch. A kernel is tu
 """
 
 import argparse
+import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -14,7 +15,7 @@ from unittest import mock
 import torch
 
 from benchmarks.sides import Contestant, Setting
-from benchmarks.steps import speed_up, spread
+from benchmarks.steps import spread
 from taskzoo.engine import hardware
 from taskzoo.engine.run import console
 from taskzoo.models.cpu.processor import SLOW_WEIGHT_GRADIENT
@@ -101,7 +102,7 @@ def time_in_turns(name: str, setting: Setting, warm_up: int, rounds: int) -> tup
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="*", default=list(KERNELS), help=", ".join(KERNELS))
-    parser.add_argument("--rounds", type=int, default=7, help="timed steps, on and off each")
+    parser.add_argument("--rounds", type=int, default=21, help="timed steps, on and off each")
     parser.add_argument("--warm-up", type=int, default=2, help="untimed steps before them, on and off each")
     options = parser.parse_args()
     if unknown := [name for name in options.kernels if name not in KERNELS]:
@@ -120,7 +121,8 @@ def main() -> None:
                 continue
             print(f"Timing {name} ({label}).", flush=True)
             on, off = time_in_turns(name, setting, options.warm_up, options.rounds)
-            rows.append([name, kernel.task, label, spread(on), spread(off), f"{speed_up(on, off) - 1:+.1%}"])
+            gain = statistics.median(slow / quick for quick, slow in zip(on, off, strict=True)) - 1
+            rows.append([name, kernel.task, label, spread(on), spread(off), f"{gain:+.1%}"])
     if rows:
         print("\n" + console.table(HEADER, rows))
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torchvision.transforms.functional import crop
 
 from taskzoo.core.data import DataModule
+from taskzoo.core.images import probe_image, read_tensor
 from taskzoo.core.items import Item
 from taskzoo.datamodules.image_folder import find_images, input_images
-from taskzoo.io.images import probe_image, read_tensor
 
 
 class DenoiseBatch(NamedTuple):

@@ -2,12 +2,11 @@
 
 from denoise_data import DenoiseBatch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
+from taskzoo.core.images import write_image
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.task import Task
-from taskzoo.io.images import write_image
-from taskzoo.metrics.images import SampleMean, psnr
+from taskzoo.metrics.images import psnr
 
 
 class Denoiser(nn.Module):
@@ -35,7 +34,8 @@ class Denoise(Task[DenoiseBatch, Tensor]):
     baseline_name = "noisy input"
 
     def loss(self, batch: DenoiseBatch) -> dict[str, Tensor]:
-        return {"mse": nn.functional.mse_loss(self.network(batch.noisy), batch.clean)}
+        output = self.network(batch.noisy)
+        return {"mse": nn.functional.mse_loss(output, batch.clean)} | self.extra_terms(output, batch.clean)
 
     def predict(self, batch: DenoiseBatch) -> Tensor:
         clean: Tensor = self.network(batch.noisy)
@@ -43,9 +43,6 @@ class Denoise(Task[DenoiseBatch, Tensor]):
 
     def baseline(self, batch: DenoiseBatch) -> Tensor:
         return batch.noisy.clamp(0, 1)
-
-    def build_metrics(self) -> dict[str, Metric]:
-        return {"psnr": SampleMean()}
 
     def sample_scores(self, batch: DenoiseBatch, prediction: Tensor) -> dict[str, Tensor]:
         return {"psnr": psnr(prediction, batch.clean)}

@@ -1,4 +1,4 @@
-"""A released import path for the names of `taskzoo.errors`."""
+"""The public names of `taskzoo.errors`, for users' own code."""
 
 from taskzoo.errors import DataError, UserError, check_at_least, check_choice
 

@@ -1,4 +1,4 @@
-"""A released import path for the names of `taskzoo.io.images`."""
+"""The public names of `taskzoo.io.images`, for users' own DataModules and writers."""
 
 from taskzoo.io.images import probe_image, read_image, read_pixels, read_tensor, write_image, write_pixels
 
