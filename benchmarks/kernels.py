@@ -30,18 +30,18 @@ class Kernel(NamedTuple):
     task: str
     #: The settings in which `train` uses it by default, on one processor or another.
     settings: tuple[Setting, ...]
-    #: True if it runs only where AVX2 is the widest instruction set, and False if never there.
-    on_avx2: bool | None = None
+    #: It runs only where AVX2 is the widest instruction set.
+    needs_avx2: bool = False
 
 
 KERNELS = {
     "bias_lookup": Kernel("sr", (COMPILED_BF16,)),
-    "channels_first": Kernel("flow", (FLOAT32,), on_avx2=True),
+    "channels_first": Kernel("flow", (FLOAT32,), needs_avx2=True),
     "dropout": Kernel("diffusion", (FLOAT32, BF16)),
-    "instance_norm": Kernel("flow", (FLOAT32, BF16)),
-    "linear": Kernel("sr", (FLOAT32,), on_avx2=False),
-    "weight_cast": Kernel("keypoints", (BF16,)),
-    "weight_gradient": Kernel("keypoints", (FLOAT32,), on_avx2=True),
+    "encoder_layout": Kernel("inversion", (FLOAT32,)),
+    "halving_conv": Kernel("inversion", (FLOAT32, BF16)),
+    "small_attention": Kernel("diffusion", (BF16,)),
+    "weight_gradient": Kernel("keypoints", (FLOAT32,), needs_avx2=True),
     "window_attention": Kernel("sr", (FLOAT32, COMPILED_BF16)),
     "winograd": Kernel("inversion", (FLOAT32,)),
 }
@@ -75,8 +75,8 @@ def obstacle(kernel: Kernel, setting: Setting) -> str | None:
     """Say why this machine cannot exercise `kernel` in `setting`, or return None if it can."""
     if setting.precision == "bf16" and not hardware.has_bf16("cpu"):
         return "this processor has no bf16 arithmetic"
-    if kernel.on_avx2 not in (None, SLOW_WEIGHT_GRADIENT):
-        return f"it {'only' if kernel.on_avx2 else 'never'} runs where AVX2 is the widest instruction set"
+    if kernel.needs_avx2 and not SLOW_WEIGHT_GRADIENT:
+        return "it only runs where AVX2 is the widest instruction set"
     if setting.compiled and (missing := hardware.missing_compiler("cpu")):
         return f"compiling needs {missing}"
     return None

@@ -13,13 +13,14 @@ from taskzoo.models.cpu.processor import SLOW_WEIGHT_GRADIENT
 NARROWEST = 64  # with fewer input channels, the matrix products are no faster
 
 
-def convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor) -> Tensor:
-    """Convolve `x` with `weight`, using the bias, stride and padding of `conv`."""
-    if not applies(conv, x):
-        ordinary: Tensor = conv._conv_forward(x, weight, conv.bias)
-        return ordinary
-    output: Tensor = _MatmulWeightGradient.apply(x, weight, conv.bias, conv.stride, conv.padding)
-    return output
+class Conv2d(nn.Conv2d):
+    """`nn.Conv2d` in all but how its weights' gradient is computed."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not applies(self, x):
+            return super().forward(x)
+        output: Tensor = _MatmulWeightGradient.apply(x, self.weight, self.bias, self.stride, self.padding)
+        return output
 
 
 def applies(conv: nn.Conv2d, x: Tensor) -> bool:

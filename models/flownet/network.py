@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.errors import check_at_least
-from taskzoo.models.cpu.convolution import Conv2d
+from taskzoo.models.cpu.weight_gradient import Conv2d
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.flownet import pretrained
 from taskzoo.models.folding import conv_norm

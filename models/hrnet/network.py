@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.errors import UserError, check_at_least
-from taskzoo.models.cpu.convolution import Conv2d
+from taskzoo.models.cpu.weight_gradient import Conv2d
 from taskzoo.models.folding import conv_norm
 from taskzoo.models.hrnet.fine_tuning import carry_over
 

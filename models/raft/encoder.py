@@ -2,23 +2,26 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.optical_flow.raft import BottleneckBlock, FeatureEncoder, ResidualBlock
 from torchvision.ops import Conv2dNormActivation
 
-from taskzoo.models.cpu.instance_norm import instance_norm
 from taskzoo.models.folding import conv_norm
 
 
 class InstanceNorm(nn.Module):
-    """Instance normalisation without parameters. It may overwrite its input."""
+    """Instance normalisation without parameters, which keeps the layout of its input."""
 
     def __init__(self, _channels: int) -> None:
         super().__init__()
 
     def forward(self, features: Tensor) -> Tensor:
-        return instance_norm(features)
+        normalised = functional.instance_norm(features)  # always NCHW
+        if features.is_contiguous():
+            return normalised
+        return normalised.contiguous(memory_format=torch.channels_last)
 
 
 class ConvUnit(nn.Sequential):

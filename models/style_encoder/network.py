@@ -15,6 +15,8 @@ from torchvision.models.resnet import BasicBlock
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.arcface import DEPTHS, WIDTHS, ir_body, ir_stem
+from taskzoo.models.cpu.encoder_layout import fastest_layout
+from taskzoo.models.cpu.halving_conv import HalvingConv
 from taskzoo.models.style_encoder.trunks import TRUNK_STARTS
 from taskzoo.models.stylegan2.layers import EqualisedLinear
 
@@ -22,8 +24,6 @@ TRUNKS = ("ir", "ir_se", "resnet")
 #: The first style read from the middle level of the pyramid, and from the fine one.
 LEVEL_STARTS = (3, 7)
 TRUNK_STRIDE = 16
-#: With this many output pixels in a batch or fewer, a CPU spends longer repacking weights than convolving.
-FEW_PIXELS = 128
 
 INITIALISERS: dict[str, Callable[[Tensor], Tensor]] = {
     "normal": partial(nn.init.normal_, std=0.02),
@@ -32,20 +32,6 @@ INITIALISERS: dict[str, Callable[[Tensor], Tensor]] = {
     "kaiming": nn.init.kaiming_normal_,
     "orthogonal": partial(nn.init.orthogonal_, gain=0.02),
 }
-
-
-class HalvingConv(nn.Conv2d):
-    """A 3 x 3 convolution of stride 2, run as one matrix product where the map is small."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__(width, width, 3, 2, 1)
-
-    def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not input.is_cpu or input[:, 0].numel() > 4 * FEW_PIXELS:
-            return super().forward(input)
-        patches = functional.pad(input, (1, 1, 1, 1)).unfold(2, 3, 2).unfold(3, 3, 2)
-        rows = patches.permute(0, 2, 3, 1, 4, 5).flatten(3)
-        return functional.linear(rows, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
 
 
 class StyleHead(nn.Module):
@@ -137,10 +123,7 @@ class StyleEncoder(nn.Module, RemembersArguments):
                 f"This encoder takes N x 3 x H x W images of at most {self.input_size} px a side "
                 f"(model.input_size), not {' x '.join(map(str, image.shape))}. Resize them first."
             )
-        # The strided convolutions are faster channels last, except in float32 on a CPU.
-        channels_first = image.is_cpu and not torch.is_autocast_enabled("cpu")
-        layout = torch.contiguous_format if channels_first else torch.channels_last
-        image = image.contiguous(memory_format=layout)
+        image = image.contiguous(memory_format=fastest_layout(image))
         features = (
             self.relu(self.bn1(self.conv1(image))) if self.trunk == "resnet" else self.input_layer(image)
         )

@@ -3,7 +3,6 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from taskzoo.models.cpu.linear import linear
 from taskzoo.models.swinir.attention import WindowAttention
 from taskzoo.models.swinir.windows import Windows
 
@@ -15,7 +14,8 @@ class Mlp(nn.Module):
         self.fc2 = nn.Linear(hidden, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return linear(self.fc2, functional.gelu(linear(self.fc1, tokens)))
+        mixed: Tensor = self.fc2(functional.gelu(self.fc1(tokens)))
+        return mixed
 
 
 class SwinBlock(nn.Module):

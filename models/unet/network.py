@@ -11,10 +11,9 @@ from torch.nn import functional
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.cpu.dropout import Dropout
+from taskzoo.models.cpu.small_attention import attend
 
 log = logging.getLogger(__name__)
-
-FEW_PIXELS = 16 * 16
 
 
 @dataclass(frozen=True)
@@ -65,14 +64,6 @@ class Residual(nn.Module):
         return result
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    # The CPU's fused kernel is slow in bf16, and a small map's attention matrix costs little memory.
-    if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= FEW_PIXELS:
-        logits: Tensor = (query * query.shape[3] ** -0.5) @ key.mT
-        return logits.softmax(-1) @ value
-    return functional.scaled_dot_product_attention(query, key, value)
-
-
 class Attention(nn.Module):
     """Self-attention over pixels. The rows of `qkv` are ordered (head, q/k/v, channel)."""
 
@@ -89,7 +80,7 @@ class Attention(nn.Module):
         packed = self.qkv(self.norm(features).permute(0, 2, 3, 1))
         packed = packed.reshape(batch, rows * columns, self.heads, 3, width // self.heads)
         query, key, value = (part.transpose(1, 2) for part in packed.unbind(3))
-        mixed = _attend(query, key, value).transpose(1, 2)
+        mixed = attend(query, key, value).transpose(1, 2)
         update: Tensor = self.out(mixed.reshape(batch, rows, columns, width))
         return features + update.permute(0, 3, 1, 2)
 

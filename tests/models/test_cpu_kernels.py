@@ -39,8 +39,6 @@ def raft():
     [
         ("bias_lookup", traced_swinir),
         ("channels_first", raft),
-        ("instance_norm", raft),
-        ("linear", swinir),
         ("window_attention", swinir),
     ],
 )
@@ -48,8 +46,8 @@ def test_a_model_computes_the_same_with_a_kernel_on_and_off(name, build, monkeyp
     torch.manual_seed(0)
     model, inputs = build()
     switch = Switch(name)
-    if KERNELS[name].on_avx2 is not None:
-        monkeypatch.setattr(switch.module, "SLOW_WEIGHT_GRADIENT", KERNELS[name].on_avx2)
+    if KERNELS[name].needs_avx2:
+        monkeypatch.setattr(switch.module, "SLOW_WEIGHT_GRADIENT", True)
     results = []
     for on in (True, False):
         switch.has_run = False

@@ -7,7 +7,8 @@ from torch.nn import functional
 
 import taskzoo.conf
 from taskzoo.errors import UserError
-from taskzoo.models.unet.network import UNet, Upsample, _attend
+from taskzoo.models.cpu.small_attention import attend
+from taskzoo.models.unet.network import UNet, Upsample
 
 
 def configured(name):
@@ -96,4 +97,4 @@ def test_wrong_inputs_are_named():
 def test_attention_in_bf16_equals_pytorchs():
     query, key, value = torch.randn(3, 2, 2, 64, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
     wanted = functional.scaled_dot_product_attention(query.float(), key.float(), value.float())
-    torch.testing.assert_close(_attend(query, key, value).float(), wanted, atol=0.02, rtol=0)
+    torch.testing.assert_close(attend(query, key, value).float(), wanted, atol=0.02, rtol=0)

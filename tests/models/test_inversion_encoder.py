@@ -4,7 +4,8 @@ from torch import nn
 
 from taskzoo.errors import UserError
 from taskzoo.models.arcface import ArcFace
-from taskzoo.models.style_encoder.network import HalvingConv, StyleEncoder
+from taskzoo.models.cpu.halving_conv import HalvingConv
+from taskzoo.models.style_encoder.network import StyleEncoder
 from tests.inversion_files import small_encoder
 
 
