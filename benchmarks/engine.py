@@ -38,14 +38,12 @@ def write_photos(folder: Path, count: int) -> None:
 
 def overhead(folder: Path) -> None:
     settings = ["task=sr", f"data.root={folder}", "data.batch_size=4", "compile=false"]
-    settings += ["trainer.max_steps=30", "trainer.log_every_n_steps=1"]
+    settings += ["trainer.max_steps=40", "trainer.log_every_n_steps=1"]
     for steps, photo_count in ((1, 4), (10, 44)):
         write_photos(folder, photo_count)  # a tenth is held out
         found = probe(BareLoop, *settings)
-        print(
-            f"epochs of {steps} step(s): train {found['train']:.3f} s, bare loop {found['bare']:.3f} s: "
-            f"{found['train'] / found['bare'] - 1:+.1%}"
-        )
+        for part, extra in found.items():
+            print(f"epochs of {steps} step(s), {part}: train takes {extra:+.1%} beside a bare loop")
 
 
 def loading(folder: Path) -> None:

@@ -20,6 +20,8 @@ from taskzoo.core.task import Task
 from taskzoo.core.trainable import total_loss
 from taskzoo.engine.distributed.processes import command_line
 
+WARM_UP_STEPS = 3
+
 
 def train(*arguments: str) -> None:
     """Run the command quietly and offline, where it can import this package's callbacks."""
@@ -81,7 +83,7 @@ class BareLoop(Probe):
         without_trainer = {id(trainer): None}
         self.copy = copy.deepcopy(task, without_trainer).to(trainer.strategy.root_device)
         self.optimizer = task.make_optimizer(list(self.copy.model.parameters()))
-        self.times: list[tuple[float, float]] = []
+        self.ratios: dict[str, list[float]] = {}
         self.resumed = time.perf_counter()
 
     def on_train_batch_end(
@@ -93,7 +95,11 @@ class BareLoop(Probe):
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
-        self.times.append((paused - self.resumed, self._now(task) - paused))
+        ratio = (paused - self.resumed) / (self._now(task) - paused)
+        if trainer.global_step > WARM_UP_STEPS:
+            # The first epoch also decodes each file into the cache.
+            part = "later epochs" if trainer.current_epoch else "first epoch"
+            self.ratios.setdefault(part, []).append(ratio)
         self.resumed = time.perf_counter()
 
     @staticmethod
@@ -103,5 +109,5 @@ class BareLoop(Probe):
         return time.perf_counter()
 
     def on_train_end(self, *_: Any) -> None:
-        train, bare = (statistics.median(each) for each in zip(*self.times[3:], strict=True))
-        self.found(train=train, bare=bare)
+        # A step is compared with the bare one beside it, as the machine's speed drifts.
+        self.found(**{name: statistics.median(ratios) - 1 for name, ratios in self.ratios.items()})
