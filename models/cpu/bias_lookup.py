@@ -7,6 +7,8 @@ It computes a stack only once.
 import torch
 from torch import Tensor
 
+from taskzoo.core.tracing import is_exporting
+
 
 def look_up(table: Tensor, positions: Tensor) -> Tensor:
     """Return the columns at `positions` of a heads x offsets `table`."""
@@ -16,4 +18,4 @@ def look_up(table: Tensor, positions: Tensor) -> Tensor:
 
 
 def applies(table: Tensor) -> bool:
-    return table.is_cpu and torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return table.is_cpu and torch.compiler.is_compiling() and not is_exporting()

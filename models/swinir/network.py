@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
+from taskzoo.core.tracing import is_exporting
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.swinir import pretrained
 from taskzoo.models.swinir.blocks import SwinBlock
@@ -47,7 +48,7 @@ def _reflect_to_multiple(image: Tensor, multiple: int) -> Tensor:
     for axis in (2, 3):
         length = image.shape[axis]
         padded = (length + multiple - 1) // multiple * multiple
-        if torch.compiler.is_exporting() or padded != length:
+        if is_exporting() or padded != length:
             period = torch.full((), 2 * length - 2, device=image.device, dtype=torch.int64).clamp(min=1)
             folded = torch.arange(padded, device=image.device) % period
             image = image.index_select(axis, torch.minimum(folded, period - folded))

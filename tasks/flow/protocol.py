@@ -7,10 +7,10 @@ DeepSpeed's stage 3, `compile` and `activation_checkpointing` act on a module on
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from taskzoo.core.protocols import require
+from taskzoo.core.tracing import is_exporting
 from taskzoo.errors import UserError
 from taskzoo.losses.flow import SCALE_WEIGHTS
 from taskzoo.models.flow_output import FlowOutput
@@ -67,7 +67,7 @@ def checked_flow(model: object, frames: Tensor, flow: object, role: str = "its f
     count, _, height, width = frames.shape
     wanted = (count, 2, height, width)
     # An export's sizes are symbols, and comparing them would constrain the graph.
-    if not torch.compiler.is_exporting() and flow.shape != wanted:
+    if not is_exporting() and flow.shape != wanted:
         raise UserError(
             f"model: {name} gave {tuple(flow.shape)} as {role}, but frames of {tuple(frames.shape)} need "
             f"{wanted}: x and y for every pixel."

@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
+from taskzoo.core.tracing import is_exporting
 from taskzoo.errors import UserError
 
 
@@ -27,7 +27,7 @@ def checked_output(model: object, image: Tensor, output: object, scale: int) -> 
     count, channels, height, width = image.shape
     wanted = (count, channels, scale * height, scale * width)
     # An export's sizes are symbols, and comparing them would constrain the graph.
-    if not torch.compiler.is_exporting() and output.shape != wanted:
+    if not is_exporting() and output.shape != wanted:
         raise UserError(
             f"model: {name} turned {tuple(image.shape)} into {tuple(output.shape)}, but task.scale={scale} "
             f"needs {wanted}. Give the model the task's scale and channels, and crop any padding that it adds."

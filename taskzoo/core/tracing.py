@@ -1,0 +1,12 @@
+"""Tells a model's code whether it is being exported."""
+
+import torch
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """True under `torch.export`, and false under `torch.compile`.
+
+    torch 2.11 answers True to any traced call of its own function. The decorator makes it a real call.
+    """
+    return torch.compiler.is_exporting()
