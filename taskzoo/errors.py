@@ -39,6 +39,12 @@ def check_at_least(key: str, value: float, least: float = 1) -> None:
         raise UserError(f"{key}={value} is too small: it must be at least {least}.")
 
 
+def check_within(key: str, value: float, least: float, most: float) -> None:
+    """Refuse a `value` of the config key `key` that is outside `least` to `most`, or is NaN."""
+    if not least <= value <= most:
+        raise UserError(f"{key}={value} must be from {least:,} to {most:,}.")
+
+
 def parse_size(key: str, value: object, multiple: int = 1, least: int = 1) -> tuple[int, int]:
     """Return the side or [height, width] in the config key `key` as height and width."""
     sides = list(value) if isinstance(value, Sequence) else [value, value]
