@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,13 @@ from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.drawing import overlay
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.io.files import atomic_write
-from taskzoo.io.images import read_image, to_tensor, write_image
+from taskzoo.io.images import Picture, read_image, to_tensor, write_image
 from taskzoo.io.text import write_csv
 from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction
+
+#: One image's name, its entry in labels.json and its rows of keypoints.csv. A stopped `predict` keeps these in
+#: a file, so they hold plain values only.
+Record = dict[str, Any]
 
 
 class Length(NamedTuple):
@@ -74,9 +79,7 @@ class KeypointWriter(Writer):
         super().__init__(folder)
         self.namer = namer
 
-    def add(
-        self, batch: KeypointInput, prediction: KeypointPrediction
-    ) -> list[tuple[str, dict[str, Any], Findings]]:
+    def add(self, batch: KeypointInput, prediction: KeypointPrediction) -> list[Record]:
         records = []
         for index, (name, file) in enumerate(zip(batch.name, batch.file, strict=True)):
             findings = self.namer.findings(batch, prediction, index)
@@ -85,35 +88,22 @@ class KeypointWriter(Writer):
                 to_tensor(picture.pixels), findings.found, self.namer.colours, findings.captions()
             )
             write_image(self.folder.path(f"{name}_overlay.png"), drawn)
-            height, width = picture.pixels.shape[:2]
-            try:
-                place = os.path.relpath(file, self.folder.root)
-            except ValueError:  # on another Windows drive
-                place = os.path.abspath(file)
-            image = {"file": place.replace(os.sep, "/"), "width": width, "height": height}
-            records.append((name, image | ({"upright": True} if picture.orientation > 1 else {}), findings))
+            entry = {
+                "labels": {keypoint: self._label(keypoint, findings) for keypoint in self.namer.names},
+                "lengths": {length: _length_entry(each) for length, each in findings.lengths.items()},
+                **self._image_entry(file, picture),
+            }
+            records.append({"image": name, "entry": entry, "points": self._point_rows(findings)})
         return records
 
-    def finish(self, records: list[tuple[str, dict[str, Any], Findings]]) -> None:
-        frames = {}
-        points = []
-        lengths = []
-        for image, entry, findings in records:
-            labels = {name: self._label(name, findings) for name in self.namer.names}
-            measured = {
-                name: {
-                    "value": _rounded(each.value, 2),
-                    "unit": each.unit,
-                    "conf": _rounded(each.confidence, 3),
-                }
-                for name, each in findings.lengths.items()
-            }
-            frames[image] = {"labels": labels, "lengths": measured} | entry
-            lengths += [[image, name, *each.values()] for name, each in measured.items()]
-            for name, shape in findings.shapes.items():
-                if name not in self.namer.curves:
-                    x, y = (_rounded(value, 2) for value in shape.points[0].tolist())
-                    points.append([image, name, x, y, _rounded(shape.confidence, 3)])
+    def finish(self, records: list[Record]) -> None:
+        frames = {record["image"]: record["entry"] for record in records}
+        points = [[record["image"], *row] for record in records for row in record["points"]]
+        lengths = [
+            [image, name, length["value"], length["unit"], length["conf"]]
+            for image, entry in frames.items()
+            for name, length in entry["lengths"].items()
+        ]
         with atomic_write(self.folder.path("labels.json")) as path:
             path.write_text(json.dumps(frames, indent=1), encoding="utf-8")
         for name, header, rows in (
@@ -121,6 +111,22 @@ class KeypointWriter(Writer):
             ("lengths.csv", ("image", "length", "value", "unit", "confidence"), lengths),
         ):
             write_csv(self.folder.path(name), header, [["" if c is None else c for c in row] for row in rows])
+
+    def _image_entry(self, file: Path, picture: Picture) -> dict[str, Any]:
+        height, width = picture.pixels.shape[:2]
+        try:
+            place = os.path.relpath(file, self.folder.root)
+        except ValueError:  # on another Windows drive
+            place = os.path.abspath(file)
+        entry = {"file": place.replace(os.sep, "/"), "width": width, "height": height}
+        return entry | ({"upright": True} if picture.orientation > 1 else {})
+
+    def _point_rows(self, findings: Findings) -> list[list[Any]]:
+        return [
+            [name, *(_rounded(value, 2) for value in shape.points[0].tolist()), _rounded(shape.confidence, 3)]
+            for name, shape in findings.shapes.items()
+            if name not in self.namer.curves
+        ]
 
     def _label(self, name: str, findings: Findings) -> dict[str, str]:
         points, confidence = findings.shapes[name]
@@ -135,5 +141,9 @@ class KeypointWriter(Writer):
         }
 
 
+def _length_entry(length: Length) -> dict[str, Any]:
+    return {"value": _rounded(length.value, 2), "unit": length.unit, "conf": _rounded(length.confidence, 3)}
+
+
 def _rounded(value: float | None, digits: int) -> float | None:
-    return None if value is None or math.isnan(value) else round(value, digits)
+    return None if value is None or math.isnan(value) else round(float(value), digits)

@@ -91,7 +91,8 @@ def test_predictions_are_written_and_read_back(tmp_path):
     data.prepare_predicting([item.files[0]])
     batch, out = collate([data.dataset("predict")[0]]), tmp_path / "out"
     writer = task.writer(OutputFolder(out))
-    writer.finish(writer.add(batch, task.infer(batch)))
+    torch.save(writer.add(batch, task.infer(batch)), tmp_path / "records.pt")
+    writer.finish(torch.load(tmp_path / "records.pt", weights_only=True))
 
     ((name, entry),) = json.loads((out / "labels.json").read_text()).items()
     assert name == FRAME[:-4] and (out / f"{name}_overlay.png").is_file()
