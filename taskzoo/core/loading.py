@@ -14,15 +14,14 @@ from torch.utils.data import Dataset, default_collate
 
 from taskzoo.core.items import ItemT
 from taskzoo.core.samplers import Draw
+from taskzoo.core.signals import stop_signals
 from taskzoo.errors import DataError, UserError
 
 log = logging.getLogger(__name__)
 
 BatchT = TypeVar("BatchT")
 
-STOP_SIGNALS = tuple(
-    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
-)
+STOP_SIGNALS = stop_signals()
 
 
 class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
@@ -113,15 +112,16 @@ def cores() -> int:
 
 def start_worker(_worker_id: int) -> None:
     """Keep a worker alive through a signal to the process group, so that the run can still save."""
+    numbers = stop_signals()
     if not hasattr(signal, "sigwaitinfo"):
-        for number in STOP_SIGNALS:
+        for number in numbers:
             if number != signal.SIGTERM:
                 signal.signal(number, signal.SIG_IGN)
         return
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
     def obey_only_the_parent() -> None:
-        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
+        while signal.sigwaitinfo(numbers).si_pid != os.getppid():
             pass
         os._exit(0)
 

@@ -1,11 +1,14 @@
 """Starts our own commands again, as further ranks or as the jobs of a sweep."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
+
+import psutil
 
 PARENT_VARIABLE = "TASKZOO_PARENT_PID"
 
@@ -26,14 +29,23 @@ def start_child(command: list[str], **variables: str) -> subprocess.Popen[bytes]
     return subprocess.Popen(command, env=os.environ | variables | {PARENT_VARIABLE: str(os.getpid())})
 
 
+def pass_signal(child: subprocess.Popen[bytes], number: int) -> None:
+    """Ask a child to stop. Windows can only kill it, but there the console's Ctrl-C reaches the child too."""
+    if sys.platform != "win32":
+        child.send_signal(number)
+
+
 def end_with_parent() -> None:
     """In a process from `start_child`: never outlive the parent, even if that is killed."""
-    if (parent := os.environ.pop(PARENT_VARIABLE, None)) is None:
+    if (pid := os.environ.pop(PARENT_VARIABLE, None)) is None:
         return
 
     def watch() -> None:
-        while os.getppid() == int(parent):
-            time.sleep(0.2)
+        # By its id, and not by `getppid`: a wrapper may stand between us, as a venv's python.exe does.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(int(pid))
+            while parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
