@@ -56,6 +56,8 @@ class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]
     locations: ClassVar[tuple[str, ...]] = ("demo", "format")
     #: Arguments besides the roots that name the user's own data. Giving one makes `preset=auto` choose `full`.
     sources: ClassVar[tuple[str, ...]] = ()
+    #: A subclass's arguments that decide the split or what a sample means, which a resumed run cannot change.
+    fixed_on_resume: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,

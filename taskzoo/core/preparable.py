@@ -16,6 +16,8 @@ class Preparable:
 
     #: Arguments that describe the weights rather than the recipe, so fine-tuning takes them from `weights=`.
     inherited: ClassVar[tuple[str, ...]] = ()
+    #: Further arguments that say what the weights mean. A resumed run cannot change these, nor those above.
+    fixed_on_resume: ClassVar[tuple[str, ...]] = ()
     #: Arguments that name the user's own material. Giving one makes `preset=auto` choose `full`.
     sources: ClassVar[tuple[str, ...]] = ()
     #: The argument that names a file for `settings` to read. It counts as a source.
