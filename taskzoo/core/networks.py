@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from typing_extensions import TypeVar
 
+from taskzoo.core.kernels import inference_kernels
 from taskzoo.core.protocols import require
 from taskzoo.errors import UserError
 
@@ -132,14 +133,13 @@ class NetworkOwner(LightningModule, Generic[ModelT]):
 
     @contextmanager
     def plain_float32(self) -> Iterator[None]:
-        """No autocast, no TF32 and no compiled code, which each new image size would compile again."""
-        tf32 = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        try:
-            with torch.autocast(self.device.type, enabled=False), torch.compiler.set_stance("force_eager"):
-                yield
-        finally:
-            torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = tf32
+        """No autocast and no TF32; nor compiling or tuning, which each new image size would repeat."""
+        with (
+            inference_kernels(),
+            torch.autocast(self.device.type, enabled=False),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
 
     def run_inference(self, function: Callable[[Any], ResultT], batch: Any) -> ResultT:
         """Call `function` in `inference_dtype`, whatever training uses, and widen what it returns."""
