@@ -1,13 +1,16 @@
 """Compiles and checkpoints a network block by block, in place, so that its keys stay as they are."""
 
 import logging
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch._functorch import config as functorch_config
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
@@ -18,6 +21,8 @@ from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
+Forward = Callable[..., Any]
+
 STEPS_THAT_REPAY_COMPILING = 2000
 SHAPES_PER_BLOCK_CLASS = 64
 
@@ -25,21 +30,42 @@ SHAPES_PER_BLOCK_CLASS = 64
 def choose_compile(
     settings: Settings, accelerator: str, precision: str, steps: int, shards_weights: bool
 ) -> bool:
+    """Decide `compile`. Where it is wanted, a trial shows whether this machine can do it."""
     asked = settings.compile
-    missing = missing_compiler(accelerator)
-    if asked is True and missing:
-        raise UserError(
-            f"compile=true needs {missing}, and none was found. Install one, or set compile=false."
-        )
     if asked is True and shards_weights:
         raise UserError("compile=true cannot work with strategy.stage=3. Use stage 2, or compile=false.")
-    if asked != "auto":
-        return bool(asked)
-    if missing:
-        log.info("compile=auto: running uncompiled, because compiling needs %s and none was found.", missing)
     repays = settings.preset == "full" and steps >= STEPS_THAT_REPAY_COMPILING
-    helps = compiling_helps(settings.model.factory, accelerator, precision)
-    return repays and helps and not (missing or shards_weights)
+    helps = compiling_helps(settings.model.factory, accelerator, precision) and not shards_weights
+    if not (repays and helps if asked == "auto" else asked):
+        return False
+    if obstacle := compiling_obstacle(accelerator):
+        give_up_compiling(obstacle, is_optional=asked == "auto")
+    return obstacle is None
+
+
+def give_up_compiling(cause: str, is_optional: bool, level: int = logging.WARNING) -> None:
+    """Say that the run goes on uncompiled, or stop it if compiling was asked for."""
+    if not is_optional:
+        raise UserError(f"compile=true cannot work, because {cause}. Mend that, or set compile=false.")
+    log.log(level, "compile=auto: running uncompiled, because %s.", cause)
+
+
+def compiling_obstacle(accelerator: str) -> str | None:
+    """Say why `torch.compile` does not work here, or return None if a trial kernel compiles and runs."""
+    if missing := missing_compiler(accelerator):
+        return f"compiling needs {missing} and none was found"
+    try:
+        torch.compile(lambda values: values.sin() + 1)(torch.zeros(8, device=accelerator))
+    except Exception as error:
+        if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+            return "compiling needs Python.h, which comes with a package such as python3-dev"
+        return f"a trial kernel did not compile ({_in_short(error)})"
+    return None
+
+
+def _in_short(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"
 
 
 def compiling_helps(model: object, accelerator: str, precision: str) -> bool:
@@ -47,22 +73,53 @@ def compiling_helps(model: object, accelerator: str, precision: str) -> bool:
     return accelerator == "cuda" or (precision != "32" and getattr(model, "compiles_well_on_cpu", False))
 
 
-def wrap_blocks(model: nn.Module, compile_them: bool, checkpoint_them: bool) -> None:
+def wrap_blocks(
+    model: nn.Module,
+    compile_them: bool,
+    checkpoint_them: bool,
+    on_failure: Callable[[str], None] | None = None,
+) -> None:
+    """Replace the `forward` of each block.
+
+    If a block fails compiled but works uncompiled, `on_failure` is told why, and all blocks run uncompiled from
+    then on. Without it, the failure is raised.
+    """
     if not (compile_them or checkpoint_them):
         return
-    blocks = model.blocks() if offers(model, HasBlocks) else [model]
     if compile_them:
         torch._dynamo.config.recompile_limit = SHAPES_PER_BLOCK_CLASS
         torch._dynamo.config.optimize_ddp = False  # blocks are smaller than DDP's buckets already
-    for block in blocks:
-        run = type(block).forward
+        # Otherwise a backward pass is compiled when it first runs, which is too late to do without.
+        functorch_config.force_non_lazy_backward_lowering = True
+    failures: list[str] = []
+
+    def wrapped(forward: Forward) -> Forward:
+        return partial(_recomputing, forward) if checkpoint_them else forward
+
+    def compiled_if_possible(compiled: Forward, eager: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if failures:
+            return eager(*args, **kwargs)
+        try:
+            return compiled(*args, **kwargs)
+        except Exception as error:
+            if on_failure is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            cause = f"{type(args[0]).__name__} did not compile ({_in_short(error)})"
+        output = eager(*args, **kwargs)  # first, since a mistake in the block itself is not the compiler's
+        failures.append(cause)
+        on_failure(cause)
+        return output
+
+    for block in model.blocks() if offers(model, HasBlocks) else [model]:
+        forward = type(block).forward
+        run = wrapped(forward)
         if compile_them:
-            run = torch.compile(run, dynamic=False)
+            run = partial(compiled_if_possible, wrapped(torch.compile(forward, dynamic=False)), run)
         # A partial of the block, not a closure, so that a deep copy runs on its own weights.
-        block.forward = partial(_recomputing, run, block) if checkpoint_them else partial(run, block)
+        block.forward = partial(run, block)
 
 
-def _recomputing(run: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _recomputing(run: Forward, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if not (block.training and torch.is_grad_enabled()):
         return run(block, *args, **kwargs)
 

@@ -1,7 +1,8 @@
 """Makes Lightning's Trainer, for training or for inference."""
 
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
@@ -10,7 +11,7 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.profilers import Profiler
 
 from taskzoo.engine import hardware, lightning_compat
-from taskzoo.engine.blocks import wrap_blocks
+from taskzoo.engine.blocks import give_up_compiling, wrap_blocks
 from taskzoo.engine.checkpoint.files import SafeCheckpointIO
 from taskzoo.engine.config.components import Component
 from taskzoo.engine.config.settings import Settings
@@ -30,8 +31,12 @@ def training_trainer(
     callbacks: Sequence[Callback],
     loggers: Sequence[Logger] = (),
     validate_first: bool = False,
+    on_uncompiled: Callable[[], None] = lambda: None,
 ) -> Trainer:
-    """Ready the task and this process for training, and return the Trainer that runs the plan."""
+    """Ready the task and this process for training, and return the Trainer that runs the plan.
+
+    `on_uncompiled` is called if the plan says to compile, and `compile=auto` then has to do without.
+    """
     settings = prepared.settings
     plan = prepared.plan
     task = prepared.task
@@ -41,7 +46,13 @@ def training_trainer(
     strategy.checkpoint_io = SafeCheckpointIO()
     if settings.trainer.sync_batchnorm and cluster.world_size > 1:
         synchronise_batchnorm(task.model, cluster.accelerator)
-    wrap_blocks(task.model, plan.compile, settings.activation_checkpointing)
+
+    def go_on_uncompiled(cause: str) -> None:
+        level = logging.ERROR if cluster.rank else logging.WARNING  # other ranks show only errors
+        give_up_compiling(cause, is_optional=settings.compile == "auto", level=level)
+        on_uncompiled()
+
+    wrap_blocks(task.model, plan.compile, settings.activation_checkpointing, go_on_uncompiled)
     trainer = _trainer(
         settings,
         cluster,

@@ -31,7 +31,7 @@ def choose(task, *arguments, accelerator="cpu", precision="bf16", steps=2000):
     ],
 )
 def test_compiling_is_chosen_where_it_pays(arguments, options, compiles, monkeypatch):
-    monkeypatch.setattr(blocks, "missing_compiler", lambda _: None)
+    monkeypatch.setattr(blocks, "compiling_obstacle", lambda _: None)
     assert choose(*arguments.split(), **options) is compiles
 
 
