@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import pickle
+import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
+from torch import Tensor
+from torch.utils._pytree import tree_any_only, tree_map_only
 
 from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.errors import UserError
@@ -34,6 +37,8 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         """The run's own saves give `storage_options`: further names for the file. A user's callback gives none."""
+        if tree_any_only(Tensor, lambda tensor: tensor.is_cuda, checkpoint):  # it must open without a GPU too
+            checkpoint = tree_map_only(Tensor, Tensor.cpu, checkpoint)
         saved = Checkpoint(checkpoint)
         floats = (each for each in saved.state.values() if each.is_floating_point())
         if not all(tensor.isfinite().all() for tensor in floats):
@@ -44,9 +49,10 @@ class SafeCheckpointIO(TorchCheckpointIO):
             cause = error if isinstance(error, OSError) else error.__context__
             if not isinstance(cause, OSError):
                 raise
+            resume = shlex.quote(f"resume={saved.description.run_dir}")
             raise UserError(
                 f"Cannot save {path}: {cause.strerror}. The earlier checkpoints are whole. "
-                f"Free some disk space, then continue with resume={saved.description.run_dir}."
+                f"Free some disk space, then continue with {resume}"
             ) from None
 
 
