@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from taskzoo.models.attention import fused_attention
 
 #: Up to this many, the attention matrix costs little memory.
 FEW_PIXELS = 16 * 16
@@ -11,7 +12,7 @@ FEW_PIXELS = 16 * 16
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Return `scaled_dot_product_attention(query, key, value)` for N x heads x pixels x C tensors."""
     if not applies(query):
-        return functional.scaled_dot_product_attention(query, key, value)
+        return fused_attention(query, key, value)
     logits: Tensor = (query * query.shape[3] ** -0.5) @ key.mT
     return logits.softmax(-1) @ value
 

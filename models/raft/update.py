@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.optical_flow.raft import FlowHead, MaskPredictor, MotionEncoder
 
+from taskzoo.models.deterministic import gather_windows, needs_stand_in
+
 
 class Correlation:
     """The all-pairs similarity of two feature maps at several scales, in float32 under autocast too."""
@@ -22,6 +24,7 @@ class Correlation:
             torch.arange(height, device=device), torch.arange(width, device=device), indexing="ij"
         )
         self.pixels = torch.stack([columns, rows], -1).float()
+        self.radius = radius
         self.offsets = window.flatten(0, 1)
         self.levels: list[tuple[Tensor, Tensor, Tensor]] = []
         queries = first.float().flatten(2).mT / math.sqrt(channels)
@@ -39,10 +42,13 @@ class Correlation:
         """Return the similarities in a window around where `flow` leads each pixel."""
         batch, _, height, width = flow.shape
         targets = (self.pixels + flow.permute(0, 2, 3, 1)).reshape(-1, 1, 1, 2)
-        windows = [
-            functional.grid_sample(volume, targets * scale + window, align_corners=False).flatten(1)
-            for volume, scale, window in self.levels
-        ]
+        windows = []
+        for level, (volume, scale, window) in enumerate(self.levels):
+            if needs_stand_in(volume):
+                found = gather_windows(volume[:, 0], targets[:, 0, 0] / 2**level, self.radius)
+            else:
+                found = functional.grid_sample(volume, targets * scale + window, align_corners=False)
+            windows.append(found.flatten(1))
         return torch.cat(windows, 1).view(batch, height, width, -1).permute(0, 3, 1, 2)
 
     def soft_maximum(self, similarities: Tensor) -> Tensor:

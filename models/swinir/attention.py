@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from taskzoo.models.attention import fused_attention
 from taskzoo.models.cpu import bias_lookup, window_attention
 
 
@@ -49,7 +50,7 @@ class WindowAttention(nn.Module):
             # Each window has its own mask. Treating an image's windows as heads lets the batch share one bias.
             bias = (bias + mask.to(qkv.dtype)).flatten(0, 1)
         query, key, value = qkv.permute(2, 0, 3, 1, 4).reshape(3, -1, bias.shape[0], tokens, qkv.shape[-1])
-        mixed = functional.scaled_dot_product_attention(query, key, value, bias[None], scale=depth**-0.5)
+        mixed = fused_attention(query, key, value, bias, scale=depth**-0.5)
         mixed = mixed[..., :depth].reshape(count, self.heads, tokens, depth)
         projected: Tensor = self.proj(mixed.transpose(1, 2).reshape(count, tokens, width))
         return projected

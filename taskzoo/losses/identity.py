@@ -13,6 +13,7 @@ from taskzoo.io.downloads import fetch_url
 from taskzoo.io.tensor_files import read_weights
 from taskzoo.losses.feature_distance import FeatureDistance
 from taskzoo.models.arcface import FACE_SIZE, ArcFace
+from taskzoo.models.deterministic import adaptive_average
 
 ALIGNED_SIZE = 256  # the side at which the face's box is given
 MOCO_SIZE = 224
@@ -36,8 +37,8 @@ class IdentityDistance(FeatureDistance):
 
     def extract(self, image: Tensor) -> list[Tensor]:
         if image.shape[-1] != ALIGNED_SIZE:
-            image = functional.adaptive_avg_pool2d(image, ALIGNED_SIZE)
-        return [self.network(functional.adaptive_avg_pool2d(image[:, :, 35:223, 32:220], FACE_SIZE))]
+            image = adaptive_average(image, ALIGNED_SIZE)
+        return [self.network(adaptive_average(image[:, :, 35:223, 32:220], FACE_SIZE))]
 
 
 class MoCoDistance(FeatureDistance):
