@@ -1,15 +1,40 @@
 """Opens the generator that a run or checkpoint names, and makes sure that it is the right one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.errors import UserError
+from taskzoo.errors import UserError, check_within
+from taskzoo.models.deterministic import adaptive_average
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.pretrained import hash_generator, read_generator
 from taskzoo.tasks.inversion.paths import existing
+
+LARGEST_SIDE = 8192
+#: The least and the most for each key of `task.demo_generator`, and for each of its widths.
+DEMO_RANGES = {"widths": (1, 1024), "style_dim": (1, 1024), "steps": (0, 1_000_000)}
+MOST_DEMO_WIDTHS = 7  # 256 px; all its training images are held in memory
+
+
+def check_demo_generator(settings: Mapping[str, Any] | None) -> None:
+    """Refuse a `task.demo_generator` that cannot be fitted."""
+    if not settings:
+        return
+    widths = settings.get("widths")
+    if settings.keys() != DEMO_RANGES.keys() or isinstance(widths, str) or not isinstance(widths, Sequence):
+        raise UserError(
+            f"task.demo_generator={dict(settings)} must have a list of widths, a style_dim and steps, "
+            "as in {widths: [48, 32, 16], style_dim: 32, steps: 1000}."
+        )
+    check_within("The length of task.demo_generator.widths", len(widths), 1, MOST_DEMO_WIDTHS)
+    for name, (least, most) in DEMO_RANGES.items():
+        for value in widths if name == "widths" else [settings[name]]:
+            if type(value) is not int:
+                raise UserError(f"task.demo_generator.{name}: {value} must be a whole number.")
+            check_within(f"task.demo_generator.{name}", value, least, most)
 
 
 def open_generator(file: str | Path | None, expected_hash: str | None) -> StyleGAN2:
@@ -48,4 +73,4 @@ def pool(image: Tensor, side: int) -> Tensor:
     if side % own == 0:
         repeated: Tensor = functional.interpolate(image, scale_factor=side // own)
         return repeated
-    return functional.adaptive_avg_pool2d(image, side)
+    return adaptive_average(image, side)

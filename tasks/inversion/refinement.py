@@ -1,9 +1,20 @@
 """Improves an encoder's codes by gradient descent on the codes themselves."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
+
+from taskzoo.errors import check_within
+
+MOST_STEPS = 100_000
+
+
+def check_refinement(steps: int, rate: float) -> None:
+    """Refuse a `task.refine_steps` or `task.refine_lr` that cannot be meant."""
+    check_within("task.refine_steps", steps, 0, MOST_STEPS)
+    check_within("task.refine_lr", rate, 1e-8 if steps else 0, 10_000)
 
 
 def refine_codes(codes: Tensor, losses_of: Callable[[Tensor], Tensor], steps: int, rate: float) -> Tensor:
@@ -12,8 +23,12 @@ def refine_codes(codes: Tensor, losses_of: Callable[[Tensor], Tensor], steps: in
     lowest = best.new_full((len(best),), torch.inf)
     trial = best.clone().requires_grad_()
     optimizer = torch.optim.Adam([trial], rate)
+    # Nothing scales the loss here, so in float16 much of its gradient would round to zero.
+    is_float16 = torch.get_autocast_dtype(codes.device.type) == torch.float16
+    precision = torch.autocast(codes.device.type, enabled=False) if is_float16 else nullcontext()
     for step in range(steps + 1):
-        losses = losses_of(trial)
+        with precision:
+            losses = losses_of(trial)
         improved = losses.detach() < lowest
         best = torch.where(improved[:, None, None], trial.detach(), best)
         lowest = torch.where(improved, losses.detach(), lowest)

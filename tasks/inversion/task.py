@@ -17,7 +17,7 @@ from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.trainable import total_loss
 from taskzoo.datamodules.inversion import InversionBatch, car_rows
-from taskzoo.errors import UserError, check_at_least
+from taskzoo.errors import UserError, check_within
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.metrics.images import psnr, ssim
 from taskzoo.models.outputs import shape_in_words, wrong_output
@@ -25,10 +25,16 @@ from taskzoo.models.style_encoder import pretrained as pretrained_encoders
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2 import pretrained as pretrained_generators
 from taskzoo.tasks.inversion.demo import DEMO_FILE, fit_demo_generator
-from taskzoo.tasks.inversion.generator import check_match, open_generator, pool
+from taskzoo.tasks.inversion.generator import (
+    LARGEST_SIDE,
+    check_demo_generator,
+    check_match,
+    open_generator,
+    pool,
+)
 from taskzoo.tasks.inversion.objective import Objective
 from taskzoo.tasks.inversion.protocol import Encoder, StatesCodeShape, StatesInputSize
-from taskzoo.tasks.inversion.refinement import refine_codes
+from taskzoo.tasks.inversion.refinement import check_refinement, refine_codes
 from taskzoo.tasks.inversion.start import EncoderStart
 from taskzoo.tasks.inversion.writer import InversionWriter, Reconstruction, side_by_side
 
@@ -95,9 +101,9 @@ class Inversion(Task[InversionBatch, Reconstruction]):
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
-        check_at_least("task.image_size", image_size)
-        check_at_least("task.refine_steps", refine_steps, 0)
-        check_at_least("task.refine_lr", refine_lr, 0)
+        check_within("task.image_size", image_size, 1, LARGEST_SIDE)
+        check_refinement(refine_steps, refine_lr)
+        check_demo_generator(demo_generator)
         if offers(model, StatesInputSize) and image_size > model.input_size:
             raise UserError(
                 f"task.image_size={image_size} is more than this encoder takes: its heads are built for at most "
@@ -132,6 +138,7 @@ class Inversion(Task[InversionBatch, Reconstruction]):
     def prepare(cls, args: Mapping[str, Any], data: DataModule[Any, Any], run_dir: Path) -> dict[str, Any]:
         file = args.get("generator")
         if not file and args.get("demo_generator"):
+            check_demo_generator(args["demo_generator"])
             file = run_dir / DEMO_FILE
             images = torch.cat([batch.image for batch in data.plain_training_batches(2048)])
             fit_demo_generator(images, file, **args["demo_generator"])
