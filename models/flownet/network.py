@@ -1,14 +1,15 @@
 """FlowNetS with BatchNorm, under WindFlow's tensor names."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
-from taskzoo.errors import check_at_least
+from taskzoo.core.bounds import MAX_WIDTH, Width, bounded
 from taskzoo.models.cpu.weight_gradient import Conv2d
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.flownet import pretrained
@@ -55,9 +56,11 @@ class FlowNetS(nn.Module, RemembersArguments):
         width: The channels of the first convolution. All other widths are multiples of it.
     """
 
-    def __init__(self, channels: int = 3, width: int = 64) -> None:
+    @bounded("model")
+    def __init__(
+        self, channels: Width = 3, width: Annotated[int, Field(ge=1, le=MAX_WIDTH // 16)] = 64
+    ) -> None:
         super().__init__()
-        check_at_least("model.width", width)
         self.channels = channels
         inputs = 2 * channels
         widths = {}

@@ -5,13 +5,16 @@ Attribute names follow the published checkpoints.
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
-from taskzoo.errors import UserError, check_at_least
+from taskzoo.core.bounds import Depth, DepthOrZero, Width, bounded
+from taskzoo.errors import UserError
 from taskzoo.models.cpu.weight_gradient import Conv2d
 from taskzoo.models.folding import conv_norm
 from taskzoo.models.hrnet.fine_tuning import carry_over
@@ -123,32 +126,23 @@ class HRNet(nn.Module, RemembersArguments):
         init_confidence: The value of every heatmap cell before training.
     """
 
+    @bounded("model")
     def __init__(
         self,
-        keypoint_count: int,
-        in_channels: int = 3,
-        widths: Sequence[int] = (128, 256, 512, 1024),
-        stage_modules: Sequence[int] = (1, 4, 3),
-        branch_blocks: int = 4,
-        stem_width: int = 64,
-        stem_blocks: int = 4,
-        head_width: int = 64,
-        head_blocks: int = 4,
-        init_std: float = 0.001,
-        init_confidence: float = 0.02,
+        keypoint_count: Width,
+        in_channels: Width = 3,
+        widths: Sequence[Width] = (128, 256, 512, 1024),
+        stage_modules: Sequence[Depth] = (1, 4, 3),
+        branch_blocks: Depth = 4,
+        stem_width: Width = 64,
+        stem_blocks: Depth = 4,
+        head_width: Width = 64,
+        head_blocks: DepthOrZero = 4,
+        init_std: Annotated[float, Field(gt=0, le=10)] = 0.001,
+        init_confidence: Annotated[float, Field(gt=0, lt=1)] = 0.02,
     ) -> None:
         super().__init__()
         _check_shape(widths, stage_modules)
-        for key, value in {
-            "keypoint_count": keypoint_count,
-            "branch_blocks": branch_blocks,
-            "stem_width": stem_width,
-            "stem_blocks": stem_blocks,
-            "head_width": head_width,
-        }.items():
-            check_at_least(f"model.{key}", value)
-        if not (init_std > 0 and 0 < init_confidence < 1):
-            raise UserError("model.init_std must be above 0, and model.init_confidence between 0 and 1.")
         self.keypoint_count = keypoint_count
         self.in_channels = in_channels
         self.stages = len(stage_modules)
@@ -221,9 +215,9 @@ class HRNet(nn.Module, RemembersArguments):
 
 
 def _check_shape(widths: Sequence[int], stage_modules: Sequence[int]) -> None:
-    if not 2 <= len(widths) <= 4 or any(width < EXPANSION or width % EXPANSION for width in widths):
+    if not 2 <= len(widths) <= 4 or any(width % EXPANSION for width in widths):
         raise UserError(f"model.widths={list(widths)} must list 2 to 4 multiples of {EXPANSION}.")
-    if len(stage_modules) != len(widths) - 1 or min(stage_modules) < 1:
+    if len(stage_modules) != len(widths) - 1:
         raise UserError(
             f"model.stage_modules={list(stage_modules)} must list {len(widths) - 1} positive count(s): "
             "one for each of model.widths after the first."

@@ -1,21 +1,25 @@
 """The RAFT network."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
 
 from taskzoo.core.arguments import RemembersArguments
+from taskzoo.core.bounds import MAX_STAGES, MAX_WIDTH, BelowOne, Width, bounded
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.cpu.channels_first import fastest_layout
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.raft import pretrained
 from taskzoo.models.raft.encoder import BLOCKS, NORMS, build_encoder
 from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Update, gru_conv
+
+Kernel = Annotated[Sequence[Annotated[int, Field(ge=1, le=63)]], Field(min_length=2, max_length=2)]
 
 
 class RAFT(nn.Module, RemembersArguments):
@@ -47,39 +51,45 @@ class RAFT(nn.Module, RemembersArguments):
         freeze_batch_norm: Whether BatchNorm keeps its statistics in training.
     """
 
+    @bounded("model")
     def __init__(
         self,
-        channels: int = 3,
+        channels: Width = 3,
         centre_input: bool = True,
         stride: int = 8,
         encoder_block: str = "residual",
-        encoder_widths: Sequence[int] = (64, 64, 96, 128),
+        encoder_widths: Sequence[Width] = (64, 64, 96, 128),
         context_norm: str = "batch",
-        feature_width: int = 256,
-        context_width: int = 128,
-        hidden_width: int = 128,
-        levels: int = 4,
-        radius: int = 4,
-        correlation_widths: Sequence[int] = (256, 192),
-        flow_widths: Sequence[int] = (128, 64),
-        motion_width: int = 128,
-        gru_kernels: Sequence[Sequence[int]] = ((1, 5), (5, 1)),
-        head_width: int = 256,
-        mask_width: int | None = 256,
+        feature_width: Width = 256,
+        context_width: Width = 128,
+        hidden_width: Width = 128,
+        levels: Annotated[int, Field(ge=1, le=8)] = 4,
+        radius: Annotated[int, Field(ge=0, le=32)] = 4,
+        correlation_widths: Annotated[Sequence[Width], Field(min_length=1, max_length=2)] = (256, 192),
+        flow_widths: Annotated[Sequence[Width], Field(min_length=2, max_length=2)] = (128, 64),
+        motion_width: Annotated[int, Field(ge=3, le=MAX_WIDTH)] = 128,
+        gru_kernels: Annotated[Sequence[Kernel], Field(min_length=1, max_length=MAX_STAGES)] = (
+            (1, 5),
+            (5, 1),
+        ),
+        head_width: Width = 256,
+        mask_width: Annotated[int, Field(ge=0, le=MAX_WIDTH)] | None = 256,
         matching_skip: bool = False,
-        dropout: float = 0.0,
+        dropout: BelowOne = 0.0,
         freeze_batch_norm: bool = False,
     ) -> None:
         super().__init__()
         check_choice("model.stride", stride, (4, 8))
         check_choice("model.encoder_block", encoder_block, BLOCKS)
         check_choice("model.context_norm", context_norm, NORMS)
-        check_at_least("model.levels", levels)
-        check_at_least("model.motion_width", motion_width, 3)
         if len(encoder_widths) != 4 or encoder_widths[0] != encoder_widths[1]:
             raise UserError(
                 f"model.encoder_widths={list(encoder_widths)} must be four widths, the first two equal."
             )
+        if encoder_block == "bottleneck":  # which narrows to a quarter
+            check_at_least("model.encoder_widths", min(encoder_widths), 4)
+        if not all(side % 2 for kernel in gru_kernels for side in kernel):
+            raise UserError(f"model.gru_kernels={list(gru_kernels)} must have odd sides, as in [[3,3]].")
         self.channels = channels
         self.centre_input = centre_input
         self.stride = stride

@@ -5,15 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.resnet import BasicBlock
 
 from taskzoo.core.arguments import RemembersArguments
-from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.core.bounds import Depth, Width, bounded
+from taskzoo.errors import UserError, check_choice
 from taskzoo.models.arcface import DEPTHS, WIDTHS, ir_body, ir_stem
 from taskzoo.models.cpu.encoder_layout import fastest_layout
 from taskzoo.models.cpu.halving_conv import HalvingConv
@@ -76,22 +78,21 @@ class StyleEncoder(nn.Module, RemembersArguments):
 
     latent_avg: Tensor
 
+    @bounded("model")
     def __init__(
         self,
         trunk: str = "ir",
-        widths: Sequence[int] = WIDTHS,
-        depths: Sequence[int] = DEPTHS,
-        input_size: int = 256,
-        n_styles: int = 18,
-        style_dim: int = 512,
+        widths: Sequence[Width] = WIDTHS,
+        depths: Sequence[Depth] = DEPTHS,
+        input_size: Annotated[int, Field(ge=1, le=16_384)] = 256,
+        n_styles: Depth = 18,
+        style_dim: Width = 512,
     ) -> None:
         super().__init__()
         check_choice("model.trunk", trunk, TRUNKS)
         for key, values in (("widths", widths), ("depths", depths)):
-            if len(values) != 4 or min(values) < 1:
+            if len(values) != 4:
                 raise UserError(f"model.{key}={list(values)} must be four positive numbers, one per stage.")
-        check_at_least("model.input_size", input_size)
-        check_at_least("model.n_styles", n_styles)
         self.trunk = trunk
         self.input_size = input_size
         self.n_styles = n_styles

@@ -1,17 +1,22 @@
 """The generator of Karras et al., "Analyzing and Improving the Image Quality of StyleGAN" (2020)."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from taskzoo.errors import UserError, check_at_least
+from taskzoo.core.bounds import DepthOrZero, Width, bounded
+from taskzoo.errors import UserError
 from taskzoo.models.stylegan2.layers import GAIN, SLOPE, EqualisedLinear, Holder, StyleLayer, ToRGB
 from taskzoo.models.stylegan2.noise import seeded_normal
 
 MAPPING_RATE = 0.01
 AVERAGED_CODES = 10_000
+#: Enough for images of 4096 px.
+Widths = Annotated[Sequence[Width], Field(min_length=1, max_length=11)]
 
 
 class StyleGAN2(nn.Module):
@@ -25,14 +30,14 @@ class StyleGAN2(nn.Module):
 
     latent_avg: Tensor
 
+    @bounded("model")
     def __init__(
         self,
-        widths: Sequence[int] = (512, 512, 512, 512, 512, 256, 128, 64, 32),
-        style_dim: int = 512,
-        mapping_depth: int = 8,
+        widths: Widths = (512, 512, 512, 512, 512, 256, 128, 64, 32),
+        style_dim: Width = 512,
+        mapping_depth: DepthOrZero = 8,
     ) -> None:
         super().__init__()
-        check_at_least("The number of the generator's widths", len(widths))
         self.size: int = 2 ** (len(widths) + 1)
         self.n_styles = 2 * len(widths)
         self.style_dim = style_dim

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
+from taskzoo.core.bounds import MAX_STAGES, BelowOne, DepthOrZero, Width, bounded
 from taskzoo.core.tracing import is_exporting
-from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_choice
 from taskzoo.models.swinir import pretrained
 from taskzoo.models.swinir.blocks import SwinBlock
 from taskzoo.models.swinir.windows import Windows, plan_windows
@@ -115,33 +117,37 @@ class SwinIR(nn.Module, RemembersArguments):
     survival: Tensor
     compiles_well_on_cpu = True
 
+    @bounded("model")
     def __init__(
         self,
         scale: int = 2,
-        channels: int = 3,
-        width: int = 60,
-        depths: Sequence[int] = (6, 6, 6, 6),
-        heads: int = 6,
-        window: int = 8,
-        mlp_ratio: float = 2.0,
+        channels: Width = 3,
+        width: Width = 60,
+        depths: Annotated[Sequence[DepthOrZero], Field(min_length=1, max_length=MAX_STAGES)] = (6, 6, 6, 6),
+        heads: Width = 6,
+        window: Annotated[int, Field(ge=2, le=64)] = 8,
+        mlp_ratio: Annotated[float, Field(gt=0, le=64)] = 2.0,
         tail: str = "pixelshuffledirect",
-        tail_width: int = 64,
+        tail_width: Width = 64,
         group_conv: str = "1conv",
-        drop_path: float = 0.1,
-        img_range: float = 1.0,
+        drop_path: BelowOne = 0.1,
+        img_range: Annotated[float, Field(ge=0.001, le=65_535)] = 1.0,
         bicubic_skip: bool = False,
     ) -> None:
         super().__init__()
         check_choice("model.tail", tail, TAIL_SCALES)
         check_choice("model.group_conv", group_conv, ("1conv", "3conv"))
-        check_at_least("model.heads", heads)
-        check_at_least("model.window", window, 2)
         if scale not in TAIL_SCALES[tail]:
             raise UserError(
                 f"task.scale={scale}: model.tail={tail} enlarges by {list(TAIL_SCALES[tail])} only."
             )
         if width % heads:
             raise UserError(f"model.width={width} must be a multiple of model.heads={heads}.")
+        if round(width * mlp_ratio) < 1 or (group_conv == "3conv" and width < 4):
+            raise UserError(
+                f"model.width={width} leaves a layer without channels, with model.mlp_ratio={mlp_ratio} and "
+                f"model.group_conv={group_conv}. Raise it."
+            )
         self.scale = scale
         self.window = window
         self.depths = list(depths)

@@ -3,13 +3,16 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
-from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.core.bounds import BelowOne, Depth, Width, bounded
+from taskzoo.errors import UserError, check_choice
 from taskzoo.models.cpu.dropout import Dropout
 from taskzoo.models.cpu.small_attention import attend
 
@@ -150,27 +153,26 @@ class UNet(nn.Module, RemembersArguments):
 
     frequencies: Tensor
 
+    @bounded("model")
     def __init__(
         self,
-        channels: int = 3,
-        widths: Sequence[int] = (128, 256, 256, 256),
-        depth: int = 2,
+        channels: Width = 3,
+        widths: Annotated[Sequence[Width], Field(min_length=1, max_length=12)] = (128, 256, 256, 256),
+        depth: Depth = 2,
         attention_levels: Sequence[int] = (1,),
-        heads: int = 4,
-        head_width: int | None = None,
-        groups: int = 32,
-        dropout: float = 0.1,
+        heads: Width = 4,
+        head_width: Width | None = None,
+        groups: Width = 32,
+        dropout: BelowOne = 0.1,
         scale_shift: bool = False,
-        num_classes: int = 0,
-        norm_eps: float = 1e-5,
+        num_classes: Annotated[int, Field(ge=0, le=10**6)] = 0,
+        norm_eps: Annotated[float, Field(gt=0, le=1)] = 1e-5,
         sin_first: bool = False,
-        frequency_shift: float = 0.0,
-        time_scale: float = 1.0,
+        frequency_shift: Annotated[float, Field(ge=0)] = 0.0,
+        time_scale: Annotated[float, Field(gt=0, le=1000)] = 1.0,
         symmetric_padding: bool = True,
     ) -> None:
         super().__init__()
-        check_at_least("model.widths: its length", len(widths))
-        check_at_least("model.depth", depth)
         style = BlockStyle(4 * widths[0], heads, head_width, groups, norm_eps, dropout, scale_shift)
         _check_shape(widths, attention_levels, style)
         self.channels = channels
@@ -180,6 +182,10 @@ class UNet(nn.Module, RemembersArguments):
         self.size_multiple: int = 2 ** (len(widths) - 1)
 
         half = widths[0] // 2
+        if frequency_shift >= half:
+            raise UserError(
+                f"model.frequency_shift={frequency_shift} must be below {half}, half the first width."
+            )
         exponents = torch.arange(half, dtype=torch.float64) / (half - frequency_shift)
         self.register_buffer("frequencies", (time_scale * 10000**-exponents).float(), persistent=False)
         self.time_in = nn.Linear(2 * half, style.embedding_width)
@@ -279,10 +285,6 @@ class UNet(nn.Module, RemembersArguments):
 
 
 def _check_shape(widths: Sequence[int], attention_levels: Sequence[int], style: BlockStyle) -> None:
-    check_at_least("model.groups", style.groups)
-    check_at_least("model.heads", style.heads)
-    if not 0 <= style.dropout < 1:
-        raise UserError(f"model.dropout={style.dropout} must be at least 0 and below 1.")
     if any(width < 2 or width % style.groups for width in widths):
         raise UserError(f"model.widths={list(widths)} must be multiples of model.groups={style.groups}.")
     for level in attention_levels:

@@ -1,5 +1,6 @@
 """Keys that Hydra's and Lightning's users type by habit, and ours that they stand for."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,5 +35,5 @@ def _ours(typed: Typed, command: str, sweep: bool) -> Typed:
         return parse(f"resume={quote(str(file.parent.parent))}")
     raise UserError(
         f"ckpt_path: {file} is not a run's last.ckpt. To continue a run, use resume=RUN_DIR; "
-        f"to start a new one from this file, use weights={file}."
+        f"to start a new one from this file, use {shlex.quote(f'weights={file}')}."
     )

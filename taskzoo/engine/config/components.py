@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeGuard, TypeVar
 
+from taskzoo.core.annotations import check_finite, check_kind, takes_path
 from taskzoo.core.checkpoint import Part
-from taskzoo.engine.config.annotations import check_kind, takes_path
 from taskzoo.errors import UserError, suggestion
 
 BuiltT = TypeVar("BuiltT")
@@ -20,6 +20,8 @@ INSTRUCTIONS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
 #: Release 1 knew a path by the ending of its argument's name, and users' classes may rely on that.
 RELEASED_PATH_NAME = re.compile(r".*(root|_file)")
 LIBRARIES = ("torch.", "pytorch_lightning.")
+#: Other code may have a use for NaN or infinity that we cannot know.
+FINITE_PACKAGES = ("taskzoo.", "torch.optim.")
 
 
 def is_node(value: object) -> TypeGuard[dict[str, Any]]:
@@ -150,7 +152,7 @@ class Component:
         return Part(self.name, self.arguments, self.target)
 
     def check(self) -> None:
-        """Refuse arguments that the target does not have, and values of the wrong kind."""
+        """Refuse arguments that the target does not have, and values of the wrong kind or out of range."""
         parameters = parameters_of(self.factory)
         # What a user's own **kwargs takes, only calling it can show.
         is_open = _takes_any_keyword(self.factory) and not self.target.startswith("taskzoo.")
@@ -158,6 +160,8 @@ class Component:
             if name not in parameters and name not in INSTRUCTIONS and not is_open:
                 raise self._unknown(name)
             if name in parameters and not any(nodes_in(value)):
+                if self.target.startswith(FINITE_PACKAGES):
+                    check_finite(f"{self.key}.{name}", value, parameters[name].annotation)
                 check_kind(f"{self.key}.{name}", value, parameters[name].annotation)
 
     def _unknown(self, name: str) -> UserError:

@@ -11,23 +11,29 @@ from pydantic import (
     Field,
     InstanceOf,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     Strict,
     ValidationError,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
 
+from taskzoo.core.annotations import locate, misfit, takes_path
+from taskzoo.core.bounds import MAX_BATCH, MAX_GLOBAL_BATCH, MAX_STEPS, RateFactor, WeightDecay, Width
 from taskzoo.core.schedules import Length
-from taskzoo.engine.config.annotations import locate, misfit, takes_path
 from taskzoo.engine.config.components import Component
 from taskzoo.engine.config.nested import Config
 from taskzoo.errors import UserError, suggestion
 
+MAX_DEVICES = 256  # on one node
+MAX_NODES = 16_384
+MAX_PREDICTIONS = 2_000_000
+MAX_SHEET_SAMPLES = 1024
+
 Location = Annotated[Path, Strict(False)]
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=1, le=MAX_STEPS)]
+CountOrZero = Annotated[int, Field(ge=0, le=MAX_STEPS)]
+BatchCount = Annotated[int, Field(ge=1, le=MAX_BATCH)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Patterns = Annotated[tuple[str, ...], Strict(False)]
 Built = InstanceOf[Component]
@@ -64,27 +70,27 @@ class Section(BaseModel):
 
 class TrainerSettings(Section):
     accelerator: Literal["auto", "cpu", "gpu", "cuda"]
-    devices: int | str | list[int]
-    num_nodes: Count
+    devices: Annotated[int, Field(le=MAX_DEVICES)] | str | list[int]
+    num_nodes: Annotated[int, Field(ge=1, le=MAX_NODES)]
     max_steps: Length | None = None
     max_epochs: int | float | None = None
     val_check_interval: Length
-    accumulate_grad_batches: Count
+    accumulate_grad_batches: BatchCount
     gradient_clip_val: NonNegativeFloat | None = None
-    limit_val_batches: PositiveInt | Share | None = None
+    limit_val_batches: Count | Share | None = None
     log_every_n_steps: Count
-    fast_dev_run: bool | NonNegativeInt
+    fast_dev_run: bool | CountOrZero
     deterministic: bool | Literal["warn"]
     sync_batchnorm: bool
     max_nonfinite_steps: Count
     # Lightning's other arguments, which conf/common.yaml leaves out.
     gradient_clip_algorithm: Literal["norm", "value"] | None = None
-    limit_train_batches: PositiveInt | Share | None = None
-    overfit_batches: NonNegativeInt | Annotated[float, Field(ge=0, le=1)] = 0
+    limit_train_batches: Count | Share | None = None
+    overfit_batches: CountOrZero | Annotated[float, Field(ge=0, le=1)] = 0
     check_val_every_n_epoch: Count | None = None
-    num_sanity_val_steps: int | None = None
-    min_steps: NonNegativeInt | None = None
-    min_epochs: NonNegativeInt | None = None
+    num_sanity_val_steps: Annotated[int, Field(ge=-1)] | None = None
+    min_steps: CountOrZero | None = None
+    min_epochs: CountOrZero | None = None
     max_time: str | dict[str, float] | None = None
     enable_progress_bar: bool = True
     enable_model_summary: bool = False
@@ -109,8 +115,8 @@ class StrategySettings(Section):
 
 class GroupSettings(Section):
     match: Patterns | str
-    lr_factor: NonNegativeFloat = 1.0
-    weight_decay: NonNegativeFloat | None = None
+    lr_factor: RateFactor = 1.0
+    weight_decay: WeightDecay | None = None
 
 
 class ParameterSettings(Section):
@@ -118,7 +124,7 @@ class ParameterSettings(Section):
     no_decay: Patterns | str = ()
     groups: dict[str, GroupSettings | None] = {}
     layer_decay: Share | None = None
-    lora_rank: Count | None = None
+    lora_rank: Width | None = None
 
 
 class LimitSettings(Section):
@@ -130,8 +136,8 @@ class LimitSettings(Section):
 class BatchSettings(Section):
     """The keys under `data` that the plan reads."""
 
-    batch_size: Count
-    global_batch_size: Count | None = None
+    batch_size: BatchCount
+    global_batch_size: Annotated[int, Field(ge=1, le=MAX_GLOBAL_BATCH)] | None = None
 
 
 class Settings(Section):
@@ -196,8 +202,9 @@ class EvalSettings(Settings):
 class PredictSettings(Settings):
     input: Location | list[Location] | None = None
     output: Location | None = None
-    count: Count | None = None
+    count: Annotated[int, Field(ge=1, le=MAX_PREDICTIONS)] | None = None
     overwrite: bool
+    resume: Literal["auto"] | None = None
 
 
 class ExportSettings(Settings):
@@ -207,11 +214,11 @@ class ExportSettings(Settings):
 
 
 class CheckSettings(Settings):
-    count: NonNegativeInt | None = None
+    count: Annotated[int, Field(ge=0, le=MAX_SHEET_SAMPLES)] | None = None
 
 
 class BenchmarkSettings(Settings):
-    steps: Count
+    steps: Annotated[int, Field(ge=1, le=10**6)]
     max_seconds: PositiveFloat
 
 
