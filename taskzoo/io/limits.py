@@ -1,7 +1,10 @@
 """Bounds on what a file may ask us to allocate, checked before the memory is."""
 
+import math
 import os
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from taskzoo.errors import DataError, UserError
 
@@ -10,6 +13,9 @@ DEFAULTS = {
     "max_label_bytes": 2**31,  # COCO's largest label file is under 0.5 GB
     "max_nesting": 100,  # accepted as a released key; Python's own recursion limit bounds JSON
 }
+#: How many values a config may gain when its aliases or interpolations are written out.
+MAX_EXPANSION = 100_000
+CHARACTERS_PER_VALUE = 100
 
 
 def set_limits(
@@ -50,6 +56,38 @@ def check_label_bytes(path: str | Path, size: int) -> None:
             f"{path}: it holds {size:,} bytes, more than limits.max_label_bytes={limit('max_label_bytes')}. "
             "Raise that key if this is the right file."
         )
+
+
+def members(value: Any) -> Iterable[Any]:
+    """Return what a dict or list holds. Long text counts as several values."""
+    if isinstance(value, str):
+        return [None] * (len(value) // CHARACTERS_PER_VALUE)
+    return value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+
+
+def expands_too_far(
+    root: Any, inside: Callable[[Any], Iterable[Any]] = members, circle: float = math.inf
+) -> bool:
+    """Whether `root` grows beyond the limit once each part that it shares is written out wherever it is used.
+
+    `inside` lists a part's members, and `circle` is the size of a part that is met inside itself.
+    """
+    sizes: dict[int, float] = {}
+    written = 1
+
+    def size(part: Any) -> float:
+        nonlocal written
+        if id(part) not in sizes:
+            sizes[id(part)] = circle
+            parts = list(inside(part))
+            written += len(parts)
+            sizes[id(part)] = 1.0 + sum(map(size, parts))
+        return sizes[id(part)]
+
+    try:
+        return size(root) - written > MAX_EXPANSION
+    except RecursionError:
+        return True
 
 
 def _variable(name: str) -> str:

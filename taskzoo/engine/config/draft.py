@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.components import RELEASED_PATH_NAME, Component, is_node
+from taskzoo.engine.config.expansion import check_interpolations
 from taskzoo.engine.config.hydra_session import running, runtime_config
 from taskzoo.engine.config.nested import Config, as_text, assign, leaves, map_text, revealed, select
 from taskzoo.engine.config.overrides import typed_values
@@ -109,6 +110,7 @@ class Draft:
         return config
 
     def _interpolated(self, run_dir: Path | None, only: str | None = None) -> Any:
+        check_interpolations(self.config)
         runtime = self.hydra_runtime(run_dir)
         config = OmegaConf.create(self.config if only else self.config | {"run_dir": runtime.hydra.run.dir})
         try:

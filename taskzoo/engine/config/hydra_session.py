@@ -22,6 +22,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from taskzoo.engine.config.expansion import check_aliases, check_interpolations
 from taskzoo.engine.config.nested import as_text
 from taskzoo.engine.config.request import Request, quote
 from taskzoo.errors import UserError
@@ -44,9 +45,11 @@ class UserFolder(FileConfigSource):
         return "folder"
 
     def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        check_aliases(file)
         result = super().load_config(config_path)
-        package = declared_package(Path(self.path, self._normalize_file_name(config_path)))
-        return replace(result, header=result.header | {"package": package})
+        check_interpolations(OmegaConf.to_container(result.config), str(file))
+        return replace(result, header=result.header | {"package": declared_package(file)})
 
 
 def search_path(config_dirs: Sequence[Path]) -> str:
@@ -68,6 +71,11 @@ def composing() -> Iterator[None]:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         reason = str(error).split("Config search path")[0].strip()
         raise UserError(f"The config files do not compose: {reason}") from None
+    except RecursionError:
+        raise UserError(
+            "The config files do not compose: a file's defaults list leads back to that file, or its values "
+            "are nested too deeply."
+        ) from None
     finally:
         GlobalHydra.instance().hydra = callers
 

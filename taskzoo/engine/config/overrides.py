@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.components import is_node
+from taskzoo.engine.config.expansion import check_interpolations
 from taskzoo.engine.config.hydra_session import composing
 from taskzoo.engine.config.nested import Config, as_text, assign, contains, leaves, map_text, select
 from taskzoo.engine.config.request import Request, Typed, quote
@@ -65,6 +66,7 @@ def apply(config: Config, values: Sequence[Typed]) -> Config:
     """Return `config` with `values` on top."""
     # Hydra refuses to delete a key that is null, and null already means that it is not set.
     values = [each for each in values if not each.deletes or select(config, each.key) is not None]
+    check_interpolations(config)  # Hydra resolves the one that a typed value replaces
     ConfigStore.instance().store(STORED_AS, config)
     with composing():
         composed = hydra.compose(STORED_AS, [_for_hydra(each) for each in values])

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from taskzoo.engine.config.components import is_node, nodes_in
+from taskzoo.engine.config.expansion import read_yaml
 from taskzoo.engine.config.request import Request
 from taskzoo.errors import UserError
 from taskzoo.io.files import OUTPUT_MARKER
@@ -68,8 +69,8 @@ class KnownCode:
             # A run folder below a config folder holds saved files, not the user's own.
             if file.is_file() and not file.with_name(OUTPUT_MARKER).exists():
                 try:
-                    sources.append(yaml.safe_load(file.read_bytes()))
-                except yaml.YAMLError:  # Hydra reports it, if the file is used
+                    sources.append(read_yaml(file))
+                except (yaml.YAMLError, UserError):  # Composing reports it, if the file is used
                     continue
         return {_code_named_by(node) for node in nodes_in(sources)}
 
