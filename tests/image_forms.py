@@ -10,6 +10,7 @@ import zlib
 from typing import NamedTuple
 
 import cv2
+import imagecodecs
 import numpy as np
 import tifffile
 from PIL import Image, ImageOps
@@ -201,6 +202,15 @@ def jpeg(rgb, **options):
     return saved(pil(eight(rgb)), "JPEG", quality=90, **options)
 
 
+def jpeg2000(pixels, **options):
+    return bytes(imagecodecs.jpeg2k_encode(pixels, reversible=True, **options))
+
+
+def _jpeg2000_12_bits(rgb):
+    shown = np.rint((rgb >> 4) * np.float32(65535 / 4095)).astype(np.uint16)
+    return Form(".jp2", jpeg2000(rgb >> 4, bitspersample=12), shown)
+
+
 def jpeg_with_thumbnail(rgb):
     """The thumbnail brings an end marker of its own, which must not pass for the file's."""
     segment = exif(1).tobytes() + jpeg(rgb[:8, :8])
@@ -338,6 +348,17 @@ GOOD |= {
     "webp-lossy-alpha": lambda rgb: by_pillow(".webp", pillow("WEBP")(eight(rgb[..., [0, 1, 2, 0]])), "RGBA"),
     "webp-exif-6": exact(".webp", turned("WEBP", 6, lossless=True)),
     "webp-named-jpg": exact(".jpg", pillow("WEBP", lossless=True)),
+    "gif": converted(".gif", "GIF", _palette()),
+    "gif-grey": exact(".gif", pillow("GIF"), eight, 1),
+    "gif-transparent": converted(".gif", "GIF", _palette(), "RGBA", transparency=3),
+    "avif": converted(".avif", "AVIF", _same),
+    "avif-alpha": lambda rgb: by_pillow(".avif", pillow("AVIF")(eight(rgb[..., [0, 1, 2, 0]])), "RGBA"),
+    "avif-turned": lambda rgb: by_pillow(".avif", turned("AVIF", 6)(eight(rgb))),
+    "jpeg2000": exact(".jp2", pillow("JPEG2000")),
+    "jpeg2000-grey-alpha": exact(".jp2", pillow("JPEG2000"), eight, 1, has_alpha=True),
+    "jpeg2000-16": exact(".jp2", jpeg2000, _same),
+    "jpeg2000-12": _jpeg2000_12_bits,
+    "jpeg2000-codestream": exact(".j2k", pillow("JPEG2000", no_jp2=True), _same, 1),
     "ppm-4-bits": _scaled_ppm(15, np.uint8),
     "ppm-10-bits": _scaled_ppm(1023, np.uint16),
     "ppm-text": _scaled_ppm(255, np.uint8, is_text=True),
@@ -397,7 +418,11 @@ BAD_HEADER = {
     "lfs-pointer": (lambda rgb: LFS_POINTER, "Git LFS pointer"),
     "html": (lambda rgb: HTML_PAGE, "HTML page"),
     "text": (lambda rgb: b"just some notes\n", "not a PNG, JPEG"),
-    "gif": (lambda rgb: saved(pil(eight(rgb)), "GIF"), "is a GIF"),
+    "halved-gif": (lambda rgb: halved(saved(pil(eight(rgb)), "GIF")), "cut off"),
+    "halved-avif": (lambda rgb: saved(pil(eight(rgb)), "AVIF")[:-40], "cut off"),
+    "halved-jpeg2000": (lambda rgb: halved(jpeg2000(rgb)), "cut off"),
+    "signed-jpeg2000": (lambda rgb: jpeg2000(rgb.astype(np.int16)), "signed"),
+    "animated-gif": (_pages("GIF"), "animation"),
     "heic": (lambda rgb: b"\0\0\0\x18ftypheic" + bytes(99), "is a HEIC"),
     "halved-png": (lambda rgb: halved(png(rgb)), "cut off"),
     "halved-jpeg": (lambda rgb: halved(jpeg(rgb)), "cut off"),

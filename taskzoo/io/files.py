@@ -1,18 +1,19 @@
 """Lists folders as people keep them, and writes files that are whole or absent."""
 
 import contextlib
-import functools
+import glob
 import hashlib
 import logging
 import os
 import re
 import secrets
-import unicodedata
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from taskzoo.errors import DataError, UserError
+from taskzoo.io.kinds import DATA_SUFFIXES, format_of, is_animation, some
+from taskzoo.io.stems import ONE_IMAGE, distinguish, fit_stems
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,8 @@ JUNK = frozenset(
     {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
     | {"thumbs.db", "desktop.ini"}
 )
+# Hidden names that programs make. Any other may be the user's own data, and is mentioned.
+_MACHINE_MADE = re.compile(r"\.(_|ipynb_checkpoints|thumb|trash|appledouble|@)", re.IGNORECASE)
 _DIGITS = re.compile(r"([0-9]+)")
 _PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.partial(\.[^.]*)?", re.DOTALL)
 
@@ -38,36 +41,75 @@ def natural_key(text: str) -> tuple[tuple[str | int, ...], str]:
 def list_files(root: str | Path, suffixes: Iterable[str]) -> list[Path]:
     """List the files at any depth under `root` that end in one of `suffixes`, in any letter case.
 
-    Hidden files, system junk, subfolders that we wrote, and links to a folder above or to one that is listed
-    anyway are passed over. A broken link is listed, so that reading it reports it.
+    Hidden files, system junk, animations, subfolders that we wrote, and links to a folder above or to one that
+    is listed anyway are passed over. One warning counts all that may be data. A broken link is listed, so that
+    reading it reports it.
     """
-    endings = tuple(suffix.lower() for suffix in ([suffixes] if isinstance(suffixes, str) else suffixes))
     root = Path(root).expanduser()
-    return list(_walk(root, endings, (Path(os.path.realpath(root)),)))
+    walk = _Walk(tuple(suffix.lower() for suffix in ([suffixes] if isinstance(suffixes, str) else suffixes)))
+    files = list(walk.files(root, (Path(os.path.realpath(root)),)))
+    if walk.passed_over:
+        kinds = [
+            f"{len(paths):,} {kind} ({some([relative_name(path, root) for path in paths])})"
+            for kind, paths in walk.passed_over.items()
+        ]
+        log.warning("%s: passing over %s.", root, "; ".join(kinds))
+    return files
 
 
 def list_folders(root: str | Path) -> list[Path]:
     """List the direct subfolders of `root` without junk, our own output and links to a folder above."""
     root = Path(root).expanduser()
     above = (Path(os.path.realpath(root)),)
-    return [root / entry.name for entry in _entries(root) if _is_folder(entry) and _target(entry, above)]
+    folders = (entry for entry in _entries(root) if _is_folder(entry) and not _is_junk(entry.name))
+    return [root / entry.name for entry in folders if _target(entry, above)]
 
 
-def _walk(folder: Path, endings: tuple[str, ...], above: tuple[Path, ...]) -> Iterator[Path]:
-    for entry in _entries(folder):
-        if _is_folder(entry):
-            target = _target(entry, above)
-            if target and entry.is_symlink() and _is_listed(target, above[0]):
-                _mention_alias(entry.path, target)
-            elif target:
-                yield from _walk(folder / entry.name, endings, (*above, target))
-        elif entry.name.lower().endswith(endings) and (entry.is_symlink() or entry.is_file()):
-            yield folder / entry.name
+class _Walk:
+    """Finds the files with some endings, and keeps by kind whatever else may be data."""
+
+    def __init__(self, endings: tuple[str, ...]) -> None:
+        self.endings = endings
+        self.passed_over: dict[str, list[str]] = defaultdict(list)
+
+    def files(self, folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+        for entry in _entries(folder):
+            kind = None
+            if _is_junk(entry.name):
+                kind = "hidden file(s) or folder(s)" if self._hides_data(entry) else None
+            elif not _is_folder(entry):
+                if not entry.name.lower().endswith(self.endings):
+                    kind = _unread_kind(entry)
+                elif is_animation(entry.path):
+                    kind = "animation(s)"
+                elif entry.is_symlink() or entry.is_file():
+                    yield folder / entry.name
+            elif (target := _target(entry, above)) is None:
+                kind = "folder(s) that taskzoo wrote" if _is_output(entry) else None
+            elif entry.is_symlink() and _is_listed(target, above[0]):
+                kind = "link(s) to a folder that is read under its own name"
+            else:
+                yield from self.files(folder / entry.name, (*above, target))
+            if kind:
+                self.passed_over[kind].append(entry.path)
+
+    def _hides_data(self, entry: os.DirEntry[str]) -> bool:
+        if not entry.name.startswith(".") or _MACHINE_MADE.match(entry.name) or is_partial(entry.name):
+            return False
+        names = [entry.name]
+        with contextlib.suppress(OSError):
+            names = os.listdir(entry.path)
+        return any(name.lower().endswith(self.endings) for name in names)
 
 
-@functools.cache  # so that each link is mentioned once
-def _mention_alias(link: str, target: Path) -> None:
-    log.warning("%s is a link to %s, whose files are read once, under that folder's own name.", link, target)
+def _unread_kind(entry: os.DirEntry[str]) -> str | None:
+    """Name the kind of a file that may be data. DICOM files often have no suffix, or a number for one."""
+    name = entry.name.lower()
+    if name.endswith(DATA_SUFFIXES):
+        return f"{max(filter(name.endswith, DATA_SUFFIXES), key=len)} file(s)"
+    is_bare = "." not in name or name.rpartition(".")[2].isdigit()
+    is_data = is_bare and os.path.isfile(entry.path) and format_of(entry.path)
+    return "file(s) without a suffix" if is_data else None
 
 
 def _is_listed(folder: Path, root: Path) -> bool:
@@ -81,10 +123,9 @@ def _is_junk(name: str) -> bool:
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            kept = [entry for entry in entries if not _is_junk(entry.name)]
+            return sorted(entries, key=lambda entry: natural_key(entry.name))
     except OSError as error:
         raise DataError(f"{folder}: this folder cannot be listed ({error.strerror}).") from None
-    return sorted(kept, key=lambda entry: natural_key(entry.name))
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -94,9 +135,13 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
+def _is_output(folder: os.DirEntry[str]) -> bool:
+    return os.path.exists(os.path.join(folder.path, OUTPUT_MARKER))
+
+
 def _target(entry: os.DirEntry[str], above: tuple[Path, ...]) -> Path | None:
     """Return where a subfolder really is, or None if it must not be entered."""
-    if os.path.exists(os.path.join(entry.path, OUTPUT_MARKER)):
+    if _is_output(entry):
         return None
     if not entry.is_symlink():
         return above[-1] / entry.name
@@ -113,11 +158,17 @@ def relative_name(file: str | Path, root: str | Path) -> str:
     return relative.replace(os.sep, "/")
 
 
-def name_inputs(inputs: Sequence[Path], suffixes: Iterable[str]) -> list[tuple[str, Path]]:
+def name_inputs(
+    inputs: Sequence[Path],
+    suffixes: Iterable[str],
+    outputs: Sequence[str] = ONE_IMAGE,
+    shared: Iterable[str] = (),
+) -> list[tuple[str, Path]]:
     """Expand files and folders into files, each with a stem for its outputs that no other one has.
 
     Stems keep the subfolders below an input folder. Those that collide take their suffix (`a_jpg`,
     `a_png`), or else the name of their input's folder (`left/a`, `right/a`), or else a number.
+    `outputs` and `shared` say what will be written, as for `fit_stems`.
     """
     endings = tuple(suffixes)
     found: dict[str, tuple[str, str, Path]] = {}
@@ -134,36 +185,9 @@ def name_inputs(inputs: Sequence[Path], suffixes: Iterable[str]) -> list[tuple[s
         for file in files:
             stem = os.path.splitext(relative_name(file, base))[0]
             found.setdefault(os.path.abspath(file), (stem, folder, file))
-    stems = _distinguish(list(found.values()))
+    natural = [stem for stem, _, _ in found.values()]
+    stems = fit_stems(distinguish(list(found.values())), outputs, shared, natural)
     return [(stem, file) for stem, (_, _, file) in zip(stems, found.values(), strict=True)]
-
-
-def _distinguish(found: list[tuple[str, str, Path]]) -> list[str]:
-    counts = Counter(_folded(stem) for stem, _, _ in found)
-    with_suffix = Counter((_folded(stem), file.suffix.lower()) for stem, _, file in found)
-    with_folder = Counter((_folded(stem), _folded(folder)) for stem, folder, _ in found)
-    taken = {stem for stem, count in counts.items() if count == 1}
-    numbers: Counter[str] = Counter()
-    stems = []
-    for stem, folder, file in found:
-        key = _folded(stem)
-        if counts[key] > 1:
-            if with_suffix[key, file.suffix.lower()] == 1:
-                stem = f"{stem}_{file.suffix[1:].lower()}"
-            elif with_folder[key, _folded(folder)] == 1:
-                stem = f"{folder}/{stem}"
-            wanted = stem
-            while _folded(stem) in taken:
-                numbers[wanted] += 1
-                stem = f"{wanted}_{numbers[wanted] + 1}"
-            taken.add(_folded(stem))
-        stems.append(stem)
-    return stems
-
-
-def _folded(stem: str) -> str:
-    """Return `stem` as a file system that ignores case and accent encoding compares it."""
-    return unicodedata.normalize("NFC", stem).casefold()
 
 
 @contextlib.contextmanager
@@ -174,8 +198,7 @@ def atomic_write(path: str | Path, durable: bool = True) -> Iterator[Path]:
     """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    # The stem is cut so that a name near the file system's limit still fits.
-    temporary = path.with_name(f".{path.stem[:40]}.{secrets.token_hex(4)}.partial{path.suffix}")
+    temporary = path.with_name(_partial_name(path, secrets.token_hex(4)))
     try:
         yield temporary
         if durable:
@@ -188,6 +211,17 @@ def atomic_write(path: str | Path, durable: bool = True) -> Iterator[Path]:
     if durable:
         with contextlib.suppress(OSError):  # Windows and some network drives cannot sync a folder
             _sync(path.parent, os.O_RDONLY)
+
+
+def _partial_name(path: Path, token: str) -> str:
+    # The stem is cut so that a name near the file system's limit still fits.
+    return f".{path.stem[:40]}.{token}.partial{path.suffix}"
+
+
+def partial_files_of(path: Path) -> list[Path]:
+    """List what killed writers of `path` left beside it. Stems count as far as their first 40 characters."""
+    start, end = _partial_name(path, "/").split("/")
+    return sorted(path.parent.glob(f"{glob.escape(start)}{'[0-9a-f]' * 8}{glob.escape(end)}"))
 
 
 def _sync(path: Path, mode: int) -> None:

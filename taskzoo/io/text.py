@@ -14,6 +14,7 @@ import charset_normalizer
 
 from taskzoo.errors import DataError
 from taskzoo.io.files import atomic_write, name_impostor, unreadable
+from taskzoo.io.kinds import START_BYTES, name_format
 from taskzoo.io.limits import check_label_bytes
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,8 @@ def read_json(path: str | Path) -> Any:
     except json.JSONDecodeError as error:
         at_end = error.msg.startswith("Unterminated") or error.pos >= len(error.doc.rstrip())
         cause = "the JSON is cut off" if at_end else "it is not valid JSON"
+        if error.msg == "Extra data" and error.colno == 1 and error.doc[error.pos] == "{":
+            cause = "it is JSON Lines, which is not read. Save it as one JSON document"
         raise DataError(
             f"{path}: {cause} (line {error.lineno}, column {error.colno}: {error.msg})."
         ) from None
@@ -85,6 +88,8 @@ def _read_bytes(path: str | Path) -> bytes:
         raise DataError(f"{path}: {cause}.")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise DataError(f"{path}: it is a workbook or an archive, not text. Unpack it, or save it as CSV.")
+    if b"\0" in data[:START_BYTES] and (name := name_format(data)):
+        raise DataError(f"{path}: it is {name}, not text. Name a JSON file or a table.")
     return data
 
 

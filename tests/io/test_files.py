@@ -78,7 +78,7 @@ def test_a_link_to_a_folder_that_is_listed_anyway_adds_no_copies(tmp_path, caplo
     (tmp_path / "v1" / "next").symlink_to("../v2")
     (tmp_path / "v2" / "previous").symlink_to("../v1")
     assert listed(tmp_path) == ["v1/a.png", "v2/a.png"]
-    assert "latest is a link to" in caplog.text
+    assert "3 link(s) to a folder that is read under its own name (latest, " in caplog.text
 
 
 def test_our_own_output_is_read_only_when_named(tmp_path):

@@ -100,7 +100,7 @@ def test_a_western_spreadsheet_encoding_is_read_and_said(save, caplog):
         ('{"a": [1, 2', "cut off"),
         ('{"a": "b', "cut off"),
         ("{'a': 1}", "not valid JSON .line 1, column 2"),
-        ('{"a": 1}\n{"a": 2}', "not valid JSON .line 2"),
+        ('{"a": 1}\n{"a": 2}', "JSON Lines.*line 2"),
         ("1" * 5000, "digits"),
         ("[" * 500_000, "nested deeper than Python"),
         ('"é"'.encode("cp1252"), "Save it as UTF-8"),

@@ -1,6 +1,8 @@
 """Reads images upright and in their own depth, whatever their name says, and writes them back."""
 
+from taskzoo.io.images.appearance import Appearance, fill_hidden
 from taskzoo.io.images.formats import IMAGE_SUFFIXES
+from taskzoo.io.images.later_formats import LATER_SUFFIXES
 from taskzoo.io.images.orientation import orient_points
 from taskzoo.io.images.pixels import LUMA, Pixels, from_tensor, to_tensor, with_channels
 from taskzoo.io.images.reading import (
@@ -8,6 +10,7 @@ from taskzoo.io.images.reading import (
     Picture,
     image_facts,
     probe_image,
+    read_appearance,
     read_image,
     read_pixels,
     read_tensor,
@@ -16,14 +19,18 @@ from taskzoo.io.images.writing import write_image, write_pixels
 
 __all__ = [
     "IMAGE_SUFFIXES",
+    "LATER_SUFFIXES",
     "LUMA",
+    "Appearance",
     "ImageInfo",
     "Picture",
     "Pixels",
+    "fill_hidden",
     "from_tensor",
     "image_facts",
     "orient_points",
     "probe_image",
+    "read_appearance",
     "read_image",
     "read_pixels",
     "read_tensor",

@@ -1,93 +1,98 @@
-"""Recognises a file by its content, and has a library read it. TIFF has a module of its own.
+"""Recognises a file by its content, and has a library read it. TIFF and the later formats have modules of their own.
 
 Pillow's classes are called directly, since `Image.open` applies a process-wide pixel limit in place of ours.
 """
 
+import contextlib
 import os
 import re
+import struct
+import zlib
 from typing import IO
 
 import cv2
 import imagecodecs
 import numpy as np
 import simplejpeg
-from PIL import BmpImagePlugin, Image, JpegImagePlugin, PngImagePlugin, PpmImagePlugin, WebPImagePlugin
+from PIL import BmpImagePlugin, JpegImagePlugin, PngImagePlugin, PpmImagePlugin, WebPImagePlugin
 
 from taskzoo.io.files import name_impostor
-from taskzoo.io.images.header import BadImage, Header, palette_channels
+from taskzoo.io.images.appearance import (
+    INCHES_PER_METRE,
+    PNG_COLOUR_CHUNKS,
+    Appearance,
+    appearance_in,
+    as_dpi,
+)
+from taskzoo.io.images.header import BadImage, Header, palette_channels, read_between, with_pillow
+from taskzoo.io.images.later_formats import (
+    CODESTREAM_START,
+    LATER_SUFFIXES,
+    open_avif,
+    open_gif,
+    open_jpeg2000,
+)
 from taskzoo.io.images.orientation import orientation_in
 from taskzoo.io.images.pixels import UINT8, UINT16, Pixels
 from taskzoo.io.images.tiff import open_tiff
+from taskzoo.io.kinds import START_BYTES, name_format
 
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".pnm"),
+    *LATER_SUFFIXES,
 )
 #: Some cameras leave a few bytes after the pixels. Many more mean that the decoder lost its way.
 STRAY_JPEG_BYTES = 16
+#: The largest ICC profile that is kept. A printer's has a few megabytes.
+PROFILE_BYTES = 2**24
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _JPEG_END = b"\xff\xd9"
 # libjpeg's remarks on odd headers, which say nothing about the pixels.
 _JPEG_QUIRK = re.compile(r"JFIF|Adobe|ICC|SOS param|subsampling|extraneous bytes before marker 0x(?!d[0-79])")
-_UNREAD_FORMATS = {
-    rb"GIF8": "a GIF",
-    rb"....ftypavi": "an AVIF image",
-    rb"....ftyp(hei|mif|hev)": "a HEIC image",
-    rb"....ftyp": "a video",
-    rb"RIFF": "a video or sound file",
-    rb"....jP  |\xff\x4f\xff\x51": "a JPEG 2000 image",
-    rb"....JXL |\xff\x0a": "a JPEG XL image",
-    rb"%PDF": "a PDF",
-    rb"8BPS": "a Photoshop file",
-    rb".{128}DICM": "a DICOM file",
-}
 
 
 def read_header(file: IO[bytes]) -> Header:
     """Describe the image in `file` from its header and its last bytes."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    start = file.read(512)
+    start = file.read(START_BYTES)
     file.seek(0)
     for signature, open_format in _READERS.items():
         if re.match(signature, start, re.DOTALL):
             return open_format(file, size)
-    for signature, name in _UNREAD_FORMATS.items():
-        if re.match(signature, start, re.DOTALL):
-            raise BadImage(f"whatever its name says, it is {name}. Convert it to PNG, JPEG or TIFF")
-    raise BadImage(name_impostor(start) or "it is not a PNG, JPEG, BMP, TIFF, WebP or PPM image")
-
-
-def _read(file: IO[bytes], start: int, stop: int) -> bytes:
-    file.seek(start)
-    return file.read(max(0, stop - start))  # without a count, the file would drop its buffer
+    if name := name_format(start):
+        raise BadImage(f"it is {name}, which cannot be read as an image. Convert it to PNG, JPEG or TIFF")
+    raise BadImage(name_impostor(start) or "it is not a PNG, JPEG, TIFF or other image that can be read")
 
 
 def _lacks(file: IO[bytes], marker: bytes, start: int, size: int) -> bool:
     """Tell whether an end marker is missing after `start`. It need not be last: phones append videos."""
-    return marker not in _read(file, max(start, size - 64), size) and marker not in _read(file, start, size)
-
-
-def _with_pillow(image: Image.Image, mode: str) -> Pixels:
-    return np.array(image if image.mode == mode else image.convert(mode))
+    return marker not in read_between(file, max(start, size - 64), size) and marker not in read_between(
+        file, start, size
+    )
 
 
 def _open_png(file: IO[bytes], size: int) -> Header:
     # Pillow's image class refuses a whole file for one oversized profile or comment, so its chunk reader is used.
     chunks = PngImagePlugin.PngStream(file)
     essential = _PNG_START
+    places = {}
     file.seek(len(_PNG_START))
     kind, start, length = chunks.read()
+    if kind == b"CgBI":
+        raise BadImage("it is Apple's variant of PNG, as in iOS apps. Save it again as a standard PNG")
     while kind != b"IDAT":
+        places[kind] = start - 8, start + length + 4
         _parse_png_chunk(chunks, kind, start, length)
         if kind in (b"IHDR", b"PLTE", b"tRNS"):
-            essential += _read(file, start - 8, start + length + 4)
+            essential += read_between(file, *places[kind])
         file.seek(start + length + 4)
         kind, start, length = chunks.read()
     pixels_at = start - 8
     tail_at = max(pixels_at, size - 4096)
-    tail = _read(file, tail_at, size)
+    tail = read_between(file, tail_at, size)
     # eXIf, tEXt, zTXt and iTXt may follow the pixels. The pattern starts at their shared X, which is quicker.
     for found in re.finditer(rb"X(?:(?<=eX)If|(?<=tEX|zTX|iTX)t)", tail):
         file.seek(tail_at + found.end() - 8)
@@ -105,7 +110,9 @@ def _open_png(file: IO[bytes], size: int) -> Header:
     def decode() -> Pixels:
         file.seek(pixels_at)
         chunks.verify()  # checksums come first, as imagecodecs leaks the image's memory when it fails
-        data = essential + _read(file, pixels_at, size)  # libpng would warn about profiles at every read
+        data = essential + read_between(
+            file, pixels_at, size
+        )  # libpng would warn about profiles at every read
         # imagecodecs warns about every interlaced file, and OpenCV ignores a transparent grey.
         if "interlace" in chunks.im_info and not (is_grey and has_key):
             return _with_opencv(data)
@@ -123,7 +130,28 @@ def _open_png(file: IO[bytes], size: int) -> Header:
         is_animated=(chunks.im_n_frames or 1) > 1,
         is_cut_off=_lacks(file, _PNG_END, pixels_at, size),
         decode=decode,
+        appearance=lambda: _png_appearance(file, places),
     )
+
+
+def _png_appearance(file: IO[bytes], places: dict[bytes, tuple[int, int]]) -> Appearance:
+    """Read the chunks at these places. As in viewers, a broken one counts as absent."""
+    stored = {
+        kind: read_between(file, *places.get(kind, (0, 0))) for kind in (b"iCCP", b"pHYs", *PNG_COLOUR_CHUNKS)
+    }
+    sound = {
+        kind: chunk for kind, chunk in stored.items() if chunk[-4:] == zlib.crc32(chunk[4:-4]).to_bytes(4)
+    }
+    profile = None
+    with contextlib.suppress(KeyError, zlib.error):
+        inflater = zlib.decompressobj()
+        inflated = inflater.decompress(sound[b"iCCP"][8:-4].partition(b"\0")[2][1:], PROFILE_BYTES)
+        profile = inflated if inflater.eof else None
+    dpi = None
+    with contextlib.suppress(KeyError, struct.error):
+        x, y, is_per_metre = struct.unpack(">II?", sound[b"pHYs"][8:-4])
+        dpi = as_dpi(x, y, is_per_metre / INCHES_PER_METRE)
+    return Appearance(profile, dpi, b"".join(sound.get(kind, b"") for kind in PNG_COLOUR_CHUNKS))
 
 
 def _parse_png_chunk(chunks: PngImagePlugin.PngStream, kind: bytes, start: int, length: int) -> None:
@@ -152,7 +180,7 @@ def _open_jpeg(file: IO[bytes], size: int) -> Header:
 
     def decode() -> Pixels:
         # Pillow makes up the pixels of a damaged file in silence, so the strict decoder always goes first.
-        data = _read(file, 0, size)
+        data = read_between(file, 0, size)
         try:
             pixels: Pixels = simplejpeg.decode_jpeg(data, "GRAY" if mode == "L" else image.mode, strict=True)
             if image.mode != "CMYK":
@@ -160,7 +188,7 @@ def _open_jpeg(file: IO[bytes], size: int) -> Header:
         except ValueError as error:
             if not _is_harmless(str(error), data):
                 raise
-        return _with_pillow(image, mode)
+        return with_pillow(image, mode)
 
     return Header(
         format="JPEG",
@@ -171,6 +199,7 @@ def _open_jpeg(file: IO[bytes], size: int) -> Header:
         stored_as="CMYK" if image.mode == "CMYK" else None,
         is_cut_off=_lacks(file, _JPEG_END, pixels_at, size),
         decode=decode,
+        appearance=lambda: appearance_in(image.info),
     )
 
 
@@ -195,6 +224,7 @@ def _open_webp(file: IO[bytes], size: int) -> Header:
         orientation=orientation_in(image.info),
         is_animated=image.is_animated,
         decode=lambda: np.array(image),
+        appearance=lambda: appearance_in(image.info),
     )
 
 
@@ -219,7 +249,8 @@ def _open_bmp(file: IO[bytes], size: int) -> Header:
         stored_as="1 bit" if packing in ("1", "P;1") else stored_as,
         is_cut_off=codec == "raw"
         and pixels_at + row_bytes * image.height - 3 > size,  # the last row may lack its padding
-        decode=lambda: _with_pillow(image, "RGBA" if has_alpha else "RGB" if channels == 3 else "L"),
+        decode=lambda: with_pillow(image, "RGBA" if has_alpha else "RGB" if channels == 3 else "L"),
+        appearance=lambda: appearance_in(image.info),
     )
 
 
@@ -235,12 +266,12 @@ def _open_ppm(file: IO[bytes], size: int) -> Header:
         least_bytes = count if is_text else (image.width + 7) // 8 * image.height
     else:
         least_bytes = count * (2 if is_text else dtype.itemsize)
-    may_lack_digits = is_text and image.mode != "1" and not _read(file, size - 1, size).isspace()
+    may_lack_digits = is_text and image.mode != "1" and not read_between(file, size - 1, size).isspace()
 
     def decode() -> Pixels:
         if dtype == UINT8:
-            return _with_pillow(image, mode)
-        body = _read(file, pixels_at, size)  # Pillow would reduce colour to 8 bits
+            return with_pillow(image, mode)
+        body = read_between(file, pixels_at, size)  # Pillow would reduce colour to 8 bits
         if is_text:
             values = np.array(re.sub(rb"#[^\r\n]*", b"", body).split()[:count], UINT16)
         else:
@@ -269,4 +300,7 @@ _READERS = {
     rb"RIFF....WEBP": _open_webp,
     rb"BM": _open_bmp,
     rb"P[1-6]": _open_ppm,
+    rb"GIF8[79]a": open_gif,
+    rb"....ftyp(avi[fs]|mif1.{4,20}avif)": open_avif,
+    rb"....jP  |" + CODESTREAM_START: open_jpeg2000,
 }

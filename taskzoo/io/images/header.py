@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+from PIL import Image
 
+from taskzoo.io.images.appearance import Appearance
 from taskzoo.io.images.pixels import UINT8, Pixels
 
 
@@ -30,6 +32,19 @@ class Header:
     is_cut_off: bool = False
     #: Returns the pixels, colours first and alpha last. The file must still be open.
     decode: Callable[[], Pixels]
+    #: Returns the profile and resolution as stored. The file must still be open.
+    appearance: Callable[[], Appearance] = Appearance
+
+
+def read_between(file: IO[bytes], start: int, stop: int) -> bytes:
+    """Return the bytes from `start` up to `stop`, or as many as there are."""
+    file.seek(start)
+    return file.read(max(0, stop - start))  # without a count, the file would drop its buffer
+
+
+def with_pillow(image: Image.Image, mode: str) -> Pixels:
+    """Decode an image that Pillow has opened."""
+    return np.array(image if image.mode == mode else image.convert(mode))
 
 
 def palette_channels(colours: Pixels) -> int:

@@ -21,16 +21,19 @@ TURNS = {
 }
 
 
-def orientation_in(metadata: dict[Any, Any]) -> int:
-    """Return the orientation in the EXIF or XMP of Pillow's `info`. As in viewers, a broken one is upright."""
-    if not metadata:
-        return 1
+def exif_in(metadata: dict[Any, Any], *tags: int) -> list[Any]:
+    """Return these tags of the EXIF in Pillow's `info`. As in viewers, a broken block has none."""
     carrier = Image.Image()  # a PNG's own `getexif` would decode its pixels
     carrier.info = metadata
     try:
-        orientation = carrier.getexif().get(ExifTags.Base.Orientation, 1)
+        return list(map(carrier.getexif().get, tags))
     except Exception:
-        return 1
+        return [None] * len(tags)
+
+
+def orientation_in(metadata: dict[Any, Any]) -> int:
+    """Return the orientation in the EXIF or XMP of Pillow's `info`."""
+    orientation = exif_in(metadata, ExifTags.Base.Orientation)[0] if metadata else 1
     return int(orientation) if orientation in TURNS else 1
 
 

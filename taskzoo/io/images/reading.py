@@ -15,6 +15,7 @@ from torch import Tensor
 
 from taskzoo.errors import DataError
 from taskzoo.io.files import unreadable
+from taskzoo.io.images.appearance import Appearance
 from taskzoo.io.images.formats import read_header
 from taskzoo.io.images.header import BadImage, Header
 from taskzoo.io.images.orientation import TURNS, upright
@@ -68,6 +69,14 @@ def read_pixels(path: str | Path | bytes, channels: int = 3, *, name: str | None
 def read_tensor(path: str | Path | bytes, channels: int = 3, *, name: str | None = None) -> Tensor:
     """Return an image as `channels` x H x W float32 in 0..1."""
     return to_tensor(read_pixels(path, channels, name=name))
+
+
+def read_appearance(path: str | Path | bytes, *, name: str | None = None) -> Appearance:
+    """Return the colour profile and resolution of the upright image, from its header."""
+    with _opened(path, name) as header:
+        appearance = header.appearance()
+    _, _, swaps_sides = TURNS[header.orientation]
+    return appearance._replace(dpi=appearance.dpi[::-1]) if swaps_sides and appearance.dpi else appearance
 
 
 def image_facts(path: str | Path | bytes, *, name: str | None = None) -> list[tuple[str, str]]:

@@ -1,8 +1,10 @@
 """Decides what the samples of a TIFF mean. tifffile parses the file, and imagecodecs decompresses it."""
 
+import contextlib
 import math
 import re
 import struct
+from fractions import Fraction
 from typing import IO, Any
 
 import imagecodecs
@@ -10,6 +12,7 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT, TiffPage
 
+from taskzoo.io.images.appearance import UNITS_PER_INCH, Appearance, as_dpi
 from taskzoo.io.images.header import BadImage, Header, palette_channels
 from taskzoo.io.images.orientation import TURNS
 from taskzoo.io.images.pixels import FLOAT32, UINT8, UINT16, Pixels, white
@@ -59,7 +62,8 @@ def open_tiff(file: IO[bytes], size: int) -> Header:
 
     def decode() -> Pixels:
         if len(ends) < math.prod(page.chunked) or not all(page.databytecounts) or not all(page.dataoffsets):
-            raise ValueError("parts of the image are missing")  # tifffile would fill them with black
+            # tifffile would fill them with black.
+            raise BadImage("parts of it are not stored, as in a sparse or unfinished TIFF. Save it whole")
         if page.tilewidth * page.tilelength > max(2**24, 4 * page.imagewidth * page.imagelength):
             raise ValueError("its tiles are far larger than the image")
         is_plain_jpeg = page.compression == COMPRESSION.JPEG and page.planarconfig == PLANARCONFIG.CONTIG
@@ -80,7 +84,17 @@ def open_tiff(file: IO[bytes], size: int) -> Header:
         stored_as=stored_as,
         is_cut_off=max(ends) > size,
         decode=decode,
+        appearance=lambda: _appearance(page),
     )
+
+
+def _appearance(page: TiffPage) -> Appearance:
+    profile = page.tags.valueof("InterColorProfile")
+    dpi = None
+    with contextlib.suppress(TypeError, ValueError, ZeroDivisionError):  # the tags are absent or malformed
+        x, y = (Fraction(*page.tags.valueof(f"{axis}Resolution")) for axis in "XY")
+        dpi = as_dpi(x, y, UNITS_PER_INCH.get(page.tags.valueof("ResolutionUnit", 2)))
+    return Appearance(profile if isinstance(profile, bytes) else None, dpi)
 
 
 def _check_whole(tiff: tifffile.TiffFile) -> None:

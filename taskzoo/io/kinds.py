@@ -1,0 +1,83 @@
+"""Knows the kinds of file that hold pictures or measurements, whether or not a reader of ours takes them."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from PIL import AvifImagePlugin, GifImagePlugin
+
+_ENDINGS = {
+    "stills": "png apng jpg jpeg jpe jfif mpo bmp dib tif tiff btf webp ppm pgm pbm pnm pam pfm gif avif jp2 j2k "
+    "j2c jpc jpf jpx jxl jxr jls heic heif hif psd psb xcf exr hdr tga pcx dds ico qoi sgi svg eps pdf",
+    "camera raw": "raw dng cr2 cr3 crw nef nrw arw srf sr2 raf orf rw2 pef srw 3fr iiq x3f",
+    "science": "dcm dicom ima nii nii.gz nrrd mha mhd mrc dm3 dm4 czi nd2 lif lsm oib ims svs ndpi fits fit fts "
+    "nc nc4 grib grib2 grb grb2 h5 hdf hdf5 mat npy npz",
+    "video": "mp4 m4v mov avi mkv webm mpg mpeg wmv flv mts m2ts 3gp ogv y4m",
+    "archives": "zip tar tgz tar.gz 7z rar parquet tfrecord mdb",
+}
+#: Files with these endings may be data. A listing that passes over one says so.
+DATA_SUFFIXES = tuple(f".{ending}" for endings in _ENDINGS.values() for ending in endings.split())
+#: How many of a file's first bytes `name_format` needs.
+START_BYTES = 512
+NAMES_SHOWN = 3
+
+_SIGNATURES = {
+    rb"\x89PNG": "a PNG image",
+    rb"\xff\xd8\xff": "a JPEG image",
+    rb"II[*+]\0|MM\0[*+]": "a TIFF image",
+    rb"GIF8[79]a": "a GIF",
+    rb"RIFF....WEBP": "a WebP image",
+    rb"....ftypavi": "an AVIF image",
+    rb"....ftyp(hei|mif|hev|msf)": "a HEIC image",
+    rb"....ftypcrx|FUJIFILMCCD|IIR[OS]|IIU\0": "a camera raw file",
+    rb"....(ftyp|moov|mdat)|\x1aE\xdf\xa3": "a video",
+    rb"RIFF": "a video or sound file",
+    rb"....jP  |\xff\x4f\xff\x51": "a JPEG 2000 image",
+    rb"....JXL |\xff\x0a": "a JPEG XL image",
+    rb"v/1\x01": "an OpenEXR image",
+    rb"#\?R(ADIANCE|GBE)": "a Radiance HDR image",
+    rb"%PDF": "a PDF",
+    rb"8BPS": "a Photoshop file",
+    rb"(<\?xml[^>]*>\s*)?(<!DOCTYPE svg|<svg)": "an SVG drawing",
+    rb".{128}DICM": "a DICOM file",
+    rb"SIMPLE  =": "a FITS file",
+    rb"GRIB": "a GRIB file",
+    rb"\x0e\x03\x13\x01": "an HDF4 file",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"MATLAB \d": "a MATLAB file",
+    rb"PK\x03\x04": "a zip archive",
+    rb"\x1f\x8b\x08|BZh[1-9]1AY|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a|.{257}ustar": "an archive",
+}
+_MAY_MOVE = {".gif": GifImagePlugin.GifImageFile, ".avif": AvifImagePlugin.AvifImageFile}
+
+
+def name_format(start: bytes) -> str | None:
+    """Say what a file that begins with `start` is, as in `a zip archive`, so that it is not called damaged."""
+    return next((name for pattern, name in _SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), None)
+
+
+def format_of(path: str | Path) -> str | None:
+    """Return `name_format` of a file, or None if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return name_format(file.read(START_BYTES))
+    except OSError:
+        return None
+
+
+def is_animation(path: str) -> bool:
+    """Tell whether a file is a GIF or AVIF of several frames, which is a video rather than a still."""
+    reader = _MAY_MOVE.get(path[path.rfind(".") :].lower())
+    if reader is None:
+        return False
+    try:
+        with reader(path) as image:
+            return bool(image.is_animated)  # type: ignore[attr-defined]
+    except Exception:  # reading the file will name its fault
+        return False
+
+
+def some(names: Collection[object]) -> str:
+    """List the first few `names`, and count the rest."""
+    shown = [str(name) for name, _ in zip(names, range(NAMES_SHOWN), strict=False)]
+    return ", ".join(shown) + (f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else "")
