@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import threading
 from collections.abc import Callable, Sequence
@@ -108,6 +109,17 @@ def _shapes(sample: Any) -> list[object]:
 def cores() -> int:
     """How many this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cores_per_rank(ranks: int) -> int:
+    """Return the share of each of this node's `ranks`, for its threads or its loader workers."""
+    tasks = int(re.split(r"\D", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))[0])
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_CPUS_PER_TASK" in os.environ:
+        of_task = int(os.environ["SLURM_CPUS_PER_TASK"])
+    else:
+        # srun may have bound the task to its share already, or have left it the whole machine.
+        of_task = min(cores(), int(os.environ.get("SLURM_CPUS_ON_NODE", cores())) // tasks)
+    return max(1, of_task // max(1, ranks // tasks))
 
 
 def start_worker(_worker_id: int) -> None:

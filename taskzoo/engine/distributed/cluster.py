@@ -1,5 +1,6 @@
 """Starts or finds the other ranks, and lets them agree."""
 
+import contextlib
 import logging
 import os
 import subprocess
@@ -7,6 +8,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,16 +17,16 @@ import torch
 import torch.distributed as dist
 from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning_fabric.plugins.environments.lightning import LightningEnvironment
-from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
-from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from pytorch_lightning.utilities import rank_zero_only
 
-from taskzoo.core.loading import cores
+from taskzoo.core.loading import cores_per_rank
 from taskzoo.engine import hardware
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.distributed.launchers import Launch, LaunchedEnvironment, find_launch, refuse_missing_srun
 from taskzoo.engine.distributed.processes import command_line, start_child
 from taskzoo.engine.run import console
+from taskzoo.engine.run.failures import Interrupted
 from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -31,21 +34,26 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 GRACE_SECONDS = 10
+POLL_SECONDS = 0.02
+START_UP_WAIT = timedelta(hours=24)
 SAVED_AND_STOPPED = (130, 143)
+LOOPBACK = {"linux": "lo", "darwin": "lo0"}
 
 
-def _detect() -> tuple[ClusterEnvironment, tuple[int, int] | None]:
-    """Return the environment, with its nodes and ranks per node if a launcher has fixed them."""
-    if TorchElasticEnvironment.detect():
-        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-        return TorchElasticEnvironment(), (int(os.environ["WORLD_SIZE"]) // per_node, per_node)
-    # A one-task job starts its own ranks, as on a workstation.
-    if SLURMEnvironment.detect() and (tasks := int(os.environ["SLURM_NTASKS"])) > 1:
-        fixed = os.environ.get("SLURM_NTASKS_PER_NODE")
-        nodes = tasks // int(fixed) if fixed else int(os.environ.get("SLURM_NNODES", 1))
-        os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(tasks // nodes))
-        return SLURMEnvironment(auto_requeue=False), (nodes, tasks // nodes)
-    return LightningEnvironment(), None
+def _open_to_signals(wait: Callable[[], None]) -> None:
+    """Call `wait` in a thread, since Python handles no signal while its main thread is inside torch."""
+    outcome: Future[None] = Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(wait())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    while not outcome.done():
+        time.sleep(POLL_SECONDS)
+    outcome.result()
 
 
 class Cluster:
@@ -56,41 +64,75 @@ class Cluster:
         self.always_connect = always_connect
         self.timeout = timedelta(seconds=settings.strategy.timeout)
         self.accelerator = hardware.choose_accelerator(settings.trainer.accelerator)
-        self.environment, launched = _detect()
+        self.environment: ClusterEnvironment = LightningEnvironment()
         self.nodes = settings.trainer.num_nodes
         #: `trainer.devices`, or what a launcher has made of it.
         self.asked_devices = settings.trainer.devices
-        if launched:
-            self._follow_launcher(request, *launched)
-        self.devices = hardware.choose_devices(self.asked_devices, self.accelerator)
-        self.world_size = len(self.devices) * self.nodes
+        #: The indices of the devices that this process's node uses, as this process sees them.
+        self.devices: list[int] = []
+        self.per_node = 1
+        self.rank = 0
+        if launch := find_launch():
+            self._follow_launcher(request, launch)
+        else:
+            self._place_ranks(request)
+        self.world_size = self.per_node * self.nodes
         self.local_rank = self.environment.local_rank() if self.world_size > 1 else 0
-        self.rank = (
-            self.environment.node_rank() * len(self.devices) + self.local_rank if self.world_size > 1 else 0
-        )
-        if self.nodes > 1 and not launched and "MASTER_ADDR" not in os.environ:
-            raise UserError(
-                f"trainer.num_nodes={self.nodes} needs a launcher. Start it with torchrun or srun."
-            )
         self.on_lost_rank: Callable[[], None] = lambda: None
         self._children: list[subprocess.Popen[bytes]] = []
         self._control: Any = None
+        self._patient: Any = None
         # Loggers may be used before a Trainer has set this.
         rank_zero_only.rank = self.rank  # type: ignore[attr-defined]
         if self.rank:
             console.only_errors()
 
-    def _follow_launcher(self, request: Request, nodes: int, per_node: int) -> None:
-        for key, value in (("num_nodes", nodes), ("devices", per_node)):
+    def _place_ranks(self, request: Request) -> None:
+        """Without a launcher, the first process of each node starts the others."""
+        refuse_missing_srun(
+            devices_given=self.asked_devices != 1 or "trainer.devices" in request.values,
+            nodes_given="trainer.num_nodes" in request.values,
+        )
+        if self.nodes > 1 and "MASTER_ADDR" not in os.environ:
+            raise UserError(
+                f"trainer.num_nodes={self.nodes} needs a launcher. Start it with torchrun or srun."
+            )
+        self.devices = hardware.choose_devices(self.asked_devices, self.accelerator)
+        self.per_node = len(self.devices)
+        if self.per_node * self.nodes > 1:
+            self.rank = self.environment.node_rank() * self.per_node + self.environment.local_rank()
+
+    def _follow_launcher(self, request: Request, launch: Launch) -> None:
+        for key, value in (("num_nodes", launch.nodes), ("devices", launch.per_node)):
             typed = request.values.get(f"trainer.{key}", value)
             if (len(typed) if isinstance(typed, list) else typed) not in (value, "auto", -1):
                 raise UserError(
-                    f"trainer.{key}={typed}, but the launcher started {per_node} process(es) on each of "
-                    f"{nodes} node(s). Leave the key out; it follows the launcher."
+                    f"trainer.{key}={typed}, but {launch.launcher} started {launch.per_node} process(es) on each "
+                    f"of {launch.nodes} node(s). Leave the key out; it follows the launcher."
                 )
-        self.nodes = nodes
+        self.nodes = launch.nodes
+        self.per_node = launch.per_node
+        self.rank = launch.rank
         if not isinstance(request.values.get("trainer.devices"), list):
-            self.asked_devices = per_node
+            self.asked_devices = launch.per_node
+        if self._has_own_gpu(launch):
+            self.devices = [0]
+            launch = replace(launch, local_rank=0)  # Lightning and DeepSpeed take it for the GPU's index
+        else:
+            self.devices = hardware.choose_devices(self.asked_devices, self.accelerator)
+        self.environment = LaunchedEnvironment(launch)
+
+    def _has_own_gpu(self, launch: Launch) -> bool:
+        """With `--gpus-per-task=1` each task sees only its own GPU, as number 0."""
+        if self.accelerator != "cuda" or (seen := torch.cuda.device_count()) >= launch.per_node:
+            return False
+        if launch.launcher == "srun" and seen == 1:
+            return True
+        option = "--ntasks-per-node" if launch.launcher == "srun" else "--nproc-per-node"
+        raise UserError(
+            f"{launch.launcher} started {launch.per_node} processes on this node, but they see {seen} GPU(s). "
+            f"Make {option} the number of GPUs on a node."
+        )
 
     @property
     def device(self) -> torch.device:
@@ -109,28 +151,56 @@ class Cluster:
         return f"{self.world_size} {kind}{plural}" + (f" on {self.nodes} nodes" if self.nodes > 1 else "")
 
     def share(self, decide: Callable[[], T]) -> T:
-        """Run `decide` on rank zero, bring up the other ranks, and give them its result."""
+        """Run `decide` on rank zero, however long it takes, and give every rank its result.
+
+        The first call brings up the other ranks.
+        """
         if self.world_size == 1:
             decision = decide()
-            if self.always_connect:
+            if self.always_connect and not dist.is_initialized():
                 self._connect()
             return decision
-        started_here = not self.environment.creates_processes_externally
-        outcome: list[Any] = [None]
-        if started_here:
-            # Mistakes are found before any process is started.
-            outcome = [decide() if self.rank == 0 else None]
+        if dist.is_initialized():
+            return self._send(decide)
+        if self.environment.creates_processes_externally or self.nodes > 1:
+            self._gather_ranks()
+            return self._send(decide)
+        decision = decide()  # first, so that a mistake is found before any process is started
+        self._gather_ranks()
+        return self._send(lambda: decision)
+
+    def _gather_ranks(self) -> None:
+        if not self.environment.creates_processes_externally:
             self._start_ranks()
         self._connect()
+
+    def _send(self, decide: Callable[[], T]) -> T:
         try:
-            if self.rank == 0 and not started_here:
-                outcome = [decide()]
-        finally:
-            dist.broadcast_object_list(outcome, 0, group=self._control)
-        if outcome[0] is None:
-            raise SystemExit(1)  # rank zero says why
-        shared: T = outcome[0]
+            outcome = decide() if self.rank == 0 else None
+        except BaseException as error:
+            with contextlib.suppress(RuntimeError):  # the same signal may have ended the others
+                self._broadcast(SystemExit(error.code if isinstance(error, Interrupted) else 1))
+            raise
+        shared: T | SystemExit = self._broadcast(outcome)
+        if isinstance(shared, SystemExit):
+            raise shared  # rank zero says why
         return shared
+
+    def _broadcast(self, value: object) -> Any:
+        self.wait_for_all()
+        values = [value]
+        dist.broadcast_object_list(values, 0, group=self._control)
+        return values[0]
+
+    def wait_for_all(self) -> None:
+        """Wait beyond `strategy.timeout`, for work such as listing the data. A signal or a dead rank ends it."""
+        if self.world_size == 1:
+            return
+        arrival = dist.barrier(self._patient, async_op=True)
+        assert arrival is not None
+        while not arrival.is_completed():
+            time.sleep(POLL_SECONDS)
+        arrival.wait()
 
     def largest(self, values: Sequence[int]) -> list[int]:
         """Return each value's maximum over the ranks, without waiting for any GPU."""
@@ -154,7 +224,7 @@ class Cluster:
             WORLD_SIZE=str(self.world_size),
             LOCAL_RANK="0",
         )
-        for local_rank in range(1, len(self.devices)):
+        for local_rank in range(1, self.per_node):
             self._children.append(
                 start_child([*command_line(self.command), *sys.argv[1:]], LOCAL_RANK=str(local_rank))
             )
@@ -164,16 +234,27 @@ class Cluster:
         if self.accelerator == "cuda":
             torch.cuda.set_device(self.device)
         if self.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, cores() // len(self.devices)))
-        backend = "nccl" if self.accelerator == "cuda" else "gloo"
-        os.environ.update(
-            MASTER_ADDR=self.environment.main_address, MASTER_PORT=str(self.environment.main_port)
-        )
-        if self.nodes == 1 and sys.platform == "linux":
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            torch.set_num_threads(cores_per_rank(self.per_node))
+        address = self.environment.main_address
+        port = self.environment.main_port
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+        if self.nodes == 1 and sys.platform in LOOPBACK:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK[sys.platform])
+        try:
+            _open_to_signals(self._make_groups)
+        except (dist.DistStoreError, dist.DistNetworkError) as error:
+            raise UserError(
+                f"The {self.world_size} ranks could not meet at {address}:{port} ({str(error).splitlines()[0]}). "
+                "Check that all were started; MASTER_ADDR and MASTER_PORT choose another place."
+            ) from error
+
+    def _make_groups(self) -> None:
+        # torch for Windows has no NCCL.
+        backend = "nccl" if self.accelerator == "cuda" and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, rank=self.rank, world_size=self.world_size, timeout=self.timeout)
         if backend != "gloo":
             self._control = dist.new_group(backend="gloo", timeout=self.timeout)
+        self._patient = dist.new_group(backend="gloo", timeout=max(self.timeout, START_UP_WAIT))
 
     def _watch_children(self) -> None:
         """NCCL does not notice a dead peer, and neither backend does before all have connected."""
@@ -205,7 +286,7 @@ class Cluster:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None and dist.is_initialized():
-            self.largest([0])  # nobody leaves while another rank still needs the store
+            self.wait_for_all()  # nobody leaves while another rank still needs the store
             dist.destroy_process_group()
             for child in self._children:
                 child.wait()

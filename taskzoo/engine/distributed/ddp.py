@@ -14,7 +14,12 @@ from taskzoo.engine.plan import Plan
 
 
 class OneProcess(PortableStrategy, SingleDeviceStrategy):
-    pass
+    """`strategy=auto` on one device."""
+
+    def __init__(self, cluster: Cluster, **arguments: Any) -> None:
+        super().__init__(cluster.device, **arguments)
+        # Or Lightning looks at SLURM's variables itself, and refuses a job that has `--ntasks`.
+        self.cluster_environment = cluster.environment
 
 
 class DataParallel(PortableStrategy, DDPStrategy):
@@ -40,10 +45,10 @@ class DataParallel(PortableStrategy, DDPStrategy):
         clip_by = trainer.gradient_clip_algorithm or "norm"
         plugin = GuardedPrecision(plan.precision, cluster.accelerator, trainer.gradient_clip_val, clip_by)
         if not torch.distributed.is_initialized():
-            return OneProcess(cluster.device, precision_plugin=plugin)
+            return OneProcess(cluster, precision_plugin=plugin)
         reproducible = cluster.accelerator == "cpu" or bool(trainer.deterministic)
         return cls(cluster, reproducible, precision_plugin=plugin)
 
     @classmethod
     def for_inference(cls, cluster: Cluster) -> PortableStrategy:
-        return cls(cluster) if torch.distributed.is_initialized() else OneProcess(cluster.device)
+        return cls(cluster) if torch.distributed.is_initialized() else OneProcess(cluster)
