@@ -1,6 +1,7 @@
 backend: wandb
 _target_: taskzoo.engine.loggers.wandb.GuardedWandbLogger
-project: taskzoo
+# A key that is null follows W&B's variable, such as WANDB_ENTITY, if that is set.
+project: ${oc.env:WANDB_PROJECT,taskzoo}
 entity: null
 name: null # the run folder's name
 group: null

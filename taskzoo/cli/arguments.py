@@ -3,6 +3,7 @@
 import argparse
 import logging
 import pkgutil
+import sys
 import textwrap
 import traceback
 from pathlib import Path
@@ -11,6 +12,7 @@ import yaml
 
 from taskzoo import __version__
 from taskzoo.cli import hydra_flags
+from taskzoo.cli.key_flags import with_flags_as_overrides
 from taskzoo.cli.stopping import StopAtSignal
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.nested import contains, select
@@ -75,7 +77,7 @@ def _help(parser: argparse.ArgumentParser, about: str, config_dirs: list[str]) -
 def run_arguments(name: str, about: str, function: str, sweep: str | None, stop: StopAtSignal) -> int:
     """Do what the command line asks for, and return the exit status."""
     parser = _parser(name, sweep is not None)
-    options = parser.parse_intermixed_args()
+    options = parser.parse_intermixed_args(with_flags_as_overrides(sys.argv[1:]))
     if options.help:
         print(_help(parser, about, options.config_dir))
         return 0

@@ -17,7 +17,7 @@ from taskzoo.errors import UserError
 from tests.runs import ROOT, TINY, column, distance
 from tests.slurm import batch_script, srun, step
 
-SHORT = (*TINY, "trainer.max_steps=2", "trainer.limit_val_batches=2", "trainer.accelerator=cpu")
+SHORT = (*TINY, "precision=32", "trainer.max_steps=2", "trainer.limit_val_batches=2", "trainer.accelerator=cpu")
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -32,7 +32,7 @@ def place(monkeypatch):
         monkeypatch.setattr(os, "environ", variables)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr("taskzoo.engine.hardware.choose_accelerator", lambda _: "cuda" if gpus else "cpu")
-        monkeypatch.setattr("taskzoo.engine.hardware.select_gpu", lambda _: None, raising=False)
+        monkeypatch.setattr("taskzoo.engine.hardware.select_gpu", lambda _: None)
         request = Request.of("train", [*TINY, *overrides])
         return Cluster(configure(request).settings, request)
 
@@ -140,11 +140,17 @@ def test_a_task_that_sees_one_gpu_uses_it(place):
         place(step(4)[0], gpus=2)
 
 
+def test_the_first_line_names_the_gpus(place, monkeypatch):
+    monkeypatch.setattr("taskzoo.engine.hardware.gpu_names", lambda indices: f"cards {indices}")
+    assert place({}, "trainer.devices=[2]", gpus=4).in_words() == "1 GPU (cards [2])"
+    assert place(step(2, 2)[0], gpus=1).in_words() == "4 GPUs (cards [0]) on 2 nodes"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "deepspeed"])
 def test_tasks_with_one_simulated_gpu_each_train_as_two_devices(strategy, two_devices, shared, tmp_path):
     tool = shared / "tools" / "simulated_gpu" / "run.py"
-    arguments = [*SHORT[:-1], "precision=32", "logger=none", f"strategy={strategy}", f"run_dir={tmp_path}"]
+    arguments = [*SHORT[:-1], "logger=none", f"strategy={strategy}", f"run_dir={tmp_path}"]
     command = [sys.executable, tool, ROOT / "scripts" / "train.py", *arguments]
     tasks = [
         # The tool stands in for NCCL where it finds WORLD_SIZE.
@@ -152,7 +158,7 @@ def test_tasks_with_one_simulated_gpu_each_train_as_two_devices(strategy, two_de
         for task in step(2, GPUS_PER_TASK=1)
     ]
     assert [task.wait() for task in tasks] == [0, 0]
-    assert column(tmp_path, "val/psnr") == pytest.approx(column(two_devices, "val/psnr"), abs=1e-2)
+    assert column(tmp_path, "val/psnr") == pytest.approx(column(two_devices, "val/psnr"), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +188,6 @@ def test_gpus_use_gloo_where_torch_has_no_nccl(place, monkeypatch):
     monkeypatch.setattr(dist, "is_nccl_available", lambda: False)
     monkeypatch.setattr(dist, "init_process_group", lambda backend, **_: backends.append(backend))
     monkeypatch.setattr(dist, "new_group", lambda **_: None)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     cluster._connect()
     assert backends == ["gloo"]

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -20,6 +19,7 @@ from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 from pytorch_lightning.utilities import rank_zero_only
 
 from taskzoo.core.loading import cores_per_rank
+from taskzoo.core.signals import SAVED_AND_STOPPED, in_background
 from taskzoo.engine import hardware
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import Settings
@@ -36,24 +36,7 @@ T = TypeVar("T")
 GRACE_SECONDS = 10
 POLL_SECONDS = 0.02
 START_UP_WAIT = timedelta(hours=24)
-SAVED_AND_STOPPED = (130, 143)
 LOOPBACK = {"linux": "lo", "darwin": "lo0"}
-
-
-def _open_to_signals(wait: Callable[[], None]) -> None:
-    """Call `wait` in a thread, since Python handles no signal while its main thread is inside torch."""
-    outcome: Future[None] = Future()
-
-    def call() -> None:
-        try:
-            outcome.set_result(wait())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
-    while not outcome.done():
-        time.sleep(POLL_SECONDS)
-    outcome.result()
 
 
 class Cluster:
@@ -78,6 +61,8 @@ class Cluster:
             self._place_ranks(request)
         self.world_size = self.per_node * self.nodes
         self.local_rank = self.environment.local_rank() if self.world_size > 1 else 0
+        if self.accelerator == "cuda":
+            hardware.select_gpu(self.device)
         self.on_lost_rank: Callable[[], None] = lambda: None
         self._children: list[subprocess.Popen[bytes]] = []
         self._control: Any = None
@@ -146,9 +131,13 @@ class Cluster:
         ]
 
     def in_words(self) -> str:
-        kind = "GPU" if self.accelerator == "cuda" else "CPU process"
-        plural = "" if self.world_size == 1 else "s" if kind == "GPU" else "es"
-        return f"{self.world_size} {kind}{plural}" + (f" on {self.nodes} nodes" if self.nodes > 1 else "")
+        """Say what the command runs on, for its first line."""
+        is_one = self.world_size == 1
+        if self.accelerator == "cuda":
+            kind = f"{'GPU' if is_one else 'GPUs'} ({hardware.gpu_names(self.devices)})"
+        else:
+            kind = "CPU process" if is_one else "CPU processes"
+        return f"{self.world_size} {kind}" + (f" on {self.nodes} nodes" if self.nodes > 1 else "")
 
     def share(self, decide: Callable[[], T]) -> T:
         """Run `decide` on rank zero, however long it takes, and give every rank its result.
@@ -231,8 +220,6 @@ class Cluster:
         threading.Thread(target=self._watch_children, daemon=True).start()
 
     def _connect(self) -> None:
-        if self.accelerator == "cuda":
-            torch.cuda.set_device(self.device)
         if self.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(cores_per_rank(self.per_node))
         address = self.environment.main_address
@@ -241,7 +228,7 @@ class Cluster:
         if self.nodes == 1 and sys.platform in LOOPBACK:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK[sys.platform])
         try:
-            _open_to_signals(self._make_groups)
+            in_background(self._make_groups).result()  # inside torch, the main thread would handle no signal
         except (dist.DistStoreError, dist.DistNetworkError) as error:
             raise UserError(
                 f"The {self.world_size} ranks could not meet at {address}:{port} ({str(error).splitlines()[0]}). "

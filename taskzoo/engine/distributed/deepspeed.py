@@ -211,7 +211,7 @@ class OneFileDeepSpeed(PortableStrategy, DeepSpeedWithoutCudaCheck):
             flat_state = self._zero.optimizer.state.get(partition, {})
             for parameter in parameters if flat_state else ():
                 states[parameter] = {
-                    key: self._gathered(value, parameter) if is_elementwise(value) else copy.deepcopy(value)
+                    key: self._gathered(value, parameter) if is_elementwise(value) else _copied(value)
                     for key, value in flat_state.items()
                 }
         return states
@@ -260,6 +260,10 @@ def _check_optimizer(optimizer: Component) -> None:
             "Adam does. Say so with the class attribute needs_shapes = False, or use strategy=ddp_sharded.",
             optimizer.target,
         )
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
 def _without_weights(model: nn.Module) -> nn.Module:

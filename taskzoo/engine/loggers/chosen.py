@@ -1,8 +1,8 @@
 """Builds the loggers that `logger=` chose, and sends them what Lightning has no common call for."""
 
-import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from pytorch_lightning.loggers.logger import DummyLogger
 
 from taskzoo.engine.config.components import Component
 from taskzoo.engine.loggers.wandb import GuardedWandbLogger
+from taskzoo.engine.loggers.wandb_identity import identified, placed_as
+from taskzoo.engine.loggers.wandb_upload import wait_for_upload
 from taskzoo.errors import UserError
 from taskzoo.io.images import read_tensor
 
@@ -21,12 +23,13 @@ def wandb_among(loggers: Sequence[Component]) -> Component | None:
 
 def plan_loggers(loggers: Sequence[Component], run_dir: Path) -> tuple[Component, ...]:
     """Give a W&B run its id and name now, so that a resumed run continues it."""
+    return tuple(identified(each, run_dir) if each.is_a(WandbLogger) else each for each in loggers)
 
-    def identified(logger: Component) -> Component:
-        run_id = logger.get("id") or logger.get("version") or secrets.token_hex(5)
-        return logger.with_known({"id": run_id, "name": logger.get("name") or run_dir.name})
 
-    return tuple(identified(each) if each.is_a(WandbLogger) else each for each in loggers)
+def as_started(components: Sequence[Component], loggers: Sequence[Logger]) -> tuple[Component, ...]:
+    """Return `components` with the id, project and entity that W&B gave the run. Call it on rank zero."""
+    runs = [each.experiment for each in loggers if isinstance(each, WandbLogger)]
+    return tuple(placed_as(each, runs) for each in components)
 
 
 def build_loggers(components: Sequence[Component], run_dir: Path) -> list[Logger]:
@@ -77,12 +80,15 @@ def log_summary(loggers: Sequence[Logger], values: Mapping[str, float]) -> None:
 
 
 def finish(loggers: Sequence[Logger], exit_code: int, best_checkpoint: Path | None = None) -> None:
-    """Lightning leaves a W&B run open."""
+    """End the W&B runs, which Lightning leaves open."""
     for logger in loggers:
-        if not isinstance(logger, WandbLogger):
-            continue
-        with _guard(logger, "finish"):
-            run = logger.experiment
-            if isinstance(logger, GuardedWandbLogger) and logger.log_checkpoint and best_checkpoint:
-                run.log_artifact(str(best_checkpoint), name=f"model-{run.id}", type="model", aliases=["best"])
-            run.finish(exit_code)
+        if isinstance(logger, WandbLogger):
+            with _guard(logger, "finish"):
+                wait_for_upload(partial(_finish_run, logger, exit_code, best_checkpoint), exit_code)
+
+
+def _finish_run(logger: WandbLogger, exit_code: int, best_checkpoint: Path | None) -> None:
+    run = logger.experiment
+    if isinstance(logger, GuardedWandbLogger) and logger.log_checkpoint and best_checkpoint:
+        run.log_artifact(str(best_checkpoint), name=f"model-{run.id}", type="model", aliases=["best"])
+    run.finish(exit_code)

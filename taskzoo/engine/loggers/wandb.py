@@ -2,20 +2,21 @@
 
 import contextlib
 import logging
-import netrc
 import os
+import shlex
 import threading
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from lightning_fabric.loggers.logger import rank_zero_experiment
 from pytorch_lightning.loggers import WandbLogger
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.utilities import rank_zero_only
+
+from taskzoo.engine.loggers.wandb_sweep import beside_sweep
 
 log = logging.getLogger(__name__)
 
@@ -23,16 +24,6 @@ STEP_KEY = "trainer/global_step"
 PROBE_SECONDS = 4
 START_SECONDS = 20
 UPLOAD_SECONDS = 900  # at the end; what is left then stays on disk for `wandb sync`
-
-
-def _logged_in(server: str) -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    for file in (os.environ.get("NETRC"), Path.home() / ".netrc", Path.home() / "_netrc"):
-        with contextlib.suppress(OSError, netrc.NetrcParseError):
-            if file and urlsplit(server).netloc in netrc.netrc(file).hosts:
-                return True
-    return False
 
 
 def _answers(server: str) -> bool:
@@ -61,10 +52,17 @@ def stored_settings() -> Any:
 
 
 def reason_to_stay_offline(mode: str, server: str) -> str | None:
+    """Return why W&B cannot be used live, or None if it can."""
+    import wandb
+
     if mode in ("offline", "dryrun", "disabled"):
         return f"its mode is {mode}"
-    if not _logged_in(server):
-        return "you are not logged in"
+    try:
+        # This only looks where W&B keeps logins. It refuses to do so beside a run.
+        if wandb.run is None and not wandb.login(prompt=False, verify=False):
+            return "you are not logged in"
+    except wandb.Error as error:
+        return f"the login cannot be used ({error})"
     return None if _answers(server) else f"{server} is unreachable"
 
 
@@ -98,6 +96,7 @@ class GuardedWandbLogger(WandbLogger):
         }
         self.tags = list(tags)
         self.log_checkpoint = log_checkpoint
+        self._folder = Path(save_dir, "wandb")
         self._config: dict[str, Any] | None = None
         self._run: Any = None
         self._failures: set[str] = set()
@@ -127,7 +126,8 @@ class GuardedWandbLogger(WandbLogger):
     @rank_zero_only
     def log_hyperparams(self, params: Any) -> None:
         if self._run is None:  # the run then starts with them
-            self._config = dict(params)
+            with self.guarded("config"):
+                self._config = beside_sweep(dict(params), self._folder)
             self.experiment.define_metric(STEP_KEY)
         else:
             with self.guarded("config"):
@@ -141,6 +141,7 @@ class GuardedWandbLogger(WandbLogger):
     def _start(self) -> Any:
         import wandb
 
+        os.environ["WANDB_SILENT"] = "true"
         configured = stored_settings()
         mode = "disabled" if configured.mode == "disabled" else "offline"
         reason = reason_to_stay_offline(configured.mode, configured.base_url)
@@ -149,32 +150,32 @@ class GuardedWandbLogger(WandbLogger):
                 run = self._init("online")
             except wandb.Error as error:
                 reason = f"it could not start online ({error})"
-                wandb.teardown()
             else:
                 log.info("W&B: %s", run.url)
                 return run
+        if wandb.run is None:
+            wandb.teardown()  # or it keeps the settings that it has read so far
         os.environ["WANDB_MODE"] = mode  # process-wide, which also switches its error reports off
         run = self._init(mode)
         level = logging.INFO if reason.startswith(("its", "you")) else logging.WARNING
         log.log(
             level,
-            "W&B is offline, as %s. To upload later: wandb sync %s/wandb/offline-run-*",
+            "W&B is offline, as %s. To upload later: wandb sync %s/offline-run-*",
             reason,
-            self.save_dir,
+            shlex.quote(str(self._folder)),
         )
         return run
 
     def _init(self, mode: Any) -> Any:
         import wandb
 
-        os.environ["WANDB_SILENT"] = "true"
         run = wandb.init(
             **self.identity,
             tags=self.tags or None,
             dir=self.save_dir,
             config=self._config,
             mode=mode,
-            resume="allow" if mode == "online" else None,
+            resume="allow",  # offline too, so that `wandb sync` appends the parts of a resumed run
             settings=wandb.Settings(
                 silent=True, console="off", init_timeout=START_SECONDS, finish_timeout=UPLOAD_SECONDS
             ),

@@ -1,0 +1,39 @@
+"""The wait for W&B's last upload, which a signal cuts short."""
+
+import atexit
+import logging
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
+
+from taskzoo.core.signals import SAVED_AND_STOPPED, in_background, stop_signals
+
+log = logging.getLogger(__name__)
+
+#: SLURM and `wandb agent` both kill a job 30 seconds after their SIGTERM.
+SECONDS_AFTER_SIGNAL = 20
+POLL_SECONDS = 0.1
+
+
+def wait_for_upload(finish: Callable[[], None], exit_code: int) -> None:
+    """Call `finish`, and give up on it soon after a signal, whether that has ended the run or comes now."""
+    deadline = time.monotonic() + SECONDS_AFTER_SIGNAL if exit_code in SAVED_AND_STOPPED else math.inf
+
+    def hurry(number: int, _frame: object) -> None:
+        nonlocal deadline
+        deadline = min(deadline, time.monotonic() + (0 if number == signal.SIGINT else SECONDS_AFTER_SIGNAL))
+
+    earlier = {number: signal.signal(number, hurry) for number in stop_signals()}
+    upload = in_background(finish)
+    while not upload.done() and time.monotonic() < deadline:
+        wait([upload], POLL_SECONDS)
+    for number, handler in earlier.items():
+        signal.signal(number, handler)
+    if upload.done():
+        upload.result()
+        return
+    log.warning("W&B had not finished uploading. Send the rest with wandb sync, from the run's wandb folder.")
+    atexit.register(os._exit, exit_code)  # it runs before W&B's own hook, which would wait again
