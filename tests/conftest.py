@@ -43,6 +43,14 @@ def cli():
         yield commands
 
 
+@pytest.fixture(scope="session")
+def gpu(cli, shared):
+    """Runs commands on a simulated GPU; see tests/simulated.py."""
+    from tests.simulated import SimulatedGpu
+
+    return SimulatedGpu(cli, shared)
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TASKZOO_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))

@@ -29,6 +29,13 @@ def distance(first, second):
     )
 
 
+def contents(folder):
+    """Every file at any depth, hidden ones too, by its path in the folder."""
+    return {
+        file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()
+    }
+
+
 def table(file):
     with open(file, newline="", encoding="utf-8-sig") as stream:
         return list(csv.DictReader(stream))

@@ -1,13 +1,17 @@
 """What the user reads: log lines, tables and progress."""
 
+import contextlib
+import errno
 import logging
 import math
 import os
+import re
 import sys
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -30,6 +34,9 @@ LIGHTNING_NOISE = (
     "You have overridden `transfer_batch_to_device` in `LightningModule`",
 )
 PLAIN_LINE_SECONDS = 10
+#: Names a file for the log from a command's first line on, so that a sweep's job leaves its start-up error there.
+LOG_VARIABLE = "TASKZOO_JOB_LOG"
+ERROR_PREFIX = "Error: "
 
 
 def debugging() -> bool:
@@ -49,27 +56,36 @@ class _Console(logging.Handler):
             self.held.append(record)
             self.status(record.getMessage().partition("\n")[0])
             return
-        prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        prefix = {logging.WARNING: "Warning: ", logging.ERROR: ERROR_PREFIX}.get(record.levelno, "")
         text = prefix + record.getMessage()
-        try:
-            if not getattr(record, "file_only", False):
-                stream = sys.stderr if record.levelno >= logging.ERROR else sys.stdout
+        if not getattr(record, "file_only", False):
+            stream = sys.stderr if record.levelno >= logging.ERROR else sys.stdout
+            with _unless_gone(stream):
                 tqdm.write(text, file=stream)
                 stream.flush()
-            if self.file is not None:
-                with self.file.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                    file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
-        except OSError:  # a closed pipe or a full disk must not end a run from here
-            pass
+        if self.file is not None:
+            # A full disk must not end a run from here.
+            with (
+                contextlib.suppress(OSError),
+                self.file.open("a", encoding="utf-8", errors="backslashreplace") as file,
+            ):
+                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def status(self, text: str) -> None:
         if sys.stderr.isatty():
-            print(
-                f"\r\x1b[K{text[: max(20, os.get_terminal_size(2).columns - 1)]}",
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
+            with _unless_gone(sys.stderr):
+                width = max(20, os.get_terminal_size(2).columns - 1)
+                print(f"\r\x1b[K{text[:width]}", end="", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _unless_gone(stream: TextIO) -> Iterator[None]:
+    """Once a pipe or terminal has gone, send its stream nowhere, so that no later print or flush fails."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EPIPE, errno.EIO, errno.EBADF):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 _console = _Console()
@@ -80,8 +96,12 @@ def start() -> None:
     log.addHandler(_console)
     log.setLevel(logging.INFO)
     log.propagate = False
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
+    if file := os.environ.pop(LOG_VARIABLE, None):
+        _console.file = Path(file)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed, and the next file opened would get its descriptor
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        if hasattr(stream := getattr(sys, name), "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     if not debugging():
         for name, value in (("TORCH_CPP_LOG_LEVEL", "ERROR"), ("HF_HUB_VERBOSITY", "error")):
@@ -131,10 +151,23 @@ def announce(headline: str | None = None, copy_to: Path | None = None) -> None:
         _console.emit(record)
 
 
+def last_error(file: Path, start: int) -> str | None:
+    """Return the last error that a log file has after the byte `start`."""
+    text = file.read_bytes()[start:].decode(errors="replace") if file.exists() else ""
+    records = re.split(r"^[\d-]{10} [\d:]{8} ", text, flags=re.MULTILINE)
+    errors = [each.removeprefix(ERROR_PREFIX).strip() for each in records if each.startswith(ERROR_PREFIX)]
+    return errors[-1] if errors else None
+
+
+def printable(text: str) -> str:
+    """Spell out the line breaks and control characters in a user's name for something."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
 def number(value: object) -> str:
     """Four significant digits, and three decimals from 1 up, as papers print their scores."""
     if not isinstance(value, float):
-        return "" if value is None else str(value)
+        return "" if value is None else printable(str(value))
     return f"{value:.3f}" if not math.isfinite(value) or 1 <= abs(value) < 1e6 else f"{value:#.4g}"
 
 
@@ -143,7 +176,7 @@ def count(value: int) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [list(header), *([number(value) for value in row] for row in rows)]
+    cells = [list(map(printable, header)), *([number(value) for value in row] for row in rows)]
     widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
     lines = (
         "  ".join(

@@ -3,6 +3,7 @@
 import errno
 import re
 
+from taskzoo.core.signals import exit_status
 from taskzoo.errors import UserError
 
 OUT_OF_MEMORY = (
@@ -10,13 +11,21 @@ OUT_OF_MEMORY = (
     "or the crop size, or set activation_checkpointing=true. In validation or prediction, lower "
     "data.val_batch_size or the task's tile size."
 )
+CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS)
+BAD_PATHS: dict[int | None, str] = {
+    errno.ENAMETOOLONG: "the name is longer than this file system allows. Choose a shorter one.",
+    errno.ENOTDIR: "a part of this path is a file, not a folder. Choose another path.",
+    errno.EEXIST: "this is a file, where a folder is needed. Choose another path.",
+    errno.EISDIR: "this is a folder, where a file is needed. Choose another path.",
+    errno.ELOOP: "a link in this path leads back to itself. Mend the link, or choose another path.",
+}
 
 
 class Interrupted(SystemExit):
     """A signal has asked the command to end."""
 
     def __init__(self, signal_number: int) -> None:
-        super().__init__(130 if signal_number == 2 else 143)
+        super().__init__(exit_status(signal_number))
 
 
 def explain(error: BaseException) -> str | None:
@@ -31,18 +40,22 @@ def explain(error: BaseException) -> str | None:
         return OUT_OF_MEMORY
     if re.search(r"DataLoader worker .* (is killed|exited unexpectedly)", text):
         return "A loader worker died, most often for lack of (shared) memory. Lower data.num_workers."
+    if isinstance(error, RuntimeError) and "connectFullMesh" in text:
+        return (
+            "The ranks found each other, but gloo could not connect them, most often because a node's name resolves "
+            "to loopback. Set GLOO_SOCKET_IFNAME to the interface that joins the nodes; `ip address` lists them."
+        )
     if isinstance(error, RuntimeError) and re.search(r"closed by peer|reset by peer|Broken pipe", text):
         return "Another rank has ended, so this one stops too. Continue the run with resume=RUN_DIR."
     if isinstance(error, RuntimeError) and re.search(r"Timed out (waiting|after)", text):
         return "Another rank did not answer within strategy.timeout. Continue the run with resume=RUN_DIR."
     cause = error if isinstance(error, OSError) else error.__context__
-    if isinstance(cause, OSError) and cause.errno in (
-        errno.ENOSPC,
-        errno.EDQUOT,
-        errno.EFBIG,
-        errno.EACCES,
-        errno.EROFS,
-    ):
-        place = f"Cannot write {cause.filename}" if cause.filename else "Cannot write"
-        return f"{place}: {cause.strerror}. Earlier files are whole. Free space or mend the permissions, and run again."
-    return None
+    return _explain_file_error(cause) if isinstance(cause, OSError) else None
+
+
+def _explain_file_error(error: OSError) -> str | None:
+    path = error.filename2 or error.filename  # the second is where a temporary file was to be moved
+    if error.errno in CANNOT_WRITE:
+        place = f"Cannot write {path}" if path else "Cannot write"
+        return f"{place}: {error.strerror}. Earlier files are whole. Free space or mend the permissions, and run again."
+    return f"{path}: {BAD_PATHS[error.errno]}" if path and error.errno in BAD_PATHS else None

@@ -6,9 +6,11 @@ import json
 import logging
 import math
 import platform
+import re
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -17,12 +19,14 @@ from typing import IO, Any
 import yaml
 
 import taskzoo
+from taskzoo.engine.config.expansion import read_yaml
 from taskzoo.errors import UserError
 from taskzoo.io.files import OUTPUT_MARKER, atomic_write, remove_partial_files
 
 log = logging.getLogger(__name__)
 
 RUN_FILES = ("config.yaml", "result.json", "metrics.csv", "samples.csv", "checkpoints")
+LONGEST_NAME = 200  # bytes; file systems take 255
 PACKAGES = (
     "torch",
     "torchvision",
@@ -47,6 +51,16 @@ def new_folder(parent: Path, suffix: str = "") -> Path:
             folder.mkdir()
             break
     return folder
+
+
+def file_name(text: str) -> str:
+    """Return users' text as one file's name, without a suffix. Different texts keep different names."""
+    name = (
+        re.sub(r'[\x00-\x1f<>:"/\\|?*]', "_", text)
+        .encode(errors="replace")[:LONGEST_NAME]
+        .decode(errors="ignore")
+    )
+    return name if name == text else f"{name}_{zlib.crc32(text.encode(errors='surrogatepass')):08x}"
 
 
 def plain_json(value: Any) -> Any:
@@ -116,8 +130,9 @@ class RunFolder:
         if not file.is_file():
             return default
         try:
-            text = file.read_text(encoding="utf-8")
-            value = yaml.safe_load(text) if name.endswith(".yaml") else json.loads(text)
+            value = read_yaml(file) if name.endswith(".yaml") else json.loads(file.read_bytes())
+        except UserError:
+            raise
         except (ValueError, yaml.YAMLError):
             value = None
         if not isinstance(value, dict | list):

@@ -3,9 +3,11 @@
 import csv
 import io
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from taskzoo.engine.run.console import printable
 from taskzoo.io.files import atomic_write
 
 Row = dict[str, float]
@@ -72,6 +74,17 @@ def plot_curves(
     baseline: Mapping[str, float] | None = None,
 ) -> None:
     """Save one panel per key, with one line per run and the baseline dashed."""
+    import matplotlib
+
+    # Users' names are no formulas, and a letter that the font lacks is drawn as a box.
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        _plot(path, runs, keys, baseline or {})
+
+
+def _plot(
+    path: Path, runs: Mapping[str, Sequence[Row]], keys: Sequence[str], baseline: Mapping[str, float]
+) -> None:
     from matplotlib.figure import Figure
 
     present = {key for rows in runs.values() for row in rows for key in row}
@@ -85,7 +98,7 @@ def plot_curves(
     figure = Figure(figsize=(4.2 * columns, height))
     figure.subplots_adjust(0.075, (0.5 + legend_height) / height, 0.98, 1 - 0.35 / height, 0.3, 0.45)
     for index, key in enumerate(keys, start=1):
-        axes = figure.add_subplot(rows_of_panels, columns, index, title=key, xlabel="step")
+        axes = figure.add_subplot(rows_of_panels, columns, index, title=printable(key), xlabel="step")
         axes.locator_params(nbins=4)
         for label, rows in runs.items():
             steps, values = ([row[name] for row in rows if key in row] for name in ("step", key))
@@ -93,9 +106,9 @@ def plot_curves(
                 steps,
                 values,
                 marker="." if len(steps) < 30 else "",
-                label=label.replace("$", r"\$") if index == 1 else None,
+                label=label if index == 1 else None,
             )
-        if key.startswith("val/") and (level := (baseline or {}).get(key.removeprefix("val/"))) is not None:
+        if key.startswith("val/") and (level := baseline.get(key.removeprefix("val/"))) is not None:
             axes.legend([axes.axhline(level, color="grey", linestyle="--")], ["baseline"], frameon=False)
     if len(runs) > 1:
         figure.legend(loc="lower center", fontsize="small", frameon=False)
