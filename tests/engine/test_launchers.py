@@ -15,18 +15,28 @@ from tests.runs import TINY, column, distance, result, script, table, wandb_reco
 SHORT = (*TINY, "trainer.max_steps=3", "trainer.limit_val_batches=2", "trainer.accelerator=cpu")
 
 
-def test_a_sweep_survives_a_failed_job_and_skips_finished_ones_when_repeated(cli, tmp_path):
+def test_a_sweep_survives_a_failed_job_and_never_repeats_or_relabels_a_finished_one(cli, tmp_path):
     sweep = ["-m", *SHORT, "optimizer.lr=-1,1e-3", "logger=wandb", "resume=auto", f"run_dir={tmp_path}"]
     assert "1 of 2 jobs did not finish" in cli.fails("train", *sweep)
     good, bad = table(tmp_path / "summary.csv")
     assert (good["status"], bad["status"]) == ("finished", "failed")
-    assert result(tmp_path / bad["folder"])["status"] == "failed"
+    refused = result(tmp_path / bad["folder"])
+    assert (
+        refused["status"] == "failed" and "optimizer" in refused["error"] and bad["error"] == refused["error"]
+    )
+    assert refused["error"] in (tmp_path / bad["folder"] / "train.log").read_text()
     job = tmp_path / good["folder"]
     assert float(good["psnr"]) == result(job)["best"]["metrics"]["psnr"]
     assert (tmp_path / "comparison.png").is_file()
     assert "holds another sweep" in cli.fails("train", *(each for each in sweep if each != "resume=auto"))
     saved = (job / "checkpoints" / "last.ckpt").stat().st_mtime_ns
-    assert "This run has finished" in cli.fails("train", *sweep)
+    fewer = [each.replace("lr=-1,1e-3", "lr=1e-3") for each in sweep]  # the finished job gets another number
+    assert "This run has finished" in cli.run("train", *fewer).output
+    assert [row["folder"] for row in table(tmp_path / "summary.csv")] == [good["folder"]]
+    config = (job / "config.yaml").read_bytes()
+    assert "seed=5 would train nothing" in cli.fails("train", *fewer, "seed=5")
+    assert [(row["status"], row["psnr"]) for row in table(tmp_path / "summary.csv")] == [("failed", "")]
+    assert (job / "config.yaml").read_bytes() == config
     assert (job / "checkpoints" / "last.ckpt").stat().st_mtime_ns == saved
     (records,) = wandb_records(job)
     run = json.dumps([record for record in records if record["type"] == "run"])

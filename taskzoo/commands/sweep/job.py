@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +9,11 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
+from taskzoo.commands.sweep.folders import JOB_FILE, job_folder
+from taskzoo.core.signals import stop_signals
 from taskzoo.engine.config.hydra_session import JOB_NUMBER_VARIABLE
 from taskzoo.engine.config.request import parse, quote
-from taskzoo.engine.distributed.processes import start_child
+from taskzoo.engine.distributed.processes import pass_signal, start_child
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted
 from taskzoo.engine.run.folder import RunFolder
@@ -20,17 +21,13 @@ from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
-FORWARDED = [
-    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
-]
-LONGEST_FOLDER_NAME = 120
-JOB_FILE = "job.json"
+INTERRUPTED = (130, 143)
 
 
 @dataclass(frozen=True)
 class Job:
     command: list[str]  # with the overrides that all jobs share
-    shared_keys: frozenset[str]
+    shared: dict[str, Any]  # their values, by key
     folder: Path
     sweep_id: str
     metric: str
@@ -44,31 +41,37 @@ class Job:
         hydra = HydraConfig.get()
         # Hydra gets values with a `++`, which would switch off the job's own check of their keys.
         overrides = [parse(text.removeprefix("++")) for text in hydra.overrides.task]
-        swept = [each for each in overrides if each.key not in self.shared_keys]
+        swept = [each for each in overrides if each.key not in self.shared]
         label = ",".join(each.text.replace("'", "").lstrip("+") for each in swept) or "job"
-        name = re.sub(r"[^\w.,=+-]+", "_", f"{hydra.job.num}_{label}")[:LONGEST_FOLDER_NAME]
-        run = RunFolder(self.folder / name)
+        values = {each.key: each.value for each in swept}
+        run = job_folder(self.folder, hydra.job.num, label, values, self.shared, self.sweep_id)
         arguments = [each.text for each in swept] + [f"run_dir={quote(str(run.path))}"]
         if self.wandb_key:
             names = {f"{self.wandb_key}.group": self.folder.name, f"{self.wandb_key}.name": label}
-            arguments += [
-                f"++{key}={quote(value)}" for key, value in names.items() if key not in self.shared_keys
-            ]
+            arguments += [f"++{key}={quote(value)}" for key, value in names.items() if key not in self.shared]
         log.info("\nJob %d: %s", hydra.job.num, label)
         run.path.mkdir(parents=True, exist_ok=True)
-        record = {
-            "job": hydra.job.num,
-            "sweep": self.sweep_id,
-            "values": {each.key: each.value for each in swept},
-        }
+        record = {"job": hydra.job.num, "sweep": self.sweep_id, "values": values}
         run.write(JOB_FILE, record)
-        code, received = _run_forwarding_signals([*self.command, *arguments], hydra.job.num)
-        run.write(JOB_FILE, record | {"exit_status": code})
-        if code and not received:
-            _mark_failed(run, code)
+        log_file = run.path / "train.log"
+        logged_before = log_file.stat().st_size if log_file.exists() else 0
+        code, received = _run_forwarding_signals([*self.command, *arguments], hydra.job.num, log_file)
+        record["exit_status"] = code
+        if code not in (0, *INTERRUPTED) and not received:
+            record["error"] = (
+                console.last_error(log_file, logged_before) or f"The job ended with status {code}."
+            )
+            if not (
+                run.path / "result.json"
+            ).exists():  # it was refused or killed before it could say so itself
+                run.write("result.json", {"status": "failed", "error": record["error"]})
+        run.write(JOB_FILE, record)
         if received:
             _pass_on(received)
-        value = _result(run).get("best", {}).get("metrics", {}).get(self.metric) if code == 0 else None
+        # A job that has met its time limit has a score too.
+        value = (
+            None if "error" in record else _result(run).get("best", {}).get("metrics", {}).get(self.metric)
+        )
         return float(value) if value is not None else -math.inf if self.mode == "max" else math.inf
 
 
@@ -79,22 +82,18 @@ def _result(run: RunFolder) -> dict[str, Any]:
         return {}
 
 
-def _mark_failed(run: RunFolder, code: int) -> None:
-    """For a job that was refused or killed before it could say so itself. An earlier result is kept."""
-    if not (run.path / "result.json").exists():
-        run.write("result.json", {"status": "failed", "error": f"The job ended with status {code}."})
-
-
-def _run_forwarding_signals(command: list[str], job_number: int) -> tuple[int, int]:
+def _run_forwarding_signals(command: list[str], job_number: int, log_file: Path) -> tuple[int, int]:
     """Return the command's exit status, and the signal that this process got meanwhile, or 0."""
-    child = start_child(command, **{JOB_NUMBER_VARIABLE: str(job_number)})
+    child = start_child(
+        command, **{JOB_NUMBER_VARIABLE: str(job_number), console.LOG_VARIABLE: str(log_file)}
+    )
     received = []
 
     def forward(number: int, _frame: object) -> None:
         received.append(number)
-        child.send_signal(number)
+        pass_signal(child, number)
 
-    earlier = {number: signal.signal(number, forward) for number in FORWARDED}
+    earlier = {number: signal.signal(number, forward) for number in stop_signals()}
     try:
         return child.wait(), received[0] if received else 0
     finally:

@@ -10,13 +10,15 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from taskzoo.commands.sweep.job import JOB_FILE, Job
+from taskzoo.commands.sweep.folders import JOB_FILE
+from taskzoo.commands.sweep.job import Job
 from taskzoo.commands.sweep.summary import summarise
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.aliases import with_our_keys
 from taskzoo.engine.config.hydra_session import JOB_NUMBER_VARIABLE, run_hydra_main, search_path
 from taskzoo.engine.config.request import Request, Typed, parse, quote
 from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.config.sweep_size import check_sweep_size
 from taskzoo.engine.configure import configure
 from taskzoo.engine.distributed.processes import command_line
 from taskzoo.engine.run import console
@@ -40,6 +42,7 @@ def sweep(request: Request) -> None:
     if request.values.get("resume") not in (None, "auto"):
         raise UserError("To continue a sweep, repeat its command with run_dir=SWEEP_DIR resume=auto.")
     plugins = _plugins(for_hydra)
+    check_sweep_size(request.overrides, is_grid="optuna" not in plugins)
     os.environ[JOB_NUMBER_VARIABLE] = "0"  # for the sample below; each job gets its own
     settings = _sample_settings(request, shared, swept)
     # These import torch, so they wait until the typos are found.
@@ -55,7 +58,7 @@ def sweep(request: Request) -> None:
     wandb = None if any(each.key == "logger" for each in swept) else wandb_among(settings.logger)
     job = Job(
         command,
-        frozenset(each.key for each in shared) | _inferred(settings, own).keys(),
+        {each.key: each.value for each in shared} | _inferred(settings, own),
         folder,
         secrets.token_hex(4),
         metric,
@@ -95,7 +98,8 @@ def sweep(request: Request) -> None:
             rows = summarise(folder, job.sweep_id, metric, mode)
     if unfinished := [str(row["job"]) for row in rows if row["status"] != "finished"]:
         raise UserError(
-            f"{len(unfinished)} of {len(rows)} jobs did not finish: {', '.join(unfinished)}. Their messages are above."
+            f"{len(unfinished)} of {len(rows)} jobs did not finish: {', '.join(unfinished)}. Their messages are above, "
+            "and in their folders' train.log."
         )
 
 

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from taskzoo.commands.sweep.job import JOB_FILE
+from taskzoo.commands.sweep.folders import JOB_FILE
 from taskzoo.engine.run import console
 from taskzoo.engine.run.folder import RunFolder
 from taskzoo.engine.run.history import plot_curves, read_history
@@ -26,6 +26,10 @@ def summarise(folder: Path, sweep_id: str, metric: str, mode: str) -> list[dict[
         if job["sweep"] != sweep_id:  # left by an earlier sweep over other values
             continue
         status = {0: "finished", 130: "interrupted", 143: "interrupted"}.get(job.get("exit_status"), "failed")
+        if (
+            status == "failed" and result.get("status") != "failed"
+        ):  # it was refused, so these are an earlier run's
+            result = {}
         best = result.get("best", {})
         baseline = result.get("baseline") or baseline
         swept |= job["values"]
@@ -39,6 +43,7 @@ def summarise(folder: Path, sweep_id: str, metric: str, mode: str) -> list[dict[
                 **scores,
                 "folder": run.path.name,
             }
+            | ({"error": job["error"]} if "error" in job else {})
         )
     sign = -1 if mode == "max" else 1
     rows.sort(
