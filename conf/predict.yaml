@@ -6,3 +6,4 @@ input: null
 output: null
 count: null
 overwrite: false
+resume: null # auto goes on with a stopped predict into this output

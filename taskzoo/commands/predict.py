@@ -1,25 +1,28 @@
 """The `predict` command."""
 
+import hashlib
 import logging
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from taskzoo.core.data import AnyData
 from taskzoo.core.distributed import gather_objects
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.engine import build, hardware
 from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
-from taskzoo.engine.config.settings import (
-    PredictSettings,
-)
+from taskzoo.engine.checkpoint.weights import Weights
+from taskzoo.engine.config.layers import LOADER_KEYS
+from taskzoo.engine.config.settings import PredictSettings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.plan import plan_monitor
 from taskzoo.engine.run import console
+from taskzoo.engine.run.failures import Interrupted
+from taskzoo.engine.run.journal import Earlier, Journal
 from taskzoo.engine.trainer import inference_trainer
 from taskzoo.errors import UserError
 from taskzoo.io.files import OUTPUT_MARKER
@@ -28,33 +31,49 @@ log = logging.getLogger(__name__)
 
 
 class _WriteOutputs(Callback):
-    def __init__(self, writer: Writer, data: AnyData, cluster: Cluster) -> None:
+    def __init__(self, writer: Writer, journal: Journal, earlier: Earlier, cluster: Cluster) -> None:
         self.writer = writer
+        self.journal = journal
         self.world_size = cluster.world_size
-        self.order = {item.name: index for index, item in enumerate(data.items["predict"])}
-        self.records: list[tuple[int, Any]] = []
+        # Rank zero stands in for the stopped command.
+        self.steps = list(earlier.steps) if cluster.rank == 0 else []
+        self.records = dict(earlier.records) if cluster.rank == 0 else {}
         self.written = 0
-        self.bar = console.Progress(len(self.order), "output", shown=cluster.rank == 0)
+        self.bar = console.Progress(len(journal.items), "output", len(earlier.names), shown=cluster.rank == 0)
+        self._files: list[str] = []  # since the last step
+        writer.folder.on_claim = self._claim
+
+    def _claim(self, relative: str) -> None:
+        self.journal.claim(relative)
+        self._files.append(relative)
 
     def on_predict_batch_end(
         self, _trainer: Trainer, _task: LightningModule, outputs: Any, batches: Any, *_: Any
     ) -> None:
+        names: list[str] = []
+        records: dict[str, Any] = {}
         for pair in zip(batches, outputs, strict=True):
             batch, prediction = apply_to_collection(
                 pair, Tensor, lambda each: each.detach().cpu(), allow_frozen=True
             )
-            if (records := self.writer.add(batch, prediction)) is not None:
-                self.records += zip((self.order[name] for name in batch.name), records, strict=True)
-            self.written += len(batch.name)
-            self.bar.advance(len(batch.name) * self.world_size)
+            if (added := self.writer.add(batch, prediction)) is not None:
+                records.update(zip(batch.name, added, strict=True))
+            names += batch.name
+        if names:
+            self.steps.append(self.journal.add(names, self._files, records))
+            self.records |= records
+            self._files = []
+            self.bar.advance(len(names) * self.world_size)
 
     def on_predict_end(self, trainer: Trainer, _task: LightningModule) -> None:
         self.bar.close()
-        ranks = gather_objects((self.records, self.written))
-        self.written = sum(written for _, written in ranks)
+        ranks = gather_objects((self.steps, self.records))
+        steps = [step for rank_steps, _ in ranks for step in rank_steps]
+        records = {name: record for _, rank_records in ranks for name, record in rank_records.items()}
+        self.written = sum(len(step.inputs) for step in steps)
         if trainer.is_global_zero and self.written:
-            ordered = sorted((each for records, _ in ranks for each in records), key=lambda each: each[0])
-            self.writer.finish([record for _, record in ordered])
+            self.writer.finish([records[name] for name in self.journal.items if name in records])
+            self.journal.finish(steps, self._files)
 
 
 def input_paths(named: Any) -> list[Path]:
@@ -88,6 +107,35 @@ def _output_path(settings: PredictSettings, inputs: list[Path]) -> Path:
     return output
 
 
+def _deciding_settings(settings: PredictSettings, weights: Weights, precision: str) -> dict[str, Any]:
+    """Return all that decides the results, besides the inputs."""
+    digest = hashlib.sha256()
+    for tensor in weights.state.values():
+        digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+    arguments = {
+        f"{component.key}.{name}": value
+        for component in (settings.task, settings.model, settings.data.without(*LOADER_KEYS))
+        for name, value in component.arguments.items()
+    }
+    return {"weights": digest.hexdigest(), "seed": settings.seed, "precision": precision} | arguments
+
+
+def _open_output(settings: PredictSettings, writer: Writer, journal: Journal) -> Earlier:
+    """On rank zero: check the folder before any work is done, and say what a stopped command has left in it."""
+    folder = writer.folder
+    earlier = journal.earlier(settings.overwrite) if settings.resume else Earlier()
+    folder.resumed = earlier.claimed
+    if settings.overwrite and not settings.resume:
+        journal.forget()
+    if not (
+        folder.root.is_dir() and any(folder.root.iterdir())
+    ):  # never hide a user's own folder from readers
+        folder.path(OUTPUT_MARKER).touch()
+    for name in writer.shared_files:
+        folder.check(name)
+    return earlier
+
+
 def predict(invocation: Invocation[PredictSettings]) -> None:
     settings = invocation.settings
     weights = build.check_runnable(invocation.weights)
@@ -103,21 +151,28 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
         items = data.items["predict"]
         folder = OutputFolder(output, settings.overwrite, (file for item in items for file in item.files))
         writer = task.writer(folder)
-
-        def open_output() -> bool:
-            if not (output.is_dir() and any(output.iterdir())):  # never hide a user's own folder from readers
-                folder.path(OUTPUT_MARKER).touch()
-            for name in writer.shared_files:
-                folder.path(name)
-            parts = [f"task {settings.task.name}", str(weights.path), f"{len(items):,} to predict"]
-            console.announce(" | ".join([*parts, cluster.in_words(), f"precision {precision}"]))
-            return True
-
-        cluster.share(open_output)
-        writing = _WriteOutputs(writer, data, cluster)
+        journal = Journal(output, _deciding_settings(settings, weights, precision), items)
+        if journal.has_stopped_before() and not settings.resume:
+            folder.advice = (
+                "Add resume=auto to go on with the stopped predict, or overwrite=true to begin again."
+            )
+        earlier = cluster.share(lambda: _open_output(settings, writer, journal))
+        parts = [f"task {settings.task.name}", str(weights.path), f"{len(items):,} to predict"]
+        console.announce(" | ".join([*parts, cluster.in_words(), f"precision {precision}"]))
+        if earlier.steps:
+            log.info("%s has %d of them from an earlier predict.", output, len(earlier.names))
+        if earlier.is_finished:
+            return
+        folder.resumed = earlier.claimed
+        data.predicted = earlier.names
+        writing = _WriteOutputs(writer, journal, earlier, cluster)
         callbacks = build_callbacks(plan_callbacks(settings.callbacks, plan_monitor(settings)))
         trainer = inference_trainer(settings, cluster, [writing, *callbacks])
-        trainer.predict(task, datamodule=data, return_predictions=False)
+        try:
+            trainer.predict(task, datamodule=data, return_predictions=False)
+        except Interrupted:
+            log.info("Interrupted. To go on, repeat the command with resume=auto.")
+            raise
         if skipped := len(items) - writing.written + len(data.problems):
             log.warning("%d bad file(s) were skipped.", skipped)
-        log.info("Wrote %d result(s) to %s", writing.written, output)
+        log.info("Wrote %d result(s) to %s", writing.written - len(earlier.names), output)

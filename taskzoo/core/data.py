@@ -14,16 +14,21 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from taskzoo.core.arguments import RemembersArguments
+from taskzoo.core.bounds import MAX_BATCH
 from taskzoo.core.items import ItemT, choose_held_out, fingerprint
 from taskzoo.core.loading import BatchT, Samples, collate, collate_by_shape, cores, start_worker
 from taskzoo.core.samplers import PaddedSampler, StepSampler
 from taskzoo.core.seeds import derive_seed
-from taskzoo.errors import DataError, UserError, check_at_least, check_choice
+from taskzoo.errors import DataError, UserError, check_choice, check_within
+from taskzoo.io.images import LATER_SUFFIXES
 
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 PROBLEMS_SHOWN = 20
+MAX_WORKERS = 512
+#: Raised whenever a folder comes to list, pair or group its files otherwise.
+LISTING_RULES = 2
 
 
 def _expanded(path: str | Path | None) -> Path | None:
@@ -77,10 +82,12 @@ class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]
         super().__init__()
         check_choice("data.split", split, ("auto", "all", *SPLITS))
         check_choice("data.on_error", on_error, ("stop", "skip"))
-        check_at_least("data.batch_size", batch_size)
-        check_at_least("data.val_batch_size", val_batch_size)
-        if num_workers != "auto" and not (isinstance(num_workers, int) and num_workers >= 0):
-            raise UserError(f"data.num_workers={num_workers} must be auto or a count from 0 up.")
+        check_within("data.batch_size", batch_size, 1, MAX_BATCH)
+        check_within("data.val_batch_size", val_batch_size, 1, MAX_BATCH)
+        if num_workers != "auto" and not (isinstance(num_workers, int) and 0 <= num_workers <= MAX_WORKERS):
+            raise UserError(
+                f"data.num_workers={num_workers} must be auto or a count from 0 to {MAX_WORKERS}."
+            )
         if not 0 < val_fraction < 1:
             raise UserError(f"data.val_fraction={val_fraction} must lie between 0 and 1, such as 0.1.")
         self.root = _expanded(root)
@@ -99,7 +106,11 @@ class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]
         self.problems: list[str] = []
         self.held_out: list[str] = []
         self.fingerprint = ""
+        #: A resumed run keeps the rules that it began with, so that it goes on with the same samples.
+        self.listing_rules = LISTING_RULES
         self.skip_log: Path | None = None
+        #: The names of the inputs that a stopped `predict` has done.
+        self.predicted: frozenset[str] = frozenset()
 
     # What a subclass supplies.
 
@@ -215,13 +226,18 @@ class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]
         collecting = gc.isenabled()
         gc.disable()  # with many files, the collector would scan the growing lists over and over
         try:
-            found = {split: self.usable(items) for split, items in self.find().items()}
+            found = {
+                split: self.usable(filter(self._is_listed, items)) for split, items in self.find().items()
+            }
         finally:
             if collecting:
                 gc.enable()
         self.settle_problems()
         self.fingerprint = fingerprint(found.get("train", []))
         return found
+
+    def _is_listed(self, item: ItemT) -> bool:
+        return self.listing_rules > 1 or not any(file.suffix.lower() in LATER_SUFFIXES for file in item.files)
 
     def divide(self, found: dict[str, list[ItemT]], held_out: Sequence[str] = ()) -> None:
         """Set `items`, holding sources out for validation where `found` has none."""
@@ -293,6 +309,7 @@ class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]
             "fingerprint": self.fingerprint,
             "counts": {split: len(items) for split, items in self.items.items()},
             "held_out": self.held_out,
+            "listing_rules": self.listing_rules,
         }
 
     def setup(self, stage: str) -> None:
@@ -362,7 +379,9 @@ class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]
                 return derive_seed(self.seed, "predict", index)
             return derive_seed("score", samples.items[index].name)
 
-        sampler = PaddedSampler(len(samples), seed_of, *self._rank_and_world())
+        done = self.predicted if split == "predict" else ()
+        left_out = {index for index, item in enumerate(samples.items) if item.name in done}
+        sampler = PaddedSampler(len(samples), seed_of, *self._rank_and_world(), left_out)
         return self._loader(samples, sampler, self.val_batch_size, collate_by_shape)
 
     def _rank_and_world(self) -> tuple[int, int]:

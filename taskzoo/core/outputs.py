@@ -1,6 +1,6 @@
 """Where `predict` writes, and the object that writes there."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,17 +13,33 @@ class OutputFolder:
     def __init__(self, root: Path, overwrite: bool = False, inputs: Iterable[Path] = ()) -> None:
         self.root = root
         self.overwrite = overwrite
+        #: The paths that a stopped command with the same settings has written, which may be written again.
+        self.resumed: Container[str] = ()
+        #: Is told each path before it is handed out.
+        self.on_claim: Callable[[str], None] = lambda relative: None
+        self.advice = "Choose another folder, or add overwrite=true."
         self._inputs = {file.resolve() for file in inputs}
+        self._handed_out: set[str] = set()
+
+    def check(self, relative: str) -> None:
+        """Refuse a path that may not be written."""
+        path = self.root / relative
+        if not path.exists():
+            return
+        if path.resolve() in self._inputs:
+            raise UserError(f"output: {path} is one of the inputs. Choose another output folder.")
+        if relative in self._handed_out:
+            raise UserError(f"output: two results would both be saved as {path}. Rename one of their inputs.")
+        if not (self.overwrite or relative in self.resumed):
+            raise UserError(f"output: {path} exists. {self.advice}")
 
     def path(self, relative: str) -> Path:
         """Return `relative` inside the folder, with its parents made."""
+        self.check(relative)
         path = self.root / relative
-        if path.exists():
-            if path.resolve() in self._inputs:
-                raise UserError(f"output: {path} is one of the inputs. Choose another output folder.")
-            if not self.overwrite:
-                raise UserError(f"output: {path} exists. Choose another folder, or add overwrite=true.")
         path.parent.mkdir(parents=True, exist_ok=True)
+        self._handed_out.add(relative)
+        self.on_claim(relative)
         return path
 
 
@@ -37,7 +53,10 @@ class Writer:
         self.folder = folder
 
     def add(self, batch: Any, prediction: Any) -> Sequence[Any] | None:
-        """Write each sample's own files. Return one small record per sample if `finish` needs any."""
+        """Write each sample's own files. Return one small record per sample if `finish` needs any.
+
+        Make records of plain values and tensors. `resume=auto` cannot read others back, and repeats their samples.
+        """
         raise NotImplementedError
 
     def finish(self, records: list[Any]) -> None:

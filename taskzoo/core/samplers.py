@@ -1,7 +1,7 @@
 """Stateless samplers: what a rank reads follows from the seed and the step alone."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -52,9 +52,20 @@ class StepSampler(DistributedSampler[Draw]):
 
 
 class PaddedSampler(DistributedSampler[Draw]):
-    """Each sample once over all ranks, padded so that every rank runs the same number of batches."""
+    """Each sample once over all ranks, padded so that every rank runs the same number of batches.
 
-    def __init__(self, size: int, seed_of: Callable[[int], int], rank: int, world_size: int) -> None:
+    The samples in `left_out` become padding too, so the others keep their seeds and their batches.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        seed_of: Callable[[int], int],
+        rank: int,
+        world_size: int,
+        left_out: Container[int] = (),
+    ) -> None:
+        self.left_out = left_out
         self.size = size
         self.seed_of = seed_of
         self.rank = rank
@@ -65,4 +76,5 @@ class PaddedSampler(DistributedSampler[Draw]):
 
     def __iter__(self) -> Iterator[Draw]:
         for index in range(self.rank, len(self) * self.num_replicas, self.num_replicas):
-            yield Draw(index, self.seed_of(index)) if index < self.size else Draw(0, 0, valid=False)
+            is_wanted = index < self.size and index not in self.left_out
+            yield Draw(index, self.seed_of(index)) if is_wanted else Draw(0, 0, valid=False)
