@@ -15,9 +15,7 @@ from taskzoo.core.task import AnyTask
 from taskzoo.engine import build
 from taskzoo.engine.checkpoint.weights import Weights
 from taskzoo.engine.config.request import Request, quote
-from taskzoo.engine.config.settings import (
-    Settings,
-)
+from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.configure import configure
 from taskzoo.errors import UserError
 from taskzoo.io.images import write_pixels

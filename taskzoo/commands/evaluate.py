@@ -14,10 +14,7 @@ from taskzoo.engine.callbacks.reporter import save_previews
 from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
 from taskzoo.engine.checkpoint.weights import Weights
 from taskzoo.engine.config.layers import data_sources
-from taskzoo.engine.config.settings import (
-    EvalSettings,
-    Settings,
-)
+from taskzoo.engine.config.settings import EvalSettings, Settings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.loggers import chosen

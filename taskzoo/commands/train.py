@@ -2,14 +2,16 @@
 
 import contextlib
 import logging
+import shlex
 from dataclasses import asdict, replace
 
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import StochasticWeightAveraging
 
-from taskzoo.engine import optimization, preparation
+from taskzoo.engine import optimization, preparation, resuming
 from taskzoo.engine.callbacks.averaging import AveragingEnd
 from taskzoo.engine.callbacks.clock import StepClock
+from taskzoo.engine.callbacks.monitors import watches_other_metrics
 from taskzoo.engine.callbacks.reporter import Reporter
 from taskzoo.engine.callbacks.restorer import Restorer
 from taskzoo.engine.callbacks.supervisor import Supervisor
@@ -38,7 +40,7 @@ def train(invocation: Invocation) -> None:
 
         def open_run() -> tuple[Settings, Plan, bool]:
             opened.append(run := TrainingRun(_decide(invocation, cluster), cluster))
-            run.open(invocation.overrides)
+            run.open(invocation)
             return run.settings, run.plan, run.is_done
 
         try:
@@ -58,9 +60,9 @@ def train(invocation: Invocation) -> None:
 
 def _decide(invocation: Invocation, cluster: Cluster) -> Prepared:
     settings = invocation.settings
-    resuming = invocation.request.values.get("resume") is not None
+    is_resuming = invocation.request.values.get("resume") is not None
     advice = ", or continue that run with resume=auto"
-    with claimed_folder(settings.run_dir, settings.task.name, resuming, advice=advice) as folder:
+    with claimed_folder(settings.run_dir, settings.task.name, is_resuming, advice=advice) as folder:
         invocation = invocation.in_folder(folder.path)
         with invocation.hydra_runtime():
             return preparation.decide(invocation, cluster, folder)
@@ -78,15 +80,36 @@ class TrainingRun:
         self.folder = RunFolder(self.plan.run_dir)
         self.history: History | None = None
         self.reporter: Reporter | None = None
+        self.overrides: tuple[str, ...] = ()
         self.is_done = False
+        self.scores_have_changed = False
 
-    def open(self, overrides: tuple[str, ...]) -> None:
-        """Record the plan in the run's folder, and say what will run."""
+    def open(self, invocation: Invocation) -> None:
+        """Say what will run. A finished run's record stays as it is."""
+        step = self.progress.step
+        self.overrides = invocation.overrides
+        self.is_done = self._has_finished()
+        if self.is_done:
+            resuming.refuse_idle_changes(self.prepared, invocation.changes)
+        elif self.prepared.checkpoint is None:
+            self._record()
+        headline = (
+            f"{preparation.headline(self.prepared, self.cluster)} | {self.plan.timing.max_steps:,} steps"
+        )
+        console.announce(headline, copy_to=self.folder.path / "train.log")
+        if self.is_done:
+            log.info("This run has finished, at step %d. Raise trainer.max_steps to go on.", step)
+        elif self.prepared.checkpoint is not None:
+            log.info("Resuming %s at step %d.", self.folder.path, step)
+            for key, change in invocation.changes.items():
+                log.info("From here on %s=%s, which was %s.", key, change.now, change.before)
+
+    def _record(self) -> None:
+        """Write down what is about to run."""
         folder = self.folder
         cluster = self.cluster
         data = self.prepared.data
-        self.is_done = self._has_finished()
-        folder.write("overrides.yaml", list(overrides))
+        folder.write("overrides.yaml", list(self.overrides))
         folder.write("split.json", data.split_record() | {"skipped": data.problems})
         devices = {
             "accelerator": cluster.accelerator,
@@ -95,24 +118,20 @@ class TrainingRun:
         }
         folder.write("env.json", environment(devices | {"batch": asdict(self.plan.batching)}))
         folder.write("config.yaml", self._recorded_config())  # last, as it marks the folder as resumable
-        if not self.is_done:  # a killed run must not look finished
-            (folder.path / "result.json").unlink(missing_ok=True)
+        (folder.path / "result.json").unlink(missing_ok=True)  # a killed run must not look finished
         is_resumed = self.prepared.checkpoint is not None
         self.history = History(folder.path / "metrics.csv", self.progress.step if is_resumed else -1)
         cluster.on_lost_rank = lambda: self._write_result("failed", "A rank ended unexpectedly.")
-        headline = f"{preparation.headline(self.prepared, cluster)} | {self.plan.timing.max_steps:,} steps"
-        console.announce(headline, copy_to=folder.path / "train.log")
-        if self.is_done:
-            log.info(
-                "This run has finished, at step %d. Raise trainer.max_steps to go on.", self.progress.step
-            )
-        elif is_resumed:
-            log.info("Resuming %s at step %d.", folder.path, self.progress.step)
 
     def _recorded_config(self) -> Config:
         config = recorded_config(self.settings, self.plan)
         config["trainer"] |= {"devices": self.cluster.asked_devices, "num_nodes": self.cluster.nodes}
         return config
+
+    def _record_uncompiled(self) -> None:
+        self.plan = replace(self.plan, compile=False)
+        if self.cluster.rank == 0:
+            self.folder.write("config.yaml", self._recorded_config())
 
     def _has_finished(self) -> bool:
         max_steps = self.plan.timing.max_steps
@@ -123,8 +142,10 @@ class TrainingRun:
         return self.progress.stopped_early_of == max_steps or (self.progress.step == max_steps and has_ended)
 
     def _validates_first(self) -> bool:
-        """When fine-tuning, and where a stop came between a step and its validation."""
+        """When fine-tuning, where a stop came between a step and its validation, and for scores that compare."""
         settings = self.settings
+        if self.scores_have_changed:
+            return True
         if self.progress.validated_step == self.progress.step:
             return False
         if self.progress.step > 0:
@@ -132,18 +153,16 @@ class TrainingRun:
         is_asked_for = (
             settings.weights or settings.trainer.num_sanity_val_steps or self.plan.timing.max_steps == 0
         )
-        return bool(is_asked_for) or self._monitors_other_metrics()
-
-    def _monitors_other_metrics(self) -> bool:
-        """Only a validation shows which metrics there are, and a misspelt one must not cost any training."""
-        watchers = (self.settings.scheduler, *self.plan.callbacks)
-        named = {self.plan.monitor.metric, *(str(each.get("monitor") or "loss") for each in watchers)}
-        return not {name.removeprefix("val/") for name in named} <= {"loss", self.prepared.task.lead_metric}
+        return bool(is_asked_for) or watches_other_metrics(settings, self.plan)
 
     def fit(self) -> None:
         prepared = self.prepared
         task = prepared.task
         plan = self.plan
+        if prepared.checkpoint is not None:
+            self.scores_have_changed = resuming.review_best(prepared, self.cluster)
+            if self.cluster.rank == 0:
+                self._record()
         wandb = chosen.wandb_among(plan.loggers)
         task.description = replace(
             task.description,
@@ -154,20 +173,27 @@ class TrainingRun:
         )
         clock = StepClock()
         self.reporter = Reporter(task, plan, self.settings.trainer, clock)
-        supervisor = Supervisor(task, self.settings, plan, self.cluster, self.progress, clock)
+        supervisor = Supervisor(task, self.settings, plan, self.cluster, self.progress, self.reporter)
         callbacks = [*self._first_callbacks(), clock, *self._users_callbacks(), self.reporter, supervisor]
         loggers = [*prepared.loggers, MetricsFile(plan.run_dir, self.history)]
         for logger in loggers if self.cluster.rank == 0 else ():
             logger.log_hyperparams(self._recorded_config())
         trainer = training_trainer(
-            prepared, self.cluster, supervisor, callbacks, loggers, self._validates_first()
+            prepared,
+            self.cluster,
+            supervisor,
+            callbacks,
+            loggers,
+            self._validates_first(),
+            self._record_uncompiled,
         )
         trainer.fit(task, datamodule=prepared.data)
 
     def _first_callbacks(self) -> list[Callback]:
         if (checkpoint := self.prepared.checkpoint) is None:
             return []
-        return [Restorer(checkpoint, optimization.recipe(self.settings), self.plan.timing.steps_per_epoch)]
+        recipe = optimization.recipe(self.settings)
+        return [Restorer(checkpoint, recipe, self.plan.timing.steps_per_epoch, self.scores_have_changed)]
 
     def _users_callbacks(self) -> list[Callback]:
         callbacks = self.prepared.callbacks
@@ -181,6 +207,8 @@ class TrainingRun:
         self.folder.write("result.json", result | ({"error": error} if error else {}))
 
     def close(self, error: BaseException | None) -> None:
+        if error is not None and self.history is None:  # nothing was recorded, so an earlier result stands
+            return
         is_interrupted = isinstance(error, Interrupted)
         started_loggers = self.prepared.loggers if self.reporter else []
         if self.reporter is not None:
@@ -198,7 +226,8 @@ class TrainingRun:
         else:
             chosen.finish(started_loggers, getattr(error, "code", 1))
         if is_interrupted:
-            log.info("Interrupted at step %d. Continue with resume=%s", self.progress.step, self.folder.path)
+            folder = shlex.quote(str(self.folder.path))
+            log.info("Interrupted at step %d. Continue with resume=%s", self.progress.step, folder)
 
     def _plot(self) -> None:
         if self.history is None or self.reporter is None:

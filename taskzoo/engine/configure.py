@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic
 
@@ -14,7 +14,7 @@ from taskzoo.engine.config.draft import Draft
 from taskzoo.engine.config.hydra_session import running
 from taskzoo.engine.config.layers import new_draft
 from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.resume import newly_typed, resumed_draft
+from taskzoo.engine.config.resume import Change, newly_typed, resumed_draft
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.run.folder import RunFolder
 from taskzoo.errors import UserError
@@ -35,6 +35,8 @@ class Invocation(Generic[SettingsT]):
     weights: "Weights | None" = None
     #: Every override that the run has been given, in this command and in those that it resumes.
     overrides: tuple[str, ...] = ()
+    #: In a resumed run, the typed values that are not the saved ones.
+    changes: dict[str, Change] = field(default_factory=dict)
 
     @property
     def request(self) -> Request:
@@ -55,10 +57,11 @@ def configure(request: Request) -> Invocation:
     """Return the checked settings of a command, and put its limits on files into force."""
     request = with_our_keys(request)
     weights = None
+    changes: dict[str, Change] = {}
     overrides = [each.text for each in request.without("resume", "run_dir").overrides]
     if (folder := _folder_to_resume(request)) is not None:
         earlier = folder.read("overrides.yaml", [])
-        draft = resumed_draft(folder.read("config.yaml"), request, earlier, folder.path)
+        draft, changes = resumed_draft(folder.read("config.yaml"), request, earlier, folder.path)
         overrides = earlier + [each.text for each in newly_typed(request, earlier).overrides]
     elif (named := _named_weights(request)) is not None:
         from taskzoo.engine.checkpoint.weights import read_named  # here, as it imports torch
@@ -69,7 +72,7 @@ def configure(request: Request) -> Invocation:
         draft = new_draft(request)
     settings = draft.settings()
     set_limits(**settings.limits.model_dump())
-    return Invocation(settings, draft, weights, tuple(overrides))
+    return Invocation(settings, draft, weights, tuple(overrides), changes)
 
 
 def _named_weights(request: Request) -> str | None:

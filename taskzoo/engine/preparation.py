@@ -18,6 +18,7 @@ from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
 from taskzoo.engine.checkpoint import files
 from taskzoo.engine.checkpoint.weights import read_named
 from taskzoo.engine.config.components import Component
+from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
@@ -44,6 +45,8 @@ class Prepared:
     loggers: list[Logger]
     checkpoint: Checkpoint | None
     progress: RunProgress
+    #: Whether a resumed run found other training files than it had. Only rank zero knows.
+    data_has_changed: bool = False
 
 
 def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepared:
@@ -60,8 +63,14 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     batching = plan_batches(settings, cluster.world_size)
     monitor = plan_monitor(settings)
     split = {} if is_new else folder.read("split.json", {})
-    data = _training_data(settings, batching, split.get("held_out", []), folder.path)
-    if split and split["fingerprint"] != data.fingerprint:
+    data = _training_data(settings, batching, split, folder.path)
+    if split and data.held_out and not split["held_out"] and folder.checkpoints.is_dir():
+        raise UserError(
+            "The run's validation data is gone, and files held out now would be ones that it has trained on. "
+            "Put it back, or name it with data.val_root."
+        )
+    data_has_changed = bool(split) and split["fingerprint"] != data.fingerprint
+    if data_has_changed:
         log.warning(
             "The training files have changed since the run began, so it will not match an unbroken run."
         )
@@ -92,21 +101,26 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
             f"trainer.max_steps={timing.max_steps}, but the run is at step {prepared.progress.step}. Raise it."
         )
     _fit_baseline(prepared.task, data, cluster)
-    return replace(prepared, plan=replace(plan, baseline=prepared.task.baseline_state))
+    plan = replace(plan, baseline=prepared.task.baseline_state)
+    return replace(prepared, plan=plan, data_has_changed=data_has_changed)
 
 
 def follow(invocation: Invocation, plan: Plan) -> Prepared:
     """Build on another rank what rank zero has built."""
-    data = _training_data(invocation.settings, plan.batching, list(plan.held_out), plan.run_dir)
+    split = RunFolder(plan.run_dir).read("split.json")
+    data = _training_data(invocation.settings, plan.batching, split, plan.run_dir)
     checkpoint = files.read_checkpoint(plan.checkpoint) if plan.checkpoint else None
     prepared = _assemble(invocation, plan, data, checkpoint)
     prepared.task.baseline_state = plan.baseline
     return prepared
 
 
-def _training_data(settings: Settings, batching: Batching, held_out: list[str], run_dir: Path) -> AnyData:
+def _training_data(settings: Settings, batching: Batching, split: Config, run_dir: Path) -> AnyData:
+    """`split` is the record of a run that has begun, or empty."""
     data = build.build_data(settings, batch_size=batching.per_device)
-    data.prepare_training(held_out)
+    if split:
+        data.listing_rules = split.get("listing_rules", 1)
+    data.prepare_training(split.get("held_out", []))
     data.skip_log = run_dir / "skipped.txt"
     if overfit := settings.trainer.overfit_batches:
         steps = limited(overfit, math.ceil(len(data.items["train"]) / batching.total))

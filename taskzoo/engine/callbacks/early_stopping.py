@@ -25,6 +25,7 @@ class EarlyStopping(Callback):
 
     def __init__(self, monitor: str, mode: str = "auto", patience: int = 5, min_delta: float = 0.0) -> None:
         check_at_least("callbacks.early_stopping.patience", patience)
+        check_at_least("callbacks.early_stopping.min_delta", min_delta, 0)
         self.monitor = monitor.removeprefix("val/")
         self.mode = mode
         self.patience = patience

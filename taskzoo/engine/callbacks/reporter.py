@@ -18,6 +18,7 @@ from taskzoo.engine.config.settings import TrainerSettings
 from taskzoo.engine.loggers import chosen
 from taskzoo.engine.plan import Plan
 from taskzoo.engine.run import console
+from taskzoo.engine.run.folder import file_name
 from taskzoo.engine.run.progress import RunProgress
 from taskzoo.io.images import write_image
 
@@ -30,7 +31,7 @@ WORST_SAMPLES = 20
 
 def save_previews(previews: Mapping[str, Tensor], folder: Path, suffix: str = "") -> dict[str, Path]:
     folder.mkdir(exist_ok=True)
-    files = {title: folder / f"{title}{suffix}.png" for title in previews}
+    files = {title: folder / f"{file_name(title + suffix)}.png" for title in previews}
     for title, file in files.items():
         write_image(file, previews[title])
     return files
@@ -45,6 +46,9 @@ class Reporter(Callback):
         self.settings = settings
         self.clock = clock
         self._window: list[dict[str, Tensor]] = []  # on the device: reading a value would wait for it
+        #: The sum and count of each value since the last row, over all ranks, but for those still in the window.
+        self._sums: dict[str, tuple[float, int]] = {}
+        self._steps_timed = 0
         self._bar = console.Progress(0, "step", shown=False)
         self._note = ""
         self._rate = 0.0
@@ -67,6 +71,7 @@ class Reporter(Callback):
         if not task.ends_step(index):
             return
         self._window.append({"grad_norm": task.gradient_norm})
+        self._steps_timed += 1
         step = trainer.global_step
         if step % self.settings.log_every_n_steps == 0 or step == 1 or self.plan.timing.validates_at(step):
             self._log_window(trainer, step)
@@ -74,10 +79,29 @@ class Reporter(Callback):
             self._note = f"loss {console.number(float(task.reported['loss']))}"
         self._bar.advance(1, self._note)
 
-    def _log_window(self, trainer: Trainer, step: int) -> None:
-        seconds, waiting = self.clock.recent(sum("grad_norm" in each for each in self._window))
-        values = {f"train/{name}": mean for name, mean in _means_over_ranks(self._window).items()}
+    def sum_window(self) -> None:
+        """Call it on all ranks, also before saving, so that a resumed run's next row covers the steps so far."""
+        for sums in gather_objects(_finite_sums(self._window)):
+            for name, (total, count) in sums.items():
+                earlier_total, earlier_count = self._sums.get(name, (0.0, 0))
+                self._sums[name] = (earlier_total + total, earlier_count + count)
         self._window = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._sums)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._sums = dict(state_dict)
+
+    def _log_window(self, trainer: Trainer, step: int) -> None:
+        seconds, waiting = self.clock.recent(self._steps_timed)
+        self.sum_window()
+        values = {
+            f"train/{name}": total / count if count else math.nan
+            for name, (total, count) in self._sums.items()
+        }
+        self._sums = {}
+        self._steps_timed = 0
         values |= {
             "train/lr": self._rate,
             "train/epoch": step / self.plan.timing.steps_per_epoch,
@@ -134,16 +158,11 @@ class Reporter(Callback):
         chosen.log_table(loggers, "val/worst_samples", rows[:WORST_SAMPLES], progress.step)
 
 
-def _means_over_ranks(window: list[dict[str, Tensor]]) -> dict[str, float]:
+def _finite_sums(window: list[dict[str, Tensor]]) -> dict[str, tuple[float, int]]:
     """A skipped step's NaN stays out of its mean, unless there is nothing else."""
-    own = {}
+    sums = {}
     for name in dict.fromkeys(name for values in window for name in values):
         stack = torch.stack([values[name].float() for values in window if name in values])
         finite = stack[stack.isfinite()]
-        own[name] = (float(finite.double().sum()), len(finite))
-    ranks = gather_objects(own)
-    means = {}
-    for name in dict.fromkeys(name for sums in ranks for name in sums):
-        totals, counts = zip(*(sums[name] for sums in ranks if name in sums), strict=True)
-        means[name] = sum(totals) / sum(counts) if any(counts) else math.nan
-    return means
+        sums[name] = (float(finite.double().sum()), len(finite))
+    return sums

@@ -4,18 +4,26 @@ import warnings
 from typing import Any, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import StochasticWeightAveraging
+from pytorch_lightning.callbacks import StochasticWeightAveraging, Timer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from taskzoo.core.checkpoint import Checkpoint
+from taskzoo.core.schedules import Plateau
 from taskzoo.core.task import AnyTask
 from taskzoo.engine.distributed.portable import PortableStrategy
 from taskzoo.engine.lightning_compat import has_begun
 
 
 class Restorer(Callback):
-    """Goes first among the callbacks, since the others expect their state before their first hook."""
+    """Goes first among the callbacks, since the others expect their state before their first hook.
 
-    def __init__(self, checkpoint: Checkpoint, recipe: dict[str, Any], steps_per_epoch: int) -> None:
+    Where `scores_have_changed`, whatever waits for a better score starts anew, as its best one no longer compares.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, recipe: dict[str, Any], steps_per_epoch: int, scores_have_changed: bool
+    ) -> None:
+        self.scores_have_changed = scores_have_changed
         self.checkpoint = checkpoint
         self.is_same_recipe = checkpoint.description.recipe == recipe
         self.steps_per_epoch = steps_per_epoch
@@ -26,8 +34,13 @@ class Restorer(Callback):
         trainer.precision_plugin.on_load_checkpoint(checkpoint.contents)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             callback.on_load_checkpoint(trainer, task, checkpoint.contents)
-            if callback.state_key in checkpoint.callback_states:
+            if callback.state_key in checkpoint.callback_states and not self._starts_anew(callback):
                 callback.load_state_dict(checkpoint.callback_states[callback.state_key])
+
+    def _starts_anew(self, callback: Callback) -> bool:
+        if isinstance(callback, Timer):  # it limits one command, or a run that met it could never go on
+            return True
+        return self.scores_have_changed and getattr(callback, "monitor", None) is not None
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         task = cast(AnyTask, module)
@@ -43,6 +56,8 @@ class Restorer(Callback):
                 config.scheduler.load_state_dict(state)
         else:
             self._replay(trainer)
+        if self.scores_have_changed:
+            _forget_plateaus(trainer, task)
         task.rates.resume_at(trainer.global_step)
         task.set_rates(trainer.global_step)
         self.checkpoint.contents.clear()  # it is as large as the model and the optimizer together
@@ -55,3 +70,11 @@ class Restorer(Callback):
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 for _ in range(0 if config.reduce_on_plateau else periods // config.frequency):
                     config.scheduler.step()  # type: ignore[call-arg]
+
+
+def _forget_plateaus(trainer: Trainer, task: AnyTask) -> None:
+    if isinstance(task.schedule, Plateau):
+        task.schedule.best = None
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, ReduceLROnPlateau):
+            config.scheduler.best = config.scheduler.mode_worse

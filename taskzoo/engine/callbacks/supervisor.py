@@ -1,6 +1,8 @@
 """Decides, at each step and alike on all ranks, whether to validate, save or stop."""
 
+import contextlib
 import dataclasses
+import logging
 import math
 import os
 import signal
@@ -9,13 +11,14 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from pytorch_lightning.callbacks import Timer
 
 from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.core.ema import local_part
-from taskzoo.core.loading import STOP_SIGNALS
+from taskzoo.core.signals import stop_signals
 from taskzoo.core.task import AnyTask
-from taskzoo.engine.callbacks.clock import StepClock
+from taskzoo.engine.callbacks.monitors import check_stock_monitors
+from taskzoo.engine.callbacks.reporter import Reporter
 from taskzoo.engine.checkpoint import files
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.distributed.cluster import Cluster
@@ -23,7 +26,9 @@ from taskzoo.engine.lightning_compat import may_stop_early
 from taskzoo.engine.plan import Plan
 from taskzoo.engine.run.failures import Interrupted
 from taskzoo.engine.run.progress import RunProgress
-from taskzoo.errors import UserError, suggestion
+from taskzoo.errors import DataError, UserError
+
+log = logging.getLogger(__name__)
 
 IMPATIENT_AFTER_SECONDS = 2
 
@@ -34,7 +39,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.number = 0
         self._time = 0.0
-        for number in STOP_SIGNALS:
+        for number in stop_signals():
             signal.signal(number, self._note)
 
     def _note(self, number: int, _frame: object) -> None:
@@ -55,16 +60,19 @@ class Supervisor(Callback):
         plan: Plan,
         cluster: Cluster,
         progress: RunProgress,
-        clock: StepClock,
+        reporter: Reporter,
     ) -> None:
         self.task = task
         self.settings = settings
         self.plan = plan
         self.cluster = cluster
         self.progress = progress
-        self.clock = clock
+        self.reporter = reporter
+        self.clock = reporter.clock
         self.stop_request = StopRequest()
         self._saved_at = time.monotonic()
+        self._saved_step = progress.step
+        self._has_diverged = False
         self._bad_steps = torch.zeros((), dtype=torch.int64, device=cluster.device)
         self._scored_weights = 0.0
 
@@ -124,6 +132,7 @@ class Supervisor(Callback):
         scores = self.task.scores
         assert scores is not None
         if not math.isfinite(scores.metrics["loss"]):
+            self._has_diverged = True
             raise UserError(
                 files.non_finite_message(f"The validation loss is non-finite at step {progress.step}")
             )
@@ -134,16 +143,31 @@ class Supervisor(Callback):
             self.task.observe_validation(scores.metrics)
 
     def on_sanity_check_end(self, trainer: Trainer, _task: LightningModule) -> None:
-        _check_monitors(trainer)
+        check_stock_monitors(trainer.callbacks, list(trainer.callback_metrics))  # type: ignore[attr-defined]
         self.after_validation(trainer)
 
     def after_validation(self, trainer: Trainer) -> None:
         trainer.should_stop = bool(self.cluster.largest([trainer.should_stop])[0])
-        progress = self.progress
-        progress.stopped_early_of = self.plan.timing.max_steps if self._stops_early(trainer) else None
+        is_stopping = self._stops_early(trainer)
+        is_out_of_time = is_stopping and self._is_out_of_time(trainer)
+        self.progress.stopped_early_of = (
+            self.plan.timing.max_steps if is_stopping and not is_out_of_time else None
+        )
         self._scored_weights = self._weights_checksum()
-        is_best = progress.best_step == progress.step and progress.best_metrics is progress.metrics
-        self._save(trainer, [files.BEST] if is_best else [])
+        self._save(trainer, self._is_best())
+        if is_out_of_time and self.progress.step < self.plan.timing.max_steps:
+            log.info("The time that this command was given is up.")
+            raise Interrupted(signal.SIGTERM)
+
+    def _is_out_of_time(self, trainer: Trainer) -> bool:
+        """Lightning turns `trainer.max_time` into a Timer."""
+        timers = [each for each in trainer.callbacks if isinstance(each, Timer)]  # type: ignore[attr-defined]
+        is_up = any((left := each.time_remaining()) is not None and left <= 0 for each in timers)
+        return bool(self.cluster.largest([is_up])[0])
+
+    def _is_best(self) -> bool:
+        progress = self.progress
+        return progress.best_step == progress.step and progress.best_metrics is progress.metrics
 
     def after_training(self, trainer: Trainer) -> bool:
         """A callback may have ended the run between two validations, or have changed the weights at its end."""
@@ -154,6 +178,15 @@ class Supervisor(Callback):
             self.after_validation(trainer)
         return False
 
+    def on_exception(self, trainer: Trainer, _task: LightningModule, error: BaseException) -> None:
+        """A bad file or a failed validation leaves the weights sound. Saving needs every rank, though."""
+        is_harmless = isinstance(error, DataError) or (trainer.validating and isinstance(error, Exception))
+        is_sound = is_harmless and not (self._has_diverged or int(self._bad_steps))
+        if is_sound and self.cluster.world_size == 1 and self.progress.step > self._saved_step:
+            with contextlib.suppress(Exception):  # a second failure must not hide the first
+                self._save(trainer, self._is_best())
+                log.info("Saved step %d, so the run can go on from there.", self.progress.step)
+
     def _weights_checksum(self) -> float:
         return float(sum(local_part(each).detach().double().abs().sum() for each in self.task.parameters()))
 
@@ -161,14 +194,16 @@ class Supervisor(Callback):
         self._save(trainer)
         raise Interrupted(signal_number)
 
-    def _save(self, trainer: Trainer, copies: list[str] | None = None) -> None:
+    def _save(self, trainer: Trainer, is_best: bool = False) -> None:
         step = self.progress.step
-        copies = copies or []
+        copies = [files.BEST] if is_best else []
         keep_every = self.plan.timing.keep_every
         if keep_every and step and step % keep_every == 0:
             copies.append(files.numbered(step))
         self.progress.seconds_per_step = self.clock.median_seconds() or self.progress.seconds_per_step
+        self.reporter.sum_window()
         trainer.save_checkpoint(self.plan.run_dir / "checkpoints" / files.LAST, False, storage_options=copies)
+        self._saved_step = step
         self._saved_at = time.monotonic()
         self.clock.restart()
 
@@ -177,17 +212,3 @@ class Supervisor(Callback):
         for owner, state in checkpoint.callback_states.items():
             files.check_readable(state, owner)
         checkpoint.store_progress(dataclasses.asdict(self.progress) | {"step": trainer.global_step})
-
-
-def _check_monitors(trainer: Trainer) -> None:
-    """Lightning's own callbacks would report a misspelt metric only after the first validation in training."""
-    known = list(trainer.callback_metrics)
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if not isinstance(callback, ModelCheckpoint | EarlyStopping) or callback.monitor in (None, *known):
-            continue
-        name = str(callback.monitor)
-        # Another name may be one that a user's code logs during training.
-        if name.startswith("val/") or f"val/{name.removeprefix('val_')}" in known:
-            raise UserError(
-                f"{type(callback).__name__} monitors {name}, which no validation gives. {suggestion(name, known)}"
-            )

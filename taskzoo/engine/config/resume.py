@@ -1,12 +1,14 @@
 """The config of a resumed run: what was saved, under what is newly typed."""
 
+import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from taskzoo.engine.config import overrides, tree
-from taskzoo.engine.config.components import Component
+from taskzoo.engine.config.components import Component, parameters_of
 from taskzoo.engine.config.draft import Draft, with_typed_paths
 from taskzoo.engine.config.layers import yield_to_typed_amounts
 from taskzoo.engine.config.nested import (
@@ -26,8 +28,32 @@ from taskzoo.errors import UserError
 
 #: Groups whose option may be replaced. The others say what the saved weights and optimizer state mean.
 REPLACEABLE = ("scheduler", "strategy", "logger", "callbacks")
-FIXED_KEYS = ("preset", "weights", "parameters.freeze", "parameters.lora_rank")
+FIXED_KEYS = (
+    "preset",
+    "weights",
+    "model",
+    "parameters.freeze",
+    "parameters.lora_rank",
+    "data.val_fraction",
+    "data.split_seed",
+)
 FIXED_CLASSES = ("task", "model", "data", "optimizer")
+
+
+class Change(NamedTuple):
+    """A typed value that is not the saved one."""
+
+    before: Any
+    now: Any
+
+    @property
+    def is_path(self) -> bool:
+        return _is_absolute(self.before) and _is_absolute(self.now)
+
+
+class Resumed(NamedTuple):
+    draft: Draft
+    changes: dict[str, Change]  # by key
 
 
 def newly_typed(request: Request, earlier: Sequence[str]) -> Request:
@@ -43,10 +69,29 @@ def _same(earlier: Typed, now: Typed) -> bool:
     return bool(earlier.value in (now.value, now.raw))
 
 
-def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folder: Path) -> Draft:
+def _is_absolute(value: object) -> bool:
+    return isinstance(value, str) and os.path.isabs(value)
+
+
+def _leads_elsewhere(typed: Typed, saved: Config) -> bool:
+    """Whether this relative path was saved from another working directory, as after a project has moved."""
+    before = select(saved, typed.key)
+    text = typed.as_path().value
+    if not (_is_absolute(before) and isinstance(text, str)):
+        return False
+    path = Path(text)
+    parts = Path(before).parts
+    return parts[len(parts) - len(path.parts) :] == path.parts and path.absolute() != Path(before)
+
+
+def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folder: Path) -> Resumed:
     """`request` is all that was typed now, and `earlier` all that the run was given before."""
     fresh = newly_typed(request, earlier)
+    latest = {each.key: each for each in request.without("resume", "run_dir", *fresh.values).overrides}
+    moved = tuple(each for each in latest.values() if _leads_elsewhere(each, saved))
+    fresh = replace(fresh, overrides=(*moved, *fresh.overrides))
     replaced = _replaced_groups(saved, fresh, folder)
+    changes = {group: Change(_option(saved, group), choice) for group, choice in replaced.items()}
     old_folder = saved.get("run_dir")
     # Outputs such as a logger's folder move along even if they have not been written yet.
     saved = {key: relocated(value, old_folder, folder, key not in tree.LISTS) for key, value in saved.items()}
@@ -71,8 +116,13 @@ def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folde
     overrides.refuse_unknown_keys(fresh, config, {key: today.config[key] for key in FIXED_CLASSES})
     config = with_typed_paths(overrides.apply(config, overrides.typed_values(fresh)), fresh)
     draft = Draft(request, config, today.choices)
-    _refuse_changes(draft.resolved(), defaults | saved, fresh, links, folder)
-    return draft
+    resolved = draft.resolved()
+    changes |= _changed_values(resolved, defaults | saved, fresh)
+    fixed = [key for key in _fixed_keys(resolved, links) if key not in (each.key for each in moved)]
+    for key, change in changes.items():
+        if _is_fixed(key, fixed):
+            raise UserError(_cannot_change(f"{key}={change.now}", folder))
+    return Resumed(draft, changes)
 
 
 def _completed(key: str, default: Any, saved: Any) -> Any:
@@ -81,10 +131,14 @@ def _completed(key: str, default: Any, saved: Any) -> Any:
     return default | saved if is_section else saved
 
 
+def _option(saved: Config, group: str) -> Any:
+    return select(saved, "logger.backend" if group == "logger" else f"{group}.name")
+
+
 def _replaced_groups(saved: Config, fresh: Request, folder: Path) -> tree.Choices:
     replaced = {}
     for group, choice in tree.typed_choices(fresh).items():
-        if choice == select(saved, "logger.backend" if group == "logger" else f"{group}.name"):
+        if choice == _option(saved, group):
             continue
         if group not in REPLACEABLE:
             raise UserError(_cannot_change(f"{group}={choice}", folder))
@@ -107,30 +161,48 @@ def _composed_today(
     return tree.compose("train", choices, request.config_dirs)
 
 
-def _refuse_changes(
-    config: Config, saved: Config, fresh: Request, links: dict[str, str], folder: Path
-) -> None:
-    model_links = {target for key, target in links.items() if key.startswith("model.")}
-    for key in fresh.values:
+def _changed_values(config: Config, saved: Config, fresh: Request) -> dict[str, Change]:
+    changes = {}
+    for key in (each.key for each in overrides.typed_values(fresh)):
         section, _, name = key.partition(".")
-        if section not in TrainSettings.model_fields and not tree.is_group(key, fresh.config_dirs):
+        if section not in TrainSettings.model_fields:
             raise UserError(
                 f"{key} served only to fill in other keys when the run began. Set those keys themselves."
             )
-        if name == "_target_" and section in FIXED_CLASSES:
-            is_changed = (
-                Component.of(section, config[section]).factory
-                is not Component.of(section, saved[section]).factory
-            )
-        else:
-            is_fixed = key in (*FIXED_KEYS, *model_links) or key.startswith("model.")
-            is_changed = is_fixed and select(config, key) != select(saved, key)
-        if is_changed:
-            raise UserError(_cannot_change(f"{key}={select(config, key)}", folder))
+        change = Change(select(saved, key), select(config, key))
+        is_same = change.before == change.now
+        if section in FIXED_CLASSES:
+            factory = Component.of(section, saved[section]).factory
+            if name == "_target_":  # a class may have several import paths
+                is_same = factory is Component.of(section, config[section]).factory
+            elif not contains(saved, key) and name in parameters_of(factory):
+                is_same = change.now == parameters_of(factory)[name].default
+        if not is_same:
+            changes[key] = change
+    return changes
+
+
+def _fixed_keys(config: Config, links: dict[str, str]) -> list[str]:
+    """Return the keys that say what the weights mean, or which samples were held out."""
+    fixed = [*FIXED_KEYS, *(f"{section}._target_" for section in FIXED_CLASSES)]
+    for section in ("task", "data"):
+        component = Component.of(section, config[section])
+        names = (
+            *getattr(component.factory, "inherited", ()),
+            *getattr(component.factory, "fixed_on_resume", ()),
+        )
+        # A file may have moved. Whether it is still the same file is for its reader to check.
+        fixed += [f"{section}.{name}" for name in names if name not in component.path_arguments()]
+    fixed += [target for key, target in links.items() if _is_fixed(key, fixed)]
+    return fixed + [key for key, target in links.items() if _is_fixed(target, fixed)]
+
+
+def _is_fixed(key: str, fixed: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{each}.") for each in fixed)
 
 
 def _cannot_change(setting: str, folder: Path) -> str:
     return (
         f"{setting} differs from the run in {folder}, and resuming cannot change it. "
-        f"To start a new run from it, use weights={folder / 'checkpoints' / 'last.ckpt'}."
+        f"To start a new run from it, use weights={shlex.quote(str(folder / 'checkpoints' / 'last.ckpt'))}."
     )

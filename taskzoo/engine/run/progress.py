@@ -43,6 +43,12 @@ class RunProgress:
             if improves(value, self.records.get(name), "max" if maximises(name) else "min"):
                 self.records[name] = value
 
+    def restart_best(self, step: int | None, metrics: dict[str, float]) -> None:
+        """Forget the scores that later ones cannot be compared with."""
+        self.best_step = step
+        self.best_metrics = metrics
+        self.records = dict(metrics)
+
     def result(self, status: str, task: str) -> dict[str, Any]:
         return {
             "status": status,
