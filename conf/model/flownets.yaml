@@ -1,3 +1,4 @@
+# @task flow
 # FlowNetS with BatchNorm: 38.7 M parameters.
 name: flownets
 _target_: taskzoo.models.flownet.FlowNetS

@@ -1,3 +1,4 @@
+# @task keypoints
 # The Unity HRNet: 67 M parameters.
 name: hrnet
 _target_: taskzoo.models.hrnet.HRNet

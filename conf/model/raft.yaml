@@ -1,3 +1,4 @@
+# @task flow
 # RAFT: 5.3 M parameters.
 name: raft
 _target_: taskzoo.models.raft.RAFT

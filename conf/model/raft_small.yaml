@@ -1,3 +1,4 @@
+# @task flow
 # RAFT-small: 1.0 M parameters.
 defaults: [raft]
 

@@ -1,3 +1,4 @@
+# @task inversion
 # pSp's encoder on an IR-50 trunk: 267 M parameters for a 1024 px generator.
 name: style_encoder
 _target_: taskzoo.models.style_encoder.StyleEncoder

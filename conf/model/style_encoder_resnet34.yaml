@@ -1,3 +1,4 @@
+# @task inversion
 # A ResNet-34 trunk without the max pool. It can start from ImageNet.
 defaults: [style_encoder]
 

@@ -1,3 +1,4 @@
+# @task none
 # What load_model makes of a StyleGAN2 file. No task trains it: inversion takes it as task.generator.
 name: stylegan2
 _target_: taskzoo.models.stylegan2.StyleGAN2

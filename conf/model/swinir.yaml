@@ -1,3 +1,4 @@
+# @task sr
 # Lightweight SwinIR: 0.9 M parameters.
 name: swinir
 _target_: taskzoo.models.swinir.SwinIR

@@ -1,3 +1,4 @@
+# @task sr
 # Classical SwinIR-M: 11.8 M parameters.
 defaults: [swinir]
 

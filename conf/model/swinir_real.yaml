@@ -1,3 +1,4 @@
+# @task sr
 # Real-world SwinIR-M: 11.7 M parameters.
 defaults: [swinir_classical]
 

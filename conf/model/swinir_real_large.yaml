@@ -1,3 +1,4 @@
+# @task sr
 # Real-world SwinIR-L: 28.0 M parameters.
 defaults: [swinir_real]
 

@@ -1,3 +1,4 @@
+# @task diffusion
 # DDPM's CIFAR-10 UNet: 35.7 M parameters.
 name: unet
 _target_: taskzoo.models.unet.UNet

@@ -1,3 +1,4 @@
+# @task diffusion
 # DDPM's UNet for 256 px images: 113.7 M parameters.
 defaults: [unet]
 

@@ -1,3 +1,4 @@
+# @task diffusion
 # For 64 px images: 153.3 M parameters.
 defaults: [unet]
 

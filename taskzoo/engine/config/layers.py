@@ -39,7 +39,7 @@ LOADER_KEYS = (
 
 def new_draft(request: Request, saved: Description | None = None, saved_in: Path = Path()) -> Draft:
     """`saved` describes the weights that the command names, in the file `saved_in`."""
-    choices = tree.typed_choices(request)
+    choices = tree.typed_choices(request, saved.task.name if saved and saved.task else None)
     if saved is not None:
         choices = _choices_for(saved, saved_in, request, choices)
     composition = tree.compose(request.command, choices, request.config_dirs)
@@ -127,6 +127,7 @@ def _check_recipe(composition: Composition, request: Request) -> None:
                     f"{group}={request.values[group]} would have no effect, because {file.name}.yaml spells out "
                     f"{group} itself. Move that block to a file in {group}/."
                 )
+    _check_model_suits(composition, request)
     experiment = composition.choices.get("experiment")
     if experiment and "task" in request.values:
         owner = tree.compose(request.command, {"experiment": experiment}, request.config_dirs).choices["task"]
@@ -134,6 +135,22 @@ def _check_recipe(composition: Composition, request: Request) -> None:
         # An experiment that names no task composes with the default one, and suits any.
         if owner != composition.choices["task"] and (owner != default or experiment.split("_")[0] == default):
             raise UserError(f"experiment={experiment} belongs to task={owner}. Leave task= out.")
+
+
+def _check_model_suits(composition: Composition, request: Request) -> None:
+    """Refuse one of our models under another of our tasks."""
+    task = composition.choices["task"]
+    model = request.values.get("model")
+    has_own_class = "task._target_" in request.values or any(
+        contains(file.values, "task._target_") for file in composition.user_files
+    )
+    if has_own_class or model not in tree.options("model") or tree.task_of("model", model) == "none":
+        return
+    if model not in (suitable := tree.options_for("model", task, request.config_dirs)):
+        raise UserError(
+            f"model={model} is for task={tree.task_of('model', model)}, but the task is {task}. "
+            f"Name that task, or choose from: {', '.join(suitable)}."
+        )
 
 
 def _name_after_options(config: Config, composition: Composition) -> None:

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +25,8 @@ GROUPS = ("task", "model", "data", "optimizer", "scheduler", "strategy", "logger
 #: Groups of which several options can be chosen at once.
 LISTS = ("logger", "callbacks")
 ROOT = Path(taskzoo.conf.__file__).parent
+#: An option says which task it is for in a line `# @task NAME`, or by choosing that task in its defaults.
+_TASK_LINE = re.compile(r"(?:^#\s*@task\s|^[^#\n]*/task:)\s*([\w/-]+)", re.MULTILINE)
 
 #: The option of each group. A group of the user's own keeps the `+` that it was typed with.
 Choices = dict[str, Any]
@@ -66,13 +70,42 @@ def is_group(key: str, config_dirs: Sequence[Path]) -> bool:
     return key in GROUPS or any(any((folder / name).glob("*.yaml")) for folder in config_dirs)
 
 
-def check_option(group: str, option: object, config_dirs: Sequence[Path]) -> None:
-    known = options(group.partition("@")[0], config_dirs)
-    if str(option) not in known:
-        raise UserError(f"{group}={option} is not an option. {suggestion(str(option), known)}")
+def task_of(group: str, option: object, config_dirs: Sequence[Path] = ()) -> str | None:
+    """Return the task that an option is for, or None if it suits any."""
+    if group == "data" and option in options("task", config_dirs):
+        return str(option)
+    files = (root / group / f"{option}.yaml" for root in (ROOT, *config_dirs))
+    file = next(filter(os.path.isfile, files), None)
+    match = file and _TASK_LINE.search(file.read_text(encoding="utf-8-sig", errors="replace"))
+    return match[1] if match else None
 
 
-def typed_choices(request: Request) -> Choices:
+def options_for(group: str, task: str | None, config_dirs: Sequence[Path] = ()) -> list[str]:
+    """Return the options that suit a task. A user's own task may build on any of our models and data."""
+    known = options(group, config_dirs)
+    if task not in options("task", config_dirs if group == "experiment" else ()):
+        return known
+    return [each for each in known if task_of(group, each, config_dirs) in (None, task)]
+
+
+def check_option(group: str, option: object, config_dirs: Sequence[Path], task: str | None = None) -> None:
+    """Refuse an option that does not exist, and suggest one of those that suit `task`."""
+    name = group.partition("@")[0]
+    if str(option) in (known := options(name, config_dirs)):
+        return
+    suitable = options_for(name, task, config_dirs)
+    whose = "" if suitable == known else f" of task={task}"
+    advice = suggestion(str(option), suitable) if suitable else "That task has none."
+    raise UserError(f"{group}={option} is not an option{whose}. {advice}")
+
+
+def typed_task(request: Request) -> str | None:
+    """Return the task that was typed, or that of the typed experiment."""
+    values = request.values
+    return values.get("task") or task_of("experiment", values.get("experiment"), request.config_dirs)
+
+
+def typed_choices(request: Request, implied_task: str | None = None) -> Choices:
     """Return the typed options of config groups, having checked that they exist."""
     choices: Choices = {}
     for each in request.overrides:
@@ -87,7 +120,7 @@ def typed_choices(request: Request) -> Choices:
             continue
         may_be_list = isinstance(choice, list) and (group in LISTS or group not in GROUPS)
         for option in choice if may_be_list else [choice]:
-            check_option(each.key, option, request.config_dirs)
+            check_option(each.key, option, request.config_dirs, typed_task(request) or implied_task)
         choices[group] = choice
     return choices
 
