@@ -17,6 +17,7 @@ MAX_STAGES = 32
 MAX_BATCH = 65_536
 MAX_GLOBAL_BATCH = 2**20
 MAX_STEPS = 10**12
+MAX_RATE_FACTOR = 1000
 
 #: The channels of a layer.
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
@@ -27,8 +28,11 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 #: A dropout rate or a momentum.
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Betas = Annotated[Sequence[BelowOne], Field(min_length=2, max_length=2)]
+LearningRate = Annotated[float, Field(ge=0, le=1000)]
+#: With 0, a gradient of 0 would make the weights NaN.
+Epsilon = Annotated[float, Field(gt=0, le=1000)]
 #: A multiple of the learning rate.
-RateFactor = Annotated[float, Field(ge=0, le=1000)]
+RateFactor = Annotated[float, Field(ge=0, le=MAX_RATE_FACTOR)]
 WeightDecay = Annotated[float, Field(ge=0, le=1000)]
 #: A cap or a divisor. No other argument of ours may be infinite.
 FloatOrInfinity = Annotated[float, INFINITY_ALLOWED]

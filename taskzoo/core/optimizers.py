@@ -1,27 +1,26 @@
 """Lookahead and Ranger, around torch's optimizers. All state is per parameter, so they shard and resume alike."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
+from pydantic import Field
 from torch.optim import Adam, Optimizer, RAdam
 from torch.optim.optimizer import ParamsT
 
-from taskzoo.errors import UserError, check_at_least
+from taskzoo.core.bounds import Betas, Epsilon, LearningRate, WeightDecay, bounded
+from taskzoo.errors import UserError
+
+SlowPeriod = Annotated[int, Field(ge=1, le=10_000)]
+SlowShare = Annotated[float, Field(gt=0, le=1)]
 
 
 class _SlowWeights(Optimizer):
     """Every `k` steps, slow weights move `alpha` of the way to the fast ones and then replace them."""
 
     def __init__(self, params: ParamsT, betas: Sequence[float], k: int, alpha: float, **fast: Any) -> None:
-        for key in ("lr", "eps", "weight_decay"):
-            check_at_least(f"optimizer.{key}", fast[key], 0)
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise UserError(f"optimizer.betas={list(betas)} must be two numbers from 0 up to, but not, 1.")
-        if not isinstance(k, int) or k < 1:
-            raise UserError(f"optimizer.k={k} must be a whole number of steps, at least 1.")
-        if not 0 < alpha <= 1:
-            raise UserError(f"optimizer.alpha={alpha} must be above 0 and at most 1.")
+        if not isinstance(k, int):
+            raise UserError(f"optimizer.k={k} must be a whole number of steps.")
         super().__init__(params, **fast, betas=(float(betas[0]), float(betas[1])))  # type: ignore[call-arg]
         for settings in (self.defaults, *self.param_groups):
             settings.setdefault("k", k)
@@ -62,15 +61,16 @@ class Lookahead(_SlowWeights, Adam):
     #: Whether the update depends on each parameter's shape, which flat partitions do not keep.
     needs_shapes: ClassVar[bool] = False
 
+    @bounded("optimizer")
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
-        betas: Sequence[float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        k: int = 5,
-        alpha: float = 0.5,
+        lr: LearningRate = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: Epsilon = 1e-8,
+        weight_decay: WeightDecay = 0.0,
+        k: SlowPeriod = 5,
+        alpha: SlowShare = 0.5,
     ) -> None:
         super().__init__(params, betas, k, alpha, lr=lr, eps=eps, weight_decay=weight_decay)
 
@@ -85,15 +85,16 @@ class Ranger(_SlowWeights, RAdam):
 
     needs_shapes: ClassVar[bool] = True
 
+    @bounded("optimizer")
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
-        betas: Sequence[float] = (0.95, 0.999),
-        eps: float = 1e-5,
-        weight_decay: float = 0.0,
-        k: int = 6,
-        alpha: float = 0.5,
+        lr: LearningRate = 1e-3,
+        betas: Betas = (0.95, 0.999),
+        eps: Epsilon = 1e-5,
+        weight_decay: WeightDecay = 0.0,
+        k: SlowPeriod = 6,
+        alpha: SlowShare = 0.5,
     ) -> None:
         super().__init__(
             params, betas, k, alpha, lr=lr, eps=eps, weight_decay=weight_decay, decoupled_weight_decay=True

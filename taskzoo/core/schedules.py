@@ -3,25 +3,49 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
+
+from taskzoo.core.bounds import (
+    MAX_RATE_FACTOR,
+    MAX_STEPS,
+    BelowOne,
+    FloatOrInfinity,
+    Fraction,
+    RateFactor,
+    bounded,
+)
 from taskzoo.errors import UserError, check_at_least, check_choice
 
 #: A whole number of steps, or epochs as in "3ep". A float counts epochs too, as it does in Lightning.
 Length = int | float | str
+Gamma = Annotated[float, Field(gt=0, le=MAX_RATE_FACTOR)]
+Divisor = Annotated[FloatOrInfinity, Field(ge=1 / MAX_RATE_FACTOR)]
+Validations = Annotated[int, Field(ge=0)]
 
 
 def to_steps(key: str, length: Length, steps_per_epoch: int) -> int:
     """Return the value `length` of the config key `key` in optimizer steps."""
+    steps: float
     if isinstance(length, int) and length >= 0:
-        return length
-    if isinstance(length, float) and length > 1 and length.is_integer():  # 1e4
-        return int(length)
-    if isinstance(length, float) and 0 <= length <= 1:
-        return math.ceil(length * steps_per_epoch)
-    if isinstance(length, str) and (match := re.fullmatch(r"(\d+\.?\d*) ?ep(ochs?)?", length)):
-        return math.ceil(float(match[1]) * steps_per_epoch)
-    raise UserError(f"{key}={length} is not a length. Give steps (500) or epochs (3ep, 0.5ep).")
+        steps = length
+    elif isinstance(length, float) and 0 <= length <= 1:
+        steps = length * steps_per_epoch
+    elif isinstance(length, float) and length > 1 and length.is_integer():  # 1e4
+        steps = int(length)
+    elif isinstance(length, str) and (match := re.fullmatch(r"(\d+\.?\d*) ?ep(ochs?)?", length)):
+        steps = float(match[1]) * steps_per_epoch
+    else:
+        raise UserError(f"{key}={length} is not a length. Give steps (500) or epochs (3ep, 0.5ep).")
+    return whole_steps(key, length, steps)
+
+
+def whole_steps(key: str, length: Length, steps: float) -> int:
+    """Round up the `steps` that the value `length` of the config key `key` comes to, unless they are absurd."""
+    if steps > MAX_STEPS:
+        raise UserError(f"{key}={length} is too long: the limit is {MAX_STEPS:,} steps.")
+    return math.ceil(steps)
 
 
 def _blend(start: float, end: float, progress: float, shape: str) -> float:
@@ -38,7 +62,10 @@ class Schedule:
     A schedule's lengths may also be shares of the run, as in "5%".
     """
 
-    def __init__(self, warmup: Length = 0, warmup_shape: str = "linear", warmup_start: float = 0.01) -> None:
+    @bounded("scheduler")
+    def __init__(
+        self, warmup: Length = 0, warmup_shape: str = "linear", warmup_start: RateFactor = 0.01
+    ) -> None:
         check_choice("scheduler.warmup_shape", warmup_shape, ("linear", "cosine", "constant"))
         self.warmup = warmup
         self.warmup_shape = warmup_shape
@@ -55,6 +82,7 @@ class Schedule:
         remaining = total_steps - self.warmup_steps
         self.main_steps = remaining if remaining > 0 else max(1, self.warmup_steps)
         self._factor(0)
+        self._factor(self.main_steps - 1)
 
     def factor(self, step: int) -> float:
         """The multiple of `optimizer.lr` for the step with this zero-based index."""
@@ -62,6 +90,10 @@ class Schedule:
             end = self._factor(0)
             return _blend(self.warmup_start * end, end, step / self.warmup_steps, self.warmup_shape)
         return self._factor(step - self.warmup_steps)
+
+    def unreached(self, validations: int) -> list[str]:
+        """Name the settings besides the warm-up that cannot act before the run ends. It follows `bind`."""
+        return []
 
     def momentum(self, step: int) -> float | None:
         """The momentum (Adam's beta1) for this step, where the schedule moves it."""
@@ -82,14 +114,25 @@ class Schedule:
 
     def _steps(self, key: str, length: Length, whole: int) -> int:
         if isinstance(length, str) and re.fullmatch(r"\d+\.?\d*%", length):
-            return math.ceil(float(length[:-1]) * whole / 100)
+            return whole_steps(f"scheduler.{key}", length, float(length[:-1]) * whole / 100)
         return to_steps(f"scheduler.{key}", length, self.steps_per_epoch)
+
+
+def _grown(gamma: float, times: int) -> float:
+    """Return `gamma` to the power of `times`, unless that would raise the rate beyond all use."""
+    if times * math.log(gamma) > math.log(MAX_RATE_FACTOR):
+        raise UserError(
+            f"scheduler.gamma={gamma} would raise the rate over {MAX_RATE_FACTOR}-fold in this run. "
+            "It multiplies the rate, so a decay is below 1."
+        )
+    return gamma**times
 
 
 class StepDecay(Schedule):
     """Multiplies the rate by `gamma` after each `every`."""
 
-    def __init__(self, every: Length = "10ep", gamma: float = 0.1, **warmup: Any) -> None:
+    @bounded("scheduler")
+    def __init__(self, every: Length = "10ep", gamma: Gamma = 0.1, **warmup: Any) -> None:
         super().__init__(**warmup)
         self.every = every
         self.gamma = gamma
@@ -97,26 +140,41 @@ class StepDecay(Schedule):
     def _factor(self, step: int) -> float:
         period = self._steps("every", self.every, self.main_steps)
         check_at_least("scheduler.every", period)
-        return self.gamma ** (step // period)
+        return _grown(self.gamma, step // period)
+
+    def unreached(self, validations: int) -> list[str]:
+        is_reached = self._steps("every", self.every, self.main_steps) < self.main_steps
+        return [] if is_reached else [f"scheduler.every={self.every}"]
 
 
 class MultiStepDecay(Schedule):
     """Multiplies the rate by `gamma` at each milestone."""
 
-    def __init__(self, milestones: Sequence[Length] = (), gamma: float = 0.1, **warmup: Any) -> None:
+    @bounded("scheduler")
+    def __init__(self, milestones: Sequence[Length] = (), gamma: Gamma = 0.1, **warmup: Any) -> None:
         super().__init__(**warmup)
         self.milestones = milestones
         self.gamma = gamma
 
     def _factor(self, step: int) -> float:
         passed = [step >= self._steps("milestones", each, self.main_steps) for each in self.milestones]
-        return self.gamma ** sum(passed)
+        return _grown(self.gamma, sum(passed))
+
+    def unreached(self, validations: int) -> list[str]:
+        def is_late(each: Length) -> bool:
+            if isinstance(each, str) and each.endswith("%"):  # which only rounding puts at a short run's end
+                return float(each[:-1]) >= 100
+            return self._steps("milestones", each, self.main_steps) >= self.main_steps
+
+        late = [str(each) for each in self.milestones if is_late(each)]
+        return [f"{', '.join(late)} of scheduler.milestones"] if late else []
 
 
 class Cosine(Schedule):
     """Half a cosine, down to `final_factor` times the rate."""
 
-    def __init__(self, final_factor: float = 0.0, **warmup: Any) -> None:
+    @bounded("scheduler")
+    def __init__(self, final_factor: RateFactor = 0.0, **warmup: Any) -> None:
         super().__init__(**warmup)
         self.final_factor = final_factor
 
@@ -127,21 +185,20 @@ class Cosine(Schedule):
 class OneCycle(Schedule):
     """torch's OneCycleLR, with `optimizer.lr` as the peak."""
 
+    @bounded("scheduler")
     def __init__(
         self,
-        pct_start: float = 0.3,
+        pct_start: Fraction = 0.3,
         shape: str = "cosine",
-        div_factor: float = 25.0,
-        final_div_factor: float = 1e4,
+        div_factor: Divisor = 25.0,
+        final_div_factor: Divisor = 1e4,
         cycle_momentum: bool = True,
-        base_momentum: float = 0.85,
-        max_momentum: float = 0.95,
+        base_momentum: BelowOne = 0.85,
+        max_momentum: BelowOne = 0.95,
         **warmup: Any,
     ) -> None:
         super().__init__(**warmup)
         check_choice("scheduler.shape", shape, ("cosine", "linear"))
-        if not 0 <= pct_start <= 1:
-            raise UserError(f"scheduler.pct_start={pct_start} is a share of the run, between 0 and 1.")
         self.pct_start = pct_start
         self.shape = shape
         self.cycle_momentum = cycle_momentum
@@ -165,15 +222,16 @@ class OneCycle(Schedule):
 class Plateau(Schedule):
     """Multiplies the rate by `gamma` when `monitor` has not improved for over `patience` validations."""
 
+    @bounded("scheduler")
     def __init__(
         self,
         monitor: str = "loss",
         mode: str = "min",
-        gamma: float = 0.1,
-        patience: int = 10,
-        threshold: float = 1e-4,
-        cooldown: int = 0,
-        min_factor: float = 0.0,
+        gamma: Annotated[float, Field(gt=0, le=1)] = 0.1,
+        patience: Validations = 10,
+        threshold: Fraction = 1e-4,
+        cooldown: Validations = 0,
+        min_factor: Fraction = 0.0,
         **warmup: Any,
     ) -> None:
         super().__init__(**warmup)
@@ -192,6 +250,10 @@ class Plateau(Schedule):
 
     def _factor(self, step: int) -> float:
         return self.current
+
+    def unreached(self, validations: int) -> list[str]:
+        # The first validation sets the score to beat, and no step follows the last.
+        return [f"scheduler.patience={self.patience}"] if self.patience + 2 >= validations else []
 
     def observe(self, metrics: Mapping[str, float], step: int) -> None:
         check_choice("scheduler.monitor", self.monitor, metrics)

@@ -6,12 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.errors import UserError
+from taskzoo.errors import UserError, check_within
+
+MAX_TILE = 65_536
 
 
 def check_tiling(tile: int | None, overlap: int) -> None:
     """Refuse values of `task.tile` and `task.tile_overlap` that leave no way forward."""
-    if tile is not None and not 0 <= overlap < tile:
+    check_within("task.tile_overlap", overlap, 0, MAX_TILE)
+    if tile is None:
+        return
+    check_within("task.tile", tile, 1, MAX_TILE)
+    if overlap >= tile:
         raise UserError(f"task.tile_overlap={overlap} must be from 0 to below task.tile={tile}.")
 
 

@@ -1,6 +1,7 @@
 """Builds what a task is optimised with: the optimizer, its schedule and the rules for its parameters."""
 
 import inspect
+import logging
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from taskzoo.core.annotations import check_bounds
+from taskzoo.core.bounds import BelowOne, Betas, Epsilon, Fraction, LearningRate, WeightDecay
 from taskzoo.core.parameters import GroupRule, OptimizerFactory, ParameterRules
 from taskzoo.core.rates import TorchScheduler
 from taskzoo.core.schedules import Schedule
@@ -18,12 +21,25 @@ from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.plan import Timing, direction
 from taskzoo.errors import UserError
 
+log = logging.getLogger(__name__)
+
+#: torch's optimizers state no ranges, and some of them take a wrong value and fail only at their first step.
+TORCH_RANGES = {
+    "lr": LearningRate,
+    "betas": Betas,
+    "eps": Epsilon,
+    "weight_decay": WeightDecay,
+    "momentum": BelowOne,
+    "dampening": Fraction,
+}
 #: Beside a torch scheduler's own arguments, these keys say when it is stepped.
 STEPPING_KEYS = ("interval", "monitor")
 
 
 def optimizer_factory(optimizer: Component) -> OptimizerFactory:
     """Return the maker of the optimizer, having tried it on a stand-in parameter."""
+    if optimizer.target.startswith("torch.optim."):
+        optimizer = _within_ranges(optimizer)
     arguments = optimizer.arguments
     optimizer = optimizer.with_values(
         **{
@@ -48,7 +64,55 @@ def optimizer_factory(optimizer: Component) -> OptimizerFactory:
     return make
 
 
+def _within_ranges(optimizer: Component) -> Component:
+    """Check one of torch's optimizers. Its betas become floats, as it refuses a mixture such as [0,0.99]."""
+    optimizer.check()
+    for name, annotation in TORCH_RANGES.items():
+        check_bounds(f"{optimizer.key}.{name}", optimizer.get(name), annotation)
+    betas = optimizer.get("betas")
+    return optimizer.with_values(betas=list(map(float, betas))) if isinstance(betas, list) else optimizer
+
+
 def build_schedule(settings: Settings, timing: Timing) -> Schedule | TorchScheduler:
+    """Return the run's schedule, having said which lengths the run is too short for."""
+    schedule = _schedule(settings, timing)
+    if timing.max_steps and not settings.trainer.fast_dev_run:
+        _warn_of_unreached(settings, timing, schedule)
+    return schedule
+
+
+def _warn_of_unreached(settings: Settings, timing: Timing, schedule: Schedule | TorchScheduler) -> None:
+    """These are no reason to stop, since a short trial of a full recipe has them too."""
+    late = []
+    if isinstance(schedule, Schedule) and schedule.warmup_steps >= timing.max_steps:
+        log.warning(
+            "scheduler.warmup=%s lasts %s steps and the run only %s, so the rate gets no further than %.3g times "
+            "optimizer.lr. Unless this is a trial, shorten it, as in scheduler.warmup=5%%.",
+            schedule.warmup,
+            f"{schedule.warmup_steps:,}",
+            f"{timing.max_steps:,}",
+            schedule.factor(timing.max_steps - 1),
+        )
+    elif isinstance(schedule, Schedule):
+        late += schedule.unreached(timing.validations)
+    if timing.keep_every and timing.keep_every > timing.max_steps:
+        late.append(f"checkpoint.keep_every={settings.checkpoint.keep_every}")
+    for name, steps in (("min_steps", 1), ("min_epochs", timing.steps_per_epoch)):
+        if (least := getattr(settings.trainer, name)) and least * steps > timing.max_steps:
+            late.append(f"trainer.{name}={least}")
+    for callback in settings.callbacks:
+        if isinstance(patience := callback.get("patience"), int) and patience >= timing.validations:
+            late.append(f"{callback.key}.patience={patience}")
+    if late:
+        log.warning(
+            "The run has %s steps and %s validation(s), so it ends before it reaches %s.",
+            f"{timing.max_steps:,}",
+            f"{timing.validations:,}",
+            "; ".join(late),
+        )
+
+
+def _schedule(settings: Settings, timing: Timing) -> Schedule | TorchScheduler:
     scheduler = settings.scheduler
     if not scheduler.takes("optimizer") and not scheduler.is_a(LRScheduler):
         if scheduler.get("mode") is not None and scheduler.takes("monitor"):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from taskzoo.core.schedules import Length, to_steps
+from taskzoo.core.bounds import MAX_GLOBAL_BATCH
+from taskzoo.core.schedules import Length, to_steps, whole_steps
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.engine.config.components import Component
 from taskzoo.engine.config.nested import Config, select
@@ -28,6 +29,11 @@ class Timing:
     validate_every: int
     save_every: int | None
     keep_every: int | None
+
+    @property
+    def validations(self) -> int:
+        """How many follow a step."""
+        return math.ceil(self.max_steps / self.validate_every)
 
     def validates_at(self, step: int) -> bool:
         return step % self.validate_every == 0 or step == self.max_steps
@@ -68,7 +74,13 @@ def plan_batches(settings: Settings, world_size: int) -> Batching:
     total = settings.batch.global_batch_size
     accumulate = settings.trainer.accumulate_grad_batches
     if total is None:
-        return Batching(size, accumulate, size * accumulate * world_size)
+        total = size * accumulate * world_size
+        if total > MAX_GLOBAL_BATCH:
+            raise UserError(
+                f"data.batch_size={size} and trainer.accumulate_grad_batches={accumulate} on {world_size} "
+                f"device(s) make a global batch of {total:,}, and the limit is {MAX_GLOBAL_BATCH:,}."
+            )
+        return Batching(size, accumulate, total)
     parts = world_size * accumulate
     if total % parts:
         among = f"{world_size} devices" + (f" x {accumulate} accumulated batches" if accumulate > 1 else "")
@@ -104,20 +116,20 @@ def plan_timing(settings: Settings, batching: Batching, samples: int) -> Timing:
         lengths.append(to_steps("trainer.max_steps", trainer.max_steps, per_epoch))
     if trainer.max_epochs is not None and trainer.max_epochs != -1:
         check_at_least("trainer.max_epochs", trainer.max_epochs, 0)
-        lengths.append(math.ceil(trainer.max_epochs * per_epoch))
+        lengths.append(whole_steps("trainer.max_epochs", trainer.max_epochs, trainer.max_epochs * per_epoch))
     if trainer.fast_dev_run:
         lengths = [int(trainer.fast_dev_run)]
     if not lengths:
         raise UserError("The run has no length. Set trainer.max_steps or trainer.max_epochs.")
-    interval = (
-        f"{trainer.check_val_every_n_epoch}ep"
+    interval_key, interval = (
+        ("trainer.check_val_every_n_epoch", f"{trainer.check_val_every_n_epoch}ep")
         if trainer.check_val_every_n_epoch
-        else trainer.val_check_interval
+        else ("trainer.val_check_interval", trainer.val_check_interval)
     )
     return Timing(
         steps_per_epoch=per_epoch,
         max_steps=min(lengths),
-        validate_every=period("trainer.val_check_interval", interval),
+        validate_every=period(interval_key, interval),
         save_every=optional_period("checkpoint.every", settings.checkpoint.every),
         keep_every=optional_period("checkpoint.keep_every", settings.checkpoint.keep_every),
     )

@@ -74,5 +74,5 @@ def test_resumes_exactly(kind, stop):
 
 @pytest.mark.parametrize("bad", [{"k": 0}, {"k": 2.5}, {"alpha": 0}, {"betas": [0.9, 1]}, {"lr": -1}])
 def test_bad_settings_are_named(bad):
-    with pytest.raises(UserError, match=f"optimizer.{next(iter(bad))}="):
+    with pytest.raises(UserError, match=rf"optimizer.{next(iter(bad))}(\.1)?="):
         Ranger(fresh_parameters(), **bad)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -14,6 +15,7 @@ from pydantic import (
     PositiveFloat,
     Strict,
     ValidationError,
+    field_validator,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -97,6 +99,24 @@ class TrainerSettings(Section):
     benchmark: bool | None = None
     detect_anomaly: bool = False
     profiler: Literal["simple", "advanced", "pytorch"] | dict[str, Any] | None = None
+
+    @field_validator("max_time", mode="before")
+    @classmethod
+    def _is_duration(cls, given: Any) -> Any:
+        if given is not None and not _seconds_in(given) > 0:
+            raise PydanticCustomError("duration", "a time above 0, as DD:HH:MM:SS or {hours:12}")
+        return given
+
+
+def _seconds_in(duration: Any) -> float:
+    """Read a duration as Lightning does. What it cannot read counts as no time."""
+    try:
+        if isinstance(duration, str):
+            units = ("days", "hours", "minutes", "seconds")
+            duration = dict(zip(units, map(int, duration.split(":")), strict=True))
+        return timedelta(**duration).total_seconds()
+    except (TypeError, ValueError, OverflowError):
+        return 0
 
 
 class CheckpointSettings(Section):
