@@ -1,19 +1,23 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.deprecations import watch_deprecations
 
+for name in [each for each in os.environ if each.startswith(("SLURM_", "WANDB_"))]:
+    del os.environ[name]
 os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     WANDB__DISABLE_STATS="true",
     WANDB__DISABLE_META="true",
     MASTER_ADDR="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
 )
+if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+    os.environ["GLOO_SOCKET_IFNAME"] = loopback
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from taskzoo.engine.config.layers import data_sources
 from taskzoo.engine.config.settings import EvalSettings, Settings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.engine.distributed.listing import list_once
 from taskzoo.engine.loggers import chosen
 from taskzoo.engine.loggers.wandb import GuardedWandbLogger
 from taskzoo.engine.plan import plan_monitor
@@ -54,7 +56,7 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
         precision = hardware.choose_precision(settings.precision, cluster.accelerator, training=False)
         task = build.load_for_inference(settings, weights)
         task.inference_dtype = hardware.DTYPES[precision]
-        sets = _prepared_sets(settings, weights)
+        sets = _prepared_sets(settings, weights, cluster)
         task.load_for("validate")
         callbacks = build_callbacks(plan_callbacks(settings.callbacks, plan_monitor(settings)))
         folder = cluster.share(lambda: _open_folder(settings, precision, weights, sets, cluster))
@@ -86,6 +88,7 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
             if cluster.rank == 0:
                 status = "interrupted" if isinstance(error, Interrupted) else "failed"
                 RunFolder(folder).write("result.json", {"status": status, **result, "error": explain(error)})
+                chosen.finish(loggers, getattr(error, "code", 1))
             raise
         if cluster.rank == 0:
             _write_outputs(RunFolder(folder), result, sets, scores)
@@ -95,7 +98,9 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
                 _add_to_training_run(weights, scores, folder, settings)
 
 
-def _prepared_sets(settings: EvalSettings, weights: Weights) -> dict[str, tuple[AnyData, str]]:
+def _prepared_sets(
+    settings: EvalSettings, weights: Weights, cluster: Cluster
+) -> dict[str, tuple[AnyData, str]]:
     """Return each set's DataModule, with the split that it scores in words."""
     no_other_place = {
         name: None for name in data_sources(settings.data) if name in settings.data.path_arguments()
@@ -106,7 +111,7 @@ def _prepared_sets(settings: EvalSettings, weights: Weights) -> dict[str, tuple[
     sets = {}
     for name, change in changes.items():
         data = build.build_data(settings, **change)
-        sets[name] = data, data.prepare_scoring(weights.description.split)
+        sets[name] = data, list_once(cluster, data, partial(data.prepare_scoring, weights.description.split))
     return sets
 
 

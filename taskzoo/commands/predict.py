@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from taskzoo.engine.config.layers import LOADER_KEYS
 from taskzoo.engine.config.settings import PredictSettings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.engine.distributed.listing import list_once
 from taskzoo.engine.plan import plan_monitor
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted
@@ -146,7 +148,7 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
         task = build.load_for_inference(settings, weights)
         data = build.build_data(settings)
         task.inference_dtype = hardware.DTYPES[precision]
-        data.prepare_predicting(inputs, settings.count)
+        list_once(cluster, data, partial(data.prepare_predicting, inputs, settings.count))
         task.load_for("predict")
         items = data.items["predict"]
         folder = OutputFolder(output, settings.overwrite, (file for item in items for file in item.files))

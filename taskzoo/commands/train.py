@@ -4,9 +4,11 @@ import contextlib
 import logging
 import shlex
 from dataclasses import asdict, replace
+from typing import Any
 
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import StochasticWeightAveraging
+from pytorch_lightning.loggers import Logger
 
 from taskzoo.engine import optimization, preparation, resuming
 from taskzoo.engine.callbacks.averaging import AveragingEnd
@@ -20,6 +22,7 @@ from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.engine.distributed.listing import share_listing
 from taskzoo.engine.distributed.strategies import always_connects
 from taskzoo.engine.loggers import chosen
 from taskzoo.engine.loggers.metrics_file import MetricsFile
@@ -45,9 +48,15 @@ def train(invocation: Invocation) -> None:
 
         try:
             settings, plan, is_done = cluster.share(open_run)
+            listing = share_listing(cluster, opened[0].prepared.data if opened else None)
             invocation = replace(invocation, settings=settings)
             with invocation.hydra_runtime():
-                run = opened[0] if opened else TrainingRun(preparation.follow(invocation, plan), cluster)
+                run = (
+                    opened[0]
+                    if opened
+                    else TrainingRun(preparation.follow(invocation, plan, listing), cluster)
+                )
+                cluster.wait_for_all()  # a rank may have had to list the data for itself
                 if not is_done:
                     run.fit()
         except BaseException as error:
@@ -113,7 +122,7 @@ class TrainingRun:
         folder.write("split.json", data.split_record() | {"skipped": data.problems})
         devices = {
             "accelerator": cluster.accelerator,
-            "devices": len(cluster.devices),
+            "devices": cluster.per_node,
             "nodes": cluster.nodes,
         }
         folder.write("env.json", environment(devices | {"batch": asdict(self.plan.batching)}))
@@ -128,8 +137,9 @@ class TrainingRun:
         config["trainer"] |= {"devices": self.cluster.asked_devices, "num_nodes": self.cluster.nodes}
         return config
 
-    def _record_uncompiled(self) -> None:
-        self.plan = replace(self.plan, compile=False)
+    def _amend_plan(self, **changes: Any) -> None:
+        """Record what has turned out otherwise than it was planned."""
+        self.plan = replace(self.plan, **changes)
         if self.cluster.rank == 0:
             self.folder.write("config.yaml", self._recorded_config())
 
@@ -163,7 +173,12 @@ class TrainingRun:
             self.scores_have_changed = resuming.review_best(prepared, self.cluster)
             if self.cluster.rank == 0:
                 self._record()
-        wandb = chosen.wandb_among(plan.loggers)
+        clock = StepClock()
+        self.reporter = Reporter(task, plan, self.settings.trainer, clock)
+        supervisor = Supervisor(task, self.settings, plan, self.cluster, self.progress, self.reporter)
+        callbacks = [*self._first_callbacks(), clock, *self._users_callbacks(), self.reporter, supervisor]
+        loggers = self._start_loggers()
+        wandb = chosen.wandb_among(self.plan.loggers)
         task.description = replace(
             task.description,
             data=self.settings.data.as_part(),
@@ -171,13 +186,6 @@ class TrainingRun:
             logger={key: wandb.get(key) for key in ("project", "entity", "name", "id")} if wandb else {},
             recipe=optimization.recipe(self.settings),
         )
-        clock = StepClock()
-        self.reporter = Reporter(task, plan, self.settings.trainer, clock)
-        supervisor = Supervisor(task, self.settings, plan, self.cluster, self.progress, self.reporter)
-        callbacks = [*self._first_callbacks(), clock, *self._users_callbacks(), self.reporter, supervisor]
-        loggers = [*prepared.loggers, MetricsFile(plan.run_dir, self.history)]
-        for logger in loggers if self.cluster.rank == 0 else ():
-            logger.log_hyperparams(self._recorded_config())
         trainer = training_trainer(
             prepared,
             self.cluster,
@@ -185,9 +193,18 @@ class TrainingRun:
             callbacks,
             loggers,
             self._validates_first(),
-            self._record_uncompiled,
+            lambda: self._amend_plan(compile=False),
         )
         trainer.fit(task, datamodule=prepared.data)
+
+    def _start_loggers(self) -> list[Logger]:
+        loggers = [*self.prepared.loggers, MetricsFile(self.plan.run_dir, self.history)]
+        if self.cluster.rank == 0:
+            for logger in loggers:
+                logger.log_hyperparams(self._recorded_config())
+            # W&B may have given the run another id or project, as its sweeps do.
+            self._amend_plan(loggers=chosen.as_started(self.plan.loggers, self.prepared.loggers))
+        return loggers
 
     def _first_callbacks(self) -> list[Callback]:
         if (checkpoint := self.prepared.checkpoint) is None:

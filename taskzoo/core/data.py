@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_BATCH
 from taskzoo.core.items import ItemT, choose_held_out, fingerprint
-from taskzoo.core.loading import BatchT, Samples, collate, collate_by_shape, cores, start_worker
+from taskzoo.core.loading import BatchT, Samples, collate, collate_by_shape, cores_per_rank, start_worker
 from taskzoo.core.samplers import PaddedSampler, StepSampler
 from taskzoo.core.seeds import derive_seed
 from taskzoo.errors import DataError, UserError, check_choice, check_within
@@ -394,7 +394,7 @@ class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]
         else:
             # Without a GPU the network needs every core, and a worker would only take them from it.
             devices = self.trainer.num_devices if self.trainer else 1
-            workers = min(8, cores() // devices - 1) if on_gpu else 0
+            workers = min(8, cores_per_rank(devices) - 1) if on_gpu else 0
         return DataLoader(
             samples,
             batch_size=size,

@@ -22,6 +22,7 @@ from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.engine.distributed.listing import Listing
 from taskzoo.engine.distributed.strategies import strategy_class
 from taskzoo.engine.loggers.chosen import build_loggers, plan_loggers
 from taskzoo.engine.plan import Batching, Plan, limited, plan_batches, plan_monitor, plan_timing
@@ -62,18 +63,9 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     strategy.check(settings, cluster, precision)
     batching = plan_batches(settings, cluster.world_size)
     monitor = plan_monitor(settings)
-    split = {} if is_new else folder.read("split.json", {})
-    data = _training_data(settings, batching, split, folder.path)
-    if split and data.held_out and not split["held_out"] and folder.checkpoints.is_dir():
-        raise UserError(
-            "The run's validation data is gone, and files held out now would be ones that it has trained on. "
-            "Put it back, or name it with data.val_root."
-        )
-    data_has_changed = bool(split) and split["fingerprint"] != data.fingerprint
-    if data_has_changed:
-        log.warning(
-            "The training files have changed since the run began, so it will not match an unbroken run."
-        )
+    data = build.build_data(settings, batch_size=batching.per_device)
+    _list_data(data, settings, batching, folder)
+    data_has_changed = _has_changed(data, folder)
     timing = plan_timing(settings, batching, len(data.items["train"]))
     compiles = choose_compile(
         settings, cluster.accelerator, precision, timing.max_steps, strategy.shards_weights(settings)
@@ -92,7 +84,6 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
         model=model,
         loggers=plan_loggers(settings.logger, folder.path),
         callbacks=plan_callbacks(settings.callbacks, monitor),
-        held_out=tuple(data.held_out),
         checkpoint=checkpoint.path if checkpoint else None,
     )
     prepared = _assemble(invocation, plan, data, checkpoint)
@@ -105,27 +96,46 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     return replace(prepared, plan=plan, data_has_changed=data_has_changed)
 
 
-def follow(invocation: Invocation, plan: Plan) -> Prepared:
-    """Build on another rank what rank zero has built."""
-    split = RunFolder(plan.run_dir).read("split.json")
-    data = _training_data(invocation.settings, plan.batching, split, plan.run_dir)
+def follow(invocation: Invocation, plan: Plan, listing: Listing | None) -> Prepared:
+    """Build on another rank what rank zero has built. `listing` is its data, where that could be sent."""
+    settings = invocation.settings
+    data = build.build_data(settings, batch_size=plan.batching.per_device)
+    if not (listing and listing.restore(data)):
+        _list_data(data, settings, plan.batching, RunFolder(plan.run_dir))
     checkpoint = files.read_checkpoint(plan.checkpoint) if plan.checkpoint else None
     prepared = _assemble(invocation, plan, data, checkpoint)
     prepared.task.baseline_state = plan.baseline
     return prepared
 
 
-def _training_data(settings: Settings, batching: Batching, split: Config, run_dir: Path) -> AnyData:
-    """`split` is the record of a run that has begun, or empty."""
-    data = build.build_data(settings, batch_size=batching.per_device)
-    if split:
+def _list_data(data: AnyData, settings: Settings, batching: Batching, folder: RunFolder) -> None:
+    """Find the samples, and split them as the run in `folder` has, if it has begun."""
+    if split := _recorded_split(folder):
         data.listing_rules = split.get("listing_rules", 1)
     data.prepare_training(split.get("held_out", []))
-    data.skip_log = run_dir / "skipped.txt"
+    data.skip_log = folder.path / "skipped.txt"
     if overfit := settings.trainer.overfit_batches:
         steps = limited(overfit, math.ceil(len(data.items["train"]) / batching.total))
         data.items["train"] = data.items["train"][: steps * batching.total]
-    return data
+
+
+def _recorded_split(folder: RunFolder) -> Config:
+    return dict(folder.read("split.json", {})) if (folder.path / "config.yaml").is_file() else {}
+
+
+def _has_changed(data: AnyData, folder: RunFolder) -> bool:
+    """Compare the data with what the run in `folder` had, if it has begun."""
+    if not (split := _recorded_split(folder)):
+        return False
+    if data.held_out and not split["held_out"] and folder.checkpoints.is_dir():
+        raise UserError(
+            "The run's validation data is gone, and files held out now would be ones that it has trained on. "
+            "Put it back, or name it with data.val_root."
+        )
+    if split["fingerprint"] == data.fingerprint:
+        return False
+    log.warning("The training files have changed since the run began, so it will not match an unbroken run.")
+    return True
 
 
 def learn_from_data(settings: Settings, data: AnyData, folder: Path) -> tuple[Component, Component]:

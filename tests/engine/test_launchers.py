@@ -114,30 +114,14 @@ def test_submitit_runs_a_sweep(cli, tmp_path):
     assert [row["status"] for row in table(tmp_path / "summary.csv")] == ["finished"] * 2
 
 
-@pytest.mark.parametrize("launcher", ["slurm", pytest.param("torchrun", marks=pytest.mark.slow)])
-def test_two_nodes_share_one_folder_and_train_as_two_devices(launcher, cli, tmp_path):
-    reference, port = cli.run("train", *SHORT, f"run_dir={tmp_path / 'two'}", ranks=2), str(free_port())
-    if launcher == "slurm":
-        job = {
-            "SLURM_JOB_ID": "7",
-            "SLURM_JOB_NAME": "zoo",
-            "SLURM_NODELIST": "127.0.0.1",
-            "MASTER_PORT": port,
-        }
-        job |= {"SLURM_NTASKS": "2", "SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_LOCALID": "0"}
-        nodes = [
-            cli.start("train", *SHORT, cwd=tmp_path, env=job | {"SLURM_PROCID": n, "SLURM_NODEID": n})
-            for n in "01"
-        ]
-        assert [node.wait().codes for node in nodes] == [[0], [0]], nodes[0].output + nodes[1].output
-    else:
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-        torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        command = script("train", *SHORT, "logger=none")[1:]
-        nodes = [
-            subprocess.Popen([*torchrun, f"--node-rank={node}", *command], cwd=tmp_path) for node in "01"
-        ]
-        assert [node.wait() for node in nodes] == [0, 0]
+@pytest.mark.slow
+def test_two_torchrun_nodes_share_one_folder_and_train_as_two_devices(cli, tmp_path):
+    reference = cli.run("train", *SHORT, f"run_dir={tmp_path / 'two'}", ranks=2)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = script("train", *SHORT, "logger=none")[1:]
+    nodes = [subprocess.Popen([*torchrun, f"--node-rank={node}", *command], cwd=tmp_path) for node in "01"]
+    assert [node.wait() for node in nodes] == [0, 0]
     (folder,) = (tmp_path / "runs" / "sr").iterdir()
     assert distance(folder, reference.run_dir) == 0
     assert column(folder, "val/psnr") == column(reference.run_dir, "val/psnr")

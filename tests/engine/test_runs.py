@@ -165,17 +165,16 @@ def test_saving_by_the_clock(cli, tmp_path):
     assert checkpoint(tmp_path, "previous.ckpt")["global_step"] == 3
 
 
-def test_without_a_login_or_a_compiler_it_says_so_and_trains(cli, tmp_path):
+def test_without_a_login_it_says_so_and_trains(cli, tmp_path):
     env = {
         "WANDB_MODE": None,
         "WANDB_API_KEY": None,
         "NETRC": None,
         "HOME": str(tmp_path),
-        "CXX": "no-such-compiler",
     }
     env["WANDB_BASE_URL"] = "http://127.0.0.1:9"  # so that even a fault here reaches no real server
     output = cli.run("train", *TINY, "logger=wandb", "trainer.accelerator=cpu", cwd=tmp_path, env=env).output
-    assert "you are not logged in" in output and "running uncompiled" in output
+    assert "you are not logged in" in output
     assert [path.name for path in (tmp_path / "runs").iterdir()] == ["sr"]
 
 

@@ -17,7 +17,13 @@ from taskzoo.errors import UserError
 from tests.runs import ROOT, TINY, column, distance
 from tests.slurm import batch_script, srun, step
 
-SHORT = (*TINY, "precision=32", "trainer.max_steps=2", "trainer.limit_val_batches=2", "trainer.accelerator=cpu")
+SHORT = (
+    *TINY,
+    "precision=32",
+    "trainer.max_steps=2",
+    "trainer.limit_val_batches=2",
+    "trainer.accelerator=cpu",
+)
 
 pytestmark = pytest.mark.xdist_group("slurm")
 

@@ -34,6 +34,8 @@ PLUGINS = {
 
 
 def sweep(request: Request) -> None:
+    if os.environ.pop("WANDB_RUN_ID", None):
+        log.warning("WANDB_RUN_ID is not used, as each job of a sweep is a W&B run of its own.")
     request = with_our_keys(request, sweep=True)
     for_hydra = [each for each in request.overrides if each.key.startswith("hydra")]
     own = [each for each in request.without("run_dir").overrides if each not in for_hydra]

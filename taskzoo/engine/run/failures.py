@@ -40,6 +40,8 @@ def explain(error: BaseException) -> str | None:
         return OUT_OF_MEMORY
     if re.search(r"DataLoader worker .* (is killed|exited unexpectedly)", text):
         return "A loader worker died, most often for lack of (shared) memory. Lower data.num_workers."
+    if "Duplicate GPU detected" in text:
+        return "Two ranks were given the same GPU. Ask for one each, as with --gpus-per-node=4 --ntasks-per-node=4."
     if isinstance(error, RuntimeError) and "connectFullMesh" in text:
         return (
             "The ranks found each other, but gloo could not connect them, most often because a node's name resolves "
