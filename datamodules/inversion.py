@@ -10,12 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.core.data import DataModule
 from taskzoo.core.items import Item
 from taskzoo.datamodules.demo.digits import load_digits
-from taskzoo.datamodules.image_folder import find_images, input_images
-from taskzoo.errors import check_at_least
-from taskzoo.io.images import image_facts, probe_image, read_tensor
+from taskzoo.datamodules.folder_data import FolderData
+from taskzoo.datamodules.image_folder import input_images, split_images
+from taskzoo.errors import check_within
+from taskzoo.io.files import list_files
+from taskzoo.io.images import (
+    fill_hidden,
+    image_facts,
+    probe_image,
+    read_appearance,
+    read_image,
+    read_tensor,
+    to_tensor,
+)
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +32,12 @@ GENERATED = "generated"
 GENERATED_FOR_VALIDATION = 64
 #: Few, because the baseline is fitted before the generator has moved to the GPU.
 GENERATED_FOR_BASELINE = 32
+MAX_SIDE = 8192
+MAX_GENERATED = 2_000_000
+#: An image counts as distorted if resizing changes its aspect by more than this factor.
+ASPECT_TOLERANCE = 1.05
+#: What `predict` writes for an input: its reconstruction, its codes, and both pictures side by side.
+OUTPUTS = ("{}.png", "{}.npy", "previews/{}.png")
 
 
 class InversionBatch(NamedTuple):
@@ -31,12 +46,22 @@ class InversionBatch(NamedTuple):
     image: Tensor  # N x 3 x H x W in -1..1; N x 0 where the task is to draw it from the generator
 
 
+class InversionInput(NamedTuple):
+    """An image to invert, with what its reconstruction must keep."""
+
+    name: Any
+    seed: Any
+    image: Tensor  # as in InversionBatch
+    alpha: Any  # N x 1 x H x W in 0..1, or N times None for files without alpha
+    appearance: Any  # N profiles and resolutions, as `Appearance` for the size of `image`
+
+
 def car_rows(side: int) -> slice:
     """The rows of a square image that are not the black bars of StyleGAN2's car models."""
     return slice(side // 8, side - side // 8)
 
 
-class InversionData(DataModule[Item, InversionBatch]):
+class InversionData(FolderData[Item, InversionBatch]):
     """Images resized to one shape, whatever their aspect.
 
     Args:
@@ -46,7 +71,7 @@ class InversionData(DataModule[Item, InversionBatch]):
         generator_file: the task's generator. It is not opened here: having one allows generated samples.
         generated_samples: without `root` or `demo`, how many images an epoch draws from the generator. 0 makes
             missing data an error.
-        **shared: the folders, splits and loader settings of `DataModule`.
+        **shared: the folders, splits and loader settings of `FolderData`.
     """
 
     batch_type = InversionBatch
@@ -61,15 +86,15 @@ class InversionData(DataModule[Item, InversionBatch]):
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        check_at_least("task.image_size", image_size)
-        check_at_least("data.generated_samples", generated_samples, 0)
+        check_within("task.image_size", image_size, 1, MAX_SIDE)
+        check_within("data.generated_samples", generated_samples, 0, MAX_GENERATED)
         self.shape = (len(range(image_size)[car_rows(image_size)]) if car_crop else image_size, image_size)
         self.flip = flip
         self.generated_samples = generated_samples
         self.generates = bool(generator_file and generated_samples and self.root is None and not self.demo)
 
     def discover(self, root: Path) -> dict[str, list[Item]]:
-        return find_images(root)
+        return split_images(root, list_files(root, self.image_suffixes))
 
     @cached_property
     def digits(self) -> Tensor:
@@ -100,32 +125,55 @@ class InversionData(DataModule[Item, InversionBatch]):
         return super().plain_training_batches(min(limit, GENERATED_FOR_BASELINE) if self.generates else limit)
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[Item]:
-        return input_images(inputs)
+        return input_images(inputs, OUTPUTS)
 
     def check(self, item: Item) -> None:
         for file in item.files:
-            probe_image(file)
+            height, width, *_ = self.probe(file)
+            rows, columns = self.shape
+            if not 1 / ASPECT_TOLERANCE <= height * columns / (width * rows) <= ASPECT_TOLERANCE:
+                self.remark(file, f"have another shape than {columns} x {rows}, and are stretched to it")
+            if height < rows and width < columns:
+                self.remark(file, f"are smaller than {columns} x {rows}, and are enlarged")
 
     def load(self, item: Item, seed: int, train: bool) -> InversionBatch:
         if item.files:
-            image = read_tensor(item.files[0])
-            mode = "bilinear"
+            image = self._resized(read_tensor(item.files[0]))
         elif item.name.startswith(GENERATED):
             return InversionBatch(item.name, seed, torch.empty(0))
         else:
-            image = self.digits[int(item.name.partition("/")[2])]
-            mode = "bicubic"
-        if image.shape[1:] != self.shape:
-            image = functional.interpolate(image[None], self.shape, mode=mode, antialias=True)[0]
+            image = self._resized(self.digits[int(item.name.partition("/")[2])], "bicubic")
         if train and self.flip and seed.bit_count() % 2:
             image = image.flip(2)
-        return InversionBatch(item.name, seed, image.clamp(0, 1).mul_(2).sub_(1).expand(3, -1, -1))
+        return InversionBatch(item.name, seed, _for_encoder(image))
+
+    def load_input(self, item: Item, seed: int) -> InversionInput | InversionBatch:
+        if type(self).load is not InversionData.load:  # a subclass may read other kinds of file
+            return self.load(item, seed, train=False)
+        file = item.files[0]
+        height, width, _, _, has_alpha, _ = probe_image(file)
+        appearance = read_appearance(file).scaled(self.shape[1] / width, self.shape[0] / height)
+        if not has_alpha:
+            return InversionInput(*self.load(item, seed, train=False), None, appearance)
+        pixels, alpha, _ = read_image(file)
+        assert alpha is not None
+        image = _for_encoder(self._resized(to_tensor(fill_hidden(pixels, alpha))))
+        return InversionInput(item.name, seed, image, self._resized(to_tensor(alpha)), appearance)
+
+    def _resized(self, image: Tensor, mode: str = "bilinear") -> Tensor:
+        if image.shape[1:] == self.shape:
+            return image
+        return functional.interpolate(image[None], self.shape, mode=mode, antialias=True)[0]
 
     def survey(self, item: Item) -> Iterable[tuple[str, str]]:
         return [fact for file in item.files for fact in image_facts(file)]
 
     def draw(self, sample: InversionBatch) -> Tensor | None:
         return (sample.image + 1) / 2 if sample.image.numel() else None
+
+
+def _for_encoder(image: Tensor) -> Tensor:
+    return image.clamp(0, 1).mul_(2).sub_(1).expand(3, -1, -1)
 
 
 def _numbered(kind: str, count: int) -> list[Item]:

@@ -7,3 +7,4 @@ classes: ${task.classes}
 flip: true
 dataset: null # cifar10 or mnist, kept under data.root
 download: false
+group_by: auto # what stays in one split: auto, file, sequence or folder

@@ -9,3 +9,4 @@ variable: QV
 input_frames: 2
 scale_input: null
 wind_conversion: ${task.wind_conversion}
+group_by: auto # what stays in one split: auto, file, sequence or folder

@@ -5,3 +5,4 @@ car_crop: ${task.car_crop}
 flip: true
 generator_file: ${task.generator}
 generated_samples: 50000 # per epoch, drawn from the generator when there is no data.root; 0 forbids it
+group_by: auto # what stays in one split: auto, file, sequence or folder

@@ -7,3 +7,4 @@ augment: true
 format: auto # auto, photos or paired
 lr_root: null
 val_lr_root: null
+group_by: auto # what stays in one split: auto, file, sequence or folder

@@ -1,5 +1,7 @@
 """The DataModule of the diffusion task."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,18 +12,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.core.data import DataModule
 from taskzoo.core.loading import Samples
 from taskzoo.core.pictures import captioned, fit
 from taskzoo.datamodules.diffusion.arrays import DATASETS, Collection, demo_digits, torchvision_dataset
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch, ImageItem, SampleRequest
-from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, find_images
-from taskzoo.errors import DataError, UserError, check_at_least, check_choice, parse_size
+from taskzoo.datamodules.folder_data import FolderData
+from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, split_images
+from taskzoo.errors import DataError, UserError, check_choice, check_within, parse_size
 from taskzoo.io.cache import cached_array
-from taskzoo.io.files import natural_key
-from taskzoo.io.images import LUMA, image_facts, probe_image, read_tensor, to_tensor
+from taskzoo.io.files import list_files, natural_key
+from taskzoo.io.images import LUMA, image_facts, read_tensor, to_tensor
+from taskzoo.io.kinds import some
+
+log = logging.getLogger(__name__)
 
 DEFAULT_COUNT = 16
+#: Papers score 50,000 samples.
+MAX_COUNT = 2_000_000
+MAX_SIDE = 8192
 #: Smaller files decode so quickly that caching them gains nothing.
 CACHE_ABOVE_BYTES = 256 * 1024
 
@@ -39,7 +47,7 @@ def resize_and_crop(image: Tensor, size: tuple[int, int]) -> Tensor:
     return functional.interpolate(region, size, mode="bicubic", antialias=True)[0].clamp(0, 1)
 
 
-class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
+class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
     """Images at one size, from a folder, one of torchvision's data sets or the bundled digits.
 
     Args:
@@ -51,13 +59,14 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
         dataset: `cifar10` or `mnist` in place of a folder of images. It is kept under `root`, or else in
             PyTorch's cache.
         download: fetch `dataset` if it is missing.
-        **shared: the folders, splits and loader settings of `DataModule`.
+        **shared: the folders, splits and loader settings of `FolderData`.
     """
 
     batch_type = DiffusionBatch
-    locations = (*DataModule.locations, "dataset", "download")
+    locations = (*FolderData.locations, "dataset", "download")
     #: Besides the roots, these arguments name the user's own data.
     sources = ("dataset",)
+    fixed_on_resume = (*FolderData.fixed_on_resume, "dataset")
 
     def __init__(
         self,
@@ -76,6 +85,7 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
         if dataset is not None:
             check_choice("data.dataset", dataset, DATASETS)
         self.image_size = parse_size("task.image_size", image_size)
+        check_within("task.image_size", max(self.image_size), 1, MAX_SIDE)
         self.channels = channels
         self.flip = flip
         self.conditional = conditional
@@ -99,7 +109,7 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
 
     def discover(self, root: Path) -> dict[str, list[ImageItem]]:
         found = {}
-        for split, items in find_images(root).items():
+        for split, items in split_images(root, list_files(root, self.image_suffixes)).items():
             paths = [item.name.split("/") for item in items]
             start = int(all(len(path) > 1 and path[0].lower() in SPLIT_FOLDERS for path in paths))
             found[split] = [
@@ -133,8 +143,12 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
             self.labels = {name: label for label, name in enumerate(sorted(names, key=natural_key))}
 
     def check(self, item: ImageItem) -> None:
-        if item.files and probe_image(item.files[0]).channels == 3:
-            self._has_colour = True
+        for file in item.files:
+            height, width, channels, *_ = self.probe(file)
+            self._has_colour |= channels == 3
+            rows, columns = self.image_size
+            if height < rows or width < columns:
+                self.remark(file, f"are smaller than {columns} x {rows}, and are enlarged")
         if item.files or item.source_array:
             self._label(item)
 
@@ -148,6 +162,36 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
             known = ", ".join(list(self.labels)[:10]) + (", ..." if len(self.labels) > 10 else "")
             raise DataError(f"{where} has the class {item.class_name}, not one of the model's ({known}).")
         return self.labels[item.class_name]
+
+    def class_of(self, item: ImageItem) -> str | None:
+        return item.class_name if self.conditional else None
+
+    def divide(self, found: dict[str, list[ImageItem]], held_out: Sequence[str] = ()) -> None:
+        super().divide(found, held_out)
+        if not self.items["train"][0].files:
+            return
+        if self.channels is None:
+            reason = (
+                "colour, since some images have colour" if self._has_colour else "grey, as every image is"
+            )
+            log.info("The model is %s. task.channels decides otherwise.", reason)
+        if self.conditional:
+            self._report_classes()
+
+    def _report_classes(self) -> None:
+        counts = Counter(item.class_name for item in self.items["train"])
+        sizes = [f"{name} ({counts[name]:,})" for name in self.labels]
+        log.info("%d class(es), by subfolder, with their training images: %s.", len(sizes), some(sizes))
+        if len(sizes) == 1:
+            log.warning(
+                "There is only one class. If the classes lie inside its folder, name that as data.root."
+            )
+        if untrained := [name for name in self.labels if not counts[name]]:
+            log.warning(
+                "%d class(es) have no training image, and are not learnt: %s.",
+                len(untrained),
+                some(untrained),
+            )
 
     def describe(self) -> dict[str, Any]:
         classes = list(self.labels) if self.conditional else None
@@ -203,7 +247,7 @@ class DiffusionData(DataModule[ImageItem, DiffusionBatch]):
         if inputs:
             raise UserError("input: diffusion starts from noise and reads no files. Ask for count=N images.")
         count = DEFAULT_COUNT if count is None else count
-        check_at_least("count", count)
+        check_within("count", count, 1, MAX_COUNT)
         return [ImageItem(f"{row:05d}", "", (), row=row) for row in range(count)]
 
     def load_input(self, item: ImageItem, seed: int) -> SampleRequest:

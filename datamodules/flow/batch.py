@@ -11,6 +11,10 @@ from taskzoo.core.items import Item
 
 Floats = NDArray[np.float32]
 
+#: What `predict` writes for a pair of photos, and for one of NetCDF frames: the flow, and its picture.
+PHOTO_OUTPUTS = ("{}.flo", "{}_flow.png")
+WIND_OUTPUTS = ("{}.nc", "{}_winds.png")
+
 
 class FlowBatch(NamedTuple):
     name: Any

@@ -12,6 +12,7 @@ from taskzoo.datamodules.flow.batch import Floats
 from taskzoo.errors import DataError
 from taskzoo.io.files import atomic_write, name_impostor, unreadable
 from taskzoo.io.images import probe_image, read_pixels
+from taskzoo.io.kinds import START_BYTES, name_format
 from taskzoo.io.limits import check_pixels
 
 FLOW_SUFFIXES = (".flo", ".pfm", ".png")
@@ -66,14 +67,15 @@ def write_flo(path: Path, flow: Floats) -> None:
     height, width, _ = flow.shape
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         file.write(FLO_MAGIC + struct.pack("<ii", width, height))
-        np.where(np.isfinite(flow), flow, 10 * UNKNOWN_ABOVE).astype("<f4", copy=False).tofile(file)
+        # NumPy's own `tofile` can overlook a full disk.
+        file.write(np.ascontiguousarray(np.where(np.isfinite(flow), flow, 10 * UNKNOWN_ABOVE), "<f4").data)
 
 
 def _read_header(path: Path) -> _Raster | None:
     """Describe a .flo or PFM file and check its length. Return None for a PNG."""
     try:
         with path.open("rb") as file:
-            head = file.read(128)
+            head = file.read(START_BYTES)
             size = path.stat().st_size
     except OSError as error:
         raise unreadable(path, error) from None
@@ -84,6 +86,8 @@ def _read_header(path: Path) -> _Raster | None:
         raster = _Raster(height, width, 2, 12, "<f4", bottom_up=False)
     elif match := _PFM_HEADER.match(head):
         raster = _pfm_raster(path, match)
+    elif name := name_format(head):
+        raise DataError(f"{path}: it is {name}, which is not read as flow. Convert it to .flo.")
     else:
         cause = name_impostor(head) or "it has no .flo, PFM or PNG header. Copy it again from its source"
         raise DataError(f"{path}: {cause}.")

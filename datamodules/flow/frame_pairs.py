@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from taskzoo.datamodules.image_folder import SPLIT_FOLDERS
 from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io.files import relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES
+from taskzoo.io.kinds import some
 from taskzoo.io.text import read_text
 
 log = logging.getLogger(__name__)
@@ -101,7 +102,6 @@ def _middlebury(listing: Listing) -> Iterator[Wanted]:
         truth = scene.parent.with_name("other-gt-flow") / scene.name if official else scene
         numbers = _numbers(listing.flows[truth], r"flow(\d+)")
         if official and not numbers:
-            log.info("Leaving out %s, whose true flow is not published.", scene)
             continue
         for number in numbers or _numbers(listing.images[scene], r"frame(\d+)")[:1]:
             first = (scene, f"frame{number}")
@@ -129,6 +129,7 @@ def find_pairs(
     """List the complete samples by split, and report those that lack a file."""
     chairs_split = _read_chairs_split(root) if layout == "chairs" else []
     found: dict[str, list[FlowItem]] = defaultdict(list)
+    unlisted = []
     for source, *places in LAYOUTS[layout](listing):
         if layout == "sintel" and sintel_pass not in ("both", places[0][0].parent.name):
             continue
@@ -147,8 +148,13 @@ def find_pairs(
         split = split_of(places[0][0], root)
         if chairs_split and 1 <= int(source.name) <= len(chairs_split):
             split = chairs_split[int(source.name) - 1]
+        elif chairs_split:
+            unlisted.append(relative_name(present[0], root))
         scene = relative_name(source, root)
         found[split].append(FlowItem(relative_name(present[0], root), scene, present, layout))
+    if unlisted:
+        message = "%d pair(s) have no line in %s, so their folder decides their split: %s."
+        log.warning(message, len(unlisted), CHAIRS_SPLIT_FILE, some(unlisted))
     return dict(found)
 
 
@@ -159,27 +165,6 @@ def _read_chairs_split(root: Path) -> list[str]:
             marks = read_text(file).split()
             if not set(marks) <= {"1", "2"}:
                 raise UserError(f"{file} must hold one line per pair: 1 for training, 2 for validation.")
+            log.info("The split follows %s.", file)
             return ["train" if mark == "1" else "val" for mark in marks]
     return []
-
-
-def pair_frames(frames: Sequence[tuple[str, Path]], report: Report) -> list[FlowItem]:
-    """Pair each named frame of a sequence with the next, but never across KITTI's or Chairs' scenes."""
-    scenes = [re.fullmatch(r"(\d{5,6})_(10|11|img1|img2)", file.stem) for _, file in frames]
-    numbered = all(scenes)
-    sequences = defaultdict(list)
-    for frame, scene in zip(frames, scenes, strict=True):
-        sequences[scene[1] if scene and numbered else ""].append(frame)
-    items = []
-    for sequence in sequences.values():
-        if len(sequence) == 1:
-            report(lone_frame(sequence[0][1]))
-        items += [
-            FlowItem(name, name, (file, after), "frames") for (name, file), (_, after) in pairwise(sequence)
-        ]
-    return items
-
-
-def lone_frame(file: Path) -> DataError:
-    """Return the error for a frame that has no other to be paired with."""
-    return DataError(f"{file} has no partner frame. Flow needs two or more frames in one folder.")

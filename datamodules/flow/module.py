@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from taskzoo.core.data import DataModule
 from taskzoo.core.pictures import panels
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.flow import augment, demo
 from taskzoo.datamodules.flow.augment import Random, Size
-from taskzoo.datamodules.flow.batch import Floats, FlowBatch, FlowInput, FlowItem, Pair
+from taskzoo.datamodules.flow.batch import (
+    PHOTO_OUTPUTS,
+    WIND_OUTPUTS,
+    Floats,
+    FlowBatch,
+    FlowInput,
+    FlowItem,
+    Pair,
+)
 from taskzoo.datamodules.flow.formats import FLOW_SUFFIXES, probe_flow, read_flow
 from taskzoo.datamodules.flow.frame_pairs import (
     LAYOUTS,
@@ -23,19 +31,27 @@ from taskzoo.datamodules.flow.frame_pairs import (
     Listing,
     find_pairs,
     layouts_in,
-    pair_frames,
     split_of,
 )
+from taskzoo.datamodules.flow.frame_sequences import pair_frames
 from taskzoo.datamodules.flow.netcdf import NETCDF_SUFFIXES, WINDS
 from taskzoo.datamodules.flow.pictures import flow_colours
 from taskzoo.datamodules.flow.series import Window, WindReader, find_windows
 from taskzoo.datamodules.flow.winds import CONVERSIONS
-from taskzoo.errors import DataError, UserError, check_at_least, check_choice, parse_size
+from taskzoo.datamodules.folder_data import FolderData
+from taskzoo.datamodules.image_folder import mention_unused
+from taskzoo.errors import DataError, UserError, check_choice, check_within, parse_size
 from taskzoo.io.files import list_files, name_inputs, relative_name
-from taskzoo.io.images import IMAGE_SUFFIXES, image_facts, probe_image, read_tensor
+from taskzoo.io.images import IMAGE_SUFFIXES, image_facts, read_tensor
+from taskzoo.io.kinds import some
+from taskzoo.io.stems import fit_stems
 
 log = logging.getLogger(__name__)
 
+MAX_CROP = 8192
+MAX_INPUT_FRAMES = 256
+#: The least and the most `scale_input`.
+GRID_FACTORS = (0.001, 16)
 #: The crops for `crop_size=auto`. Those of the benchmarks come from RAFT's training stages.
 USUAL_CROPS = {
     "g5nr": (512, 512),
@@ -47,7 +63,7 @@ USUAL_CROPS = {
 }
 
 
-class FlowData(DataModule[FlowItem, FlowBatch]):
+class FlowData(FolderData[FlowItem, FlowBatch]):
     """Frame pairs with their flow: photos in a benchmark's layout, or NetCDF fields with their winds.
 
     Args:
@@ -62,11 +78,20 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
         scale_input: a factor by which the NetCDF grid is resampled. None keeps the grid.
         wind_conversion: how winds become pixels. `spherical` uses each axis's own spacing, and `windflow` the
             east-west spacing for both.
-        **shared: the folders, splits and loader settings of `DataModule`.
+        **shared: the folders, splits and loader settings of `FolderData`.
     """
 
     batch_type = FlowBatch
-    locations = (*DataModule.locations, "sintel_pass")
+    locations = (*FolderData.locations, "sintel_pass")
+    fixed_on_resume = (
+        *FolderData.fixed_on_resume,
+        "format",
+        "sintel_pass",
+        "variable",
+        "input_frames",
+        "scale_input",
+    )
+    names_tell_videos = False  # a source such as `scene_2` is a whole scene here
 
     def __init__(
         self,
@@ -86,21 +111,23 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
         check_choice("task.channels", channels, (None, 1, 3))
         check_choice("data.sintel_pass", sintel_pass, ("both", *SINTEL_PASSES))
         check_choice("task.wind_conversion", wind_conversion, CONVERSIONS)
-        check_at_least("data.input_frames", input_frames, 2)
-        if scale_input is not None and not scale_input > 0:
-            raise UserError(f"data.scale_input={scale_input} must be above 0, such as 0.5, or null.")
+        check_within("data.input_frames", input_frames, 2, MAX_INPUT_FRAMES)
+        if scale_input is not None:
+            check_within("data.scale_input", scale_input, *GRID_FACTORS)
         self.format = format
         self.channels = channels
         self.crop = None if crop_size == "auto" else parse_size("data.crop_size", crop_size)
+        check_within("data.crop_size", max(self.crop or [1]), 1, MAX_CROP)
         self.augment = augment
         self.sintel_pass = sintel_pass
         self.input_frames = input_frames
         self.winds = WindReader(variable, scale_input, wind_conversion)
+        self._sizes: dict[Path, Size] = {}  # of each checked pair's first frame
 
     # Finding.
 
     def discover(self, root: Path) -> dict[str, list[FlowItem]]:
-        files = list_files(root, (*IMAGE_SUFFIXES, *FLOW_SUFFIXES, *NETCDF_SUFFIXES))
+        files = list_files(root, (*self.image_suffixes, *FLOW_SUFFIXES, *NETCDF_SUFFIXES))
         netcdf = [file for file in files if _is_netcdf(file)]
         listing = Listing(files)
         formats = [self.format] if self.format != "auto" else layouts_in(listing) + ["g5nr"] * bool(netcdf)
@@ -112,8 +139,22 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
                 "flow/<scene>/), KITTI (image_2/ beside flow_occ/), FlyingChairs (00001_img1.ppm, _img2.ppm, "
                 "_flow.flo) or Middlebury (<scene>/frame10.png, frame11.png, flow10.flo)."
             )
-        if formats != ["g5nr"]:
-            return find_pairs(root, listing, formats[0], self.sintel_pass, self.report)
+        if formats == ["g5nr"]:
+            found = self._find_winds(root, netcdf)
+        else:
+            found = find_pairs(root, listing, formats[0], self.sintel_pass, self.report)
+        items = [item for part in found.values() for item in part]
+        if items:
+            example = ", ".join(relative_name(file, root) for file in items[0].files[:3])
+            log.info(
+                "%s: %s sample(s) in the %s layout, such as %s.", root, f"{len(items):,}", formats[0], example
+            )
+        used = {file for item in items for file in item.files}
+        advice = "A sample needs consecutive frames and their true flow"
+        mention_unused(root, [file for file in files if file not in used], "are in no sample", advice)
+        return found
+
+    def _find_winds(self, root: Path, netcdf: Sequence[Path]) -> dict[str, list[FlowItem]]:
         series = defaultdict(list)
         found: dict[str, list[FlowItem]] = defaultdict(list)
         for file in netcdf:
@@ -128,37 +169,56 @@ class FlowData(DataModule[FlowItem, FlowBatch]):
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[FlowItem]:
         # Files that are named one by one form a sequence in that order, wherever they lie.
         listed = {path: index for index, path in enumerate(inputs)}
-        named = name_inputs(inputs, (*IMAGE_SUFFIXES, *NETCDF_SUFFIXES))
-        photos: dict[str, list[tuple[str, Path]]] = defaultdict(list)
+        named = name_inputs(inputs, (*IMAGE_SUFFIXES, *NETCDF_SUFFIXES), PHOTO_OUTPUTS)
+        listed_photos: list[tuple[str, Path]] = []
+        other_photos: list[tuple[str, Path]] = []
         series: dict[str, list[tuple[str, Path]]] = defaultdict(list)
         for name, file in sorted(named, key=lambda entry: listed.get(entry[1], -1)):
-            kind = series if _is_netcdf(file) else photos
-            kind["" if file in listed else str(file.parent)].append((name, file))
-        pairs = [item for frames in photos.values() for item in pair_frames(frames, self.report)]
-        return [*pairs, *find_windows(series, (self.winds.variable,), 2, self.report)]
+            if _is_netcdf(file):
+                series["" if file in listed else str(file.parent)].append((name, file))
+            else:
+                (listed_photos if file in listed else other_photos).append((name, file))
+        pairs = pair_frames(listed_photos, other_photos, self.report)
+        items = [*pairs, *find_windows(series, (self.winds.variable,), 2, self.report)]
+        if not series:
+            return items
+        # The steps of one NetCDF file are numbered, which may give one the name of another file.
+        names = fit_stems([item.name for item in items], (*PHOTO_OUTPUTS, *WIND_OUTPUTS))
+        return [replace(item, name=name) for item, name in zip(items, names, strict=True)]
 
     def check(self, item: FlowItem) -> None:
         if isinstance(item, Window) or item.format == "demo":
             return  # a window was checked when it was listed, and the demo makes its own flow
-        sizes = [(info.height, info.width) for info in map(probe_image, item.files[:2])]
+        sizes = [(info.height, info.width) for info in map(self.probe, item.files[:2])]
         _check_sizes(item, [*sizes, *map(probe_flow, item.files[2:])])
+        self._sizes[item.files[0]] = sizes[0]
+
+    def may_be_frame(self, item: FlowItem) -> bool:
+        return item.format in ("chairs", "kitti", "middlebury")  # the others' sources are whole sequences
 
     def divide(self, found: dict[str, list[FlowItem]], held_out: Sequence[str] = ()) -> None:
         super().divide(found, held_out)
-        first = self.items["train"][0]
-        self.channels = self._channels(first)
-        if first.format == "demo":
+        train = self.items["train"]
+        self.channels = self._channels(train[0])
+        if train[0].format == "demo":
             return
-        height, width = (
-            self.winds.grid(first)[:2] if isinstance(first, Window) else probe_flow(first.files[2])
-        )
-        rows, columns = self._crop(first)
+        rows, columns = self._crop(train[0])
         if self.crop is None:
-            self.crop = min(rows, height), min(columns, width)
-        elif rows > height or columns > width:
+            height, width = self._size(train[0])
+            rows = min(rows, height)
+            columns = min(columns, width)
+            self.crop = rows, columns
+            log.info("Training crops are %d x %d. data.crop_size sets another size.", columns, rows)
+        sizes = zip(train, map(self._size, train), strict=True)
+        if small := [item.name for item, (height, width) in sizes if height < rows or width < columns]:
             log.warning(
-                "data.crop_size is larger than %s (%d x %d), which is padded.", first.name, width, height
+                "data.crop_size is larger than %d sample(s), which are padded: %s.", len(small), some(small)
             )
+
+    def _size(self, item: FlowItem) -> Size:
+        if isinstance(item, Window):
+            return self.winds.grid(item)[:2]
+        return self._sizes.get(item.files[0]) or probe_flow(item.files[2])
 
     def describe(self) -> dict[str, Any]:
         first = self.items["train"][0]

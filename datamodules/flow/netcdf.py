@@ -14,7 +14,8 @@ import numpy as np
 from taskzoo.datamodules.flow.batch import Floats
 from taskzoo.datamodules.flow.winds import Grid
 from taskzoo.errors import DataError, UserError, import_extra, suggestion
-from taskzoo.io.files import atomic_write
+from taskzoo.io.files import atomic_write, unreadable
+from taskzoo.io.kinds import format_of
 from taskzoo.io.limits import check_pixels
 
 NETCDF_SUFFIXES = (".nc", ".nc4")
@@ -85,7 +86,7 @@ def write_winds(path: Path, winds: Floats, frame: Frame, conversion: str) -> Non
         (latitude, axes[latitude], {"standard_name": "latitude", "units": "degrees_north"}),
         (longitude, axes[longitude], {"standard_name": "longitude", "units": "degrees_east"}),
     )
-    with atomic_write(path) as temporary, _library().Dataset(temporary, "w", format="NETCDF4") as output:
+    with _created(path) as output:
         output.setncatts({"Conventions": "CF-1.8", "source": "taskzoo", "wind_conversion": conversion})
         for name, values, attributes in coordinates:
             output.createDimension(name, len(values))
@@ -104,6 +105,22 @@ def _library() -> Any:
 
 
 @contextmanager
+def _created(path: Path) -> Iterator[Any]:
+    library = _library()
+    try:
+        with atomic_write(path) as temporary, library.Dataset(temporary, "w", format="NETCDF4") as dataset:
+            yield dataset
+    except (
+        RuntimeError,
+        OSError,
+    ) as error:  # for a full disk, the library says "HDF error" or "Permission denied"
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(
+            f"{path}: the winds could not be written ({cause}). See if the disk is full."
+        ) from None
+
+
+@contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     library = _library()
     try:
@@ -114,8 +131,20 @@ def _opened(path: Path) -> Iterator[Any]:
     except UserError:
         raise
     except (OSError, RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise DataError(f"{path} is cut off, damaged or not NetCDF ({cause}). Copy it again.") from error
+        raise _explain(path, error) from error
+
+
+def _explain(path: Path, error: Exception) -> DataError:
+    if isinstance(error, FileNotFoundError | PermissionError):
+        return unreadable(path, error)
+    if name := format_of(path):
+        return DataError(f"{path} is {name}, not NetCDF. Unpack or convert it.")
+    cause = getattr(error, "strerror", None) or error
+    if not isinstance(error, OSError | RuntimeError) or "filter" in str(cause).lower():
+        return DataError(
+            f"{path} holds data of a kind that cannot be read ({cause}). Save it as plain numbers."
+        )
+    return DataError(f"{path} is cut off, damaged or not NetCDF ({cause}). Copy it again.")
 
 
 def _least_classic_size(dataset: Any) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from taskzoo.datamodules.flow.batch import Floats, FlowItem, Pair
-from taskzoo.datamodules.flow.frame_pairs import lone_frame
+from taskzoo.datamodules.flow.frame_sequences import lone_frame
 from taskzoo.datamodules.flow.netcdf import WINDS, Frame, probe_frames, read_fields
 from taskzoo.datamodules.flow.winds import Grid, equalise, regrid, wind_scale, winds_to_flow
 from taskzoo.errors import DataError, Report

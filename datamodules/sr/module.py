@@ -1,5 +1,6 @@
 """The super-resolution DataModule."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,24 +10,32 @@ import torch
 from torch import Tensor
 
 from taskzoo.core.bicubic import reduce_pixels
-from taskzoo.core.data import DataModule
 from taskzoo.core.pictures import panels
 from taskzoo.datamodules.demo import photos
-from taskzoo.datamodules.image_folder import find_images
-from taskzoo.datamodules.sr.resolution_pairs import Pair, make_pair, pair_folders, pair_layout
-from taskzoo.errors import DataError, UserError, check_at_least, check_choice
+from taskzoo.datamodules.folder_data import FolderData
+from taskzoo.datamodules.image_folder import split_images
+from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, make_pair
+from taskzoo.errors import DataError, UserError, check_choice, check_within
 from taskzoo.io.cache import cached_array
 from taskzoo.io.files import list_files, name_inputs
 from taskzoo.io.images import (
     IMAGE_SUFFIXES,
     Pixels,
+    fill_hidden,
     image_facts,
-    probe_image,
+    read_appearance,
     read_image,
     read_pixels,
     to_tensor,
 )
+from taskzoo.io.kinds import some
 
+log = logging.getLogger(__name__)
+
+MAX_SCALE = 64
+MAX_PATCH = 8192
+#: What `predict` may write for an input.
+OUTPUTS = ("{}.png", "{}.tif", "{}.tiff")
 SMALL_FILE_BYTES = 32_000  # decoding such a file is about as quick as opening a cached copy
 DEMO_SQUARE = 144
 
@@ -47,9 +56,10 @@ class UpscaleBatch(NamedTuple):
     alpha: Tensor  # N x 1 x H x W, 0..1; N x 0 x H x W for files without alpha
     depth: Tensor  # N x 0. Its dtype is the files' own, which keeps other depths out of the batch
     suffix: Any  # N suffixes of the files to write
+    appearance: Any = None  # N profiles and resolutions of those files, as `Appearance`
 
 
-class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
+class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
     """Photos, which are reduced by MATLAB bicubic, or ready-made pairs.
 
     Args:
@@ -57,14 +67,15 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
         channels: 3 reads images as RGB, and 1 as grey.
         patch_size: the side of a training crop, in low-resolution pixels.
         augment: flip training crops and turn them by right angles, at random.
-        format: `photos` reduces every image, `paired` needs a high-resolution folder such as `HR`, and `auto`
-            pairs the images if there is one.
+        format: `photos` reduces every image, `paired` needs folders or files with names such as `HR` and `LR`,
+            and `auto` pairs the images if they have such names.
         lr_root: the low-resolution partners of the images in `root`, for folders of any name.
         val_lr_root: the same for `val_root`.
-        **shared: the folders, splits and loader settings of `DataModule`.
+        **shared: the folders, splits and loader settings of `FolderData`.
     """
 
     batch_type = SuperResolutionBatch
+    fixed_on_resume = (*FolderData.fixed_on_resume, "format")
 
     def __init__(
         self,
@@ -80,13 +91,14 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
         super().__init__(**shared)
         check_choice("data.format", format, ("auto", "photos", "paired"))
         check_choice("task.channels", channels, (1, 3))
-        check_at_least("task.scale", scale)
-        check_at_least("data.patch_size", patch_size)
+        check_within("task.scale", scale, 1, MAX_SCALE)
+        check_within("data.patch_size", patch_size, 1, MAX_PATCH)
         self.scale = scale
         self.channels = channels
         self.patch_size = patch_size
         self.augment = augment
         self.format = format
+        self._small: set[Path] = set()
         self.low_roots: dict[Path, Path] = {}
         for key, high, low in (("val_", self.val_root, val_lr_root), ("", self.root, lr_root)):
             if low is not None and high is None:
@@ -97,22 +109,39 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
                 self.low_roots[high] = Path(low).expanduser()
 
     def discover(self, root: Path) -> dict[str, list[Pair]]:
+        files = list_files(root, self.image_suffixes)
+        pairing = Pairing(root, self.scale, self.report, all_namings=self.listing_rules > 1)
         if low_root := self.low_roots.get(root):
             if not low_root.is_dir():
                 raise UserError(f"data.lr_root: {low_root} is not a folder. Name the low-resolution images.")
-            highs = list_files(root, IMAGE_SUFFIXES)
-            lows = list_files(low_root, IMAGE_SUFFIXES)
-            return {"train": pair_folders(root, highs, low_root, lows, self.scale, self.report)}
-        by_split = find_images(root)
-        if self.format != "photos":
-            files = [item.files[0] for items in by_split.values() for item in items]
-            if (paired := pair_layout(root, files, self.scale, self.report)) is not None:
-                return paired
+            return {
+                "train": pairing.of_two_folders(files, low_root, list_files(low_root, self.image_suffixes))
+            }
+        by_split = split_images(root, files)
+        files = [item.files[0] for items in by_split.values() for item in items]
+        if self.format != "photos" and (paired := pairing.of_layout(files)) is not None:
+            return paired
         if self.format == "paired":
             raise UserError(f"{root} has no HR folder. Name the two folders: data.root=HR data.lr_root=LR.")
+        if files:
+            log.info(
+                "%s: %s photo(s), whose low resolution is made by bicubic reduction.", root, f"{len(files):,}"
+            )
         return {
             split: [make_pair(root, item.files[0]) for item in items] for split, items in by_split.items()
         }
+
+    def find(self) -> dict[str, list[Pair]]:
+        found = super().find()
+        # A subclass with a `load` of its own may spoil the input itself, as for denoising.
+        if self.scale == 1 and self.listing_rules > 1 and type(self).load is SuperResolutionData.load:
+            alone = next((item for items in found.values() for item in items if not item.files[1:]), None)
+            if alone is not None:
+                raise UserError(
+                    f"task.scale=1 would make {alone.files[0]} both the input and the truth, so the model could "
+                    "only learn to copy. Raise task.scale, or name degraded partners with data.lr_root=DIR."
+                )
+        return found
 
     def demo_items(self) -> dict[str, list[Pair]]:
         corners = [(top, left) for top in (0, DEMO_SQUARE) for left in (48, 48 + DEMO_SQUARE)]
@@ -126,7 +155,9 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
         }
 
     def check(self, item: Pair) -> None:
-        high, *others = (probe_image(file) for file in item.files)
+        high, *others = map(self.probe, item.files)
+        if min(high.height, high.width) < self.scale * self.patch_size:
+            self._small.add(item.files[0])
         for low in others:
             if (high.height // self.scale, high.width // self.scale) != (low.height, low.width):
                 raise DataError(
@@ -134,6 +165,14 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
                     f"{self.scale} needs {high.width // self.scale} x {high.height // self.scale}. "
                     "Check the scale, or make that image again."
                 )
+
+    def divide(self, found: dict[str, list[Pair]], held_out: Sequence[str] = ()) -> None:
+        super().divide(found, held_out)
+        if small := [item.name for item in self.items["train"] if item.files[0] in self._small]:
+            log.warning(
+                "%s image(s) are smaller than a training crop of %d px, and are mirrored up to it: %s.",
+                *(f"{len(small):,}", self.scale * self.patch_size, some(small)),
+            )
 
     def load(self, item: Pair, seed: int, train: bool) -> SuperResolutionBatch:
         low, high = self._cached_pair(item) if train else self._pair(item)
@@ -179,12 +218,12 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
         return crops[0], crops[1]
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[Pair]:
-        return [Pair(name, name, (file,)) for name, file in name_inputs(inputs, IMAGE_SUFFIXES)]
+        return [Pair(name, name, (file,)) for name, file in name_inputs(inputs, IMAGE_SUFFIXES, OUTPUTS)]
 
     def load_input(self, item: Pair, seed: int) -> UpscaleBatch:
         file = item.files[0]
         picture = read_image(file)
-        low = to_tensor(picture.pixels)
+        low = to_tensor(fill_hidden(picture.pixels, picture.alpha))
         dtype = picture.pixels.dtype
         alpha = (
             torch.empty(0, *low.shape[1:]) if picture.alpha is None else to_tensor(picture.alpha[..., None])
@@ -192,7 +231,9 @@ class SuperResolutionData(DataModule[Pair, SuperResolutionBatch]):
         suffix = file.suffix.lower()
         if suffix not in (".tif", ".tiff"):
             suffix = ".tif" if dtype.kind == "f" else ".png"
-        return UpscaleBatch(item.name, seed, low, alpha, torch.from_numpy(np.empty(0, dtype)), suffix)
+        depth = torch.from_numpy(np.empty(0, dtype))
+        appearance = read_appearance(file).scaled(self.scale, self.scale)
+        return UpscaleBatch(item.name, seed, low, alpha, depth, suffix, appearance)
 
     def survey(self, item: Pair) -> Iterable[tuple[str, str]]:
         yield from image_facts(item.files[0])

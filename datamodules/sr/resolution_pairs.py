@@ -1,23 +1,50 @@
-"""Finds image pairs in the folder layouts of DIV2K, the benchmarks and BasicSR."""
+"""Finds image pairs: in the folder layouts of DIV2K, the benchmarks and BasicSR, or side by side."""
 
+import functools
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from taskzoo.core.items import Item
-from taskzoo.datamodules.image_folder import SPLIT_FOLDERS
+from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, mention_unused
+from taskzoo.datamodules.sr.file_names import read_marks
 from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io.files import relative_name
+from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
-HIGH_FOLDER = re.compile(r"(?:(?P<family>.*)[_-])?(?:hr|gt|gtmod\d+)(?P<sub>_sub)?", re.IGNORECASE)
-LOW_FOLDER = re.compile(r"(?:(?P<family>.*)[_-])?lr(?P<kind>[_-].*|bic.*|x\d+)?", re.IGNORECASE)
+
+class FolderNames(NamedTuple):
+    """What the folders of the two sides are called. Partners share the `family`, as in DIV2K_train_HR."""
+
+    high: re.Pattern[str]
+    low: re.Pattern[str]
+
+
+def _folder_names(high: str, low: str) -> FolderNames:
+    family = "(?:(?P<family>.*)[_-])?"
+    return FolderNames(
+        re.compile(rf"{family}(?:{high})(?P<sub>_sub)?", re.IGNORECASE),
+        re.compile(rf"{family}(?:{low})(?P<kind>[_-].*|bic.*|x\d+)?", re.IGNORECASE),
+    )
+
+
+_RESOLUTION = "(?:[ _-]?res(?:olution)?)?"
+SURE_FOLDERS = _folder_names(r"hr|gt|gtmod\d+", "lr")
+#: These also name folders of plain photos, so they count only where both sides are there and share a file's name.
+MAYBE_FOLDERS = _folder_names(
+    f"hq|high{_RESOLUTION}|targets?|sharp|clean|ground[ _-]?truth",
+    f"lq|low{_RESOLUTION}|inputs?|blur|blurry|noisy",
+)
 SCALE_FOLDER = re.compile(r"x(?P<scale>\d+)(?P<sub>_sub)?", re.IGNORECASE)
+NAME_THE_PAIR = "Name the pair that you mean: data.root=HR_FOLDER data.lr_root=LR_FOLDER"
+
+Group = tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +58,16 @@ class Located(NamedTuple):
     """An image, and what its folders say about it."""
 
     file: Path
-    group: tuple[str, ...]  # the parent folders and name prefix that an HR folder shares with its LR folder
     inner: tuple[str, ...]  # the folders between the HR or LR folder and the file
     sub_images: bool = False  # whether it is one of BasicSR's crops, in a folder that ends in _sub
     kind: str = ""  # the rest of an LR folder's name, which says how it was reduced, such as _bicubic
+
+
+class Sides(NamedTuple):
+    """The images of an HR folder and of the LR folders beside it."""
+
+    highs: list[Located]
+    lows: list[Located]
 
 
 def make_pair(root: Path, high: Path, low: Path | None = None) -> Pair:
@@ -45,64 +78,217 @@ def make_pair(root: Path, high: Path, low: Path | None = None) -> Pair:
     return Pair(name, source, (high,) if low is None else (high, low))
 
 
-def pair_folders(
-    root: Path, highs: Sequence[Path], low_root: Path, lows: Sequence[Path], scale: int, report: Report
-) -> list[Pair]:
-    """Pair two folders that were named separately."""
-    inside_low_root = set(lows)
-    located = [Located(file, (), _folders(file, root)) for file in highs if file not in inside_low_root]
-    reduced = [_locate_low(file, (), _folders(file, low_root), "", scale) for file in lows]
-    pairs = _match(located, [low for low in reduced if low], scale, report)
-    return [make_pair(root, high.file, low) for high, low in pairs]
+class Pairing:
+    """Pairs the images under one folder by name, never by position, and says what it did.
 
+    Args:
+        root: the folder.
+        scale: files and folders that state another scale are left out.
+        report: takes each image that lacks its partner.
+        all_namings: false knows only HR, GT and LR folders and `x<scale>`, as runs with `listing_rules` 1 did.
+    """
 
-def pair_layout(
-    root: Path, files: Sequence[Path], scale: int, report: Report
-) -> dict[str, list[Pair]] | None:
-    """Pair the images of a known layout by split, or return None if `root` has no HR folder."""
-    highs: dict[tuple[str, ...], list[Located]] = defaultdict(list)
-    lows: dict[tuple[str, ...], list[Located]] = defaultdict(list)
-    unplaced = []
-    for file in files:
-        folders = _folders(file, root)
-        for depth, folder in enumerate(folders):
-            if match := HIGH_FOLDER.fullmatch(folder) or LOW_FOLDER.fullmatch(folder):
-                group = (*folders[:depth], match["family"] or "")
-                inner = folders[depth + 1 :]
-                if match.re is HIGH_FOLDER:
-                    highs[group].append(Located(file, group, inner, bool(match["sub"])))
-                elif low := _locate_low(file, group, inner, (match["kind"] or "").lower(), scale):
-                    lows[group].append(low)
-                break
-        else:
-            unplaced.append(file)
-    if not highs:
-        return None
-    if unplaced:
-        log.warning(
-            "%d images outside the HR and LR folders are not used, such as %s. data.format=photos uses all.",
-            len(unplaced),
-            unplaced[0],
+    def __init__(self, root: Path, scale: int, report: Report, all_namings: bool = True) -> None:
+        self.root = root
+        self.scale = scale
+        self.report = report
+        self.all_namings = all_namings
+        self._accounted: set[Path] = set()
+
+    def of_two_folders(self, highs: Sequence[Path], low_root: Path, lows: Sequence[Path]) -> list[Pair]:
+        """Pair `root` with a folder that was named separately."""
+        inside_low_root = set(lows)
+        located = [Located(file, _folders(file, self.root)) for file in highs if file not in inside_low_root]
+        reduced = [self._locate_low(file, _folders(file, low_root), "") for file in lows]
+        pairs = [
+            make_pair(self.root, high.file, low) for high, low in self._match(located, filter(None, reduced))
+        ]
+        self._explain(pairs, low_root, lows)
+        return pairs
+
+    def of_layout(self, files: Sequence[Path]) -> dict[str, list[Pair]] | None:
+        """Pair the images of a known layout by split, or return None if they are plain photos."""
+        groups = self._by_folder(files) or (self._by_marks(files) if self.all_namings else {})
+        if not groups:
+            return None
+        found: dict[str, list[Pair]] = defaultdict(list)
+        for group, (highs, lows) in groups.items():
+            # Crops lie beside the whole photos that they were cut from, so only the crops are used.
+            sub_images = any(high.sub_images for high in highs)
+            highs = [high for high in highs if high.sub_images == sub_images]
+            lows = _one_kind([low for low in lows if low.sub_images == sub_images])
+            pairs: Sequence[tuple[Located, Path | None]] = (
+                self._match(highs, lows) if lows else [(high, None) for high in highs]
+            )
+            for high, low in pairs:
+                found[_split_of((*group, *high.inner[:1]))].append(make_pair(self.root, high.file, low))
+        self._explain([pair for pairs in found.values() for pair in pairs], self.root, files)
+        return dict(found)
+
+    def _explain(self, pairs: Sequence[Pair], folder: Path, files: Sequence[Path]) -> None:
+        if paired := [pair for pair in pairs if pair.files[1:]]:
+            example = f"{paired[0].name} with {relative_name(paired[0].files[1], folder)}"
+            log.info("%s: %s pair(s), such as %s.", self.root, f"{len(paired):,}", example)
+        if alone := [pair.name for pair in pairs if not pair.files[1:]]:
+            message = "%s: %s image(s) have no x%d folder, and are reduced by bicubic: %s."
+            log.info(message, self.root, f"{len(alone):,}", self.scale, some(alone))
+        used = self._accounted.union(*(pair.files for pair in pairs))
+        unused = [file for file in files if file not in used]
+        advice = "data.lr_root names other partners, and data.format=photos takes every image as truth"
+        mention_unused(folder, unused, f"are in no pair at task.scale={self.scale}", advice)
+
+    def _by_folder(self, files: Sequence[Path]) -> dict[Group, Sides]:
+        """Group the images of HR and LR folders by the parent folders and the name prefix that those share."""
+        groups = self._sorted_by(files, SURE_FOLDERS)
+        if not self.all_namings:
+            return {group: sides for group, sides in groups.items() if sides.highs}
+        for group, sides in self._sorted_by(files, SURE_FOLDERS, MAYBE_FOLDERS).items():
+            is_complete = group in groups and all(groups[group])
+            if not is_complete and _share_a_name(*sides):
+                groups[group] = sides
+        with_highs = {group: sides for group, sides in groups.items() if sides.highs}
+        if not with_highs:
+            self._check_stray_lows([low for sides in groups.values() for low in sides.lows], files)
+        # Some benchmarks keep a copy of both sides for each scale, as X2/HR and X2/LR.
+        return {group: sides for group, sides in with_highs.items() if self._suits_scale(group)} or with_highs
+
+    def _sorted_by(self, files: Sequence[Path], *namings: FolderNames) -> dict[Group, Sides]:
+        groups: dict[Group, Sides] = defaultdict(lambda: Sides([], []))
+        first_match = functools.cache(lambda folders: _first_match(folders, namings))
+        for file in files:
+            folders = _folders(file, self.root)
+            depth, match = first_match(folders)
+            if match is None:
+                continue
+            sides = groups[(*folders[:depth], match["family"] or "")]
+            inner = folders[depth + 1 :]
+            if any(match.re is naming.high for naming in namings):
+                sides.highs.append(Located(file, inner, bool(match["sub"])))
+            elif located := self._locate_low(file, inner, (match["kind"] or "").lower()):
+                sides.lows.append(located)
+        return dict(groups)
+
+    def _suits_scale(self, folders: Sequence[str]) -> bool:
+        return all(
+            int(match["scale"]) == self.scale for match in map(SCALE_FOLDER.fullmatch, folders) if match
         )
-    found: dict[str, list[Pair]] = defaultdict(list)
-    for group, located in highs.items():
-        # Crops lie beside the whole photos that they were cut from, so only the crops are used.
-        sub_images = any(high.sub_images for high in located)
-        located = [high for high in located if high.sub_images == sub_images]
-        reduced = _one_kind([low for low in lows[group] if low.sub_images == sub_images])
-        pairs: Sequence[tuple[Located, Path | None]] = [(high, None) for high in located]
-        if reduced:
-            pairs = _match(located, reduced, scale, report)
-        else:
-            parent = located[0].file.parent
-            log.info("No x%d images match %s, so they are made by bicubic reduction.", scale, parent)
-        for high, low_file in pairs:
-            found[_split_of((*group, *high.inner[:1]))].append(make_pair(root, high.file, low_file))
-    return dict(found)
+
+    def _check_stray_lows(self, lows: list[Located], files: Sequence[Path]) -> None:
+        """Stop where an LR folder has partners in a folder of unknown name, since both would count as truth."""
+        inside = {low.file for low in lows}
+        if lows and _share_a_name([Located(file, ()) for file in files if file not in inside], lows):
+            raise UserError(
+                f"{lows[0].file.parent} looks like the low-resolution side of another folder, but none is named "
+                f"HR or GT. {NAME_THE_PAIR}. data.format=photos takes every image as truth."
+            )
+        if lows:
+            _warn_of_lows_as_truth([low.file for low in lows])
+
+    def _by_marks(self, files: Sequence[Path]) -> dict[Group, Sides]:
+        """Sort images that lie side by side, as `a_HR` or `a` beside `a_LR` or `a_x2`."""
+        sides: dict[str | None, list[Located]] = defaultdict(list)
+        for file in files:
+            _, side, scale = read_marks(file.stem)
+            if scale in (None, self.scale):
+                sides[side or ("scaled" if scale else None)].append(Located(file, _folders(file, self.root)))
+        lows = sides["low"] or sides["scaled"]
+        if _share_a_name(sides["high"], lows):
+            return {(): Sides(sides["high"], lows)}
+        # Among many photos, a few may have such names by chance.
+        subjects = {_subject(low) for low in lows}
+        partnered = [high for high in sides[None] if _subject(high) in subjects] if lows else []
+        if 2 * len(partnered) > len(sides[None]):
+            return {(): Sides(sides[None], lows)}
+        if sides["low"] or partnered:
+            _warn_of_lows_as_truth([low.file for low in lows])
+        elif stated := [file for file in files if read_marks(file.stem).side == "low"]:
+            raise UserError(
+                f"{stated[0]} is marked as low resolution, but not for task.scale={self.scale}. "
+                "Set that key to its scale, or take every image as truth with data.format=photos."
+            )
+        return {}
+
+    def _locate_low(self, file: Path, inner: tuple[str, ...], kind: str) -> Located | None:
+        """Return None for an image in the folder of another scale."""
+        sub_images = kind.endswith("_sub")
+        stated = re.search(r"x(?P<scale>\d+)", kind)
+        if inner and (folder := SCALE_FOLDER.fullmatch(inner[0])):
+            sub_images = sub_images or bool(folder["sub"])
+            stated = folder
+            inner = inner[1:]
+        if stated and int(stated["scale"]) != self.scale:
+            return None
+        return Located(file, inner, sub_images, kind)
+
+    def _match(self, highs: Sequence[Located], lows: Iterable[Located]) -> list[tuple[Located, Path]]:
+        """Pair by stem, or else by the stem without its marks."""
+        stems = {(high.inner, high.file.stem) for high in highs}
+        by_subject = defaultdict(set)
+        for high in highs if self.all_namings else ():
+            by_subject[_subject(high)].add(high.file.stem)
+        partners: dict[tuple[tuple[str, ...], str], list[Path]] = defaultdict(list)
+        for low in lows:
+            plain = re.sub(rf"_?[xX]{self.scale}(_s\d+)?$", r"\1", low.file.stem)
+            wanted = [stem for stem in (low.file.stem, plain) if (low.inner, stem) in stems][:1]
+            wanted = wanted or sorted(by_subject[_subject(low)])
+            if len(wanted) == 1:
+                partners[low.inner, wanted[0]].append(low.file)
+            elif wanted:
+                self._refuse(low.file, f"matches both {wanted[0]} and {wanted[1]}. Rename it.")
+            else:
+                self._refuse(
+                    low.file, f"has no high-resolution image named {plain}. Add it or remove this one."
+                )
+        pairs = []
+        for high in highs:
+            candidates = self._likeliest(partners[high.inner, high.file.stem], high.file)
+            if len(candidates) == 1:
+                pairs.append((high, candidates[0]))
+            elif candidates:
+                self._refuse(high.file, f"matches both {candidates[0]} and {candidates[1]}. Remove one.")
+            else:
+                names = f"{high.file.stem} or {high.file.stem}x{self.scale}"
+                self._refuse(
+                    high.file, f"has no low-resolution image named {names}. Add it or remove this one."
+                )
+        return pairs
+
+    def _likeliest(self, lows: list[Path], high: Path) -> list[Path]:
+        """Of several partners, prefer those that state no other scale, and then those of the same type."""
+        if len(lows) > 1:
+            lows = [low for low in lows if read_marks(low.stem).scale in (None, self.scale)] or lows
+            lows = [low for low in lows if low.suffix == high.suffix] or lows
+        return lows
+
+    def _refuse(self, file: Path, cause: str) -> None:
+        self._accounted.add(file)
+        self.report(DataError(f"{file} {cause}"))
 
 
 def _folders(file: Path, root: Path) -> tuple[str, ...]:
     return tuple(relative_name(file, root).split("/")[:-1])
+
+
+def _first_match(folders: Sequence[str], namings: Sequence[FolderNames]) -> tuple[int, re.Match[str] | None]:
+    for naming in namings:
+        for depth, folder in enumerate(folders):
+            if match := naming.high.fullmatch(folder) or naming.low.fullmatch(folder):
+                return depth, match
+    return 0, None
+
+
+def _subject(image: Located) -> tuple[tuple[str, ...], str]:
+    return image.inner, read_marks(image.file.stem).subject
+
+
+def _share_a_name(highs: Sequence[Located], lows: Sequence[Located]) -> bool:
+    subjects = {_subject(low)[1] for low in (lows if highs else ())}
+    return bool(subjects) and any(_subject(high)[1] in subjects for high in highs)
+
+
+def _warn_of_lows_as_truth(files: Sequence[Path]) -> None:
+    message = "%s image(s) are named like low-resolution ones, but are taken as truth: %s. Move them out if they are."
+    log.warning(message, f"{len(files):,}", some(files))
 
 
 def _split_of(folders: Sequence[str]) -> str:
@@ -110,65 +296,12 @@ def _split_of(folders: Sequence[str]) -> str:
     return next((SPLIT_FOLDERS[word] for word in words if word in SPLIT_FOLDERS), "train")
 
 
-def _locate_low(
-    file: Path, group: tuple[str, ...], inner: tuple[str, ...], kind: str, scale: int
-) -> Located | None:
-    """Return None for an image in the folder of another scale."""
-    sub_images = kind.endswith("_sub")
-    stated = re.search(r"x(?P<scale>\d+)", kind)
-    if inner and (folder := SCALE_FOLDER.fullmatch(inner[0])):
-        sub_images = sub_images or bool(folder["sub"])
-        stated = folder
-        inner = inner[1:]
-    if stated and int(stated["scale"]) != scale:
-        return None
-    return Located(file, group, inner, sub_images, kind)
-
-
 def _one_kind(lows: list[Located]) -> list[Located]:
-    kinds = sorted({low.kind for low in lows})
-    if len(kinds) < 2:
+    if len({low.kind for low in lows}) < 2:
         return lows
     bicubic = [low for low in lows if "bic" in low.kind]
     if len({low.kind for low in bicubic}) != 1:
         raise UserError(
-            f"{lows[0].file.parent} is one of several LR folders for the same images. "
-            "Name the pair that you mean: data.root=HR_FOLDER data.lr_root=LR_FOLDER."
+            f"{lows[0].file.parent} is one of several LR folders for the same images. {NAME_THE_PAIR}."
         )
-    log.info("Of several LR folders, the bicubic one is used. data.lr_root names another.")
     return bicubic
-
-
-def _match(
-    highs: Sequence[Located], lows: Sequence[Located], scale: int, report: Report
-) -> list[tuple[Located, Path]]:
-    """Pair by stem, with an optional x<scale> on the low side; never by position."""
-    stems = {(high.inner, high.file.stem) for high in highs}
-    partners: dict[tuple[tuple[str, ...], str], list[Path]] = defaultdict(list)
-    for low in lows:
-        stem = low.file.stem
-        if (low.inner, stem) not in stems:
-            stem = re.sub(rf"_?[xX]{scale}(_s\d+)?$", r"\1", stem)
-        if (low.inner, stem) in stems:
-            partners[low.inner, stem].append(low.file)
-        else:
-            report(
-                DataError(f"{low.file} has no high-resolution image named {stem}. Add it or remove this one.")
-            )
-    pairs = []
-    for high in highs:
-        candidates = partners[high.inner, high.file.stem]
-        if len(candidates) > 1:
-            candidates = [file for file in candidates if file.suffix == high.file.suffix] or candidates
-        if len(candidates) == 1:
-            pairs.append((high, candidates[0]))
-        elif candidates:
-            report(DataError(f"{high.file} matches both {candidates[0]} and {candidates[1]}. Remove one."))
-        else:
-            wanted = f"{high.file.stem} or {high.file.stem}x{scale}"
-            report(
-                DataError(
-                    f"{high.file} has no low-resolution image named {wanted}. Add it or remove this one."
-                )
-            )
-    return pairs

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from taskzoo.core.protocols import offers
 from taskzoo.datamodules.diffusion import DiffusionBatch
-from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.tasks.diffusion.model_checks import run_model
 from taskzoo.tasks.diffusion.protocol import AdaptsClasses
 
 log = logging.getLogger(__name__)
+
+MAX_GUIDANCE = 1000
 
 
 class Conditioning:
@@ -31,7 +33,7 @@ class Conditioning:
         self.class_name = class_name
         if not 0 <= label_dropout < 1:
             raise UserError(f"task.label_dropout={label_dropout} must be at least 0 and below 1.")
-        check_at_least("task.guidance", guidance, 0)
+        check_within("task.guidance", guidance, 0, MAX_GUIDANCE)
         if guidance != 1 and not (classes and label_dropout):
             raise UserError(
                 f"task.guidance={guidance} needs a model that is trained with task.conditional=true and "

@@ -8,7 +8,8 @@ from torchmetrics import Metric, SumMetric
 
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.diffusion import DiffusionBatch
-from taskzoo.errors import check_at_least, check_choice
+from taskzoo.datamodules.diffusion.module import MAX_COUNT
+from taskzoo.errors import check_choice, check_within
 from taskzoo.metrics.frechet import FrechetDistance, KernelDistance
 from taskzoo.models.image_features import Dinov2Features, ImageFeatures, InceptionFeatures
 
@@ -33,7 +34,7 @@ class Distances:
         for name in self.names:
             check_choice("task.metrics", name, NETWORKS)
         if samples is not None:
-            check_at_least("task.metric_samples", samples, 2)
+            check_within("task.metric_samples", samples, 2, MAX_COUNT)
         self.samples = samples
         self.inception_file = inception_file
         self.dinov2_root = dinov2_root

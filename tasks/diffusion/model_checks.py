@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from taskzoo.core.bounds import MAX_WIDTH
 from taskzoo.core.protocols import offers, require
-from taskzoo.errors import UserError, parse_size
+from taskzoo.datamodules.diffusion.module import MAX_SIDE
+from taskzoo.errors import UserError, check_within, parse_size
 from taskzoo.models.outputs import shape_in_words, wrong_output
 from taskzoo.tasks.diffusion.protocol import StatesChannels, StatesClassCount, StatesSizeMultiple, TakesLabels
 
@@ -19,6 +21,8 @@ def choose_image_shape(
     elif offers(model, StatesChannels) and channels != model.channels:
         raise UserError(f"task.channels={channels}, but the network has {model.channels}.")
     size = parse_size("task.image_size", image_size)
+    check_within("task.image_size", max(size), 1, MAX_SIDE)
+    check_within("task.channels", channels, 1, MAX_WIDTH)
     multiple = size_multiple(model) or 1
     if any(side % multiple for side in size):
         nearest = [max(1, (side + multiple // 2) // multiple) * multiple for side in size]

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from taskzoo.errors import UserError, check_choice
+from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.models.noise_schedules import make_betas
+
+MAX_TIMESTEPS = 100_000
 
 
 class NoiseProcess(nn.Module):
@@ -29,7 +31,13 @@ class NoiseProcess(nn.Module):
         check_choice("task.prediction", prediction, ("noise", "v"))
         if min_snr is not None and not min_snr > 0:
             raise UserError(f"task.min_snr={min_snr} must be above 0, such as 5; null turns it off.")
+        check_within("task.timesteps", timesteps, 1, MAX_TIMESTEPS)
         kept = torch.cumprod(1 - make_betas(schedule, timesteps, beta_range), 0)
+        if kept[0] == 1 or kept[-1] == 0:  # samplers divide by both the signal and the noise
+            raise UserError(
+                f"task.beta_range={beta_range} leaves no noise at the first step, or no signal at the last. "
+                "DDPM's is [0.0001, 0.02] for 1,000 steps."
+            )
         self.timesteps = timesteps
         self.predicts_v = prediction == "v"
         #: signal^2 as Python floats, from which samplers work out their coefficients in double precision.

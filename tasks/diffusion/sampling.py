@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_choice, check_within
 
 USUAL_STEPS = {"dpmpp_2m": 20, "ddim": 50, "ddpm": None}
+MAX_ETA = 10
 
 #: From noisy images and their step to the estimate of the clean ones.
 Denoise = Callable[[Tensor, int], Tensor]
@@ -68,7 +69,7 @@ class Sampler:
         check_choice("task.sampler", method, USUAL_STEPS)
         check_choice("task.spacing", spacing, ("auto", "uniform", "quadratic"))
         check_choice("task.variance", variance, ("small", "large"))
-        check_at_least("task.eta", eta, 0)
+        check_within("task.eta", eta, 0, MAX_ETA)
         if eta and method != "ddim":
             raise UserError(f"task.eta={eta} has no effect on {method}. Add task.sampler=ddim.")
         if variance == "large" and method != "ddpm":
@@ -77,9 +78,10 @@ class Sampler:
         if steps is None:
             steps = min(USUAL_STEPS[method] or timesteps, timesteps)
         if not (isinstance(steps, int) and 1 <= steps <= timesteps):
+            nearest = round(min(steps, timesteps)) if steps >= 1 else 1
             raise UserError(
                 f"task.sampling_steps={steps} must be a whole number from 1 to task.timesteps={timesteps}. "
-                f"The nearest valid value is {min(max(round(steps), 1), timesteps)}."
+                f"The nearest valid value is {nearest}."
             )
         self.multistep = method == "dpmpp_2m"
         if spacing == "auto":

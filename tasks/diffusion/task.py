@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from tqdm import tqdm
 
+from taskzoo.core.bounds import FloatOrInfinity
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.seeds import derive_seed
 from taskzoo.core.task import Task
 from taskzoo.datamodules.diffusion import DiffusionBatch, SampleRequest
-from taskzoo.errors import UserError, check_at_least
+from taskzoo.errors import UserError, check_at_least, check_within
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean
@@ -35,6 +36,7 @@ from taskzoo.tasks.diffusion.writer import Generated, LabelledSampleWriter, Samp
 VALIDATION_DRAWS = 4
 #: Previews use the fast sampler for at most this many steps, whichever one is configured.
 PREVIEW_STEPS = 20
+MAX_PREVIEWS = 4096
 
 
 class Denoising(NamedTuple):
@@ -80,6 +82,7 @@ class Diffusion(Task[DiffusionBatch, Denoising]):
     model_protocol = Denoiser
     batch_type = DiffusionBatch
     inherited = ("image_size", "channels", "conditional", "schedule", "timesteps", "beta_range", "prediction")
+    fixed_on_resume = ("classes",)
     baseline_name = "per-pixel linear"
     baseline_samples = 2000
     preview_samples = 1  # the previews show fixed noise, not the batch, so once is enough
@@ -94,7 +97,7 @@ class Diffusion(Task[DiffusionBatch, Denoising]):
         timesteps: int = 1000,
         beta_range: Sequence[float] | None = None,
         prediction: str = "noise",
-        min_snr: float | None = None,
+        min_snr: FloatOrInfinity | None = None,
         conditional: bool = False,
         classes: Sequence[str | int] | None = None,
         label_dropout: float = 0.1,
@@ -123,7 +126,7 @@ class Diffusion(Task[DiffusionBatch, Denoising]):
         power = self.process.signal_power
         self.sampler = Sampler(power, sampler, sampling_steps, spacing, eta, variance, clip)
         self.preview_sampler = Sampler(power, steps=min(len(self.sampler.times), PREVIEW_STEPS), clip=clip)
-        check_at_least("task.preview_count", preview_count, 0)
+        check_within("task.preview_count", preview_count, 0, MAX_PREVIEWS)
         self.preview_count = preview_count
         names = classes if conditional and classes else ()
         self.conditioning = Conditioning(names, label_dropout, guidance, class_name)

@@ -1,6 +1,6 @@
 """The optical flow task."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import Metric
 
+from taskzoo.core.bounds import MAX_WIDTH, FloatOrInfinity
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import panels, stacked
 from taskzoo.core.protocols import offers
@@ -17,7 +18,7 @@ from taskzoo.core.tiling import check_tiling, run_tiled
 from taskzoo.datamodules.flow import FlowBatch, FlowInput
 from taskzoo.datamodules.flow.pictures import flow_colours
 from taskzoo.datamodules.flow.winds import CONVERSIONS, equalise
-from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.flow import DISTANCES, mask_truth, multiscale_loss, sequence_loss
 from taskzoo.metrics.flow import RATES, FlowErrors, WindError, error_sums, wind_sums
@@ -34,7 +35,12 @@ from taskzoo.tasks.flow.protocol import (
     checked_output,
     opts_into,
 )
+from taskzoo.tasks.flow.steady_flow import fit_mean_flow
 from taskzoo.tasks.flow.writer import FlowWriter
+
+MAX_ITERATIONS = 1000
+#: Above 1, earlier stages weigh more than the final flow.
+MAX_GAMMA = 2
 
 
 class OpticalFlow(Task[FlowBatch, Tensor]):
@@ -63,6 +69,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
     optional_metrics: ClassVar[tuple[str, ...]] = ("rmsvd",)  # only winds have it
     inherited = ("channels", "wind_conversion")
     baseline_name = "zero flow"
+    baseline_samples = 16  # only to see whether their mean flow would be a harder baseline
     preview_titles = ("flow",)
 
     def __init__(
@@ -73,7 +80,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         train_iterations: int | None = None,
         loss: str = "l1",
         gamma: float = 0.8,
-        max_flow: float | None = 400.0,
+        max_flow: FloatOrInfinity | None = 400.0,
         wind_conversion: str = "spherical",
         tile: int | None = 768,
         tile_overlap: int = 128,
@@ -87,11 +94,13 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
                     f"task.channels={channels}, but {name}.channels is {model.channels}. Make them equal."
                 )
             channels = model.channels
-        self.channels = channels or 3
+        self.channels = 3 if channels is None else channels
+        check_within("task.channels", self.channels, 1, MAX_WIDTH)
         self.iterations = iterations
         self.train_iterations = iterations if train_iterations is None else train_iterations
-        check_at_least("task.iterations", iterations)
-        check_at_least("task.train_iterations", self.train_iterations)
+        check_within("task.iterations", iterations, 1, MAX_ITERATIONS)
+        check_within("task.train_iterations", self.train_iterations, 1, MAX_ITERATIONS)
+        check_within("task.gamma", gamma, 0, MAX_GAMMA)
         check_choice("task.loss", loss, DISTANCES)
         check_choice("task.wind_conversion", wind_conversion, CONVERSIONS)
         if max_flow is not None and not max_flow > 0:
@@ -185,6 +194,9 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
             squares, pixels = wind_sums(prediction, batch.flow, batch.valid, batch.wind_scale)
             scores["rmsvd"] = (squares / pixels).sqrt()
         return scores
+
+    def fit_baseline(self, batches: Iterable[FlowBatch]) -> dict[str, Tensor]:
+        return {"mean_flow": fit_mean_flow(batches)}
 
     def baseline(self, batch: FlowBatch) -> Tensor:
         return torch.zeros_like(batch.flow)

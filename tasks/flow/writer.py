@@ -8,7 +8,7 @@ from torch import Tensor
 
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.flow import FlowInput
-from taskzoo.datamodules.flow.batch import Floats
+from taskzoo.datamodules.flow.batch import PHOTO_OUTPUTS, WIND_OUTPUTS, Floats
 from taskzoo.datamodules.flow.formats import write_flo
 from taskzoo.datamodules.flow.netcdf import write_winds
 from taskzoo.datamodules.flow.pictures import flow_colours
@@ -31,13 +31,11 @@ class FlowWriter(Writer):
         for index, (name, frame) in enumerate(zip(batch.name, batch.frame, strict=True)):
             flow = prediction[index].cpu()
             if frame is None:
-                flo = self.folder.path(f"{name}.flo")
-                picture = self.folder.path(f"{name}_flow.png")
+                flo, picture = (self.folder.path(output.format(name)) for output in PHOTO_OUTPUTS)
                 write_flo(flo, flow.permute(1, 2, 0).numpy())
                 write_image(picture, flow_colours(flow))
             else:
-                netcdf = self.folder.path(f"{name}.nc")
-                picture = self.folder.path(f"{name}_winds.png")
+                netcdf, picture = (self.folder.path(output.format(name)) for output in WIND_OUTPUTS)
                 winds = regrid((flow * batch.wind_scale[index].cpu()).numpy(), frame.grid)
                 winds[:, batch.missing[index].cpu().numpy()] = np.nan
                 write_winds(netcdf, winds, frame, self.wind_conversion)
@@ -65,5 +63,5 @@ def draw_winds(path: Path, winds: Floats, grid: Grid) -> None:
     fastest = float(np.nanmax(speed, initial=1e-3))
     arrows = {"scale": fastest * ARROWS, "color": "black", "edgecolor": "white", "linewidth": 0.3}
     axes.quiver(longitudes[columns], latitudes[rows], east, north, pivot="middle", **arrows)  # type: ignore[arg-type]
-    with atomic_write(path) as temporary:
-        figure.savefig(temporary, format="png", dpi=110)
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
+        figure.savefig(file, format="png", dpi=110)

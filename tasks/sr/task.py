@@ -16,7 +16,8 @@ from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
 from taskzoo.datamodules.sr import SuperResolutionBatch, UpscaleBatch
-from taskzoo.errors import check_choice
+from taskzoo.datamodules.sr.module import MAX_SCALE
+from taskzoo.errors import check_choice, check_within
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.pixels import PIXEL_LOSSES
 from taskzoo.losses.vgg import VGGFeatureLoss
@@ -32,6 +33,8 @@ PREVIEW_SIDE = 96
 FEATURE_LOSS_SIDE = 512
 #: The window to which SwinIR's test script pads, used for a model that names none of its own.
 PAPER_WINDOW = 8
+#: Our DataModule gives 1 or 3, but one of the user's own may give more bands.
+MAX_CHANNELS = 1024
 
 
 class SuperResolution(Task[SuperResolutionBatch, Tensor]):
@@ -71,6 +74,8 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
+        check_within("task.scale", scale, 1, MAX_SCALE)
+        check_within("task.channels", channels, 1, MAX_CHANNELS)
         check_choice("task.padding", padding, ("model", "paper"))
         check_tiling(tile, tile_overlap)
         weights = loss_weights(losses, (*PIXEL_LOSSES, "vgg"), has_extra_losses=bool(self.extra_losses))

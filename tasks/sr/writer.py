@@ -1,4 +1,4 @@
-"""Writes enlarged images with the depth and channels of their inputs."""
+"""Writes enlarged images with the depth, channels, profile and print size of their inputs."""
 
 from typing import NamedTuple
 
@@ -21,4 +21,5 @@ class UpscaledWriter(Writer):
         for index, (name, suffix) in enumerate(zip(batch.name, batch.suffix, strict=True)):
             pixels = prediction.image[index].permute(1, 2, 0).numpy()
             alpha = None if prediction.alpha is None else prediction.alpha[index, 0].numpy()
-            write_pixels(self.folder.path(name + suffix), pixels, alpha)
+            appearance = batch.appearance[index] if batch.appearance else None
+            write_pixels(self.folder.path(name + suffix), pixels, alpha, appearance)

@@ -98,11 +98,20 @@ def _prepare(data: AnyData) -> UserError | None:
         data.describe()
     except UserError as obstacle:
         if not data.items:
-            data.items = {name: data.usable(items) for name, items in data.find().items()}
+            data.items = _found_again(data)
         return obstacle
     finally:
         quick_check.disabled = False
     return None
+
+
+def _found_again(data: AnyData) -> dict[str, list[Item]]:
+    """List the data without dividing it. The first listing has said what it guessed and passed over."""
+    logging.disable(logging.WARNING)
+    try:
+        return {name: data.usable(items) for name, items in data.find().items()}
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _read_everything(data: AnyData) -> dict[str, Split]:

@@ -65,7 +65,10 @@ def test_the_generator_stands_in_only_when_there_is_no_data(tmp_path, caplog):
         data.prepare_training()
         return {split: [len(item.files) for item in items] for split, items in data.items.items()}
 
-    assert files_per_item(root=tmp_path) == {"train": [1] * 3, "val": [1]} and not caplog.text
+    assert files_per_item(root=tmp_path) == {
+        "train": [1] * 3,
+        "val": [1],
+    } and "generator" not in caplog.text.replace(str(tmp_path), "")
     assert files_per_item() == {"train": [0] * 20, "val": [0] * 2} and "from the generator" in caplog.text
     assert files_per_item(val_root=tmp_path) == {"train": [0] * 20, "val": [1] * 4}
     with pytest.raises(UserError, match="No data was given"):
