@@ -10,7 +10,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 
 from taskzoo.commands.sweep.folders import JOB_FILE, job_folder
-from taskzoo.core.signals import stop_signals
+from taskzoo.core.signals import SAVED_AND_STOPPED, stop_signals
 from taskzoo.engine.config.hydra_session import JOB_NUMBER_VARIABLE
 from taskzoo.engine.config.request import parse, quote
 from taskzoo.engine.distributed.processes import pass_signal, start_child
@@ -20,8 +20,6 @@ from taskzoo.engine.run.folder import RunFolder
 from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
-
-INTERRUPTED = (130, 143)
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Job:
         logged_before = log_file.stat().st_size if log_file.exists() else 0
         code, received = _run_forwarding_signals([*self.command, *arguments], hydra.job.num, log_file)
         record["exit_status"] = code
-        if code not in (0, *INTERRUPTED) and not received:
+        if code not in (0, *SAVED_AND_STOPPED) and not received:
             record["error"] = (
                 console.last_error(log_file, logged_before) or f"The job ended with status {code}."
             )
