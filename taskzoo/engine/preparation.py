@@ -96,7 +96,7 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     return replace(prepared, plan=plan, data_has_changed=data_has_changed)
 
 
-def follow(invocation: Invocation, plan: Plan, listing: Listing | None) -> Prepared:
+def follow(invocation: Invocation, plan: Plan, listing: Listing | None = None) -> Prepared:
     """Build on another rank what rank zero has built. `listing` is its data, where that could be sent."""
     settings = invocation.settings
     data = build.build_data(settings, batch_size=plan.batching.per_device)
