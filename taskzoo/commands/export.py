@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
 
@@ -23,7 +23,7 @@ from taskzoo.engine.config.settings import (
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.run import console
 from taskzoo.errors import UserError, import_extra
-from taskzoo.io.files import atomic_write
+from taskzoo.io.files import atomic_write, is_partial
 
 log = logging.getLogger(__name__)
 
@@ -40,15 +40,22 @@ def export(invocation: Invocation[ExportSettings]) -> None:
     if output.suffix.lower() == ".onnx" or settings.embed:
         task.load_for("predict")
     console.announce(f"task {settings.task.name} | {weights.path} | to {output}")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(output) as temporary:
-        match output.suffix.lower():
-            case ".safetensors":
-                _write_safetensors(task, settings, weights, temporary)
-            case ".onnx":
-                _write_onnx(task, settings, temporary)
-            case _:
-                torch.save(task.published_layout(), temporary)
+    try:
+        with atomic_write(output) as temporary:
+            temporary.touch()  # a folder that cannot be written shows before minutes of tracing
+            # Python writes the bytes, since each library reports a full disk in a way of its own.
+            match output.suffix.lower():
+                case ".safetensors":
+                    temporary.write_bytes(_as_safetensors(task, settings, weights))
+                case ".onnx":
+                    _write_onnx(task, settings, temporary)
+                case _:
+                    torch.save(task.published_layout(), buffer := io.BytesIO())
+                    temporary.write_bytes(buffer.getbuffer())
+    except OSError as error:
+        if error.errno and (error.filename is None or is_partial(Path(error.filename).name)):
+            raise OSError(error.errno, error.strerror, str(output)) from error
+        raise
     log.info("Wrote %s (%.1f MB)", output, output.stat().st_size / 1e6)
 
 
@@ -58,6 +65,8 @@ def _output_file(settings: ExportSettings, weights: Weights) -> Path:
         raise UserError(f"output={settings.output} must be a file that ends in one of {', '.join(SUFFIXES)}.")
     if output.resolve() == weights.path.resolve():
         raise UserError(f"output: {output} is the weights file itself. Choose another name.")
+    if output.is_dir():
+        raise UserError(f"output: {output} is a folder. Name a file.")
     if output.exists() and not settings.overwrite:
         raise UserError(f"output: {output} exists. Choose another name, or add overwrite=true.")
     if settings.embed and output.suffix.lower() != ".safetensors":
@@ -65,7 +74,7 @@ def _output_file(settings: ExportSettings, weights: Weights) -> Path:
     return output
 
 
-def _write_safetensors(task: AnyTask, settings: ExportSettings, weights: Weights, file: Path) -> None:
+def _as_safetensors(task: AnyTask, settings: ExportSettings, weights: Weights) -> bytes:
     embedded = task.embeddable() if settings.embed else {}
     if settings.embed and not embedded:
         raise UserError(f"embed=true: task={settings.task.name} needs no other network. Leave the key out.")
@@ -76,7 +85,7 @@ def _write_safetensors(task: AnyTask, settings: ExportSettings, weights: Weights
         key: value.detach().clone(memory_format=torch.contiguous_format)
         for key, value in contents.tensors(embedded).items()
     }
-    save_file(tensors, file, metadata=contents.metadata())
+    return safetensors.torch.save(tensors, metadata=contents.metadata())
 
 
 def _write_onnx(task: AnyTask, settings: ExportSettings, file: Path) -> None:
