@@ -1,6 +1,8 @@
 """Reads weights files without running code from them."""
 
+import collections
 import glob
+import pickletools
 import re
 import warnings
 import zipfile
@@ -28,7 +30,22 @@ HUB_DUPLICATES = (
     "onnx/*",
     "openvino/*",
 )
+#: Formats that are not read, by how their files begin.
+OTHER_FORMATS = {
+    rb"\x89HDF\r\n": "an HDF5 file, as Keras saves",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"GGUF": "a GGUF file",
+    rb".{4}TFL3": "a TensorFlow Lite model",
+    rb"\x08[\x01-\x20][\x12\x3a]": "an ONNX model",
+    rb"[\x81-\x8f][\xa1-\xbf]\w": "a MessagePack file, as Flax saves",
+    rb"\(dp\d+\n|\}q[\x00\x01]": "a plain pickle",
+}
+ARCHIVES = rb"\x1f\x8b\x08|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|.{257}ustar"
+#: Before torch 1.6, a file was this many pickles and then the tensors' bytes.
+LEGACY_PICKLES = 5
 _AGAIN = "Download or copy it again."
+_RESAVE = "If you trust it, load it yourself and save only its tensors: torch.save(model.state_dict(), FILE)."
+_READABLE = "taskzoo reads PyTorch and safetensors files"
 
 
 @dataclass(frozen=True)
@@ -78,14 +95,15 @@ def read_weights(source: str | Path, verify: bool = False) -> WeightsFile:
             start = file.read(4096)
     except OSError as error:
         raise UserError(str(unreadable(path, error))) from None
-    if start[8:9] == b"{":
+    # A safetensors file begins with the length of its header, which is far below 2**32.
+    if start[4:9] == b"\0\0\0\0{":
         return _read_safetensors(path)
     if cause := name_impostor(start):
         raise UserError(f"{path}: {cause}.")
     if start.startswith(b"PK"):
         _check_archive(path, verify)
     elif not start.startswith(b"\x80"):
-        raise UserError(f"{path}: it is not a PyTorch or safetensors file, or it is cut off or damaged.")
+        raise UserError(f"{path}: {_name_other_format(start)}")
     elif re.search(rb"dnnlib|torch_utils\.persistence|tfutil", start):
         raise UserError(
             f"{path}: it is an NVIDIA StyleGAN pickle, which runs code when loaded, so it is never opened. "
@@ -93,6 +111,19 @@ def read_weights(source: str | Path, verify: bool = False) -> WeightsFile:
             "rosinality/stylegan2-pytorch, whose convert_weight.py does so for TensorFlow pickles."
         )
     return WeightsFile(path, _read_torch(path, is_archive=start.startswith(b"PK")))
+
+
+def _name_other_format(start: bytes) -> str:
+    if re.match(ARCHIVES, start, re.DOTALL):
+        return (
+            "it is a compressed file or an archive, not a weights file. Unpack it and name the file inside."
+        )
+    for pattern, name in OTHER_FORMATS.items():
+        if re.match(pattern, start, re.DOTALL):
+            return f"it is {name}, which is not supported: {_READABLE}."
+    if re.fullmatch(rb"[^\0-\x08]{9,}", start):
+        return "it is text, not a PyTorch or safetensors file. Name the file that holds the weights."
+    return "it is not a PyTorch or safetensors file: its format is another, or its start is cut off."
 
 
 def _from_hub(name: str) -> Path:
@@ -117,6 +148,11 @@ def _read_safetensors(path: Path) -> WeightsFile:
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
             return WeightsFile(path, tensors, dict(file.metadata() or {}))
     except Exception as error:  # the library raises a bare Exception subclass
+        if kind := re.search(r"unknown variant `(\w+)`|[Dd]type not understood: (\w+)", str(error)):
+            raise UserError(
+                f"{path}: it holds tensors of the type {kind[1] or kind[2]}, which is not supported. "
+                "Save them as float32, float16 or bfloat16."
+            ) from None
         raise UserError(f"{path}: this safetensors file is cut off or damaged ({error}). {_AGAIN}") from None
 
 
@@ -136,6 +172,8 @@ def _check_archive(path: Path, verify: bool) -> None:
             f"{path}: it is a TorchScript archive, which holds code, so it is never opened. If you trust it, "
             "save its weights alone: torch.save(torch.jit.load(FILE).state_dict(), NEW_FILE)."
         )
+    if all(name.endswith(".npy") for name in archive.namelist()):
+        raise UserError(f"{path}: it is a NumPy .npz file, which is not supported: {_READABLE}.")
     if "data.pkl" not in names:
         raise UserError(
             f"{path}: it is a zip archive, not a weights file. Unpack it and name the file inside."
@@ -161,21 +199,44 @@ def _read_torch(path: Path, is_archive: bool) -> dict[str, Any]:
 
 
 def _explain(path: Path, error: Exception, is_archive: bool) -> str:
-    resave = (
-        "If you trust it, load it yourself and save only its tensors: torch.save(model.state_dict(), FILE)."
-    )
     # A file that ends inside the name of one of torch's own functions looks like a call to an unknown one.
     if (named := re.search(r"GLOBAL (\S+)", str(error))) and not _ends_in_name(path):
-        return f"loading it would run code ({named[1]}), so it is refused. {resave}"
+        return f"loading it would run code ({named[1]}), so it is refused. {_RESAVE}"
     if "Unsupported operand 149" in str(error):  # the FRAME opcode, which opens protocols 4 and 5
         return (
-            f"it is a kind of pickle that cannot be loaded without the risk that it would run code. {resave}"
+            f"it is a kind of pickle that cannot be loaded without the risk that it would run code. {_RESAVE}"
         )
     if "not plain data" in str(error):
-        return f"{error}. {resave}"
+        return f"{error}. {_RESAVE}"
     if isinstance(error, MemoryError) or "allocate memory" in str(error):
         return "it asks for more memory than there is, so it is damaged or too large for this machine."
+    if not (is_archive or isinstance(error, EOFError)) and _after_pickles(path, 1) == b"":
+        return f"it is a plain pickle, which is not supported. {_RESAVE}"
+    has_unread_opcode = (
+        "Unsupported operand" in str(error) and _after_pickles(path, LEGACY_PICKLES) is not None
+    )
+    if _matches_checksums(path) if is_archive else has_unread_opcode:
+        return f"the file is whole, but it holds objects that are not supported. {_RESAVE}"
     return f"the file is {'damaged' if is_archive else 'cut off or damaged'}. {_AGAIN}"
+
+
+def _after_pickles(path: Path, count: int) -> bytes | None:
+    """Return the byte after `count` whole pickles, or None if there are fewer. Their opcodes are never run."""
+    with path.open("rb") as file:
+        try:
+            for _ in range(count):
+                collections.deque(pickletools.genops(file), maxlen=0)
+        except (ValueError, MemoryError):  # a damaged length may be any number
+            return None
+        return file.read(1)
+
+
+def _matches_checksums(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # a damaged entry fails in many ways
+        return False
 
 
 def _ends_in_name(path: Path) -> bool:
