@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from taskzoo.core.published import Imported
-from taskzoo.core.weights import load_exactly
+from taskzoo.core.weights import check_described, load_exactly
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile, read_weights, strip_prefixes
 from taskzoo.models.stylegan2.generator import StyleGAN2
@@ -63,8 +63,10 @@ def infer_architecture(state: Mapping[str, Tensor], source: Path) -> dict[str, A
 def build_generator(file: WeightsFile, tensors: Mapping[str, Tensor]) -> StyleGAN2:
     """Load `tensors`, drawing the stored noise and the average code where the file has none."""
     state = dict(tensors)
+    arguments = infer_architecture(state, file.path)
+    check_described(StyleGAN2, arguments, state, file.path)
     with torch.random.fork_rng(devices=[]):
-        generator = StyleGAN2(**infer_architecture(state, file.path))
+        generator = StyleGAN2(**arguments)
     for key in [key for key in state if key.endswith((".blur.kernel", ".upsample.kernel"))]:
         kernel = state.pop(key).float()
         if kernel.shape != (4, 4) or not torch.allclose(kernel, blur_kernel(), atol=1e-3):

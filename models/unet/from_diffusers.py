@@ -83,7 +83,7 @@ def recognise(file: WeightsFile) -> Imported | None:
     model_args = _model_args(network) | {"time_scale": task_args["timesteps"] / 1000}
     task_args |= {"channels": model_args["channels"], "image_size": network.size("sample_size")}
     tensors = _join_projections(read_weights(weights).tensors(), model_args["head_width"])
-    state = translate(tensors, dict(_module_names(model_args)), model_args, weights, config)
+    state = translate(tensors, _module_names(model_args), model_args, weights, config)
     return Imported("unet", model_args, state, task_args)
 
 

@@ -138,7 +138,7 @@ def _convert(file: WeightsFile, tensors: dict[str, Tensor], config: Path) -> Imp
     )
     model_args |= {"channels": task_args["channels"], "num_classes": 0}
     network = {key.removeprefix("unet."): value for key, value in tensors.items() if key.startswith("unet.")}
-    state = translate(network, dict(_module_names(model_args)), model_args, file.path, config)
+    state = translate(network, _module_names(model_args), model_args, file.path, config)
     if "betas" in tensors:
         stored = tensors["betas"].double()
         expected = make_betas(task_args["schedule"], task_args["timesteps"])

@@ -1,6 +1,6 @@
 """Gives a published UNet's tensors our names, and checks that they are the network that was described."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from taskzoo.models.unet.network import UNet
 
 def translate(
     tensors: Mapping[str, Tensor],
-    names: Mapping[str, str],
+    names: Iterable[tuple[str, str]],
     model_args: Mapping[str, Any],
     file: Path,
     config: Path,
@@ -27,11 +27,12 @@ def translate(
             wanted = UNet(**model_args).state_dict()
     except UserError as error:
         raise UserError(f"{config} describes no valid network: {error}") from error
+    their_names = dict(names)  # only now, as an absurd depth would have made them countless
     state = {}
     unused = dict(tensors)
     for key, blank in wanted.items():
         module, _, kind = key.rpartition(".")
-        theirs = f"{names[module]}.{kind}"
+        theirs = f"{their_names[module]}.{kind}"
         if theirs not in unused:
             raise UserError(f"{mismatch}: it lacks the tensor {theirs}.")
         tensor = unused.pop(theirs)

@@ -10,6 +10,7 @@ from typing import Any, Self
 from torch import nn
 
 from taskzoo.core.checkpoint import FORMAT_1_MODELS, Checkpoint, Part, without_extra_losses
+from taskzoo.core.weights import check_described
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import read_weights
 
@@ -57,14 +58,23 @@ def saved_arguments(path: Path, with_model: bool) -> dict[str, Any]:
     if description.recipe.get("parameters", {}).get("lora_rank"):
         raise UserError(f"{path} holds low-rank adapters. Use taskzoo.load_task, which merges them.")
     arguments = without_extra_losses(description.task.args) if description.task else {}
-    return arguments | ({"model": _our_model(description.model, path)} if with_model else {})
+    return arguments | ({"model": _our_model(description.model, checkpoint)} if with_model else {})
 
 
-def _our_model(part: Part | None, path: Path) -> nn.Module:
-    target = (part.target or FORMAT_1_MODELS.get(str(part.name), "")) if part else ""
-    factory = pkgutil.resolve_name(target) if target.startswith("taskzoo.models.") else None
-    if part is None or not (isinstance(factory, type) and issubclass(factory, nn.Module)):
+def our_model_class(part: Part) -> type[nn.Module] | None:
+    """Return the class of a saved model if it is one of taskzoo's, which a file may name."""
+    target = str(part.target or FORMAT_1_MODELS.get(str(part.name)))
+    try:
+        found = pkgutil.resolve_name(target) if target.startswith("taskzoo.models.") else None
+    except (ImportError, AttributeError, ValueError):  # a later version's
+        return None
+    return found if isinstance(found, type) and issubclass(found, nn.Module) else None
+
+
+def _our_model(part: Part | None, checkpoint: Checkpoint) -> nn.Module:
+    if part is None or (factory := our_model_class(part)) is None:
         raise UserError(
-            f"{path} holds a model that is not one of taskzoo's. Build it, and pass it as model=."
+            f"{checkpoint.path} holds a model that is not one of taskzoo's. Build it, and pass it as model=."
         )
+    check_described(factory, part.args, checkpoint.network, checkpoint.path)
     return factory(**part.args)

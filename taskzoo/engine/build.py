@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from taskzoo.core.checkpoint import Description
+from taskzoo.core.checkpoint import Checkpoint, Description
 from taskzoo.core.data import AnyData, DataModule
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.trainable import ExtraLoss
 from taskzoo.core.weights import load_exactly
-from taskzoo.engine.checkpoint.weights import Weights
+from taskzoo.engine.checkpoint.weights import Weights, check_model
 from taskzoo.engine.config.components import Component, is_node
 from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.lora import merged_state
 from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,12 @@ LAYERS_SHOWN = 12
 
 
 def build_data(settings: Settings, **changes: Any) -> AnyData:
+    # The data follows some of the task's keys, and a mistake is named best where it was made.
+    for each in (settings.task, settings.data):
+        _check_given(_split_losses(each)[0])
     component, _ = _split_losses(settings.data)
+    if component.get("seed") not in (None, settings.seed):
+        log.warning("data.seed has no effect. The order follows seed, and the split data.split_seed.")
     data: AnyData = component.with_values(**changes).build(DataModule, seed=settings.seed)
     wanted = settings.task.subclass_of(Task).batch_type
     if data.batch_type is not wanted:
@@ -34,7 +40,15 @@ def build_data(settings: Settings, **changes: Any) -> AnyData:
     return data
 
 
-def build_task(task: Component, model: Component, seed: int) -> AnyTask:
+def _check_given(component: Component) -> None:
+    """Check the arguments that have a value, since the data may yet fill in the others."""
+    component.without(*(name for name, value in component.arguments.items() if value is None)).check()
+
+
+def build_task(task: Component, model: Component, seed: int, resumed: Checkpoint | None = None) -> AnyTask:
+    """Build a task around a new model. One far larger than the `resumed` checkpoint's is refused first."""
+    if resumed is not None:
+        check_model(model.as_part(), merged_state(resumed.network), resumed.path)
     torch.manual_seed(seed)
     return _task_around(model.build(nn.Module), task, model)
 

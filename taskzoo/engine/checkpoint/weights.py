@@ -1,13 +1,17 @@
 """Reads what `weights=` names, ours or published, into one description."""
 
+import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from taskzoo.core.arguments import our_model_class
 from taskzoo.core.checkpoint import Checkpoint, Description, Export, Part
+from taskzoo.core.published import Imported
 from taskzoo.core.task import Task
+from taskzoo.core.weights import check_described
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.components import Component, is_node
 from taskzoo.engine.config.draft import absolute
@@ -15,6 +19,7 @@ from taskzoo.engine.config.nested import relocated
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.lora import merged_state
 from taskzoo.errors import UserError
+from taskzoo.io.limits import expands_too_far
 from taskzoo.io.tensor_files import WeightsFile, read_weights, strip_prefixes
 
 #: Where other training scripts keep a network's state dict.
@@ -34,9 +39,8 @@ class Weights:
 def read_named(named: str, request: Request) -> Weights:
     source: str | Path = named if named.startswith("hf:") else Path(named).expanduser().absolute()
     if isinstance(source, Path) and (source / "checkpoints" / "last.ckpt").is_file():
-        raise UserError(
-            f"weights: {source} is a run folder. Name a file, such as {source}/checkpoints/best.ckpt."
-        )
+        best = shlex.quote(str(source / "checkpoints" / "best.ckpt"))
+        raise UserError(f"weights: {source} is a run folder. Name a file, such as {best}")
     file = read_weights(source)
     weights = _read_ours(file) or _read_published(file, request)
     if weights is None and (tensors := file.tensors(*WRAPPERS)) and _names_model(request):
@@ -53,7 +57,24 @@ def read_named(named: str, request: Request) -> Weights:
             f"weights: {file.path} does not say which model it holds. Name it, as in model=mine, with its "
             "--config-dir."
         )
+    if (model := weights.description.model) is not None and "model" not in request.values:
+        check_model(_with_target(model, request), weights.state, weights.path)
     return weights
+
+
+def check_model(model: Part, state: dict[str, Tensor], source: Path) -> None:
+    """Compare one of our models with its saved `state`, adapters merged, before that model is built."""
+    if (network := our_model_class(model)) is not None:
+        check_described(network, model.args, state, source)
+
+
+def _with_target(model: Part, request: Request) -> Part:
+    """Where a file names only an option of ours, add that option's class."""
+    if model.target or our_model_class(model) or model.name not in tree.options("model"):
+        return model
+    return replace(
+        model, target=tree.compose(request.command, {"model": model.name}).config["model"]["_target_"]
+    )
 
 
 def _names_model(request: Request) -> bool:
@@ -63,14 +84,14 @@ def _names_model(request: Request) -> bool:
 
 def _read_ours(file: WeightsFile) -> Weights | None:
     if export := Export.read(file.contents, file.metadata, file.path):
-        description = export.description
+        description = _bounded(export.description, file.path)
         own_path = dict.fromkeys(description.embedded, str(file.path))
         task = description.task and replace(description.task, args=description.task.args | own_path)
         return Weights(file.path, replace(description, task=task), export.network, export.baseline)
     checkpoint = Checkpoint(file.contents, file.path)
     if not checkpoint.holds_task:
         return None
-    description = checkpoint.description
+    description = _bounded(checkpoint.description, file.path)
 
     def moved(part: Part | None) -> Part | None:
         return part and replace(part, args=relocated(part.args, description.run_dir, file.path.parent.parent))
@@ -82,6 +103,14 @@ def _read_ours(file: WeightsFile) -> Weights | None:
     return Weights(file.path, description, state, checkpoint.baseline)
 
 
+def _bounded(description: Description, path: Path) -> Description:
+    """A pickle can hold one list many times over, as YAML's aliases do."""
+    parts = (description.task, description.model, description.data)
+    if expands_too_far([part.args for part in parts if part]):
+        raise UserError(f"{path}: its saved settings expand without end. Use another copy of the file.")
+    return description
+
+
 def _read_published(file: WeightsFile, request: Request) -> Weights | None:
     tasks = tree.options("task", request.config_dirs)
     for name in sorted(tasks, key=lambda name: name != request.values.get("task")):
@@ -89,10 +118,23 @@ def _read_published(file: WeightsFile, request: Request) -> Weights | None:
         if not is_node(node):  # a file that other task files only build on
             continue
         task = Component.of("task", node)
-        if found := task.subclass_of(Task).recognise(file, _typed_arguments(task, request)):
+        if found := _recognise(task, file, request):
             description = Description(Part(name, found.task_args), Part(found.model, found.model_args))
             return Weights(file.path, description, found.state, not_a_task=found.not_a_task)
     return None
+
+
+def _recognise(task: Component, file: WeightsFile, request: Request) -> Imported | None:
+    try:
+        return task.subclass_of(Task).recognise(file, _typed_arguments(task, request))
+    except (LookupError, ValueError, TypeError, ZeroDivisionError) as error:
+        if isinstance(error, UserError) or not task.target.startswith("taskzoo."):
+            raise
+        # Our readers take a network's size from its tensors' shapes.
+        raise UserError(
+            f"weights: {file.path} has the tensor names of a published {task.name} network, but not their "
+            f"shapes ({error}). It may be a variant that taskzoo does not support."
+        ) from error
 
 
 def _typed_arguments(task: Component, request: Request) -> dict[str, Any]:
