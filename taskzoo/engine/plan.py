@@ -63,7 +63,6 @@ class Plan:
     #: The loggers and callbacks, with the run's name, id and monitor filled in.
     loggers: tuple[Component, ...]
     callbacks: tuple[Component, ...]
-    held_out: tuple[str, ...] = ()
     checkpoint: Path | None = None  # to resume from
     baseline: dict[str, Tensor] = field(default_factory=dict)
 
