@@ -26,6 +26,7 @@ from taskzoo.engine.config.settings import (
 )
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.engine.distributed.listing import share_listing
 from taskzoo.engine.distributed.strategies import always_connects
 from taskzoo.engine.plan import Plan
 from taskzoo.engine.preparation import Prepared
@@ -103,7 +104,10 @@ def benchmark(invocation: Invocation[BenchmarkSettings]) -> None:
             return settings, own[0].plan
 
         settings, plan = cluster.share(decide)
-        prepared = own[0] if own else preparation.follow(replace(invocation, settings=settings), plan)
+        listing = share_listing(cluster, own[0].data if own else None)
+        prepared = (
+            own[0] if own else preparation.follow(replace(invocation, settings=settings), plan, listing)
+        )
         console.announce(preparation.headline(prepared, cluster))
         result = _measure(prepared, settings, cluster)
         if cluster.rank == 0:
