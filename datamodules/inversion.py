@@ -17,11 +17,8 @@ from taskzoo.datamodules.image_folder import input_images, split_images
 from taskzoo.errors import check_within
 from taskzoo.io.files import list_files
 from taskzoo.io.images import (
-    fill_hidden,
     image_facts,
-    probe_image,
-    read_appearance,
-    read_image,
+    read_as_shown,
     read_tensor,
     to_tensor,
 )
@@ -150,15 +147,15 @@ class InversionData(FolderData[Item, InversionBatch]):
     def load_input(self, item: Item, seed: int) -> InversionInput | InversionBatch:
         if type(self).load is not InversionData.load:  # a subclass may read other kinds of file
             return self.load(item, seed, train=False)
-        file = item.files[0]
-        height, width, _, _, has_alpha, _ = probe_image(file)
-        appearance = read_appearance(file).scaled(self.shape[1] / width, self.shape[0] / height)
-        if not has_alpha:
-            return InversionInput(*self.load(item, seed, train=False), None, appearance)
-        pixels, alpha, _ = read_image(file)
-        assert alpha is not None
-        image = _for_encoder(self._resized(to_tensor(fill_hidden(pixels, alpha))))
-        return InversionInput(item.name, seed, image, self._resized(to_tensor(alpha)), appearance)
+        (pixels, alpha, _), appearance = read_as_shown(item.files[0])
+        height, width, _ = pixels.shape
+        return InversionInput(
+            item.name,
+            seed,
+            image=_for_encoder(self._resized(to_tensor(pixels))),
+            alpha=None if alpha is None else self._resized(to_tensor(alpha)),
+            appearance=appearance.scaled(self.shape[1] / width, self.shape[0] / height),
+        )
 
     def _resized(self, image: Tensor, mode: str = "bilinear") -> Tensor:
         if image.shape[1:] == self.shape:

@@ -57,6 +57,10 @@ def find_videos(files: Mapping[str, Path], trust_names: bool = True) -> dict[str
             "videos, keep each video in one split with data.group_by=sequence.",
             *(len(alike), probed, alike[0]),
         )
+    elif probed:
+        log.info(
+            "Numbered files count as separate pictures. For frames of videos, set data.group_by=sequence."
+        )
     return {name: key for key, names in sequences.items() if key in videos for name in names}
 
 

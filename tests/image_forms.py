@@ -358,6 +358,9 @@ GOOD |= {
     "jpeg2000-grey-alpha": exact(".jp2", pillow("JPEG2000"), eight, 1, has_alpha=True),
     "jpeg2000-16": exact(".jp2", jpeg2000, _same),
     "jpeg2000-12": _jpeg2000_12_bits,
+    "jpeg2000-4": lambda rgb: Form(
+        ".jp2", jpeg2000(eight(rgb) >> 4, bitspersample=4), (eight(rgb) >> 4) * 17
+    ),
     "jpeg2000-codestream": exact(".j2k", pillow("JPEG2000", no_jp2=True), _same, 1),
     "ppm-4-bits": _scaled_ppm(15, np.uint8),
     "ppm-10-bits": _scaled_ppm(1023, np.uint16),
@@ -422,6 +425,9 @@ BAD_HEADER = {
     "halved-avif": (lambda rgb: saved(pil(eight(rgb)), "AVIF")[:-40], "cut off"),
     "halved-jpeg2000": (lambda rgb: halved(jpeg2000(rgb)), "cut off"),
     "signed-jpeg2000": (lambda rgb: jpeg2000(rgb.astype(np.int16)), "signed"),
+    "five-band-jpeg2000": (lambda rgb: jpeg2000(rgb[..., [0] * 5].copy()), "5 bands"),
+    "jpeg-ls": (lambda rgb: bytes(imagecodecs.jpegls_encode(eight(rgb))), "is a JPEG-LS"),
+    "text-like-bmp": (lambda rgb: b"BMW price list\n" * 9, "not a PNG, JPEG"),
     "animated-gif": (_pages("GIF"), "animation"),
     "heic": (lambda rgb: b"\0\0\0\x18ftypheic" + bytes(99), "is a HEIC"),
     "halved-png": (lambda rgb: halved(png(rgb)), "cut off"),

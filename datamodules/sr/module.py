@@ -21,9 +21,8 @@ from taskzoo.io.files import list_files, name_inputs
 from taskzoo.io.images import (
     IMAGE_SUFFIXES,
     Pixels,
-    fill_hidden,
     image_facts,
-    read_appearance,
+    read_as_shown,
     read_image,
     read_pixels,
     to_tensor,
@@ -222,8 +221,8 @@ class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
 
     def load_input(self, item: Pair, seed: int) -> UpscaleBatch:
         file = item.files[0]
-        picture = read_image(file)
-        low = to_tensor(fill_hidden(picture.pixels, picture.alpha))
+        picture, appearance = read_as_shown(file)
+        low = to_tensor(picture.pixels)
         dtype = picture.pixels.dtype
         alpha = (
             torch.empty(0, *low.shape[1:]) if picture.alpha is None else to_tensor(picture.alpha[..., None])
@@ -232,7 +231,7 @@ class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
         if suffix not in (".tif", ".tiff"):
             suffix = ".tif" if dtype.kind == "f" else ".png"
         depth = torch.from_numpy(np.empty(0, dtype))
-        appearance = read_appearance(file).scaled(self.scale, self.scale)
+        appearance = appearance.scaled(self.scale, self.scale)
         return UpscaleBatch(item.name, seed, low, alpha, depth, suffix, appearance)
 
     def survey(self, item: Pair) -> Iterable[tuple[str, str]]:

@@ -93,7 +93,7 @@ def test_numbered_photos_and_digits_of_one_class_are_no_videos(tmp_path, caplog)
         save(tmp_path / "faces", f"IMG_{index:04}.png", np.uint8(255 * face))
     for folder, count in (("digits", 20), ("faces", 3)):
         assert len(prepared(DiffusionData(8, root=tmp_path / folder))[1]) == count
-    assert "video" not in caplog.text.replace(str(tmp_path), "")
+    assert caplog.text.count("count as separate pictures") == 2
 
 
 def test_a_mix_of_frames_and_photos_is_pointed_out_and_the_key_settles_it(tmp_path, caplog):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from taskzoo.io.images import Appearance, fill_hidden, read_appearance, write_pixels
+from taskzoo.io.images import Appearance, fill_hidden, read_appearance, read_as_shown, write_pixels
 from tests import image_forms as forms
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -62,6 +62,29 @@ def test_pillow_reads_what_is_written(suffix, tmp_path):
     write_pixels(path, PIXELS[..., :1], appearance=Appearance(PROFILE, (1e30, 1e30)))
     with Image.open(path) as image:
         assert "icc_profile" not in image.info and read_appearance(path).dpi is None
+
+
+def profile_of_pale_inks():
+    """A CMYK profile by which paper is white, all inks together black, and one a grey of L* = 50."""
+    ramp = bytes(range(256))
+    table = b"\xff\x80\x80" + b"\x80\x80\x80" * 14 + b"\0\x80\x80"
+    lut = b"mft1" + bytes(4) + bytes([4, 3, 2, 0]) + (np.eye(3) * 65536).astype(">i4").tobytes()
+    lut += ramp * 4 + table + ramp * 3
+    header = (144 + len(lut)).to_bytes(4) + bytes(4) + b"\2\x10\0\0prtrCMYKLab " + PROFILE[24:128]
+    return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(lut)) + lut
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.jpg", {"quality": 100}), ("a.tif", {})])
+def test_inks_are_shown_by_their_profile(name, options, tmp_path):
+    cyan = Image.new("CMYK", (8, 6), (255, 0, 0, 0))
+    cyan.putpixel((0, 0), (0, 0, 0, 0))
+    for profile, shown in ((profile_of_pale_inks(), [119] * 3), (None, [0, 255, 255])):
+        cyan.save(tmp_path / name, icc_profile=profile, exif=forms.exif(6), **options)
+        picture, appearance = read_as_shown(tmp_path / name)
+        expected = np.full((8, 6, 3), shown)
+        expected[0, -1] = 255
+        np.testing.assert_allclose(picture.pixels, expected, atol=4)
+        assert appearance.profile_for(3) is None
 
 
 def test_a_pngs_gamma_is_kept_and_a_broken_chunk_is_not(tmp_path):

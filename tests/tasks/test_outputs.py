@@ -11,15 +11,19 @@ import pytest
 import torch
 from PIL import Image
 
+from taskzoo.core import bicubic
+from taskzoo.core.loading import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.flow.formats import read_flow, write_flo
 from taskzoo.datamodules.flow.netcdf import probe_frames, write_winds
 from taskzoo.datamodules.inversion import InversionBatch
+from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.images import write_pixels
 from taskzoo.tasks.flow.writer import draw_winds
 from taskzoo.tasks.inversion.writer import InversionWriter, Reconstruction
+from taskzoo.tasks.sr import SuperResolution
 from tests import image_forms as forms
 from tests.io.test_appearance import PROFILE
 from tests.runs import ROOT
@@ -74,6 +78,18 @@ def test_colours_under_transparency_change_nothing(task, predicted):
     black, white = (np.array(Image.open(output / f"{name}_under.png")) for name in ("black", "white"))
     np.testing.assert_array_equal(black, white)
     assert black[0, 0, 3] == 0 and black[len(black) // 2, len(black) // 2, 3] == 255
+
+
+def test_a_white_disc_has_no_rim_on_a_white_page(tmp_path):
+    class Bicubic(torch.nn.Module):
+        def forward(self, image):
+            return bicubic.resize(image, 2)
+
+    disc(0).save(tmp_path / "disc.png")
+    data = SuperResolutionData()
+    batch = collate([data.load_input(*data.predict_items([tmp_path], None), 0)])
+    image, alpha = (each / 255 for each in SuperResolution(Bicubic()).infer(batch))
+    assert (image * alpha + 1 - alpha).min() >= 250 / 255
 
 
 @pytest.mark.parametrize(("task", "results"), [("sr", 11), ("inversion", 11), ("flow", 9)])

@@ -15,6 +15,7 @@ UNITS_PER_INCH = {2: 1.0, 3: 2.54}
 INCHES_PER_METRE = 1 / 0.0254
 #: PNG's chunks that describe colours without a profile.
 PNG_COLOUR_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
+_COLOUR_SPACE = slice(16, 20)  # in an ICC profile
 
 
 class Appearance(NamedTuple):
@@ -28,10 +29,15 @@ class Appearance(NamedTuple):
         """Return this for an image with so many times the pixels, which then prints at the same size."""
         return self._replace(dpi=self.dpi and (self.dpi[0] * x, self.dpi[1] * y))
 
+    @property
+    def is_for_inks(self) -> bool:
+        """Whether the profile describes CMYK, which no output holds."""
+        return self.profile is not None and self.profile[_COLOUR_SPACE] == b"CMYK"
+
     def profile_for(self, channels: int) -> bytes | None:
         """Return the profile if it describes pixels of that many colours. Viewers reject any other."""
         space = b"GRAY" if channels == 1 else b"RGB "
-        return self.profile if self.profile and self.profile[16:20] == space else None
+        return self.profile if self.profile and self.profile[_COLOUR_SPACE] == space else None
 
 
 def as_dpi(x: Any, y: Any, units_per_inch: float | None = 1.0) -> tuple[float, float] | None:

@@ -48,6 +48,7 @@ STRAY_JPEG_BYTES = 16
 PROFILE_BYTES = 2**24
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+_JPEG_LS = rb"\xff\xd8\xff(\xf7|\xe8..SPIFF.{0,64}\xff\xf7)"
 _JPEG_END = b"\xff\xd9"
 # libjpeg's remarks on odd headers, which say nothing about the pixels.
 _JPEG_QUIRK = re.compile(r"JFIF|Adobe|ICC|SOS param|subsampling|extraneous bytes before marker 0x(?!d[0-79])")
@@ -203,6 +204,10 @@ def _open_jpeg(file: IO[bytes], size: int) -> Header:
     )
 
 
+def _refuse_jpeg_ls(_file: IO[bytes], _size: int) -> Header:
+    raise BadImage("it is a JPEG-LS image, which cannot be read. Convert it to PNG or TIFF")
+
+
 def _is_harmless(complaint: str, jpeg: bytes) -> bool:
     """Tell whether the strict decoder stopped only at an odd header, or at padding after the pixels."""
     if _JPEG_QUIRK.search(complaint):
@@ -295,11 +300,12 @@ def _open_ppm(file: IO[bytes], size: int) -> Header:
 
 _READERS = {
     _PNG_START: _open_png,
+    _JPEG_LS: _refuse_jpeg_ls,
     rb"\xff\xd8\xff": _open_jpeg,
     rb"II[*+]\0|MM\0[*+]": open_tiff,
     rb"RIFF....WEBP": _open_webp,
-    rb"BM": _open_bmp,
-    rb"P[1-6]": _open_ppm,
+    rb"BM.{13}\0\0\0": _open_bmp,
+    rb"P[1-6]\s*[#0-9]": _open_ppm,
     rb"GIF8[79]a": open_gif,
     rb"....ftyp(avi[fs]|mif1.{4,20}avif)": open_avif,
     rb"....jP  |" + CODESTREAM_START: open_jpeg2000,

@@ -11,7 +11,7 @@ from PIL import AvifImagePlugin, GifImagePlugin, Jpeg2KImagePlugin
 from taskzoo.io.images.appearance import Appearance, appearance_in
 from taskzoo.io.images.header import BadImage, Header, palette_channels, read_between, with_pillow
 from taskzoo.io.images.orientation import orientation_in
-from taskzoo.io.images.pixels import UINT8, UINT16, Pixels
+from taskzoo.io.images.pixels import UINT8, UINT16, Pixels, white
 
 #: Runs whose `listing_rules` are 1 never listed these, and resume without them.
 LATER_SUFFIXES = (".gif", ".avif", ".jp2", ".j2k")
@@ -60,30 +60,34 @@ def open_avif(file: IO[bytes], size: int) -> Header:
 
 def open_jpeg2000(file: IO[bytes], size: int) -> Header:
     """Describe a JPEG 2000 file, or its bare codestream."""
-    image = Jpeg2KImagePlugin.Jpeg2KImageFile(file)
     boxes = {"jp2c": (0, size)}
-    if image.codec == "jp2":
+    if read_between(file, 0, 4) != CODESTREAM_START:
         boxes = {kind: (start, end) for kind, start, end in _boxes(file, 0, size)}
-        boxes |= {kind: (start, end) for kind, start, end in _boxes(file, *boxes["jp2h"])}
+        boxes |= {kind: (start, end) for kind, start, end in _boxes(file, *boxes.get("jp2h", (0, 0)))}
     start, end = boxes.get("jp2c", (size, size))
-    (depth,) = struct.unpack_from("B", read_between(file, start, start + 43), 42)  # of the first band
-    bits = depth + 1
-    if bits > 16 or (bits > 8 and image.mode == "CMYK"):
+    bands, depth = struct.unpack_from(">HB", read_between(file, start, start + 43), 40)
+    bits = depth + 1  # of the first band; the top bit marks signed values
+    if bands > 4:
+        raise BadImage(f"it has {bands} bands. Save the bands you want as a grey or RGB image")
+    file.seek(0)
+    image = Jpeg2KImagePlugin.Jpeg2KImageFile(file)
+    stored_as = {"P": "palette", "PA": "palette", "CMYK": "CMYK"}.get(image.mode)
+    if bits > 16 or (bits != 8 and stored_as):
         raise BadImage(
             "its pixels are signed or of an unusual depth, so black and white are not defined. "
             "Save it as unsigned 8 or 16 bits"
         )
+    dtype = UINT16 if bits > 8 else UINT8
     has_alpha = image.mode.endswith("A")
     colour = "L" if image.mode in ("L", "LA", "I;16") else "RGB"
 
     def decode() -> Pixels:
-        if bits <= 8:
+        if bits == 8:
             file.seek(0)
             return with_pillow(image, colour + "A" * has_alpha)
-        values = imagecodecs.jpeg2k_decode(
-            read_between(file, 0, size)
-        )  # Pillow would reduce colour to 8 bits
-        return values if bits == 16 else np.rint(values * np.float32(65535 / (2**bits - 1))).astype(UINT16)
+        # Pillow would reduce colour to 8 bits, and leave the white of other depths grey.
+        values = imagecodecs.jpeg2k_decode(read_between(file, 0, size))
+        return np.asarray(np.rint(values * np.float32(white(dtype) / (2**bits - 1))), dtype)
 
     def appearance() -> Appearance:
         colours = read_between(file, *boxes.get("colr", (0, 0)))
@@ -95,9 +99,9 @@ def open_jpeg2000(file: IO[bytes], size: int) -> Header:
         height=image.height,
         width=image.width,
         channels=len(colour),
-        dtype=UINT16 if bits > 8 else UINT8,
+        dtype=dtype,
         has_alpha=has_alpha,
-        stored_as={"P": "palette", "PA": "palette", "CMYK": "CMYK"}.get(image.mode),
+        stored_as=stored_as,
         is_cut_off=_CODESTREAM_END not in read_between(file, max(start, end - 16), min(end, size)),
         decode=decode,
         appearance=appearance,

@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
 from taskzoo.errors import DataError
 from taskzoo.io.files import unreadable
-from taskzoo.io.images.appearance import Appearance
+from taskzoo.io.images.appearance import Appearance, fill_hidden
 from taskzoo.io.images.formats import read_header
 from taskzoo.io.images.header import BadImage, Header
 from taskzoo.io.images.orientation import TURNS, upright
-from taskzoo.io.images.pixels import FLOAT32, UINT16, Pixels, to_tensor, white, with_channels
+from taskzoo.io.images.pixels import FLOAT32, UINT8, UINT16, Pixels, to_tensor, white, with_channels
 from taskzoo.io.limits import check_pixels
 
 # How the libraries word a feature that they lack, and an early end. Neither has an exception class.
@@ -77,6 +78,26 @@ def read_appearance(path: str | Path | bytes, *, name: str | None = None) -> App
         appearance = header.appearance()
     _, _, swaps_sides = TURNS[header.orientation]
     return appearance._replace(dpi=appearance.dpi[::-1]) if swaps_sides and appearance.dpi else appearance
+
+
+def read_as_shown(path: Path) -> tuple[Picture, Appearance]:
+    """Read an image for an output that must look like it: without hidden colours, and CMYK by its profile."""
+    picture = read_image(path)
+    appearance = read_appearance(path)
+    pixels = fill_hidden(picture.pixels, picture.alpha)
+    if appearance.is_for_inks and pixels.dtype == UINT8 and picture.alpha is None:
+        # Where the profile cannot be used, the plain formula stands, as in viewers. Pillow gets bytes,
+        # since it scrambles a rotated TIFF that it maps from a path.
+        with (
+            contextlib.suppress(ImageCms.PyCMSError, OSError),
+            Image.open(io.BytesIO(path.read_bytes())) as image,
+        ):
+            inks = io.BytesIO(appearance.profile or b"")
+            profiles = ImageCms.ImageCmsProfile(inks), ImageCms.createProfile("sRGB")
+            pixels = np.array(
+                ImageCms.profileToProfile(ImageOps.exif_transpose(image), *profiles, outputMode="RGB")
+            )
+    return picture._replace(pixels=pixels), appearance
 
 
 def image_facts(path: str | Path | bytes, *, name: str | None = None) -> list[tuple[str, str]]:
