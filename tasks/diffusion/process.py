@@ -10,6 +10,7 @@ from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.models.noise_schedules import make_betas
 
 MAX_TIMESTEPS = 100_000
+MAX_SNR = 10**6
 
 
 class NoiseProcess(nn.Module):
@@ -31,6 +32,8 @@ class NoiseProcess(nn.Module):
         check_choice("task.prediction", prediction, ("noise", "v"))
         if min_snr is not None and not min_snr > 0:
             raise UserError(f"task.min_snr={min_snr} must be above 0, such as 5; null turns it off.")
+        if min_snr is not None and min_snr != math.inf:
+            check_within("task.min_snr", min_snr, 0, MAX_SNR)
         check_within("task.timesteps", timesteps, 1, MAX_TIMESTEPS)
         kept = torch.cumprod(1 - make_betas(schedule, timesteps, beta_range), 0)
         if kept[0] == 1 or kept[-1] == 0:  # samplers divide by both the signal and the noise

@@ -1,5 +1,6 @@
 """The optical flow task."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -39,6 +40,7 @@ from taskzoo.tasks.flow.steady_flow import fit_mean_flow
 from taskzoo.tasks.flow.writer import FlowWriter
 
 MAX_ITERATIONS = 1000
+MAX_LENGTH = 10**9
 #: Above 1, earlier stages weigh more than the final flow.
 MAX_GAMMA = 2
 
@@ -105,6 +107,8 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         check_choice("task.wind_conversion", wind_conversion, CONVERSIONS)
         if max_flow is not None and not max_flow > 0:
             raise UserError(f"task.max_flow={max_flow} must be above 0 pixels; null keeps all flow.")
+        if max_flow is not None and max_flow != math.inf:
+            check_within("task.max_flow", max_flow, 0, MAX_LENGTH)
         check_tiling(tile, tile_overlap)
         if taken := self.extra_losses.keys() & {"sequence", "multiscale", "final"}:
             raise UserError(
