@@ -154,7 +154,7 @@ def _fit_baseline(task: AnyTask, data: AnyData, cluster: Cluster) -> None:
 
 def _assemble(invocation: Invocation, plan: Plan, data: AnyData, checkpoint: Checkpoint | None) -> Prepared:
     settings = invocation.settings
-    task = build.build_task(plan.task, plan.model, settings.seed)
+    task = build.build_task(plan.task, plan.model, settings.seed, checkpoint)
     task.under_engine = True
     task.optimize_with(
         optimization.optimizer_factory(settings.optimizer),

@@ -124,7 +124,7 @@ def _sample_settings(request: Request, shared: list[Typed], swept: list[Typed]) 
     for each in swept:
         if tree.is_group(each.key, request.config_dirs):
             for option in [choice for choice in _choices(each) if not choice.startswith("[")]:
-                tree.check_option(each.key, option, request.config_dirs)
+                tree.check_option(each.key, option, request.config_dirs, tree.typed_task(request))
         firsts.append(parse(f"{each.text.partition('=')[0]}={_choices(each)[0]}"))
     if any(each.key == "task" for each in swept):
         raise UserError(
