@@ -36,3 +36,16 @@ def step(*tasks_on_nodes, **more):
 def srun(cli, tasks, command, *arguments, **options):
     """Start the command once for each task of a `step`, and return what is running."""
     return [cli.start(command, *arguments, env=task, **options) for task in tasks]
+
+
+def while_listing(action):
+    """Return a `patch` that runs `action` while the data is listed."""
+    return f"""
+import os, signal, time
+from taskzoo.core.data import DataModule
+original = DataModule.find
+def find(data):
+    {action}
+    return original(data)
+DataModule.find = find
+"""

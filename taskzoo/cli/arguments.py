@@ -19,6 +19,7 @@ from taskzoo.engine.config.nested import contains, select
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.configure import configure
 from taskzoo.engine.distributed.processes import end_with_parent
+from taskzoo.engine.distributed.slurm import refuse_unworkable_job
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import explain
 from taskzoo.errors import UserError, suggestion
@@ -116,6 +117,7 @@ def _dispatch(
         stop.begin_work()
         run_sweep(request)
     else:
+        refuse_unworkable_job(request)
         invocation = configure(request)
         run = pkgutil.resolve_name(function)
         stop.begin_work()

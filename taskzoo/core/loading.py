@@ -1,6 +1,7 @@
 """The path from a sampler's draw to a batch, as it runs in loader workers."""
 
 import logging
+import multiprocessing
 import os
 import re
 import signal
@@ -21,8 +22,6 @@ from taskzoo.errors import DataError, UserError
 log = logging.getLogger(__name__)
 
 BatchT = TypeVar("BatchT")
-
-STOP_SIGNALS = stop_signals()
 
 
 class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
@@ -131,9 +130,11 @@ def start_worker(_worker_id: int) -> None:
                 signal.signal(number, signal.SIG_IGN)
         return
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    parent = multiprocessing.parent_process()  # which is not `getppid` under a fork server
+    owner = parent.pid if parent else None
 
     def obey_only_the_parent() -> None:
-        while signal.sigwaitinfo(numbers).si_pid != os.getppid():
+        while signal.sigwaitinfo(numbers).si_pid != owner:
             pass
         os._exit(0)
 

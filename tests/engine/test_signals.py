@@ -11,6 +11,7 @@ import pytest
 from taskzoo.core import signals
 from taskzoo.engine.distributed.processes import PARENT_VARIABLE
 from tests.runs import ROOT, TINY, during_step
+from tests.slurm import while_listing
 
 RUN = (*TINY, "trainer.max_steps=3", "trainer.limit_val_batches=1", "trainer.accelerator=cpu")
 
@@ -21,19 +22,6 @@ def audit(event, arguments):
         os.kill(os.getpid(), signal.{name})
 sys.addaudithook(audit)
 runpy.run_path({script!r}, run_name="__main__")
-"""
-
-
-def while_listing(action):
-    """Return a `patch` that runs `action` while the data is listed."""
-    return f"""
-import os, signal, time
-from taskzoo.core.data import DataModule
-original = DataModule.find
-def find(data):
-    {action}
-    return original(data)
-DataModule.find = find
 """
 
 

@@ -13,6 +13,7 @@ from taskzoo.core import loading
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.configure import configure
 from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.engine.distributed.slurm import refuse_unworkable_job
 from taskzoo.errors import UserError
 from tests.runs import ROOT, TINY, column, distance
 from tests.slurm import batch_script, srun, step
@@ -40,6 +41,7 @@ def place(monkeypatch):
         monkeypatch.setattr("taskzoo.engine.hardware.choose_accelerator", lambda _: "cuda" if gpus else "cpu")
         monkeypatch.setattr("taskzoo.engine.hardware.select_gpu", lambda _: None)
         request = Request.of("train", [*TINY, *overrides])
+        refuse_unworkable_job(request)
         return Cluster(configure(request).settings, request)
 
     return place
@@ -56,9 +58,16 @@ def finished(tasks):
     return done[0].output
 
 
-def test_several_tasks_without_srun_are_refused(cli):
-    message = cli.fails("train", *SHORT, "strategy.timeout=20", env=batch_script(4, NTASKS_PER_NODE=4))
-    assert "4 tasks on 1 node(s)" in message and "Put srun in front" in message
+@pytest.mark.parametrize(
+    ("variables", "advice"),
+    [(batch_script(4, NTASKS_PER_NODE=4), "Put srun in front"), (step(5, 3)[0], "--ntasks-per-node")],
+    ids=["no srun", "uneven"],
+)
+def test_a_job_that_cannot_work_is_refused_before_torch_is_imported(variables, advice, tmp_path):
+    program = "import sys; sys.modules['torch'] = None; from taskzoo.cli.train import main; main()"
+    command = [sys.executable, "-c", program, *SHORT]
+    done = subprocess.run(command, env=os.environ | variables, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and advice in done.stderr and "Traceback" not in done.stderr, done.stderr
 
 
 def test_without_srun_the_keys_may_ask_for_one_task(place, cli, tmp_path):

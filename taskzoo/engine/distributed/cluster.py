@@ -23,7 +23,7 @@ from taskzoo.core.signals import SAVED_AND_STOPPED, in_background
 from taskzoo.engine import hardware
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import Settings
-from taskzoo.engine.distributed.launchers import Launch, LaunchedEnvironment, find_launch, refuse_missing_srun
+from taskzoo.engine.distributed.launchers import Launch, LaunchedEnvironment, find_launch
 from taskzoo.engine.distributed.processes import command_line, start_child
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted
@@ -58,7 +58,7 @@ class Cluster:
         if launch := find_launch():
             self._follow_launcher(request, launch)
         else:
-            self._place_ranks(request)
+            self._place_ranks()
         self.world_size = self.per_node * self.nodes
         self.local_rank = self.environment.local_rank() if self.world_size > 1 else 0
         if self.accelerator == "cuda":
@@ -72,12 +72,8 @@ class Cluster:
         if self.rank:
             console.only_errors()
 
-    def _place_ranks(self, request: Request) -> None:
+    def _place_ranks(self) -> None:
         """Without a launcher, the first process of each node starts the others."""
-        refuse_missing_srun(
-            devices_given=self.asked_devices != 1 or "trainer.devices" in request.values,
-            nodes_given="trainer.num_nodes" in request.values,
-        )
         if self.nodes > 1 and "MASTER_ADDR" not in os.environ:
             raise UserError(
                 f"trainer.num_nodes={self.nodes} needs a launcher. Start it with torchrun or srun."
@@ -185,7 +181,7 @@ class Cluster:
         """Wait beyond `strategy.timeout`, for work such as listing the data. A signal or a dead rank ends it."""
         if self.world_size == 1:
             return
-        arrival = dist.barrier(self._patient, async_op=True)
+        arrival = dist.all_reduce(torch.zeros(1), group=self._patient, async_op=True)
         assert arrival is not None
         while not arrival.is_completed():
             time.sleep(POLL_SECONDS)
