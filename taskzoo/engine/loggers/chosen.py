@@ -1,5 +1,7 @@
 """Builds the loggers that `logger=` chose, and sends them what Lightning has no common call for."""
 
+import logging
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -15,6 +17,8 @@ from taskzoo.engine.loggers.wandb_identity import identified, placed_as
 from taskzoo.engine.loggers.wandb_upload import wait_for_upload
 from taskzoo.errors import UserError
 from taskzoo.io.images import read_tensor
+
+log = logging.getLogger(__name__)
 
 
 def wandb_among(loggers: Sequence[Component]) -> Component | None:
@@ -63,13 +67,16 @@ def log_pictures(loggers: Sequence[Logger], files: Mapping[str, Path], step: int
 
 
 def log_table(loggers: Sequence[Logger], key: str, rows: Sequence[Mapping[str, Any]], step: int) -> None:
+    """For the end of a run. Sending a table waits for the server, so our own logger leaves it to `finish`."""
     for logger in loggers:
         if isinstance(logger, WandbLogger) and rows:
             columns = list(rows[0])
-            with _guard(logger, "table"):
-                logger.log_table(
-                    key, columns, [[row.get(column) for column in columns] for row in rows], step=step
-                )
+            cells = [[row.get(column) for column in columns] for row in rows]
+            send = partial(logger.log_table, key, columns, cells, step=step)
+            if isinstance(logger, GuardedWandbLogger):
+                logger.last_uploads.append(send)
+            else:
+                send()
 
 
 def log_summary(loggers: Sequence[Logger], values: Mapping[str, float]) -> None:
@@ -82,13 +89,22 @@ def log_summary(loggers: Sequence[Logger], values: Mapping[str, float]) -> None:
 def finish(loggers: Sequence[Logger], exit_code: int, best_checkpoint: Path | None = None) -> None:
     """End the W&B runs, which Lightning leaves open."""
     for logger in loggers:
-        if isinstance(logger, WandbLogger):
-            with _guard(logger, "finish"):
-                wait_for_upload(partial(_finish_run, logger, exit_code, best_checkpoint), exit_code)
+        if not isinstance(logger, WandbLogger):
+            continue
+        with _guard(logger, "finish"):
+            folder = logger.experiment.dir
+            if not wait_for_upload(partial(_finish_run, logger, exit_code, best_checkpoint), exit_code):
+                command = shlex.join(["wandb", "sync", "--no-skip-online", str(Path(folder).parent)])
+                log.warning("W&B had not finished uploading. To send the rest: %s", command)
 
 
 def _finish_run(logger: WandbLogger, exit_code: int, best_checkpoint: Path | None) -> None:
     run = logger.experiment
-    if isinstance(logger, GuardedWandbLogger) and logger.log_checkpoint and best_checkpoint:
-        run.log_artifact(str(best_checkpoint), name=f"model-{run.id}", type="model", aliases=["best"])
+    if isinstance(logger, GuardedWandbLogger):
+        with logger.guarded("table"):
+            for send in logger.last_uploads:
+                send()
+        with logger.guarded("checkpoint"):
+            if logger.log_checkpoint and best_checkpoint:
+                run.log_artifact(str(best_checkpoint), name=f"model-{run.id}", type="model", aliases=["best"])
     run.finish(exit_code)

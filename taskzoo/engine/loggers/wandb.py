@@ -7,7 +7,7 @@ import shlex
 import threading
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,7 @@ def reason_to_stay_offline(mode: str, server: str) -> str | None:
     """Return why W&B cannot be used live, or None if it can."""
     import wandb
 
+    os.environ["WANDB_SILENT"] = "true"  # or a login asks the server for the name to greet
     if mode in ("offline", "dryrun", "disabled"):
         return f"its mode is {mode}"
     try:
@@ -96,6 +97,7 @@ class GuardedWandbLogger(WandbLogger):
         }
         self.tags = list(tags)
         self.log_checkpoint = log_checkpoint
+        self.last_uploads: list[Callable[[], None]] = []
         self._folder = Path(save_dir, "wandb")
         self._config: dict[str, Any] | None = None
         self._run: Any = None
@@ -141,7 +143,6 @@ class GuardedWandbLogger(WandbLogger):
     def _start(self) -> Any:
         import wandb
 
-        os.environ["WANDB_SILENT"] = "true"
         configured = stored_settings()
         mode = "disabled" if configured.mode == "disabled" else "offline"
         reason = reason_to_stay_offline(configured.mode, configured.base_url)

@@ -1,7 +1,6 @@
 """The wait for W&B's last upload, which a signal cuts short."""
 
 import atexit
-import logging
 import math
 import os
 import signal
@@ -11,15 +10,13 @@ from concurrent.futures import wait
 
 from taskzoo.core.signals import SAVED_AND_STOPPED, in_background, stop_signals
 
-log = logging.getLogger(__name__)
-
-#: SLURM and `wandb agent` both kill a job 30 seconds after their SIGTERM.
+#: SLURM and `wandb agent` kill a job 30 seconds after their SIGTERM, and W&B writes its records to disk every 15.
 SECONDS_AFTER_SIGNAL = 20
 POLL_SECONDS = 0.1
 
 
-def wait_for_upload(finish: Callable[[], None], exit_code: int) -> None:
-    """Call `finish`, and give up on it soon after a signal, whether that has ended the run or comes now."""
+def wait_for_upload(finish: Callable[[], None], exit_code: int) -> bool:
+    """Call `finish`. Give up, and return False, soon after a signal, whether that ended the run or comes now."""
     deadline = time.monotonic() + SECONDS_AFTER_SIGNAL if exit_code in SAVED_AND_STOPPED else math.inf
 
     def hurry(number: int, _frame: object) -> None:
@@ -32,8 +29,8 @@ def wait_for_upload(finish: Callable[[], None], exit_code: int) -> None:
         wait([upload], POLL_SECONDS)
     for number, handler in earlier.items():
         signal.signal(number, handler)
-    if upload.done():
+    if is_done := upload.done():
         upload.result()
-        return
-    log.warning("W&B had not finished uploading. Send the rest with wandb sync, from the run's wandb folder.")
-    atexit.register(os._exit, exit_code)  # it runs before W&B's own hook, which would wait again
+    else:
+        atexit.register(os._exit, exit_code)  # it runs before W&B's own hook, which would wait again
+    return is_done
