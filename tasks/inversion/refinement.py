@@ -25,14 +25,13 @@ def refine_codes(codes: Tensor, losses_of: Callable[[Tensor], Tensor], steps: in
     optimizer = torch.optim.Adam([trial], rate)
     # Nothing scales the loss here, so in float16 much of its gradient would round to zero.
     is_float16 = torch.get_autocast_dtype(codes.device.type) == torch.float16
-    precision = torch.autocast(codes.device.type, enabled=False) if is_float16 else nullcontext()
-    for step in range(steps + 1):
-        with precision:
+    with torch.autocast(codes.device.type, enabled=False) if is_float16 else nullcontext():
+        for step in range(steps + 1):
             losses = losses_of(trial)
-        improved = losses.detach() < lowest
-        best = torch.where(improved[:, None, None], trial.detach(), best)
-        lowest = torch.where(improved, losses.detach(), lowest)
-        if step < steps:
-            (trial.grad,) = torch.autograd.grad(losses.sum(), trial)
-            optimizer.step()
+            improved = losses.detach() < lowest
+            best = torch.where(improved[:, None, None], trial.detach(), best)
+            lowest = torch.where(improved, losses.detach(), lowest)
+            if step < steps:
+                (trial.grad,) = torch.autograd.grad(losses.sum(), trial)
+                optimizer.step()
     return best
