@@ -108,6 +108,10 @@ def choose_devices(asked: int | str | list[int], accelerator: str) -> list[int]:
         raise UserError(f"trainer.devices={asked} must be a count, a list of GPUs such as [0,2], or auto.")
     if accelerator == "cpu" and isinstance(asked, list):
         raise UserError(f"trainer.devices={asked} names GPUs, but this run is on the CPU. Give a count.")
+    if accelerator == "cpu" and len(devices) > (most := max(16, os.cpu_count() or 1)):
+        raise UserError(
+            f"trainer.devices={asked} would start that many processes on the CPU. Ask for at most {most}."
+        )
     if accelerator == "cuda" and max(devices) >= present:
         raise UserError(f"trainer.devices={asked}, but this machine has {present} GPU(s). Ask for no more.")
     return devices

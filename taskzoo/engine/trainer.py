@@ -12,6 +12,7 @@ from pytorch_lightning.profilers import Profiler
 
 from taskzoo.engine import hardware, lightning_compat
 from taskzoo.engine.blocks import give_up_compiling, wrap_blocks
+from taskzoo.engine.callbacks.validation_share import ValidationShare
 from taskzoo.engine.checkpoint.files import SafeCheckpointIO
 from taskzoo.engine.config.components import Component
 from taskzoo.engine.config.settings import Settings
@@ -95,15 +96,16 @@ def _trainer(
 ) -> Trainer:
     asked = settings.trainer
     profiler = asked.profiler
+    limit = int(asked.fast_dev_run) or asked.limit_val_batches or asked.overfit_batches or None
     console.silence_libraries()
     trainer = Trainer(
         accelerator=cluster.accelerator,
         devices=cluster.devices if cluster.accelerator == "cuda" else len(cluster.devices),
         num_nodes=cluster.nodes,
-        callbacks=list(callbacks),
+        callbacks=[*callbacks, *([ValidationShare(limit)] if isinstance(limit, float) else [])],
         logger=list(loggers) or False,
         log_every_n_steps=asked.log_every_n_steps,
-        limit_val_batches=int(asked.fast_dev_run) or asked.limit_val_batches or asked.overfit_batches or None,
+        limit_val_batches=limit,
         deterministic=asked.deterministic,
         benchmark=asked.benchmark,
         detect_anomaly=asked.detect_anomaly,
