@@ -64,6 +64,7 @@ def compiling_obstacle(accelerator: str) -> str | None:
 
 
 def _in_short(error: Exception) -> str:
+    error = getattr(error, "inner_exception", error)  # torch wraps what its backend raised
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:300]}"
 

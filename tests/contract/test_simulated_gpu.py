@@ -1,0 +1,66 @@
+"""Every model in conf/model, with its task, goes down the CUDA paths. A simulated GPU is not a GPU."""
+
+import pytest
+import torch
+
+from taskzoo.engine.config import tree
+from tests.runs import column, distance, signal_in_step
+from tests.simulated import waits_by_step
+
+#: Each network that is not a task's default: its task, and the keys that make it tiny. None if no task trains it.
+OTHER_NETWORKS = {
+    "FlowNetS": ("flow", "model.width=2"),
+    "StyleGAN2": None,
+}
+
+
+def network_of(**choices):
+    return tree.compose("train", choices).config["model"]["_target_"].rpartition(".")[2]
+
+
+def models():
+    """The first option of each network runs by default, and its variants with the slow tests."""
+    known = {network_of(task=task): (task,) for task in tree.options("task")} | OTHER_NETWORKS
+    seen = set()
+    for model in sorted(tree.options("model")):
+        network = network_of(model=model)
+        assert network in known, f"Add {network} to OTHER_NETWORKS."
+        if known[network]:
+            task, *keys = known[network]
+            marks = [pytest.mark.slow] if network in seen else []
+            yield pytest.param(task, [f"model={model}", *keys], id=f"{task}-{model}", marks=marks)
+        seen.add(network)
+
+
+@pytest.mark.parametrize(("task", "model"), list(models()), indirect=["task"])
+def test_a_model_trains_resumes_evaluates_and_predicts(task, model, predict_arguments, gpu, tmp_path):
+    mode = ["precision=bf16", "trainer.deterministic=true", "data.val_batch_size=2"]
+    settings = [f"task={task}", "preset=tiny", *model, *mode, "trainer.max_steps=4", "task.ema_decay=0.9"]
+    settings += ["data.batch_size=2", "data.global_batch_size=2", "trainer.gradient_clip_val=1"]
+    settings += ["trainer.val_check_interval=4", "trainer.limit_val_batches=1"]
+    whole = tmp_path / "whole"
+    parts = tmp_path / "parts"
+
+    done = gpu.run("train", *settings, f"run_dir={whole}", waits=tmp_path / "waits")
+    assert "1 GPU" in done.output.splitlines()[0]
+    waits = waits_by_step(tmp_path / "waits")
+    assert waits[1], "the first step is logged, which has to wait"
+    assert waits[2] == waits[3] == set()
+
+    stopped = gpu.start("train", *settings, f"run_dir={parts}", patch=signal_in_step(2)).wait()
+    assert stopped.codes == [143], stopped.output
+    gpu.run("train", f"resume={parts}")
+    assert distance(parts, whole) == 0
+    assert column(parts, "val/loss") == column(whole, "val/loss")
+
+    weights = whole / "checkpoints" / "last.ckpt"
+    places = set()
+    torch.load(weights, map_location=lambda storage, place: places.add(place) or storage)
+    assert places == {"cpu"}
+
+    scored = gpu.run("eval", f"weights={weights}", *mode, "trainer.limit_val_batches=1")
+    assert scored.result["metrics"]["loss"] == pytest.approx(done.result["metrics"]["loss"], rel=0.1)
+    output = tmp_path / "output"
+    predicted = gpu.run("predict", f"weights={weights}", *mode, *predict_arguments, f"output={output}")
+    assert "1 GPU" in predicted.output.splitlines()[0]
+    assert any(output.rglob("*.png"))
