@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-slow test-gpu bench bench-demos
+.PHONY: demo test lint test-slow test-gpu gpu-report bench bench-demos
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -31,6 +31,10 @@ test-slow: .venv/dev.installed
 
 test-gpu: .venv/dev.installed
 	$(BIN)/pytest -q -m gpu
+
+# It installs nothing, since compute nodes often have no network.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_report $(ARGS)
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks.steps

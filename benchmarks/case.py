@@ -20,6 +20,8 @@ class Peer:
 
 @dataclass(frozen=True)
 class Case:
+    """Each module of `cases` has `make_case(tiny)`. The tiny form only tries the code out."""
+
     title: str
     peer_name: str
     model: type[nn.Module]
@@ -32,3 +34,4 @@ class Case:
     target_float32: float
     fresh_batches: bool = False
     infer: Callable[[Any, Any], Tensor] | None = None  # of our task and batch
+    peer_package: str | None = None  # of the `peers` extra, which only `peer` may need

@@ -1,26 +1,32 @@
 """One contestant of a benchmark, in a process of its own: its allocator settings and memory are its own."""
 
-import multiprocessing
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.case import Case
+from benchmarks.worker import Worker
 from taskzoo.commands.benchmark import peak_memory
+from taskzoo.core.kernels import inference_kernels
 from taskzoo.core.trainable import total_loss
 from taskzoo.engine import hardware
 from taskzoo.engine.blocks import wrap_blocks
 from taskzoo.engine.distributed.precision import step_if_finite
 
 RATE = 1e-5
+AGREEMENT = 1e-3
+
+
+class Answer(NamedTuple):
+    loss: float
+    output: list[float]  # a sample of it; empty where inference is not compared
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,8 @@ class Setting:
         return f"{'ours' if self.ours else 'peer'}, {self.precision}{', compiled' * self.compiled}"
 
 
-def load_case(task: str) -> Case:
-    case: Case = import_module(f"benchmarks.cases.{task}").CASE
+def load_case(task: str, tiny: bool = False) -> Case:
+    case: Case = import_module(f"benchmarks.cases.{task}").make_case(tiny)
     return case
 
 
@@ -47,9 +53,12 @@ def timed(work: Callable[[], object], accelerator: str) -> float:
 
 
 class Contestant:
-    def __init__(self, task_name: str, setting: Setting, accelerator: str) -> None:
+    def __init__(self, task_name: str, setting: Setting, accelerator: str, tiny: bool = False) -> None:
         torch.manual_seed(0)
-        self.case, self.setting, self.accelerator = load_case(task_name), setting, accelerator
+        self.case = load_case(task_name, tiny)
+        self.setting = setting
+        self.accelerator = accelerator
+        self.last_loss = torch.tensor(torch.nan)
         task = self.case.task()
         self.loss: Callable[[Any], torch.Tensor]
         self.infer: Callable[[Any], Any]
@@ -71,12 +80,13 @@ class Contestant:
     def _fresh_batch(self) -> Any:
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.accelerator), self.case.batch())
 
-    def answer(self) -> tuple[float, list[float]]:
-        """The loss and a sample of the output in eval mode, by which the sides are seen to agree."""
+    def answer(self) -> Answer:
+        """The loss and the output in eval mode and true float32, by which the sides are seen to agree."""
         self.module.eval()
-        with torch.no_grad():
+        with torch.no_grad(), inference_kernels():
             output = self.infer(self.batch)
-            return float(self.loss(self.batch)), [] if output is None else output.flatten()[::97].tolist()
+            sample = [] if output is None else output.flatten()[::97].tolist()
+            return Answer(float(self.loss(self.batch)), sample)
 
     def time_inference(self) -> float:
         self.module.eval()
@@ -97,17 +107,18 @@ class Contestant:
         if self.setting.ours:
             hardware.tune_for_training(self.accelerator, deterministic=False)
             wrap_blocks(self.module.model, self.setting.compiled, checkpoint_them=False)
+        elif self.setting.compiled:
+            self.module.compile()
 
     def time_step(self) -> float:
         return timed(self._step, self.accelerator)
 
     def _step(self) -> None:
-        batch, precision = (
-            self._fresh_batch() if self.case.fresh_batches else self.batch,
-            self.setting.precision,
-        )
+        batch = self._fresh_batch() if self.case.fresh_batches else self.batch
+        precision = self.setting.precision
         with torch.autocast(self.accelerator, hardware.DTYPES[precision], enabled=precision != "32"):
             loss = self.loss(batch)
+        self.last_loss = loss.detach()
         self.optimizer.zero_grad()
         torch.autograd.backward(loss)
         if self.setting.ours:
@@ -119,28 +130,14 @@ class Contestant:
         return peak_memory(self.accelerator)
 
 
-def _serve(connection: Connection, *arguments: Any) -> None:
-    warnings.simplefilter("ignore")
-    contestant = Contestant(*arguments)
-    while method := connection.recv():
-        connection.send(getattr(contestant, method)())
+def start_side(task: str, setting: Setting, accelerator: str) -> Worker:
+    """Return a Contestant in a process of its own."""
+    return Worker(partial(Contestant, task, setting, accelerator))
 
 
-class Side:
-    """Calls a Contestant's methods in its process."""
-
-    def __init__(self, task: str, setting: Setting, accelerator: str) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, task, setting, accelerator))
-        self.process.start()
-        theirs.close()
-
-    def call(self, method: str) -> Any:
-        self.connection.send(method)
-        return self.connection.recv()
-
-    def close(self) -> None:
-        if self.process.is_alive():
-            self.connection.send(None)
-        self.process.join()
+def disagreement(ours: Answer, theirs: Answer) -> str | None:
+    """Say how two sides' answers differ, or return None if they compute the same function."""
+    gap = max((abs(a - b) for a, b in zip(ours.output, theirs.output, strict=True)), default=0.0)
+    if abs(ours.loss - theirs.loss) <= AGREEMENT * abs(theirs.loss) and gap <= AGREEMENT:
+        return None
+    return f"the sides differ (loss {ours.loss} against {theirs.loss}; outputs by {gap})"

@@ -2,19 +2,18 @@
 
 import argparse
 import statistics
-from contextlib import closing
 from typing import Any
 
 import torch
 
-from benchmarks.sides import Setting, Side, load_case, timed
+from benchmarks.sides import Setting, disagreement, load_case, start_side, timed
+from benchmarks.worker import Worker
 from taskzoo.engine import hardware
 from taskzoo.engine.blocks import compiling_helps
 from taskzoo.engine.config import tree
 from taskzoo.engine.run import console
 
 EAGER, PEER = Setting(ours=True), Setting(ours=False)
-AGREEMENT = 1e-3
 HEADER = [
     "side",
     "s/step",
@@ -36,16 +35,7 @@ def matmul_peak(accelerator: str, precision: str) -> float:
     return 2 * side**3 / min(timed(route, accelerator) for route in routes for _ in range(5))
 
 
-def check_agreement(task: str, ours: Side, peer: Side) -> None:
-    (our_loss, our_output), (their_loss, their_output) = ours.call("answer"), peer.call("answer")
-    gap = max((abs(a - b) for a, b in zip(our_output, their_output, strict=True)), default=0.0)
-    if not (abs(our_loss - their_loss) <= AGREEMENT * abs(their_loss) and gap <= AGREEMENT):
-        raise SystemExit(
-            f"{task}: the sides differ (loss {our_loss} against {their_loss}; outputs by {gap})."
-        )
-
-
-def in_turns(ours: Side, peer: Side, method: str, rounds: int) -> tuple[list[float], list[float]]:
+def in_turns(ours: Worker, peer: Worker, method: str, rounds: int) -> tuple[list[float], list[float]]:
     turns = [(ours.call(method), peer.call(method)) for _ in range(1 + rounds)][1:]  # the first is warm-up
     return [turn[0] for turn in turns], [turn[1] for turn in turns]
 
@@ -58,7 +48,7 @@ def speed_up(times: list[float], peer_times: list[float]) -> float:
     return statistics.median(peer_times) / statistics.median(times)
 
 
-def warm_up(side: Side) -> float:
+def warm_up(side: Worker) -> float:
     """Return the first step's seconds, which include compiling."""
     side.call("begin_training")
     first: float = side.call("time_step")
@@ -76,9 +66,10 @@ def compare(task: str, settings: list[Setting], accelerator: str, rounds: int) -
     rows: list[list[Any]] = []
     rates: list[tuple[float, str]] = []
     peaks = {setting.precision: 0.0 for setting in settings}
-    with closing(Side(task, PEER, accelerator)) as peer:
-        with closing(Side(task, EAGER, accelerator)) as ours:
-            check_agreement(task, ours, peer)
+    with start_side(task, PEER, accelerator) as peer:
+        with start_side(task, EAGER, accelerator) as ours:
+            if difference := disagreement(ours.call("answer"), peer.call("answer")):
+                raise SystemExit(f"{task}: {difference}.")
             if case.infer:
                 times, theirs = in_turns(ours, peer, "time_inference", rounds)
                 gain = speed_up(times, theirs)
@@ -86,7 +77,7 @@ def compare(task: str, settings: list[Setting], accelerator: str, rounds: int) -
             flops = {True: ours.call("count_flops"), False: peer.call("count_flops")}
         warm_up(peer)
         for setting in settings:
-            with closing(Side(task, setting, accelerator)) as side:
+            with start_side(task, setting, accelerator) as side:
                 first = warm_up(side)
                 times, theirs = in_turns(side, peer, "time_step", rounds)
                 memory = " / ".join(f"{each.call('peak_memory') / 1e9:.1f}" for each in (side, peer))

@@ -1,10 +1,13 @@
 """The CIFAR-10 UNet beside diffusers' UNet2DModel of the same shape."""
 
 import tempfile
+from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
-from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,29 +18,37 @@ from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import Diffusion
 
 BATCH = 16
+WIDTHS = (128, 256, 256, 256)
+TINY_WIDTHS = (64, 64, 64, 64)
+HEADS = 4
 
 
-def _diffusers_unet() -> UNet2DModel:
+def _diffusers_unet(widths: Sequence[int]) -> Any:
+    from diffusers import UNet2DModel
+
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return UNet2DModel(
             sample_size=32,
-            block_out_channels=(128, 256, 256, 256),
+            block_out_channels=widths,
             down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
             up_block_types=("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
-            attention_head_dim=64,
+            attention_head_dim=widths[1] // HEADS,
             dropout=0.1,
         )
 
 
-def task() -> Diffusion:
-    """Our default network, given the peer's seeded weights by the importer that users have."""
-    with tempfile.TemporaryDirectory() as folder:
-        DDPMPipeline(_diffusers_unet(), DDPMScheduler()).save_pretrained(folder)
-        imported = Diffusion.recognise(read_weights(Path(folder)), {})
-    assert imported is not None
-    model = UNet()
-    model.load_state_dict(imported.state)
+def task(widths: Sequence[int]) -> Diffusion:
+    """Our network. Where the peer is installed, it gets the peer's seeded weights by the importer that users have."""
+    model = UNet(widths=widths, heads=HEADS)
+    if find_spec("diffusers"):
+        from diffusers import DDPMPipeline, DDPMScheduler
+
+        with tempfile.TemporaryDirectory() as folder:
+            DDPMPipeline(_diffusers_unet(widths), DDPMScheduler()).save_pretrained(folder)
+            imported = Diffusion.recognise(read_weights(Path(folder)), {})
+        assert imported is not None
+        model.load_state_dict(imported.state)
     return Diffusion(model)
 
 
@@ -56,8 +67,10 @@ def batch() -> DiffusionBatch:
     )
 
 
-def peer(_ours: Diffusion) -> Peer:
-    network = _diffusers_unet()
+def peer(widths: Sequence[int], _ours: Diffusion) -> Peer:
+    from diffusers import DDPMScheduler
+
+    network = _diffusers_unet(widths)
     scheduler = DDPMScheduler()
 
     def loss(batch: DiffusionBatch) -> Tensor:
@@ -68,13 +81,16 @@ def peer(_ours: Diffusion) -> Peer:
     return Peer(network, loss)
 
 
-CASE = Case(
-    title="CIFAR-10 UNet, batch 16",
-    peer_name="diffusers UNet2DModel",
-    model=UNet,
-    task=task,
-    batch=batch,
-    peer=peer,
-    target_default=1.6,
-    target_float32=1.0,
-)
+def make_case(tiny: bool) -> Case:
+    widths = TINY_WIDTHS if tiny else WIDTHS
+    return Case(
+        title="CIFAR-10 UNet, batch 16",
+        peer_name="diffusers UNet2DModel",
+        model=UNet,
+        task=partial(task, widths),
+        batch=batch,
+        peer=partial(peer, widths),
+        target_default=1.6,
+        target_float32=1.0,
+        peer_package="diffusers",
+    )

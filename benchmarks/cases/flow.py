@@ -1,5 +1,7 @@
 """RAFT beside torchvision's `raft_large`."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torchvision.models.optical_flow import raft_large
@@ -22,24 +24,24 @@ def seeded_peer() -> nn.Module:
     return network
 
 
-def task() -> OpticalFlow:
+def task(iterations: int) -> OpticalFlow:
     model = RAFT()
     model.load_state_dict(from_torchvision(seeded_peer().state_dict()))
-    return OpticalFlow(model, iterations=ITERATIONS)
+    return OpticalFlow(model, iterations=iterations)
 
 
-def batch() -> FlowBatch:
+def batch(count: int, side: int) -> FlowBatch:
     generator = torch.Generator().manual_seed(0)
-    first, second = torch.rand(2, BATCH, 3, SIDE, SIDE, generator=generator)
+    first, second = torch.rand(2, count, 3, side, side, generator=generator)
     return FlowBatch(
-        name=[str(index) for index in range(BATCH)],
-        seed=torch.arange(BATCH),
+        name=[str(index) for index in range(count)],
+        seed=torch.arange(count),
         first=first,
         second=second,
-        flow=5 * torch.randn(BATCH, 2, SIDE, SIDE, generator=generator),
-        valid=torch.rand(BATCH, SIDE, SIDE, generator=generator) < 0.9,
-        wind_scale=torch.empty(BATCH, 2, 0, 1),
-        per_image=torch.zeros(BATCH, dtype=torch.bool),
+        flow=5 * torch.randn(count, 2, side, side, generator=generator),
+        valid=torch.rand(count, side, side, generator=generator) < 0.9,
+        wind_scale=torch.empty(count, 2, 0, 1),
+        per_image=torch.zeros(count, dtype=torch.bool),
     )
 
 
@@ -47,25 +49,26 @@ def peer(ours: OpticalFlow) -> Peer:
     network = seeded_peer()
 
     def flows(batch: FlowBatch) -> list[Tensor]:
-        return list(network(2 * batch.first - 1, 2 * batch.second - 1, num_flow_updates=ITERATIONS))
+        return list(network(2 * batch.first - 1, 2 * batch.second - 1, num_flow_updates=ours.iterations))
 
     def loss(batch: FlowBatch) -> Tensor:
         counts = batch.valid & (batch.flow.square().sum(1).sqrt() < (ours.max_flow or torch.inf))
         errors = ((torch.stack(flows(batch)) - batch.flow).abs() * counts[:, None]).mean((1, 2, 3, 4))
-        ages = torch.arange(ITERATIONS - 1, -1, -1, device=errors.device)
+        ages = torch.arange(ours.iterations - 1, -1, -1, device=errors.device)
         return (errors * torch.pow(ours.gamma, ages)).sum()
 
     return Peer(network, loss, infer=lambda batch: flows(batch)[-1])
 
 
-CASE = Case(
-    title=f"RAFT, {BATCH} x {SIDE} x {SIDE}, {ITERATIONS} iterations",
-    peer_name="torchvision raft_large",
-    model=RAFT,
-    task=task,
-    batch=batch,
-    peer=peer,
-    target_default=1.8,
-    target_float32=1.1,
-    infer=lambda ours, batch: ours.predict(batch),
-)
+def make_case(tiny: bool) -> Case:
+    return Case(
+        title=f"RAFT, {BATCH} x {SIDE} x {SIDE}, {ITERATIONS} iterations",
+        peer_name="torchvision raft_large",
+        model=RAFT,
+        task=partial(task, 2 if tiny else ITERATIONS),
+        batch=partial(batch, 1, 128) if tiny else partial(batch, BATCH, SIDE),
+        peer=peer,
+        target_default=1.8,
+        target_float32=1.1,
+        infer=lambda ours, batch: ours.predict(batch),
+    )

@@ -3,10 +3,10 @@
 import copy
 import math
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import lpips
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -19,6 +19,7 @@ from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.tasks.inversion import Inversion
 
 SIZE = 256
+TINY_SIZE = 32
 BATCH = 2
 WIDTHS = (512, 512, 512, 512, 512, 256, 128)
 LOSSES = {"mse": 1.0, "lpips": 0.8}
@@ -95,9 +96,9 @@ def plain_synthesis(generator: Any, codes: Tensor, fresh_noise: bool) -> Tensor:
     return rendered.pop()
 
 
-def build_task() -> Inversion:
+def build_task(tiny: bool) -> Inversion:
     torch.manual_seed(0)
-    generator = StyleGAN2(WIDTHS)
+    generator = StyleGAN2((8, 8, 8, 8), style_dim=8) if tiny else StyleGAN2(WIDTHS)
     alexnet = LPIPS().features
     for layer in alexnet:
         if isinstance(layer, nn.Conv2d):
@@ -107,18 +108,23 @@ def build_task() -> Inversion:
         alexnet_file = Path(folder, "alexnet.pth")
         torch.save({"g_ema": generator.state_dict()}, generator_file)
         torch.save(alexnet.state_dict(prefix="features."), alexnet_file)
-        encoder = StyleEncoder(n_styles=generator.n_styles)
-        task = Inversion(encoder, generator_file, losses=LOSSES, alexnet_file=alexnet_file)
+        shape: dict[str, Any] = {"widths": (4, 8, 12, 16), "input_size": TINY_SIZE} if tiny else {}
+        encoder = StyleEncoder(n_styles=generator.n_styles, style_dim=generator.style_dim, **shape)
+        task = Inversion(
+            encoder, generator_file, image_size=generator.size, losses=LOSSES, alexnet_file=alexnet_file
+        )
         task.setup("fit")
     return task
 
 
-def build_batch() -> InversionBatch:
-    image = torch.rand(BATCH, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0)) * 2 - 1
+def build_batch(side: int) -> InversionBatch:
+    image = torch.rand(BATCH, 3, side, side, generator=torch.Generator().manual_seed(0)) * 2 - 1
     return InversionBatch([str(index) for index in range(BATCH)], torch.arange(BATCH), image)
 
 
 def build_peer(task: Inversion) -> Peer:
+    import lpips
+
     encoder = PlainEncoder(task.model)
     generator = copy.deepcopy(task.generator).requires_grad_(True)
     distance = lpips.LPIPS(pnet_rand=True, verbose=False).requires_grad_(False)
@@ -134,13 +140,15 @@ def build_peer(task: Inversion) -> Peer:
     return Peer(encoder, loss, frozen=(generator, distance))
 
 
-CASE = Case(
-    title="IR-50, 256 px generator, batch 2",
-    peer_name="plain loop, per-sample weights, unfrozen generator",
-    model=StyleEncoder,
-    task=build_task,
-    batch=build_batch,
-    peer=build_peer,
-    target_default=2.0,
-    target_float32=1.2,
-)
+def make_case(tiny: bool) -> Case:
+    return Case(
+        title="IR-50, 256 px generator, batch 2",
+        peer_name="plain loop, per-sample weights, unfrozen generator",
+        model=StyleEncoder,
+        task=partial(build_task, tiny),
+        batch=partial(build_batch, TINY_SIZE if tiny else SIZE),
+        peer=build_peer,
+        target_default=2.0,
+        target_float32=1.2,
+        peer_package="lpips",
+    )

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -73,19 +74,22 @@ class PlainHRNet(nn.Module):
         return quarter, net.final_layers[1](upsampled).sigmoid()
 
 
-def build_task() -> Keypoints:
+def build_task(tiny: bool) -> Keypoints:
+    shape: dict[str, Any] = (
+        {"widths": (8, 16), "stage_modules": (1,), "stem_width": 4, "head_width": 4} if tiny else {}
+    )
     # With the default's tiny weights every output is the same in eval mode, and any two networks would agree.
-    return Keypoints(HRNet(len(NAMES), init_std=0.025, init_confidence=0.5), NAMES)
+    return Keypoints(HRNet(len(NAMES), init_std=0.025, init_confidence=0.5, **shape), NAMES)
 
 
-def make_batch() -> KeypointBatch:
+def make_batch(side: int) -> KeypointBatch:
     labeller = Labeller(NAMES, frozenset(NAMES[30:]), NAMES, TargetStyle(), weighted=False)
     samples = []
     for seed in itertools.islice(_seeds, 2):
         rng = np.random.default_rng(seed)
-        labels = dict(zip(NAMES, ((stroke,) for stroke in crowded_labels(rng, SIDE)), strict=True))
-        scene = Scene((SIDE, SIDE), dict(labels), None, (), (1.0, 1.0))
-        image = torch.from_numpy(rng.random((3, SIDE, SIDE), np.float32) - 0.5)
+        labels = dict(zip(NAMES, ((stroke,) for stroke in crowded_labels(rng, side)), strict=True))
+        scene = Scene((side, side), dict(labels), None, (), (1.0, 1.0))
+        image = torch.from_numpy(rng.random((3, side, side), np.float32) - 0.5)
         samples.append(labeller.sample(KeypointItem("", "", ()), seed, image, scene, np.eye(3), train=True))
     batch: KeypointBatch = collate(samples)
     return batch
@@ -102,15 +106,16 @@ def build_peer(task: Keypoints) -> Peer:
     return Peer(plain, loss, infer=lambda batch: plain(batch.image)[1])
 
 
-CASE = Case(
-    title="HRNet, 2 x 320 x 320, targets included",
-    peer_name="plain NCHW loop",
-    model=HRNet,
-    task=build_task,
-    batch=make_batch,
-    peer=build_peer,
-    target_default=2.0,
-    target_float32=1.0,
-    fresh_batches=True,
-    infer=lambda task, batch: task(batch.image)[1],
-)
+def make_case(tiny: bool) -> Case:
+    return Case(
+        title="HRNet, 2 x 320 x 320, targets included",
+        peer_name="plain NCHW loop",
+        model=HRNet,
+        task=partial(build_task, tiny),
+        batch=partial(make_batch, 128 if tiny else SIDE),
+        peer=build_peer,
+        target_default=2.0,
+        target_float32=1.0,
+        fresh_batches=True,
+        infer=lambda task, batch: task(batch.image)[1],
+    )
