@@ -111,7 +111,8 @@ class FolderData(DataModule[ItemT, BatchT]):
             return items, ()
         names = list(dict.fromkeys(videos[item.source] for item in items if item.source in videos))
         log.info(
-            "data.group_by=%s takes %s file(s) for %s video(s) or scene(s): %s. data.group_by=file splits them.",
+            "data.group_by=%s takes %s file(s) for %s video(s) or scene(s), where # is a frame's number: %s. "
+            "data.group_by=file splits them.",
             *(self.group_by, f"{len(videos):,}", f"{len(names):,}", some(names)),
         )
         grouped = _with_sources(items, videos)
@@ -135,14 +136,14 @@ class FolderData(DataModule[ItemT, BatchT]):
 
     def _ends_of(self, chosen: set[str], videos: dict[str, str]) -> list[str]:
         """Return the last frames of the `chosen` videos, which are the least like those trained on."""
-        log.warning(
-            "There are too few videos to hold one out, so validation takes the last frames of %s. They resemble "
-            "the training frames, which flatters the scores. Name other footage with data.val_root.",
-            some(sorted(chosen)),
-        )
         frames = defaultdict(list)
         for name, video in videos.items():
             frames[video].append(name)
+        log.warning(
+            "There are too few videos to hold one out, so validation takes the last frames, up to %s. They "
+            "resemble the training frames, which flatters the scores. Name other footage with data.val_root.",
+            some([frames[video][-1] for video in sorted(chosen)]),
+        )
         ends = (frames[video][1:][-math.ceil(self.val_fraction * len(frames[video])) :] for video in chosen)
         return sorted(name for end in ends for name in end)
 

@@ -11,6 +11,7 @@ _END = re.compile(
     rf"(?:(?:[_. -]|(?<=\d))(?:(?P<high>{_HIGH})|(?P<low>{_LOW})(?P<digit>\d)?|bic(?:ubic)?)|[_. -]?x(?P<scale>\d))$",
     re.IGNORECASE,
 )
+_LOW_HINT = re.compile(r"l[rq]|x\d|SRF_", re.IGNORECASE)
 _CROP = re.compile(r"_s\d+$")
 #: SelfExSR's files, in which Set5, Set14, BSD100 and Urban100 are shared, state their scale like this.
 _FACTOR = re.compile(r"SRF_(\d+)")
@@ -22,6 +23,11 @@ class Marks(NamedTuple):
     subject: str  # the stem without its marks, which partners share
     side: str | None = None  # `high` or `low`
     scale: int | None = None
+
+
+def may_mark_low(name: str) -> bool:
+    """Rule out most plain photos, far more quickly than `read_marks` does."""
+    return _LOW_HINT.search(name) is not None
 
 
 def read_marks(stem: str) -> Marks:

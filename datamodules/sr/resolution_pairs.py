@@ -2,16 +2,18 @@
 
 import functools
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from taskzoo.core.items import Item
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, mention_unused
-from taskzoo.datamodules.sr.file_names import read_marks
+from taskzoo.datamodules.sr.file_names import may_mark_low, read_marks
 from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io.files import relative_name
 from taskzoo.io.kinds import some
@@ -154,18 +156,19 @@ class Pairing:
 
     def _sorted_by(self, files: Sequence[Path], *namings: FolderNames) -> dict[Group, Sides]:
         groups: dict[Group, Sides] = defaultdict(lambda: Sides([], []))
-        first_match = functools.cache(lambda folders: _first_match(folders, namings))
-        for file in files:
-            folders = _folders(file, self.root)
-            depth, match = first_match(folders)
+        for _, group in groupby(files, os.path.dirname):
+            inside = list(group)
+            folders = _folders(inside[0], self.root)
+            depth, match = _first_match(folders, namings)
             if match is None:
                 continue
             sides = groups[(*folders[:depth], match["family"] or "")]
             inner = folders[depth + 1 :]
             if any(match.re is naming.high for naming in namings):
-                sides.highs.append(Located(file, inner, bool(match["sub"])))
-            elif located := self._locate_low(file, inner, (match["kind"] or "").lower()):
-                sides.lows.append(located)
+                sides.highs.extend(Located(file, inner, bool(match["sub"])) for file in inside)
+            else:
+                lows = (self._locate_low(file, inner, (match["kind"] or "").lower()) for file in inside)
+                sides.lows.extend(filter(None, lows))
         return dict(groups)
 
     def _suits_scale(self, folders: Sequence[str]) -> bool:
@@ -175,17 +178,20 @@ class Pairing:
 
     def _check_stray_lows(self, lows: list[Located], files: Sequence[Path]) -> None:
         """Stop where an LR folder has partners in a folder of unknown name, since both would count as truth."""
+        if not lows:
+            return
         inside = {low.file for low in lows}
-        if lows and _share_a_name([Located(file, ()) for file in files if file not in inside], lows):
+        if _share_a_name([Located(file, ()) for file in files if file not in inside], lows):
             raise UserError(
                 f"{lows[0].file.parent} looks like the low-resolution side of another folder, but none is named "
                 f"HR or GT. {NAME_THE_PAIR}. data.format=photos takes every image as truth."
             )
-        if lows:
-            _warn_of_lows_as_truth([low.file for low in lows])
+        _warn_of_lows_as_truth([low.file for low in lows])
 
     def _by_marks(self, files: Sequence[Path]) -> dict[Group, Sides]:
         """Sort images that lie side by side, as `a_HR` or `a` beside `a_LR` or `a_x2`."""
+        if not any(may_mark_low(file.name) for file in files):
+            return {}
         sides: dict[str | None, list[Located]] = defaultdict(list)
         for file in files:
             _, side, scale = read_marks(file.stem)
@@ -223,14 +229,19 @@ class Pairing:
     def _match(self, highs: Sequence[Located], lows: Iterable[Located]) -> list[tuple[Located, Path]]:
         """Pair by stem, or else by the stem without its marks."""
         stems = {(high.inner, high.file.stem) for high in highs}
-        by_subject = defaultdict(set)
-        for high in highs if self.all_namings else ():
-            by_subject[_subject(high)].add(high.file.stem)
+
+        @functools.cache  # most layouts never need it
+        def by_subject() -> dict[tuple[tuple[str, ...], str], set[str]]:
+            index = defaultdict(set)
+            for high in highs if self.all_namings else ():
+                index[_subject(high)].add(high.file.stem)
+            return index
+
         partners: dict[tuple[tuple[str, ...], str], list[Path]] = defaultdict(list)
         for low in lows:
             plain = re.sub(rf"_?[xX]{self.scale}(_s\d+)?$", r"\1", low.file.stem)
             wanted = [stem for stem in (low.file.stem, plain) if (low.inner, stem) in stems][:1]
-            wanted = wanted or sorted(by_subject[_subject(low)])
+            wanted = wanted or sorted(by_subject()[_subject(low)])
             if len(wanted) == 1:
                 partners[low.inner, wanted[0]].append(low.file)
             elif wanted:

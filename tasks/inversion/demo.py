@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import trange
 
-from taskzoo.errors import check_within
 from taskzoo.io.files import atomic_write
 from taskzoo.models.stylegan2 import StyleGAN2
 
@@ -19,14 +18,12 @@ log = logging.getLogger(__name__)
 DEMO_FILE = "demo_generator.pt"
 LABEL = "taskzoo's demo generator: a tiny StyleGAN2 fitted to a few images, not a trained GAN."
 BATCH = 32
-MAX_STEPS = 1_000_000
 WEIGHT_RATE = 0.05
 CODE_RATE = 0.1
 
 
 def fit_demo_generator(images: Tensor, file: Path, widths: Sequence[int], style_dim: int, steps: int) -> None:
     """Optimise a generator jointly with one z per image (Bojanowski et al., 2018), and save it as `file`."""
-    check_within("task.demo_generator.steps", steps, 0, MAX_STEPS)
     log.info("Fitting the demo generator to %d training images; it is not a trained GAN.", len(images))
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
