@@ -113,3 +113,20 @@ def score(task, batch, prediction=None):
     results = [(name, metric.compute()) for name, metric in metrics.items() if metric.update_called]
     entries = (result if isinstance(result, dict) else {name: result} for name, result in results)
     return {key: float(value) for entry in entries for key, value in entry.items()}
+
+
+def thing(count=2, **changes):
+    """A COCO annotation of an 80 x 60 image, without its ids."""
+    keypoints = [value for number in range(count) for value in (20 + 10 * number, 20, 2)]
+    return {"category_id": 1, "bbox": [10, 5, 50, 40], "area": 1500, "keypoints": keypoints} | changes
+
+
+def coco_set(root, images, names=("a", "b"), file="annotations.json", about=lambda name: {}):
+    """Write `images`, which maps each file's name to its annotations. `about` gives an image's further fields."""
+    contents = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "it", "keypoints": names}]}
+    for number, (name, annotations) in enumerate(images.items()):
+        save_image(root / name, seed=number)
+        contents["images"].append({"id": number, "file_name": name} | about(name))
+        for each in annotations:
+            contents["annotations"].append({"id": len(contents["annotations"]), "image_id": number} | each)
+    return save_json(root / file, contents)

@@ -1,7 +1,7 @@
 """What the keypoints task receives. Positions are (x, y) in pixels of the upright source image."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -31,12 +31,24 @@ class Truth:
         self.ignored = ignored
 
 
+class Canvas(Protocol):
+    """One input of a large frame, which gives its pixels a window at a time."""
+
+    #: Height and width. Only samples that agree in `shape` are batched together.
+    shape: tuple[int, int]
+
+    def window(self, top: int, left: int, size: tuple[int, int]) -> Tensor:
+        """Return that part of the input, as (3 or 9) x height x width in -0.5..0.5."""
+
+
 class KeypointInput(NamedTuple):
     """An image without labels."""
 
     name: list[str]
     seed: Tensor
-    image: Tensor  # N x (3 or 9) x H x W in -0.5..0.5
+    image: (
+        Tensor | list[Canvas]
+    )  # N x (3 or 9) x H x W in -0.5..0.5; for large frames, a Canvas of that for each
     to_source: Tensor  # N x 2 x 3: from positions in `image` to the source image
     frame_size: Tensor  # N x 2: the source image's width and height
     spacing: Tensor  # N x 2: mm per source pixel along x and y; NaN if unknown

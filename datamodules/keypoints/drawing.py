@@ -10,8 +10,10 @@ from torch import Tensor
 
 from taskzoo.core.pictures import as_rgb
 from taskzoo.datamodules.keypoints.labels import Array
+from taskzoo.io.images import Picture, Pixels, from_tensor, to_tensor
 
 GOLDEN_TURN = 0.381966
+STRIPS = 64  # a deep image is converted in so many parts, and is never whole in float32
 
 
 def palette(names: Sequence[str], given: Mapping[str, Sequence[float]]) -> dict[str, tuple[int, ...]]:
@@ -28,6 +30,22 @@ def middle_frame(image: Tensor) -> Tensor:
     return image[start : start + 3] + 0.5
 
 
+def as_image(picture: Picture) -> Image.Image:
+    """Return a picture of any depth as 8-bit RGB, with its alpha if it has one."""
+    image = _eight_bits(picture.pixels)
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if picture.alpha is not None:
+        image.putalpha(_eight_bits(picture.alpha[..., None]))
+    return image
+
+
+def _eight_bits(pixels: Pixels) -> Image.Image:
+    if pixels.dtype != np.uint8:
+        strips = np.array_split(pixels, min(len(pixels), STRIPS))
+        pixels = np.concatenate([from_tensor(to_tensor(strip)) for strip in strips])
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
 def overlay(
     image: Tensor,
     shapes: Mapping[str, Sequence[Array]],
@@ -35,10 +53,22 @@ def overlay(
     lengths: Iterable[tuple[str, Array]] = (),
     least: int = 512,
 ) -> Tensor:
-    """Return `image`, enlarged towards `least` pixels, with polylines, points and captioned lines."""
-    zoom = max(1, least // max(image.shape[1:]))
-    picture = Image.fromarray((as_rgb(image) * 255).round().byte().permute(1, 2, 0).numpy())
-    picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.BILINEAR)
+    """Do `annotate` for C x H x W in 0..1."""
+    picture = Image.fromarray(from_tensor(as_rgb(image)))
+    return to_tensor(np.asarray(annotate(picture, shapes, colours, lengths, least)))
+
+
+def annotate(
+    picture: Image.Image,
+    shapes: Mapping[str, Sequence[Array]],
+    colours: Mapping[str, tuple[int, ...]],
+    lengths: Iterable[tuple[str, Array]] = (),
+    least: int = 512,
+) -> Image.Image:
+    """Draw polylines, points and captioned lines on `picture`, or on a copy enlarged towards `least` pixels."""
+    zoom = max(1, least // max(picture.size))
+    if zoom > 1:
+        picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.BILINEAR)
     pen = ImageDraw.Draw(picture)
     unit = max(1, round(max(picture.size) / 500))
     font = ImageFont.load_default(13 * unit)
@@ -64,7 +94,7 @@ def overlay(
         room = picture.width - font.getlength(caption)
         place = (max(0, min(x + 8 * unit, room)), y)
         pen.text(place, caption, "white", font, "lm", stroke_width=unit, stroke_fill="black")
-    return torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255
+    return picture
 
 
 def tinted(image: Tensor, heatmaps: Tensor, colours: Sequence[tuple[int, ...]]) -> Tensor:

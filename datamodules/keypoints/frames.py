@@ -3,17 +3,20 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import Any
 from unicodedata import normalize
 
+from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.errors import DataError
 from taskzoo.io.files import list_files, relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES
 
 UNITY_FRAME = re.compile(r"(\d\d-[0-9a-f]{64})-\d{4,}")
 NUMBERED = re.compile(r"(.*?)(\d{1,18})")
+VIDEO_FIELDS = ("vid_id", "video_id")
 
 
 def unity_frame(name: str) -> re.Match[str] | None:
@@ -24,8 +27,16 @@ def unity_frame(name: str) -> re.Match[str] | None:
     return UNITY_FRAME.fullmatch(re.sub(r"_\(\d\)", "", stem).lower())
 
 
-def video_of(file: Path, root: Path, numbered: bool) -> str:
-    """The name shared by frames that must stay in one split. `numbered` files are frames of a video."""
+def stated_video(file: Path, entry: Mapping[str, Any]) -> str | None:
+    """Return the video that an image is from, if its Unity name or its `entry` in the labels says so."""
+    if match := unity_frame(file.name):
+        return match[1]
+    stated = (entry.get(field) for field in VIDEO_FIELDS)
+    return next((f"video {each}" for each in stated if each not in (None, "")), None)
+
+
+def source_of(file: Path, root: Path, numbered: bool) -> str:
+    """The source that the file's name alone gives. `numbered` files are frames of a video."""
     if match := unity_frame(file.name):
         return match[1]
     name = relative_name(file, root)
@@ -43,12 +54,32 @@ def neighbour(file: Path, offset: int) -> Path | None:
 
 
 class ImageFinder:
-    """Looks where an image should be, and lists the whole folder only if it is not there."""
+    """Looks where an image should be, and then anywhere under `root`."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, notes: Notes) -> None:
         self.root = root
+        self.notes = notes
+        self._named_folders: set[str] = set()
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        return list_files(self.root, (*IMAGE_SUFFIXES, ".json"))
+
+    @cached_property
+    def images(self) -> list[Path]:
+        return [file for file in self._files if file.suffix.lower() != ".json"]
+
+    @property
+    def json_files(self) -> list[Path]:
+        return [file for file in self._files if file.suffix.lower() == ".json"]
+
+    def expect(self, names: Iterable[str]) -> None:
+        """Take note of the folders that a label file names, before any of its images is looked for."""
+        folders = {name.replace("\\", "/").rpartition("/")[0] for name in names}
+        self._named_folders |= {_folded(folder.rpartition("/")[2]) for folder in folders} - {""}
 
     def find(self, name: str, folders: Sequence[Path] = ()) -> Path:
+        """Return the image that a label file calls `name`, trying `folders` and then the root first."""
         name = name.replace("\\", "/")
         direct = [(folder, name) for folder in (*folders, self.root)]
         if match := unity_frame(name):
@@ -56,12 +87,20 @@ class ImageFinder:
             name = match[0]
             direct.insert(0, (self.root, f"png-cache/{frame[:2]}/{frame[3:5]}/{frame[5:7]}/{frame}.png"))
         for folder, inside in direct:
-            if os.path.isfile(
-                os.path.join(folder, inside)
-            ):  # quicker than pathlib, and never raises on an odd name
+            # This is quicker than pathlib, and never raises on an odd name.
+            if os.path.isfile(os.path.join(folder, inside)):
                 return folder / inside
-        wanted = PurePosixPath(normalize("NFC", name).lower())
-        files = self._by_last_part.get(wanted.name, [])
+        found = self._search(PurePosixPath(_folded(name)))
+        self.notes.guess(
+            "{count} image(s) are not at the path that the labels give, and were found by name: {some}.",
+            f"{name} as {relative_name(found, self.root)}",
+        )
+        return found
+
+    def _search(self, wanted: PurePosixPath) -> Path:
+        files = [
+            file for file in self._by_last_part.get(wanted.name, []) if not self._is_another(file, wanted)
+        ]
         if not files:
             raise DataError(f"there is no such image under {self.root}. Add it, or remove its labels.")
         shared = [self._shared_folders(file, wanted) for file in files]
@@ -70,8 +109,18 @@ class ImageFinder:
             raise DataError(f"it may be {best[0]} or {best[1]}. Give its whole path from {self.root}.")
         return best[0]
 
+    def _is_another(self, file: Path, wanted: PurePosixPath) -> bool:
+        """Tell a namesake from a moved image: video2/img01.png does not stand in for video1/img01.png."""
+        ours = _folded(file.parent.name)
+        theirs = wanted.parent.name
+        return theirs not in ("", ours) and (ours in self._named_folders or theirs in self._image_folders)
+
+    @cached_property
+    def _image_folders(self) -> set[str]:
+        return {_folded(file.parent.name) for file in self.images}
+
     def _shared_folders(self, file: Path, wanted: PurePosixPath) -> tuple[int, bool]:
-        parts = normalize("NFC", relative_name(file, self.root)).lower().split("/")[:-1]
+        parts = _folded(relative_name(file, self.root)).split("/")[:-1]
         ours = parts[::-1]
         theirs = list(wanted.parts[:-1][::-1])
         count = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
@@ -80,7 +129,11 @@ class ImageFinder:
     @cached_property
     def _by_last_part(self) -> dict[str, list[Path]]:
         index = defaultdict(list)
-        for file in list_files(self.root, IMAGE_SUFFIXES):
+        for file in self.images:
             for key in {file.name, file.stem}:
-                index[normalize("NFC", key).lower()].append(file)
+                index[_folded(key)].append(file)
         return index
+
+
+def _folded(name: str) -> str:
+    return normalize("NFC", name).lower()

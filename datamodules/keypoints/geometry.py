@@ -14,11 +14,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.datamodules.keypoints.labels import Array
-from taskzoo.errors import check_at_least
+from taskzoo.errors import check_within
 from taskzoo.io.images import to_tensor
 
 Size = tuple[int, int]
 SIZE_MULTIPLE = 32
+STRIP_PIXELS = 2**21
+#: A logarithm of 4 is a factor of 55, and a shear of 90 degrees would flatten the image to a line.
+MOST_AUGMENTATION = dict(shift=4, scale=4, aspect=4, rotation=360, shear=89, gamma=4, blank_middle=1)
 
 
 class Distortion(NamedTuple):
@@ -47,7 +50,7 @@ class Augmentation:
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
-            check_at_least(f"data.augmentation.{key}", value, 0)
+            check_within(f"data.augmentation.{key}", value, 0, MOST_AUGMENTATION[key])
 
     def draw(self, rng: np.random.Generator, flip: bool) -> tuple[Distortion, float]:
         """Return a distortion and a gamma."""
@@ -122,15 +125,21 @@ def warp(pixels: NDArray[Any], matrix: Array, size: Size) -> Tensor:
     seen = pixels[top:bottom, left:right]
     if seen.size == 0:
         return torch.zeros(pixels.shape[2], *size)
-    image = to_tensor(seen)
     inverse = translation(-left, -top) @ inverse
     x, y = (int(offset) for offset in inverse[:2, 2])
     if np.array_equal(inverse, translation(x, y)) and x <= 0 and y <= 0:
+        image = to_tensor(seen)
         return functional.pad(image, (-x, size[1] + x - image.shape[2], -y, size[0] + y - image.shape[1]))
-    if step > 1:
-        image = functional.avg_pool2d(image, step, ceil_mode=True)
+    image = _shrunk(seen, step) if step > 1 else to_tensor(seen)
     to_unit = translation(-1, -1) @ scaling(2 / step / image.shape[2], 2 / step / image.shape[1]) @ inverse
     across, down, origin = torch.from_numpy(to_unit[:2].T).float()
     rows, columns = (torch.arange(side)[:, None] + 0.5 for side in size)
     grid = (rows * down + origin)[:, None] + columns * across
     return functional.grid_sample(image[None], grid[None], align_corners=False)[0]
+
+
+def _shrunk(pixels: NDArray[Any], step: int) -> Tensor:
+    """Average squares of `step` pixels, in strips, so that a large image is never held in float32."""
+    height = step * max(1, STRIP_PIXELS // (step * pixels.shape[1]))
+    strips = (to_tensor(pixels[top : top + height]) for top in range(0, len(pixels), height))
+    return torch.cat([functional.avg_pool2d(strip, step, ceil_mode=True) for strip in strips], 1)

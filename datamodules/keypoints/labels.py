@@ -36,8 +36,16 @@ class Annotation(NamedTuple):
     names: tuple[str, ...]
     points: Array  # one row per name, NaN where unlabelled
     box: Array  # x, y, width, height
-    area: float
+    area: float | None  # None where the object has none, so that OKS cannot score it
     crowd: bool = False
+
+    @property
+    def is_labelled(self) -> bool:
+        return not np.isnan(self.points).all()
+
+    @property
+    def has_extent(self) -> bool:
+        return bool(self.box[2:].max() >= 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,10 +61,11 @@ class KeypointItem(Item):
     #: Whether positions are in the `stored` or the `upright` image, if the format says.
     labelled_as: str | None = None
     spacing: tuple[float, float] | None = None  # mm per pixel along the stored image's x and y
+    video: str | None = None  # where the labels or a Unity name say which video the image is from
 
     def all_labels(self) -> Labels:
         """Return `labels`, or the annotation's points. These become strokes only here, as COCO has millions."""
-        if self.annotation is None:
+        if self.labels or self.annotation is None:
             return self.labels
         names = self.annotation.names
         points = self.annotation.points

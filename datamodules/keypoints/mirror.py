@@ -1,36 +1,90 @@
-"""Which keypoints trade names when an image is flipped."""
+"""Decides whether images are flipped, and which keypoints then trade names."""
 
-import re
+import logging
+from collections import defaultdict
 from collections.abc import Sequence
 
+from taskzoo.datamodules.keypoints.notes import printable
+from taskzoo.datamodules.keypoints.sides import is_on_midline, mirror_images, words_of
 from taskzoo.errors import UserError, suggestion
+from taskzoo.io.kinds import some
 
-# Matches the side in left_eye, eye-left, L_Eye, leftEye or eyeLeft, but not in cleft or lv-apex.
-SIDE = re.compile(
-    r"(?<![A-Za-z])(?:left|right)(?![a-z])|(?<![A-Z])(?:Left|Right)(?![a-z])"
-    r"|(?<![A-Za-z])(?:LEFT|RIGHT|[lrLR])(?![A-Za-z])"
+log = logging.getLogger(__name__)
+
+ADVICE = (
+    "To flip them, list every pair, as in 'data.flip_pairs=[[a,b],[c,d]]', "
+    "or give 'data.flip_pairs=[]' if a flip changes no name."
 )
-PAIRS = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
-OTHER_SIDE = PAIRS | {right: left for left, right in PAIRS.items()}
 
 
 def mirrored_names(
-    names: Sequence[str], flip: bool | str, pairs: Sequence[Sequence[str]] | None
+    names: Sequence[str], flip: bool | str, pairs: Sequence[Sequence[str]] | None, flip_unknown: bool = False
 ) -> dict[str, str] | None:
-    """Return each name's mirror image, or None if images must not be flipped."""
+    """Return each name's mirror image, or None if images must not be flipped. Says which, and why.
+
+    `flip_unknown` takes a name that shows no side for one without, even if it is not known to lie on the midline.
+    """
     if flip is False:
         return None
-    if pairs is not None:
-        return _from_pairs(names, pairs)
-    mirror = {name: SIDE.sub(lambda side: OTHER_SIDE[side[0]], name) for name in names}
-    if set(mirror.values()) == set(names) and any(name != other for name, other in mirror.items()):
-        return mirror
-    if flip is True:
-        raise UserError(
-            "data.flip=true: the keypoints' names do not come in left and right pairs. Name the pairs, as in "
-            "data.flip_pairs=[[a,b],[c,d]], or give data.flip_pairs=[] if a flip changes no name."
+    mirror = _from_names(names) if pairs is None else _from_pairs(names, pairs)
+    unpaired = [name for name in names if mirror[name] == name]
+    if pairs is None and (obstacle := _obstacle(names, unpaired, flip_unknown or flip is True)):
+        if flip is True:
+            raise UserError(f"data.flip=true: {obstacle}. {ADVICE}")
+        log.info("Images are not flipped: %s. %s", obstacle, ADVICE)
+        return None
+    order = {name: place for place, name in enumerate(names)}
+    swaps = [f"{printable(a)} <-> {printable(b)}" for a, b in mirror.items() if order[a] < order[b]]
+    kept = f" These keep their names: {_some(unpaired)}." if swaps and unpaired else ""
+    log.info("Images are flipped at random, which swaps %s.%s", ", ".join(swaps) or "no names", kept)
+    if sided := [name for name in unpaired if mirror_images(name)]:
+        log.warning(
+            "data.flip_pairs leaves out %d name(s) that show a side, so a flip puts them on the wrong one: %s.",
+            len(sided),
+            _some(sided),
         )
+    return mirror
+
+
+def _some(names: Sequence[str]) -> str:
+    return some(list(map(printable, names)))
+
+
+def _from_names(names: Sequence[str]) -> dict[str, str]:
+    """Pair the names that are each other's only mirror image."""
+    known = set(names)
+    images = {name: mirror_images(name) & known for name in names}
+    mirror = {name: name for name in names}
+    for name in names:
+        for other in images[name]:
+            if images[name] == {other} and images[other] == {name}:
+                mirror[name] = other
+    return mirror
+
+
+def _obstacle(names: Sequence[str], unpaired: Sequence[str], flip_unknown: bool) -> str | None:
+    """Say why the pairs that the names show are not enough to flip by."""
+    if sided := [name for name in unpaired if mirror_images(name)]:
+        return f"{len(sided)} name(s) show a side but have no partner ({_some(sided)})"
+    if len(unpaired) == len(names):
+        return "the keypoints' names do not come in left and right pairs"
+    unknown = [name for name in unpaired if not is_on_midline(name)]
+    if doubtful := _look_alikes(unknown) if flip_unknown else unknown:
+        return f"{len(doubtful)} name(s) may have a side that they do not show ({_some(doubtful)})"
     return None
+
+
+def _look_alikes(names: Sequence[str]) -> list[str]:
+    """Return the names that differ from another in one word, as face-0 and face-16 or pawA and pawB do."""
+    families = defaultdict(list)
+    for name in names:
+        words = words_of(name)
+        if len(words) == 1 and words[0].isdigit():
+            families["numbers", 0].append(name)
+        for place in range(len(words)) if len(words) > 1 else ():
+            families[" ".join(words[:place] + words[place + 1 :]), place].append(name)
+    alike = {name for family in families.values() if len(family) > 1 for name in family}
+    return [name for name in names if name in alike]
 
 
 def _from_pairs(names: Sequence[str], pairs: Sequence[Sequence[str]]) -> dict[str, str]:

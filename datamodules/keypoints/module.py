@@ -1,7 +1,7 @@
 """The keypoints DataModule."""
 
 import logging
-from collections import Counter
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,30 +9,47 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from taskzoo.core.data import DataModule
-from taskzoo.datamodules.keypoints import drawing, geometry, samples
+from taskzoo.datamodules.keypoints import drawing, remarks, samples, sources
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
-from taskzoo.datamodules.keypoints.frames import neighbour
+from taskzoo.datamodules.keypoints.context import Context
+from taskzoo.datamodules.keypoints.frames import ImageFinder
+from taskzoo.datamodules.keypoints.framing import Framer, one_per_image
 from taskzoo.datamodules.keypoints.geometry import Augmentation, Distortion, Size
 from taskzoo.datamodules.keypoints.inputs import list_inputs
 from taskzoo.datamodules.keypoints.label_files import read_folder
-from taskzoo.datamodules.keypoints.labels import Array, KeypointItem, Schema
+from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
 from taskzoo.datamodules.keypoints.mirror import mirrored_names
+from taskzoo.datamodules.keypoints.notes import Notes, printable
 from taskzoo.datamodules.keypoints.phantoms import PHANTOM_SCHEMA, PhantomItem, phantom_items
-from taskzoo.datamodules.keypoints.samples import Labeller, Scene
-from taskzoo.datamodules.keypoints.settings import FRAMINGS, build_settings, check_names, parse_crop
-from taskzoo.datamodules.keypoints.spacing import SpacingTable, find_tables
+from taskzoo.datamodules.keypoints.samples import Labeller
+from taskzoo.datamodules.keypoints.scenes import SceneReader
+from taskzoo.datamodules.keypoints.settings import (
+    build_settings,
+    check_names,
+    check_shared_keys,
+    parse_colours,
+    parse_crop,
+)
+from taskzoo.datamodules.keypoints.spacing import SPACING_RANGE, SpacingTable, find_tables
 from taskzoo.datamodules.keypoints.targets import TargetStyle
-from taskzoo.errors import DataError, UserError, check_at_least, check_choice
-from taskzoo.io.images import image_facts, probe_image, read_image
+from taskzoo.errors import UserError, check_choice, check_within
+from taskzoo.io.images import image_facts
 
 log = logging.getLogger(__name__)
 
 DEFAULT_CROPS = {"frame": (640, 640), "fit": (640, 640), "box": (256, 256)}
+AUTO_FRAMINGS = {
+    "box": "box, so the network is shown each object's true box. If you will have none to predict in, choose fit",
+    "frame": "frame, so pixels keep their size",
+}
 LARGEST_PHANTOM = 192
+MOST_PHANTOMS = 100_000
+MOST_PADDING = 100
+#: A larger input for `predict` stays a Canvas. In float32 each pixel takes 12 bytes, and batching copies it.
+MOST_WHOLE_PIXELS = 2048**2
 
 
 class KeypointData(DataModule[KeypointItem, KeypointBatch]):
@@ -61,14 +78,19 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         box_padding: the factor by which an object's box is grown before it is scaled.
         augment: distort training samples at random.
         augmentation: the limits of those distortions, by the field names of `Augmentation`.
-        flip: also mirror them. `auto` does so only if the keypoints have left and right pairs.
+        flip: also mirror them. `auto` does so only if the names come in left and right pairs, or have no side.
         flip_pairs: the pairs of names that trade places in a mirror. None finds them from the names.
         demo_count: how many phantoms the demo draws.
+        split_by: what is held out whole: each `image` or `folder`. `auto` is the video that the labels state, or
+            else the folder, or within a single folder the name before the frame number.
+        allow_swapped_size: accept labels that state an image's width as its height, and its height as its width.
+        colours: the task's, which replace those of the labels.
         **shared: the folders, splits and loader settings of `DataModule`.
     """
 
     batch_type = KeypointBatch
-    locations = (*DataModule.locations, "pixel_spacing", "exif_labels")
+    locations = (*DataModule.locations, "pixel_spacing", "exif_labels", "split_by", "allow_swapped_size")
+    fixed_on_resume = ("split_by", "exif_labels")
 
     def __init__(
         self,
@@ -92,18 +114,21 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         flip: bool | str = "auto",
         flip_pairs: Sequence[Sequence[str]] | None = None,
         demo_count: int = 640,
+        split_by: str = "auto",
+        allow_swapped_size: bool = False,
+        colours: Mapping[str, Sequence[float]] | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        check_choice("task.framing", framing, FRAMINGS)
+        check_shared_keys(framing, neighbour_offset)
         check_choice("data.format", format, ("auto", "unity", "coco"))
         check_choice("data.exif_labels", exif_labels, ("auto", "stored", "upright"))
         check_choice("data.flip", flip, ("auto", True, False))
-        check_at_least("task.neighbour_offset", neighbour_offset, 0)
-        check_at_least("data.box_padding", box_padding)
-        check_at_least("data.demo_count", demo_count, 2)
-        if pixel_spacing is not None and not (isinstance(pixel_spacing, int | float) and pixel_spacing > 0):
-            raise UserError(f"data.pixel_spacing={pixel_spacing} must be a positive number of mm per pixel.")
+        check_choice("data.split_by", split_by, sources.SPLIT_BY)
+        check_within("data.box_padding", box_padding, 1, MOST_PADDING)
+        check_within("data.demo_count", demo_count, 2, MOST_PHANTOMS)
+        if pixel_spacing is not None:
+            check_within("data.pixel_spacing", pixel_spacing, *SPACING_RANGE)
         self.keypoint_names = None if keypoint_names is None else [str(name) for name in keypoint_names]
         self.curve_names = curve_names
         self.loss_keypoints = loss_keypoints
@@ -124,42 +149,46 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         self.flip_pairs = flip_pairs
         self.augmentation = build_settings(Augmentation, "data.augmentation", augmentation)
         self.demo_count = demo_count
+        self.split_by = split_by
+        self.colours = parse_colours(colours)
+        self.reader = SceneReader(neighbour_offset, exif_labels, allow_swapped_size)
         self.schema = Schema()
+        self.notes = Notes()
+        self._finders: list[ImageFinder] = []
         self._cut_counts: dict[tuple[str, tuple[Path, ...]], int] = {}
 
     # Finding and checking.
 
+    @property
+    def _is_old_run(self) -> bool:
+        """Whether the run began under the first listing rules, and so keeps the samples and flips that they gave."""
+        return self.listing_rules < 2
+
     def discover(self, root: Path) -> dict[str, list[KeypointItem]]:
         labels_file = self.labels_file if root == (self.root or root) else None
-        found = read_folder(
-            root, labels_file, self.format, self.schema, self.report, self.neighbour_offset > 0
+        self._finders.append(finder := ImageFinder(root, self.notes))
+        context = Context(
+            finder, self.schema, self.report, self.notes, self.neighbour_offset > 0, self._is_old_run
         )
+        found = read_folder(context, labels_file, self.format)
         if self.framing == "auto":
-            self.framing = (
-                "box" if any(item.annotation for items in found.values() for item in items) else "frame"
-            )
+            has_boxes = any(item.annotation for items in found.values() for item in items)
+            self.framing = "box" if has_boxes else "frame"
+            self.notes.guess("task.framing=auto chose {some}.", AUTO_FRAMINGS[self.framing])
         table = SpacingTable([self.spacing_file] if self.spacing_file else find_tables(root))
-        return {
-            split: self._with_spacing(self._one_per_image(items), table) for split, items in found.items()
-        }
-
-    def _one_per_image(self, items: list[KeypointItem]) -> list[KeypointItem]:
-        """Report images with several objects unless boxes are used, as nothing else says which one is meant."""
-        counts = Counter(item.files for item in items if item.annotation and self.framing != "box")
-        if not counts:
-            return items
-        for files, count in counts.items():
-            if count > 1:
-                cause = f"task.framing={self.framing} takes one object per image, and it has {count}"
-                self.report(DataError(f"{files[0]}: {cause}. Use task.framing=box."))
-        return [item for item in items if counts[item.files] < 2]
+        if self.framing != "box":
+            found = {split: one_per_image(items, self.framing, self.report) for split, items in found.items()}
+        return {split: self._with_spacing(items, table) for split, items in found.items()}
 
     def _with_spacing(self, items: list[KeypointItem], table: SpacingTable) -> list[KeypointItem]:
         fixed = None if self.pixel_spacing is None else (float(self.pixel_spacing), float(self.pixel_spacing))
         spacings = (fixed or table.get(item.files[0]) for item in items)
-        return [
+        items = [
             replace(item, spacing=each) if each else item for item, each in zip(items, spacings, strict=True)
         ]
+        if table.files:
+            remarks.on_spacing(items, self.notes)
+        return items
 
     def demo_items(self) -> dict[str, list[KeypointItem]]:
         self.schema = PHANTOM_SCHEMA
@@ -169,42 +198,62 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     def find(self) -> dict[str, list[KeypointItem]]:
         if self.labels_file is not None and not (self.root or self.val_root or self.test_root):
             raise UserError("data.labels_file needs data.root, the folder that holds its images.")
-        found = super().find()
+        try:
+            found = super().find()
+            items = [item for each in found.values() for item in each]
+            remarks.on_images(self._finders, (item for item in items if item.files), self.notes)
+        finally:
+            self._finders = []  # or every loader worker would carry their listings
+            self.notes.say()
+        remarks.refuse_shares(items)
         if self.keypoint_names is not None and self.schema.names:
             check_names(self.keypoint_names, self.schema.names)
-        if self.schema.names:
-            # Computing these checks the names, so a mistake is reported now and not by a loader's worker.
-            _ = self.labeller
-            _ = self.mirror
         return found
 
     def check(self, item: KeypointItem) -> None:
         if isinstance(item, PhantomItem):
             return
-        info = probe_image(item.files[0])
-        scene = samples.upright_scene(item, (info.height, info.width), info.orientation, self.exif_labels)
-        samples.check_positions(item, scene)
-        for file in filter(None, self._neighbours(item)):
-            other = probe_image(file)
-            self._check_neighbour(item, file, (other.height, other.width), scene.size)
-        if cut := self._count_cut(scene):
+        scene, orientation = self.reader.probe(item)
+        if self.schema.names:
+            remarks.on_sample(item, scene, self.labeller.curves, self.notes)
+            remarks.on_orientation(item, scene, orientation, self.notes)
+        if cut := self.framer.count_cut(scene):
             self._cut_counts[item.name, item.files] = cut
 
-    def _neighbours(self, item: KeypointItem) -> list[Path | None]:
-        offsets = (-self.neighbour_offset, self.neighbour_offset) if self.neighbour_offset else ()
-        return [neighbour(item.files[0], offset) if item.files else None for offset in offsets]
+    def settle_problems(self) -> None:
+        self.notes.say()
+        super().settle_problems()
 
-    @staticmethod
-    def _check_neighbour(item: KeypointItem, file: Path, size: Sequence[int], expected: Size) -> None:
-        if tuple(size) != expected:
-            raise DataError(
-                f"{file} is not the size of its neighbour {item.files[0].name}. Replace or remove it."
+    def divide(self, found: dict[str, list[KeypointItem]], held_out: Sequence[str] = ()) -> None:
+        train = found.get("train", [])
+        val = found.get("val", [])
+        if self.root is not None and train:
+            groupings = sources.Groupings(train + val, self.root, self.neighbour_offset > 0)
+            if val:
+                sources.warn_of_overlap(groupings, self.split_by, len(train), self.val_root is None)
+            elif self.val_root is None:
+                train, held_out = sources.hold_out(
+                    groupings, self.split_by, held_out, self.val_fraction, self.split_seed
+                )
+                found = found | {"train": train}
+        super().divide(found, held_out)
+
+    def prepare_scoring(self, trained_on: dict[str, Any] | None = None) -> str:
+        if trained_on and self.root is not None:
+            # Other label files than the run read could put its training images among those that are scored.
+            has_moved_here = any(
+                os.path.isfile(self.root / each) for each in trained_on.get("held_out", [])[:1]
             )
+            if has_moved_here or trained_on.get("root") == str(self.root):
+                self.listing_rules = trained_on.get("listing_rules", 1)
+        return super().prepare_scoring(trained_on)
 
     def prepare_training(self, held_out: Sequence[str] = ()) -> None:
         super().prepare_training(held_out)
+        _ = self.mirror  # so that a mistake in the pairs is reported now, and not by a loader's worker
         train = self.items["train"]
-        val = self.items["val"]
+        remarks.on_coverage(self.labeller.trained, train, self.notes)
+        self.notes.say()
         cut = [count for item in train if (count := self._cut_counts.get((item.name, item.files)))]
         if cut:
             remedy = "data.box_padding" if self.framing == "box" else "data.crop_size and data.train_size"
@@ -212,21 +261,18 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
                 "The centred training crop cuts off %d label(s) in %d of %d samples. Raise %s to keep them.",
                 *(sum(cut), len(cut), len(train), remedy),
             )
-        if self.val_root is None and (both := {i.source for i in train} & {i.source for i in val}):
-            log.warning(
-                "%d video(s) or image(s) are in training and validation, first %s.", len(both), min(both)
-            )
-        if self.neighbour_offset and not any(any(self._neighbours(item)) for item in train):
+        if self.neighbour_offset and not any(any(self.reader.neighbours(item)) for item in train):
             log.warning(
                 "task.neighbour_offset=%d: no frame has a neighbour that far off.", self.neighbour_offset
             )
 
     def describe(self) -> dict[str, Any]:
         names = list(self.labeller.names)
+        colours = self.schema.colours | self.colours
         return {
             "keypoint_names": names,
             "curve_names": [name for name in names if name in self.labeller.curves],
-            "colours": {name: self.schema.colours[name] for name in names if name in self.schema.colours},
+            "colours": {name: colours[name] for name in names if name in colours},
             "framing": self.framing,
             "keypoint_count": len(names),
             "in_channels": 9 if self.neighbour_offset else 3,
@@ -234,7 +280,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[KeypointItem]:
         self.framing = "frame" if self.framing == "auto" else self.framing
-        items = list_inputs(inputs, self.framing, self.root, self.report)
+        items = list_inputs(inputs, self.framing, self.root, self.report, self.notes)
         folders = dict.fromkeys(path if path.is_dir() else path.parent for path in inputs)
         tables = dict.fromkeys(table for folder in folders for table in find_tables(folder))
         return self._with_spacing(items, SpacingTable([self.spacing_file] if self.spacing_file else tables))
@@ -248,11 +294,12 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             raise UserError(f"data.root: the labels in {self.root} name no keypoint.")
         trained = names if self.loss_keypoints is None else [str(name) for name in self.loss_keypoints]
         curves = self.schema.curves if self.curve_names is None else self.curve_names
-        return Labeller(names, frozenset(curves), trained, self.style, self.weighted)
+        return Labeller(names, frozenset(map(str, curves)), trained, self.style, self.weighted)
 
     @cached_property
     def mirror(self) -> dict[str, str] | None:
-        return mirrored_names(self.labeller.names, self.flip, self.flip_pairs)
+        flip = self.flip if self.augment else False
+        return mirrored_names(self.labeller.names, flip, self.flip_pairs, self._is_old_run)
 
     @property
     def crop(self) -> Size:
@@ -264,89 +311,54 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         most = self.train_size or self.crop
         return min(crop[0], most[0]), min(crop[1], most[1])
 
-    def _count_cut(self, scene: Scene) -> int:
-        return samples.count_cut_when_centred(
-            scene.labels, self._place(scene, self.crop), self.crop, self.training_size
-        )
-
-    def _place(self, scene: Scene, crop: Size, rng: np.random.Generator | None = None) -> Array:
-        if self.framing == "frame":
-            return geometry.place_frame(scene.size, crop, rng)
-        if self.framing == "fit":
-            return geometry.place_box(scene._replace(annotation=None).region, crop, 1)
-        return geometry.place_box(scene.region, crop, self.box_padding)
-
-    def _whole_view(self, scene: Scene) -> tuple[Array, Size]:
-        size = geometry.padded_size(scene.size, self.crop) if self.framing == "frame" else self.crop
-        return self._place(scene, size), size
-
-    def _training_view(
-        self, scene: Scene, distortion: Distortion, rng: np.random.Generator | None = None
-    ) -> tuple[Array, Size]:
-        crop = self.crop
-        size = self.training_size
-        return geometry.distort(crop, size, distortion) @ self._place(scene, crop, rng), size
-
-    def _read(self, item: KeypointItem) -> tuple[list[NDArray[Any] | None], Scene]:
-        """Return the frames in time order, and the middle one's labels."""
-        if isinstance(item, PhantomItem):
-            pixels = item.pixels()
-            orientation = 1
-        else:
-            picture = read_image(item.files[0])
-            pixels = picture.pixels
-            orientation = picture.orientation
-        scene = samples.upright_scene(item, (pixels.shape[0], pixels.shape[1]), orientation, self.exif_labels)
-        frames: list[NDArray[Any] | None] = []
-        for file in self._neighbours(item):
-            other = None if file is None else read_image(file).pixels
-            if file is not None and other is not None:
-                self._check_neighbour(item, file, other.shape[:2], scene.size)
-            frames.append(other)
-        return [*frames[:1], pixels, *frames[1:]], scene
+    @property
+    def framer(self) -> Framer:
+        return Framer(self.framing, self.crop, self.training_size, self.box_padding)
 
     def load(self, item: KeypointItem, seed: int, train: bool) -> KeypointBatch:
-        frames, scene = self._read(item)
+        frames, scene = self.reader.read(item)
         gamma = 1.0
         if train and self.augment:
             rng = np.random.default_rng(seed)
             distortion, gamma = self.augmentation.draw(rng, flip=self.mirror is not None)
-            matrix, size = self._training_view(scene, distortion, rng)
+            matrix, size = self.framer.training_view(scene, distortion, rng)
             if distortion.mirrored and self.mirror is not None:
                 scene = samples.renamed(scene, self.mirror)
-            if (
-                sum(frame is not None for frame in frames) > 1
-                and rng.random() < self.augmentation.blank_middle
-            ):
+            has_neighbour = sum(frame is not None for frame in frames) > 1
+            if has_neighbour and rng.random() < self.augmentation.blank_middle:
                 frames[1] = None
+        elif train:
+            matrix, size = self.framer.training_view(scene, Distortion())
         else:
-            matrix, size = self._training_view(scene, Distortion()) if train else self._whole_view(scene)
+            matrix, size = self.framer.whole_view(scene)
         image = samples.network_input(frames, matrix, size, gamma)
         return self.labeller.sample(item, seed, image, scene, matrix, train)
 
     def load_input(self, item: KeypointItem, seed: int) -> KeypointInput:
-        frames, scene = self._read(item)
-        matrix, size = self._whole_view(scene)
-        image = samples.network_input(frames, matrix, size)
+        frames, scene = self.reader.read(item)
+        matrix, size = self.framer.whole_view(scene)
+        is_large = self.framing == "frame" and size[0] * size[1] > MOST_WHOLE_PIXELS
+        image = (samples.FrameCanvas if is_large else samples.network_input)(frames, matrix, size)
         fields: list[Any] = [item.name, seed, image, *samples.view_fields(scene, matrix), item.files[0]]
         return KeypointInput(*fields)
 
     # The check command.
 
     def survey(self, item: KeypointItem) -> Iterable[tuple[str, str]]:
-        _, scene = self._read(item)
+        _, scene = self.reader.read(item)
         yield from image_facts(item.files[0]) if item.files else ()
         yield "pixel spacing", "known" if item.spacing else "unknown"
-        cut = self._count_cut(scene)
+        cut = self.framer.count_cut(scene)
         yield "labels cut off by the centred crop", str(cut)
         if self.neighbour_offset:
-            yield "neighbouring frames", str(sum(map(bool, self._neighbours(item))))
+            yield "neighbouring frames", str(sum(map(bool, self.reader.neighbours(item))))
         for name in self.labeller.names:
             label = scene.labels.get(name)
-            yield f"keypoint {name}", "unlabelled" if label is None else "labelled" if label else "off"
+            state = "unlabelled" if label is None else "labelled" if label else "off"
+            yield f"keypoint {printable(name)}", state
 
     def draw(self, sample: KeypointBatch) -> Tensor:
         """Tint the image with the targets that the loss will see."""
-        colours = drawing.palette(self.labeller.names, self.schema.colours)
+        colours = drawing.palette(self.labeller.names, self.schema.colours | self.colours)
         tints = [colours[name] for name in self.labeller.trained]
         return drawing.tinted(drawing.middle_frame(sample.image), sample.targets_half / 255, tints)

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from taskzoo.datamodules.keypoints import geometry
@@ -16,7 +15,7 @@ from taskzoo.datamodules.keypoints.geometry import Size, transform
 from taskzoo.datamodules.keypoints.labels import Annotation, Array, KeypointItem, Labels, sample_stroke
 from taskzoo.datamodules.keypoints.targets import STRIDES, TargetStyle, render
 from taskzoo.errors import DataError
-from taskzoo.io.images import orient_points
+from taskzoo.io.images import Pixels, orient_points
 
 FIRST_TRANSPOSED = 5  # EXIF orientations from here on swap width and height
 
@@ -29,17 +28,22 @@ class Scene(NamedTuple):
     annotation: Annotation | None
     ignored: tuple[Annotation, ...]
     spacing: tuple[float, float]
+    is_turned: bool = False  # the labels were made on the stored image, and have been turned upright
 
     @property
     def region(self) -> Array:
         """The object's box; the frame if there is none, or if it has no extent."""
-        if self.annotation is None or self.annotation.box[2:].max() < 1:
+        if self.annotation is None or not self.annotation.has_extent:
             return np.array([0, 0, self.size[1], self.size[0]], dtype=float)
         return np.concatenate([self.annotation.box[:2], self.annotation.box[2:].clip(1)])
 
 
-def upright_scene(item: KeypointItem, size: Size, orientation: int, exif_labels: str) -> Scene:
+def upright_scene(
+    item: KeypointItem, size: Size, orientation: int, exif_labels: str, allow_swapped_size: bool = False
+) -> Scene:
     """Move the labels with the pixels, given the upright `size` and the file's EXIF `orientation`."""
+    if allow_swapped_size and item.labelled_size in (size, size[::-1]):
+        item = replace(item, labelled_size=None)  # its order then says nothing about a rotation either
     stored = (size[1], size[0]) if orientation >= FIRST_TRANSPOSED else size
     spacing = item.spacing or (math.nan, math.nan)
     spacing = (spacing[1], spacing[0]) if orientation >= FIRST_TRANSPOSED else spacing
@@ -61,17 +65,23 @@ def upright_scene(item: KeypointItem, size: Size, orientation: int, exif_labels:
         for name, strokes in scene.labels.items()
     }
     annotation = item.annotation and turn_annotation(item.annotation)
-    return Scene(size, labels, annotation, tuple(map(turn_annotation, item.ignored)), spacing)
+    return Scene(size, labels, annotation, tuple(map(turn_annotation, item.ignored)), spacing, is_turned=True)
 
 
 def _labelled_as_stored(item: KeypointItem, size: Size, stored: Size, orientation: int, choice: str) -> bool:
     stated = item.labelled_size
-    if stated not in (None, size, stored):
-        assert stated is not None
-        raise DataError(
+    if stated is not None and stated not in (size, stored):
+        sizes = (
             f"{item.files[0]} is {size[1]} x {size[0]} px, but the labels of {item.name} were made on "
-            f"{stated[1]} x {stated[0]} px. Restore the image, or scale the labels and their stated size."
+            f"{stated[1]} x {stated[0]} px."
         )
+        if stated == size[::-1]:
+            raise DataError(
+                f"{sizes} Their width and height are swapped. If the positions are right, add "
+                "data.allow_swapped_size=true and look at the sheet of `check`. If the image was turned "
+                "after labelling, turn it back."
+            )
+        raise DataError(f"{sizes} Restore the image, or scale the labels and their stated size.")
     if orientation <= 1:
         return False
     if stated is not None and size != stored:
@@ -90,7 +100,7 @@ def check_positions(item: KeypointItem, scene: Scene) -> None:
     """Refuse labels further outside the image than its longer side, since they must belong to another image."""
     height, width = scene.size
     margin = max(*scene.size, geometry.SIZE_MULTIPLE)
-    for name in _reaching_out(scene.labels, -margin, -margin, width + margin, height + margin):
+    for name in reaching_out(scene.labels, -margin, -margin, width + margin, height + margin):
         raise DataError(
             f"{item.files[0]}, frame {item.name}, keypoint {name}: the label lies far outside the "
             f"{width} x {height} px image. Coordinates must be in its pixels."
@@ -102,10 +112,10 @@ def count_cut_when_centred(labels: Labels, placement: Array, crop: Size, size: S
     (zoom, _, x), (_, _, y), _ = placement.tolist()
     left = ((crop[1] - size[1]) / 2 - x) / zoom
     top = ((crop[0] - size[0]) / 2 - y) / zoom
-    return len(_reaching_out(labels, left, top, left + size[1] / zoom, top + size[0] / zoom))
+    return len(reaching_out(labels, left, top, left + size[1] / zoom, top + size[0] / zoom))
 
 
-def _reaching_out(labels: Labels, left: float, top: float, right: float, bottom: float) -> list[str]:
+def reaching_out(labels: Labels, left: float, top: float, right: float, bottom: float) -> list[str]:
     """Name the labels that leave a window. Plain Python is faster than NumPy on so few points."""
     names = {
         name: None
@@ -128,9 +138,7 @@ def count_cut(labels: Labels, matrix: Array, size: Size) -> int:
     return int(np.logical_or.reduceat(outside, starts).sum())
 
 
-def network_input(
-    frames: Sequence[NDArray[Any] | None], matrix: Array, size: Size, gamma: float = 1
-) -> Tensor:
+def network_input(frames: Sequence[Pixels | None], matrix: Array, size: Size, gamma: float = 1) -> Tensor:
     """Warp each frame into three channels in -0.5..0.5. A missing one is black."""
     image = torch.zeros(len(frames), 3, *size)
     for channels, pixels in zip(image, frames, strict=True):
@@ -138,6 +146,25 @@ def network_input(
             warped = geometry.warp(pixels, matrix, size).clamp_(0, 1)
             channels.copy_(warped if gamma == 1 else warped.pow_(gamma))
     return image.flatten(0, 1).sub_(0.5)
+
+
+class FrameCanvas:
+    """The `Canvas` of frames that `matrix` only shifts by whole pixels.
+
+    It is no dataclass, as Lightning would search one for tensors.
+    """
+
+    def __init__(self, frames: Sequence[Pixels | None], matrix: Array, size: Size) -> None:
+        self.frames = frames
+        self.shift_x, self.shift_y = map(int, matrix[:2, 2])
+        self.shape = size
+
+    def window(self, top: int, left: int, size: Size) -> Tensor:
+        x = left - self.shift_x
+        y = top - self.shift_y
+        # Frames that are cut at the window's corner are only padded, and not resampled.
+        cut = [None if pixels is None else pixels[max(y, 0) :, max(x, 0) :] for pixels in self.frames]
+        return network_input(cut, geometry.translation(max(-x, 0), max(-y, 0)), size)
 
 
 def view_fields(scene: Scene, matrix: Array) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,12 +7,14 @@ from typing import Any, TypeVar
 
 from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE, Augmentation, Size
 from taskzoo.datamodules.keypoints.targets import TargetStyle
-from taskzoo.errors import UserError, parse_size, suggestion
+from taskzoo.errors import UserError, check_choice, check_within, parse_size, suggestion
 
 log = logging.getLogger(__name__)
 
 FRAMINGS = ("auto", "frame", "fit", "box")
 SMALLEST_CROP = 2 * SIZE_MULTIPLE  # any smaller, and BatchNorm would see one value in a batch of one
+LARGEST_CROP = 8192
+LARGEST_OFFSET = 100_000
 
 SettingsT = TypeVar("SettingsT", Augmentation, TargetStyle)
 
@@ -28,7 +30,27 @@ def build_settings(kind: type[SettingsT], key: str, values: Mapping[str, Any] | 
 
 
 def parse_crop(key: str, value: object) -> Size:
-    return parse_size(key, value, SIZE_MULTIPLE, SMALLEST_CROP)
+    """Return the side or [height, width] in `key` as height and width."""
+    size = parse_size(key, value, SIZE_MULTIPLE, SMALLEST_CROP)
+    check_within(key, max(size), SMALLEST_CROP, LARGEST_CROP)
+    return size
+
+
+def check_shared_keys(framing: str, neighbour_offset: int) -> None:
+    """Refuse values of the task's keys that the data gets too."""
+    check_choice("task.framing", framing, FRAMINGS)
+    check_within("task.neighbour_offset", neighbour_offset, 0, LARGEST_OFFSET)
+
+
+def parse_colours(colours: Mapping[str, Sequence[float]] | None) -> dict[str, list[float]]:
+    """Return `task.colours` by name."""
+    for name, colour in (colours or {}).items():
+        is_triple = isinstance(colour, Sequence) and len(colour) == 3
+        if not (is_triple and all(isinstance(each, int | float) and 0 <= each <= 1 for each in colour)):
+            raise UserError(
+                f"task.colours.{name}={colour} must be red, green and blue from 0 to 1, as in [1,0.5,0]."
+            )
+    return {str(name): list(colour) for name, colour in (colours or {}).items()}
 
 
 def check_names(wanted: Sequence[str], labelled: Sequence[str]) -> None:

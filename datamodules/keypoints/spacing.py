@@ -1,7 +1,6 @@
 """Reads the table that gives each video's centimetres per pixel."""
 
 import logging
-import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,6 +14,8 @@ COLUMNS = ("FileHash", "PhysicalDeltaX", "PhysicalDeltaY")
 TABLE_NAME = "*database_physical.csv"
 BLANKS = ("", "na", "n/a", "nan", "null", "none")
 MM_PER_CM = 10
+#: Millimetres per pixel, from below an electron microscope's to beyond a satellite's.
+SPACING_RANGE = (1e-9, 10**9)
 
 
 def find_tables(folder: Path) -> list[Path]:
@@ -29,14 +30,16 @@ class SpacingTable:
     """Millimetres per pixel along x and y, by video or by image."""
 
     def __init__(self, files: Iterable[Path]) -> None:
+        self.files = list(files)
         self._rows: dict[str, tuple[float, float] | None] = {}
-        for file in files:
+        for file in self.files:
             if not file.is_file():
                 raise UserError(f"data.spacing_file: {file} does not exist.")
+            log.info("Pixel spacings: %s.", file)
             doubtful = self._read(file)
             if doubtful:
                 log.warning(
-                    "%s: %d row(s), first %s, are not positive or contradict another, so lengths are in px.",
+                    "%s: %d row(s), first %s, are impossible or contradict another, so lengths are in px.",
                     *(file, len(doubtful), doubtful[0]),
                 )
 
@@ -48,7 +51,8 @@ class SpacingTable:
                 continue
             x, y = (MM_PER_CM * parse_number(cell, f"{file}, row {name}") for cell in cells)
             key = name.replace("\\", "/").lower()
-            if not (0 < x < math.inf and 0 < y < math.inf) or self._rows.setdefault(key, (x, y)) != (x, y):
+            is_possible = all(SPACING_RANGE[0] <= each <= SPACING_RANGE[1] for each in (x, y))
+            if not is_possible or self._rows.setdefault(key, (x, y)) != (x, y):
                 self._rows[key] = None
                 doubtful.append(name)
         return doubtful

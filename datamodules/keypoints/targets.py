@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from taskzoo.datamodules.keypoints.geometry import Size
 from taskzoo.datamodules.keypoints.labels import Array, Stroke, sample_stroke
-from taskzoo.errors import UserError, check_at_least
+from taskzoo.errors import check_within
 
 STRIDES = (4, 2)
 SAMPLES_PER_PATCH = 16
@@ -30,9 +30,7 @@ class TargetStyle:
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
-            check_at_least(f"task.targets.{key}", value, 0.5 if key.endswith("sd") else 1)
-            if value > 255:
-                raise UserError(f"task.targets.{key}={value} is too large: it must be at most 255.")
+            check_within(f"task.targets.{key}", value, 0.5 if key.endswith("sd") else 1, 255)
 
 
 def render(

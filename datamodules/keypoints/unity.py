@@ -1,6 +1,5 @@
 """Reads Unity label files: the training script's, the public release's and the later instance lists."""
 
-import logging
 import math
 import os
 import re
@@ -10,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints.frames import ImageFinder, video_of
+from taskzoo.datamodules.keypoints.context import Context
+from taskzoo.datamodules.keypoints.frames import ImageFinder, source_of, stated_video
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Labels, Schema, Stroke
+from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.datamodules.keypoints.values import brief, fields, numbers, stated_size, text
-from taskzoo.errors import DataError, Report, suggestion
+from taskzoo.errors import DataError, suggestion
 from taskzoo.io.text import read_json
 
-log = logging.getLogger(__name__)
-
-TYPES = ("point", "curve", "off", "blurred")
+DRAWN = ("point", "curve")
+TYPES = (*DRAWN, "off", "blurred")
 SPLIT_FILES = {"train": ("train",), "val": ("val", "tune"), "test": ("test",)}
 
 
@@ -81,65 +81,70 @@ def _last_label(file: Path) -> str:
     return f"It ends in frame {frames[-1][1]}{f', at keypoint {keypoints[-1]}' if keypoints else ''}."
 
 
-def read_unity(
-    file: Path,
-    contents: Any,
-    finder: ImageFinder,
-    schema: Schema,
-    report: Report,
-    numbered: bool = False,
-) -> list[KeypointItem]:
-    """Return the file's frames, and add its keypoints to `schema`. Bad frames go to `report`."""
+def read_unity(file: Path, contents: Any, context: Context) -> list[KeypointItem]:
+    """Return the file's frames, and add its keypoints to the schema. Bad frames are reported."""
     if not isinstance(contents, dict):
         raise DataError(f"{file}: expected a JSON object that maps each frame's name to its labels.")
     keys = read_keys(file.with_name("keys.json")) if file.with_name("keys.json").is_file() else Schema()
     for name in keys.names:
-        schema.add(name, name in keys.curves)
-    schema.colours |= keys.colours
+        context.schema.add(name, name in keys.curves)
+    context.schema.colours |= keys.colours
+    context.finder.expect(contents)
     items = []
-    unlisted = set[str]()
-    positionless = list[str]()
     for frame, value in contents.items():
         try:
             entry = fields(value, "its entry")
             if not isinstance(entry.get("labels"), dict):
                 raise DataError('it has no "labels" object.')
-            image = _find_image(frame, entry, file, finder)
+            image = _find_image(frame, entry, file, context.finder)
             size = stated_size(entry)
         except DataError as error:
-            report(DataError(f"{file}, frame {frame}: {error}"))
+            context.report(DataError(f"{file}, frame {frame}: {error}"))
             continue
-        labels: Labels = {}
-        sound = True
-        for name, label in entry["labels"].items():
-            if keys.names and name not in keys.names:
-                unlisted.add(name)
-                continue
-            try:
-                kind, strokes = _read_label(label)
-            except DataError as error:
-                report(DataError(f"{file}, frame {frame}, keypoint {name}: {error}"))
-                sound = False
-                continue
-            schema.add(name, curve=not keys.names and any(len(each.points) > 1 for each in strokes))
-            if strokes or kind == "off":
-                labels[name] = strokes
-            elif kind != "blurred":
-                positionless.append(f"{name} in {frame}")
-        if sound:
+        labels = _read_labels(file, frame, entry["labels"], keys, context)
+        if labels is not None:
             # Unity's tools label the stored image, whereas `predict` labels the upright one and marks that.
             seen = "upright" if entry.get("upright") is True else None if size else "stored"
-            video = video_of(image, finder.root, numbered)
-            items.append(KeypointItem(frame, video, (image,), labels, labelled_size=size, labelled_as=seen))
-    if unlisted:
-        log.warning("%s: ignoring keypoints that keys.json lacks: %s.", file, ", ".join(sorted(unlisted)))
-    if positionless:
-        count = len(positionless)
-        first = positionless[0]
-        log.warning(
-            "%s: %d label(s) have no finite position and count as blurred, first %s.", file, count, first
-        )
+            source = source_of(image, context.finder.root, context.numbered)
+            video = stated_video(image, entry)
+            items.append(
+                KeypointItem(
+                    frame, source, (image,), labels, labelled_size=size, labelled_as=seen, video=video
+                )
+            )
     return items
+
+
+def _read_labels(
+    file: Path, frame: str, entries: dict[str, Any], keys: Schema, context: Context
+) -> Labels | None:
+    """Return one frame's labels, or None if one of them had to be reported."""
+    notes = context.notes
+    labels: Labels = {}
+    is_sound = True
+    for name, label in entries.items():
+        if keys.names and name not in keys.names:
+            notes.warn("Ignoring {count} keypoint(s) that keys.json lacks: {some}.", name)
+            continue
+        try:
+            kind, strokes = _read_label(label, f"{name} in {frame}", notes)
+        except DataError as error:
+            context.report(DataError(f"{file}, frame {frame}, keypoint {name}: {error}"))
+            is_sound = False
+            continue
+        is_curve = not keys.names and any(len(each.points) > 1 for each in strokes)
+        context.schema.add(name, is_curve)
+        if is_curve and kind == "point":
+            notes.guess(
+                "{count} keypoint(s) are taken for curves, as a label has several positions: {some}.", name
+            )
+        if strokes or kind == "off":
+            labels[name] = strokes
+        elif kind != "blurred":
+            notes.warn(
+                "{count} label(s) have no finite position and count as blurred: {some}.", f"{name} in {frame}"
+            )
+    return labels if is_sound else None
 
 
 def _find_image(frame: str, entry: dict[str, Any], file: Path, finder: ImageFinder) -> Path:
@@ -149,7 +154,7 @@ def _find_image(frame: str, entry: dict[str, Any], file: Path, finder: ImageFind
     return finder.find(frame)
 
 
-def _read_label(label: Any) -> tuple[str, tuple[Stroke, ...]]:
+def _read_label(label: Any, place: str, notes: Notes) -> tuple[str, tuple[Stroke, ...]]:
     """Return a label's type and its usable instances."""
     if isinstance(label, dict) and label.get("type") == "point" and len(label) == 3:
         # Most labels are single points, and this shortcut keeps start-up quick.
@@ -159,19 +164,31 @@ def _read_label(label: Any) -> tuple[str, tuple[Stroke, ...]]:
             return "point", (Stroke(np.array([[x, y]])),) if math.isfinite(x + y) else ()
     later = isinstance(label, list)
     instances = [fields(each, "a label") for each in (label if later or label is None else [label]) or []]
-    kinds = [_read_type(instance) for instance in instances]
-    if not kinds or kinds[0] in ("off", "blurred"):
-        return kinds[0] if kinds else "blurred", ()
-    drawn = (each for each, kind in zip(instances, kinds, strict=True) if kind in ("point", "curve"))
+    kinds = [_read_type(instance, place, notes) for instance in instances] or ["blurred"]
+    drawn = []
+    for instance, kind in zip(instances, kinds, strict=False):
+        if kind in DRAWN and kinds[0] in DRAWN:
+            drawn.append(instance)
+        elif _has_position(instance):
+            notes.warn(
+                "{count} label(s) are off or blurred, so a position in them is not used: {some}.", place
+            )
     strokes = [_read_stroke(instance, later) for instance in drawn]
     # One unusable instance drops them all, or the target would teach that nothing is where it lies.
     usable = all(len(stroke.points) and all(map(math.isfinite, stroke.points.flat)) for stroke in strokes)
     return kinds[0], tuple(strokes) if usable else ()
 
 
-def _read_type(instance: dict[str, Any]) -> str:
+def _has_position(instance: dict[str, Any]) -> bool:
+    return any(value not in (None, []) and str(value).strip() for value in map(instance.get, "xy"))
+
+
+def _read_type(instance: dict[str, Any], place: str, notes: Notes) -> str:
     if instance.get("type") in (None, ""):
-        return "blurred"
+        if not _has_position(instance):
+            return "blurred"
+        notes.guess("{count} label(s) have a position but no type, and are taken as visible: {some}.", place)
+        return "point"
     kind = text(instance["type"], "its type").strip().lower()
     if kind not in TYPES:
         raise DataError(f"unknown label type {brief(instance['type'])}. {suggestion(kind, TYPES)}")

@@ -71,11 +71,11 @@ def choose_routes(
             f"task.curve_anchors={given} must name each curve's anchors, as in {{outline:[a,b]}}."
         )
     for name, value in (given or {}).items():
-        named("task.curve_anchors", [name], curves)
+        (curve,) = named("task.curve_anchors", [name], curves)
         anchors = named(f"task.curve_anchors.{name}", value, points)
         if len(anchors) == 1:
             raise UserError(
                 f"task.curve_anchors.{name} needs two or more keypoints, or [] to follow the ridge."
             )
-        routes[name] = Route(anchors, routes[name].vertices)
+        routes[curve] = Route(anchors, routes[curve].vertices)
     return routes

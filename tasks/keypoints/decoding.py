@@ -62,14 +62,19 @@ def smooth(maps: Tensor, sd: float) -> Tensor:
     return functional.conv2d(functional.conv2d(padded, kernel, groups=channels), kernel.mT, groups=channels)
 
 
-def find_peaks(fused: Tensor, finest: Tensor, allowed: Tensor, sd: float) -> tuple[Tensor, Tensor]:
-    """Return each map's peak in cells (N x K x 2) and its height (N x K).
+def strongest_cells(fused: Tensor, allowed: Tensor, sd: float) -> tuple[Tensor, Tensor]:
+    """Return the height of each smoothed map's strongest blob, and its cell in the flattened map (both N x K)."""
+    strength, cell = smooth(fused, sd / 2).masked_fill_(~allowed, -1).flatten(2).max(2)
+    return strength, cell
 
-    The fused maps choose the blob. A Gaussian fitted to the finest ones then places it, which is exact for a
-    target even where the border cuts it in half.
+
+def fit_peaks(fused: Tensor, finest: Tensor, best: Tensor, sd: float) -> tuple[Tensor, Tensor]:
+    """Return the peak of the blob at each of the cells `best`, in cells (N x K x 2), and its height (N x K).
+
+    A Gaussian fitted to the finest maps places it, which is exact for a target even where the border cuts it
+    in half.
     """
     height, width = finest.shape[-2:]
-    best = smooth(fused, sd / 2).masked_fill_(~allowed, -1).flatten(2).argmax(2)
     centre = torch.stack([best % width, best // width], 2)
     radius = math.ceil(2 * sd)
     steps = torch.arange(-radius, radius + 1, device=finest.device)
@@ -111,5 +116,11 @@ def decode_points(
 ) -> tuple[Tensor, Tensor]:
     """Return each keypoint's position on the source image and its confidence."""
     allowed = cells_in_frame(finest.shape[-2:], to_source, frame_size, stride)
-    cells, confidence = find_peaks(fused, finest, allowed, sd)
-    return cells_to_source(cells, to_source, stride).clamp(min=0).minimum(frame_size[:, None]), confidence
+    _, strongest = strongest_cells(fused, allowed, sd)
+    cells, confidence = fit_peaks(fused, finest, strongest, sd)
+    return place_on_source(cells, to_source, frame_size, stride), confidence
+
+
+def place_on_source(cells: Tensor, to_source: Tensor, frame_size: Tensor, stride: int) -> Tensor:
+    """Map N x K x 2 cells to source pixels, within the image."""
+    return cells_to_source(cells, to_source, stride).clamp(min=0).minimum(frame_size[:, None])

@@ -34,25 +34,59 @@ def run_model(model: nn.Module, image: Tensor, keypoint_count: int) -> Heatmaps:
     )
 
 
+class Folding:
+    """Blends heatmaps from overlapping tiles. Tiling takes one size, so finer maps become channels at stride 4."""
+
+    def __init__(self) -> None:
+        #: How many folded channels each stride has, once a tile has been run.
+        self.channels: dict[int, int] = {}
+        self.keypoint_count = 0
+
+    def blend(
+        self,
+        run_window: Callable[[int, int, tuple[int, int]], Heatmaps],
+        size: tuple[int, int],
+        tile: int,
+        finish: Callable[[Tensor], Tensor] = lambda rows: rows,
+    ) -> Tensor:
+        """Return the folded maps of an input of `size`. `run_window` takes a tile's top, left and size."""
+
+        def run_folded(rows: Tensor, columns: Tensor) -> Tensor:
+            height, width = rows.shape
+            heatmaps = run_window(int(rows[0, 0]), int(columns[0, 0]), (height * COARSEST, width * COARSEST))
+            folded = [
+                functional.pixel_unshuffle(maps, COARSEST // stride) for stride, maps in heatmaps.items()
+            ]
+            self.channels = {stride: maps.shape[1] for stride, maps in zip(heatmaps, folded, strict=True)}
+            self.keypoint_count = heatmaps[min(heatmaps)].shape[1]
+            return torch.cat(folded, 1)
+
+        # Each cell's place stands in for the image, which need not exist as a whole. These views take no memory.
+        places = torch.meshgrid(*(torch.arange(0, side, COARSEST) for side in size), indexing="ij")
+        side = tile // COARSEST
+        return run_tiled(run_folded, places, side, side // 4, finish=finish)
+
+    def unfold(self, folded: Tensor, keypoint: int | None = None) -> Heatmaps:
+        """Return the maps of all keypoints, or of one, at their own strides."""
+        heatmaps = {}
+        for stride, maps in zip(self.channels, folded.split(list(self.channels.values()), 1), strict=True):
+            zoom = COARSEST // stride
+            chosen = maps if keypoint is None else maps.narrow(1, keypoint * zoom**2, zoom**2)
+            heatmaps[stride] = functional.pixel_shuffle(chosen, zoom)
+        return heatmaps
+
+
 def run_in_tiles(run: Callable[[Tensor], Heatmaps], image: Tensor, tile: int) -> Heatmaps:
     """Return `run(image)`, blended from overlapping tiles if the image is larger than `tile`."""
-    if max(image.shape[-2:]) <= tile:
+    height, width = image.shape[-2:]
+    if max(height, width) <= tile:
         return run(image)
-    channels: dict[int, int] = {}
 
-    # Tiling takes one size in and out, so the image and the finer maps are folded into channels at stride 4.
-    def run_folded(folded_image: Tensor) -> Tensor:
-        heatmaps = run(functional.pixel_shuffle(folded_image, COARSEST))
-        folded = {
-            stride: functional.pixel_unshuffle(maps, COARSEST // stride) for stride, maps in heatmaps.items()
-        }
-        channels.update({stride: maps.shape[1] for stride, maps in folded.items()})
-        return torch.cat(list(folded.values()), 1)
+    def run_window(top: int, left: int, size: tuple[int, int]) -> Heatmaps:
+        return run(image[..., top : top + size[0], left : left + size[1]].contiguous())
 
-    side = tile // COARSEST
-    joined = run_tiled(run_folded, [functional.pixel_unshuffle(image, COARSEST)], side, side // 4)
-    parts = zip(channels, joined.split(list(channels.values()), 1), strict=True)
-    return {stride: functional.pixel_shuffle(maps, COARSEST // stride) for stride, maps in parts}
+    folding = Folding()
+    return folding.unfold(folding.blend(run_window, (height, width), tile))
 
 
 def by_stride(heatmaps: tuple[Tensor, ...], image: Tensor) -> Heatmaps:

@@ -1,5 +1,6 @@
 """Compares predictions with labels, for the metrics and for each sample's row."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,26 @@ from taskzoo.metrics.keypoints import Distances, LengthErrors, Share, curve_dist
 from taskzoo.metrics.keypoints_oks import Detection, OksPrecision
 from taskzoo.tasks.keypoints.prediction import KeypointPrediction
 
+log = logging.getLogger(__name__)
+
 UNITS = ("mm", "px")
+
+
+def score_names(lengths: Sequence[str], has_curves: bool) -> list[str]:
+    """Return the word that each length's scores begin with: its name, unless they would replace other scores."""
+    taken = {"error_px", *(["curve_error_px"] if has_curves else [])}
+    words = []
+    for name in lengths:
+        word = name
+        while not taken.isdisjoint(keys := {f"{word}{kind}_px" for kind in ("", "_error", "_bias", "_sd")}):
+            word = f"length_{word}"
+        if word != name:
+            log.info(
+                "The scores of the length %r begin with %r, since other scores have its name.", name, word
+            )
+        taken |= keys
+        words.append(word)
+    return words
 
 
 @dataclass(frozen=True)
@@ -130,7 +150,7 @@ class Judge:
         for truth, points, confidence in zip(
             batch.truth, found.points.cpu(), found.confidence.cpu(), strict=True
         ):
-            if truth.annotation is not None:
+            if truth.annotation is not None and truth.annotation.area is not None:
                 if not channels.keys() >= set(truth.annotation.names):
                     continue  # OKS is defined over all of a category's keypoints
                 own = [channels[name] for name in truth.annotation.names]

@@ -1,11 +1,12 @@
 """The keypoints LightningModule."""
 
+import logging
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -16,29 +17,36 @@ from taskzoo.core.pictures import stacked
 from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
+from taskzoo.core.tiling import MAX_TILE
 from taskzoo.datamodules.keypoints import drawing
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE
 from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
-from taskzoo.datamodules.keypoints.settings import FRAMINGS, build_settings
+from taskzoo.datamodules.keypoints.settings import build_settings, check_shared_keys, parse_colours
 from taskzoo.datamodules.keypoints.targets import TargetStyle
-from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_within
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.heatmap import heatmap_losses
 from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean
 from taskzoo.metrics.keypoints import measure
 from taskzoo.models.hrnet import pretrained
-from taskzoo.tasks.keypoints import anatomy, decoding
-from taskzoo.tasks.keypoints.heatmaps import Heatmaps, by_stride, run_in_tiles, run_model
+from taskzoo.tasks.keypoints import anatomy, baseline, decoding
+from taskzoo.tasks.keypoints.finder import Finder
+from taskzoo.tasks.keypoints.heatmaps import Heatmaps, by_stride, run_model
 from taskzoo.tasks.keypoints.names import choose_names, match_by_name, with_names
-from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction
+from taskzoo.tasks.keypoints.prediction import KeypointPrediction
 from taskzoo.tasks.keypoints.previews import preview_row
 from taskzoo.tasks.keypoints.protocol import HeatmapModel, StatesInputChannels
-from taskzoo.tasks.keypoints.scores import Judge
+from taskzoo.tasks.keypoints.scores import Judge, score_names
 from taskzoo.tasks.keypoints.writer import KeypointWriter, Namer
 
+log = logging.getLogger(__name__)
+
 DEMO_FRAMES_SAVED = 6
+#: `pck_threshold` and the sigmas of OKS are shares of an object's size.
+SHARE_RANGE = (1e-6, 100)
+ERROR_SCORE = re.compile(r"(curve_)?error_px/.*|.*_(error|bias|sd)_(mm|px)", re.DOTALL)
 OUTPUT_NAMES = {4: "heatmaps_quarter", 2: "heatmaps_half"}
 
 
@@ -71,7 +79,8 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     higher_is_better = ("pck", "*detection_rate", "oks_*", "*_samples")
     optional_metrics: ClassVar[tuple[str, ...]] = ("oks",)  # only COCO's labels have the boxes that it needs
     inherited = ("neighbour_offset",)
-    baseline_name = "mean position"
+    fixed_on_resume = ("keypoint_names", "curve_names", "framing")
+    baseline_name = "training mean"
     baseline_samples = 256
     preview_titles = ("keypoints",)
 
@@ -99,6 +108,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
+        check_shared_keys(framing, neighbour_offset)
         names = choose_names(keypoint_names, model)
         self.in_channels = 9 if neighbour_offset else 3
         if offers(model, StatesInputChannels) and model.in_channels != self.in_channels:
@@ -106,15 +116,14 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
                 f"task.neighbour_offset={neighbour_offset} does not fit a network with {model.in_channels} "
                 "input channels: 3 go with 0, and 9 with a count of frames such as 5."
             )
-        check_choice("task.framing", framing, FRAMINGS)
-        check_at_least("task.pck_threshold", pck_threshold, 0)
-        if not 0 <= min_confidence <= 1:
-            raise UserError(f"task.min_confidence={min_confidence} must lie between 0 and 1.")
-        if tile <= 0 or tile % (4 * SIZE_MULTIPLE):
-            raise UserError(f"task.tile={tile} must be a positive multiple of {4 * SIZE_MULTIPLE}.")
+        check_within("task.pck_threshold", pck_threshold, *SHARE_RANGE)
+        check_within("task.min_confidence", min_confidence, 0, 1)
+        check_within("task.tile", tile, 4 * SIZE_MULTIPLE, MAX_TILE)
+        if tile % (4 * SIZE_MULTIPLE):
+            raise UserError(f"task.tile={tile} must be a multiple of {4 * SIZE_MULTIPLE}.")
         sigmas = {str(name): sigma for name, sigma in (oks_sigmas or {}).items()}
         for name in anatomy.named("task.oks_sigmas", list(sigmas), names):
-            check_at_least(f"task.oks_sigmas.{name}", sigmas[name], 1e-6)
+            check_within(f"task.oks_sigmas.{name}", sigmas[name], *SHARE_RANGE)
         if curve_names is None:
             curve_names = [name for name in names if name.startswith("curve-")]
         curves = anatomy.named("task.curve_names", curve_names, names)
@@ -130,8 +139,13 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         self.log_lengths = log_lengths
         self.min_confidence = min_confidence
         self.tile = tile
-        self.judge = Judge(names, curves, list(self.lengths), min_confidence, pck_threshold, sigmas)
-        self.namer = Namer(names, curves, self.lengths, min_confidence, drawing.palette(names, colours or {}))
+        #: Whether a prediction for a large frame includes its heatmaps, which grow with the frame.
+        self.keeps_large_heatmaps = True
+        self.finder = Finder(names, self.routes, self.style, min_confidence)
+        scored = score_names(list(self.lengths), has_curves=bool(curves))
+        self.judge = Judge(names, curves, scored, min_confidence, pck_threshold, sigmas)
+        palette = drawing.palette(names, parse_colours(colours))
+        self.namer = Namer(names, curves, self.lengths, min_confidence, palette)
         self.trains_all = loss_keypoints is None
         trained = names if self.trains_all else anatomy.named("task.loss_keypoints", loss_keypoints, names)
         if not trained:
@@ -198,33 +212,22 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
             # Only the ends of lengths are decoded. The other keypoints stay at zero, and are never read.
             channels = self.length_ends.flatten()
             of_ends = {stride: maps.index_select(1, channels) for stride, maps in heatmaps.items()}
-            ends, heights = self._points(batch, of_ends, decoding.fuse(*of_ends.values()))
+            ends, heights = self.finder.peaks(batch, of_ends, decoding.fuse(*of_ends.values()))
             points = torch.zeros_like(batch.points).index_copy_(1, channels, ends)
             confidence = torch.zeros_like(batch.points[..., 0]).index_copy_(1, channels, heights)
             found = self._measured(batch, points, confidence)
         _, measured, errors = self.judge.length_errors(batch, found, self.length_ends)
         for unit, rows in self.judge.by_unit(batch).items():
             means = errors.abs().where(measured & rows, math.nan).nanmean(0)
-            for name, mean in zip(self.lengths, means, strict=True):
+            for name, mean in zip(self.judge.lengths, means, strict=True):
                 self.report(f"{name}_error_{unit}", mean)
 
     # Predicting.
 
     def predict(self, batch: KeypointBatch | KeypointInput) -> KeypointPrediction:
-        heatmaps = run_in_tiles(self._heatmaps, batch.image, self.tile)
-        fused = decoding.fuse(*heatmaps.values())
-        found = self._measured(batch, *self._points(batch, heatmaps, fused))
-        curves = [self._trace(batch, index, maps, min(heatmaps), found) for index, maps in enumerate(fused)]
-        return found._replace(curves=curves, heatmaps=tuple(heatmaps.values()))
-
-    def _points(
-        self, batch: KeypointBatch | KeypointInput, heatmaps: Heatmaps, fused: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        stride = min(heatmaps)
-        with torch.autocast(self.device.type, enabled=False):
-            return decoding.decode_points(
-                fused, heatmaps[stride], batch.to_source, batch.frame_size, self.style.dot_sd, stride
-            )
+        shapes = self.finder.find(self._heatmaps, batch, self.tile, self.keeps_large_heatmaps)
+        found = self._measured(batch, shapes.points, shapes.confidence)
+        return found._replace(curves=shapes.curves, heatmaps=shapes.heatmaps)
 
     def _measured(
         self, batch: KeypointBatch | KeypointInput, points: Tensor, confidence: Tensor
@@ -233,40 +236,16 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         length_confidence = confidence[:, self.length_ends].amin(2)
         return KeypointPrediction(points, confidence, lengths, length_confidence, curves=[], heatmaps=())
 
-    def _trace(
-        self,
-        batch: KeypointBatch | KeypointInput,
-        index: int,
-        maps: Tensor,
-        stride: int,
-        found: KeypointPrediction,
-    ) -> dict[str, Curve]:
-        """Trace one sample's curves that show at all, and those that have a label to be scored against."""
-        if not self.routes:
-            return {}
-        from taskzoo.tasks.keypoints.tracing import CurveTracer  # SciPy and scikit-image are slow to import
-
-        one = slice(index, index + 1)
-        allowed = decoding.cells_in_frame(
-            maps.shape[-2:], batch.to_source[one], batch.frame_size[one], stride
-        )[0]
-        tracer = CurveTracer(
-            dict(zip(self.keypoint_names, (maps * allowed).detach().cpu().numpy(), strict=True)),
-            dict(zip(self.keypoint_names, found.points[index].double().tolist(), strict=True)),
-            dict(zip(self.keypoint_names, found.confidence[index].tolist(), strict=True)),
-            decoding.as_square_matrix(batch.to_source[index]) @ np.diag([stride, stride, 1]),
-            self.style.curve_sd,
-        )
-        labelled = batch.truth[index].shapes if isinstance(batch, KeypointBatch) else {}
-        return {
-            name: tracer.trace(name, route, 0 if name in labelled else self.min_confidence)
-            for name, route in self.routes.items()
-        }
-
     def writer(self, folder: OutputFolder) -> Writer:
+        self.keeps_large_heatmaps = False  # no file shows them
         return KeypointWriter(folder, self.namer)
 
     # Scoring.
+
+    @classmethod
+    def maximises(cls, metric: str) -> bool:
+        # Users name keypoints and lengths, so error_px/soil_samples or oks_gap_error_mm could match a pattern.
+        return super().maximises(metric) and not ERROR_SCORE.fullmatch(metric)
 
     def build_metrics(self) -> dict[str, Metric]:
         logged = {f"loss_{name}": SampleMean() for name, weight in self.loss_weights.items() if not weight}
@@ -285,16 +264,27 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         return self.judge.rows(batch, prediction, self.length_ends)
 
     def fit_baseline(self, batches: Iterable[KeypointBatch]) -> dict[str, Tensor]:
-        places = [(batch.points - batch.region[:, None, :2]) / batch.region[:, None, 2:] for batch in batches]
-        return {"mean_position": torch.cat(places).nanmean(0).nan_to_num(0.5)}
+        return baseline.fit(batches)
 
     def baseline(self, batch: KeypointBatch) -> KeypointPrediction | None:
-        """Each keypoint at its mean place in the box or frame."""
-        if "mean_position" not in self.baseline_state:
-            return None
-        places = self.baseline_state["mean_position"].to(batch.region)
-        points = batch.region[:, None, :2] + places * batch.region[:, None, 2:]
-        return self._measured(batch, points, torch.ones_like(points[..., 0]))
+        """Each keypoint at its mean place in what the network is shown, and each length at its mean."""
+        sees_box = self.framing in ("box", "auto")  # auto is box wherever the labels have boxes
+        return baseline.answer(self.baseline_state, batch, self.length_ends, sees_box)
+
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        if self.baseline_state and not baseline.is_complete(self.baseline_state):
+            log.warning(
+                "These weights hold no training means of lengths, nor of places in the frame for labels with "
+                "boxes, so those scores have no baseline. Resuming their run for one step adds them."
+            )
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        fitted = self.baseline_state
+        super().on_load_checkpoint(checkpoint)
+        # A run that resumes has its training data, so an older state gives way to a fresh fit.
+        if not baseline.is_complete(self.baseline_state) and (fitted or self.under_engine):
+            self.baseline_state = fitted
 
     def preview(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:
         shown = range(min(len(batch.name), self.preview_samples))

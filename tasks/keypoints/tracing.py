@@ -1,5 +1,6 @@
 """Traces curves through their heatmaps. Below CurveTracer, positions are (x, y) in cells."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from scipy.interpolate import splev, splprep
 from skimage.graph import MCP_Geometric
+from skimage.measure import block_reduce
 
 from taskzoo.datamodules.keypoints.geometry import transform
 from taskzoo.datamodules.keypoints.labels import Array, polyline_lengths
@@ -20,6 +22,9 @@ Cells = NDArray[np.int64]  # n x (row, column)
 END_WEIGHT = 10
 CELL_VARIANCE = 0.15  # how far, squared, a path of whole cells strays from the ridge that it follows
 FORBIDDEN = 1e3
+#: The search for a path takes about 80 bytes for each cell, so it is given no more cells than this.
+MOST_CELLS = 1536**2
+MARGIN_CELLS = 64
 
 
 class CurveTracer(NamedTuple):
@@ -36,15 +41,45 @@ class CurveTracer(NamedTuple):
         weakest = float(np.min([self.confidence[each] for each in (name, *route.anchors)]))
         if not weakest >= least:
             return Curve(np.array([self.peaks[name]]), weakest)
-        values = self.maps[name].astype(float)
+        values = self.maps[name]
         if route.bridge is not None and route.bridge in self.maps:
             values = np.maximum(values, self.maps[route.bridge] ** 0.25)
-        if route.anchors:
-            peaks = np.array([self.peaks[anchor] for anchor in route.anchors])
-            curve = trace_between(values, transform(np.linalg.inv(self.cells_to_source), peaks), route)
-        else:
-            curve = trace_ridge(values, route.vertices, self.sd)
+        peaks = np.array([self.peaks[anchor] for anchor in route.anchors]).reshape(-1, 2)
+        anchors = transform(np.linalg.inv(self.cells_to_source), peaks)
+        curve = (_trace_large if values.size > MOST_CELLS else _trace)(values, anchors, route, self.sd)
         return Curve(transform(self.cells_to_source, curve.points), min(curve.confidence, weakest))
+
+
+def _trace(values: NDArray[Any], anchors: Array, route: Route, sd: float) -> Curve:
+    values = values.astype(float)
+    return trace_between(values, anchors, route) if route.anchors else trace_ridge(values, route.vertices, sd)
+
+
+def _trace_large(values: NDArray[Any], anchors: Array, route: Route, sd: float) -> Curve:
+    """Trace within a window around the ridge. If that is still too large, on a coarser copy, and then refine."""
+    strong = values >= values.max() / 2
+    extents = [np.append(np.flatnonzero(strong.any(axis)), anchors[:, axis]) for axis in (0, 1)]
+    left, top = (max(0, int(each.min()) - MARGIN_CELLS) for each in extents)
+    right, bottom = (int(each.max()) + MARGIN_CELLS for each in extents)
+    window = values[top:bottom, left:right]
+    factor = math.ceil(math.sqrt(window.size / MOST_CELLS))
+    origin = np.array([left, top]) + (factor - 1) / 2
+    coarse = _trace(
+        block_reduce(window, factor, np.max), (anchors - origin) / factor, route, max(sd / factor, 1)
+    )
+    points = coarse.points * factor + origin
+    if factor > 1:
+        # The ends stay, since the middle of what lies around an end is further along the ridge.
+        points[1:-1] = [_onto_ridge(values, point, factor + math.ceil(3 * sd)) for point in points[1:-1]]
+    return coarse._replace(points=points)
+
+
+def _onto_ridge(values: NDArray[Any], point: Array, reach: int) -> Array:
+    """Return the centre of mass of the cells within `reach` of `point`, or the point itself in a gap."""
+    corner = (point.round().astype(int) - reach).clip(0)
+    left, top = corner
+    weights = values[top : top + 2 * reach + 1, left : left + 2 * reach + 1].clip(0).astype(float) ** 2
+    return corner + np.array(ndimage.center_of_mass(weights)[::-1]) if weights.any() else point
 
 
 def trace_between(values: Array, anchors: Array, route: Route) -> Curve:

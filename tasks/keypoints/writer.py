@@ -11,12 +11,16 @@ import numpy as np
 
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
-from taskzoo.datamodules.keypoints.drawing import overlay
+from taskzoo.datamodules.keypoints.drawing import annotate, as_image
+from taskzoo.datamodules.keypoints.inputs import OVERLAY, TABLES
 from taskzoo.datamodules.keypoints.labels import Array
+from taskzoo.datamodules.keypoints.notes import printable
 from taskzoo.io.files import atomic_write
-from taskzoo.io.images import Picture, read_image, to_tensor, write_image
+from taskzoo.io.images import Picture, read_appearance, read_image, write_pixels
 from taskzoo.io.text import write_csv
 from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction
+
+LONGEST_CAPTION = 60
 
 #: One image's name, its entry in labels.json and its rows of keypoints.csv. A stopped `predict` keeps these in
 #: a file, so they hold plain values only.
@@ -38,8 +42,11 @@ class Findings(NamedTuple):
     lengths: dict[str, Length]
 
     def captions(self) -> list[tuple[str, Array]]:
-        measured = ((name, each) for name, each in self.lengths.items() if each.value is not None)
-        return [(f"{name} {each.value:.1f} {each.unit}", each.ends) for name, each in measured]
+        return [
+            (f"{printable(name)[:LONGEST_CAPTION]} {value:.{_decimals(value) - 1}f} {unit}", ends)
+            for name, (value, unit, _, ends) in self.lengths.items()
+            if value is not None
+        ]
 
 
 class Namer(NamedTuple):
@@ -73,7 +80,7 @@ class Namer(NamedTuple):
 
 
 class KeypointWriter(Writer):
-    shared_files = ("labels.json", "keypoints.csv", "lengths.csv")
+    shared_files = TABLES
 
     def __init__(self, folder: OutputFolder, namer: Namer) -> None:
         super().__init__(folder)
@@ -84,10 +91,7 @@ class KeypointWriter(Writer):
         for index, (name, file) in enumerate(zip(batch.name, batch.file, strict=True)):
             findings = self.namer.findings(batch, prediction, index)
             picture = read_image(file)
-            drawn = overlay(
-                to_tensor(picture.pixels), findings.found, self.namer.colours, findings.captions()
-            )
-            write_image(self.folder.path(f"{name}_overlay.png"), drawn)
+            self._write_overlay(self.folder.path(OVERLAY.format(name)), file, picture, findings)
             entry = {
                 "labels": {keypoint: self._label(keypoint, findings) for keypoint in self.namer.names},
                 "lengths": {length: _length_entry(each) for length, each in findings.lengths.items()},
@@ -111,6 +115,15 @@ class KeypointWriter(Writer):
             ("lengths.csv", ("image", "length", "value", "unit", "confidence"), lengths),
         ):
             write_csv(self.folder.path(name), header, [["" if c is None else c for c in row] for row in rows])
+
+    def _write_overlay(self, path: Path, file: Path, picture: Picture, findings: Findings) -> None:
+        """Draw in 8 bits, as a large frame would take gigabytes in float32."""
+        drawn = annotate(as_image(picture), findings.found, self.namer.colours, findings.captions())
+        zoom = drawn.width / picture.pixels.shape[1]
+        bands = np.asarray(drawn)
+        drawn.close()
+        alpha = None if picture.alpha is None else bands[..., 3]
+        write_pixels(path, bands[..., :3], alpha, read_appearance(file).scaled(zoom, zoom))
 
     def _image_entry(self, file: Path, picture: Picture) -> dict[str, Any]:
         height, width = picture.pixels.shape[:2]
@@ -142,7 +155,13 @@ class KeypointWriter(Writer):
 
 
 def _length_entry(length: Length) -> dict[str, Any]:
-    return {"value": _rounded(length.value, 2), "unit": length.unit, "conf": _rounded(length.confidence, 3)}
+    value = None if length.value is None else _rounded(length.value, _decimals(length.value))
+    return {"value": value, "unit": length.unit, "conf": _rounded(length.confidence, 3)}
+
+
+def _decimals(length: float) -> int:
+    """Two, or as many as keep three digits of a length under a microscope."""
+    return 2 - math.floor(math.log10(length)) if 0 < length < 1 else 2
 
 
 def _rounded(value: float | None, digits: int) -> float | None:

@@ -99,7 +99,7 @@ class OksPrecision(Metric):
             corner = truth.box[:2]
             size = truth.box[2:]
             offsets = points - points.clip(corner - size, corner + 2 * size)
-        exponents = (offsets**2).sum(1) / (8 * sigmas**2 * (truth.area + np.spacing(1)))
+        exponents = (offsets**2).sum(1) / (8 * sigmas**2 * ((truth.area or 0) + np.spacing(1)))
         return float(np.nan_to_num(np.exp(-exponents)).mean())
 
 

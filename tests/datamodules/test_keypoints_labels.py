@@ -91,7 +91,9 @@ UNITY_TWINS = {
     "count beats type": relabel("lv-pw-top", point(50.5, 50.25) | {"type": "curve"}),
     "instance list": relabel("lv-pw-top", [point(50.5, 50.25) | {"straight_segment": "0"}]),
     "first instance decides": relabel("gone", [{"type": "off"}, point(1, 1)]),
-    "no type": relabel("unclear", {"x": "1", "y": "1"}),
+    "no type": relabel("lv-pw-top", {"x": "50.5", "y": "50.25"}),
+    "curve without type": relabel("curve-wall", {"type": "", "x": "10 40 70", "y": "40 55 45"}),
+    "no type or position": relabel("unclear", {"x": " ", "y": ""}),
     "null": relabel("unclear", None),
     "not finite": relabel("unclear", point("nan", 3)),
     "rgba": resave(lambda picture: picture.convert("RGBA")),
@@ -115,6 +117,10 @@ COCO_TWINS = {
         root,
         annotation(image_id="7", category_id="1", iscrowd="0", keypoints="20.5 10.5 2 45.5 12.5 1 0 0 0"),
     ),
+    "nested": lambda root: coco_folder(
+        root, annotation(keypoints=[[20.5, 10.5, 2], [45.5, 12.5, 1], [0, 0, 0]])
+    ),
+    "spare name": lambda root: coco_folder(root, annotation(keypoints=[20.5, 10.5, 2, 45.5, 12.5, 1])),
     "floats": lambda root: coco_folder(root, image(id=7.0, width="80", height=60.0)),
     "no size": lambda root: coco_folder(root, image(width=0, height=None)),
     "hidden point": lambda root: coco_folder(

@@ -1,0 +1,56 @@
+"""Places a scene in the network's input, as `task.framing` says."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from taskzoo.datamodules.keypoints import geometry, samples
+from taskzoo.datamodules.keypoints.geometry import Distortion, Size
+from taskzoo.datamodules.keypoints.labels import Array, KeypointItem
+from taskzoo.datamodules.keypoints.samples import Scene
+from taskzoo.errors import DataError, Report
+
+
+@dataclass(frozen=True)
+class Framer:
+    """Gives views, each a matrix from source pixels to the input, and that input's size."""
+
+    framing: str
+    crop: Size
+    training_size: Size
+    box_padding: float
+
+    def whole_view(self, scene: Scene) -> tuple[Array, Size]:
+        """The view for scoring and predicting, which cuts nothing off a frame."""
+        size = geometry.padded_size(scene.size, self.crop) if self.framing == "frame" else self.crop
+        return self._place(scene, size), size
+
+    def training_view(
+        self, scene: Scene, distortion: Distortion, rng: np.random.Generator | None = None
+    ) -> tuple[Array, Size]:
+        """The view for training. With `rng`, a frame larger than the crop is cropped anywhere."""
+        distorted = geometry.distort(self.crop, self.training_size, distortion)
+        return distorted @ self._place(scene, self.crop, rng), self.training_size
+
+    def count_cut(self, scene: Scene) -> int:
+        """How many labels the centred, undistorted training view cuts off."""
+        placement = self._place(scene, self.crop)
+        return samples.count_cut_when_centred(scene.labels, placement, self.crop, self.training_size)
+
+    def _place(self, scene: Scene, crop: Size, rng: np.random.Generator | None = None) -> Array:
+        if self.framing == "frame":
+            return geometry.place_frame(scene.size, crop, rng)
+        if self.framing == "fit":
+            return geometry.place_box(scene._replace(annotation=None).region, crop, 1)
+        return geometry.place_box(scene.region, crop, self.box_padding)
+
+
+def one_per_image(items: list[KeypointItem], framing: str, report: Report) -> list[KeypointItem]:
+    """Report images with several objects, since without a box nothing says which one is meant."""
+    counts = Counter(item.files for item in items if item.annotation)
+    for files, count in counts.items():
+        if count > 1:
+            cause = f"task.framing={framing} takes one object per image, and it has {count}"
+            report(DataError(f"{files[0]}: {cause}. Use task.framing=box."))
+    return [item for item in items if counts[item.files] < 2]

@@ -1,0 +1,98 @@
+"""What the start-up report says about labels that were read, whatever their format."""
+
+import os
+from collections.abc import Collection, Iterable, Sequence
+
+from taskzoo.datamodules.keypoints import samples
+from taskzoo.datamodules.keypoints.frames import ImageFinder
+from taskzoo.datamodules.keypoints.labels import KeypointItem
+from taskzoo.datamodules.keypoints.notes import Notes
+from taskzoo.datamodules.keypoints.samples import Scene
+from taskzoo.errors import UserError
+from taskzoo.io.files import relative_name
+
+
+def on_images(finders: Iterable[ImageFinder], items: Iterable[KeypointItem], notes: Notes) -> None:
+    """Count the images in the data's folders that no sample uses."""
+    used = {os.path.abspath(item.files[0]).casefold() for item in items}
+    for finder in finders:
+        unused = (file for file in finder.images if os.path.abspath(file).casefold() not in used)
+        notes.warn(
+            "{count} image(s) have no usable labels, so they are no samples: {some}.",
+            *(relative_name(file, finder.root) for file in unused),
+        )
+
+
+def on_spacing(items: Sequence[KeypointItem], notes: Notes) -> None:
+    """Count the samples that a table of pixel spacings lacks."""
+    notes.warn(
+        "{count} sample(s) have no pixel spacing in the table, so their lengths are in px: {some}.",
+        *(item.name for item in items if item.spacing is None),
+    )
+
+
+def on_sample(item: KeypointItem, scene: Scene, curves: Collection[str], notes: Notes) -> None:
+    """Note the labels of one sample that cannot be learnt or scored as they stand."""
+    height, width = scene.size
+    if outside := samples.reaching_out(scene.labels, 0, 0, width, height):
+        samples.check_positions(item, scene)
+        notes.warn(
+            "{count} label(s) reach outside their image. They are kept and scored, though no prediction lies "
+            "there: {some}.",
+            *(f"{name} in {item.name}" for name in outside),
+        )
+    if not scene.labels:
+        notes.warn(
+            "{count} frame(s) have no usable label, so they teach and score nothing: {some}.", item.name
+        )
+    for name, strokes in item.labels.items():
+        if strokes and name not in curves and len(strokes[0].points) > 1:
+            notes.warn(
+                "{count} label(s) of a point have several positions. They are trained on as curves, and not "
+                "scored: {some}.",
+                f"{name} in {item.name}",
+            )
+
+
+def on_orientation(item: KeypointItem, scene: Scene, orientation: int, notes: Notes) -> None:
+    """Note how the labels were fitted to an image that is rotated, or whose size they state swapped."""
+    if orientation > 1:
+        notes.guess(
+            "{count} image(s) have an EXIF rotation, and the labels are taken to be made on the "
+            + ("stored image: {some}." if scene.is_turned else "upright image: {some}."),
+            str(item.files[0]),
+        )
+    elif item.labelled_size not in (None, scene.size):
+        notes.guess(
+            "The labels state the width and height of {count} image(s) swapped: {some}.", str(item.files[0])
+        )
+
+
+def on_coverage(names: Sequence[str], train: Iterable[KeypointItem], notes: Notes) -> None:
+    """Name the keypoints that training never shows."""
+    unseen = dict.fromkeys(names)
+    for item in train:
+        for name, strokes in item.all_labels().items():
+            if strokes:
+                unseen.pop(name, None)
+        if not unseen:
+            return
+    notes.warn(
+        "{count} keypoint(s) have a position in no training sample, so they are not learnt: {some}.", *unseen
+    )
+
+
+def refuse_shares(items: Iterable[KeypointItem]) -> None:
+    """Refuse labels that all lie within the first pixel, since they are shares of the image's sides."""
+    examples = set()
+    for item in items:
+        for stroke in (stroke for strokes in item.all_labels().values() for stroke in strokes):
+            if (abs(stroke.points) > 1).any():
+                return
+            if (stroke.points % 1).any():
+                examples.add(item.name)
+    if len(examples) > 1:
+        raise UserError(
+            f"Every label, as in {min(examples)}, has an x and a y of at most 1, so they seem to be shares of the "
+            "image. Multiply them by its width and height: positions must be in pixels."
+        )

@@ -1,0 +1,64 @@
+"""Reads an item's image and its neighbouring frames, and fits the labels to the upright pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from taskzoo.datamodules.keypoints.frames import neighbour
+from taskzoo.datamodules.keypoints.geometry import Size
+from taskzoo.datamodules.keypoints.labels import KeypointItem
+from taskzoo.datamodules.keypoints.phantoms import PhantomItem
+from taskzoo.datamodules.keypoints.samples import Scene, upright_scene
+from taskzoo.errors import DataError
+from taskzoo.io.images import Pixels, probe_image, read_image
+
+
+@dataclass(frozen=True)
+class SceneReader:
+    """Its fields are the DataModule's arguments of the same names."""
+
+    neighbour_offset: int
+    exif_labels: str
+    allow_swapped_size: bool
+
+    def neighbours(self, item: KeypointItem) -> list[Path | None]:
+        """Return the frames before and after, each None if it does not exist."""
+        offsets = (-self.neighbour_offset, self.neighbour_offset) if self.neighbour_offset else ()
+        return [neighbour(item.files[0], offset) if item.files else None for offset in offsets]
+
+    def probe(self, item: KeypointItem) -> tuple[Scene, int]:
+        """Return the labels and the image's EXIF orientation, reading only headers."""
+        info = probe_image(item.files[0])
+        scene = self._scene(item, (info.height, info.width), info.orientation)
+        for file in filter(None, self.neighbours(item)):
+            other = probe_image(file)
+            _check_neighbour(item, file, (other.height, other.width), scene.size)
+        return scene, info.orientation
+
+    def read(self, item: KeypointItem) -> tuple[list[Pixels | None], Scene]:
+        """Return the frames in time order, and the middle one's labels."""
+        if isinstance(item, PhantomItem):
+            pixels = item.pixels()
+            orientation = 1
+        else:
+            picture = read_image(item.files[0])
+            pixels = picture.pixels
+            orientation = picture.orientation
+        scene = self._scene(item, (pixels.shape[0], pixels.shape[1]), orientation)
+        frames: list[Pixels | None] = []
+        for file in self.neighbours(item):
+            other = None if file is None else read_image(file).pixels
+            if file is not None and other is not None:
+                _check_neighbour(item, file, other.shape[:2], scene.size)
+            frames.append(other)
+        return [*frames[:1], pixels, *frames[1:]], scene
+
+    def _scene(self, item: KeypointItem, size: Size, orientation: int) -> Scene:
+        return upright_scene(item, size, orientation, self.exif_labels, self.allow_swapped_size)
+
+
+def _check_neighbour(item: KeypointItem, file: Path, size: Sequence[int], expected: Size) -> None:
+    if tuple(size) != expected:
+        raise DataError(
+            f"{file} is not the size of its neighbour {item.files[0].name}. Replace or remove it."
+        )

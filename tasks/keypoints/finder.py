@@ -1,0 +1,116 @@
+"""Turns a batch into points and curves: runs the network in tiles, decodes its peaks and traces its ridges."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from taskzoo.datamodules.keypoints.batch import Canvas, KeypointBatch, KeypointInput
+from taskzoo.datamodules.keypoints.targets import TargetStyle
+from taskzoo.tasks.keypoints import decoding
+from taskzoo.tasks.keypoints.anatomy import Route
+from taskzoo.tasks.keypoints.bands import BandDecoder
+from taskzoo.tasks.keypoints.heatmaps import Heatmaps, run_in_tiles
+from taskzoo.tasks.keypoints.prediction import Curve
+
+Network = Callable[[Tensor], Heatmaps]
+AnyBatch = KeypointBatch | KeypointInput
+
+
+class Shapes(NamedTuple):
+    """The fields of `KeypointPrediction` that come from the heatmaps."""
+
+    points: Tensor
+    confidence: Tensor
+    curves: list[dict[str, Curve]]
+    heatmaps: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Finder:
+    """`routes` has an entry for each keypoint that is a curve. The other fields are the task's."""
+
+    names: Sequence[str]
+    routes: Mapping[str, Route]
+    style: TargetStyle
+    min_confidence: float
+
+    def find(self, network: Network, batch: AnyBatch, tile: int, keep_large_heatmaps: bool) -> Shapes:
+        """Return the shapes in each sample. Those of large frames may come without their heatmaps."""
+        if isinstance(batch.image, Tensor):
+            return self._in_whole(run_in_tiles(network, batch.image, tile), batch)
+        found = [
+            self._in_bands(network, canvas, batch, index, tile, keep_large_heatmaps)
+            for index, canvas in enumerate(batch.image)
+        ]
+        points, confidence, curves, heatmaps = zip(*found, strict=True)
+        stacked = tuple(torch.cat(maps) for maps in zip(*heatmaps, strict=True))
+        return Shapes(torch.cat(points), torch.cat(confidence), [only for (only,) in curves], stacked)
+
+    def peaks(self, batch: AnyBatch, heatmaps: Heatmaps, fused: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each heatmap's peak on the source image, and its height."""
+        stride = min(heatmaps)
+        with torch.autocast(fused.device.type, enabled=False):
+            return decoding.decode_points(
+                fused, heatmaps[stride], batch.to_source, batch.frame_size, self.style.dot_sd, stride
+            )
+
+    @property
+    def _traced(self) -> dict[str, int]:
+        """The channels that tracing reads, by name."""
+        wanted = {*self.routes, *(route.bridge for route in self.routes.values())}
+        return {name: channel for channel, name in enumerate(self.names) if name in wanted}
+
+    def _in_whole(self, heatmaps: Heatmaps, batch: AnyBatch) -> Shapes:
+        fused = decoding.fuse(*heatmaps.values())
+        points, confidence = self.peaks(batch, heatmaps, fused)
+        curves: list[dict[str, Curve]] = [{} for _ in batch.name]
+        if self.routes:
+            stride = min(heatmaps)
+            allowed = decoding.cells_in_frame(fused.shape[-2:], batch.to_source, batch.frame_size, stride)
+            for index, to_source in enumerate(batch.to_source):
+                maps = (fused[index, list(self._traced.values())] * allowed[index]).detach().cpu()
+                labelled = batch.truth[index].shapes if isinstance(batch, KeypointBatch) else {}
+                curves[index] = self._trace(
+                    list(maps), stride, to_source, points[index], confidence[index], labelled
+                )
+        return Shapes(points, confidence, curves, tuple(heatmaps.values()))
+
+    def _in_bands(
+        self, network: Network, canvas: Canvas, batch: AnyBatch, index: int, tile: int, keep: bool
+    ) -> Shapes:
+        to_source = batch.to_source[index]
+        traced = list(self._traced.values())
+        decoder = BandDecoder(to_source[None], batch.frame_size[index, None], self.style.dot_sd, traced)
+        heatmaps = decoder.run(network, canvas, tile, keep)
+        points, confidence = decoder.points()
+        maps = [decoder.curve_maps[channel].detach() for channel in traced]
+        curves = self._trace(maps, decoder.stride, to_source, points[0], confidence[0]) if maps else {}
+        return Shapes(points, confidence, [curves], tuple(heatmaps.values()))
+
+    def _trace(
+        self,
+        maps: Sequence[Tensor],
+        stride: int,
+        to_source: Tensor,
+        points: Tensor,
+        confidence: Tensor,
+        labelled: Collection[str] = (),
+    ) -> dict[str, Curve]:
+        """Trace one sample's curves that show at all, and those that have a label to be scored against."""
+        from taskzoo.tasks.keypoints.tracing import CurveTracer  # SciPy and scikit-image are slow to import
+
+        tracer = CurveTracer(
+            {name: each.numpy() for name, each in zip(self._traced, maps, strict=True)},
+            dict(zip(self.names, points.double().tolist(), strict=True)),
+            dict(zip(self.names, confidence.tolist(), strict=True)),
+            decoding.as_square_matrix(to_source) @ np.diag([stride, stride, 1]),
+            self.style.curve_sd,
+        )
+        return {
+            name: tracer.trace(name, route, 0 if name in labelled else self.min_confidence)
+            for name, route in self.routes.items()
+        }
