@@ -13,6 +13,7 @@ import torch
 from benchmarks.gpu_report import __main__ as report
 from benchmarks.gpu_report import checks
 from benchmarks.gpu_report.machine import Machine
+from benchmarks.gpu_report.page import Outcome, Verdict
 from benchmarks.worker import Failed, OutOfTime, Worker
 from taskzoo.core.trainable import Trainable
 from taskzoo.engine import hardware
@@ -35,7 +36,7 @@ def run_report(file, arguments, prepare):
     sys.argv = ["gpu_report", *arguments, "--output", str(file)]
     with pytest.raises(SystemExit) as stop:
         report.main()
-    return int(stop.value.code)
+    return stop.value.code
 
 
 def exit_with_report(*arguments):
@@ -91,6 +92,11 @@ def no_driver():
 def test_without_a_gpu_the_report_says_so(on_cpu):
     status, text = on_cpu(prepare=no_driver)
     assert status == 1 and "torch finds no GPU here" in text and "## Training steps" not in text
+
+
+def test_a_failure_is_summed_up_by_its_error():
+    note = "Error: Traceback (most recent call last):\n  File x\ntorch._inductor.exc.InductorError: no gcc\n\nSet A=1"
+    assert Outcome(Verdict.FAILED, note).gist == "torch._inductor.exc.InductorError: no gcc"
 
 
 class Stuck:

@@ -173,7 +173,8 @@ def main() -> None:
     page.write()
     print(f"{page.summary()} The report is in {page.file}")
     verdicts = {outcome.verdict for _, outcome in page.rows()}
-    sys.exit(page.state != "Finished" or Verdict.FAILED in verdicts or Verdict.PASSED not in verdicts)
+    is_good = page.state == "Finished" and Verdict.PASSED in verdicts and Verdict.FAILED not in verdicts
+    sys.exit(0 if is_good else 1)
 
 
 if __name__ == "__main__":

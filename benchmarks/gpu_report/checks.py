@@ -50,6 +50,7 @@ def _command(name: str, arguments: Sequence[str], log: Path, hook: Hook | None) 
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    torch.set_num_threads(1)  # several commands run at once
     sys.argv = [f"{name}.py", *arguments]
     original = Trainable.on_train_batch_start
 
@@ -100,10 +101,12 @@ def _require_close(what: str, found: float, wanted: float) -> str:
 
 
 class Checks:
-    """The checks of one task, which work in `folder`."""
+    """The checks of one task, which work in `folder`.
+
+    Each forks all its commands before it touches torch itself, whose thread pools do not survive a fork.
+    """
 
     def __init__(self, task: str, machine: Machine, folder: Path) -> None:
-        torch.set_num_threads(1)  # a process cannot be forked once it has started more
         folder.mkdir()
         self.task = task
         self.machine = machine

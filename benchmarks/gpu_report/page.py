@@ -1,5 +1,6 @@
 """The Markdown file. It is written anew after each result, so a report that is killed still leaves one."""
 
+import re
 import statistics
 import time
 from collections import Counter
@@ -13,6 +14,7 @@ from benchmarks.worker import OutOfTime
 from taskzoo.io.files import atomic_write
 
 DETAIL_LINES = 40
+ERROR_LINE = re.compile(r"([\w.]*(Error|Exception|Failed)|what\(\)):")
 
 
 class Verdict(StrEnum):
@@ -47,9 +49,10 @@ class Outcome:
         return cls(Verdict.OUT_OF_TIME if isinstance(error, OutOfTime) else Verdict.FAILED, str(error))
 
     @property
-    def last_line(self) -> str:
-        lines = self.note.strip().splitlines()
-        errors = [line for line in lines if line.startswith("Error: ") and "Traceback" not in line]
+    def gist(self) -> str:
+        """The note's last line that names an error, or else its last line."""
+        lines = [line.strip() for line in self.note.strip().splitlines()]
+        errors = [line for line in lines if ERROR_LINE.match(line) and "Traceback" not in line]
         return (errors or lines or [""])[-1][:300]
 
 
@@ -95,11 +98,9 @@ class Page:
 
     def write(self) -> None:
         failures = [(name, each) for name, each in self.rows() if each.verdict == Verdict.FAILED]
-        checks = [[title, task, each.verdict, each.last_line] for (task, title), each in self.checks.items()]
+        checks = [[title, task, each.verdict, each.gist] for (task, title), each in self.checks.items()]
         parts = [f"# {self.heading}", self.caveat, f"**{self.summary()}**"]
-        parts += _section(
-            "Failures", "\n".join(f"- {name}: {_code(each.last_line)}" for name, each in failures)
-        )
+        parts += _section("Failures", "\n".join(f"- {name}: {_code(each.gist)}" for name, each in failures))
         parts += _section("Machine", _table(["", ""], self.facts.items()))
         parts += _section("Checks", _table(["Check", "Task", "Result", "Finding"], checks))
         parts += _section("Training steps", self._timings())
@@ -125,14 +126,14 @@ class Page:
 
     def _figures(self, task: str, outcome: Outcome) -> list[str]:
         if (timing := outcome.timing) is None:
-            return ["", "", "", "", ": ".join(filter(None, [outcome.verdict, outcome.last_line]))]
+            return ["", "", "", "", ": ".join(filter(None, [outcome.verdict, outcome.gist]))]
         peer = self.timings[task, Setting(ours=False, precision=timing.setting.precision)].timing
         return [
             f"{1000 * timing.median:.1f} ({1000 * min(timing.seconds):.1f}-{1000 * max(timing.seconds):.1f})",
             f"{peer.median / timing.median:.2f}x" if peer else "",
             f"{timing.first_step:.1f}",
             f"{timing.peak_bytes / 1e9:.1f}",
-            outcome.last_line,
+            outcome.gist,
         ]
 
 
