@@ -1,15 +1,14 @@
 """The `workspace` command: a saved W&B view of one task's runs."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from taskzoo.core.task import Task
 from taskzoo.engine.config.components import Component
-from taskzoo.engine.config.settings import (
-    Settings,
-)
+from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.configure import Invocation
-from taskzoo.engine.loggers.chosen import wandb_among
+from taskzoo.engine.loggers.chosen import plan_loggers, wandb_among
 from taskzoo.engine.loggers.wandb import STEP_KEY, reason_to_stay_offline, stored_settings
 from taskzoo.engine.plan import plan_monitor
 from taskzoo.engine.run import console
@@ -63,7 +62,7 @@ def build_workspace(settings: Settings, logger: Component) -> Any:
 
 def save_workspace(invocation: Invocation) -> None:
     settings = invocation.settings
-    logger = wandb_among(settings.logger)
+    logger = wandb_among(plan_loggers(settings.logger, Path()))  # with what W&B's variables say
     if logger is None or not logger.get("entity"):
         raise UserError("A workspace needs its owner. Add logger.entity=YOUR_TEAM, and keep logger=wandb.")
     workspace = build_workspace(settings, logger)

@@ -10,7 +10,7 @@ import pytest
 
 from taskzoo.core import signals
 from taskzoo.engine.distributed.processes import PARENT_VARIABLE
-from tests.runs import ROOT, TINY, during_step
+from tests.runs import ROOT, TINY, during_step, signal_in_step
 from tests.slurm import while_listing
 
 RUN = (*TINY, "trainer.max_steps=3", "trainer.limit_val_batches=1", "trainer.accelerator=cpu")
@@ -58,10 +58,10 @@ def test_a_dropped_terminal_saves_the_run(cli, tmp_path):
     assert (tmp_path / "checkpoints" / "last.ckpt").is_file()
 
 
-def test_a_hang_up_that_nohup_ignores_stays_ignored(monkeypatch):
-    monkeypatch.setattr(signal, "getsignal", lambda _: signal.SIG_IGN)
-    assert signal.SIGHUP not in signals.stop_signals()
-    assert signal.SIGINT in signals.stop_signals()  # which a shell ignores for every background job
+def test_a_hang_up_that_nohup_ignores_stays_ignored(cli, tmp_path):
+    patch = "import signal\nsignal.signal(signal.SIGHUP, signal.SIG_IGN)\n"
+    patch += signal_in_step(2, "SIGHUP")
+    assert cli.run("train", *RUN, f"run_dir={tmp_path}", patch=patch).result["status"] == "finished"
 
 
 def test_signals_that_a_system_lacks_are_left_out(monkeypatch):

@@ -84,6 +84,10 @@ def test_variables_beat_our_defaults_and_a_typed_key_beats_them(monkeypatch):
     assert planned(*typed) == ["taskzoo", "n", "e", "h", "i"]
 
 
+def test_a_workspace_takes_its_owner_from_the_variable(cli):
+    assert "as its mode is offline" in cli.fails("workspace", "task=sr", env={"WANDB_ENTITY": "lab"})
+
+
 def test_the_parts_of_an_offline_run_are_marked_for_appending(cli, tmp_path):
     run = tmp_path / "it's a run"
     env = {"WANDB_PROJECT": "from-variable", "WANDB_RUN_ID": "chosen"}
