@@ -23,6 +23,7 @@ LIBRARIES = "torch|deepspeed|wandb|hydra|optuna|transformers|huggingface|onnx|lp
 LIGHTNING_NOISE = (
     "GPU available but not used",
     "The '.*_dataloader' does not have many workers",
+    "Consider setting `persistent_workers=True`",
     "The number of training batches .* is smaller than the logging interval",
     r"Found \d+ module\(s\) in eval mode",
     "It is recommended to use `self.log\\('(val|test)/",
