@@ -82,14 +82,15 @@ class Page:
 
     def give_up_on_the_rest(self) -> None:
         """Mark what the time limit has left no room for."""
-        for (task, what), outcome in (*self.checks.items(), *self.timings.items()):
+        for (task, what), outcome in self._outcomes():
             if outcome.verdict == Verdict.WAITING:
                 self.note(task, what, Outcome(Verdict.OUT_OF_TIME, "never started"))
 
+    def _outcomes(self) -> list[tuple[tuple[str, str | Setting], Outcome]]:
+        return [*self.checks.items(), *self.timings.items()]
+
     def rows(self) -> list[tuple[str, Outcome]]:
-        return [
-            (f"{task}: {what}", each) for (task, what), each in (*self.checks.items(), *self.timings.items())
-        ]
+        return [(f"{task}: {what}", outcome) for (task, what), outcome in self._outcomes()]
 
     def summary(self) -> str:
         counts = Counter(outcome.verdict for _, outcome in self.rows())
