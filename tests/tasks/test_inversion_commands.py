@@ -75,6 +75,7 @@ def test_a_moved_demo_run_predicts_and_resumes(cli, run, tmp_path):
         "predict", f"weights={run}/checkpoints/last.ckpt", f"input={photos}", f"output={tmp_path / 'out'}"
     )
     written = {file.relative_to(tmp_path / "out").as_posix() for file in (tmp_path / "out").rglob("[!.]*.*")}
+    written = {name for name in written if not name.startswith(".")}  # without the journal for resume=auto
     assert written == {"0.png", "0.npy", "previews/0.png", "1.png", "1.npy", "previews/1.png"}
     copy = shutil.copytree(run, tmp_path / "copy")
     assert cli.run("train", f"resume={copy}", "trainer.max_steps=5").result["step"] == 5
