@@ -81,16 +81,16 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         flip: also mirror them. `auto` does so only if the names come in left and right pairs, or have no side.
         flip_pairs: the pairs of names that trade places in a mirror. None finds them from the names.
         demo_count: how many phantoms the demo draws.
-        split_by: what is held out whole: each `image` or `folder`. `auto` is the video that the labels state, or
-            else the folder, or within a single folder the name before the frame number.
+        group_by: what is held out whole: each `file`, numbered `sequence` or `folder`. `auto` is the video that the
+            labels state, or else the folder, or within a single folder the sequence.
         allow_swapped_size: accept labels that state an image's width as its height, and its height as its width.
         colours: the task's, which replace those of the labels.
         **shared: the folders, splits and loader settings of `DataModule`.
     """
 
     batch_type = KeypointBatch
-    locations = (*DataModule.locations, "pixel_spacing", "exif_labels", "split_by", "allow_swapped_size")
-    fixed_on_resume = ("split_by", "exif_labels")
+    locations = (*DataModule.locations, "pixel_spacing", "exif_labels", "group_by", "allow_swapped_size")
+    fixed_on_resume = ("group_by", "exif_labels")
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         flip: bool | str = "auto",
         flip_pairs: Sequence[Sequence[str]] | None = None,
         demo_count: int = 640,
-        split_by: str = "auto",
+        group_by: str = "auto",
         allow_swapped_size: bool = False,
         colours: Mapping[str, Sequence[float]] | None = None,
         **shared: Any,
@@ -124,7 +124,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         check_choice("data.format", format, ("auto", "unity", "coco"))
         check_choice("data.exif_labels", exif_labels, ("auto", "stored", "upright"))
         check_choice("data.flip", flip, ("auto", True, False))
-        check_choice("data.split_by", split_by, sources.SPLIT_BY)
+        check_choice("data.group_by", group_by, sources.GROUP_BY)
         check_within("data.box_padding", box_padding, 1, MOST_PADDING)
         check_within("data.demo_count", demo_count, 2, MOST_PHANTOMS)
         if pixel_spacing is not None:
@@ -149,7 +149,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         self.flip_pairs = flip_pairs
         self.augmentation = build_settings(Augmentation, "data.augmentation", augmentation)
         self.demo_count = demo_count
-        self.split_by = split_by
+        self.group_by = group_by
         self.colours = parse_colours(colours)
         self.reader = SceneReader(neighbour_offset, exif_labels, allow_swapped_size)
         self.schema = Schema()
@@ -230,10 +230,10 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         if self.root is not None and train:
             groupings = sources.Groupings(train + val, self.root, self.neighbour_offset > 0)
             if val:
-                sources.warn_of_overlap(groupings, self.split_by, len(train), self.val_root is None)
+                sources.warn_of_overlap(groupings, self.group_by, len(train), self.val_root is None)
             elif self.val_root is None:
                 train, held_out = sources.hold_out(
-                    groupings, self.split_by, held_out, self.val_fraction, self.split_seed
+                    groupings, self.group_by, held_out, self.val_fraction, self.split_seed
                 )
                 found = found | {"train": train}
         super().divide(found, held_out)

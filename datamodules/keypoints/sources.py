@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from taskzoo.core.items import choose_held_out
-from taskzoo.datamodules.keypoints.frames import NUMBERED
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.notes import printable
+from taskzoo.datamodules.videos import numbered_sequences
 from taskzoo.io.files import relative_name
 from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
-SPLIT_BY = ("auto", "folder", "image")
+GROUP_BY = ("auto", "file", "sequence", "folder")
 
 
 class Grouping(NamedTuple):
@@ -39,10 +39,12 @@ class Groupings:
         )
         self.as_read = Grouping([item.source for item in items], "videos")
 
-    def chosen(self, split_by: str) -> Grouping:
-        """Return the grouping that `data.split_by` asks for. It may have a single source."""
-        if split_by != "auto":
-            return self.by_folder if split_by == "folder" else self.by_image
+    def chosen(self, group_by: str) -> Grouping:
+        """Return the grouping that `data.group_by` asks for. It may have a single source."""
+        if group_by == "sequence":
+            return self._by_sequence(numbered_sequences(list(dict.fromkeys(self.by_image.sources))))
+        if group_by != "auto":
+            return self.by_folder if group_by == "folder" else self.by_image
         stated = [item.video for item in self.items]
         rest = [place for place, video in enumerate(stated) if video is None]
         guessed = self._guess(rest)
@@ -52,7 +54,7 @@ class Groupings:
         return Grouping(sources, f"videos and {guessed.unit}" if rest else "videos")
 
     def _guess(self, places: list[int]) -> Grouping:
-        """Group by folder, or within a single folder by the name before the frame number, judging by `places`."""
+        """Group by folder, or within a single folder by numbered sequence, judging by `places`."""
         if self.numbered:
             return self.as_read
         images = self.by_image.sources
@@ -60,39 +62,33 @@ class Groupings:
         folders = set(folder_of.values())
         if len(folders) > 1:
             return self.by_folder if len(folders) < len(folder_of) else self.by_image
-        sizes = Counter(map(_series, folder_of))
-        if sum(size > 1 for size in sizes.values()) < 2:
-            return self.by_image
-        return Grouping(
-            [_series(image) if sizes[_series(image)] > 1 else image for image in images], "name series"
-        )
+        sequences = numbered_sequences(list(folder_of))
+        return self._by_sequence(sequences) if len(sequences) > 1 else self.by_image
 
-    def matching(self, held_out: Sequence[str], split_by: str) -> Grouping:
+    def _by_sequence(self, sequences: dict[str, list[str]]) -> Grouping:
+        sequence_of = {image: sequence for sequence, images in sequences.items() for image in images}
+        return Grouping([sequence_of.get(image, image) for image in self.by_image.sources], "sequences")
+
+    def matching(self, held_out: Sequence[str], group_by: str) -> Grouping:
         """Return the grouping whose sources a run has recorded, whatever would be chosen today."""
-        options = (self.chosen(split_by), self.chosen("auto"), self.by_image, self.by_folder, self.as_read)
+        options = (*map(self.chosen, dict.fromkeys((group_by, *GROUP_BY))), self.as_read)
         return max(options, key=lambda each: len(set(each.sources) & set(held_out)))
 
 
-def _series(image: str) -> str:
-    """Return the pattern that clip_007.png shares with clip_008.png."""
-    match = NUMBERED.fullmatch(posixpath.splitext(image)[0])
-    return f"{match[1]}*" if match else image
-
-
 def hold_out(
-    groupings: Groupings, split_by: str, recorded: Sequence[str], fraction: float, seed: int
+    groupings: Groupings, group_by: str, recorded: Sequence[str], fraction: float, seed: int
 ) -> tuple[list[KeypointItem], list[str]]:
     """Return the items with their sources, and the sources to hold out. Says how they were chosen."""
-    wanted = groupings.chosen(split_by)
+    wanted = groupings.chosen(group_by)
     if recorded:
-        grouping = groupings.matching(recorded, split_by)
+        grouping = groupings.matching(recorded, group_by)
         held_out = list(recorded)
     else:
         grouping = wanted if len(set(wanted.sources)) > 1 else groupings.by_image
         held_out = choose_held_out(grouping.sources, fraction, seed)
         if grouping.sources != groupings.as_read.sources:
             held_out = _sparing_the_bulk(held_out, Counter(grouping.sources), fraction)
-    _say(grouping, wanted, groupings.by_image, held_out, split_by)
+    _say(grouping, wanted, groupings.by_image, held_out, group_by)
     items = [
         item if item.source == source else replace(item, source=source)
         for item, source in zip(groupings.items, grouping.sources, strict=True)
@@ -109,18 +105,18 @@ def _sparing_the_bulk(held_out: list[str], sizes: Counter[str], fraction: float)
 
 
 def _say(
-    grouping: Grouping, wanted: Grouping, by_image: Grouping, held_out: list[str], split_by: str
+    grouping: Grouping, wanted: Grouping, by_image: Grouping, held_out: list[str], group_by: str
 ) -> None:
     count = f"{len(held_out):,} of {len(set(grouping.sources)):,}"
     if grouping.sources != by_image.sources:
         log.info(
             "Validation holds out %s %s, since frames of one video must stay together: %s. "
-            "If the images are unrelated, set data.split_by=image.",
+            "If the images are unrelated, set data.group_by=file.",
             count,
             grouping.unit,
             some(list(map(printable, held_out))),
         )
-    elif split_by == "image":
+    elif group_by == "file":
         log.info("Validation holds out %s images.", count)
     elif len(set(wanted.sources)) > 1 and wanted.sources != by_image.sources:
         log.warning(
@@ -133,16 +129,16 @@ def _say(
         log.warning(
             "Validation holds out %s images, as the data shows no second video or folder of frames. If they are "
             "frames of one video, the scores flatter: name another video with data.val_root. If they are unrelated, "
-            "data.split_by=image says so.",
+            "data.group_by=file says so.",
             count,
         )
 
 
-def warn_of_overlap(groupings: Groupings, split_by: str, train_count: int, has_one_root: bool) -> None:
+def warn_of_overlap(groupings: Groupings, group_by: str, train_count: int, has_one_root: bool) -> None:
     """Warn where the user's own split parts a source. The first `train_count` items are for training."""
     # Across two roots only stated videos compare, since equal names there are different files.
     stated = Grouping([item.video or "" for item in groupings.items], "videos")
-    for sources, unit in (groupings.by_image, groupings.chosen(split_by)) if has_one_root else (stated,):
+    for sources, unit in (groupings.by_image, groupings.chosen(group_by)) if has_one_root else (stated,):
         if both := sorted((set(sources[:train_count]) & set(sources[train_count:])) - {""}):
             log.warning(
                 "%d of the %s are in both training and validation, which can flatter the scores: %s.",

@@ -126,7 +126,7 @@ def test_the_report_says_it_once(tmp_path, make, remark, caplog):
 @pytest.mark.parametrize("make", [coco(thing()), unity(point(9, 9))])
 def test_clean_labels_get_no_warning(tmp_path, make, caplog):
     make(tmp_path)
-    KeypointData(root=tmp_path, split_by="image").prepare_training()
+    KeypointData(root=tmp_path, group_by="file").prepare_training()
     assert caplog.records and max(record.levelno for record in caplog.records) == logging.INFO
 
 

@@ -69,7 +69,7 @@ def test_rival_files_are_named_and_files_without_keypoints_are_no_rivals(tmp_pat
 LAYOUTS = {
     "folders": ("labeled-data/clip{video}/img{frame}.png", None),
     "folders of unnumbered frames": ("{video}/{frame}-left.png", None),
-    "name series": ("mouse{video}_frame{frame:03d}.png", None),
+    "sequences": ("mouse{video}_frame{frame:03d}.png", None),
     "vid_id": ("{video}{frame}.png", "vid_id"),
     "video_id across folders": ("camera{frame}/{video}.png", "video_id"),
 }
@@ -88,8 +88,16 @@ def test_frames_of_one_video_stay_together(tmp_path, pattern, field, caplog):
         data, train, val = split(tmp_path, val_fraction=0.25, split_seed=seed)
         assert len(val) == 3 and not {video_of[name] for name in train} & {video_of[name] for name in val}
         assert split(tmp_path, data.held_out)[1:] == (train, val)
-    assert "Validation holds out 1 of 4" in caplog.text and "data.split_by=image" in caplog.text
-    assert len(split(tmp_path, val_fraction=0.1, split_by="image")[2]) == 1
+    assert "Validation holds out 1 of 4" in caplog.text and "data.group_by=file" in caplog.text
+    assert len(split(tmp_path, val_fraction=0.1, group_by="file")[2]) == 1
+
+
+def test_sequences_within_several_folders_on_request(tmp_path):
+    write(tmp_path, [f"{day}/{clip}_{frame}.png" for day in "xy" for clip in "ab" for frame in range(2)])
+    assert len(split(tmp_path)[2]) == 4
+    data, _, val = split(tmp_path, group_by="sequence")
+    assert val == {data.held_out[0].replace("#", frame) + ".png" for frame in "01"}
+    assert split(tmp_path, data.held_out)[2] == val  # as in `eval`, which is not told the key
 
 
 def test_unity_labels_in_folders_stay_together(tmp_path):
@@ -100,7 +108,9 @@ def test_unity_labels_in_folders_stay_together(tmp_path):
     assert split(tmp_path)[2] in (set(names[:3]), set(names[3:]))
 
 
-@pytest.mark.parametrize("arguments", [{}, {"neighbour_offset": 1}, {"split_by": "folder"}])
+@pytest.mark.parametrize(
+    "arguments", [{}, {"neighbour_offset": 1}, {"group_by": "folder"}, {"group_by": "sequence"}]
+)
 @pytest.mark.parametrize("stated", [{}, {"vid_id": 7}])
 def test_a_single_video_trains_and_is_warned_of(tmp_path, stated, arguments, caplog):
     write(tmp_path, [f"clip/{frame}.png" for frame in range(10)], about=lambda name: stated)
