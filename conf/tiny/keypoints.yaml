@@ -6,6 +6,9 @@ model:
   head_width: 4
   head_blocks: 1
 
+scheduler:
+  warmup: 0
+
 data:
   crop_size: 64
   demo_count: 24
