@@ -126,7 +126,7 @@ class Journal:
 
     def earlier(self, overwrite: bool) -> Earlier:
         """Read the folder's parts. Results of other settings are refused, or with `overwrite` made again."""
-        parts = [part for path in sorted(self._file.parent.glob("*.jsonl")) if (part := _read_part(path))]
+        parts = [part for path in sorted(self._file.parent.glob("[!.]*.jsonl")) if (part := _read_part(path))]
         own = [part for part in parts if part.settings == self.settings]
         for part in parts:
             is_in_the_way = any(self._is_current(step) for step in part.steps if step.inputs)
