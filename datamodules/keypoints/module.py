@@ -1,7 +1,6 @@
 """The keypoints DataModule."""
 
 import logging
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -237,16 +236,6 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
                 )
                 found = found | {"train": train}
         super().divide(found, held_out)
-
-    def prepare_scoring(self, trained_on: dict[str, Any] | None = None) -> str:
-        if trained_on and self.root is not None:
-            # Other label files than the run read could put its training images among those that are scored.
-            has_moved_here = any(
-                os.path.isfile(self.root / each) for each in trained_on.get("held_out", [])[:1]
-            )
-            if has_moved_here or trained_on.get("root") == str(self.root):
-                self.listing_rules = trained_on.get("listing_rules", 1)
-        return super().prepare_scoring(trained_on)
 
     def prepare_training(self, held_out: Sequence[str] = ()) -> None:
         super().prepare_training(held_out)

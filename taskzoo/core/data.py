@@ -1,24 +1,19 @@
-"""The DataModule base: splits, start-up checks and loaders for every task."""
+"""The DataModule base: finds, checks and splits every task's data."""
 
 import gc
 import logging
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic
 
-import torch
-from pytorch_lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_BATCH
 from taskzoo.core.items import ItemT, choose_held_out, fingerprint
-from taskzoo.core.loading import BatchT, Samples, collate, collate_by_shape, cores_per_rank, start_worker
-from taskzoo.core.samplers import PaddedSampler, StepSampler
-from taskzoo.core.seeds import derive_seed
+from taskzoo.core.loaders import Loaders
+from taskzoo.core.loading import BatchT
 from taskzoo.errors import DataError, UserError, check_choice, check_within
 from taskzoo.io.images import LATER_SUFFIXES
 
@@ -35,7 +30,7 @@ def _expanded(path: str | Path | None) -> Path | None:
     return None if path is None else Path(path).expanduser()
 
 
-class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]):
+class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, BatchT]):
     """A subclass says what is in a folder (`discover`) and how to read one item (`load`).
 
     A sample is a `batch_type` without the batch axis, whose first fields are `name` and `seed`.
@@ -223,6 +218,11 @@ class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]
         return list(dict.fromkeys([*self.problems, *later]))
 
     def _find_usable(self) -> dict[str, list[ItemT]]:
+        if self.listing_rules < LISTING_RULES and self.root is not None:
+            log.info(
+                "The run began with an earlier taskzoo, so the data is listed and paired as it was then. "
+                "A new run, and eval with data.split=all, know more file types and namings."
+            )
         collecting = gc.isenabled()
         gc.disable()  # with many files, the collector would scan the growing lists over and over
         try:
@@ -264,8 +264,11 @@ class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]
 
     def prepare_scoring(self, trained_on: dict[str, Any] | None = None) -> str:
         """Choose what `eval` scores, given a checkpoint's `split_record`. Returns the choice in words."""
-        found = self._find_usable()
         record = trained_on or {}
+        # Other rules could put the run's training files among its held-out ones.
+        if self.split != "all" and self._may_be_data_of(record):
+            self.listing_rules = record.get("listing_rules", 1)
+        found = self._find_usable()
         same_data = record.get("fingerprint") == self.fingerprint or (
             self.root is not None and record.get("root") == str(self.root)
         )
@@ -292,6 +295,13 @@ class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]
         self.items = {"val": chosen}
         return words
 
+    def _may_be_data_of(self, record: dict[str, Any]) -> bool:
+        """Tell before listing it whether `root` is where a run's data was, or where it has moved."""
+        if self.root is None:
+            return False
+        has_held_out = any(os.path.exists(self.root / name) for name in record.get("held_out", [])[:1])
+        return has_held_out or record.get("root") == str(self.root)
+
     def prepare_predicting(self, inputs: Sequence[Path], count: int | None = None) -> None:
         """Find and check what `predict` works on."""
         items = self.usable(self.predict_items(inputs, count))
@@ -315,100 +325,6 @@ class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]
     def setup(self, stage: str) -> None:
         if not self.items and stage != "predict":
             self.prepare_training()
-
-    # Loaders.
-
-    def dataset(self, split: str) -> Samples[ItemT, BatchT]:
-        """Return the samples of `train`, `val`, `test` or `predict`."""
-        if split not in self.items:
-            raise UserError(f"The data has no {split} split.")
-        read = self.load_input if split == "predict" else partial(self.load, train=split == "train")
-        return Samples(
-            self.items[split],
-            read,
-            skip_errors=self.on_error == "skip",
-            substitute=split == "train",
-            skip_log=self.skip_log,
-        )
-
-    def plain_training_batches(self, limit: int) -> Iterator[BatchT]:
-        """Yield up to `limit` evenly spread training samples, unaugmented, for fitting a baseline."""
-        items = self.items["train"][:: math.ceil(len(self.items["train"]) / limit)]
-        samples = Samples(items, partial(self.load, train=False), skip_errors=self.on_error == "skip")
-        for start in range(0, len(items), self.val_batch_size):
-            indices = range(start, min(start + self.val_batch_size, len(items)))
-            yield from collate_by_shape([samples[index] for index in indices])
-
-    def train_dataloader(self) -> DataLoader[Any]:
-        def steps() -> range:
-            # With max_steps the whole run is one pass of the loader; without, one epoch is.
-            start = self.trainer.global_step if self.trainer else 0
-            if self.trainer and self.trainer.max_steps > 0:
-                return range(start, self.trainer.max_steps)
-            return range(start, start + math.ceil(len(self.items["train"]) / self._global_batch()))
-
-        return self.loader_for_steps(steps)
-
-    def loader_for_steps(self, steps: Callable[[], range]) -> DataLoader[Any]:
-        """Return a loader of the training batches of these steps. `steps` is asked anew at each pass."""
-        samples = self.dataset("train")
-        sampler = StepSampler(len(samples), self._global_batch(), steps, self.seed, *self._rank_and_world())
-        return self._loader(samples, sampler, self.batch_size, collate)
-
-    def _global_batch(self) -> int:
-        if self.trainer is None:
-            return self.batch_size
-        return self.batch_size * self.trainer.world_size * self.trainer.accumulate_grad_batches
-
-    def val_dataloader(self) -> DataLoader[Any]:
-        return self._once_through("val")
-
-    def test_dataloader(self) -> DataLoader[Any]:
-        return self._once_through("test")
-
-    def predict_dataloader(self) -> DataLoader[Any]:
-        return self._once_through("predict")
-
-    def _once_through(self, split: str) -> DataLoader[Any]:
-        """Each step of this loader is a list of batches, since sizes may differ and padding is dropped."""
-        samples = self.dataset(split)
-
-        def seed_of(index: int) -> int:
-            # Scores must compare across runs, so only predictions follow `seed`.
-            if split == "predict":
-                return derive_seed(self.seed, "predict", index)
-            return derive_seed("score", samples.items[index].name)
-
-        done = self.predicted if split == "predict" else ()
-        left_out = {index for index, item in enumerate(samples.items) if item.name in done}
-        sampler = PaddedSampler(len(samples), seed_of, *self._rank_and_world(), left_out)
-        return self._loader(samples, sampler, self.val_batch_size, collate_by_shape)
-
-    def _rank_and_world(self) -> tuple[int, int]:
-        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-
-    def _loader(self, samples: Samples[ItemT, BatchT], sampler: Any, size: int, join: Any) -> DataLoader[Any]:
-        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        if isinstance(self.num_workers, int):
-            workers = self.num_workers
-        else:
-            # Without a GPU the network needs every core, and a worker would only take them from it.
-            devices = self.trainer.num_devices if self.trainer else 1
-            workers = min(8, cores_per_rank(devices) - 1) if on_gpu else 0
-        return DataLoader(
-            samples,
-            batch_size=size,
-            sampler=sampler,
-            collate_fn=join,
-            num_workers=max(0, min(workers, math.ceil(len(sampler) / size))),
-            worker_init_fn=start_worker,
-            pin_memory=on_gpu,
-            generator=torch.Generator(),  # or starting the loader would advance the global stream
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Spawned workers get a pickle of this object through `load`.
-        return self.__dict__ | {"trainer": None}
 
 
 AnyData = DataModule[Any, Any]

@@ -239,3 +239,20 @@ def test_meaningless_numbers_are_refused_by_name(module, key, value):
 def test_an_absurd_count_is_refused():
     with pytest.raises(UserError, match="count=1000000000"):
         DiffusionData().predict_items([], 10**9)
+
+
+@every_module
+def test_an_earlier_releases_weights_are_scored_on_the_files_that_their_run_held_out(build, tmp_path):
+    for name in ("a.png", "b.png", "c.png"):
+        save(tmp_path / "then", name)
+    trained = build(root=tmp_path / "then")
+    trained.prepare_training()
+    record = trained.split_record()
+    del record["listing_rules"]
+    save(tmp_path / "then", "d.gif")  # which that release passed over
+    moved = (tmp_path / "then").rename(tmp_path / "now")
+    data = build(root=moved)
+    assert data.prepare_scoring(record) == "the run's held-out files"
+    everything = build(root=moved, split="all")
+    everything.prepare_scoring(record)
+    assert len(everything.items["val"]) == 4

@@ -1,0 +1,128 @@
+"""The half of a DataModule that turns listed items into Lightning's loaders."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic
+
+import torch
+from pytorch_lightning import LightningDataModule
+from torch.utils.data import DataLoader
+
+from taskzoo.core.items import ItemT
+from taskzoo.core.loading import BatchT, Samples, collate, collate_by_shape, cores_per_rank, start_worker
+from taskzoo.core.samplers import PaddedSampler, StepSampler
+from taskzoo.core.seeds import derive_seed
+from taskzoo.errors import UserError
+
+
+class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
+    """`DataModule` sets these attributes, and documents them and the first two methods."""
+
+    items: dict[str, list[ItemT]]
+    batch_size: int
+    val_batch_size: int
+    num_workers: int | str
+    on_error: str
+    seed: int
+    skip_log: Path | None
+    predicted: frozenset[str]
+
+    def load(self, item: ItemT, seed: int, train: bool) -> BatchT:
+        raise NotImplementedError
+
+    def load_input(self, item: ItemT, seed: int) -> Any:
+        raise NotImplementedError
+
+    def dataset(self, split: str) -> Samples[ItemT, BatchT]:
+        """Return the samples of `train`, `val`, `test` or `predict`."""
+        if split not in self.items:
+            raise UserError(f"The data has no {split} split.")
+        read = self.load_input if split == "predict" else partial(self.load, train=split == "train")
+        return Samples(
+            self.items[split],
+            read,
+            skip_errors=self.on_error == "skip",
+            substitute=split == "train",
+            skip_log=self.skip_log,
+        )
+
+    def plain_training_batches(self, limit: int) -> Iterator[BatchT]:
+        """Yield up to `limit` evenly spread training samples, unaugmented, for fitting a baseline."""
+        items = self.items["train"][:: math.ceil(len(self.items["train"]) / limit)]
+        samples = Samples(items, partial(self.load, train=False), skip_errors=self.on_error == "skip")
+        for start in range(0, len(items), self.val_batch_size):
+            indices = range(start, min(start + self.val_batch_size, len(items)))
+            yield from collate_by_shape([samples[index] for index in indices])
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        def steps() -> range:
+            # With max_steps the whole run is one pass of the loader; without, one epoch is.
+            start = self.trainer.global_step if self.trainer else 0
+            if self.trainer and self.trainer.max_steps > 0:
+                return range(start, self.trainer.max_steps)
+            return range(start, start + math.ceil(len(self.items["train"]) / self._global_batch()))
+
+        return self.loader_for_steps(steps)
+
+    def loader_for_steps(self, steps: Callable[[], range]) -> DataLoader[Any]:
+        """Return a loader of the training batches of these steps. `steps` is asked anew at each pass."""
+        samples = self.dataset("train")
+        sampler = StepSampler(len(samples), self._global_batch(), steps, self.seed, *self._rank_and_world())
+        return self._loader(samples, sampler, self.batch_size, collate)
+
+    def _global_batch(self) -> int:
+        if self.trainer is None:
+            return self.batch_size
+        return self.batch_size * self.trainer.world_size * self.trainer.accumulate_grad_batches
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self._once_through("val")
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._once_through("test")
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self._once_through("predict")
+
+    def _once_through(self, split: str) -> DataLoader[Any]:
+        """Each step of this loader is a list of batches, since sizes may differ and padding is dropped."""
+        samples = self.dataset(split)
+
+        def seed_of(index: int) -> int:
+            # Scores must compare across runs, so only predictions follow `seed`.
+            if split == "predict":
+                return derive_seed(self.seed, "predict", index)
+            return derive_seed("score", samples.items[index].name)
+
+        done = self.predicted if split == "predict" else ()
+        left_out = {index for index, item in enumerate(samples.items) if item.name in done}
+        sampler = PaddedSampler(len(samples), seed_of, *self._rank_and_world(), left_out)
+        return self._loader(samples, sampler, self.val_batch_size, collate_by_shape)
+
+    def _rank_and_world(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _loader(self, samples: Samples[ItemT, BatchT], sampler: Any, size: int, join: Any) -> DataLoader[Any]:
+        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        if isinstance(self.num_workers, int):
+            workers = self.num_workers
+        else:
+            # Without a GPU the network needs every core, and a worker would only take them from it.
+            devices = self.trainer.num_devices if self.trainer else 1
+            workers = min(8, cores_per_rank(devices) - 1) if on_gpu else 0
+        return DataLoader(
+            samples,
+            batch_size=size,
+            sampler=sampler,
+            collate_fn=join,
+            num_workers=max(0, min(workers, math.ceil(len(sampler) / size))),
+            worker_init_fn=start_worker,
+            pin_memory=on_gpu,
+            generator=torch.Generator(),  # or starting the loader would advance the global stream
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Spawned workers get a pickle of this object through `load`.
+        return self.__dict__ | {"trainer": None}
