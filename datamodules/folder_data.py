@@ -113,7 +113,10 @@ class FolderData(DataModule[ItemT, BatchT]):
         log.info(
             "data.group_by=%s takes %s file(s) for %s video(s) or scene(s), where # is a frame's number: %s. "
             "data.group_by=file splits them.",
-            *(self.group_by, f"{len(videos):,}", f"{len(names):,}", some(names)),
+            self.group_by,
+            f"{len(videos):,}",
+            f"{len(names):,}",
+            some(names),
         )
         grouped = _with_sources(items, videos)
         sizes = Counter((self.class_of(item), item.source) for item in grouped)
@@ -166,7 +169,8 @@ class FolderData(DataModule[ItemT, BatchT]):
             log.warning(
                 "%d folder(s) are trained on, although their names suggest validation or test data: %s. "
                 "Name such data with data.val_root or data.test_root.",
-                *(len(suspects), some(suspects)),
+                len(suspects),
+                some(suspects),
             )
 
 

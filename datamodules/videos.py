@@ -55,7 +55,9 @@ def find_videos(files: Mapping[str, Path], trust_names: bool = True) -> dict[str
         log.warning(
             "%d of %d numbered files that were tried look like the next one, such as %s. If they are frames of "
             "videos, keep each video in one split with data.group_by=sequence.",
-            *(len(alike), probed, alike[0]),
+            len(alike),
+            probed,
+            alike[0],
         )
     elif probed:
         log.info(

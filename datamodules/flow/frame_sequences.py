@@ -37,7 +37,8 @@ def pair_frames(listed: Sequence[Named], in_folders: Sequence[Named], report: Re
         log.warning(
             "%d pair(s) are not numbered in step with the others, and may span a gap or two videos: %s. "
             "Keep each video in a folder of its own.",
-            *(len(breaks), some(breaks)),
+            len(breaks),
+            some(breaks),
         )
     items = []
     for sequence in (*given, *found):

@@ -248,7 +248,10 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             remedy = "data.box_padding" if self.framing == "box" else "data.crop_size and data.train_size"
             log.warning(
                 "The centred training crop cuts off %d label(s) in %d of %d samples. Raise %s to keep them.",
-                *(sum(cut), len(cut), len(train), remedy),
+                sum(cut),
+                len(cut),
+                len(train),
+                remedy,
             )
         if self.neighbour_offset and not any(any(self.reader.neighbours(item)) for item in train):
             log.warning(

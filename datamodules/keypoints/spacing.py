@@ -40,7 +40,9 @@ class SpacingTable:
             if doubtful:
                 log.warning(
                     "%s: %d row(s), first %s, are impossible or contradict another, so lengths are in px.",
-                    *(file, len(doubtful), doubtful[0]),
+                    file,
+                    len(doubtful),
+                    doubtful[0],
                 )
 
     def _read(self, file: Path) -> list[str]:

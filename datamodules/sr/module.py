@@ -170,7 +170,9 @@ class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
         if small := [item.name for item in self.items["train"] if item.files[0] in self._small]:
             log.warning(
                 "%s image(s) are smaller than a training crop of %d px, and are mirrored up to it: %s.",
-                *(f"{len(small):,}", self.scale * self.patch_size, some(small)),
+                f"{len(small):,}",
+                self.scale * self.patch_size,
+                some(small),
             )
 
     def load(self, item: Pair, seed: int, train: bool) -> SuperResolutionBatch:

@@ -34,6 +34,9 @@ def fit_mean_flow(batches: Iterable[FlowBatch]) -> Tensor:
             log.warning(
                 "Zero flow is a weak baseline for this data. On %d training samples its epe is %.3g, and that of "
                 "always answering their mean flow (%.3g, %.3g) is %.3g.",
-                *(len(samples), still, *mean.tolist(), steady),
+                len(samples),
+                still,
+                *mean.tolist(),
+                steady,
             )
     return mean.float()
