@@ -35,6 +35,8 @@ def install(tool, count=1):
 
     simcuda.install(count)
     simcuda.NONDETERMINISTIC |= NONDETERMINISTIC
+    simcuda.count_wait = simcuda.waited
+    simcuda.waited = lambda _: None  # it walks the stack, so it is off until `record_waits` needs it
     if "WORLD_SIZE" in os.environ:
         import simnccl
 
@@ -57,6 +59,8 @@ def record_waits(file):
                     json.dumps([steps[-1], [" at ".join(each) for each in simcuda.state.syncs]]), file=stream
                 )
         simcuda.state.syncs.clear()
+        is_last = task.global_step + 1 == task.trainer.max_steps
+        simcuda.waited = (lambda _: None) if is_last else simcuda.count_wait
         steps.append(task.global_step + 1)
         return original(task, *arguments)
 

@@ -60,7 +60,7 @@ def bare_install_and_a_fault():
     sys.modules["spandrel"] = None
     hardware.missing_compiler = lambda _: "a compiler"
     checks.Checks.trains = lambda _: os._exit(9)
-    checks.Checks.other_precisions = checks.Checks.two_devices = lambda _: 1 / 0
+    checks.Checks.other_precisions = checks.Checks.many_windows = lambda _: 1 / 0
 
 
 def test_it_goes_on_past_failures_and_skips_what_is_missing(on_cpu):

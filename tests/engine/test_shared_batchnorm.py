@@ -47,6 +47,7 @@ def test_two_gpus_match_one_and_never_wait(compiled, alone, gpu, tmp_path):
     assert column(run, "train/grad_norm") == pytest.approx(column(alone, "train/grad_norm"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_comparison_fails_without_shared_statistics(alone, gpu, tmp_path):
     gpu.run("train", *KEYPOINTS, "trainer.sync_batchnorm=false", f"run_dir={tmp_path}", ranks=2)
     assert distance(tmp_path, alone) > 1e-5
