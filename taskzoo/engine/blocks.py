@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from taskzoo.core.protocols import HasBlocks, offers
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.hardware import missing_compiler
+from taskzoo.engine.run import console
 from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ def compiling_obstacle(accelerator: str) -> str | None:
     """Say why `torch.compile` does not work here, or return None if a trial kernel compiles and runs."""
     if missing := missing_compiler(accelerator):
         return f"compiling needs {missing} and none was found"
+    console.silence_libraries()  # nothing may come before a run's first line
     try:
         torch.compile(lambda values: values.sin() + 1)(torch.zeros(8, device=accelerator))
     except Exception as error:
