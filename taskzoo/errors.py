@@ -6,9 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from types import ModuleType
 
-#: Of a crop or a generated image.
-MAX_SIDE = 16_384
-
 
 class UserError(ValueError):
     """A mistake in a key, path or file. The message names it, the cause and the fix."""
@@ -55,8 +52,6 @@ def parse_size(key: str, value: object, multiple: int = 1, least: int = 1) -> tu
     if not len(sides) == len(valid) == 2:
         side = "a number of pixels" if multiple == 1 else f"a multiple of {multiple} from {least} up"
         raise UserError(f"{key}={value} must be {side}, or two of them as [height,width].")
-    if max(valid) > MAX_SIDE:
-        raise UserError(f"{key}={value} is too large: a side may have up to {MAX_SIDE:,} pixels.")
     return valid[0], valid[1]
 
 
