@@ -37,12 +37,14 @@ def build_data(settings: Settings, **changes: Any) -> AnyData:
             f"data={component.name} gives {data.batch_type.__name__}, but task={settings.task.name} "
             f"takes {wanted.__name__}. Leave data= out."
         )
+    _check_given(settings.model)  # before what the data says replaces some of its keys
     return data
 
 
 def _check_given(component: Component) -> None:
-    """Check the arguments that have a value, since the data may yet fill in the others."""
-    component.without(*(name for name, value in component.arguments.items() if value is None)).check()
+    """Check our own classes early. Null waits for the data to fill it in, as any value may in a user's class."""
+    if component.target.startswith("taskzoo."):
+        component.without(*(name for name, value in component.arguments.items() if value is None)).check()
 
 
 def build_task(task: Component, model: Component, seed: int, resumed: Checkpoint | None = None) -> AnyTask:

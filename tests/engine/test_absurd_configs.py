@@ -121,3 +121,17 @@ def test_a_search_may_have_more_combinations_than_a_grid():
     check_sweep_size(overrides, is_grid=False)
     with pytest.raises(UserError, match="40,000"):
         check_sweep_size(overrides)
+
+
+def test_the_sweep_command_counts_its_jobs_first(cli, tmp_path):
+    assert "limit is 10,000" in cli.fails("train", "-m", *TINY, "seed=range(1000000000)", cwd=tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_run_folder_with_an_absurd_config(cli, tmp_path):
+    cli.run("train", *TINY, "trainer.max_steps=1", f"run_dir={tmp_path}")
+    saved = (file := tmp_path / "config.yaml").read_text()
+    file.write_text(f"{saved}\n{ALIASES['lists']}")
+    assert "config.yaml: its aliases" in cli.fails("train", f"resume={tmp_path}")
+    file.write_text(saved.replace("  width: 8\n", "  width: 3000\n"))
+    assert "not (3000, 3, 3, 3)" in cli.fails("train", f"resume={tmp_path}", "trainer.max_steps=2")
