@@ -64,10 +64,12 @@ class Case:
         return " ".join([self.command, f"task={self.task}", *self.options, self.override])
 
 
-def all_cases():
-    """Return the whole grid, in a fixed order. Options that share a class share their cases."""
+def all_cases(only=None):
+    """Return the whole grid, or `only` one task's part, in a fixed order. Options that share a class share their cases."""
     cases = {}
     for command, task, options, sections in _setups():
+        if only not in (None, task):
+            continue
         invocation = configure(Request.of(command, [f"task={task}", "preset=tiny", *options]))
         for owner, name, value, annotation in _keys(invocation, sections):
             for case in _cases(command, task, options, name, value, annotation, invocation):

@@ -4,7 +4,6 @@ Refused is a message that names the key, within 2 s of CPU time and 1 GB beyond 
 steps and validates with finite results and, for the keys of a task or its data, then predicts.
 """
 
-import functools
 import random
 import sys
 from dataclasses import replace
@@ -13,6 +12,7 @@ import pytest
 
 from taskzoo.engine.config import tree
 from tests.contract import edge_runs, numeric_keys
+from tests.contract.numeric_keys import all_cases
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="it forks, and reads Linux's account of the memory"),
@@ -20,7 +20,6 @@ pytestmark = [
 ]
 
 SAMPLE = 12
-all_cases = functools.cache(numeric_keys.all_cases)
 
 
 def wrong_among(cases, cli, folder):
@@ -33,14 +32,15 @@ def wrong_among(cases, cli, folder):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("name", tree.options("task"))
 def test_the_whole_grid(name, cli, tmp_path):
-    assert wrong_among([case for case in all_cases() if case.task == name], cli, tmp_path) == {}
+    assert wrong_among(all_cases(name), cli, tmp_path) == {}
 
 
 def test_a_seeded_sample(cli, tmp_path):
-    cases = [case for case in all_cases() if case.task == numeric_keys.ENGINE_TASK]
+    cases = all_cases(numeric_keys.ENGINE_TASK)
     assert wrong_among(random.Random(numeric_keys.SEED).sample(cases, SAMPLE), cli, tmp_path) == {}
 
 
+@pytest.mark.slow
 def test_the_walk_finds_keys_of_every_kind():
     found = {f"{case.command} {case.task} {case.override}" for case in all_cases() if case.edge == "nan"}
     assert found >= {
