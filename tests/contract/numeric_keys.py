@@ -65,7 +65,7 @@ class Case:
 
 
 def all_cases(only=None):
-    """Return the whole grid, or `only` one task's part, in a fixed order. Options that share a class share their cases."""
+    """Return the whole grid, or `only` one task's part. Options that share a class share their cases."""
     cases = {}
     for command, task, options, sections in _setups():
         if only not in (None, task):
