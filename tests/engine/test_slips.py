@@ -194,3 +194,20 @@ def test_suggestions_are_the_tasks_own(arguments, advice, tmp_path):
     with pytest.raises(UserError) as error:
         settings_of(*arguments.split(), config_dirs=[tmp_path])
     assert advice in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("task", "setting"),
+    [
+        ("sr", "scale=3"),
+        ("flow", "wind_conversion=windflow"),
+        ("inversion", "car_crop=true"),
+        ("diffusion", "image_size=64"),
+    ],
+)
+def test_the_datas_copy_of_a_tasks_key_cannot_be_set_apart(task, setting):
+    name = setting.partition("=")[0]
+    with pytest.raises(UserError, match=f"Set task.{name} instead"):
+        settings_of(f"task={task}", "preset=tiny", f"data.{setting}")
+    both = settings_of(f"task={task}", "preset=tiny", f"data.{setting}", f"task.{setting}")
+    assert both.data.get(name) == both.task.get(name)

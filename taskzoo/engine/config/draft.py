@@ -123,6 +123,22 @@ class Draft:
         except OmegaConfBaseException as error:
             raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
+    def check_shared_keys(self) -> None:
+        """Our DataModules repeat some of their task's keys. Typing only the copy would set the two apart."""
+        typed = [key for key in self.request.values if key.startswith("data.")]
+        if not typed or not all(
+            str(select(self.config, f"{each}._target_")).startswith("taskzoo.") for each in ("task", "data")
+        ):
+            return
+        for name in {key.split(".")[1] for key in typed} & self.config["task"].keys() - {"name", "_target_"}:
+            config = self.resolved()
+            followed = config["task"][name]
+            if followed not in (None, "auto", config["data"].get(name)):  # the data fills in the first two
+                raise UserError(
+                    f"data.{name}={config['data'].get(name)} differs from task.{name}={followed}, which it must "
+                    f"follow. Set task.{name} instead."
+                )
+
     def check_extra_keys(self) -> None:
         """A top-level key of the user's own may serve interpolation. Otherwise it is most likely a slip."""
         known = SCHEMAS[self.request.command].model_fields

@@ -64,6 +64,7 @@ def new_draft(request: Request, saved: Description | None = None, saved_in: Path
     drop_inherited_keys(config, composition, request, taken)
     draft = Draft(request, config, composition.choices)
     draft.check_extra_keys()
+    draft.check_shared_keys()
     return draft
 
 
