@@ -13,9 +13,9 @@ from taskzoo.core.published import Imported
 from taskzoo.core.task import Task
 from taskzoo.core.weights import check_described
 from taskzoo.engine.config import tree
-from taskzoo.engine.config.components import Component, is_node
+from taskzoo.engine.config.components import Component, is_node, nodes_in
 from taskzoo.engine.config.draft import absolute
-from taskzoo.engine.config.nested import relocated
+from taskzoo.engine.config.nested import as_text, relocated
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.lora import merged_state
 from taskzoo.errors import UserError
@@ -64,7 +64,8 @@ def read_named(named: str, request: Request) -> Weights:
 
 def check_model(model: Part, state: dict[str, Tensor], source: Path) -> None:
     """Compare one of our models with its saved `state`, adapters merged, before that model is built."""
-    if (network := our_model_class(model)) is not None:
+    names_code = any(nodes_in(as_text(model.args)))  # which the config vets, and alone may build
+    if (network := our_model_class(model)) is not None and not names_code:
         check_described(network, model.args, state, source)
 
 
