@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from typing_extensions import TypeVar
 
 from taskzoo.core.kernels import inference_kernels
-from taskzoo.core.protocols import require
+from taskzoo.core.protocols import HasPretrainedParts, offers, require
 from taskzoo.errors import UserError
 
 ModelT = TypeVar("ModelT", bound=nn.Module, default=nn.Module)
@@ -72,10 +72,15 @@ class NetworkOwner(LightningModule, Generic[ModelT]):
             self.load_frozen(stage)
             self._stages_loaded.add(stage)
 
-    def start_model(self) -> None:
-        """Call `initialise_model`, unless that is done or saved weights have been loaded."""
+    def start_model(self, is_fine_tuning: bool = False) -> None:
+        """Give the model its starting values, unless that is done or saved weights have been loaded.
+
+        Fine-tuning replaces the pretrained parts, so it does without their download.
+        """
         if not self.model_started:
             self.model_started = True
+            if not is_fine_tuning and offers(self.model, HasPretrainedParts):
+                self.model.load_pretrained()
             self.initialise_model()
             self.restart_average()
 

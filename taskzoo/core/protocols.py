@@ -19,6 +19,13 @@ class HasBlocks(Protocol):
         """Return them from the input to the output."""
 
 
+class HasPretrainedParts(Protocol):
+    """A model that starts from published weights, which its constructor must not need."""
+
+    def load_pretrained(self) -> None:
+        """Download and load them. Only `fetch` and a new run without `weights=` call this."""
+
+
 def offers(model: object, protocol: Callable[..., ProtocolT]) -> TypeGuard[ProtocolT]:
     """Whether `model` has every member of `protocol`. Use it for what a task can do without."""
     return not _shortcomings(model, cast(type, protocol))
