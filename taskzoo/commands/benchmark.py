@@ -17,7 +17,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from taskzoo.core.data import AnyData
 from taskzoo.core.loading import collate
 from taskzoo.core.task import AnyTask, Task
-from taskzoo.core.trainable import total_loss
 from taskzoo.engine import preparation
 from taskzoo.engine.callbacks.clock import WARM_UP_STEPS, StepClock
 from taskzoo.engine.config.layers import names_data
@@ -80,7 +79,7 @@ def flops_per_sample(task: AnyTask, data: AnyData) -> int:
     """Count the matrix products and convolutions of one forward and backward pass."""
     batch = collate([data.dataset("train")[0]])
     with FlopCounterMode(display=False) as counter:
-        torch.autograd.backward(total_loss(task.loss(task.transfer_batch_to_device(batch, task.device, 0))))
+        torch.autograd.backward(task.step_loss(task.transfer_batch_to_device(batch, task.device, 0)))
     task.zero_grad()
     return int(counter.get_total_flops())
 

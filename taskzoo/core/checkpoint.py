@@ -125,7 +125,7 @@ class Checkpoint:
 
     @property
     def state(self) -> Tensors:
-        """The task's state dict: `model.*`, and `ema.*` if it has an EMA."""
+        """The task's state dict: `model.*`, and `ema.*` and `adversary.*` if it has those."""
         if not isinstance(self.contents.get("state_dict"), dict):
             raise _damaged(self.path)
         return dict(self.contents["state_dict"])
@@ -138,6 +138,11 @@ class Checkpoint:
     def network(self) -> Tensors:
         """The state of the network that is scored and used: the EMA, if there is one."""
         return _under("ema.", self.state) or _under("model.", self.state)
+
+    @property
+    def discriminator(self) -> Tensors:
+        """Empty unless the run was adversarial."""
+        return _under("adversary.discriminator.", self.state)
 
     @property
     def baseline(self) -> Tensors:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
+from taskzoo.core.adversarial import GROUP, Adversary
 from taskzoo.core.protocols import HasBlocks, offers
 from taskzoo.errors import UserError
 
@@ -90,9 +91,18 @@ class ParameterRules:
             groups.setdefault(Treatment(label, factor, decay), []).append(parameter)
         return dict(sorted(groups.items(), key=lambda group: group[0].lr_factor != 1))
 
-    def optimizer_for(self, model: nn.Module, make: OptimizerFactory) -> Optimizer:
+    def optimizer_for(
+        self, model: nn.Module, make: OptimizerFactory, adversary: Adversary | None = None
+    ) -> Optimizer:
+        """The rules cover the model alone. A discriminator is one more group, the last."""
         groups = self.divide(model)
-        if not (self.groups or self.no_decay or self.layer_decay):
+        if adversary is not None:
+            if GROUP in self.groups:
+                raise UserError(
+                    f"parameters.groups.{GROUP}: the discriminator has that name. Choose another."
+                )
+            groups[Treatment(GROUP, 1.0, None)] = adversary.trained_parameters()
+        elif not (self.groups or self.no_decay or self.layer_decay):
             return make(*groups.values())
         optimizer = make([{"name": each.name, "params": members} for each, members in groups.items()])
         for treatment, group in zip(groups, optimizer.param_groups, strict=True):
@@ -102,6 +112,8 @@ class ParameterRules:
             if "weight_decay" not in group:
                 raise UserError("parameters: this optimizer has no weight_decay to set. Leave that key out.")
             group["weight_decay"] = treatment.weight_decay
+        if adversary is not None and adversary.lr is not None:
+            optimizer.param_groups[-1]["lr"] = adversary.lr
         return optimizer
 
     def _rule_names(self, names: list[str]) -> dict[str, str]:

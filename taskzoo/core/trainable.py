@@ -8,7 +8,9 @@ from typing import Any, Generic, NamedTuple, Self
 import torch
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from taskzoo.core.adversarial import Adversary
 from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.core.data import DataModule
 from taskzoo.core.ema import update_average
@@ -43,6 +45,8 @@ class Trainable(NetworkOwner[ModelT], Generic[BatchT, ModelT]):
         for loss in self.extra_losses.values():
             if isinstance(loss.function, nn.Module):
                 self.keep_frozen(loss.function)
+        self.adversary: Adversary | None = None
+        self._adversary_losses: list[Tensor] = []  # of the batch under way
         self.optimize_with(partial(torch.optim.AdamW, lr=1e-4))
         #: Under the engine, the plan sets the schedule's length, and numbers are averaged before they are logged.
         self.under_engine = False
@@ -58,6 +62,68 @@ class Trainable(NetworkOwner[ModelT], Generic[BatchT, ModelT]):
             name: loss.weight * loss.function(prediction, target).mean()
             for name, loss in self.extra_losses.items()
         }
+
+    def build_adversary(self) -> Adversary | None:
+        """Return a new discriminator for `adversarial_terms`, or None. Only training asks; read no files here."""
+        return None
+
+    def adversarial_terms(self, fake: Tensor, real: Tensor, shown: Tensor | None = None) -> dict[str, Tensor]:
+        """From `loss`: return the model's term `gan`, and have the discriminator trained in the same step.
+
+        There is no term in validation, since the loss of a moving opponent cannot rank checkpoints.
+
+        Args:
+            fake: what the model made, which should pass for real.
+            real: samples of the real thing.
+            shown: the fakes that the discriminator learns from, if they are not `fake`.
+        """
+        if self.adversary is None or not (self.training and torch.is_grad_enabled()):
+            return {}
+        term = self.adversary.model_loss(fake)
+        values = self.adversary.own_values(fake if shown is None else shown, real, self.global_step)
+        self._adversary_losses.append(values["loss"])
+        for name, value in values.items():
+            self.report(f"discriminator_{name}", value)
+        return {"gan": term}
+
+    def load_for(self, stage: str) -> None:
+        super().load_for(stage)
+        if stage == "fit":
+            self._add_adversary()
+
+    def _add_adversary(self) -> None:
+        if self.adversary is None and (adversary := self.build_adversary()) is not None:
+            self.adversary = adversary.to(self.device)
+
+    def start_model(self) -> None:
+        super().start_model()
+        if self.adversary is not None:
+            self.adversary.start()
+
+    def step_loss(self, batch: BatchT) -> Tensor:
+        """Return what a step differentiates: the sum of `loss`, and any discriminator's. It fills `reported`."""
+        self.reported = {}
+        self._adversary_losses = []
+        terms = self.loss(batch)
+        if unused := self.extra_losses.keys() - terms.keys():
+            raise UserError(
+                f"task.losses.{min(unused)} would have no effect: {type(self).__name__}.loss does not use it. "
+                "Add self.extra_terms(prediction, target) to the terms that it returns."
+            )
+        if self.adversary is not None and not self._adversary_losses:
+            raise UserError(
+                f"{type(self).__name__} builds a discriminator, but its loss does not use it. "
+                "Add self.adversarial_terms(fake, real) to the terms that it returns."
+            )
+        total = total_loss(terms)
+        self.reported = {
+            "loss": total.detach(),
+            **{f"loss_{name}": term.detach() for name, term in terms.items()},
+            **self.reported,
+        }
+        while self._adversary_losses:
+            total = total + self._adversary_losses.pop()
+        return total
 
     def report(self, name: str, value: Tensor) -> None:
         """From `loss`: log a scalar that is not trained on. NaN means that this batch has no value."""
@@ -84,6 +150,9 @@ class Trainable(NetworkOwner[ModelT], Generic[BatchT, ModelT]):
         self._frozen_norms = self.parameter_rules.freeze_in(self.model)
         for norm in self._frozen_norms:
             norm.eval()
+
+    def build_optimizer(self) -> Optimizer:
+        return self.parameter_rules.optimizer_for(self.model, self.make_optimizer, self.adversary)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -120,7 +189,7 @@ class Trainable(NetworkOwner[ModelT], Generic[BatchT, ModelT]):
     # Lightning's hooks.
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = self.parameter_rules.optimizer_for(self.model, self.make_optimizer)
+        optimizer = self.build_optimizer()
         if self.torch_scheduler is None:
             return optimizer
         return {"optimizer": optimizer, "lr_scheduler": self.torch_scheduler.for_lightning(optimizer)}
@@ -148,21 +217,11 @@ class Trainable(NetworkOwner[ModelT], Generic[BatchT, ModelT]):
         if self.rates.step != self.global_step:  # the first step after Lightning has loaded a checkpoint
             self.rates.resume_at(self.global_step)
             self.set_rates(self.global_step)
+        if self.adversary is not None and micro_batch == 0:
+            self.adversary.begin_step()
 
     def training_step(self, batch: BatchT, _index: int) -> dict[str, Tensor]:
-        self.reported = {}
-        terms = self.loss(batch)
-        if unused := self.extra_losses.keys() - terms.keys():
-            raise UserError(
-                f"task.losses.{min(unused)} would have no effect: {type(self).__name__}.loss does not use it. "
-                "Add self.extra_terms(prediction, target) to the terms that it returns."
-            )
-        total = total_loss(terms)
-        self.reported = {
-            "loss": total.detach(),
-            **{f"loss_{name}": term.detach() for name, term in terms.items()},
-            **self.reported,
-        }
+        total = self.step_loss(batch)
         values = {f"train/{name}": value for name, value in self.reported.items()}
         if self.under_engine:
             self.trainer.callback_metrics.update(values)
@@ -189,3 +248,5 @@ class Trainable(NetworkOwner[ModelT], Generic[BatchT, ModelT]):
         saved = Checkpoint(checkpoint)
         self.schedule.load_state_dict(saved.schedule)
         self.rates.factors = saved.rate_factors
+        if saved.discriminator:  # Lightning loads every tensor of the file, also where it does not train
+            self._add_adversary()

@@ -91,6 +91,8 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
         raise UserError(
             f"trainer.max_steps={timing.max_steps}, but the run is at step {prepared.progress.step}. Raise it."
         )
+    if prepared.task.adversary is not None:
+        strategy.check_adversarial(settings)
     _fit_baseline(prepared.task, data, cluster)
     plan = replace(plan, baseline=prepared.task.baseline_state)
     return replace(prepared, plan=plan, data_has_changed=data_has_changed)
@@ -192,6 +194,10 @@ def _load_checkpoint(task: AnyTask, checkpoint: Checkpoint) -> None:
         raise UserError(
             "task.ema_decay: resuming cannot switch the EMA on or off. Fine-tune with weights= instead."
         )
+    if (task.adversary is not None) != bool(checkpoint.discriminator):
+        raise UserError(
+            "task.losses: resuming cannot switch the adversarial loss on or off. Fine-tune with weights= instead."
+        )
     load_exactly(task, checkpoint.state, checkpoint.path)
     task.on_load_checkpoint(checkpoint.contents)
 
@@ -201,7 +207,8 @@ def _try_optimizer(task: AnyTask, settings: Settings) -> None:
     if not task.automatic_optimization:
         raise UserError(
             f"{type(task).__name__} turns automatic_optimization off, which breaks accumulation, the EMA and "
-            "exact resuming. Return all terms from loss, and use parameters.groups for separate rates."
+            "exact resuming. Return all terms from loss, with parameters.groups for separate rates and "
+            "build_adversary for a discriminator."
         )
     if type(task).configure_optimizers is not Task.configure_optimizers:
         log.info(
@@ -209,7 +216,7 @@ def _try_optimizer(task: AnyTask, settings: Settings) -> None:
             type(task).__name__,
         )
         return
-    optimizer = task.parameter_rules.optimizer_for(task.model, task.make_optimizer)
+    optimizer = task.build_optimizer()
     if task.torch_scheduler is not None:
         files.check_readable(task.torch_scheduler.make(optimizer).state_dict(), settings.scheduler.target)
     if len(optimizer.param_groups) > 1 or not all(each.requires_grad for each in task.model.parameters()):

@@ -47,6 +47,8 @@ def training_trainer(
     strategy.checkpoint_io = SafeCheckpointIO()
     if settings.trainer.sync_batchnorm and cluster.world_size > 1:
         synchronise_batchnorm(task.model, cluster.accelerator)
+        if task.adversary is not None:
+            synchronise_batchnorm(task.adversary, cluster.accelerator)
 
     def go_on_uncompiled(cause: str) -> None:
         level = logging.ERROR if cluster.rank else logging.WARNING  # other ranks show only errors

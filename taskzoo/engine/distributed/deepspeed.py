@@ -88,6 +88,19 @@ class OneFileDeepSpeed(PortableStrategy, DeepSpeedWithoutCudaCheck):
         import_deepspeed(cluster.accelerator)
 
     @classmethod
+    def check_adversarial(cls, settings: Settings) -> None:
+        if cls.shards_weights(settings):
+            raise UserError(
+                "strategy.stage=3 cannot work with an adversarial loss, which needs the discriminator's whole "
+                "weights. Use stage 2, or strategy=ddp_sharded."
+            )
+        if settings.trainer.gradient_clip_val:
+            raise UserError(
+                "trainer.gradient_clip_val cannot work with an adversarial loss under strategy=deepspeed, which "
+                "would clip the model and the discriminator as one. Use strategy=ddp_sharded."
+            )
+
+    @classmethod
     def shards_weights(cls, settings: Settings) -> bool:
         return settings.strategy.stage == 3
 
@@ -97,7 +110,7 @@ class OneFileDeepSpeed(PortableStrategy, DeepSpeedWithoutCudaCheck):
     ) -> PortableStrategy:
         stage = settings.strategy.stage or 2
         clip = settings.trainer.gradient_clip_val
-        strategy = cls(cluster, stage, plan.precision, clip, plan.batching.per_device, task.model)
+        strategy = cls(cluster, stage, plan.precision, clip, plan.batching.per_device, task)
         if stage == 3:
             task.gather_network = partial(strategy.whole_copy, _without_weights(task.model))
         return strategy
@@ -109,11 +122,12 @@ class OneFileDeepSpeed(PortableStrategy, DeepSpeedWithoutCudaCheck):
         precision: str,
         clip: float | None,
         batch_size: int,
-        model: nn.Module,
+        task: AnyTask,
     ) -> None:
         self.deepspeed = import_deepspeed(cluster.accelerator)
         self.stage = stage
-        bucket = min(BUCKET_ELEMENTS, 2 * sum(each.numel() for each in model.parameters()))
+        parameters = [*task.model.parameters(), *(task.adversary.parameters() if task.adversary else ())]
+        bucket = min(BUCKET_ELEMENTS, 2 * sum(each.numel() for each in parameters))
         config = {
             "train_micro_batch_size_per_gpu": batch_size,
             "gradient_clipping": clip or 0.0,
@@ -139,7 +153,7 @@ class OneFileDeepSpeed(PortableStrategy, DeepSpeedWithoutCudaCheck):
             precision_plugin=_Precision("32-true"),
             timeout=cluster.timeout,
         )
-        self._shapes = {each: each.shape for each in model.parameters()}  # stage 3 leaves empty shells
+        self._shapes = {each: each.shape for each in parameters}  # stage 3 leaves empty shells
 
     def setup_distributed(self) -> None:
         if self.root_device.type == "cpu":  # or DeepSpeed builds a C++ operator that only inference uses

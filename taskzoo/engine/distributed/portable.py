@@ -26,6 +26,10 @@ class PortableStrategy(Strategy):
         """Refuse a combination that cannot work."""
 
     @classmethod
+    def check_adversarial(cls, settings: Settings) -> None:
+        """Refuse a combination that cannot train a discriminator."""
+
+    @classmethod
     def shards_weights(cls, settings: Settings) -> bool:
         return False
 

@@ -1,6 +1,6 @@
 """Autocast, loss scaling, clipping and the skipping of non-finite steps, for all but DeepSpeed."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,7 +39,8 @@ class GuardedPrecision(Precision):
         if self.scaler:
             self.scaler.unscale_(optimizer)
         run_hooks_before_step(self, model, optimizer)
-        model.gradient_norm = step_if_finite(optimizer, self.clip, self.clip_by)
+        discriminator = model.adversary.parameters() if model.adversary else ()
+        model.gradient_norm = step_if_finite(optimizer, self.clip, self.clip_by, discriminator)
         if self.scaler:
             self.scaler.update()
         return loss
@@ -53,23 +54,37 @@ class GuardedPrecision(Precision):
             self.scaler.load_state_dict(saved)
 
 
-def step_if_finite(optimizer: Any, clip: float | None, clip_by: str = "norm") -> Tensor:
-    """Clip and step, unless a gradient is not finite. Returns the norm before clipping."""
+def step_if_finite(
+    optimizer: Any, clip: float | None, clip_by: str = "norm", discriminator: Iterable[Tensor] = ()
+) -> Tensor:
+    """Clip and step, unless a gradient is not finite. Returns the norm before clipping.
+
+    The parameters of a `discriminator` are clipped by themselves, and count in the norm only if they spoil it.
+    """
+    apart = dict.fromkeys(each for each in discriminator if each.grad is not None)
     parameters = [
         each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
     ]
-    # In memory order: the norm of a channels-last tensor is several times slower otherwise.
-    norm = torch.nn.utils.get_total_norm([_flat(each.grad) for each in parameters])
-    if clip and clip_by == "value":
-        torch.nn.utils.clip_grad_value_(parameters, clip)
-    elif clip:
-        torch.nn.utils.clip_grads_with_norm_(parameters, clip, norm)
+    norm = _clip([each for each in parameters if each not in apart], clip, clip_by)
+    if apart:
+        norm = norm + 0 * _clip(list(apart), clip, clip_by)
     local = getattr(optimizer, "optim", optimizer)  # a sharded optimizer wraps this rank's own
     if _skips_on_device(local):
         local.found_inf = (~norm.isfinite()).float()
         optimizer.step()
     elif norm.isfinite():
         optimizer.step()
+    return norm
+
+
+def _clip(parameters: list[Any], clip: float | None, clip_by: str) -> Tensor:
+    """Return the norm that the gradients had."""
+    # In memory order: the norm of a channels-last tensor is several times slower otherwise.
+    norm = torch.nn.utils.get_total_norm([_flat(each.grad) for each in parameters])
+    if clip and clip_by == "value":
+        torch.nn.utils.clip_grad_value_(parameters, clip)
+    elif clip:
+        torch.nn.utils.clip_grads_with_norm_(parameters, clip, norm)
     return norm
 
 
