@@ -17,6 +17,7 @@ _ENDINGS = {
 }
 #: Files with these endings may be data. A listing that passes over one says so.
 DATA_SUFFIXES = tuple(f".{ending}" for endings in _ENDINGS.values() for ending in endings.split())
+VIDEO_SUFFIXES = tuple(f".{ending}" for ending in _ENDINGS["video"].split())
 #: How many of a file's first bytes `name_format` needs.
 START_BYTES = 512
 NAMES_SHOWN = 3

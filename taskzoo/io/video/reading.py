@@ -1,0 +1,109 @@
+"""Decodes a video's frames as upright H x W x 3 pixels, one after another or by number."""
+
+import os
+from collections import deque
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from taskzoo.errors import DataError
+from taskzoo.io.images import Pixels
+from taskzoo.io.images.orientation import upright
+from taskzoo.io.video.probing import VideoInfo, damaged, opened, probe_video
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+
+#: How many videos each process keeps open.
+OPEN_VIDEOS = 4
+#: How many decoded frames of each are kept, so that overlapping pairs are decoded once.
+KEPT_FRAMES = 4
+
+
+def read_frames(path: str | Path) -> Iterator[Pixels]:
+    """Yield every frame in order, holding only one at a time."""
+    info = probe_video(path)
+    for number, frame in _decode_from(path, info, 0):
+        yield _pixels(path, info, number, frame)
+
+
+def read_frame(path: str | Path, number: int) -> Pixels:
+    """Return the frame with this `number`, counted from 0.
+
+    Rising numbers go on from the last call. Any other is decoded from the keyframe before it.
+    """
+    info = probe_video(path)
+    if not 0 <= number < info.frames:
+        raise DataError(
+            f"{path}: it has {info.frames:,} frames, counted from 0, so there is no frame {number}."
+        )
+    key = (os.getpid(), info)  # a forked worker must not move its parent's place in the file
+    cursor = _cursors.pop(key, None)
+    if cursor is None or not cursor.is_near(number):
+        cursor = _Cursor(path, info, number)
+    frame = cursor.frame(number)
+    _cursors[key] = cursor
+    if len(_cursors) > OPEN_VIDEOS:
+        del _cursors[next(iter(_cursors))]
+    return _pixels(path, info, number, frame)
+
+
+class _Cursor:
+    """An open video, and how far it has been decoded."""
+
+    def __init__(self, path: str | Path, info: VideoInfo, number: int) -> None:
+        self.info = info
+        self.next = _keyframe_before(info, number)
+        self.coming = _decode_from(path, info, self.next)
+        self.kept: deque[VideoFrame] = deque(maxlen=KEPT_FRAMES)
+
+    def is_near(self, number: int) -> bool:
+        return number >= self.next - len(self.kept) and _keyframe_before(self.info, number) <= self.next
+
+    def frame(self, number: int) -> "VideoFrame":
+        while self.next <= number:
+            self.kept.append(next(self.coming)[1])
+            self.next += 1
+        return self.kept[number - self.next]
+
+
+_cursors: dict[tuple[int, VideoInfo], _Cursor] = {}
+
+
+def _keyframe_before(info: VideoInfo, number: int) -> int:
+    return int(info.keyframes[np.searchsorted(info.keyframes, number, side="right") - 1])
+
+
+def _decode_from(path: str | Path, info: VideoInfo, number: int) -> Generator[tuple[int, "VideoFrame"]]:
+    """Yield the frames from the keyframe `number` on. A lost frame raises, since it would renumber the rest."""
+    with opened(path) as (container, stream):
+        stamps = info.stamps
+        if stamps is not None and number:
+            container.seek(int(stamps[number]), stream=stream)
+        for frame in container.decode(stream):
+            if stamps is not None and frame.pts is not None and frame.pts < stamps[number]:
+                continue  # seeking may land on an earlier keyframe
+            if frame.is_corrupt or (stamps is not None and frame.pts != stamps[number]):
+                break
+            yield number, frame
+            number += 1
+            if number == info.frames:
+                return
+    raise damaged(path, f"frame {number:,} cannot be decoded")
+
+
+def _pixels(path: str | Path, info: VideoInfo, number: int, frame: "VideoFrame") -> Pixels:
+    from av.video.reformatter import Interpolation
+
+    # The default conversion is quicker, but darkens every frame by about one level.
+    exact = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+    layout = "rgb24" if info.dtype == np.uint8 else "rgb48le"
+    pixels = upright(frame.to_ndarray(format=layout, interpolation=exact, threads=1), info.orientation)
+    if pixels.shape[:2] != (info.height, info.width):
+        raise DataError(
+            f"{path}: frame {number:,} is {pixels.shape[1]} x {pixels.shape[0]}, but the first is "
+            f"{info.width} x {info.height}. Cut the video where its size changes."
+        )
+    return pixels if pixels.flags.owndata else pixels.copy()  # the caller may draw on it
