@@ -1,4 +1,4 @@
-"""Every task in conf/task runs these tests, on its tiny preset."""
+"""Every task in conf/task runs these tests on its tiny preset, and so does each variant in variants/."""
 
 import runpy
 from pathlib import Path
@@ -6,20 +6,48 @@ from pathlib import Path
 import pytest
 
 from taskzoo.engine.config import tree
+from tests.contract.variants import Variant, all_variants
 
-TASKS = [
-    pytest.param(name, marks=pytest.mark.xdist_group(f"contract-{name}")) for name in tree.options("task")
-]
+CASES = dict.fromkeys(tree.options("task"), Variant()) | all_variants()
+#: A variant runs these with `make test`, and the others with `make test-slow`.
+QUICK_FOR_VARIANTS = ("test_a_run_leaves_its_folder", "test_eval_repeats")
+#: These bring a model of their own, or test the comparison itself.
+NOT_FOR_VARIANTS = ("test_it_", "test_a_model_without_forward", "test_the_comparison_fails")
 
 
-@pytest.fixture(scope="session", params=TASKS)
-def task(request):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in list(items):
+        if "-" in getattr(getattr(item, "callspec", None), "params", {}).get("contract_case", ""):
+            if item.name.startswith(NOT_FOR_VARIANTS):
+                items.remove(item)
+            elif not item.name.startswith(QUICK_FOR_VARIANTS):
+                item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param(name, marks=pytest.mark.xdist_group(f"contract-{name}")) for name in CASES],
+)
+def contract_case(request):
     return request.param
 
 
 @pytest.fixture(scope="session")
-def tiny(task):
-    return [f"task={task}", "preset=tiny", "trainer.accelerator=cpu", "precision=32"]
+def task(contract_case):
+    return contract_case.partition("-")[0]
+
+
+@pytest.fixture(scope="session")
+def refused(contract_case):
+    return CASES[contract_case].refused
+
+
+@pytest.fixture(scope="session")
+def tiny(task, contract_case, tmp_path_factory):
+    keys = CASES[contract_case].keys
+    keys = keys(tmp_path_factory.mktemp("variant")) if callable(keys) else keys
+    return [f"task={task}", "preset=tiny", *keys, "trainer.accelerator=cpu", "precision=32"]
 
 
 @pytest.fixture(scope="session")

@@ -112,9 +112,14 @@ def test_predict_writes_the_same_files_on_two_processes_and_from_an_export(
     assert before == {name: file.read_bytes() for name, file in files_in(first).items()}
 
 
-def test_onnx_matches_pytorch(weights, cli, tmp_path):
+def test_onnx_matches_pytorch(weights, refused, cli, tmp_path):
     import onnxruntime
 
+    if "onnx" in refused:
+        assert refused["onnx"] in cli.fails(
+            "export", f"weights={weights}", f"output={tmp_path / 'model.onnx'}"
+        )
+        return
     done = cli.run("export", f"weights={weights}", f"output={tmp_path / 'model.onnx'}")
     loaded = taskzoo.load_task(weights)
     inputs = loaded.example_inputs(4)

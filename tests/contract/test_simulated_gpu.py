@@ -32,7 +32,7 @@ def models():
         seen.add(network)
 
 
-@pytest.mark.parametrize(("task", "model"), list(models()), indirect=["task"])
+@pytest.mark.parametrize(("contract_case", "model"), list(models()), indirect=["contract_case"])
 def test_a_model_trains_resumes_evaluates_and_predicts(task, model, predict_arguments, gpu, tmp_path):
     mode = ["precision=bf16", "trainer.deterministic=true", "data.val_batch_size=2"]
     settings = [f"task={task}", "preset=tiny", *model, *mode, "trainer.max_steps=4", "task.ema_decay=0.9"]

@@ -4,8 +4,8 @@ import statistics
 
 import pytest
 import torch
+import yaml
 
-from taskzoo.engine.config import tree
 from tests.runs import checkpoint, column, distance, signal_in_step
 
 STRATEGIES = {
@@ -18,12 +18,12 @@ NEEDS_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2,
 
 
 @pytest.fixture(scope="session")
-def revealing(task, tiny, trained):
+def revealing(tiny, trained):
     """Settings under which a wrongly scaled gradient shows: Adam alone would hide it.
 
     Biases are a second group, with a rate and a decay of their own.
     """
-    model = tree.compose("train", {"task": task}).config["model"]
+    model = yaml.safe_load((trained.run_dir / "config.yaml").read_text())["model"]
     clip = statistics.median(column(trained.run_dir, "train/grad_norm").values()) / 2
     return [
         *tiny,
@@ -56,7 +56,10 @@ def assert_same_training(run, reference, tolerance=1e-5):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_two_processes_train_as_one(strategy, revealing, alone, cli, tmp_path):
+def test_two_processes_train_as_one(strategy, revealing, refused, alone, cli, tmp_path):
+    if strategy in refused:
+        assert refused[strategy] in cli.fails("train", *revealing, *STRATEGIES[strategy], ranks=2)
+        return
     cli.run("train", *revealing, *STRATEGIES[strategy], f"run_dir={tmp_path}", ranks=2)
     assert any(key.startswith("ema.") for key in checkpoint(tmp_path)["state_dict"])
     groups = checkpoint(tmp_path)["optimizer_states"][0]["param_groups"]
@@ -96,7 +99,9 @@ def test_a_run_stopped_in_mid_epoch_resumes_bit_for_bit(tiny, cli, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_activation_checkpointing_trains_the_same_model(strategy, revealing, alone, cli, tmp_path):
+def test_activation_checkpointing_trains_the_same_model(strategy, revealing, refused, alone, cli, tmp_path):
+    if strategy in refused:
+        pytest.skip(f"{strategy} is refused")
     cli.run(
         "train",
         *revealing,
@@ -125,7 +130,9 @@ def test_mixed_precision_stays_close(precision, revealing, alone, cli, tmp_path)
 
 @pytest.mark.parametrize("precision", ["32", "bf16", "16"])
 @pytest.mark.parametrize("strategy", [pytest.param(name, marks=NEEDS_GPUS) for name in STRATEGIES])
-def test_two_gpus_train_as_one(strategy, precision, revealing, cli, tmp_path):
+def test_two_gpus_train_as_one(strategy, precision, revealing, refused, cli, tmp_path):
+    if strategy in refused:
+        pytest.skip(f"{strategy} is refused")
     on_gpu = [*revealing, "trainer.accelerator=gpu", f"precision={precision}"]
     several = [*on_gpu, *STRATEGIES[strategy], f"run_dir={tmp_path / 'two'}"]
     if precision == "16" and strategy.startswith("deepspeed"):
