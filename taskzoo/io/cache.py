@@ -72,6 +72,11 @@ def cached_array(files: Sequence[Path], tag: str, compute: Callable[[], NDArray[
     return array
 
 
+def find_array(files: Sequence[Path], tag: str) -> NDArray[Any] | None:
+    """Return what `cached_array` has kept for these arguments, or None."""
+    return _read(os.path.join(_folder(), "arrays", _key(files, tag) + SUFFIX))
+
+
 def _key(files: Sequence[Path], tag: str) -> str:
     facts: list[object] = [tag]
     for file in files:
