@@ -5,3 +5,4 @@ _target_: taskzoo.models.stylegan2.StyleGAN2
 widths: [512, 512, 512, 512, 512, 256, 128, 64, 32]
 style_dim: 512
 mapping_depth: 8
+conv_clamp: null

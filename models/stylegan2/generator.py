@@ -26,6 +26,7 @@ class StyleGAN2(nn.Module):
         widths: The channels at sides 4, 8, 16 and so on. The last of those sides is the image's.
         style_dim: The length of z, of w and of each style.
         mapping_depth: The layers of the network that maps z to w.
+        conv_clamp: Keeps each layer's output within plus and minus this, as NVIDIA's generators do. None does not.
     """
 
     latent_avg: Tensor
@@ -36,11 +37,13 @@ class StyleGAN2(nn.Module):
         widths: Widths = (512, 512, 512, 512, 512, 256, 128, 64, 32),
         style_dim: Width = 512,
         mapping_depth: DepthOrZero = 8,
+        conv_clamp: Annotated[float, Field(gt=0)] | None = None,
     ) -> None:
         super().__init__()
         self.size: int = 2 ** (len(widths) + 1)
         self.n_styles = 2 * len(widths)
         self.style_dim = style_dim
+        self.conv_clamp = conv_clamp
         self.style = nn.ModuleDict(
             {
                 str(i + 1): EqualisedLinear(style_dim, style_dim, rate=MAPPING_RATE)
@@ -48,14 +51,14 @@ class StyleGAN2(nn.Module):
             }
         )
         self.input = Holder(input=torch.randn(1, widths[0], 4, 4))
-        self.conv1 = StyleLayer(widths[0], widths[0], style_dim, doubles=False)
-        self.to_rgb1 = ToRGB(widths[0], style_dim)
+        self.conv1 = StyleLayer(widths[0], widths[0], style_dim, doubles=False, limit=conv_clamp)
+        self.to_rgb1 = ToRGB(widths[0], style_dim, conv_clamp)
         self.convs = nn.ModuleList()
         self.to_rgbs = nn.ModuleList()
         for inputs, outputs in zip(widths, widths[1:], strict=False):
-            self.convs.append(StyleLayer(inputs, outputs, style_dim, doubles=True))
-            self.convs.append(StyleLayer(outputs, outputs, style_dim, doubles=False))
-            self.to_rgbs.append(ToRGB(outputs, style_dim))
+            self.convs.append(StyleLayer(inputs, outputs, style_dim, doubles=True, limit=conv_clamp))
+            self.convs.append(StyleLayer(outputs, outputs, style_dim, doubles=False, limit=conv_clamp))
+            self.to_rgbs.append(ToRGB(outputs, style_dim, conv_clamp))
         self.noises = nn.Module()
         for layer, noise in enumerate(self.draw_noise(torch.zeros(1, dtype=torch.int64))):
             self.noises.register_buffer(f"noise_{layer}", noise.clone())
@@ -82,10 +85,14 @@ class StyleGAN2(nn.Module):
         return [each.view(-1, 1, side, side) for each, side in zip(maps, sides, strict=True)]
 
     @torch.no_grad()
+    def sample_space(self) -> Tensor:
+        """Return the w of many seeded draws, which are the same on every device."""
+        z = torch.randn(AVERAGED_CODES, self.style_dim, generator=torch.Generator().manual_seed(0))
+        return self.map(z.to(self.latent_avg))
+
     def estimate_average(self) -> Tensor:
         """Return the mean w of many seeded draws."""
-        z = torch.randn(AVERAGED_CODES, self.style_dim, generator=torch.Generator().manual_seed(0))
-        return self.map(z.to(self.latent_avg)).mean(0)
+        return self.sample_space().mean(0)
 
     def forward(self, codes: Tensor, noise: Sequence[Tensor] | None = None) -> Tensor:
         """Synthesise from N x `n_styles` x `style_dim` codes, or from one w each; with the stored noise."""

@@ -26,6 +26,10 @@ def full_precision(like: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
+def clamped(values: Tensor, limit: float | None) -> Tensor:
+    return values if limit is None else values.clamp(-limit, limit)
+
+
 class EqualisedLinear(nn.Module):
     """A linear layer whose weights are stored at unit scale, times `1 / rate`."""
 
@@ -73,12 +77,15 @@ class StyleLayer(nn.Module):
 
     blur: Tensor
 
-    def __init__(self, inputs: int, outputs: int, style_dim: int, doubles: bool) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, style_dim: int, doubles: bool, limit: float | None = None
+    ) -> None:
         super().__init__()
         self.conv = ModulatedKernel(inputs, outputs, 3, style_dim)
         self.noise = Holder(weight=torch.zeros(1))
         self.activate = Holder(bias=torch.zeros(outputs))
         self.doubles = doubles
+        self.limit = limit
         self.register_buffer("blur", blur_kernel().repeat(outputs, 1, 1, 1), persistent=False)
 
     def forward(self, features: Tensor, code: Tensor, noise: Tensor) -> Tensor:
@@ -97,7 +104,7 @@ class StyleLayer(nn.Module):
         # Adding float32 to half precision would copy the features to float32 and back.
         features += (GAIN * self.activate.get_parameter("bias")[:, None, None]).to(features.dtype)
         features += (GAIN * self.noise.get_parameter("weight") * noise).to(features.dtype)
-        return functional.leaky_relu_(features, SLOPE)
+        return clamped(functional.leaky_relu_(features, SLOPE), self.limit)
 
 
 class ToRGB(nn.Module):
@@ -105,8 +112,9 @@ class ToRGB(nn.Module):
 
     blur: Tensor
 
-    def __init__(self, inputs: int, style_dim: int) -> None:
+    def __init__(self, inputs: int, style_dim: int, limit: float | None = None) -> None:
         super().__init__()
+        self.limit = limit
         self.conv = ModulatedKernel(inputs, 3, 1, style_dim)
         self.bias = nn.Parameter(torch.zeros(1, 3, 1, 1))
         self.register_buffer("blur", blur_kernel().repeat(3, 1, 1, 1), persistent=False)
@@ -115,7 +123,7 @@ class ToRGB(nn.Module):
         # With three outputs, scaling the matrix is far less work than scaling the features.
         matrix = self.conv(code)[:, :, None] * self.conv.weight.view(3, -1).T
         pixels = features.permute(0, 2, 3, 1).flatten(1, 2) @ matrix
-        image: Tensor = pixels.mT.unflatten(2, features.shape[2:]).contiguous() + self.bias
+        image = clamped(pixels.mT.unflatten(2, features.shape[2:]).contiguous() + self.bias, self.limit)
         if coarser is None:
             return image
         with full_precision(image):

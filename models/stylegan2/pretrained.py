@@ -13,6 +13,7 @@ from taskzoo.core.published import Imported
 from taskzoo.core.weights import check_described, load_exactly
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile, read_weights, strip_prefixes
+from taskzoo.models.stylegan2 import nvidia
 from taskzoo.models.stylegan2.generator import StyleGAN2
 from taskzoo.models.stylegan2.layers import blur_kernel
 
@@ -42,28 +43,36 @@ def shape_of(state: Mapping[str, Tensor], key: str, ndim: int, source: Path) -> 
 
 def find_generator(file: WeightsFile) -> dict[str, Tensor] | None:
     """Return the generator's tensors, or None if the file holds none."""
+    if nvidia.holds_snapshot(file):
+        return nvidia.translate(file)
     tensors = file.tensors(*WRAPPERS)
     for prefix in PREFIXES:
         state = tensors_under(tensors, prefix)
         if "input.input" in state or "conv1.conv.modulation.weight" in state:
-            return state
+            clamp = file.contents.get("conv_clamp")  # beside g_ema, where rosinality's code overlooks it
+            return state | ({"conv_clamp": clamp} if isinstance(clamp, Tensor) else {})
     return None
 
 
 def infer_architecture(state: Mapping[str, Tensor], source: Path) -> dict[str, Any]:
     """Return the arguments of `StyleGAN2` for these tensors."""
     heads = ["to_rgb1", *(f"to_rgbs.{level}" for level in range(count_numbered(state, "to_rgbs")))]
-    return {
+    arguments: dict[str, Any] = {
         "widths": [shape_of(state, f"{head}.conv.weight", 5, source)[2] for head in heads],
         "style_dim": shape_of(state, "conv1.conv.modulation.weight", 2, source)[1],
         "mapping_depth": count_numbered(state, "style"),
     }
+    if "conv_clamp" in state:
+        shape_of(state, "conv_clamp", 0, source)
+        arguments["conv_clamp"] = float(state["conv_clamp"])
+    return arguments
 
 
 def build_generator(file: WeightsFile, tensors: Mapping[str, Tensor]) -> StyleGAN2:
     """Load `tensors`, drawing the stored noise and the average code where the file has none."""
     state = dict(tensors)
     arguments = infer_architecture(state, file.path)
+    state.pop("conv_clamp", None)
     check_described(StyleGAN2, arguments, state, file.path)
     with torch.random.fork_rng(devices=[]):
         generator = StyleGAN2(**arguments)
@@ -105,10 +114,26 @@ def read_generator(source: str | Path) -> StyleGAN2:
     tensors = find_generator(file)
     if tensors is None:
         raise UserError(
-            f"{file.path} holds no StyleGAN2 generator. Name a file with the entry g_ema, in the layout of "
-            "rosinality/stylegan2-pytorch, or a pSp checkpoint."
+            f"{file.path} holds no StyleGAN2 generator. Name a .pkl of stylegan2-ada-pytorch, a file with the entry "
+            "g_ema in the layout of rosinality/stylegan2-pytorch, or a pSp checkpoint."
         )
     return build_generator(file, tensors)
+
+
+def stored_tensors(generator: StyleGAN2) -> dict[str, Tensor]:
+    """Return all that `build_generator` needs to make this generator again."""
+    clamp = {} if generator.conv_clamp is None else {"conv_clamp": torch.tensor(generator.conv_clamp)}
+    return generator.state_dict() | clamp
+
+
+def published_layout(generator: StyleGAN2) -> dict[str, Any]:
+    """Return the contents of a file that rosinality/stylegan2-pytorch loads too."""
+    state = {key: value.cpu() for key, value in stored_tensors(generator).items()}
+    beside = {key: state.pop(key) for key in ("latent_avg", "conv_clamp") if key in state}
+    for level in range(len(generator.to_rgbs)):
+        state[f"convs.{2 * level}.conv.blur.kernel"] = blur_kernel()
+        state[f"to_rgbs.{level}.upsample.kernel"] = blur_kernel()
+    return {"g_ema": state, **beside}
 
 
 def hash_generator(generator: StyleGAN2) -> str:

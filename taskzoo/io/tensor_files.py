@@ -18,6 +18,7 @@ from torch import Tensor
 from taskzoo.errors import UserError
 from taskzoo.io.downloads import fetch_hub
 from taskzoo.io.files import name_impostor, unreadable
+from taskzoo.io.nvidia_pickles import is_nvidia_pickle, read_nvidia_pickle
 from taskzoo.io.pickles import safe_globals
 
 PREFIXES = ("module.", "model.")
@@ -82,10 +83,11 @@ def strip_prefixes(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return stripped
 
 
-def read_weights(source: str | Path, verify: bool = False) -> WeightsFile:
-    """Read a torch or safetensors file, or locate a folder, `hf:owner/name` or `hf:owner/name/file`.
+def read_weights(source: str | Path, verify: bool = False, bare_as: str | None = None) -> WeightsFile:
+    """Read a torch, safetensors or NVIDIA file, or locate a folder, `hf:owner/name` or `hf:owner/name/file`.
 
-    `verify` first checks the checksums inside a torch file, which `torch.load` does not.
+    `verify` first checks the checksums inside a torch file, which `torch.load` does not. A file of one bare
+    tensor is refused, unless `bare_as` gives that tensor a name.
     """
     path = _from_hub(str(source)[3:]) if str(source).startswith("hf:") else Path(source).expanduser()
     try:
@@ -104,13 +106,9 @@ def read_weights(source: str | Path, verify: bool = False) -> WeightsFile:
         _check_archive(path, verify)
     elif not start.startswith(b"\x80"):
         raise UserError(f"{path}: {_name_other_format(start)}")
-    elif re.search(rb"dnnlib|torch_utils\.persistence|tfutil", start):
-        raise UserError(
-            f"{path}: it is an NVIDIA StyleGAN pickle, which runs code when loaded, so it is never opened. "
-            "If you trust it, convert it to a .pt file with `g_ema` in the layout of "
-            "rosinality/stylegan2-pytorch, whose convert_weight.py does so for TensorFlow pickles."
-        )
-    return WeightsFile(path, _read_torch(path, is_archive=start.startswith(b"PK")))
+    elif is_nvidia_pickle(start):
+        return WeightsFile(path, read_nvidia_pickle(path))
+    return WeightsFile(path, _read_torch(path, start.startswith(b"PK"), bare_as))
 
 
 def _name_other_format(start: bytes) -> str:
@@ -180,7 +178,7 @@ def _check_archive(path: Path, verify: bool) -> None:
         )
 
 
-def _read_torch(path: Path, is_archive: bool) -> dict[str, Any]:
+def _read_torch(path: Path, is_archive: bool, bare_as: str | None) -> dict[str, Any]:
     try:
         # The file is opened here, because torch.load treats a path that ends in .safetensors as that format.
         with (
@@ -191,6 +189,8 @@ def _read_torch(path: Path, is_archive: bool) -> dict[str, Any]:
             contents = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # damaged bytes make the unpickler raise nearly anything
         raise UserError(f"{path}: {_explain(path, error, is_archive)}") from None
+    if isinstance(contents, Tensor) and bare_as:
+        return {bare_as: contents}
     if isinstance(contents, Tensor):
         raise UserError(f"{path}: it holds one bare tensor, not a network's weights.")
     if not isinstance(contents, dict):

@@ -140,7 +140,7 @@ BAD = {
     "cut off safetensors": (lambda: safetensors.torch.save(STATE)[:-9], "cut off"),
     "torchscript": (lambda: zipped("m/data.pkl", "m/constants.pkl", "m/code/m.py"), "TorchScript"),
     "zip": (lambda: zipped("model.pth"), "Unpack it"),
-    "nvidia": (lambda: b"\x80\x03}q\x00cdnnlib.tflib.network\nNetwork\n", "NVIDIA StyleGAN.*convert"),
+    "nvidia": (lambda: b"\x80\x03}q\x00cdnnlib.tflib.network\nNetwork\n.", "NVIDIA StyleGAN.*convert"),
     "whole module": (lambda: saved(nn.Linear(1, 1)), r"would run code \(torch.nn.modules.linear.Linear\)"),
     "object array": (lambda: saved({"a": np.array([None])}), "not plain data"),
     "list": (lambda: saved([1]), "holds a list"),

@@ -1,5 +1,4 @@
 import argparse
-import pickle
 import random
 
 import pytest
@@ -94,13 +93,6 @@ def test_a_wrong_file_is_named(tmp_path, change, message):
     with pytest.raises(UserError, match=message) as error:
         read_generator(save(tmp_path / "wrong.pt", {"g_ema": change(generator_state())}))
     assert "wrong.pt" in str(error.value)
-
-
-def test_an_nvidia_pickle_is_not_opened(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("it was unpickled"))
-    (tmp_path / "ffhq.pkl").write_bytes(pickle.dumps({"G_ema": "torch_utils.persistence"}))
-    with pytest.raises(UserError, match=r"NVIDIA.*convert"):
-        read_generator(tmp_path / "ffhq.pkl")
 
 
 def test_altered_tensors_give_a_working_generator_or_our_error(tmp_path):
