@@ -17,6 +17,7 @@ from taskzoo.core.data import SPLITS, AnyData, DataModule
 from taskzoo.core.items import Item
 from taskzoo.core.loading import cores, start_worker
 from taskzoo.core.seeds import derive_seed
+from taskzoo.core.task import Task
 from taskzoo.engine import build
 from taskzoo.engine.config.settings import (
     CheckSettings,
@@ -79,6 +80,8 @@ def check(invocation: Invocation[CheckSettings]) -> None:
     for name, split in splits.items():
         log.info("\n%s", _summary(name, split, data))
     _flag_identical_files(splits)
+    if obstacle is None:
+        _review(settings, data)
     if settings.count and "train" in splits:
         _save_sheet(data, splits["train"].items, settings.count, folder.path / "samples.png")
     problems = list(dict.fromkeys(data.problems))
@@ -103,6 +106,14 @@ def _prepare(data: AnyData) -> UserError | None:
     finally:
         quick_check.disabled = False
     return None
+
+
+def _review(settings: CheckSettings, data: AnyData) -> None:
+    """Let the task compare the data with its own files, which this machine need not have."""
+    try:
+        settings.task.subclass_of(Task).review(settings.task.arguments, data)
+    except UserError as error:
+        log.warning("The data was not compared with the task's files. %s", error)
 
 
 def _found_again(data: AnyData) -> dict[str, list[Item]]:

@@ -34,6 +34,10 @@ class Preparable:
         return {}
 
     @classmethod
+    def review(cls, args: Mapping[str, Any], data: DataModule[Any, Any]) -> None:
+        """Before a new run, and in `check`: warn about data that does not suit `args`. It writes nothing."""
+
+    @classmethod
     def prepare(cls, args: Mapping[str, Any], data: DataModule[Any, Any], run_dir: Path) -> dict[str, Any]:
         """Before a new run: make or inspect files, and return values to be used like `describe`'s.
 

@@ -71,6 +71,8 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
         settings, cluster.accelerator, precision, timing.max_steps, strategy.shards_weights(settings)
     )
     optimization.optimizer_factory(settings.optimizer)  # before `prepare`, which may take minutes
+    if is_new:
+        settings.task.subclass_of(Task).review(settings.task.arguments, data)
     task, model = learn_from_data(settings, data, folder.path) if is_new else (settings.task, settings.model)
     checkpoint = files.newest_whole(folder.checkpoints)
     plan = Plan(

@@ -42,10 +42,17 @@ def refuse_unknown_keys(request: Request, *configs: Config) -> None:
             *TrainerSettings.model_fields,
             *SET_BY_THE_ENGINE,
         )
-        if each.adds or is_node(each.value) or is_trainer_argument or each.key.startswith(OPEN_SECTIONS):
+        if each.adds or is_node(each.value) or is_trainer_argument or _is_open(each.key, configs):
             added.append(f"{each.key}.")
         elif not (f"{each.key}.".startswith(tuple(added)) or any(contains(one, each.key) for one in configs)):
             raise UserError(_unknown_key(configs[0], each.key))
+
+
+def _is_open(key: str, configs: Sequence[Config]) -> bool:
+    """Whether users name this entry themselves. A task says so by an empty dict as its argument's value."""
+    argument = ".".join(key.split(".")[:2])
+    is_task_entry = key.startswith("task.") and any(select(config, argument) == {} for config in configs)
+    return is_task_entry or key.startswith(OPEN_SECTIONS)
 
 
 def _unknown_key(config: Config, key: str) -> str:
