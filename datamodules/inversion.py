@@ -1,7 +1,7 @@
 """Images to invert: a folder, the bundled digits, or draws from the generator itself."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from taskzoo.core.items import Item
 from taskzoo.datamodules.demo.digits import load_digits
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import input_images, split_images
+from taskzoo.datamodules.inversion_codes import SavedCodes, all_outputs, are_codes, code_items, load_codes
 from taskzoo.errors import check_within
 from taskzoo.io.files import list_files
 from taskzoo.io.images import (
@@ -33,8 +34,6 @@ MAX_SIDE = 8192
 MAX_GENERATED = 2_000_000
 #: An image counts as distorted if resizing changes its aspect by more than this factor.
 ASPECT_TOLERANCE = 1.05
-#: What `predict` writes for an input: its reconstruction, its codes, and both pictures side by side.
-OUTPUTS = ("{}.png", "{}.npy", "previews/{}.png")
 
 
 class InversionBatch(NamedTuple):
@@ -51,6 +50,7 @@ class InversionInput(NamedTuple):
     image: Tensor  # as in InversionBatch
     alpha: Any  # N x 1 x H x W in 0..1, or N times None for files without alpha
     appearance: Any  # N profiles and resolutions, as `Appearance` for the size of `image`
+    original: Any = None  # for pivotal tuning, N x 3 x H x W in -1..1 at the file's own size
 
 
 def car_rows(side: int) -> slice:
@@ -68,6 +68,7 @@ class InversionData(FolderData[Item, InversionBatch]):
         generator_file: the task's generator. It is not opened here: having one allows generated samples.
         generated_samples: without `root` or `demo`, how many images an epoch draws from the generator. 0 makes
             missing data an error.
+        tune_steps, edits: the task's, which decide what `predict` keeps of an input and which names it needs.
         **shared: the folders, splits and loader settings of `FolderData`.
     """
 
@@ -80,6 +81,8 @@ class InversionData(FolderData[Item, InversionBatch]):
         flip: bool = True,
         generator_file: str | Path | None = None,
         generated_samples: int = 50_000,
+        tune_steps: int = 0,
+        edits: Mapping[str, Any] | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
@@ -87,6 +90,9 @@ class InversionData(FolderData[Item, InversionBatch]):
         check_within("data.generated_samples", generated_samples, 0, MAX_GENERATED)
         self.shape = (len(range(image_size)[car_rows(image_size)]) if car_crop else image_size, image_size)
         self.flip = flip
+        self.tunes = bool(tune_steps)
+        self.edits = edits or {}
+        self._reads_codes = False
         self.generated_samples = generated_samples
         self.generates = bool(generator_file and generated_samples and self.root is None and not self.demo)
 
@@ -122,9 +128,20 @@ class InversionData(FolderData[Item, InversionBatch]):
         return super().plain_training_batches(min(limit, GENERATED_FOR_BASELINE) if self.generates else limit)
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[Item]:
-        return input_images(inputs, OUTPUTS)
+        self._reads_codes = self._reads_own_files and are_codes(inputs)
+        if self._reads_codes:
+            return code_items(inputs, self.edits)
+        return input_images(inputs, all_outputs(self.edits, with_generator=self.tunes))
+
+    @property
+    def _reads_own_files(self) -> bool:
+        """A subclass with a `load` of its own may read other kinds of file."""
+        return type(self).load is InversionData.load
 
     def check(self, item: Item) -> None:
+        if self._reads_codes:
+            load_codes(item, seed=0)
+            return
         for file in item.files:
             height, width, *_ = self.probe(file)
             rows, columns = self.shape
@@ -144,8 +161,10 @@ class InversionData(FolderData[Item, InversionBatch]):
             image = image.flip(2)
         return InversionBatch(item.name, seed, _for_encoder(image))
 
-    def load_input(self, item: Item, seed: int) -> InversionInput | InversionBatch:
-        if type(self).load is not InversionData.load:  # a subclass may read other kinds of file
+    def load_input(self, item: Item, seed: int) -> InversionInput | InversionBatch | SavedCodes:
+        if self._reads_codes:
+            return load_codes(item, seed)
+        if not self._reads_own_files:
             return self.load(item, seed, train=False)
         (pixels, alpha, _), appearance = read_as_shown(item.files[0])
         height, width, _ = pixels.shape
@@ -155,6 +174,7 @@ class InversionData(FolderData[Item, InversionBatch]):
             image=_for_encoder(self._resized(to_tensor(pixels))),
             alpha=None if alpha is None else self._resized(to_tensor(alpha)),
             appearance=appearance.scaled(self.shape[1] / width, self.shape[0] / height),
+            original=_for_encoder(to_tensor(pixels)) if self.tunes else None,
         )
 
     def _resized(self, image: Tensor, mode: str = "bilinear") -> Tensor:

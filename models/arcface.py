@@ -55,8 +55,10 @@ class IRUnit(nn.Module):
         return residual + features
 
 
-def ir_stem(width: int) -> nn.Sequential:
-    return nn.Sequential(nn.Conv2d(3, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width), nn.PReLU(width))
+def ir_stem(width: int, channels: int = 3) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(channels, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width), nn.PReLU(width)
+    )
 
 
 def ir_body(widths: Sequence[int], depths: Sequence[int], excite: bool) -> nn.Sequential:

@@ -9,6 +9,8 @@ task:
   image_size: 16
   losses: { lpips: 0.0 }
   demo_generator: { widths: [48, 32, 16], style_dim: 32, steps: 1000 }
+  progressive_start: 200
+  progressive_every: 50
 
 optimizer:
   lr: 5.0e-3

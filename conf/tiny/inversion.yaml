@@ -8,6 +8,8 @@ task:
   image_size: 32
   losses: { w_norm: 0.005 }
   demo_generator: { widths: [8, 8, 4, 4], style_dim: 8, steps: 2 }
+  progressive_start: 1
+  progressive_every: 1
 
 scheduler:
   warmup: 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -23,9 +23,8 @@ from taskzoo.models.style_encoder.trunks import TRUNK_STARTS
 from taskzoo.models.stylegan2.layers import EqualisedLinear
 
 TRUNKS = ("ir", "ir_se", "resnet")
-#: The first style read from the middle level of the pyramid, and from the fine one.
-LEVEL_STARTS = (3, 7)
 TRUNK_STRIDE = 16
+InputSize = Annotated[int, Field(ge=1, le=16_384)]
 
 INITIALISERS: dict[str, Callable[[Tensor], Tensor]] = {
     "normal": partial(nn.init.normal_, std=0.02),
@@ -76,6 +75,9 @@ class StyleEncoder(nn.Module, RemembersArguments):
         style_dim: The length of each style.
     """
 
+    channels: ClassVar[int] = 3
+    #: The first style read from the middle level of the pyramid, and from the fine one.
+    level_starts: ClassVar[tuple[int, ...]] = (3, 7)
     latent_avg: Tensor
 
     @bounded("model")
@@ -84,7 +86,7 @@ class StyleEncoder(nn.Module, RemembersArguments):
         trunk: str = "ir",
         widths: Sequence[Width] = WIDTHS,
         depths: Sequence[Depth] = DEPTHS,
-        input_size: Annotated[int, Field(ge=1, le=16_384)] = 256,
+        input_size: InputSize = 256,
         n_styles: Depth = 18,
         style_dim: Width = 512,
     ) -> None:
@@ -98,15 +100,15 @@ class StyleEncoder(nn.Module, RemembersArguments):
         self.n_styles = n_styles
         self.style_dim = style_dim
         if trunk == "resnet":
-            self.conv1 = nn.Conv2d(3, widths[0], 7, 2, 3, bias=False)
+            self.conv1 = nn.Conv2d(self.channels, widths[0], 7, 2, 3, bias=False)
             self.bn1 = nn.BatchNorm2d(widths[0])
             self.relu = nn.PReLU(widths[0])
             self.body = resnet_body(widths, depths)
         else:
-            self.input_layer = ir_stem(widths[0])
+            self.input_layer = ir_stem(widths[0], self.channels)
             self.body = ir_body(widths, depths, excite=trunk == "ir_se")
         self.stage_ends = list(accumulate(depths))
-        self.levels = [sum(style >= start for start in LEVEL_STARTS) for style in range(n_styles)]
+        self.levels = [sum(style >= start for start in self.level_starts) for style in range(n_styles)]
         self.styles = nn.ModuleList(
             StyleHead(widths[3], math.ceil(input_size * 2**level / TRUNK_STRIDE), style_dim)
             for level in self.levels
@@ -119,9 +121,13 @@ class StyleEncoder(nn.Module, RemembersArguments):
         self.is_new = True
 
     def forward(self, image: Tensor) -> Tensor:
-        if image.ndim != 4 or image.shape[1] != 3 or max(image.shape[2:]) > self.input_size:
+        return self.offsets(image) + self.latent_avg
+
+    def offsets(self, image: Tensor) -> Tensor:
+        """Return the heads' outputs, N x `n_styles` x `style_dim`."""
+        if image.ndim != 4 or image.shape[1] != self.channels or max(image.shape[2:]) > self.input_size:
             raise UserError(
-                f"This encoder takes N x 3 x H x W images of at most {self.input_size} px a side "
+                f"This encoder takes N x {self.channels} x H x W images of at most {self.input_size} px a side "
                 f"(model.input_size), not {' x '.join(map(str, image.shape))}. Resize them first."
             )
         image = image.contiguous(memory_format=fastest_layout(image))
@@ -141,7 +147,7 @@ class StyleEncoder(nn.Module, RemembersArguments):
                 )
                 pyramid.append(lateral(stage) + above)
         styles = [head(pyramid[level]) for head, level in zip(self.styles, self.levels, strict=True)]
-        return torch.stack(styles, 1) + self.latent_avg
+        return torch.stack(styles, 1)
 
     def blocks(self) -> list[nn.Module]:
         return [*self.body, *self.styles]

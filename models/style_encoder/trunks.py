@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import nn
 from torchvision.models import ResNet34_Weights
 
@@ -35,7 +36,12 @@ def _load_imagenet(layers: nn.Module, file: str | Path | None) -> None:
 
 def _load_without_head(layers: nn.Module, file: str | Path, head: str) -> None:
     tensors = read_weights(file).tensors("state_dict")
-    load_exactly(layers, {key: value for key, value in tensors.items() if not key.startswith(head)}, file)
+    state = {key: value for key, value in tensors.items() if not key.startswith(head)}
+    name, stem = next(layers.named_parameters())
+    if name in state and state[name].shape == stem[:, :3].shape:
+        # ReStyle also reads its own reconstruction, for which the file has no weights.
+        state[name] = torch.cat([state[name].to(stem), stem.detach()[:, 3:]], 1)
+    load_exactly(layers, state, file)
 
 
 class TrunkStart(NamedTuple):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,9 @@ from taskzoo.tasks.inversion.paths import existing, is_missing
 
 log = logging.getLogger(__name__)
 
-TERMS = ("mse", "lpips", "id", "moco", "w_norm")
+TERMS = ("mse", "lpips", "id", "moco", "w_norm", "delta", "gan")
+#: What `auto` means for an encoder with deltas.
+E4E_WEIGHTS = {"delta": 2e-4, "gan": 0.1}
 NETWORK_FILES = {"lpips": "alexnet_file", "id": "arcface_file", "moco": "moco_file"}
 
 
@@ -26,12 +29,19 @@ class Objective:
 
     def __init__(
         self,
-        losses: Mapping[str, float | None] | None,
+        losses: Mapping[str, Any] | None,
         files: Mapping[str, str | Path | None],
         has_extra_losses: bool,
+        has_deltas: bool,
     ) -> None:
+        if losses is not None:
+            automatic = [name for name in E4E_WEIGHTS if losses.get(name) == "auto"]
+            losses = {**losses, **{name: E4E_WEIGHTS[name] if has_deltas else 0.0 for name in automatic}}
         weights = loss_weights(losses, TERMS, has_extra_losses=has_extra_losses)
         self.weights = {name: weight for name, weight in weights.items() if weight}
+        self.adversarial_weight = self.weights.pop("gan", 0.0)
+        if not (has_extra_losses or self.weights.keys() - E4E_WEIGHTS.keys()):
+            raise UserError("task.losses: no term looks at the image. Turn one on, as in task.losses.mse=1.")
         self.files = files
         self.networks: dict[str, FeatureDistance] = {}
 
@@ -58,7 +68,7 @@ class Objective:
             try:
                 self.networks[name] = self._load(name, height, width)
             except UserError as error:
-                if self.files[key] or self.files["lpips_file"] or len(self.weights) == 1:
+                if self.files[key] or self.files["lpips_file"] or len(self.weights.keys() - {"delta"}) == 1:
                     raise
                 log.warning("Scoring without %s, which is left out of the loss too. %s", name, error)
                 del self.weights[name]
@@ -96,17 +106,28 @@ class Objective:
         return {name: each.extract(target) for name, each in self.networks.items() if name in self.weights}
 
     def terms(
-        self, image: Tensor, target: Tensor, offsets: Tensor, wanted: Mapping[str, list[Tensor]] | None = None
+        self,
+        image: Tensor,
+        target: Tensor,
+        offsets: Tensor | None,
+        wanted: Mapping[str, list[Tensor]] | None = None,
     ) -> dict[str, Tensor]:
-        """Return each weighted term per image. `offsets` are the codes minus the generator's average."""
+        """Return each weighted term per image.
+
+        `offsets` are the codes minus the generator's average. None leaves out the terms on the codes.
+        """
         wanted = self.target_features(target) if wanted is None else wanted
         terms = {}
         for name, weight in self.weights.items():
             if name == "mse":
                 term = (image - target).square().mean((1, 2, 3))
+            elif name in NETWORK_FILES:
+                term = self.networks[name].compare(self.networks[name].extract(image), wanted[name])
+            elif offsets is None:
+                continue
             elif name == "w_norm":
                 term = torch.linalg.vector_norm(offsets, dim=(1, 2))
             else:
-                term = self.networks[name].compare(self.networks[name].extract(image), wanted[name])
+                term = torch.linalg.vector_norm(offsets[:, 1:] - offsets[:, :1], dim=2).sum(1)
             terms[name] = weight * term
         return terms

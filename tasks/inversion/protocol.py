@@ -14,6 +14,28 @@ class Encoder(Protocol):
         """Map N x 3 x H x W, RGB in -1..1, to N x `n_styles` x `style_dim` of the generator."""
 
 
+class Iterates(Protocol):
+    """An encoder that corrects its own codes `passes` times, as ReStyle does. The task draws the images between."""
+
+    passes: int
+
+    def forward(self, image: Tensor, codes: Tensor | None) -> Tensor:
+        """Return better codes. `image` is N x 6 x H x W: the target, then what `codes` draw. None is the average."""
+
+
+class HasDeltas(Protocol):
+    """An encoder that is trained in stages, as e4e is."""
+
+    #: A buffer of one integer, which the task sets. Only styles 1 to this may differ from style 0.
+    active_deltas: Tensor
+
+
+class StatesStyleLength(Protocol):
+    """Needed by `task.losses.gan`, whose discriminator reads single styles."""
+
+    style_dim: int
+
+
 class StatesInputSize(Protocol):
     """Lets the task check `image_size` against the longest side that the model takes."""
 

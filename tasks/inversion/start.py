@@ -12,7 +12,13 @@ from taskzoo.errors import check_choice
 from taskzoo.models.style_encoder.network import INITIALISERS
 from taskzoo.models.style_encoder.trunks import TRUNK_STARTS, WAY_OUT
 from taskzoo.tasks.inversion.paths import existing
-from taskzoo.tasks.inversion.protocol import Initialises, LoadsTrunk, StartsFromAverage, StatesIfNew
+from taskzoo.tasks.inversion.protocol import (
+    HasDeltas,
+    Initialises,
+    LoadsTrunk,
+    StartsFromAverage,
+    StatesIfNew,
+)
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +50,8 @@ class EncoderStart:
         """Start `model`, unless it holds saved weights. The trunk comes after `init`, which would redraw it."""
         if offers(model, StatesIfNew) and not model.is_new:
             return
+        if offers(model, HasDeltas):
+            model.active_deltas.zero_()
         if self.init != "none":
             cast(Initialises, model).initialise(self.init)
         if self.trunk_start != "random":

@@ -1,47 +1,48 @@
 """Trains an encoder E so that a frozen generator G reconstructs its input: G(E(x)) = x."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from taskzoo.core.adversarial import Adversary
 from taskzoo.core.data import DataModule
-from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import stacked
 from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
-from taskzoo.core.task import Task
-from taskzoo.core.trainable import total_loss
 from taskzoo.datamodules.inversion import InversionBatch, car_rows
 from taskzoo.errors import UserError, check_within
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.metrics.images import psnr, ssim
-from taskzoo.models.outputs import shape_in_words, wrong_output
 from taskzoo.models.style_encoder import pretrained as pretrained_encoders
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2 import pretrained as pretrained_generators
+from taskzoo.tasks.inversion.codes import Draft
 from taskzoo.tasks.inversion.demo import DEMO_FILE, fit_demo_generator
-from taskzoo.tasks.inversion.generator import (
-    LARGEST_SIDE,
-    check_demo_generator,
-    check_match,
-    open_generator,
-    pool,
-)
+from taskzoo.tasks.inversion.editing import parse_edits
+from taskzoo.tasks.inversion.framing import warn_of_framing
+from taskzoo.tasks.inversion.generator import LARGEST_SIDE, check_demo_generator, open_generator
 from taskzoo.tasks.inversion.objective import Objective
-from taskzoo.tasks.inversion.protocol import Encoder, StatesCodeShape, StatesInputSize
-from taskzoo.tasks.inversion.refinement import check_refinement, refine_codes
+from taskzoo.tasks.inversion.predicting import Predicting
+from taskzoo.tasks.inversion.progression import Progression, active_styles
+from taskzoo.tasks.inversion.protocol import Encoder, HasDeltas, Iterates, StatesInputSize
+from taskzoo.tasks.inversion.refinement import check_refinement
+from taskzoo.tasks.inversion.results import Reconstruction, Result, extended
 from taskzoo.tasks.inversion.start import EncoderStart
-from taskzoo.tasks.inversion.writer import InversionWriter, Reconstruction, side_by_side
+from taskzoo.tasks.inversion.tuning import Tuning
+from taskzoo.tasks.inversion.writer import side_by_side
 
 log = logging.getLogger(__name__)
 
+#: From this side on, the generator's activations fill most of the memory, so only one pass keeps them.
+RECOMPUTED_SIDE = 128
 
-class Inversion(Task[InversionBatch, Reconstruction]):
+
+class Inversion(Predicting):
     """Encodes RGB images in -1..1 as the N x `n_styles` x `style_dim` codes of a frozen StyleGAN2.
 
     Args:
@@ -51,7 +52,8 @@ class Inversion(Task[InversionBatch, Reconstruction]):
         image_size: The side at which images are encoded and compared.
         face_pool: Whether predictions are averaged down to `image_size`, or keep the generator's size.
         car_crop: Whether images are 3:4, so that the black bars of a car generator are cut off.
-        losses: The weights of `mse`, `lpips`, `id`, `moco` and `w_norm`. None is `mse` alone.
+        losses: The weights of `mse`, `lpips`, `id`, `moco`, `w_norm`, `delta` and `gan`. None is `mse` alone.
+            For the last two, "auto" is e4e's weight if the model has deltas, and otherwise 0.
         alexnet_file: torchvision's AlexNet, for LPIPS. None downloads it.
         lpips_file: The learned heads of LPIPS. None takes those that torchmetrics ships.
         arcface_file: `model_ir_se50.pth`, for the `id` loss and for `trunk_start="arcface"`.
@@ -65,6 +67,12 @@ class Inversion(Task[InversionBatch, Reconstruction]):
         refine_lr: The learning rate of those steps.
         demo_generator: The `widths`, `style_dim` and `steps` of the tiny generator that `prepare` fits to the
             data if `generator` is None.
+        progressive_start, progressive_every: The step at which a model's first delta joins, and those between two.
+        discriminator_lr, r1_weight: The rate and the gradient penalty of the `gan` loss's discriminator.
+        tune_steps, tune_lr: Outside training, the steps of Adam that a copy of the generator takes for each image.
+        tune_until_lpips: The LPIPS at which that tuning stops early.
+        tune_locality: The weight of the term that keeps the copy as it was for other codes.
+        edits: What `predict` does to the codes, by name. Each has the fields of `Edit`.
         **shared: The arguments of every task, such as `ema_decay`.
     """
 
@@ -86,7 +94,7 @@ class Inversion(Task[InversionBatch, Reconstruction]):
         image_size: int = 256,
         face_pool: bool = True,
         car_crop: bool = False,
-        losses: Mapping[str, float | None] | None = None,
+        losses: Mapping[str, float | Literal["auto"] | None] | None = None,
         alexnet_file: str | Path | None = None,
         lpips_file: str | Path | None = None,
         arcface_file: str | Path | None = None,
@@ -98,6 +106,15 @@ class Inversion(Task[InversionBatch, Reconstruction]):
         refine_steps: int = 0,
         refine_lr: float = 0.02,
         demo_generator: Mapping[str, Any] | None = None,
+        progressive_start: int = 20_000,
+        progressive_every: int = 2000,
+        discriminator_lr: float = 2e-5,
+        r1_weight: float = 10.0,
+        tune_steps: int = 0,
+        tune_lr: float = 3e-4,
+        tune_until_lpips: float = 0.06,
+        tune_locality: float = 0.0,
+        edits: Mapping[str, Any] | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
@@ -117,7 +134,11 @@ class Inversion(Task[InversionBatch, Reconstruction]):
             "imagenet_file": imagenet_file,
         }
         self.encoder_start = EncoderStart(model, init, trunk_start, start_from_average, files)
-        self.objective = Objective(losses, files, has_extra_losses=bool(self.extra_losses))
+        self.objective = Objective(losses, files, bool(self.extra_losses), offers(model, HasDeltas))
+        self.progression = Progression(progressive_start, progressive_every, discriminator_lr, r1_weight)
+        self.tuning = Tuning(tune_steps, tune_lr, tune_until_lpips, tune_locality)
+        self.edits = parse_edits(edits)
+        self.passes = model.passes if offers(model, Iterates) else None
         self.generator_file = generator
         self.generator_hash = generator_hash
         self.image_size = image_size
@@ -126,7 +147,6 @@ class Inversion(Task[InversionBatch, Reconstruction]):
         self.image_height = len(range(image_size)[car_rows(image_size)]) if car_crop else image_size
         self.refine_steps = refine_steps
         self.refine_lr = refine_lr
-        self._generator: StyleGAN2 | None = None
 
     # Building.
 
@@ -151,6 +171,12 @@ class Inversion(Task[InversionBatch, Reconstruction]):
         }
 
     @classmethod
+    def review(cls, args: Mapping[str, Any], data: DataModule[Any, Any]) -> None:
+        if args.get("generator") and data.root is not None:
+            generator = open_generator(args["generator"], args.get("generator_hash"))
+            warn_of_framing(generator, data, bool(args.get("car_crop")))
+
+    @classmethod
     def stand_ins(cls, args: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if args.get("generator"):
             return {}
@@ -163,22 +189,6 @@ class Inversion(Task[InversionBatch, Reconstruction]):
         self._check_match(state, self.generator)
         return state
 
-    def _check_match(self, state: Mapping[str, Tensor], generator: StyleGAN2) -> None:
-        if offers(self.model, StatesCodeShape) and (shape := self.model.code_shape(state)) is not None:
-            check_match(shape, generator, self.generator_file)
-
-    @property
-    def generator(self) -> StyleGAN2:
-        """The frozen StyleGAN2, loaded on first use."""
-        return self._load_generator() if self._generator is None else self._generator
-
-    def _load_generator(self) -> StyleGAN2:
-        with torch.inference_mode(False):  # refinement differentiates through it
-            generator = open_generator(self.generator_file, self.generator_hash)
-            self._check_match(self.model.state_dict(), generator)
-            self._generator = self.keep_frozen(generator)
-        return generator
-
     def load_frozen(self, stage: str) -> None:
         side = self.generator.size
         if stage != "predict" and not self.face_pool and side != self.image_size:
@@ -186,64 +196,62 @@ class Inversion(Task[InversionBatch, Reconstruction]):
                 f"task.face_pool=false leaves reconstructions at {side} px, so they cannot be compared with "
                 f"images of task.image_size={self.image_size}. Set task.face_pool=true, or task.image_size={side}."
             )
-        if stage == "fit" or self.refine_steps:
+        if stage == "fit" or self.refine_steps or self.tuning.steps:
             self._load_loss_networks()
+        if stage == "predict":
+            self._find_directions()
         if stage == "validate":
             trunk_key = self.encoder_start.trunk_key
             for network in self.objective.load_for_scoring(self.image_height, self.image_size, trunk_key):
                 self.keep_frozen(network)
 
-    def _load_loss_networks(self) -> None:
-        for network in self.objective.load_weighted(self.image_height, self.image_size):
-            self.keep_frozen(network)
-
     def initialise_model(self) -> None:
         self.encoder_start.apply(self.model, self.generator.latent_avg)
 
+    def build_adversary(self) -> Adversary | None:
+        weight = self.objective.adversarial_weight
+        return self.progression.adversary(self.model, weight) if weight else None
+
     # Training and scoring.
 
-    def _codes(self, image: Tensor) -> Tensor:
-        """Return the encoder's codes in float32, or say what is wrong with its output."""
-        codes = self.network(image)
-        wanted = (image.shape[0], self.generator.n_styles, self.generator.style_dim)
-        if not isinstance(codes, Tensor) or codes.shape != wanted:
-            meaning = f"N x n_styles x style_dim of task.generator={self.generator_file}"
-            raise wrong_output(self.network, codes, f"W+ codes of {shape_in_words(wanted)} ({meaning})")
-        return codes.float()
-
-    def _render(self, codes: Tensor, noise: Sequence[Tensor] | None = None, pooled: bool = True) -> Tensor:
-        image: Tensor = self.generator(codes, noise)
-        image = pool(image, self.image_size) if pooled else image
-        return image[:, :, car_rows(image.shape[2])] if self.car_crop else image
-
-    @torch.no_grad()
-    def _target(self, batch: InversionBatch) -> Tensor:
-        """Return the batch's images, or draw them from the generator where the data has none."""
-        if batch.image.numel():
-            return batch.image
-        # `loss` draws its noise from `batch.seed`. The target's must differ, as that of a photo would.
-        seeds = batch.seed + 1
-        return self._render(self.generator.draw_codes(seeds), self.generator.draw_noise(seeds)).clamp(-1, 1)
-
-    def _mean_terms(self, image: Tensor, codes: Tensor, target: Tensor) -> dict[str, Tensor]:
-        terms = self.objective.terms(image, target, codes - self.generator.latent_avg)
-        return {name: term.mean() for name, term in terms.items()} | self.extra_terms(image, target)
+    def _draw_and_compare(
+        self, codes: Tensor, target: Tensor, seeds: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        image = self._render(codes, self.generator.draw_noise(seeds) if self.training else None)
+        return image, self._mean_terms(image, target, codes)
 
     def loss(self, batch: InversionBatch) -> dict[str, Tensor]:
+        """The sum over the encoder's passes. No gradient goes from one pass to the one before."""
+        if self.training:
+            self.progression.advance(self.model, self.global_step, self.generator.n_styles)
         target = self._target(batch)
-        codes = self._codes(target)
-        noise = self.generator.draw_noise(batch.seed) if self.training else None
-        return self._mean_terms(self._render(codes, noise), codes, target)
+        passes = self.passes or 1
+        sums: dict[str, Tensor] = {}
+        drafts: list[Draft] = []
+        for index in range(passes):
+            codes = self._pass(target, drafts[-1] if drafts else None)
+            arguments = (codes, target, batch.seed + 2 * index)  # odd offsets are the targets'
+            if index < passes - 1 and self.generator.size >= RECOMPUTED_SIDE:
+                image, terms = checkpoint(self._draw_and_compare, *arguments, use_reentrant=False)
+            else:
+                image, terms = self._draw_and_compare(*arguments)
+            sums = {name: sums[name] + term for name, term in terms.items()} if sums else terms
+            drafts.append(Draft(codes, image))
+        return sums | self._discriminator_terms(drafts, batch.seed)
 
-    def predict(self, batch: InversionBatch) -> Reconstruction:
-        target = self._target(batch)
-        codes = self.refine(target, self._codes(target), self.refine_steps)
-        return Reconstruction(self._render(codes, pooled=self.face_pool), codes, target)
+    def _discriminator_terms(self, drafts: list[Draft], seeds: Tensor) -> dict[str, Tensor]:
+        """Every pass pays for its active styles. The discriminator learns from one of the first pass's."""
+        if self.adversary is None or not self.training:
+            return {}
+        styles = [active_styles(self.model, draft.codes, seeds) for draft in drafts]
+        real = self.generator.draw_codes(seeds - 1)[:, 0]
+        terms = self.adversarial_terms(torch.cat(styles).flatten(0, 1), real, shown=styles[0][:, 0])
+        return {name: len(drafts) * term for name, term in terms.items()}
 
-    def validation_loss(self, batch: InversionBatch, prediction: Reconstruction) -> dict[str, Tensor]:
-        return self._mean_terms(prediction.image, prediction.codes, prediction.target)
+    def validation_loss(self, batch: InversionBatch, prediction: Result) -> dict[str, Tensor]:
+        return self._mean_terms(prediction.image, prediction.target, prediction.codes)
 
-    def sample_scores(self, batch: InversionBatch, prediction: Reconstruction) -> dict[str, Tensor]:
+    def sample_scores(self, batch: InversionBatch, prediction: Result) -> dict[str, Tensor]:
         image = prediction.image.clamp(-1, 1)  # as the writer would save it
         target = prediction.target
         scores = {
@@ -251,6 +259,8 @@ class Inversion(Task[InversionBatch, Reconstruction]):
             "psnr": psnr(image, target, peak=2.0),
             "ssim": ssim((image + 1) / 2, (target + 1) / 2),
         }
+        for number, draft in enumerate(extended(prediction).drafts, 1):
+            scores[f"mse_pass_{number}"] = (draft.clamp(-1, 1).double() - target).square().mean((1, 2, 3))
         networks = self.objective.networks
         if "lpips" in networks:
             scores["lpips"] = networks["lpips"](image, target)
@@ -273,70 +283,14 @@ class Inversion(Task[InversionBatch, Reconstruction]):
         target = self._target(batch)
         return Reconstruction(mean.to(target).expand_as(target), codes=target.new_empty(0), target=target)
 
-    def preview(self, batch: InversionBatch, prediction: Reconstruction) -> dict[str, Tensor]:
+    def preview(self, batch: InversionBatch, prediction: Result) -> dict[str, Tensor]:
         shown = range(min(len(batch.name), self.preview_samples))
         return {"reconstructions": stacked([side_by_side(prediction, index) for index in shown])}
 
-    # Working with codes from Python. Each call takes a batch, or one item such as a saved .npy, and gives a batch.
-
-    def _as_batch(self, values: Tensor | ArrayLike, ndim: int) -> Tensor:
-        tensor = torch.as_tensor(values, dtype=torch.float32, device=self.device)
-        return tensor[None] if tensor.ndim == ndim - 1 else tensor
-
-    @torch.no_grad()
-    def encode(self, images: Tensor | ArrayLike) -> Tensor:
-        """Return the encoder's codes for images of `image_size`."""
-        codes: Tensor = self.network(self._as_batch(images, 4))
-        return codes
-
-    def decode(self, codes: Tensor | ArrayLike, full_size: bool = False) -> Tensor:
-        """Return the images of `codes`, not clamped. `full_size` skips the face pool."""
-        return self._render(self._as_batch(codes, 3), pooled=self.face_pool and not full_size)
-
-    def interpolate(self, first: Tensor | ArrayLike, second: Tensor | ArrayLike, steps: int = 8) -> Tensor:
-        """Return `steps` codes on the line from one code to another, both ends included."""
-        start = self._as_batch(first, 3)
-        end = self._as_batch(second, 3)
-        if len(start) != 1 or start.shape != end.shape:
-            raise UserError(
-                f"interpolate takes two single codes, not {tuple(start.shape)} and {tuple(end.shape)}."
-            )
-        return torch.lerp(start, end, torch.linspace(0, 1, steps, device=self.device)[:, None, None])
-
-    def mix(self, codes: Tensor | ArrayLike, other: Tensor | ArrayLike, layers: Iterable[int]) -> Tensor:
-        """Return `codes` with the styles of `layers` taken from `other`. Early ones set shape, late ones colour."""
-        codes = self._as_batch(codes, 3)
-        taken = torch.zeros(codes.shape[1], 1, dtype=torch.bool, device=self.device)
-        taken[list(layers)] = True
-        return torch.where(taken, self._as_batch(other, 3), codes)
-
-    def refine(self, images: Tensor | ArrayLike, codes: Tensor | ArrayLike, steps: int) -> Tensor:
-        """Lower each image's own training loss by `steps` of Adam on its codes, and return the best ones met."""
-        if not steps:
-            return self._as_batch(codes, 3)
-        with torch.inference_mode(False), torch.enable_grad():
-            self._load_loss_networks()
-            target = self._as_batch(images, 4).detach().clone()
-            wanted = self.objective.target_features(target)
-
-            def losses_of(trial: Tensor) -> Tensor:
-                image = self._render(trial)
-                offsets = trial - self.generator.latent_avg
-                terms = list(self.objective.terms(image, target, offsets, wanted).values())
-                if self.extra_losses:  # each is a mean over its batch, so it gets one image at a time
-                    pairs = zip(image.split(1), target.split(1), strict=True)
-                    terms.append(torch.stack([total_loss(self.extra_terms(*pair)) for pair in pairs]))
-                return torch.stack(terms).sum(0)
-
-            return refine_codes(self._as_batch(codes, 3), losses_of, steps, self.refine_lr)
-
-    # Predicting and exporting.
-
-    def writer(self, folder: OutputFolder) -> Writer:
-        return InversionWriter(folder)
+    # Exporting.
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        codes = self._codes(tensors[0])
+        codes, _ = self._all_passes(tensors[0])
         return self._render(codes, pooled=self.face_pool), codes
 
     def example_inputs(self, count: int) -> tuple[Tensor, ...]:
@@ -352,4 +306,4 @@ class Inversion(Task[InversionBatch, Reconstruction]):
         )
 
     def embeddable(self) -> dict[str, dict[str, Tensor]]:
-        return {"generator": self.generator.state_dict()}
+        return {"generator": pretrained_generators.stored_tensors(self.generator)}

@@ -219,7 +219,7 @@ def test_the_originals_checkpoints_are_read_off_their_tensors(tmp_path, trunk, p
         (torch.ones(8, 8), {"start_from_latent_avg": False}, 0),
         (None, {}, "holds no latent_avg"),
         (torch.ones(18, 8), {}, r"latent_avg is \(18, 8\)"),
-        (torch.ones(8), {"encoder_type": "Encoder4Editing"}, "encoder_type is Encoder4Editing"),
+        (torch.ones(8), {"encoder_type": "SingleStyleCodeEncoder"}, "encoder_type is SingleStyleCode"),
     ],
 )
 def test_psp_options(tmp_path, average, options, outcome):

@@ -1,0 +1,8 @@
+# @package _global_
+# ReStyle's recipe for faces (Alaluf et al., 2021). Add model=restyle_e4e for the variant that is trained as e4e is.
+defaults:
+  - inversion_psp
+  - override /model: restyle
+
+data:
+  batch_size: 2 # the encoder keeps the activations of all five passes

@@ -1,0 +1,57 @@
+"""e4e's way of training: deltas that join one at a time, and a discriminator that keeps the codes near W."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from taskzoo.core.adversarial import Adversary
+from taskzoo.core.bounds import MAX_STEPS
+from taskzoo.core.protocols import offers, require
+from taskzoo.errors import check_within
+from taskzoo.models.style_encoder.e4e import LatentDiscriminator
+from taskzoo.tasks.inversion.protocol import HasDeltas, StatesStyleLength
+
+R1_EVERY = 16
+
+
+@dataclass(frozen=True)
+class Progression:
+    """The task's arguments of these names."""
+
+    progressive_start: int
+    progressive_every: int
+    discriminator_lr: float
+    r1_weight: float
+
+    def __post_init__(self) -> None:
+        check_within("task.progressive_start", self.progressive_start, 0, MAX_STEPS)
+        check_within("task.progressive_every", self.progressive_every, 1, MAX_STEPS)
+        check_within("task.discriminator_lr", self.discriminator_lr, 1e-12, 1)
+        check_within("task.r1_weight", self.r1_weight, 0, 10_000)
+
+    def advance(self, model: nn.Module, step: int, n_styles: int) -> None:
+        """Switch on the deltas that are due. None is ever switched off, so fine-tuning keeps those of its file."""
+        if offers(model, HasDeltas) and step >= self.progressive_start:
+            due = 1 + (step - self.progressive_start) // self.progressive_every
+            model.active_deltas.clamp_(min=min(due, n_styles - 1))
+
+    def adversary(self, model: nn.Module, weight: float) -> Adversary:
+        style_dim = require(model, StatesStyleLength, f"task.losses.gan={weight}").style_dim
+        return Adversary(
+            LatentDiscriminator(style_dim),
+            weight=weight,
+            lr=self.discriminator_lr,
+            r1_weight=self.r1_weight,
+            r1_every=R1_EVERY,
+        )
+
+
+def active_styles(model: nn.Module, codes: Tensor, seeds: Tensor) -> Tensor:
+    """Fill the shape of `codes` with their active styles, in turn from a random one on.
+
+    All are then equally likely in each place, and their number never has to leave the device.
+    """
+    count = model.active_deltas + 1 if offers(model, HasDeltas) else codes.shape[1]
+    chosen = (seeds[:, None] % count + torch.arange(codes.shape[1], device=codes.device)) % count
+    return codes.gather(1, chosen[:, :, None].expand_as(codes))
