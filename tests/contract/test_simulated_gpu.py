@@ -10,6 +10,8 @@ from tests.simulated import waits_by_step
 #: Each network that is not a task's default: its task, and the keys that make it tiny. None if no task trains it.
 OTHER_NETWORKS = {
     "FlowNetS": ("flow", "model.width=2"),
+    "E4E": ("inversion",),
+    "ReStyle": ("inversion", "model.passes=2"),
     "StyleGAN2": None,
 }
 
