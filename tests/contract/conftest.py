@@ -1,5 +1,6 @@
 """Every task in conf/task runs these tests on its tiny preset, and so does each variant in variants/."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -13,16 +14,21 @@ CASES = dict.fromkeys(tree.options("task"), Variant()) | all_variants()
 QUICK_FOR_VARIANTS = ("test_a_run_leaves_its_folder", "test_eval_repeats")
 #: These bring a model of their own, or test the comparison itself.
 NOT_FOR_VARIANTS = ("test_it_", "test_a_model_without_forward", "test_the_comparison_fails")
+#: These depend little on the task, so `make test` runs them for one.
+QUICK_FOR_ONE_TASK = re.compile(r"the_comparison_fails|without_forward|train_as_one.*(sharded|deepspeed[12])")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in list(items):
-        if "-" in getattr(getattr(item, "callspec", None), "params", {}).get("contract_case", ""):
-            if item.name.startswith(NOT_FOR_VARIANTS):
-                items.remove(item)
-            elif not item.name.startswith(QUICK_FOR_VARIANTS):
-                item.add_marker(pytest.mark.slow)
+        case = item.callspec.params.get("contract_case") if hasattr(item, "callspec") else None
+        is_variant = case is not None and "-" in case
+        if is_variant and item.name.startswith(NOT_FOR_VARIANTS):
+            items.remove(item)
+        elif is_variant and not item.name.startswith(QUICK_FOR_VARIANTS):
+            item.add_marker(pytest.mark.slow)
+        elif case not in (None, "sr") and QUICK_FOR_ONE_TASK.search(item.name):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(

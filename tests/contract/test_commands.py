@@ -16,7 +16,10 @@ from tests.runs import checkpoint, column, table, wandb_records
 
 
 def first_samples(count):
+    """oneDNN rounds by the batch's size, which moves the peaks of an untrained network's flat heatmaps."""
     return f"""
+import torch
+torch.backends.mkldnn.enabled = False
 from taskzoo.core.data import DataModule
 original = DataModule.prepare_scoring
 def prepare(data, *arguments):

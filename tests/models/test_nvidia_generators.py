@@ -169,7 +169,9 @@ def outcome_of(file):
         generator = read_generator(file)
     except UserError as error:
         assert str(error).startswith(str(file)) and len(str(error)) < 900
-        return re.search("damaged|incomplete|would run code|supported|not fit|holds no|cannot be loaded", str(error))[0]
+        return re.search(
+            "damaged|incomplete|would run code|supported|not fit|holds no|cannot be loaded", str(error)
+        )[0]
     assert generator(generator.draw_codes(torch.arange(1))).shape == (1, 3, generator.size, generator.size)
     return "read"
 
