@@ -22,12 +22,16 @@ QUICK_FOR_ONE_TASK = re.compile(r"the_comparison_fails|without_forward|train_as_
 def pytest_collection_modifyitems(items):
     for item in list(items):
         case = item.callspec.params.get("contract_case") if hasattr(item, "callspec") else None
-        is_variant = case is not None and "-" in case
-        if is_variant and item.name.startswith(NOT_FOR_VARIANTS):
+        if case is None:
+            continue
+        if "-" not in case:
+            is_slow = case != "sr" and QUICK_FOR_ONE_TASK.search(item.name)
+        elif item.name.startswith(NOT_FOR_VARIANTS):
             items.remove(item)
-        elif is_variant and not item.name.startswith(QUICK_FOR_VARIANTS):
-            item.add_marker(pytest.mark.slow)
-        elif case not in (None, "sr") and QUICK_FOR_ONE_TASK.search(item.name):
+            continue
+        else:
+            is_slow = not item.name.startswith(QUICK_FOR_VARIANTS)
+        if is_slow:
             item.add_marker(pytest.mark.slow)
 
 
