@@ -34,6 +34,8 @@ data:
   split: auto
   val_fraction: 0.1
   split_seed: 0
+  folds: null # cross-validation by source
+  fold: 0
   batch_size: 8
   global_batch_size: null
   val_batch_size: 1

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.items import ItemT, choose_held_out
+from taskzoo.core.items import ItemT
 from taskzoo.core.loading import BatchT
 from taskzoo.datamodules.videos import find_videos, numbered_sequences, sequence_of
 from taskzoo.errors import check_choice
@@ -119,6 +119,8 @@ class FolderData(DataModule[ItemT, BatchT]):
             some(names),
         )
         grouped = _with_sources(items, videos)
+        if self.folds:  # each video has its turn, however long it is
+            return grouped, ()
         sizes = Counter((self.class_of(item), item.source) for item in grouped)
         classes = Counter(map(self.class_of, grouped))
         largest = {source for (name, source), size in sizes.items() if size > classes[name] / 2} & set(names)
@@ -127,7 +129,7 @@ class FolderData(DataModule[ItemT, BatchT]):
             return items, self._ends_of(largest, videos)
         if len(set(others)) == 1:
             return grouped, others[:1]
-        return grouped, choose_held_out(others, self.val_fraction, self.split_seed)
+        return grouped, self.choose_sources(others)
 
     def _videos(self, items: list[ItemT]) -> dict[str, str]:
         files = {item.source: item.files[0] for item in items if self.may_be_frame(item)}

@@ -231,9 +231,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             if val:
                 sources.warn_of_overlap(groupings, self.group_by, len(train), self.val_root is None)
             elif self.val_root is None:
-                train, held_out = sources.hold_out(
-                    groupings, self.group_by, held_out, self.val_fraction, self.split_seed
-                )
+                train, held_out = sources.hold_out(groupings, self.group_by, held_out, self)
                 found = found | {"train": train}
         super().divide(found, held_out)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from taskzoo.core.items import choose_held_out
+from taskzoo.core.data import AnyData
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.notes import printable
 from taskzoo.datamodules.videos import numbered_sequences
@@ -76,7 +76,7 @@ class Groupings:
 
 
 def hold_out(
-    groupings: Groupings, group_by: str, recorded: Sequence[str], fraction: float, seed: int
+    groupings: Groupings, group_by: str, recorded: Sequence[str], data: AnyData
 ) -> tuple[list[KeypointItem], list[str]]:
     """Return the items with their sources, and the sources to hold out. Says how they were chosen."""
     wanted = groupings.chosen(group_by)
@@ -85,9 +85,9 @@ def hold_out(
         held_out = list(recorded)
     else:
         grouping = wanted if len(set(wanted.sources)) > 1 else groupings.by_image
-        held_out = choose_held_out(grouping.sources, fraction, seed)
-        if grouping.sources != groupings.as_read.sources:
-            held_out = _sparing_the_bulk(held_out, Counter(grouping.sources), fraction)
+        held_out = data.choose_sources(grouping.sources)
+        if grouping.sources != groupings.as_read.sources and not data.folds:
+            held_out = _sparing_the_bulk(held_out, Counter(grouping.sources), data.val_fraction)
     _say(grouping, wanted, groupings.by_image, held_out, group_by)
     items = [
         item if item.source == source else replace(item, source=source)

@@ -159,7 +159,8 @@ def _summary(name: str, split: Split, data: AnyData) -> str:
     if sources != len(split.items):
         heading += f" from {sources:,} source(s)"
     if name == "val" and data.held_out:
-        heading += f", held out by data.val_fraction={data.val_fraction}"
+        key = f"data.fold={data.fold}" if data.folds else f"data.val_fraction={data.val_fraction}"
+        heading += f", held out by {key}"
     width = max(map(len, split.facts), default=0)
     return "\n".join(
         [heading, *(f"  {fact:{width}}  {_values(counts)}" for fact, counts in split.facts.items())]

@@ -9,7 +9,9 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from taskzoo.core.data import AnyData
+from taskzoo.core.items import fingerprint
 from taskzoo.core.scoring import Scores
+from taskzoo.core.task import AnyTask
 from taskzoo.engine import build, hardware
 from taskzoo.engine.callbacks.reporter import save_previews
 from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
@@ -25,9 +27,9 @@ from taskzoo.engine.plan import plan_monitor
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted, explain
 from taskzoo.engine.run.folder import RunFolder, claimed_folder
+from taskzoo.engine.run.sample_table import describe_scoring, with_sources, write_samples
 from taskzoo.engine.trainer import inference_trainer
 from taskzoo.errors import UserError
-from taskzoo.io.text import write_csv
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +93,7 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
                 chosen.finish(loggers, getattr(error, "code", 1))
             raise
         if cluster.rank == 0:
-            _write_outputs(RunFolder(folder), result, sets, scores)
+            _write_outputs(RunFolder(folder), task, result, sets, scores)
             _print_scores(scores, task.baseline_name, folder)
             chosen.finish(loggers, 0)
             if settings.log_to_run:
@@ -137,7 +139,11 @@ def _open_folder(
 
 
 def _write_outputs(
-    folder: RunFolder, result: dict[str, Any], sets: dict[str, tuple[AnyData, str]], scores: dict[str, Scores]
+    folder: RunFolder,
+    task: AnyTask,
+    result: dict[str, Any],
+    sets: dict[str, tuple[AnyData, str]],
+    scores: dict[str, Scores],
 ) -> None:
     results = {
         name: {
@@ -148,6 +154,7 @@ def _write_outputs(
             else 0,
             "metrics": each.metrics,
             "baseline": each.baseline,
+            "scoring": describe_scoring(task, fingerprint(sets[name][0].items["val"]), each.metrics),
         }
         for name, each in scores.items()
     }
@@ -156,9 +163,12 @@ def _write_outputs(
     folder.write(
         "result.json", {"status": "finished", **result, **first} | ({"sets": named} if named else {})
     )
-    rows = [({"set": name} if named else {}) | row for name, each in scores.items() for row in each.rows]
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    write_csv(folder.path / "samples.csv", columns, [[row.get(key, "") for key in columns] for row in rows])
+    rows = [
+        {"set": name, **row} if named else row
+        for name, each in scores.items()
+        for row in with_sources(each.rows, sets[name][0].items["val"])
+    ]
+    write_samples(folder.path, rows)
     for name, each in scores.items():
         save_previews(each.previews, folder.previews, f"_{name}" if name else "")
 

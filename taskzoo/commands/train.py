@@ -10,6 +10,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import StochasticWeightAveraging
 from pytorch_lightning.loggers import Logger
 
+from taskzoo.core.items import fingerprint
 from taskzoo.engine import optimization, preparation, resuming
 from taskzoo.engine.callbacks.averaging import AveragingEnd
 from taskzoo.engine.callbacks.clock import StepClock
@@ -32,6 +33,7 @@ from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted, explain
 from taskzoo.engine.run.folder import RunFolder, claimed_folder, environment
 from taskzoo.engine.run.history import History, plot_curves
+from taskzoo.engine.run.sample_table import SAMPLES_FILE, describe_scoring, with_sources, write_samples
 from taskzoo.engine.trainer import training_trainer
 
 log = logging.getLogger(__name__)
@@ -90,6 +92,7 @@ class TrainingRun:
         self.history: History | None = None
         self.reporter: Reporter | None = None
         self.overrides: tuple[str, ...] = ()
+        self.val_fingerprint = ""
         self.is_done = False
         self.scores_have_changed = False
 
@@ -97,6 +100,7 @@ class TrainingRun:
         """Say what will run. A finished run's record stays as it is."""
         step = self.progress.step
         self.overrides = invocation.overrides
+        self.val_fingerprint = fingerprint(self.prepared.data.items["val"])
         self.is_done = self._has_finished()
         if self.is_done:
             resuming.refuse_idle_changes(self.prepared, invocation.changes)
@@ -127,7 +131,8 @@ class TrainingRun:
         }
         folder.write("env.json", environment(devices | {"batch": asdict(self.plan.batching)}))
         folder.write("config.yaml", self._recorded_config())  # last, as it marks the folder as resumable
-        (folder.path / "result.json").unlink(missing_ok=True)  # a killed run must not look finished
+        for name in ("result.json", SAMPLES_FILE):  # a killed run must not look finished
+            (folder.path / name).unlink(missing_ok=True)
         is_resumed = self.prepared.checkpoint is not None
         self.history = History(folder.path / "metrics.csv", self.progress.step if is_resumed else -1)
         cluster.on_lost_rank = lambda: self._write_result("failed", "A rank ended unexpectedly.")
@@ -221,7 +226,13 @@ class TrainingRun:
         result = self.progress.result(status, self.settings.task.name)
         result["monitor"] = asdict(self.plan.monitor)
         result["skipped"] = len(self.prepared.data.skipped())
+        result["scoring"] = describe_scoring(self.prepared.task, self.val_fingerprint, self.progress.metrics)
         self.folder.write("result.json", result | ({"error": error} if error else {}))
+
+    def _write_samples(self) -> None:
+        scores = self.prepared.task.scores
+        if scores and scores.metrics == self.progress.metrics:  # not those of best.ckpt, scored on resuming
+            write_samples(self.folder.path, with_sources(scores.rows, self.prepared.data.items["val"]))
 
     def close(self, error: BaseException | None) -> None:
         if error is not None and self.history is None:  # nothing was recorded, so an earlier result stands
@@ -233,6 +244,7 @@ class TrainingRun:
         # After a failure, a second one here (the disk is full) must not hide the first.
         with contextlib.suppress(OSError) if error else contextlib.nullcontext():
             if error is None or is_interrupted:
+                self._write_samples()
                 self._write_result("interrupted" if is_interrupted else "finished")
             else:
                 self._write_result("failed", explain(error) or repr(error))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_BATCH
-from taskzoo.core.items import ItemT, choose_held_out, fingerprint
+from taskzoo.core.items import ItemT, choose_fold, choose_held_out, fingerprint
 from taskzoo.core.loaders import Loaders
 from taskzoo.core.loading import BatchT
 from taskzoo.errors import DataError, UserError, check_choice, check_within
@@ -22,12 +22,26 @@ log = logging.getLogger(__name__)
 SPLITS = ("train", "val", "test")
 PROBLEMS_SHOWN = 20
 MAX_WORKERS = 512
+MAX_FOLDS = 10_000
 #: Raised whenever a folder comes to list, pair or group its files otherwise.
 LISTING_RULES = 2
 
 
 def _expanded(path: str | Path | None) -> Path | None:
     return None if path is None else Path(path).expanduser()
+
+
+def _check_folds(folds: int | None, fold: int, val_root: str | Path | None) -> None:
+    if folds is None:
+        if fold:
+            raise UserError(f"data.fold={fold} needs the number of folds. Add data.folds=5.")
+        return
+    check_within("data.folds", folds, 2, MAX_FOLDS)
+    check_within("data.fold", fold, 0, folds - 1)
+    if val_root is not None:
+        raise UserError(
+            "data.folds validates on a part of data.root. Leave data.val_root out, or data.folds."
+        )
 
 
 class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, BatchT]):
@@ -48,6 +62,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         num_workers: loader processes per device; `auto` is up to 8 beside a GPU, and none on a CPU.
         on_error: `stop` at a bad file, or `skip` and count it.
         seed: for the order of samples and their augmentation.
+        folds, fold: cross-validation. The training sources are dealt into `folds` parts by `split_seed`, and
+            part `fold`, counted from 0, validates.
     """
 
     batch_type: ClassVar[type]
@@ -73,6 +89,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         num_workers: int | str = 0,
         on_error: str = "stop",
         seed: int = 0,
+        folds: int | None = None,
+        fold: int = 0,
     ) -> None:
         super().__init__()
         check_choice("data.split", split, ("auto", "all", *SPLITS))
@@ -85,6 +103,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
             )
         if not 0 < val_fraction < 1:
             raise UserError(f"data.val_fraction={val_fraction} must lie between 0 and 1, such as 0.1.")
+        _check_folds(folds, fold, val_root)
         self.root = _expanded(root)
         self.val_root = _expanded(val_root)
         self.test_root = _expanded(test_root)
@@ -97,6 +116,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         self.num_workers = num_workers
         self.on_error = on_error
         self.seed = seed
+        self.folds = folds
+        self.fold = fold
         self.items: dict[str, list[ItemT]] = {}
         self.problems: list[str] = []
         self.held_out: list[str] = []
@@ -239,6 +260,19 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     def _is_listed(self, item: ItemT) -> bool:
         return self.listing_rules > 1 or not any(file.suffix.lower() in LATER_SUFFIXES for file in item.files)
 
+    def choose_sources(self, sources: Iterable[str]) -> list[str]:
+        """Return the sources that a new run holds out."""
+        if self.folds:
+            return choose_fold(sources, self.folds, self.fold, self.split_seed)
+        return choose_held_out(sources, self.val_fraction, self.split_seed)
+
+    def _for_folds(self, found: dict[str, list[ItemT]]) -> dict[str, list[ItemT]]:
+        if self.folds and (own := found.pop("val", None)):
+            log.warning(
+                "data.folds splits the training data, so its %d validation sample(s) are not used.", len(own)
+            )
+        return found
+
     def divide(self, found: dict[str, list[ItemT]], held_out: Sequence[str] = ()) -> None:
         """Set `items`, holding sources out for validation where `found` has none."""
         train = found.get("train", [])
@@ -248,7 +282,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
             if self.val_root is not None:
                 raise UserError(f"data.val_root: {self.val_root} holds no usable data.")
             sources = (item.source for item in train)
-            self.held_out = list(held_out) or choose_held_out(sources, self.val_fraction, self.split_seed)
+            self.held_out = list(held_out) or self.choose_sources(sources)
             chosen = set(self.held_out)
             found = found | {
                 "train": [item for item in train if item.source not in chosen],
@@ -260,7 +294,11 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def prepare_training(self, held_out: Sequence[str] = ()) -> None:
         """Find, check and split the data. A resumed run passes the sources that it held out."""
-        self.divide(self._find_usable(), held_out)
+        self.divide(self._for_folds(self._find_usable()), held_out)
+        if self.folds and not self.held_out:
+            raise UserError(
+                "data.folds: this data is not split by source. Add sources, or leave the key out."
+            )
 
     def prepare_scoring(self, trained_on: dict[str, Any] | None = None) -> str:
         """Choose what `eval` scores, given a checkpoint's `split_record`. Returns the choice in words."""
@@ -273,10 +311,19 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
             self.root is not None and record.get("root") == str(self.root)
         )
         held_out = record.get("held_out", []) if same_data else []
+        is_own_fold = record.get("fold") == self._fold_record()
+        if is_own_fold and not same_data:
+            self.folds = None  # it came with the weights, and says nothing of other data
+        elif self.folds and not is_own_fold:
+            if same_data:
+                log.warning("These weights were trained on another split, and have seen files of this fold.")
+            held_out = []
         split = self.split
         if split == "auto":
             named_test = self.test_root is not None and self.val_root is None
-            split = "test" if named_test else "val" if held_out or found.get("val") else "all"
+            split = "test" if named_test else "val" if held_out or self.folds or found.get("val") else "all"
+        if split != "all":
+            found = self._for_folds(found)
         if split == "all":
             chosen = [item for items in found.values() for item in items]
             words = "everything"
@@ -286,7 +333,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         else:
             self.divide(found, held_out)
             chosen = self.items[split]
-            owner = "the run's" if held_out else f"data.split_seed={self.split_seed}'s"
+            chooser = f"data.fold={self.fold}" if self.folds else f"data.split_seed={self.split_seed}"
+            owner = "the run's" if held_out else f"{chooser}'s"
             words = f"{owner} {'held-out' if split == 'val' else 'training'} files"
         if not chosen:
             raise UserError(
@@ -320,7 +368,11 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
             "counts": {split: len(items) for split, items in self.items.items()},
             "held_out": self.held_out,
             "listing_rules": self.listing_rules,
+            "fold": self._fold_record(),
         }
+
+    def _fold_record(self) -> list[int] | None:
+        return [self.fold, self.folds, self.split_seed] if self.folds else None
 
     def setup(self, stage: str) -> None:
         if not self.items and stage != "predict":

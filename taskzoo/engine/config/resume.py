@@ -36,6 +36,8 @@ FIXED_KEYS = (
     "parameters.lora_rank",
     "data.val_fraction",
     "data.split_seed",
+    "data.folds",
+    "data.fold",
 )
 FIXED_CLASSES = ("task", "model", "data", "optimizer")
 

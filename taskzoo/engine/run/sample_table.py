@@ -1,0 +1,34 @@
+"""`samples.csv`, with each scored sample's source and scores, and what tells whether two such tables compare."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from taskzoo.core.items import Item
+from taskzoo.core.task import AnyTask
+from taskzoo.io.text import write_csv
+
+SAMPLES_FILE = "samples.csv"
+
+Row = Mapping[str, Any]
+
+
+def with_sources(rows: Sequence[Row], items: Sequence[Item]) -> list[Row]:
+    """Add to each row the photo, video or scene that its sample is from."""
+    sources = {item.name: item.source for item in items}
+    return [{**row, "source": sources.get(row["name"], row["name"])} for row in rows]
+
+
+def write_samples(folder: Path, rows: Sequence[Row]) -> None:
+    columns = [*dict.fromkeys(key for row in rows for key in row if key != "source"), "source"]
+    write_csv(folder / SAMPLES_FILE, columns, [[row.get(key, "") for key in columns] for row in rows])
+
+
+def describe_scoring(task: AnyTask, fingerprint: str, metrics: Mapping[str, float]) -> dict[str, Any]:
+    """Return what `compare` must know of these scores, so that it needs neither the task's code nor its data."""
+    return {
+        "fingerprint": fingerprint,
+        "lead_metric": task.lead_metric,
+        "higher_is_better": [name for name in metrics if task.maximises(name)],
+        "baseline_is_fitted": task.baseline_samples > 0,
+    }
