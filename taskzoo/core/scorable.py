@@ -102,6 +102,11 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
         return self.predict(batch)
 
     @classmethod
+    def lead_metric_for(cls, args: Mapping[str, Any]) -> str:
+        """The lead metric of a task with these arguments. Override it where some leave `lead_metric` no value."""
+        return cls.lead_metric
+
+    @classmethod
     def maximises(cls, metric: str) -> bool:
         return any(fnmatchcase(metric, pattern) for pattern in cls.higher_is_better)
 

@@ -144,7 +144,9 @@ def direction(key: str, mode: str, task: type[AnyTask], metric: str) -> str:
 
 def plan_monitor(settings: Settings) -> Monitor:
     task = settings.task.subclass_of(Task)
-    metric = (settings.checkpoint.monitor or task.lead_metric).removeprefix("val/")
+    metric = (settings.checkpoint.monitor or task.lead_metric_for(settings.task.arguments)).removeprefix(
+        "val/"
+    )
     return Monitor(metric, direction("checkpoint.mode", settings.checkpoint.mode, task, metric))
 
 

@@ -17,7 +17,7 @@ def watches_other_metrics(settings: Settings, plan: Plan) -> bool:
     """Whether anything monitors a metric that the task is not sure to have."""
     watchers = (settings.scheduler, *plan.callbacks)
     named = {plan.monitor.metric, *(str(each.get("monitor") or "loss") for each in watchers)}
-    certain = {"loss", settings.task.subclass_of(Task).lead_metric}
+    certain = {"loss", settings.task.subclass_of(Task).lead_metric_for(settings.task.arguments)}
     return not {name.removeprefix("val/") for name in named} <= certain
 
 

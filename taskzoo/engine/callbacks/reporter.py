@@ -151,7 +151,7 @@ class Reporter(Callback):
         summary = {f"best/{name}": value for name, value in progress.records.items()}
         summary |= {f"baseline/{name}": value for name, value in progress.baseline.items()}
         chosen.log_summary(loggers, summary)
-        lead = self.task.lead_metric
+        lead = self.task.lead_metric_for(self.plan.task.arguments)
         scored = self.task.scores.rows if self.task.scores else []
         rows = [row for row in scored if math.isfinite(row.get(lead, math.nan))]
         rows.sort(key=lambda row: row[lead], reverse=not self.task.maximises(lead))
