@@ -52,10 +52,10 @@ def peer(ours: OpticalFlow) -> Peer:
         return list(network(2 * batch.first - 1, 2 * batch.second - 1, num_flow_updates=ours.iterations))
 
     def loss(batch: FlowBatch) -> Tensor:
-        counts = batch.valid & (batch.flow.square().sum(1).sqrt() < (ours.max_flow or torch.inf))
+        counts = batch.valid & (batch.flow.square().sum(1).sqrt() < (ours.objective.max_flow or torch.inf))
         errors = ((torch.stack(flows(batch)) - batch.flow).abs() * counts[:, None]).mean((1, 2, 3, 4))
         ages = torch.arange(ours.iterations - 1, -1, -1, device=errors.device)
-        return (errors * torch.pow(ours.gamma, ages)).sum()
+        return (errors * torch.pow(ours.objective.gamma, ages)).sum()
 
     return Peer(network, loss, infer=lambda batch: flows(batch)[-1])
 

@@ -10,14 +10,20 @@ task:
   name: flow
   _target_: taskzoo.tasks.flow.OpticalFlow
   channels: null # 1 or 3; null takes it from the weights, else from the data
-  iterations: 12
+  iterations: null # null: 12, or 4 for SEA-RAFT
   train_iterations: null # null: as many as iterations
-  loss: l1 # l1, l2, charbonnier or rmsvd
+  loss: auto # auto, l1, l2, charbonnier, rmsvd, mixture or unsupervised
   gamma: 0.8
   max_flow: 400.0
   wind_conversion: spherical # spherical or windflow
   tile: 768
   tile_overlap: 128
+  frame_scale: 1.0
+  smoothness: 2.5 # this and the next three are for loss=unsupervised
+  smoothness_order: 1
+  visibility: splat # splat, consistency or all
+  visibility_from: 0
+  confidence: [] # for predict: occlusion, uncertainty
 
 optimizer:
   lr: 4.0e-4

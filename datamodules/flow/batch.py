@@ -11,6 +11,8 @@ from taskzoo.core.items import Item
 
 Floats = NDArray[np.float32]
 
+#: The `task.loss` that needs no true flow.
+UNSUPERVISED = "unsupervised"
 #: What `predict` writes for a pair of photos, and for one of NetCDF frames: the flow, and its picture.
 PHOTO_OUTPUTS = ("{}.flo", "{}_flow.png")
 WIND_OUTPUTS = ("{}.nc", "{}_winds.png")
@@ -25,6 +27,9 @@ class FlowBatch(NamedTuple):
     valid: Tensor  # N x H x W, true where the flow is known
     wind_scale: Tensor  # N x 2 x H x 1, each row's m/s per pixel of flow; no rows for photos or in training
     per_image: Tensor  # N, true where the benchmark averages the end-point error by image
+    # The unsupervised loss reads the last two, and takes anything but a tensor to mean that there is no difference.
+    plain: Any = None  # N x 2 x C x H x W, both frames before they were recoloured or erased
+    observed: Any = None  # N x H x W, false where a frame is padded or has no value
 
 
 class FlowInput(NamedTuple):

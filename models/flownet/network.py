@@ -1,7 +1,7 @@
 """FlowNetS with BatchNorm, under WindFlow's tensor names."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -12,12 +12,10 @@ from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_WIDTH, Width, bounded
 from taskzoo.models.cpu.weight_gradient import Conv2d
 from taskzoo.models.flow_output import FlowOutput
+from taskzoo.models.flow_pyramid import cropped, enlarged, padded, pyramid_output
 from taskzoo.models.flownet import pretrained
 from taskzoo.models.folding import conv_norm
 
-SIZE_MULTIPLE = 64
-#: The finest output is this many times smaller than the padded input.
-FINEST_STRIDE = 4
 SLOPE = 0.1
 #: Each encoder stage's name, width as a multiple of `width`, kernel and stride.
 ENCODER = (
@@ -90,21 +88,15 @@ class FlowNetS(nn.Module, RemembersArguments):
 
     def staged_flow(self, first: Tensor, second: Tensor) -> FlowOutput:
         """Return the final flow with its five scales."""
-        scales = self(first, second, all_outputs=True)
-        return FlowOutput(_full_size(scales[0], first), scales[::-1], pyramid_stride=FINEST_STRIDE)
+        return pyramid_output(self(first, second, all_outputs=True), first)
 
     def forward(self, first: Tensor, second: Tensor, all_outputs: bool = False) -> Tensor | list[Tensor]:
         """Return the flow or, with `all_outputs`, its five scales, finest first.
 
         Those cover the input as padded below and to the right, and their values are full-size pixels.
         """
-        height, width = first.shape[2:]
         # To learn, BatchNorm needs more than one value at the coarsest level.
-        least = 2 if self.training else 1
-        cells: list[Any] = [torch.sym_max((side - 1) // SIZE_MULTIPLE + 1, least) for side in (height, width)]
-        rows, columns = (SIZE_MULTIPLE * count for count in cells)
-        margins = (0, columns - width, 0, rows - height)
-        features = functional.pad(torch.cat([first, second], 1), margins, mode="replicate")
+        features = padded(torch.cat([first, second], 1), least_cells=2 if self.training else 1)
         features = features.contiguous(memory_format=torch.channels_last)
         encoded = {}
         for name, *_ in ENCODER:
@@ -117,14 +109,7 @@ class FlowNetS(nn.Module, RemembersArguments):
             flows.insert(0, self.get_submodule(f"predict_flow{level}")(features))
         if all_outputs:
             return [flow.float() for flow in flows]
-        return _full_size(flows[0].float(), first)
-
-
-def _full_size(finest: Tensor, frames: Tensor) -> Tensor:
-    """Enlarge the finest scale, and crop it to the size of `frames`."""
-    height, width = frames.shape[2:]
-    padded = functional.interpolate(finest, scale_factor=FINEST_STRIDE, mode="bilinear")
-    return padded.narrow(2, 0, height).narrow(3, 0, width)
+        return cropped(enlarged(flows[0].float()), first)
 
 
 def _upsampler(level: int) -> str:

@@ -40,15 +40,30 @@ class ConvUnit(nn.Sequential):
         return features
 
 
+LAYERS = ("layer1", "layer2", "layer3")
 BLOCKS = {"residual": ResidualBlock, "bottleneck": BottleneckBlock}
 NORMS = {"instance": InstanceNorm, "batch": nn.BatchNorm2d, "none": None}
 
 
-def build_encoder(channels: int, block: str, widths: Sequence[int], norm: str, stride: int) -> nn.Module:
-    """Return an encoder that reduces images by `stride`. The last of the five `widths` is its output's."""
+def build_encoder(
+    channels: int,
+    block: str,
+    widths: Sequence[int],
+    norm: str,
+    stride: int,
+    depths: Sequence[int] = (2, 2, 2),
+) -> nn.Module:
+    """Return an encoder that reduces images by `stride`, with `depths` blocks in its three layers.
+
+    The last of the five `widths` is its output's.
+    """
     encoder: nn.Module = FeatureEncoder(
         block=BLOCKS[block], layers=widths, strides=(2, 1, 2, stride // 4), norm_layer=NORMS[norm]
     )
+    for layer, depth, width in zip(LAYERS, depths, widths[1:4], strict=True):
+        blocks = list(encoder.get_submodule(layer).children())[:depth]
+        blocks += [_further_block(block, width, norm) for _ in range(depth - len(blocks))]
+        encoder.set_submodule(layer, nn.Sequential(*blocks))
     stem = nn.Conv2d(channels, widths[0], 7, stride=2, padding=3)
     nn.init.kaiming_normal_(stem.weight, mode="fan_out", nonlinearity="relu")
     encoder.set_submodule("convnormrelu.0", stem)
@@ -71,3 +86,16 @@ def build_encoder(channels: int, block: str, widths: Sequence[int], norm: str, s
                 conv.stride = (1, 1)
             encoder.set_submodule(name, unit)
     return encoder
+
+
+def _further_block(block: str, width: int, norm: str) -> nn.Module:
+    """Return a block that starts as torchvision starts the two of each layer."""
+    further: nn.Module = BLOCKS[block](width, width, norm_layer=NORMS[norm])
+    for module in further.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+    return further
+
+
+def encoder_blocks(encoder: nn.Module) -> list[nn.Module]:
+    return [block for layer in LAYERS for block in encoder.get_submodule(layer).children()]

@@ -1,23 +1,23 @@
 """The RAFT network."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
 
 from taskzoo.core.arguments import RemembersArguments
-from taskzoo.core.bounds import MAX_STAGES, MAX_WIDTH, BelowOne, Width, bounded
+from taskzoo.core.bounds import MAX_STAGES, BelowOne, Width, bounded
 from taskzoo.errors import UserError, check_at_least, check_choice
 from taskzoo.models.cpu.channels_first import fastest_layout
 from taskzoo.models.flow_output import FlowOutput
-from taskzoo.models.raft import pretrained
-from taskzoo.models.raft.encoder import BLOCKS, NORMS, build_encoder
-from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Update, gru_conv
+from taskzoo.models.raft import pretrained, sizes
+from taskzoo.models.raft.encoder import BLOCKS, NORMS, build_encoder, encoder_blocks
+from taskzoo.models.raft.padding import EvenPadding
+from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Update, gru_conv, upsample
 
 Kernel = Annotated[Sequence[Annotated[int, Field(ge=1, le=63)]], Field(min_length=2, max_length=2)]
 
@@ -63,17 +63,17 @@ class RAFT(nn.Module, RemembersArguments):
         feature_width: Width = 256,
         context_width: Width = 128,
         hidden_width: Width = 128,
-        levels: Annotated[int, Field(ge=1, le=8)] = 4,
-        radius: Annotated[int, Field(ge=0, le=32)] = 4,
-        correlation_widths: Annotated[Sequence[Width], Field(min_length=1, max_length=2)] = (256, 192),
-        flow_widths: Annotated[Sequence[Width], Field(min_length=2, max_length=2)] = (128, 64),
-        motion_width: Annotated[int, Field(ge=3, le=MAX_WIDTH)] = 128,
+        levels: sizes.Levels = 4,
+        radius: sizes.Radius = 4,
+        correlation_widths: sizes.CorrelationWidths = (256, 192),
+        flow_widths: sizes.FlowWidths = (128, 64),
+        motion_width: sizes.MotionWidth = 128,
         gru_kernels: Annotated[Sequence[Kernel], Field(min_length=1, max_length=MAX_STAGES)] = (
             (1, 5),
             (5, 1),
         ),
         head_width: Width = 256,
-        mask_width: Annotated[int, Field(ge=0, le=MAX_WIDTH)] | None = 256,
+        mask_width: sizes.MaskWidth = 256,
         matching_skip: bool = False,
         dropout: BelowOne = 0.0,
         freeze_batch_norm: bool = False,
@@ -82,10 +82,7 @@ class RAFT(nn.Module, RemembersArguments):
         check_choice("model.stride", stride, (4, 8))
         check_choice("model.encoder_block", encoder_block, BLOCKS)
         check_choice("model.context_norm", context_norm, NORMS)
-        if len(encoder_widths) != 4 or encoder_widths[0] != encoder_widths[1]:
-            raise UserError(
-                f"model.encoder_widths={list(encoder_widths)} must be four widths, the first two equal."
-            )
+        sizes.check_encoder_widths(encoder_widths)
         if encoder_block == "bottleneck":  # which narrows to a quarter
             check_at_least("model.encoder_widths", min(encoder_widths), 4)
         if not all(side % 2 for kernel in gru_kernels for side in kernel):
@@ -97,8 +94,6 @@ class RAFT(nn.Module, RemembersArguments):
         self.radius = radius
         self.freeze_batch_norm = freeze_batch_norm
         self.context_split = [hidden_width, context_width]
-        #: Smaller images are padded to this many feature cells a side, so that the coarsest correlation keeps a pixel.
-        self.least_cells: int = max(2, 2 ** (levels - 1))
 
         self.feature_encoder = build_encoder(
             channels, encoder_block, [*encoder_widths, feature_width], "instance", stride
@@ -140,12 +135,7 @@ class RAFT(nn.Module, RemembersArguments):
         return self
 
     def blocks(self) -> list[nn.Module]:
-        units = [
-            block
-            for encoder in (self.feature_encoder, self.context_encoder)
-            for layer in (1, 2, 3)
-            for block in encoder.get_submodule(f"layer{layer}").children()
-        ]
+        units = encoder_blocks(self.feature_encoder) + encoder_blocks(self.context_encoder)
         return [*units, self.update_block, *([self.upsampler] if self.upsampler else [])]
 
     def adapt_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -162,10 +152,8 @@ class RAFT(nn.Module, RemembersArguments):
     ) -> Tensor | list[Tensor]:
         """Return the final flow or, with `all_outputs`, the flow after each iteration."""
         check_at_least("iterations", iterations)
-        height, width = first.shape[2:]
-        top, bottom = self._margins(height)
-        left, right = self._margins(width)
-        images = functional.pad(torch.cat([first, second]), (left, right, top, bottom), mode="replicate")
+        padding = EvenPadding(first, self.stride, self.levels)
+        images = padding.add(torch.cat([first, second]))
         layout = fastest_layout(images)
         images = (2 * images - 1 if self.centre_input else images).to(memory_format=layout)
 
@@ -188,23 +176,10 @@ class RAFT(nn.Module, RemembersArguments):
             if self.matching_skip:
                 flow = flow + correlation.soft_maximum(similarities)
             if all_outputs or iteration == iterations - 1:
-                outputs.append(self._upsample(flow, hidden).narrow(2, top, height).narrow(3, left, width))
+                outputs.append(
+                    padding.remove(upsample(self.stride * flow, hidden, self.upsampler, self.stride))
+                )
         return outputs if all_outputs else outputs[0]
-
-    def _margins(self, side: int) -> tuple[int, int]:
-        """Split the padding as the authors do: evenly, with the odd pixel last."""
-        # In this form an export's symbolic sizes simplify to multiples of `cells`, which makes it far quicker.
-        cells: Any = torch.sym_max((side + self.stride - 1) // self.stride, self.least_cells)
-        margin = self.stride * cells - side
-        return margin // 2, margin - margin // 2
-
-    def _upsample(self, flow: Tensor, hidden: Tensor) -> Tensor:
-        if self.upsampler is not None:
-            fine: Tensor = self.upsampler(flow, hidden)
-            return fine
-        size = [self.stride * side for side in flow.shape[2:]]
-        coarse = (self.stride * flow).contiguous()
-        return functional.interpolate(coarse, size, mode="bilinear", align_corners=True)
 
 
 def _unit_features(features: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def recognise(file: WeightsFile) -> Imported | None:
     state = file.tensors("model", "state_dict")
     has_authors_names = AUTHORS_STEM in state
     if has_authors_names:
-        state = _to_torchvision_names(state)
+        state = to_torchvision_names(state)
     if FEATURE_STEM not in state:
         return None
     channels = state[FEATURE_STEM].shape[1]
@@ -61,7 +61,7 @@ def _is_small(state: Mapping[str, Tensor]) -> bool:
     return "feature_encoder.layer1.0.convnormrelu3.0.weight" in state
 
 
-def _to_torchvision_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def to_torchvision_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Rename the tensors of a Princeton or WindFlow file."""
     renamed = {}
     for key, tensor in state.items():
@@ -76,17 +76,17 @@ def _to_torchvision_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def from_torchvision(published: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return our state dict for the same function. What does not fit is left for the loader to name."""
     state = {re.sub(r"^(?=mask_predictor\.)", "upsampler.", key): value for key, value in published.items()}
-    _absorb_biases(state)
+    absorb_biases(state, instance_normed=("feature_encoder.",))
     for index in range(2):
         _split_gru(state, index, context_width=64 if _is_small(state) else 128)
     return state
 
 
-def _absorb_biases(state: dict[str, Tensor]) -> None:
-    """Instance norm cancels a convolution's bias; BatchNorm takes it into its running mean."""
+def absorb_biases(state: dict[str, Tensor], instance_normed: tuple[str, ...]) -> None:
+    """BatchNorm takes a convolution's bias into its running mean. Under these prefixes, instance norm cancels it."""
     for key in [key for key in state if re.search(r"(convnormrelu\d?|downsample)\.0\.bias$", key)]:
         mean = key.removesuffix("0.bias") + "1.running_mean"
-        if key.startswith("feature_encoder."):
+        if key.startswith(instance_normed):
             del state[key]
         elif mean in state and state[mean].shape == state[key].shape:
             state[mean] = state[mean] - state.pop(key)

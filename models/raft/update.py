@@ -113,16 +113,25 @@ class ConvexUpsampler(nn.Module):
         self.mask_predictor = MaskPredictor(in_channels=hidden, hidden_size=width)
         self.mask_predictor.conv = nn.Conv2d(width, 9 * stride**2, 1)
 
-    def forward(self, flow: Tensor, hidden: Tensor) -> Tensor:
-        batch, _, height, width = flow.shape
+    def forward(self, coarse: Tensor, hidden: Tensor) -> Tensor:
+        batch, channels, height, width = coarse.shape
         stride = self.stride
         logits = self.mask_predictor(hidden).permute(0, 2, 3, 1).reshape(batch, height, width, 9, -1)
-        centre = stride * flow.permute(0, 2, 3, 1)
+        centre = coarse.permute(0, 2, 3, 1)
         padded = functional.pad(centre, (0, 0, 1, 1, 1, 1))
         shifted = [padded[:, y : y + height, x : x + width] for y in range(3) for x in range(3)]
         # Mixing differences keeps long flow accurate where matrix products are rounded, as with TF32.
         differences = torch.stack(shifted, 4) - centre[..., None]
-        with torch.autocast(flow.device.type, enabled=False):
+        with torch.autocast(coarse.device.type, enabled=False):
             fine: Tensor = differences @ logits.float().softmax(3) + centre[..., None]
-        fine = fine.view(batch, height, width, 2, stride, stride).permute(0, 3, 1, 4, 2, 5)
-        return fine.reshape(batch, 2, height * stride, width * stride)
+        fine = fine.view(batch, height, width, channels, stride, stride).permute(0, 3, 1, 4, 2, 5)
+        return fine.reshape(batch, channels, height * stride, width * stride)
+
+
+def upsample(coarse: Tensor, hidden: Tensor, upsampler: ConvexUpsampler | None, stride: int) -> Tensor:
+    """Enlarge maps `stride` times, bilinearly where there is no learned `upsampler`. Values keep their scale."""
+    if upsampler is not None:
+        fine: Tensor = upsampler(coarse, hidden)
+        return fine
+    size = [stride * side for side in coarse.shape[2:]]
+    return functional.interpolate(coarse.contiguous(), size, mode="bilinear", align_corners=True)

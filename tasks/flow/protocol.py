@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from taskzoo.core.protocols import require
+from taskzoo.core.protocols import offers, require
 from taskzoo.core.tracing import is_exporting
 from taskzoo.errors import UserError
 from taskzoo.losses.flow import SCALE_WEIGHTS
@@ -38,6 +38,12 @@ class Iterative(Protocol):
         """Return the final flow with the flow after each iteration."""
 
 
+class UsualIterations(Protocol):
+    """An `Iterative` model that says what `task.iterations=null` means for it."""
+
+    usual_iterations: int
+
+
 class FixedChannels(Protocol):
     """A model that says how many channels its frames have."""
 
@@ -49,6 +55,18 @@ class AdaptsWeights(Protocol):
 
     def adapt_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return `state` with its tensors changed to fit this model."""
+
+
+def channels_for(model: object, channels: int | None) -> int:
+    """Return `task.channels`, which a model that names its own must agree with."""
+    if not offers(model, FixedChannels):
+        return 3 if channels is None else channels
+    if channels not in (None, model.channels):
+        name = type(model).__name__
+        raise UserError(
+            f"task.channels={channels}, but {name}.channels is {model.channels}. Make them equal."
+        )
+    return model.channels
 
 
 def opts_into(model: object, protocol: Any, method: str) -> bool:
@@ -88,6 +106,10 @@ def checked_output(model: object, frames: Tensor, output: object) -> FlowOutput:
         raise UserError(
             f"model: {name} gave no stages, so there is nothing to train. Give at least its flow."
         )
+    if len(output.mixtures) not in (0, len(output.stages)):
+        raise UserError(f"model: {name} must give one mixture for each stage, or none.")
+    for mixture in output.mixtures:
+        checked_flow(model, frames, mixture, "a mixture")
     if output.pyramid_stride is None:
         for stage in output.stages:
             checked_flow(model, frames, stage, "a stage without pyramid_stride")

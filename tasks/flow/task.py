@@ -1,7 +1,6 @@
 """The optical flow task."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,38 +10,32 @@ from torchmetrics import Metric
 
 from taskzoo.core.bounds import MAX_WIDTH, FloatOrInfinity
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.core.pictures import panels, stacked
+from taskzoo.core.pictures import stacked
 from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
-from taskzoo.core.tiling import check_tiling, run_tiled
+from taskzoo.core.tiling import check_tiling
 from taskzoo.datamodules.flow import FlowBatch, FlowInput
-from taskzoo.datamodules.flow.pictures import flow_colours
-from taskzoo.datamodules.flow.winds import CONVERSIONS, equalise
+from taskzoo.datamodules.flow.batch import UNSUPERVISED
+from taskzoo.datamodules.flow.winds import CONVERSIONS
 from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.io.tensor_files import WeightsFile
-from taskzoo.losses.flow import DISTANCES, mask_truth, multiscale_loss, sequence_loss
-from taskzoo.metrics.flow import RATES, FlowErrors, WindError, error_sums, wind_sums
+from taskzoo.losses.flow import mask_truth
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.flownet import pretrained as flownet
+from taskzoo.models.maskflownet import pretrained as maskflownet
+from taskzoo.models.pwcnet import pretrained as pwcnet
 from taskzoo.models.raft import pretrained as raft
-from taskzoo.tasks.flow.protocol import (
-    AdaptsWeights,
-    FixedChannels,
-    FlowModel,
-    Iterative,
-    Staged,
-    checked_flow,
-    checked_output,
-    opts_into,
-)
+from taskzoo.models.sea_raft import pretrained as sea_raft
+from taskzoo.tasks.flow import protocol, scores
+from taskzoo.tasks.flow.confidence import check_maps, occlusion, uncertainty
+from taskzoo.tasks.flow.inference import FRAME_SCALES, run_on_frames
+from taskzoo.tasks.flow.objective import TERMS, Objective, both_ways
+from taskzoo.tasks.flow.previews import preview_row
 from taskzoo.tasks.flow.steady_flow import fit_mean_flow
 from taskzoo.tasks.flow.writer import FlowWriter
 
 MAX_ITERATIONS = 1000
-MAX_LENGTH = 10**9
-#: Above 1, earlier stages weigh more than the final flow.
-MAX_GAMMA = 2
 
 
 class OpticalFlow(Task[FlowBatch, Tensor]):
@@ -51,9 +44,10 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
     Args:
         model: Any module that meets `FlowModel`.
         channels: The channels of each frame. None takes the model's, or 3 if it does not say.
-        iterations: How often an `Iterative` model, such as RAFT, refines its flow.
+        iterations: How often an `Iterative` model refines its flow. None takes the model's usual number, or 12.
         train_iterations: The same in training. None means `iterations`.
-        loss: The distance from the true flow: `l1`, `l2`, `charbonnier` or `rmsvd`.
+        loss: `l1`, `l2`, `charbonnier`, `rmsvd` or SEA-RAFT's `mixture` on the true flow, or `unsupervised`.
+            `auto` is `mixture` for a model that predicts one, and otherwise `l1`.
         gamma: The weight of each full-size stage against the next.
         max_flow: The length in pixels from which true flow is left out of the loss. None keeps all, as
             the loss on a pyramid always does.
@@ -61,14 +55,20 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         tile: A frame with more pixels than a square of this side is predicted in such squares. None runs
             whole frames.
         tile_overlap: How many pixels neighbouring tiles share.
+        frame_scale: Outside training, the model sees the frames resized by this factor.
+        smoothness: The weight of smoothness against the census term, in the unsupervised loss.
+        smoothness_order: 1 favours constant flow, and 2 flow that changes linearly.
+        visibility: How that loss finds hidden pixels: `splat`, `consistency`, or `all` to count every pixel.
+        visibility_from: The step from which it does.
+        confidence: The maps that `predict` adds to the flow: `occlusion` and `uncertainty`.
         shared: The arguments of every task, such as `ema_decay` and `extra_losses`.
     """
 
-    model_protocol = FlowModel
+    model_protocol = protocol.FlowModel
     batch_type = FlowBatch
     lead_metric = "epe"
     higher_is_better = ("within_*",)
-    optional_metrics: ClassVar[tuple[str, ...]] = ("rmsvd",)  # only winds have it
+    optional_metrics: ClassVar[tuple[str, ...]] = ("errors", "rmsvd")  # they need true flow, and true winds
     inherited = ("channels", "wind_conversion")
     baseline_name = "zero flow"
     baseline_samples = 16  # only to see whether their mean flow would be a harder baseline
@@ -78,7 +78,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         self,
         model: nn.Module,
         channels: int | None = None,
-        iterations: int = 12,
+        iterations: int | None = 12,
         train_iterations: int | None = None,
         loss: str = "l1",
         gamma: float = 0.8,
@@ -86,118 +86,97 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         wind_conversion: str = "spherical",
         tile: int | None = 768,
         tile_overlap: int = 128,
+        frame_scale: float = 1.0,
+        smoothness: float = 2.5,
+        smoothness_order: int = 1,
+        visibility: str = "splat",
+        visibility_from: int = 0,
+        confidence: Sequence[str] = (),
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
-        if offers(model, FixedChannels):
-            if channels not in (None, model.channels):
-                name = type(model).__name__
-                raise UserError(
-                    f"task.channels={channels}, but {name}.channels is {model.channels}. Make them equal."
-                )
-            channels = model.channels
-        self.channels = 3 if channels is None else channels
+        self.channels = protocol.channels_for(model, channels)
+        usual_iterations = model.usual_iterations if offers(model, protocol.UsualIterations) else 12
+        self.iterations = usual_iterations if iterations is None else iterations
+        self.train_iterations = self.iterations if train_iterations is None else train_iterations
         check_within("task.channels", self.channels, 1, MAX_WIDTH)
-        self.iterations = iterations
-        self.train_iterations = iterations if train_iterations is None else train_iterations
-        check_within("task.iterations", iterations, 1, MAX_ITERATIONS)
+        check_within("task.iterations", self.iterations, 1, MAX_ITERATIONS)
         check_within("task.train_iterations", self.train_iterations, 1, MAX_ITERATIONS)
-        check_within("task.gamma", gamma, 0, MAX_GAMMA)
-        check_choice("task.loss", loss, DISTANCES)
         check_choice("task.wind_conversion", wind_conversion, CONVERSIONS)
-        if max_flow is not None and not max_flow > 0:
-            raise UserError(f"task.max_flow={max_flow} must be above 0 pixels; null keeps all flow.")
-        if max_flow is not None and max_flow != math.inf:
-            check_within("task.max_flow", max_flow, 0, MAX_LENGTH)
+        check_within("task.frame_scale", frame_scale, *FRAME_SCALES)
         check_tiling(tile, tile_overlap)
-        if taken := self.extra_losses.keys() & {"sequence", "multiscale", "final"}:
+        if taken := self.extra_losses.keys() & TERMS:
             raise UserError(
                 f"task.losses.{min(taken)} is the name of one of flow's own terms. Choose another."
             )
-        self.distance = DISTANCES[loss]
-        self.gamma = gamma
-        self.max_flow = max_flow
-        self.wind_conversion = wind_conversion
+        self.objective = Objective(
+            loss, gamma, max_flow, smoothness, smoothness_order, visibility, visibility_from
+        )
         self.tile = tile
         self.tile_overlap = tile_overlap
-        self._is_iterative = opts_into(model, Iterative, "iterated_flow")
-        self._is_staged = opts_into(model, Staged, "staged_flow")
+        self.frame_scale = frame_scale
+        self.wind_conversion = wind_conversion
+        self.confidence = check_maps(confidence)
+        self._is_iterative = protocol.opts_into(model, protocol.Iterative, "iterated_flow")
+        self._is_staged = protocol.opts_into(model, protocol.Staged, "staged_flow")
 
     def forward(self, *frames: Tensor) -> Tensor:
         flow = self.network(*frames, self.iterations) if self._is_iterative else self.network(*frames)
-        return checked_flow(self.network, frames[0], flow)
+        return protocol.checked_flow(self.network, frames[0], flow)
+
+    def _whole_output(self, first: Tensor, second: Tensor, iterations: int) -> FlowOutput:
+        network: Any = self.network
+        if self._is_iterative:
+            return protocol.checked_output(network, first, network.iterated_flow(first, second, iterations))
+        if self._is_staged:
+            return protocol.checked_output(network, first, network.staged_flow(first, second))
+        flow = self.forward(first, second)
+        return FlowOutput(flow, stages=[flow])
 
     # Training.
 
     def loss(self, batch: FlowBatch) -> dict[str, Tensor]:
-        output = self._training_output(batch.first, batch.second)
-        error = torch.hypot(*(output.flow.detach() - batch.flow).unbind(1))
+        if self.objective.is_unsupervised:
+            output = self._whole_output(*both_ways(batch.first, batch.second), self.train_iterations)
+            terms = self.objective.unsupervised(output, batch, self.global_step)
+        else:
+            output = self._whole_output(batch.first, batch.second, self.train_iterations)
+            terms = self.objective.supervised(output, batch)
+        flow = output.flow[: len(batch.first)]
+        error = torch.hypot(*(flow.detach() - batch.flow).unbind(1))
         self.report("epe", error.where(batch.valid, 0).sum() / batch.valid.sum())
-        return self._stage_terms(output, batch) | self._masked_extra_terms(output.flow, batch)
-
-    def _training_output(self, first: Tensor, second: Tensor) -> FlowOutput:
-        network: Any = self.network
-        if self._is_iterative:
-            return checked_output(network, first, network.iterated_flow(first, second, self.train_iterations))
-        if self._is_staged:
-            return checked_output(network, first, network.staged_flow(first, second))
-        flow = self.forward(first, second)
-        return FlowOutput(flow, stages=[flow])
-
-    def _stage_terms(self, output: FlowOutput, batch: FlowBatch) -> dict[str, Tensor]:
-        truth = (batch.flow, batch.valid)
-        if output.pyramid_stride is None:
-            return {
-                "sequence": sequence_loss(output.stages, *truth, self.distance, self.gamma, self.max_flow)
-            }
-        finest_first = output.stages[::-1]
-        return {"multiscale": multiscale_loss(finest_first, *truth, self.distance, output.pyramid_stride)}
+        return terms | self._masked_extra_terms(flow, batch)
 
     def _masked_extra_terms(self, flow: Tensor, batch: FlowBatch) -> dict[str, Tensor]:
         """Return the user's own losses, with both flows zero wherever the truth does not count."""
         if not self.extra_losses:
             return {}
-        truth, weight = mask_truth(batch.flow, batch.valid, self.max_flow)
+        truth, weight = mask_truth(batch.flow, batch.valid, self.objective.max_flow)
         return self.extra_terms(flow.where(weight > 0, 0), truth)
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
-        return self.model.adapt_weights(state) if offers(self.model, AdaptsWeights) else state
+        return self.model.adapt_weights(state) if offers(self.model, protocol.AdaptsWeights) else state
 
     # Scoring.
 
-    def predict(self, batch: FlowBatch | FlowInput) -> Tensor:
-        height, width = batch.first.shape[2:]
-        if self.tile is None or height * width <= self.tile**2:
-            return self.forward(batch.first, batch.second)
-        function = self._forward_equalised if _has_winds(batch) else self.forward
-        return run_tiled(function, (batch.first, batch.second), self.tile, self.tile_overlap)
+    @classmethod
+    def lead_metric_for(cls, args: Mapping[str, Any]) -> str:
+        return "photometric" if args.get("loss") == UNSUPERVISED else cls.lead_metric
 
-    def _forward_equalised(self, first: Tensor, second: Tensor) -> Tensor:
-        """Training equalises each patch, so a tile of a global frame gets its own contrast as well."""
-        pairs = torch.stack([first[:, 0], second[:, 0]], 1).cpu().numpy()
-        images = torch.stack([torch.from_numpy(equalise(pair)) for pair in pairs], 1).to(first)
-        return self.forward(*images[:, :, None].expand(-1, -1, first.shape[1], -1, -1))
+    def predict(self, batch: FlowBatch | FlowInput) -> Tensor:
+        return run_on_frames(self.forward, batch, self.tile, self.tile_overlap, self.frame_scale)
 
     def validation_loss(self, batch: FlowBatch, prediction: Tensor) -> dict[str, Tensor]:
-        # Only the final flow is scored, because the stages would take a second pass that could not be tiled.
-        final = sequence_loss([prediction], batch.flow, batch.valid, self.distance, max_flow=self.max_flow)
-        return {"final": final} | self._masked_extra_terms(prediction, batch)
+        return self.objective.of_final_flow(prediction, batch) | self._masked_extra_terms(prediction, batch)
 
     def build_metrics(self) -> dict[str, Metric]:
-        return {"errors": FlowErrors(), "rmsvd": WindError()}
+        return scores.build_metrics(self.objective.is_unsupervised)
 
     def update_metrics(self, metrics: Mapping[str, Metric], batch: FlowBatch, prediction: Tensor) -> None:
-        metrics["errors"].update(prediction, batch.flow, batch.valid, batch.per_image)
-        if _has_winds(batch):
-            metrics["rmsvd"].update(prediction, batch.flow, batch.valid, batch.wind_scale)
+        scores.update_metrics(metrics, batch, prediction, self.objective.is_unsupervised)
 
     def sample_scores(self, batch: FlowBatch, prediction: Tensor) -> dict[str, Tensor]:
-        sums, counts = error_sums(prediction, batch.flow, batch.valid)
-        scores = dict(zip(("epe", *RATES), sums.T / counts, strict=True))
-        if _has_winds(batch):
-            squares, pixels = wind_sums(prediction, batch.flow, batch.valid, batch.wind_scale)
-            scores["rmsvd"] = (squares / pixels).sqrt()
-        return scores
+        return scores.sample_scores(batch, prediction, self.objective.is_unsupervised)
 
     def fit_baseline(self, batches: Iterable[FlowBatch]) -> dict[str, Tensor]:
         return {"mean_flow": fit_mean_flow(batches)}
@@ -206,22 +185,27 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         return torch.zeros_like(batch.flow)
 
     def preview(self, batch: FlowBatch, prediction: Tensor) -> dict[str, Tensor]:
-        rows = []
-        for index in range(min(len(prediction), self.preview_samples)):
-            flow = prediction[index]
-            truth = batch.flow[index]
-            valid = batch.valid[index]
-            everywhere = torch.ones_like(valid)
-            ours, true = flow_colours(torch.stack([flow, truth]), torch.stack([everywhere, valid]))
-            error = torch.hypot(*(flow - truth)).where(valid, 0)[None]
-            white = float(torch.hypot(*truth).max().clamp(min=1))
-            frames = {"first": batch.first[index], "second": batch.second[index]}
-            rows.append(
-                panels(frames | {"ours": ours, "truth": true, f"error 0-{white:.0f} px": error / white})
-            )
-        return {"flow": stacked(rows)}
+        count = min(len(prediction), self.preview_samples)
+        return {"flow": stacked([preview_row(batch, prediction, index) for index in range(count)])}
 
     # Predicting and exporting.
+
+    def infer(self, batch: FlowInput) -> Tensor | FlowOutput:
+        """Return the flow or, with `confidence`, a `FlowOutput` whose extras are those maps."""
+        if not self.confidence:
+            return self.predict(batch)
+        network = self._with_uncertainty if "uncertainty" in self.confidence else self.forward
+        answer = run_on_frames(network, batch, self.tile, self.tile_overlap, self.frame_scale)
+        flow = answer[:, :2]
+        maps = {"uncertainty": answer[:, 2:]} if "uncertainty" in self.confidence else {}
+        if "occlusion" in self.confidence:
+            backward = self.predict(batch._replace(first=batch.second, second=batch.first))
+            maps["occlusion"] = occlusion(flow, backward)
+        return FlowOutput(flow, stages=[flow], extras=maps)
+
+    def _with_uncertainty(self, first: Tensor, second: Tensor) -> Tensor:
+        output = self._whole_output(first, second, self.iterations)
+        return torch.cat([output.flow, uncertainty(self.network, output, self.objective.loss)], 1)
 
     def writer(self, folder: OutputFolder) -> Writer:
         return FlowWriter(folder, self.wind_conversion)
@@ -240,9 +224,6 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
 
     @classmethod
     def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        return raft.recognise(file) or flownet.recognise(file)
-
-
-def _has_winds(batch: FlowBatch | FlowInput) -> bool:
-    """Whether the batch can turn flow into m/s. Photos and training crops come with no rows of `wind_scale`."""
-    return batch.wind_scale.numel() > 0
+        # SEA-RAFT comes before RAFT, some of whose tensor names it has.
+        families = (sea_raft, raft, flownet, pwcnet, maskflownet)
+        return next(filter(None, (family.recognise(file) for family in families)), None)

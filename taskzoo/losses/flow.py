@@ -1,6 +1,6 @@
 """Supervised flow losses. Flows are N x 2 x H x W, and `valid` is N x H x W.
 
-Masked pixels add nothing but still count in a mean's divisor, as in RAFT's own loss.
+Masked pixels add nothing to a distance but still count in its mean's divisor, as in RAFT's own loss.
 """
 
 import math
@@ -52,8 +52,36 @@ def sequence_loss(
 ) -> Tensor:
     """Equation 7 of RAFT: each iteration weighs `gamma` times the next. Flow from `max_flow` up is masked."""
     truth, weight = mask_truth(truth, valid, max_flow)
-    terms = [gamma**age * distance(flow - truth, weight) for age, flow in enumerate(reversed(flows))]
-    return torch.stack(terms).sum()
+    return decayed_sum([distance(flow - truth, weight) for flow in flows], gamma)
+
+
+def mixture_loss(
+    flows: Sequence[Tensor],
+    mixtures: Sequence[Tensor],
+    truth: Tensor,
+    valid: Tensor,
+    gamma: float = 0.85,
+    max_flow: float | None = 400.0,
+) -> Tensor:
+    """SEA-RAFT's loss: the negative log-likelihood of each component's error, as a mean over known pixels.
+
+    `mixtures` are as in `FlowOutput`.
+    """
+    truth, weight = mask_truth(truth, valid, max_flow)
+    components = (2 * weight.sum()).clamp(min=1)
+    terms = []
+    for flow, mixture in zip(flows, mixtures, strict=True):
+        odds, log_scale = mixture.split(1, 1)
+        error = (flow - truth).abs()
+        wide = functional.logsigmoid(odds) - log_scale - error * torch.exp(-log_scale)
+        narrow = functional.logsigmoid(-odds) - error
+        terms.append((weight * (math.log(2) - torch.logaddexp(wide, narrow))).sum() / components)
+    return decayed_sum(terms, gamma)
+
+
+def decayed_sum(terms: Sequence[Tensor], gamma: float) -> Tensor:
+    """Add up one term for each stage, of which each weighs `gamma` times the next."""
+    return torch.stack([gamma**age * term for age, term in enumerate(reversed(terms))]).sum()
 
 
 def multiscale_loss(

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from taskzoo.models.warping import destinations, sample
+
 THRESHOLDS = (1, 3, 5)
 #: `fl` is a percentage, as KITTI reports it. The others are shares from 0 to 1.
 RATES = ("fl", *(f"within_{pixels}px" for pixels in THRESHOLDS))
@@ -24,6 +26,17 @@ def wind_sums(flow: Tensor, truth: Tensor, valid: Tensor, wind_scale: Tensor) ->
     """Return each sample's sum of squared wind differences and its count. `wind_scale` is m/s per pixel."""
     known = valid & truth.isfinite().all(1)
     return _sum(((flow - truth) * wind_scale).square().sum(1), known), _sum(known, known)
+
+
+def photometric_error(flow: Tensor, first: Tensor, second: Tensor, observed: Tensor) -> Tensor:
+    """Return each sample's mean absolute difference between `first` and `second` as warped by the flow.
+
+    Flow that leaves the frame reads its edge, so that no pixel escapes being scored.
+    """
+    height, width = flow.shape[2:]
+    x, y = destinations(flow).unbind(1)
+    warped = sample(second, torch.stack([x.clamp(0, width - 1), y.clamp(0, height - 1)], 1))
+    return _sum((warped - first).abs().mean(1), observed) / _sum(observed, observed).clamp(min=1)
 
 
 def _sum(values: Tensor, known: Tensor) -> Tensor:

@@ -1,0 +1,154 @@
+"""The SEA-RAFT network."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
+
+from taskzoo.core.arguments import RemembersArguments
+from taskzoo.core.bounds import Depth, Width, bounded
+from taskzoo.errors import UserError, check_at_least
+from taskzoo.models.cpu.channels_first import fastest_layout
+from taskzoo.models.flow_output import FlowOutput
+from taskzoo.models.raft import sizes
+from taskzoo.models.raft.encoder import build_encoder, encoder_blocks
+from taskzoo.models.raft.padding import EvenPadding
+from taskzoo.models.raft.update import ConvexUpsampler, Correlation, upsample
+from taskzoo.models.sea_raft.pretrained import RESNET_WIDTHS, RESNETS, adapt, load_imagenet
+from taskzoo.models.sea_raft.update import Update
+
+log = logging.getLogger(__name__)
+
+STRIDE = 8
+#: The head gives a change of flow, and two logits and two log scales of its error. The last scale is fixed at 1.
+HEAD_OUTPUTS = 6
+MAX_LOG_SCALE = 10
+
+
+class SEARAFT(nn.Module, RemembersArguments):
+    """Flow in pixels (x, then y) from `first` to `second`, which are in 0..1 and of any size.
+
+    The defaults are SEA-RAFT S. The arguments that are not listed here are those of `RAFT`.
+
+    Args:
+        encoder_depths: The residual blocks in each of the encoders' three layers.
+        refiners: The ConvNeXt blocks in an iteration.
+        pretrained: Whether a new run's encoders start from ImageNet weights, which timm downloads. None does so
+            if they have the size of ResNet-18 or 34.
+    """
+
+    usual_iterations = 4
+
+    @bounded("model")
+    def __init__(
+        self,
+        channels: Width = 3,
+        encoder_depths: Annotated[Sequence[Depth], Field(min_length=3, max_length=3)] = (2, 2, 2),
+        encoder_widths: Sequence[Width] = RESNET_WIDTHS,
+        feature_width: Width = 256,
+        context_width: Width = 128,
+        hidden_width: Width = 128,
+        levels: sizes.Levels = 4,
+        radius: sizes.Radius = 4,
+        correlation_widths: sizes.CorrelationWidths = (256, 192),
+        flow_widths: sizes.FlowWidths = (128, 64),
+        motion_width: sizes.MotionWidth = 128,
+        refiners: Depth = 2,
+        head_width: Width = 256,
+        mask_width: sizes.MaskWidth = 256,
+        pretrained: bool | None = None,
+    ) -> None:
+        super().__init__()
+        sizes.check_encoder_widths(encoder_widths)
+        self.resnet = RESNETS.get(tuple(encoder_depths)) if tuple(encoder_widths) == RESNET_WIDTHS else None
+        if pretrained and self.resnet is None:
+            raise UserError(
+                "model.pretrained=true needs the model.encoder_depths and model.encoder_widths of ResNet-18 or 34. "
+                "Leave them as they are, or set model.pretrained=false."
+            )
+        self.channels = channels
+        self.levels = levels
+        self.radius = radius
+        self.pretrained = pretrained
+        self.context_split = [hidden_width, context_width]
+        state_width = hidden_width + context_width
+
+        self.feature_encoder = build_encoder(
+            channels, "residual", [*encoder_widths, feature_width], "batch", STRIDE, encoder_depths
+        )
+        self.context_encoder = build_encoder(
+            2 * channels, "residual", [*encoder_widths, state_width], "batch", STRIDE, encoder_depths
+        )
+        self.init_conv = nn.Conv2d(state_width, state_width, 3, padding=1)
+        motion_encoder = MotionEncoder(
+            in_channels_corr=levels * (2 * radius + 1) ** 2,
+            corr_layers=correlation_widths,
+            flow_layers=flow_widths,
+            out_channels=motion_width,
+        )
+        self.update_block = Update(motion_encoder, state_width + motion_width, hidden_width, refiners)
+        self.flow_head = FlowHead(in_channels=hidden_width, hidden_size=head_width)
+        self.flow_head.conv2 = nn.Conv2d(head_width, HEAD_OUTPUTS, 3, padding=1)
+        self.upsampler = ConvexUpsampler(hidden_width, mask_width, STRIDE) if mask_width else None
+
+    def load_pretrained(self) -> None:
+        if self.pretrained is False:
+            return
+        if self.resnet is None:
+            log.info("The encoders start from random weights, since no pretrained ResNet has their size.")
+        else:
+            load_imagenet(self, self.resnet, self.channels)
+
+    def blocks(self) -> list[nn.Module]:
+        units = encoder_blocks(self.feature_encoder) + encoder_blocks(self.context_encoder)
+        return [*units, self.update_block, *([self.upsampler] if self.upsampler else [])]
+
+    def adapt_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Fit weights that were trained on another number of channels to this model's."""
+        return adapt(state, self.channels)
+
+    def iterated_flow(self, first: Tensor, second: Tensor, iterations: int) -> FlowOutput:
+        """Return the final flow and its uncertainty, with the first guess and the flow after each iteration."""
+        estimates = self(first, second, iterations, all_outputs=True)
+        flows = [estimate[:, :2] for estimate in estimates]
+        mixtures = [torch.cat([each[:, 2:3], each[:, 3:].clamp(0, MAX_LOG_SCALE)], 1) for each in estimates]
+        odds, log_scale = mixtures[-1].detach().split(1, 1)
+        return FlowOutput(
+            flows[-1], flows, extras={"uncertainty": odds.sigmoid() * log_scale}, mixtures=mixtures
+        )
+
+    def forward(
+        self, first: Tensor, second: Tensor, iterations: int = 4, all_outputs: bool = False
+    ) -> Tensor | list[Tensor]:
+        """Return the final flow or, with `all_outputs`, every estimate, followed by its two channels of mixture."""
+        check_at_least("iterations", iterations)
+        padding = EvenPadding(first, STRIDE, self.levels)
+        layout = fastest_layout(first)
+        frames = [(2 * padding.add(frame) - 1).to(memory_format=layout) for frame in (first, second)]
+        # Each frame has its own batch statistics, as the published weights had.
+        correlation = Correlation(*map(self.feature_encoder, frames), levels=self.levels, radius=self.radius)
+        hidden, context = self.init_conv(self.context_encoder(torch.cat(frames, 1))).split(
+            self.context_split, 1
+        )
+
+        flow = torch.zeros_like(hidden[:, :2], dtype=torch.float32)
+        outputs = []
+        for iteration in range(iterations + 1):
+            if iteration:
+                flow = flow.detach().contiguous(memory_format=layout)
+                similarities = correlation.look_up(flow).contiguous(memory_format=layout)
+                hidden = self.update_block(hidden, context, flow, similarities)
+            change, wide, narrow, log_scale, _ = self.flow_head(hidden).float().split([2, 1, 1, 1, 1], 1)
+            flow = flow + change
+            if all_outputs:
+                coarse = torch.cat([STRIDE * flow, wide - narrow, log_scale], 1)
+                outputs.append(padding.remove(upsample(coarse, hidden, self.upsampler, STRIDE)))
+        return (
+            outputs
+            if all_outputs
+            else padding.remove(upsample(STRIDE * flow, hidden, self.upsampler, STRIDE))
+        )

@@ -1,0 +1,125 @@
+"""What flow is trained on: the distance from the truth or, without labels, how well it explains the frames."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from taskzoo.core.bounds import MAX_STEPS
+from taskzoo.datamodules.flow import FlowBatch
+from taskzoo.datamodules.flow.batch import UNSUPERVISED
+from taskzoo.errors import UserError, check_choice, check_within
+from taskzoo.losses.flow import (
+    DISTANCES,
+    Distance,
+    decayed_sum,
+    l1,
+    mixture_loss,
+    multiscale_loss,
+    sequence_loss,
+)
+from taskzoo.losses.unsupervised_flow import VISIBILITIES, Census, smoothness
+from taskzoo.models.flow_output import FlowOutput
+
+#: The losses that train a model's mixtures, if it has any.
+WITH_MIXTURES = ("auto", "mixture")
+#: The names of the terms, which a user's own losses may not have.
+TERMS = frozenset({"sequence", "multiscale", "mixture", "final", "census", "smoothness"})
+MAX_LENGTH = 10**9
+#: Above 1, earlier stages weigh more than the final flow.
+MAX_GAMMA = 2
+MAX_SMOOTHNESS = 10**4
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Turns a model's output into named terms. The fields are the arguments of `OpticalFlow`."""
+
+    loss: str
+    gamma: float
+    max_flow: float | None
+    smoothness: float
+    smoothness_order: int
+    visibility: str
+    visibility_from: int
+
+    def __post_init__(self) -> None:
+        check_choice("task.loss", self.loss, (*WITH_MIXTURES, *DISTANCES, UNSUPERVISED))
+        check_within("task.gamma", self.gamma, 0, MAX_GAMMA)
+        if self.max_flow is not None and not self.max_flow > 0:
+            raise UserError(f"task.max_flow={self.max_flow} must be above 0 pixels; null keeps all flow.")
+        if self.max_flow is not None and self.max_flow != math.inf:
+            check_within("task.max_flow", self.max_flow, 0, MAX_LENGTH)
+        check_within("task.smoothness", self.smoothness, 0, MAX_SMOOTHNESS)
+        check_choice("task.smoothness_order", self.smoothness_order, (1, 2))
+        check_choice("task.visibility", self.visibility, VISIBILITIES)
+        check_within("task.visibility_from", self.visibility_from, 0, MAX_STEPS)
+
+    @property
+    def is_unsupervised(self) -> bool:
+        return self.loss == UNSUPERVISED
+
+    @property
+    def distance(self) -> Distance:
+        return DISTANCES.get(self.loss, l1)
+
+    def supervised(self, output: FlowOutput, batch: FlowBatch) -> dict[str, Tensor]:
+        truth = (batch.flow, batch.valid)
+        if output.mixtures and self.loss in WITH_MIXTURES:
+            return {
+                "mixture": mixture_loss(output.stages, output.mixtures, *truth, self.gamma, self.max_flow)
+            }
+        if self.loss == "mixture":
+            raise UserError(
+                "task.loss=mixture needs a model that predicts its own error, such as model=sea_raft_s. "
+                "Choose one, or another loss."
+            )
+        if output.pyramid_stride is None:
+            return {
+                "sequence": sequence_loss(output.stages, *truth, self.distance, self.gamma, self.max_flow)
+            }
+        finest_first = output.stages[::-1]
+        return {"multiscale": multiscale_loss(finest_first, *truth, self.distance, output.pyramid_stride)}
+
+    def unsupervised(self, output: FlowOutput, batch: FlowBatch, step: int) -> dict[str, Tensor]:
+        """`output` is for the frames of `both_ways`. Of a pyramid, only the final flow is read."""
+        first, second = both_ways(*plain_frames(batch))
+        observed = observed_pixels(batch).repeat(2, 1, 1)[:, None]
+        visibility = VISIBILITIES[self.visibility if step >= self.visibility_from else "all"]
+        census = Census(first, second)
+        mismatches = []
+        roughnesses = []
+        for stage in output.stages if output.pyramid_stride is None else [output.flow]:
+            flow = stage.float()
+            visible = visibility(flow.detach(), flow.detach().roll(len(batch.first), 0))
+            mismatches.append(census(flow, visible * observed))
+            roughnesses.append(smoothness(flow, first, self.smoothness_order))
+        return {
+            "census": decayed_sum(mismatches, self.gamma),
+            "smoothness": self.smoothness * decayed_sum(roughnesses, self.gamma),
+        }
+
+    def of_final_flow(self, flow: Tensor, batch: FlowBatch) -> dict[str, Tensor]:
+        """The terms for validation. Stages or a backward flow would take further passes."""
+        if not self.is_unsupervised:
+            return {
+                "final": sequence_loss([flow], batch.flow, batch.valid, self.distance, max_flow=self.max_flow)
+            }
+        return {
+            "census": Census(batch.first, batch.second)(flow, observed_pixels(batch)[:, None]),
+            "smoothness": self.smoothness * smoothness(flow, batch.first, self.smoothness_order),
+        }
+
+
+def both_ways(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a batch of twice the size, whose second half runs backwards in time."""
+    return torch.cat([first, second]), torch.cat([second, first])
+
+
+def plain_frames(batch: FlowBatch) -> tuple[Tensor, ...]:
+    return batch.plain.unbind(1) if isinstance(batch.plain, Tensor) else (batch.first, batch.second)
+
+
+def observed_pixels(batch: FlowBatch) -> Tensor:
+    return batch.observed if isinstance(batch.observed, Tensor) else torch.ones_like(batch.valid)
