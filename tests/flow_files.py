@@ -4,6 +4,13 @@ import cv2
 import netCDF4
 import numpy as np
 
+#: Makes PWC-Net or MaskFlowNet tiny. The tiny preset does so for SEA-RAFT, whose keys are RAFT's.
+TINY_PYRAMID = [
+    "model.pyramid_widths=[4,4,4,4,4,4]",
+    "model.estimator_widths=[4,4]",
+    "model.dilated_widths=[4,4,4,4,4,4]",
+]
+
 
 def texture(height, width, seed=0, channels=3):
     noise = np.random.RandomState(seed).rand(height, width, channels).astype(np.float32)

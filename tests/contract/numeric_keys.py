@@ -16,6 +16,7 @@ from taskzoo.engine.config.nested import link_target, select
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import SCHEMAS, Settings
 from taskzoo.engine.configure import configure
+from tests.flow_files import TINY_PYRAMID
 
 SEED = 0
 HUGE = str(10**9)
@@ -30,6 +31,7 @@ KEYPOINT = "lv-ivs-top"
 EXAMPLES = {
     "task.beta_range": [0.0001, 0.02],
     "task.classes": None,
+    "data.mix": {"photos": 2},
     "task.losses": {"denoising": 1.0},
     "task.colours": {KEYPOINT: [1.0, 0.5, 0.5]},
     "task.oks_sigmas": {KEYPOINT: 0.05},
@@ -46,7 +48,7 @@ COMPANIONS = {
     "max_seconds": ["steps=1"],
 }
 #: What makes a model small that is not the one of its task's tiny preset.
-SMALL = {"model=flownets": ["model.width=2"]}
+SMALL = {"model=flownets": ["model.width=2"], "model=pwcnet": TINY_PYRAMID, "model=maskflownet": TINY_PYRAMID}
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,16 @@ import pytest
 import torch
 
 from taskzoo.engine.config import tree
+from tests.flow_files import TINY_PYRAMID
 from tests.runs import column, distance, signal_in_step
 from tests.simulated import waits_by_step
 
 #: Each network that is not a task's default: its task, and the keys that make it tiny. None if no task trains it.
 OTHER_NETWORKS = {
     "FlowNetS": ("flow", "model.width=2"),
+    "PWCNet": ("flow", *TINY_PYRAMID),
+    "MaskFlowNet": ("flow", *TINY_PYRAMID),
+    "SEARAFT": ("flow",),
     "E4E": ("inversion",),
     "ReStyle": ("inversion", "model.passes=2"),
     "StyleGAN2": None,
