@@ -1,12 +1,21 @@
 name: flow
 _target_: taskzoo.datamodules.flow.FlowData
-format: auto # auto, g5nr, sintel, kitti, chairs or middlebury
+format: auto # auto, g5nr, frames, sintel, kitti, chairs, middlebury, things, hd1k or spring
 channels: ${task.channels}
 crop_size: auto # auto, a side or [height, width]
 augment: true
+zoom: [-0.2, 0.6] # powers of two
+eraser: 0.0
+flip: true
 sintel_pass: both # both, clean or final
+pairing: consecutive # consecutive or ab
+mix: null # folders under root and their weights, as in {Sintel: 100, KITTI: 200}
 variable: QV
+wind_variables: null # as in [ua, va]
+level: null
 input_frames: 2
 scale_input: null
 wind_conversion: ${task.wind_conversion}
+loss: ${task.loss}
+val_gap: null # samples between training and validation in a single series
 group_by: auto # what stays in one split: auto, file, sequence or folder

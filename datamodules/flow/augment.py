@@ -1,5 +1,6 @@
 """Random changes to a pair that keep its flow true."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import cv2
@@ -15,6 +16,32 @@ ZOOM = (-0.2, 0.6)  # exponents of two
 STRETCH = (-0.2, 0.2)  # the same for each axis by itself
 JITTER = 0.4  # the largest relative change of brightness, contrast and saturation
 HUE_TURN = 0.5  # radians
+ERASED_SIDES = (50, 100)  # pixels
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The fields are the arguments of `FlowData`."""
+
+    is_on: bool
+    zoom: tuple[float, float]
+    eraser: float
+    flips: bool
+
+    def apply(self, pair: Pair, size: Size, random: Random, is_photo: bool, keeps_look: bool = False) -> Pair:
+        """Return a training crop. With `keeps_look` it is the same crop, but neither recoloured nor erased."""
+        if self.is_on and is_photo:
+            zoomed = random_zoom(pair, size, random, self.zoom)
+            recoloured = jitter_colours(zoomed, random)  # in either case, so that the next draws are the same
+            pair = zoomed if keeps_look else recoloured
+        else:
+            pair = random_crop(pair, size, random)
+        if self.is_on and self.flips:
+            # Scenes are seldom upside down, but weather has no preferred way up.
+            pair = flip(pair, random.rand() < 0.5, random.rand() < (0.1 if is_photo else 0.5))
+        if self.is_on and not keeps_look and random.rand() < self.eraser:
+            pair = erase(pair, random)
+        return pad_to(pair, size)
 
 
 def random_crop(pair: Pair, size: Size, random: Random) -> Pair:
@@ -58,17 +85,27 @@ def resize(pair: Pair, size: Size) -> Pair:
     return Pair(resampled(pair.first), resampled(pair.second), np.asarray(flow, np.float32))
 
 
-def random_zoom(pair: Pair, size: Size, random: Random) -> Pair:
+def random_zoom(pair: Pair, size: Size, random: Random, powers: tuple[float, float] = ZOOM) -> Pair:
     """Cut out a random window and resample it to `size`, or towards it if the pair is too small."""
-    zooms = 2 ** (random.uniform(*ZOOM) + random.uniform(*STRETCH, 2))
+    zooms = 2 ** (random.uniform(*powers) + random.uniform(*STRETCH, 2))
     rows, columns = (max(1, round(side / zoom)) for side, zoom in zip(size, zooms, strict=True))
     window = random_crop(pair, (rows, columns), random)
-    most = 2 ** (ZOOM[1] + STRETCH[1])
+    most = 2 ** (powers[1] + STRETCH[1])
     height, width = (
         min(want, int(np.ceil((have + 1) * most)))
         for have, want in zip(window.flow.shape, size, strict=False)
     )
     return resize(window, (height, width))
+
+
+def erase(pair: Pair, random: Random) -> Pair:
+    """Paint one or two rectangles of the second frame in its mean colour, so that what moves there is hidden."""
+    second = pair.second.copy()
+    for _ in range(random.randint(1, 3)):
+        top, left = (random.randint(side) for side in second.shape[:2])
+        height, width = random.randint(*ERASED_SIDES, size=2)
+        second[top : top + height, left : left + width] = pair.second.mean((0, 1))
+    return pair._replace(second=second)
 
 
 def jitter_colours(pair: Pair, random: Random) -> Pair:

@@ -16,6 +16,8 @@ UNSUPERVISED = "unsupervised"
 #: What `predict` writes for a pair of photos, and for one of NetCDF frames: the flow, and its picture.
 PHOTO_OUTPUTS = ("{}.flo", "{}_flow.png")
 WIND_OUTPUTS = ("{}.nc", "{}_winds.png")
+#: What `task.confidence` adds for photos.
+CONFIDENCE_OUTPUTS = {"occlusion": "{}_occlusion.png", "uncertainty": "{}_uncertainty.tif"}
 
 
 class FlowBatch(NamedTuple):
@@ -42,6 +44,7 @@ class FlowInput(NamedTuple):
     wind_scale: Tensor
     missing: Tensor  # N x H x W on the file's own grid, true where a NetCDF frame has no value
     frame: Any  # each first frame's NetCDF `Frame`, or None for photos
+    seconds: Any = None  # between the NetCDF frames
 
 
 class Pair(NamedTuple):
@@ -54,6 +57,6 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class FlowItem(Item):
-    """For photos, `files` are the two frames and then their flow, which `predict` does not have."""
+    """For photos, `files` are the two frames and then their flow, if there is one."""
 
     format: str

@@ -1,21 +1,24 @@
-"""Flow files: Middlebury's .flo, PFM and KITTI's 16-bit PNG. In memory, unknown flow is NaN."""
+"""Flow files: Middlebury's .flo, PFM, KITTI's 16-bit PNG and Spring's .flo5. In memory, unknown flow is NaN."""
 
 import math
 import re
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from taskzoo.datamodules.flow.batch import Floats
-from taskzoo.errors import DataError
+from taskzoo.errors import DataError, import_extra
 from taskzoo.io.files import atomic_write, name_impostor, unreadable
 from taskzoo.io.images import probe_image, read_pixels
 from taskzoo.io.kinds import START_BYTES, name_format
 from taskzoo.io.limits import check_pixels
 
 FLOW_SUFFIXES = (".flo", ".pfm", ".png")
+FLO5 = ".flo5"
 FLO_MAGIC = b"PIEH"
 UNKNOWN_ABOVE = 1e9
 _PFM_HEADER = re.compile(rb"P([Ff])\s+(\d{1,10})\s+(\d{1,10})\s+([-+.\deE]{1,30})[ \t]*\r?\n")
@@ -34,6 +37,9 @@ class _Raster(NamedTuple):
 
 def probe_flow(path: Path) -> tuple[int, int]:
     """Return a flow file's height and width from its header, refusing one that is cut off."""
+    if path.suffix.lower() == FLO5:
+        with _flo5(path) as stored:
+            return stored.shape[0], stored.shape[1]
     raster = _read_header(path)
     if raster is not None:
         return raster.height, raster.width
@@ -47,7 +53,10 @@ def probe_flow(path: Path) -> tuple[int, int]:
 
 
 def read_flow(path: Path) -> Floats:
-    """Return the H x W x 2 flow of a file in any of the three formats, whatever its suffix says."""
+    """Return the H x W x 2 flow of a .flo5 file, or of one in another format, whatever its suffix says."""
+    if path.suffix.lower() == FLO5:
+        with _flo5(path) as stored:
+            return np.asarray(stored[()], np.float32)
     raster = _read_header(path)
     if raster is None:
         probe_flow(path)
@@ -69,6 +78,28 @@ def write_flo(path: Path, flow: Floats) -> None:
         file.write(FLO_MAGIC + struct.pack("<ii", width, height))
         # NumPy's own `tofile` can overlook a full disk.
         file.write(np.ascontiguousarray(np.where(np.isfinite(flow), flow, 10 * UNKNOWN_ABOVE), "<f4").data)
+
+
+@contextmanager
+def _flo5(path: Path) -> Iterator[Any]:
+    """Yield the one array of a .flo5 file, which is HDF5."""
+    h5py = import_extra("h5py", "hdf5", f"Reading {path}")
+    try:
+        with h5py.File(path, "r") as file:
+            # A link or a virtual data set would have the library open other files.
+            is_own = isinstance(file.get("flow", getlink=True), h5py.HardLink)
+            stored: Any = file["flow"] if is_own else None
+            if (
+                len(shape := getattr(stored, "shape", ())) != 3
+                or shape[2] != 2
+                or stored.is_virtual
+                or stored.external
+            ):
+                raise DataError(f"{path} is not a .flo5 file: it must hold an H x W x 2 array called flow.")
+            check_pixels(path, *shape[:2])
+            yield stored
+    except OSError as error:
+        raise DataError(f"{path} is cut off, damaged or not HDF5 ({error}). Copy it again.") from None
 
 
 def _read_header(path: Path) -> _Raster | None:

@@ -4,13 +4,13 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from taskzoo.datamodules.flow.batch import FlowItem
-from taskzoo.datamodules.flow.formats import FLOW_SUFFIXES
+from taskzoo.datamodules.flow.formats import FLO5, FLOW_SUFFIXES
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS
 from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io.files import relative_name
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 SINTEL_PASSES = ("clean", "final")
 CHAIRS_SPLIT_FILE = "FlyingChairs_train_val.txt"
+_THINGS_PASS = re.compile(r"frames_(clean|final)pass(_webp)?")
 
 
 class Listing:
@@ -41,7 +42,7 @@ class Listing:
                 if suffix in IMAGE_SUFFIXES and (kept := images.setdefault(stem, file)) is not file:
                     self.namesakes[kept] = file
                 # A PNG beside a .flo or PFM of its name is a picture of that flow.
-                if suffix in FLOW_SUFFIXES and not (suffix == ".png" and stem in flows):
+                if suffix in (*FLOW_SUFFIXES, FLO5) and not (suffix == ".png" and stem in flows):
                     flows[stem] = file
         self.folders = list(self.images)
 
@@ -53,6 +54,9 @@ class Wanted(NamedTuple):
     first: tuple[Path, str]
     second: tuple[Path, str]
     flow: tuple[Path, str]
+    #: `clean` or `final`, where a scene is rendered in both ways.
+    rendering: str | None = None
+    is_backward: bool = False
 
 
 def _numbers(stems: dict[str, Path], pattern: str) -> list[str]:
@@ -60,8 +64,14 @@ def _numbers(stems: dict[str, Path], pattern: str) -> list[str]:
     return sorted(found, key=lambda number: (int(number), number))
 
 
-def _next(number: str) -> str:
-    return f"{int(number) + 1:0{len(number)}}"
+def _next(number: str, step: int = 1) -> str:
+    return f"{int(number) + step:0{len(number)}}"
+
+
+def _steps(numbers: Sequence[str], is_backward: bool) -> Iterator[tuple[str, str]]:
+    """Yield each frame's number with that of the one after it, or before it."""
+    for number in numbers[1:] if is_backward else numbers[:-1]:
+        yield number, _next(number, -1 if is_backward else 1)
 
 
 def _sintel(listing: Listing) -> Iterator[Wanted]:
@@ -74,7 +84,7 @@ def _sintel(listing: Listing) -> Iterator[Wanted]:
             for number in sorted(starts, key=int):
                 this = f"frame_{number}"
                 following = f"frame_{_next(number)}"
-                yield Wanted(truth, (scene, this), (scene, following), (truth, this))
+                yield Wanted(truth, (scene, this), (scene, following), (truth, this), scene.parent.name)
 
 
 def _kitti(listing: Listing) -> Iterator[Wanted]:
@@ -109,12 +119,61 @@ def _middlebury(listing: Listing) -> Iterator[Wanted]:
             yield Wanted(truth, first, second, (truth, f"flow{number}"))
 
 
-LAYOUTS = {"sintel": _sintel, "kitti": _kitti, "chairs": _chairs, "middlebury": _middlebury}
+def _things(listing: Listing) -> Iterator[Wanted]:
+    """FlyingThings3D, as RAFT uses it: the left camera, forwards and backwards."""
+    for frames in listing.folders:
+        # As in frames_cleanpass/TRAIN/A/0000/left.
+        rendering = _THINGS_PASS.fullmatch(frames.parts[-5]) if len(frames.parts) >= 5 else None
+        if rendering is None or frames.name != "left":
+            continue
+        scene = frames.parents[4].joinpath("optical_flow", *frames.parts[-4:-1])
+        for is_backward, direction in ((False, "future"), (True, "past")):
+            for number, other in _steps(_numbers(listing.images[frames], r"(\d+)"), is_backward):
+                truth = (scene / f"into_{direction}" / "left", f"opticalflowinto{direction}_{number}_l")
+                yield Wanted(scene, (frames, number), (frames, other), truth, rendering[1], is_backward)
 
 
-def layouts_in(listing: Listing) -> list[str]:
-    """Return the layouts of which `listing` holds any part."""
-    return [name for name, layout in LAYOUTS.items() if next(layout(listing), None)]
+def _hd1k(listing: Listing) -> Iterator[Wanted]:
+    for frames in listing.folders:
+        if frames.parts[-2:] == ("hd1k_input", "image_2"):
+            truth = frames.parents[1] / "hd1k_flow_gt" / "flow_occ"
+            matches = filter(None, map(re.compile(r"(\d+)_(\d+)").fullmatch, listing.images[frames]))
+            for sequence, inside in groupby(matches, lambda match: match[1]):
+                for number, other in _steps([match[2] for match in inside], is_backward=False):
+                    this = f"{sequence}_{number}"
+                    yield Wanted(
+                        truth / sequence, (frames, this), (frames, f"{sequence}_{other}"), (truth, this)
+                    )
+
+
+def _spring(listing: Listing) -> Iterator[Wanted]:
+    """Both cameras, in each direction whose flow was downloaded."""
+    folders = set(listing.folders)
+    for frames in listing.folders:
+        if frames.name not in ("frame_left", "frame_right"):
+            continue
+        for is_backward, direction in ((False, "FW"), (True, "BW")):
+            truth = frames.with_name(frames.name.replace("frame", f"flow_{direction}"))
+            numbers = _numbers(listing.images[frames], rf"{frames.name}_(\d+)") if truth in folders else []
+            for number, other in _steps(numbers, is_backward):
+                first, second = ((frames, f"{frames.name}_{each}") for each in (number, other))
+                yield Wanted(
+                    frames.parent, first, second, (truth, f"{truth.name.lower()}_{number}"), None, is_backward
+                )
+
+
+FIRST_LAYOUTS = {"sintel": _sintel, "kitti": _kitti, "chairs": _chairs, "middlebury": _middlebury}
+#: A run that began under the first listing rules does not know the further ones.
+LAYOUTS = FIRST_LAYOUTS | {"things": _things, "hd1k": _hd1k, "spring": _spring}
+
+
+def layouts_in(listing: Listing, names: Iterable[str], with_truth: bool) -> list[str]:
+    """Return those of the layouts `names` of which `listing` holds any part or, `with_truth`, any flow."""
+
+    def counts(wanted: Wanted) -> bool:
+        return not with_truth or wanted.flow[1] in listing.flows[wanted.flow[0]]
+
+    return [name for name in names if any(map(counts, LAYOUTS[name](listing)))]
 
 
 def split_of(folder: Path, root: Path) -> str:
@@ -124,34 +183,36 @@ def split_of(folder: Path, root: Path) -> str:
 
 
 def find_pairs(
-    root: Path, listing: Listing, layout: str, sintel_pass: str, report: Report
+    root: Path, listing: Listing, layout: str, sintel_pass: str, report: Report, needs_truth: bool
 ) -> dict[str, list[FlowItem]]:
     """List the complete samples by split, and report those that lack a file."""
     chairs_split = _read_chairs_split(root) if layout == "chairs" else []
     found: dict[str, list[FlowItem]] = defaultdict(list)
     unlisted = []
-    for source, *places in LAYOUTS[layout](listing):
-        if layout == "sintel" and sintel_pass not in ("both", places[0][0].parent.name):
+    for source, first, second, flow, rendering, is_backward in LAYOUTS[layout](listing):
+        if sintel_pass != "both" and rendering not in (None, sintel_pass):
             continue
+        places = (first, second, flow)
         kinds = (listing.images, listing.images, listing.flows)
         files = [kind[folder].get(stem) for kind, (folder, stem) in zip(kinds, places, strict=True)]
         present = tuple(file for file in files if file)
-        if len(present) < len(files):
+        if None in (files if needs_truth else files[:2]):
             folder, stem = places[files.index(None)]
             lacks = "partner frame" if None in files[:2] else "flow file"
+            advice = "Restore it." if None in files[:2] else "Restore it, or use task.loss=unsupervised."
             if present:
-                report(DataError(f"{present[0]} has no {lacks}: {folder / stem}.* is missing. Restore it."))
+                report(DataError(f"{present[0]} has no {lacks}: {folder / stem}.* is missing. {advice}"))
             continue
         if twin := next((file for file in present[:2] if file in listing.namesakes), None):
             report(DataError(f"{twin} and {listing.namesakes[twin].name} claim the same frame. Remove one."))
             continue
-        split = split_of(places[0][0], root)
+        split = split_of(first[0], root)
         if chairs_split and 1 <= int(source.name) <= len(chairs_split):
             split = chairs_split[int(source.name) - 1]
         elif chairs_split:
             unlisted.append(relative_name(present[0], root))
-        scene = relative_name(source, root)
-        found[split].append(FlowItem(relative_name(present[0], root), scene, present, layout))
+        name = relative_name(present[0], root) + " (backward)" * is_backward
+        found[split].append(FlowItem(name, relative_name(source, root), present, layout))
     if unlisted:
         message = "%d pair(s) have no line in %s, so their folder decides their split: %s."
         log.warning(message, len(unlisted), CHAIRS_SPLIT_FILE, some(unlisted))

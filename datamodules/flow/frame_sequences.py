@@ -1,10 +1,10 @@
-"""Pairs each frame that `predict` is given with the next one of its video."""
+"""Pairs frames that come without true flow: each with the next of its sequence, or as the A and B of PIV."""
 
 import logging
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,10 +19,23 @@ Named = tuple[str, Path]
 
 _SCENE = re.compile(r"(\d{5,6})_(?:10|11|img1|img2)")  # KITTI's and FlyingChairs'
 _NUMBER = re.compile(r"[0-9]+")
+_ENDS_IN_LETTER = re.compile(r".*\d[\W_]?[ab]", re.IGNORECASE)
+PAIRINGS = ("consecutive", "ab")
 
 
-def pair_frames(listed: Sequence[Named], in_folders: Sequence[Named], report: Report) -> list[FlowItem]:
-    """Pair `listed` frames in their order, and the others within their folder and sequence."""
+def pair_frames(
+    listed: Sequence[Named], in_folders: Sequence[Named], pairing: str, report: Report
+) -> list[FlowItem]:
+    """Pair `listed` frames in their order, and the others within their folder and sequence.
+
+    An item's source is the name of its sequence's first frame.
+    """
+    if pairing == "ab" and (by_letter := _pair_by_letter(in_folders, report)):
+        return by_letter + pair_frames(listed, [], pairing, report)
+    if pairing != "ab" and in_folders and all(_ENDS_IN_LETTER.fullmatch(file.stem) for _, file in in_folders):
+        log.warning(
+            "The frames are named like A and B pairs. To pair each A with its B, set data.pairing=ab."
+        )
     folders = defaultdict(list)
     for frame in in_folders:
         folders[frame[1].parent].append(frame)
@@ -33,7 +46,7 @@ def pair_frames(listed: Sequence[Named], in_folders: Sequence[Named], report: Re
     if strays := [file for name, file in in_folders if name not in paired]:
         message = "Leaving out %d image(s) that are not named like the frames beside them: %s."
         log.warning(message, len(strays), some(strays))
-    if breaks := [pair for sequence in found for pair in _breaks(sequence)]:
+    if pairing != "ab" and (breaks := [pair for sequence in found for pair in _breaks(sequence)]):
         log.warning(
             "%d pair(s) are not numbered in step with the others, and may span a gap or two videos: %s. "
             "Keep each video in a folder of its own.",
@@ -42,12 +55,41 @@ def pair_frames(listed: Sequence[Named], in_folders: Sequence[Named], report: Re
         )
     items = []
     for sequence in (*given, *found):
-        if len(sequence) == 1:
-            report(lone_frame(sequence[0][1]))
+        if len(sequence) == 1 or (pairing == "ab" and len(sequence) % 2):
+            report(lone_frame(sequence[-1][1]))
+        pairs = list(pairwise(sequence))[:: step_of(pairing)]
         items += [
-            FlowItem(name, name, (file, after), "frames") for (name, file), (_, after) in pairwise(sequence)
+            FlowItem(name, sequence[0][0], (file, after), "frames") for (name, file), (_, after) in pairs
         ]
     return items
+
+
+def step_of(pairing: str) -> int:
+    """Return how many frames lie between the start of one pair and that of the next."""
+    return 2 if pairing == "ab" else 1
+
+
+def _pair_by_letter(frames: Sequence[Named], report: Report) -> list[FlowItem]:
+    """Pair the frames whose names or folders differ only by an A and a B, if that is how most are named."""
+    files = {file for _, file in frames}
+    items = []
+    sources: dict[Path, str] = {}
+    for name, file in frames:
+        if partner := next((each for each in _with_b_for_a(file) if each in files), None):
+            items.append(FlowItem(name, sources.setdefault(file.parent, name), (file, partner), "frames"))
+    if 4 * len(items) <= len(frames):
+        return []
+    for file in sorted(files.difference(*(item.files for item in items))):
+        report(DataError(f"{file} has no partner frame, whose name would differ by an A or a B. Restore it."))
+    return items
+
+
+def _with_b_for_a(file: Path) -> Iterator[Path]:
+    """Yield `file` with one a of its stem or folder turned into a b, the last first."""
+    text = str(file)
+    for at in reversed(range(len(str(file.parent)) - len(file.parent.name), len(text) - len(file.suffix))):
+        if text[at] in "aA":
+            yield Path(text[:at] + ("b" if text[at] == "a" else "B") + text[at + 1 :])
 
 
 def _sequences(frames: Sequence[Named]) -> list[Sequence[Named]]:

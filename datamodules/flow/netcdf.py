@@ -1,31 +1,33 @@
-"""Reads and writes fields on an even latitude-longitude grid.
+"""Reads and writes fields on an even grid: of latitudes and longitudes, or of a projection.
 
-In memory rows always run south to north and columns west to east; files keep their own order.
+In memory both coordinates always ascend, so rows run south to north; files keep their own order.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from taskzoo.datamodules.flow import abi, cf
 from taskzoo.datamodules.flow.batch import Floats
+from taskzoo.datamodules.flow.projections import unit_of
 from taskzoo.datamodules.flow.winds import Grid
-from taskzoo.errors import DataError, UserError, import_extra, suggestion
+from taskzoo.errors import DataError, UserError, import_extra
 from taskzoo.io.files import atomic_write, unreadable
 from taskzoo.io.kinds import format_of
 from taskzoo.io.limits import check_pixels
 
 NETCDF_SUFFIXES = (".nc", ".nc4")
-WINDS = ("U", "V")
-LATITUDE = ("lat", "latitude")
-LONGITUDE = ("lon", "longitude")
-TIME = ("time", "valid_time")
 EPOCH = "seconds since 1970-01-01 00:00:00"
 #: How far a coordinate may lie from an even grid, as a share of its step.
 GRID_TOLERANCE = 0.25
+LATITUDE_ATTRIBUTES = {"standard_name": "latitude", "units": "degrees_north"}
+LONGITUDE_ATTRIBUTES = {"standard_name": "longitude", "units": "degrees_east"}
+#: Attributes that begin like this describe how a variable is stored, or name other variables.
+OF_STORAGE = ("_", "scale_factor", "add_offset", "missing_value", "valid_", "bounds", "coordinates")
 
 
 class Frame(NamedTuple):
@@ -37,67 +39,103 @@ class Frame(NamedTuple):
     grid: Grid
 
 
-def probe_frames(path: Path, variables: Sequence[str]) -> list[Frame]:
-    """List a file's time steps from its header and coordinates, making sure that it has `variables`."""
+def is_netcdf(file: Path) -> bool:
+    return file.suffix.lower() in NETCDF_SUFFIXES
+
+
+def probe_frames(path: Path, variables: Sequence[str], level: float | None = None) -> list[Frame]:
+    """List a file's time steps from its header and coordinates. It must have `variables`: a tracer, then any winds."""
     with _opened(path) as dataset:
-        for name in variables:
-            _field(path, dataset, name)
-        latitudes = _axis(path, dataset, LATITUDE)
-        longitudes = _axis(path, dataset, LONGITUDE)
-        if np.abs(latitudes).max() > 90.001:
+        plane = cf.plane_of(path, dataset)
+        if plane.mapping is not None and variables[1:]:
+            raise DataError(
+                f"{path} is on a projected grid, whose winds are not read as labels. Regrid it to latitudes and "
+                "longitudes, or use task.loss=unsupervised."
+            )
+        for field in cf.fields_of(path, dataset, variables):
+            cf.map_index(path, dataset, plane, field, 0, level)
+        rows, columns = _axes(path, plane)
+        if plane.mapping is None and np.abs(rows).max() > 90.001:
             raise DataError(f"{path} has latitudes beyond 90. They must be in degrees.")
-        ends = [float(end) for axis in (latitudes, longitudes) for end in sorted(axis[[0, -1]])]
-        grid = Grid(len(latitudes), len(longitudes), *ends)
+        south, north = sorted(rows[[0, -1]].tolist())
+        west, east = sorted(columns[[0, -1]].tolist())
+        grid = Grid(len(rows), len(columns), south, north, west, east, plane.mapping is not None)
         return [Frame(path, step, seconds, grid) for step, seconds in enumerate(_times(path, dataset))]
 
 
-def read_fields(frame: Frame, variables: Sequence[str]) -> list[Floats]:
-    """Return each variable as H x W, unpacked, with NaN where it is missing."""
-    path = frame.file
-    fields = []
+def has_winds(path: Path) -> bool:
+    """Tell whether a file has both winds under their usual names."""
     with _opened(path) as dataset:
-        rows = _variable(path, dataset, LATITUDE).dimensions[0]
-        columns = _variable(path, dataset, LONGITUDE).dimensions[0]
-        order = _order(path, dataset)
-        for name in variables:
-            variable = _field(path, dataset, name)
-            dimensions = variable.dimensions
-            where = [
-                slice(None) if dimension in (rows, columns) else frame.step if size > 1 else 0
-                for dimension, size in zip(dimensions, variable.shape, strict=True)
-            ]
-            values = np.ma.filled(variable[tuple(where)].astype(np.float32, copy=False), np.nan)
+        return all(cf.candidates(dataset, [name]) for name in cf.WINDS)
+
+
+def read_fields(frame: Frame, variables: Sequence[str], level: float | None = None) -> list[Floats]:
+    """Return a tracer and any winds, each as H x W, unpacked, with NaN where it is missing."""
+    path = frame.file
+    maps = []
+    with _opened(path) as dataset:
+        plane = cf.plane_of(path, dataset)
+        order = _order(path, plane)
+        for field in cf.fields_of(path, dataset, variables):
+            stored = field[cf.map_index(path, dataset, plane, field, frame.step, level)]
+            values = np.ma.filled(stored.astype(np.float32, copy=False), np.nan)
             values[np.isinf(values)] = np.nan
-            fields.append((values.T if dimensions.index(rows) > dimensions.index(columns) else values)[order])
-    return fields
+            if field.name == abi.RADIANCE:
+                values = abi.calibrated(dataset, values)
+            row_axis, column_axis = (field.dimensions.index(axis.dimensions[0]) for axis in plane[:2])
+            maps.append((values.T if row_axis > column_axis else values)[order])
+    return maps
 
 
-def write_winds(path: Path, winds: Floats, frame: Frame, conversion: str) -> None:
-    """Write 2 x H x W winds as CF-style `U` and `V`, with the coordinates and time of `frame`'s file."""
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Return CF's attributes of a file's projection."""
+    with _opened(path) as dataset:
+        return _attributes(cf.plane_of(path, dataset).mapping)
+
+
+def write_winds(
+    path: Path, winds: Floats, frame: Frame, conversion: str, maps: Mapping[str, Floats] | None = None
+) -> None:
+    """Write 2 x H x W winds as CF-style `U` and `V`, with the grid and time of `frame`'s file, and other `maps`."""
     with _opened(frame.file) as source:
-        axes = {
-            axis.name: axis[:] for axis in (_variable(frame.file, source, n) for n in (LATITUDE, LONGITUDE))
+        plane = cf.plane_of(frame.file, source)
+        calendar = getattr(cf.find(frame.file, source, cf.TIME), "calendar", "standard")
+        order = _order(frame.file, plane)
+        mapping = None if plane.mapping is None else _attributes(plane.mapping)
+        coordinates = {
+            "time": (
+                np.array([frame.seconds]),
+                {"standard_name": "time", "units": EPOCH, "calendar": calendar},
+            ),
+            plane.rows.name: (plane.rows[:], _attributes(plane.rows) if mapping else LATITUDE_ATTRIBUTES),
+            plane.columns.name: (
+                plane.columns[:],
+                _attributes(plane.columns) if mapping else LONGITUDE_ATTRIBUTES,
+            ),
         }
-        calendar = getattr(_variable(frame.file, source, TIME), "calendar", "standard")
-        order = _order(frame.file, source)
-    latitude, longitude = axes
-    coordinates = (
-        ("time", np.array([frame.seconds]), {"standard_name": "time", "units": EPOCH, "calendar": calendar}),
-        (latitude, axes[latitude], {"standard_name": "latitude", "units": "degrees_north"}),
-        (longitude, axes[longitude], {"standard_name": "longitude", "units": "degrees_east"}),
-    )
+    fields = {
+        name: (wind, {"standard_name": cf.WIND_STANDARD_NAMES[name], "units": "m s-1"})
+        for name, wind in zip(cf.WINDS, winds, strict=True)
+    } | {name: (values, {"units": "1"}) for name, values in (maps or {}).items()}
     with _created(path) as output:
         output.setncatts({"Conventions": "CF-1.8", "source": "taskzoo", "wind_conversion": conversion})
-        for name, values, attributes in coordinates:
+        for name, (values, attributes) in coordinates.items():
             output.createDimension(name, len(values))
             output.createVariable(name, values.dtype.newbyteorder("="), (name,)).setncatts(attributes)
             output[name][:] = values
-        for name, direction, wind in zip(WINDS, ("eastward", "northward"), winds, strict=True):
+        if mapping:
+            output.createVariable("crs", "i4").setncatts(mapping)
+        for name, (values, attributes) in fields.items():
             variable = output.createVariable(
-                name, "f4", ("time", *axes), fill_value=np.nan, compression="zlib", complevel=1
+                name, "f4", tuple(coordinates), fill_value=np.nan, compression="zlib", complevel=1
             )
-            variable.setncatts({"standard_name": f"{direction}_wind", "units": "m s-1"})
-            variable[0] = wind[order]
+            variable.setncatts(attributes | ({"grid_mapping": "crs"} if mapping else {}))
+            variable[0] = values[order]
+
+
+def _attributes(variable: Any) -> dict[str, Any]:
+    """Return those that still hold for its values once they are unpacked."""
+    return {name: variable.getncattr(name) for name in variable.ncattrs() if not name.startswith(OF_STORAGE)}
 
 
 def _library() -> Any:
@@ -166,54 +204,37 @@ def _least_classic_size(dataset: Any) -> int:
     return size
 
 
-def _variable(path: Path, dataset: Any, names: Sequence[str]) -> Any:
-    variables = {name.lower(): variable for name, variable in dataset.variables.items()} | dataset.variables
-    for name in (*names, *map(str.lower, names)):
-        if name in variables:
-            return variables[name]
-    hint = suggestion(names[0], dataset.variables) if dataset.variables else "It holds none."
-    raise DataError(f"{path} has no variable {' or '.join(names)}. {hint}")
-
-
-def _field(path: Path, dataset: Any, name: str) -> Any:
-    """Return a variable that holds one map per time step."""
-    variable = _variable(path, dataset, [name])
-    axes = [_variable(path, dataset, names) for names in (LATITUDE, LONGITUDE)]
-    plane = {dimension for axis in axes for dimension in axis.dimensions}
-    if any(axis.ndim != 1 for axis in axes) or len(plane & set(variable.dimensions)) != 2:
-        raise DataError(f"{path}: {name} is not on a latitude-longitude grid. Regrid it to one.")
-    check_pixels(path, *(len(axis) for axis in axes))
-    known = plane | set(_variable(path, dataset, TIME).dimensions)
-    for dimension, size in zip(variable.dimensions, variable.shape, strict=True):
-        if dimension not in known and size != 1:
+def _axes(path: Path, plane: cf.Plane) -> list[Any]:
+    """Return the evenly spaced rows and columns: in a projection's metres, or in degrees across the date line."""
+    axes = []
+    for axis in plane[:2]:
+        values = np.ma.filled(axis[:].astype(np.float64), np.nan)
+        is_projected = plane.mapping is not None
+        values = (
+            values * unit_of(path, axis, plane.mapping) if is_projected else np.unwrap(values, period=360)
+        )
+        if not _is_even(values):
             raise DataError(
-                f"{path}: {name} has {size} steps of {dimension}. Put each in a folder of its own."
+                f"{path}: {axis.name} must hold two or more evenly spaced values. Regrid the file."
             )
-    units = str(getattr(variable, "units", ""))
-    if name in WINDS and units.lower().startswith(("k", "cm", "mph", "mi")):
-        raise DataError(f"{path}: {name} is in {units}. Convert it to m/s.")
-    return variable
+        axes.append(values)
+    return axes
 
 
-def _axis(path: Path, dataset: Any, names: Sequence[str]) -> Any:
-    """Return evenly spaced degrees, continued across the date line."""
-    values = np.ma.filled(_variable(path, dataset, names)[:].astype(np.float64), np.nan)
-    if len(values) > 1 and np.isfinite(values).all():
-        values = np.unwrap(values, period=360)
-        even, step = np.linspace(values[0], values[-1], len(values), retstep=True)
-        if np.abs(values - even).max() < GRID_TOLERANCE * abs(step):
-            return values
-    raise DataError(f"{path}: {names[-1]} must hold two or more evenly spaced values. Regrid the file.")
+def _is_even(values: Any) -> bool:
+    if len(values) < 2 or not np.isfinite(values).all():
+        return False
+    even, step = np.linspace(values[0], values[-1], len(values), retstep=True)
+    return bool(np.abs(values - even).max() < GRID_TOLERANCE * abs(step))
 
 
-def _order(path: Path, dataset: Any) -> tuple[slice, ...]:
+def _order(path: Path, plane: cf.Plane) -> tuple[slice, ...]:
     """Return the slices that turn the file's order into ours, and back."""
-    starts = (_variable(path, dataset, names)[:2].tolist() for names in (LATITUDE, LONGITUDE))
-    return tuple(slice(None, None, 1 if (second - first) % 360 < 180 else -1) for first, second in starts)
+    return tuple(slice(None, None, 1 if axis[1] > axis[0] else -1) for axis in _axes(path, plane))
 
 
 def _times(path: Path, dataset: Any) -> list[float]:
-    time = _variable(path, dataset, TIME)
+    time = cf.find(path, dataset, cf.TIME)
     library = _library()
     check_pixels(path, 1, time.size)
     values = np.ma.filled(np.ma.ravel(time[:]).astype(np.float64), np.nan)

@@ -6,6 +6,9 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torchvision.utils import flow_to_image
 
+from taskzoo.core.pictures import fit, panels
+from taskzoo.datamodules.flow.batch import FlowBatch
+
 #: A picture with a shorter side than this has no room for a key.
 LEAST_SIDE = 64
 LEAST_WHEEL = 20
@@ -42,6 +45,14 @@ def with_key(picture: Tensor, length: float) -> Tensor:
     keyed = picture.clone()
     keyed[:, -card.height :, -width:] = key
     return keyed
+
+
+def draw_sample(sample: FlowBatch) -> Tensor:
+    """Show one sample's frames, and its true flow if it has any."""
+    shown = {"first": sample.first, "second": sample.second}
+    if sample.valid.any():
+        shown["flow"] = with_key(fit(flow_colours(sample.flow, sample.valid)), longest(sample.flow))
+    return panels(shown)
 
 
 def _wheel(diameter: int) -> Tensor:

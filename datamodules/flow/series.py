@@ -2,19 +2,20 @@
 
 import logging
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from taskzoo.datamodules.flow.batch import Floats, FlowItem, Pair
+from taskzoo.datamodules.flow.cf import WINDS
 from taskzoo.datamodules.flow.frame_sequences import lone_frame
-from taskzoo.datamodules.flow.netcdf import WINDS, Frame, probe_frames, read_fields
-from taskzoo.datamodules.flow.winds import Grid, equalise, regrid, wind_scale, winds_to_flow
+from taskzoo.datamodules.flow.netcdf import Frame, has_winds, probe_frames, read_fields
+from taskzoo.datamodules.flow.winds import Grid, equalise, equalise_known, regrid, wind_scale, winds_to_flow
 from taskzoo.errors import DataError, Report
 from taskzoo.io.cache import cached_array
 
@@ -30,14 +31,32 @@ class Window(FlowItem):
 
     frames: tuple[Frame, ...]
 
+    def seconds(self, start: int = 0) -> float:
+        """Return the time from the frame `start` to the next."""
+        return self.frames[start + 1].seconds - self.frames[start].seconds
+
+
+class Selection(NamedTuple):
+    """What every file must have: a tracer, then any winds, and the level to read them at."""
+
+    variables: tuple[str, ...]
+    level: float | None
+
 
 def find_windows(
-    series: Mapping[str, Sequence[tuple[str, Path]]], variables: Sequence[str], length: int, report: Report
+    series: Mapping[str, Sequence[tuple[str, Path]]],
+    selection: Selection,
+    length: int,
+    report: Report,
+    overlap: bool = True,
 ) -> list[Window]:
-    """List every `length` consecutive frames of each series of named files, leaving out gaps in time."""
+    """List every `length` consecutive frames of each series of named files, leaving out gaps in time.
+
+    Without `overlap`, each frame is in only one window.
+    """
     ordered = {}
     for source, named in series.items():
-        frames = _probe_all([file for _, file in named], variables, report)
+        frames = _probe_all([file for _, file in named], selection, report)
         if len(frames) == len(named) == 1:
             report(lone_frame(frames[0].file))
         # Frames are sorted by time, because the stamps in G5NR's file names wrap every 49.7 days.
@@ -63,6 +82,7 @@ def find_windows(
                 files = tuple(dict.fromkeys(each.file for each in run))
                 name = names[start.file] + (f"_{start.step:04}" if start.file in several_steps else "")
                 windows.append(Window(name, source, files, "g5nr", tuple(run)))
+                run = run if overlap else []
     if gaps:
         message = "%d gap(s) in time, the first after %s. Frames are %g minutes apart; no pair spans a gap."
         log.warning(message, len(gaps), gaps[0], usual / 60)
@@ -79,64 +99,95 @@ def _mismatch(before: Frame, frame: Frame) -> DataError | None:
     return DataError(f"{frame.file} {cause}. Keep one place and level in each folder.")
 
 
-def _probe_all(files: Sequence[Path], variables: Sequence[str], report: Report) -> list[Frame]:
+def _probe_all(files: Sequence[Path], selection: Selection, report: Report) -> list[Frame]:
     """List the frames of `files`. Opening each takes milliseconds, so the list is cached if none is bad."""
 
     def table() -> Any:
-        probed = [(index, probe_frames(file, variables)) for index, file in enumerate(files)]
+        probed = [(index, probe_frames(file, *selection)) for index, file in enumerate(files)]
         return np.array([[index, f.step, f.seconds, *f.grid] for index, frames in probed for f in frames])
 
     frames = []
     try:
-        rows = cached_array(files, f"flow-frames-1 {variables}", table).tolist()
+        rows = cached_array(files, f"flow-frames-2 {selection}", table).tolist()
     except DataError:
         for file in files:
             try:
-                frames += probe_frames(file, variables)
+                frames += probe_frames(file, *selection)
             except DataError as problem:
                 report(problem)
         return frames
-    for index, step, seconds, height, width, *ends in rows:
-        frames.append(Frame(files[int(index)], int(step), seconds, Grid(int(height), int(width), *ends)))
+    for index, step, seconds, height, width, south, north, west, east, is_projected in rows:
+        grid = Grid(int(height), int(width), south, north, west, east, bool(is_projected))
+        frames.append(Frame(files[int(index)], int(step), seconds, grid))
     return frames
 
 
 @dataclass(frozen=True)
 class WindReader:
-    """Turns windows into images and flow."""
+    """Turns windows into images and flow. The fields are the arguments of `FlowData`."""
 
     variable: str
     scale_input: float | None
     conversion: str
+    level: float | None = None
+    wind_variables: tuple[str, ...] | None = None
+    needs_truth: bool = True
+
+    def selection(self, predicting: bool = False) -> Selection:
+        """Winds that the user has named must be there, even for a loss that does without."""
+        winds = self.wind_variables or (WINDS if self.needs_truth else ())
+        return Selection((self.variable,) if predicting else (self.variable, *winds), self.level)
 
     def grid(self, window: Window) -> Grid:
         return window.frames[0].grid.scaled(self.scale_input)
 
     def wind_scale(self, window: Window, start: int = 0) -> Floats:
-        seconds = window.frames[start + 1].seconds - window.frames[start].seconds
-        return wind_scale(self.grid(window), seconds, self.conversion)
+        return wind_scale(self.grid(window), window.seconds(start), self.conversion)
 
     def pair(self, window: Window, start: int = 0) -> Pair:
         """Return the frames from `start` on, and the wind at the first, as views of a cached array."""
-        tag = f"flow-window-1 {self} {[frame.step for frame in window.frames]}"
-        planes = cached_array(window.files, tag, partial(self._planes, window))
+        planes = self._cached(window, "samples", self._planes)
         flow = planes[len(window.frames) + 2 * start :][:2]
         return Pair(planes[start, :, :, None], planes[start + 1, :, :, None], flow.transpose(1, 2, 0))
 
+    def observed(self, window: Window, start: int = 0) -> Any:
+        """Return where both frames from `start` on have a value."""
+        return self._cached(window, "values", self._has_values)[start : start + 2].all(0)
+
     def unlabelled(self, window: Window) -> tuple[Floats, Any]:
         """Return the images, and where on the files' grid any of them is missing."""
-        fields = [read_fields(frame, [self.variable])[0] for frame in window.frames]
-        missing = np.any([np.isnan(field) for field in fields], 0)
-        return equalise([regrid(field, self.grid(window)) for field in fields]), missing
+        fields = [self._tracer(frame) for frame in window.frames]
+        return self._images(window, fields), np.any([np.isnan(field) for field in fields], 0)
+
+    def _cached(self, window: Window, kind: str, compute: Callable[[Window], Any]) -> Any:
+        tag = f"flow-{kind}-2 {self} {[frame.step for frame in window.frames]}"
+        return cached_array(window.files, tag, partial(compute, window))
+
+    def _tracer(self, frame: Frame) -> Floats:
+        return read_fields(frame, [self.variable], self.level)[0]
+
+    def _has_values(self, window: Window) -> Any:
+        return np.isfinite([regrid(self._tracer(frame), self.grid(window)) for frame in window.frames])
+
+    def _images(self, window: Window, fields: Sequence[Floats]) -> Floats:
+        grid = self.grid(window)
+        regridded = [regrid(field, grid) for field in fields]
+        return equalise_known(regridded) if grid.is_projected else equalise(regridded)
 
     def _planes(self, window: Window) -> Floats:
-        """Stack the images and then the flow from each frame but the last."""
+        """Stack the images and then the flow from each frame but the last, which is NaN without winds."""
         grid = self.grid(window)
         fields = []
         flows = []
         for start, frame in enumerate(window.frames[:-1]):
-            field, *winds = read_fields(frame, [self.variable, *WINDS])
+            field, *winds = read_fields(frame, [self.variable, *self._wind_names(frame)], self.level)
             fields.append(field)
-            flows += list(winds_to_flow(regrid(np.stack(winds), grid), self.wind_scale(window, start)))
-        fields += read_fields(window.frames[-1], [self.variable])
-        return np.stack([*equalise([regrid(field, grid) for field in fields]), *flows])
+            stacked = np.stack(winds) if winds else np.full((2, *field.shape), np.nan, np.float32)
+            flows += list(winds_to_flow(regrid(stacked, grid), self.wind_scale(window, start)))
+        fields.append(self._tracer(window.frames[-1]))
+        return np.stack([*self._images(window, fields), *flows])
+
+    def _wind_names(self, frame: Frame) -> tuple[str, ...]:
+        if required := self.selection().variables[1:]:
+            return required
+        return WINDS if not frame.grid.is_projected and has_winds(frame.file) else ()

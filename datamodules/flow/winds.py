@@ -15,7 +15,7 @@ PIECE = 2**14
 
 
 class Grid(NamedTuple):
-    """Evenly spaced points, from the first to the last of each axis, in degrees."""
+    """Evenly spaced points, from the first to the last of each axis: in degrees, or in a projection's metres."""
 
     height: int
     width: int
@@ -23,6 +23,7 @@ class Grid(NamedTuple):
     north: float
     west: float
     east: float
+    is_projected: bool = False
 
     def scaled(self, factor: float | None) -> "Grid":
         """Return the same area with `factor` times as many points a side."""
@@ -33,12 +34,18 @@ class Grid(NamedTuple):
         return self[:2] == other[:2] and np.allclose(self[2:], other[2:], rtol=0, atol=1e-3)
 
     def __str__(self) -> str:
-        area = f"latitudes {self.south:g}..{self.north:g}, longitudes {self.west:g}..{self.east:g}"
+        rows, columns = ("y", "x") if self.is_projected else ("latitudes", "longitudes")
+        area = f"{rows} {self.south:g}..{self.north:g}, {columns} {self.west:g}..{self.east:g}"
         return f"{self.width} x {self.height} points at {area}"
 
 
 def wind_scale(grid: Grid, seconds: float, conversion: str = "spherical") -> Floats:
-    """Return, as 2 x H x 1, the eastward and northward m/s of one pixel of flow in `seconds`."""
+    """Return, as 2 x H x 1, the eastward and northward m/s of one pixel of flow in `seconds`.
+
+    On a projected grid these are NaN, since no factor by row turns flow into winds there.
+    """
+    if grid.is_projected:
+        return np.full((2, grid.height, 1), np.nan, np.float32)
     latitudes, row_step = np.linspace(
         np.radians(grid.south), np.radians(grid.north), grid.height, retstep=True
     )
@@ -78,6 +85,16 @@ def equalise(frames: Sequence[Floats] | Floats) -> Floats:
         piece *= slopes.take(index)
         piece += shares.take(index)
     return values
+
+
+def equalise_known(frames: Sequence[Floats]) -> Floats:
+    """Equalise only the values that there are, and make the rest 0. Much of a satellite's view may be space."""
+    values = np.stack(frames)
+    known = np.isfinite(values)
+    images = np.zeros(values.shape, np.float32)
+    if known.any():
+        images[known] = equalise(values[known])
+    return images
 
 
 def regrid(field: Floats, grid: Grid) -> Floats:

@@ -1,6 +1,7 @@
-"""Writes predicted flow as .flo files, and winds as NetCDF, each with a picture."""
+"""Writes predicted flow as .flo files, and winds as NetCDF, each with a picture and any maps of confidence."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +9,15 @@ from torch import Tensor
 
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.flow import FlowInput
-from taskzoo.datamodules.flow.batch import PHOTO_OUTPUTS, WIND_OUTPUTS, Floats
+from taskzoo.datamodules.flow.batch import CONFIDENCE_OUTPUTS, PHOTO_OUTPUTS, WIND_OUTPUTS, Floats
 from taskzoo.datamodules.flow.formats import write_flo
-from taskzoo.datamodules.flow.netcdf import write_winds
-from taskzoo.datamodules.flow.pictures import flow_colours
+from taskzoo.datamodules.flow.netcdf import read_mapping, write_winds
+from taskzoo.datamodules.flow.pictures import flow_colours, longest, with_key
+from taskzoo.datamodules.flow.projections import geodesic_winds
 from taskzoo.datamodules.flow.winds import Grid, regrid
 from taskzoo.io.files import atomic_write
-from taskzoo.io.images import write_image
+from taskzoo.io.images import write_image, write_pixels
+from taskzoo.models.flow_output import FlowOutput
 
 #: How many arrows go along a picture's longer side.
 ARROWS = 32
@@ -27,19 +30,54 @@ class FlowWriter(Writer):
         super().__init__(folder)
         self.wind_conversion = wind_conversion
 
-    def add(self, batch: FlowInput, prediction: Tensor) -> None:
-        for index, (name, frame) in enumerate(zip(batch.name, batch.frame, strict=True)):
-            flow = prediction[index].cpu()
-            if frame is None:
-                flo, picture = (self.folder.path(output.format(name)) for output in PHOTO_OUTPUTS)
-                write_flo(flo, flow.permute(1, 2, 0).numpy())
-                write_image(picture, flow_colours(flow))
+    def add(self, batch: FlowInput, prediction: Tensor | FlowOutput) -> None:
+        output = prediction if isinstance(prediction, FlowOutput) else FlowOutput(prediction, stages=[])
+        for index, name in enumerate(batch.name):
+            flow = output.flow[index].cpu()
+            maps = {kind: values[index].float().cpu() for kind, values in output.extras.items()}
+            if batch.frame[index] is None:
+                self._write_flow(name, flow, maps)
             else:
-                netcdf, picture = (self.folder.path(output.format(name)) for output in WIND_OUTPUTS)
-                winds = regrid((flow * batch.wind_scale[index].cpu()).numpy(), frame.grid)
-                winds[:, batch.missing[index].cpu().numpy()] = np.nan
-                write_winds(netcdf, winds, frame, self.wind_conversion)
-                draw_winds(picture, winds, frame.grid)
+                self._write_winds(batch, index, flow.numpy(), maps)
+
+    def _write_flow(self, name: str, flow: Tensor, maps: Mapping[str, Tensor]) -> None:
+        flo, picture = (self.folder.path(output.format(name)) for output in PHOTO_OUTPUTS)
+        write_flo(flo, flow.permute(1, 2, 0).numpy())
+        write_image(picture, with_key(flow_colours(flow), longest(flow)))
+        for kind, values in maps.items():
+            path = self.folder.path(CONFIDENCE_OUTPUTS[kind].format(name))
+            if kind == "occlusion":
+                write_image(path, values)
+            else:
+                write_pixels(path, values[0].numpy())  # as floats, which may exceed 1
+
+    def _write_winds(self, batch: FlowInput, index: int, flow: Floats, maps: Mapping[str, Tensor]) -> None:
+        frame = batch.frame[index]
+        grid = frame.grid
+        netcdf, picture = (self.folder.path(output.format(batch.name[index])) for output in WIND_OUTPUTS)
+        if grid.is_projected:
+            # From the cells that the network saw, which `data.scale_input` resizes, to the file's.
+            cells = np.divide(
+                [grid.width - 1, grid.height - 1], np.subtract(flow.shape[:0:-1], 1), dtype=np.float32
+            )
+            flow = regrid(flow, grid) * cells[:, None, None]
+            winds = geodesic_winds(
+                frame.file, flow, grid, read_mapping(frame.file), float(batch.seconds[index])
+            )
+        else:
+            winds = regrid(flow * batch.wind_scale[index].cpu().numpy(), grid)
+        missing = batch.missing[index].cpu().numpy()
+        winds[:, missing] = np.nan
+        others = {
+            kind: np.where(missing, np.nan, regrid(values[0].numpy(), grid)) for kind, values in maps.items()
+        }
+        write_winds(netcdf, winds, frame, "geodesic" if grid.is_projected else self.wind_conversion, others)
+        # A projection's axes do not point east and north, so its arrows follow the flow.
+        draw_winds(picture, _along(flow, np.hypot(*winds)) if grid.is_projected else winds, grid)
+
+
+def _along(flow: Floats, speed: Floats) -> Floats:
+    return np.asarray(flow / np.hypot(*flow).clip(min=1e-9) * speed, np.float32)
 
 
 def draw_winds(path: Path, winds: Floats, grid: Grid) -> None:
@@ -53,7 +91,8 @@ def draw_winds(path: Path, winds: Floats, grid: Grid) -> None:
     longitudes = np.linspace(grid.west, grid.east, grid.width)
     figure = Figure(figsize=(9, 1 + 7 * min(1.0, max(0.25, grid.height / grid.width))), layout="constrained")
     axes = figure.subplots()
-    axes.set(xlabel="degrees east", ylabel="degrees north", facecolor="0.6")
+    labels = ("projected x", "projected y") if grid.is_projected else ("degrees east", "degrees north")
+    axes.set(xlabel=labels[0], ylabel=labels[1], facecolor="0.6")
     speed = np.hypot(*winds[:, ::cell, ::cell])
     extent = (grid.west, grid.east, grid.south, grid.north)
     image = axes.imshow(speed, "YlGnBu", origin="lower", extent=extent, aspect="auto", vmin=0)

@@ -1,0 +1,22 @@
+# @package _global_
+# SEA-RAFT's recipe as on FlyingThings3D, for any data. model=sea_raft_m is the larger network.
+defaults:
+  - override /task: flow
+  - override /model: sea_raft_s
+
+task:
+  loss: mixture
+  gamma: 0.85
+
+optimizer:
+  lr: 4.0e-4
+  weight_decay: 1.0e-5
+
+data:
+  zoom: [-0.4, 0.8]
+  eraser: 0.5
+  batch_size: 4
+  global_batch_size: 32
+
+trainer:
+  max_steps: 120000

@@ -1,0 +1,84 @@
+"""Checks and reads the samples whose frames are image files, or come from a video."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from taskzoo.datamodules.flow.augment import Size
+from taskzoo.datamodules.flow.batch import FlowItem, Pair
+from taskzoo.datamodules.flow.formats import probe_flow, read_flow
+from taskzoo.datamodules.flow.frame_sequences import step_of
+from taskzoo.errors import DataError, Report
+from taskzoo.io.images import ImageInfo, read_tensor, to_tensor, with_channels
+from taskzoo.io.video import probe_video, read_frame
+
+
+@dataclass(frozen=True, slots=True)
+class VideoPair(FlowItem):
+    """The frame `number` of the one file, and the next."""
+
+    number: int
+
+
+def video_pairs(name: str, file: Path, pairing: str, report: Report) -> list[FlowItem]:
+    """List a video's pairs, each named by its first frame's number below `name`."""
+    try:
+        frames = probe_video(file).frames
+    except DataError as problem:
+        report(problem)
+        return []
+    if frames < 2:
+        report(DataError(f"{file} has only one frame. Flow needs two or more."))
+    numbers = range(0, frames - 1, step_of(pairing))
+    return [VideoPair(f"{name}/{number:06}", name, (file,), "frames", number) for number in numbers]
+
+
+def probe_size(item: FlowItem, probe: Callable[[Path], ImageInfo]) -> Size:
+    """Return the size of the frames from their headers, and make sure that all of the item's files agree."""
+    if isinstance(item, VideoPair):
+        video = probe_video(item.files[0])
+        return video.height, video.width
+    sizes = [(info.height, info.width) for info in map(probe, item.files[:2])]
+    for height, width in map(probe_flow, item.files[2:]):
+        step = _truth_step(item, (height, width), sizes[0])
+        sizes.append((height // step, width // step))
+    _check_sizes(item, sizes)
+    return sizes[0]
+
+
+def read_frames(item: FlowItem, channels: int) -> list[Tensor]:
+    if not isinstance(item, VideoPair):
+        return [read_tensor(file, channels) for file in item.files[:2]]
+    frames = (read_frame(item.files[0], item.number + offset) for offset in (0, 1))
+    return [to_tensor(with_channels(frame, channels)) for frame in frames]
+
+
+def read_pair(item: FlowItem, channels: int) -> Pair:
+    first, second = (frame.permute(1, 2, 0).numpy() for frame in read_frames(item, channels))
+    if len(item.files) > 2:
+        flow = read_flow(item.files[2])
+        step = _truth_step(item, flow.shape[:2], first.shape[:2])
+        flow = flow[::step, ::step]
+    else:
+        flow = np.full((*first.shape[:2], 2), np.nan, np.float32)
+    pair = Pair(first, second, flow)
+    _check_sizes(item, [array.shape[:2] for array in pair])
+    return pair
+
+
+def _truth_step(item: FlowItem, truth: Sequence[int], frame: Sequence[int]) -> int:
+    """Spring has four vectors for each pixel, in the frames' own units. As in its loader, the first is used."""
+    return 2 if item.format == "spring" and list(truth) == [2 * side for side in frame] else 1
+
+
+def _check_sizes(item: FlowItem, sizes: Sequence[tuple[int, ...]]) -> None:
+    height, width = sizes[0]
+    for file, size in zip(item.files, sizes, strict=False):
+        if size != sizes[0]:
+            raise DataError(
+                f"{file} is {size[1]} x {size[0]}, but {item.files[0].name} is {width} x {height}. "
+                "The frames of a pair and their flow must have one size."
+            )

@@ -1,0 +1,113 @@
+"""Turns an item of any kind into tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from taskzoo.core.seeds import derive_seed
+from taskzoo.datamodules.flow import demo, photos
+from taskzoo.datamodules.flow.augment import Augmentation, Random, Size
+from taskzoo.datamodules.flow.batch import Floats, FlowBatch, FlowInput, FlowItem, Pair
+from taskzoo.datamodules.flow.pictures import longest
+from taskzoo.datamodules.flow.series import Window, WindReader
+from taskzoo.io.images import image_facts
+
+
+@dataclass(frozen=True)
+class SampleReader:
+    channels: int
+    crop: Size
+    winds: WindReader
+
+    def whole(self, item: FlowItem, seed: int) -> FlowBatch:
+        """Return a sample for scoring."""
+        if item.format == "demo":
+            size = (2 * self.crop[0], 2 * self.crop[1])
+            fixed = Random(derive_seed(item.name) % 2**32)
+            return self._sample(item, seed, demo.make_pair(item, size, self.channels, fixed))
+        if not isinstance(item, Window):
+            return self._sample(item, seed, photos.read_pair(item, self.channels))
+        sample = self._sample(item, seed, self.winds.pair(item))
+        observed = None if self.winds.needs_truth else torch.from_numpy(self.winds.observed(item))
+        return sample._replace(wind_scale=torch.from_numpy(self.winds.wind_scale(item)), observed=observed)
+
+    def crop_of(self, item: FlowItem, seed: int, augmentation: Augmentation) -> FlowBatch:
+        """Return a sample for training."""
+        random = Random(seed % 2**32)
+        if item.format == "demo":
+            return self._sample(item, seed, demo.make_pair(item, self.crop, self.channels, random))
+        start = random.randint(len(item.frames) - 1) if isinstance(item, Window) else 0
+        pair = (
+            self.winds.pair(item, start)
+            if isinstance(item, Window)
+            else photos.read_pair(item, self.channels)
+        )
+        is_photo = not isinstance(item, Window)
+        draws = random.get_state()
+        sample = self._sample(item, seed, augmentation.apply(pair, self.crop, random, is_photo))
+        if self.winds.needs_truth:
+            return sample
+        # The same crop once more, without changes of colour. Its flow is unknown just where a frame has no value.
+        marks = np.zeros(pair.flow.shape, np.float32)
+        if isinstance(item, Window):
+            marks[~self.winds.observed(item, start)] = np.nan
+        random.set_state(draws)
+        plain = self._sample(
+            item,
+            seed,
+            augmentation.apply(pair._replace(flow=marks), self.crop, random, is_photo, keeps_look=True),
+        )
+        return sample._replace(plain=torch.stack([plain.first, plain.second]), observed=plain.valid)
+
+    def frames(self, item: FlowItem, seed: int) -> FlowInput:
+        """Return a sample for `predict`."""
+        if not isinstance(item, Window):
+            first, second = photos.read_frames(item, self.channels)
+            return FlowInput(item.name, seed, first, second, torch.empty(2, 0, 1), torch.empty(0, 0), None)
+        images, missing = self.winds.unlabelled(item)
+        first, second = (self._tensor(image[..., None]) for image in images)
+        scale = torch.from_numpy(self.winds.wind_scale(item))
+        return FlowInput(
+            item.name, seed, first, second, scale, torch.from_numpy(missing), item.frames[0], item.seconds()
+        )
+
+    def _sample(self, item: FlowItem, seed: int, pair: Pair) -> FlowBatch:
+        flow = np.array(pair.flow.transpose(2, 0, 1), order="C")
+        valid = np.isfinite(flow[0]) & np.isfinite(flow[1])
+        np.copyto(flow, 0, where=~valid)
+        return FlowBatch(
+            item.name,
+            seed,
+            self._tensor(pair.first),
+            self._tensor(pair.second),
+            flow=torch.from_numpy(flow),
+            valid=torch.from_numpy(valid),
+            wind_scale=torch.empty(2, 0, 1),
+            per_image=torch.tensor(item.format == "kitti"),
+        )
+
+    def _tensor(self, image: Floats) -> Tensor:
+        planes = torch.from_numpy(np.array(image.transpose(2, 0, 1), order="C"))
+        return planes.expand(self.channels, -1, -1)
+
+
+def facts_of(item: FlowItem, sample: FlowBatch) -> Iterator[tuple[str, str]]:
+    """Yield what `check` counts of a whole sample."""
+    height, width = sample.valid.shape
+    yield "layout", item.format
+    yield "known flow", f"{10 * round(10 * float(sample.valid.float().mean()))}% of pixels"
+    if sample.valid.any():
+        length = longest(sample.flow)
+        yield (
+            "longest flow",
+            next((f"under {top} px" for top in (4, 16, 64, 200) if length < top), "200 px up"),
+        )
+    if isinstance(item, Window | photos.VideoPair):
+        yield "size", f"{width} x {height}"
+    elif item.format != "demo":
+        yield from image_facts(item.files[0])
+    if isinstance(item, Window):
+        yield "interval", f"{item.seconds() / 60:.3g} minutes"
