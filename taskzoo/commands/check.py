@@ -79,7 +79,7 @@ def check(invocation: Invocation[CheckSettings]) -> None:
     splits = _read_everything(data)
     for name, split in splits.items():
         log.info("\n%s", _summary(name, split, data))
-    _flag_identical_files(splits)
+    _flag_identical_files(splits, is_split_by_us=bool(data.held_out))
     if obstacle is None:
         _review(settings, data)
     if settings.count and "train" in splits:
@@ -127,7 +127,9 @@ def _found_again(data: AnyData) -> dict[str, list[Item]]:
 
 def _read_everything(data: AnyData) -> dict[str, Split]:
     splits = {name: Split() for name in SPLITS if data.items.get(name)}
-    jobs = [(split, item) for name, split in splits.items() for item in data.items[name]]
+    # Training may list a sample several times, to give it more weight.
+    distinct = {name: {id(item): item for item in data.items[name]}.values() for name in splits}
+    jobs = [(split, item) for name, split in splits.items() for item in distinct[name]]
     for (split, item), reading in zip(jobs, _readings(data, [item for _, item in jobs]), strict=True):
         if reading.problem is not None:
             data.problems.append(reading.problem)
@@ -180,13 +182,16 @@ def _values(counts: Counter[str]) -> str:
     return f"{', '.join(shown[:3])} and {len(ranked) - 3:,} more; {extremes}"
 
 
-def _flag_identical_files(splits: Mapping[str, Split]) -> None:
+def _flag_identical_files(splits: Mapping[str, Split], is_split_by_us: bool) -> None:
     files = {
         name: list(dict.fromkeys(file for item in split.items for file in item.files))
         for name, split in splits.items()
     }
     for name in ("val", "test"):
-        if pairs := _identical(files.get("train", []), files.get(name, [])):
+        pairs = _identical(files.get("train", []), files.get(name, []))
+        if is_split_by_us and name == "val":  # a video may be held out in part, and so be in both
+            pairs = [(held, trained) for held, trained in pairs if held != trained]
+        if pairs:
             lines = [f"{held}" if held == trained else f"{held} = {trained}" for held, trained in pairs]
             heading = (
                 f"{len(pairs):,} {SPLIT_WORDS[name]} file(s) are also trained on, which flatters the scores:"
