@@ -6,6 +6,7 @@ import pkgutil
 import sys
 import textwrap
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import yaml
@@ -82,10 +83,17 @@ def run_arguments(name: str, about: str, function: str, sweep: str | None, stop:
     if options.help:
         print(_help(parser, about, options.config_dir))
         return 0
+    return exit_status(
+        lambda: _dispatch(name, options, function, sweep if sweep and options.multirun else None, stop)
+    )
+
+
+def exit_status(work: Callable[[], None]) -> int:
+    """Do `work`, and report a user's mistake in it without a traceback."""
     console.start()
     end_with_parent()
     try:
-        _dispatch(name, options, function, sweep if sweep and options.multirun else None, stop)
+        work()
     except Exception as error:
         console.announce()
         message = None if console.debugging() else explain(error)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from taskzoo.cli.stopping import StopAtSignal
@@ -14,11 +15,20 @@ def run_command(name: str, about: str | None, function: str, sweep: str | None =
 
     `function` and `sweep` are `module:name`, and are imported only once the typos have been answered.
     """
-    stop = StopAtSignal()
-    try:
+
+    def run(stop: StopAtSignal) -> int:
         from taskzoo.cli.arguments import run_arguments
 
-        if status := run_arguments(name, about or "", function, sweep, stop):
+        return run_arguments(name, about or "", function, sweep, stop)
+
+    run_safely(run)
+
+
+def run_safely(run: Callable[[StopAtSignal], int]) -> None:
+    """Call `run` with the signal handlers in place, and exit with the status that it returns."""
+    stop = StopAtSignal()
+    try:
+        if status := run(stop):
             _leave(status)
     except Interrupted as interrupted:
         _leave(interrupted.code)

@@ -37,6 +37,8 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
     baseline_samples: ClassVar[int] = 0
     #: `preview` is called on the first validation batches until it has been offered this many samples.
     preview_samples: ClassVar[int] = 4
+    #: Whether `preview` pictures the batch that it is given, so that `compare` can draw the worst samples.
+    previews_show_samples: ClassVar[bool] = True
     #: The keys of `preview`, for a saved W&B workspace.
     preview_titles: ClassVar[tuple[str, ...]] = ()
 

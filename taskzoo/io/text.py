@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -177,6 +177,18 @@ def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[o
     encoding = "ascii" if text.getvalue().isascii() else "utf-8-sig"
     with atomic_write(path) as temporary:
         temporary.write_bytes(text.getvalue().encode(encoding, "backslashreplace"))
+
+
+def write_records(path: str | Path, records: Sequence[Mapping[str, object]]) -> None:
+    """Write a table with a row for each record, and a column for every key that one has."""
+    columns = list(dict.fromkeys(key for record in records for key in record))
+    write_csv(path, columns, ([record.get(key) for key in columns] for record in records))
+
+
+def read_records(path: str | Path) -> list[dict[str, str]]:
+    """Read back a table that taskzoo has written."""
+    header, *rows = list(csv.reader(io.StringIO(read_text(path), newline=""))) or [[]]
+    return [dict(zip(map(_unguarded, header), map(_unguarded, row), strict=False)) for row in rows]
 
 
 def _guarded(cell: object) -> object:

@@ -10,6 +10,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 
 from taskzoo.commands.sweep.folders import JOB_FILE, job_folder
+from taskzoo.commands.sweep.summary import ranked_scores
 from taskzoo.core.signals import SAVED_AND_STOPPED, stop_signals
 from taskzoo.engine.config.hydra_session import JOB_NUMBER_VARIABLE
 from taskzoo.engine.config.request import parse, quote
@@ -31,6 +32,7 @@ class Job:
     metric: str
     mode: str
     wandb_key: str | None  # where the config has the W&B logger, if any
+    log_name: str
 
     def __call__(self, _config: Any) -> float:
         """Return the job's objective. A failure gives the worst value, so that the other jobs still run."""
@@ -51,7 +53,7 @@ class Job:
         run.path.mkdir(parents=True, exist_ok=True)
         record = {"job": hydra.job.num, "sweep": self.sweep_id, "values": values}
         run.write(JOB_FILE, record)
-        log_file = run.path / "train.log"
+        log_file = run.path / self.log_name
         logged_before = log_file.stat().st_size if log_file.exists() else 0
         code, received = _run_forwarding_signals([*self.command, *arguments], hydra.job.num, log_file)
         record["exit_status"] = code
@@ -67,9 +69,7 @@ class Job:
         if received:
             _pass_on(received)
         # A job that has met its time limit has a score too.
-        value = (
-            None if "error" in record else _result(run).get("best", {}).get("metrics", {}).get(self.metric)
-        )
+        value = None if "error" in record else ranked_scores(_result(run)).get(self.metric)
         return float(value) if value is not None else -math.inf if self.mode == "max" else math.inf
 
 

@@ -41,6 +41,8 @@ def sweep(request: Request) -> None:
     own = [each for each in request.without("run_dir").overrides if each not in for_hydra]
     shared = [each for each in own if not each.sweeps]
     swept = [each for each in own if each.sweeps]
+    if request.command != "train" and "resume" in request.values:
+        raise UserError(f"A sweep of {request.command} cannot be resumed. Leave resume out.")
     if request.values.get("resume") not in (None, "auto"):
         raise UserError("To continue a sweep, repeat its command with run_dir=SWEEP_DIR resume=auto.")
     plugins = _plugins(for_hydra)
@@ -55,9 +57,11 @@ def sweep(request: Request) -> None:
     metric = monitor.metric
     mode = monitor.mode
     folder = _sweep_folder(request)
-    command = [*command_line("train"), *(each.text for each in shared)]
+    command = [*command_line(request.command), *(each.text for each in shared)]
     command += [f"--config-dir={each}" for each in request.config_dirs]
-    wandb = None if any(each.key == "logger" for each in swept) else wandb_among(settings.logger)
+    is_logged = request.command == "train" or "logger" in request.values
+    has_one_logger = is_logged and not any(each.key == "logger" for each in swept)
+    wandb = wandb_among(settings.logger) if has_one_logger else None
     job = Job(
         command,
         {each.key: each.value for each in shared} | _inferred(settings, own),
@@ -66,6 +70,7 @@ def sweep(request: Request) -> None:
         metric,
         mode,
         wandb.key if wandb else None,
+        f"{request.command}.log",
     )
     console.announce(
         f"sweep of task {settings.task.name} | preset {settings.preset} | in {folder} | "
@@ -95,13 +100,13 @@ def sweep(request: Request) -> None:
             if each.sweeps or tree.is_group(each.key, request.config_dirs)
         ]
         try:
-            _run_hydra(job, [*arguments, *(each.text for each in for_hydra)])
+            _run_hydra(job, request.command, [*arguments, *(each.text for each in for_hydra)])
         finally:
             rows = summarise(folder, job.sweep_id, metric, mode)
     if unfinished := [str(row["job"]) for row in rows if row["status"] != "finished"]:
         raise UserError(
             f"{len(unfinished)} of {len(rows)} jobs did not finish: {', '.join(unfinished)}. Their messages are above, "
-            "and in their folders' train.log."
+            f"and in their folders' {job.log_name}."
         )
 
 
@@ -165,8 +170,8 @@ def _sweep_folder(request: Request) -> Path:
     return folder
 
 
-def _run_hydra(job: Job, arguments: list[str]) -> None:
+def _run_hydra(job: Job, command: str, arguments: list[str]) -> None:
     def run_job(config: Any) -> float:
         return job(config)
 
-    run_hydra_main(run_job, "train", ["--multirun", *arguments])
+    run_hydra_main(run_job, command, ["--multirun", *arguments])

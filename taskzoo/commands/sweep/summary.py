@@ -1,18 +1,26 @@
-"""The ranked table and the comparison plot of a sweep."""
+"""The ranked table, the table of repeats and the comparison plot of a sweep."""
 
 import logging
+import math
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from taskzoo.commands.repeats import REPEAT_KEYS, Spread, spread_columns
 from taskzoo.commands.sweep.folders import JOB_FILE
 from taskzoo.engine.run import console
 from taskzoo.engine.run.folder import RunFolder
 from taskzoo.engine.run.history import plot_curves, read_history
-from taskzoo.io.text import write_csv
+from taskzoo.io.text import write_records
 
 log = logging.getLogger(__name__)
 
 RUNS_PLOTTED = 10
+
+
+def ranked_scores(result: dict[str, Any]) -> dict[str, Any]:
+    """Return a training run's best scores, or an evaluation's only ones."""
+    return dict(result.get("best", result).get("metrics", {}))
 
 
 def summarise(folder: Path, sweep_id: str, metric: str, mode: str) -> list[dict[str, Any]]:
@@ -20,6 +28,7 @@ def summarise(folder: Path, sweep_id: str, metric: str, mode: str) -> list[dict[
     rows: list[dict[str, Any]] = []
     baseline: dict[str, float] = {}
     swept: dict[str, Any] = {}
+    metrics: dict[str, Any] = {}
     for run in (RunFolder(file.parent) for file in folder.glob(f"*/{JOB_FILE}")):
         job = run.read(JOB_FILE)
         result = run.read("result.json", {})
@@ -30,16 +39,16 @@ def summarise(folder: Path, sweep_id: str, metric: str, mode: str) -> list[dict[
             status == "failed" and result.get("status") != "failed"
         ):  # it was refused, so these are an earlier run's
             result = {}
-        best = result.get("best", {})
         baseline = result.get("baseline") or baseline
         swept |= job["values"]
-        scores = {metric: None, **best.get("metrics", {})}
+        scores = {metric: None, **ranked_scores(result)}
+        metrics |= scores
         rows.append(
             {
                 "job": job["job"],
                 **job["values"],
                 "status": status,
-                "best_step": best.get("step"),
+                "best_step": result.get("best", result).get("step"),
                 **scores,
                 "folder": run.path.name,
             }
@@ -57,12 +66,7 @@ def summarise(folder: Path, sweep_id: str, metric: str, mode: str) -> list[dict[
     rows = [{"rank": rank, **row} for rank, row in enumerate(rows, start=1)]
     if not rows:
         return rows
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    write_csv(
-        folder / "summary.csv",
-        columns,
-        [["" if row.get(key) is None else row[key] for key in columns] for row in rows],
-    )
+    write_records(folder / "summary.csv", rows)
     curves = {
         row["folder"]: read_history(folder / row["folder"] / "metrics.csv") for row in rows[:RUNS_PLOTTED]
     }
@@ -72,7 +76,38 @@ def summarise(folder: Path, sweep_id: str, metric: str, mode: str) -> list[dict[
     log.info(
         "\nSweep, by best %s:\n%s\n\nSummary: %s", metric, console.table(shown, cells), folder / "summary.csv"
     )
+    if swept.keys() & set(REPEAT_KEYS):
+        _summarise_repeats(folder / "groups.csv", rows, list(swept), list(metrics), sign)
     return rows
+
+
+def _summarise_repeats(
+    file: Path, rows: list[dict[str, Any]], swept: list[str], metrics: list[str], sign: int
+) -> None:
+    """Print and save the mean and spread of the jobs that differ only in seed or split. `metrics[0]` ranks them."""
+    keys = [key for key in swept if key not in REPEAT_KEYS]
+    groups = defaultdict(list)
+    for row in rows:
+        groups[repr([row.get(key) for key in keys])].append(row)  # a value may be a list
+    ranked = []
+    for jobs in groups.values():
+        finished = [job for job in jobs if job["status"] == "finished"]
+        spreads = {name: Spread.of(job.get(name) for job in finished) for name in metrics}
+        ranked.append(({key: jobs[0].get(key) for key in keys}, spreads, len(jobs)))
+    ranked.sort(key=lambda group: math.inf if (mean := group[1][metrics[0]].mean) is None else sign * mean)
+    records = []
+    cells = []
+    for rank, (values, spreads, planned) in enumerate(ranked, start=1):
+        lead = spreads[metrics[0]]
+        records.append(
+            {"rank": rank, **values, "count": lead.runs, "jobs": planned, **spread_columns(spreads)}
+        )
+        cells.append([rank, *map(_as_typed, values.values()), f"{lead.runs} of {planned}", str(lead)])
+    write_records(file, records)
+    table = console.table(["rank", *keys, "finished", metrics[0]], cells)
+    log.info(
+        "\nAs mean ± SD over %s:\n%s\n\nGroups: %s", ", ".join(sorted(set(swept) - set(keys))), table, file
+    )
 
 
 def _as_typed(value: object) -> object:

@@ -72,18 +72,23 @@ def plot_curves(
     runs: Mapping[str, Sequence[Row]],
     keys: Sequence[str],
     baseline: Mapping[str, float] | None = None,
+    groups: Sequence[str] | None = None,
 ) -> None:
-    """Save one panel per key, with one line per run and the baseline dashed."""
+    """Save one panel per key, with one line per run and the baseline dashed. Runs of one of `groups` share a colour."""
     import matplotlib
 
     # Users' names are no formulas, and a letter that the font lacks is drawn as a box.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        _plot(path, runs, keys, baseline or {})
+        _plot(path, runs, keys, baseline or {}, groups or list(runs))
 
 
 def _plot(
-    path: Path, runs: Mapping[str, Sequence[Row]], keys: Sequence[str], baseline: Mapping[str, float]
+    path: Path,
+    runs: Mapping[str, Sequence[Row]],
+    keys: Sequence[str],
+    baseline: Mapping[str, float],
+    groups: Sequence[str],
 ) -> None:
     from matplotlib.figure import Figure
 
@@ -91,6 +96,7 @@ def _plot(
     keys = [key for key in dict.fromkeys(keys) if key in present][:MOST_PANELS]
     if not keys:
         return
+    colours = {group: f"C{number}" for number, group in enumerate(dict.fromkeys(groups))}
     columns = min(3, len(keys))
     rows_of_panels = math.ceil(len(keys) / columns)
     legend_height = 0.22 * len(runs) if len(runs) > 1 else 0
@@ -100,11 +106,12 @@ def _plot(
     for index, key in enumerate(keys, start=1):
         axes = figure.add_subplot(rows_of_panels, columns, index, title=printable(key), xlabel="step")
         axes.locator_params(nbins=4)
-        for label, rows in runs.items():
+        for (label, rows), group in zip(runs.items(), groups, strict=True):
             steps, values = ([row[name] for row in rows if key in row] for name in ("step", key))
             axes.plot(
                 steps,
                 values,
+                color=colours[group],
                 marker="." if len(steps) < 30 else "",
                 label=label if index == 1 else None,
             )

@@ -6,7 +6,7 @@ from typing import Any
 
 from taskzoo.core.items import Item
 from taskzoo.core.task import AnyTask
-from taskzoo.io.text import write_csv
+from taskzoo.io.text import write_records
 
 SAMPLES_FILE = "samples.csv"
 
@@ -20,8 +20,7 @@ def with_sources(rows: Sequence[Row], items: Sequence[Item]) -> list[Row]:
 
 
 def write_samples(folder: Path, rows: Sequence[Row]) -> None:
-    columns = [*dict.fromkeys(key for row in rows for key in row if key != "source"), "source"]
-    write_csv(folder / SAMPLES_FILE, columns, [[row.get(key, "") for key in columns] for row in rows])
+    write_records(folder / SAMPLES_FILE, rows)
 
 
 def describe_scoring(task: AnyTask, fingerprint: str, metrics: Mapping[str, float]) -> dict[str, Any]:

@@ -1,0 +1,4 @@
+from taskzoo.cli.compare import main
+
+if __name__ == "__main__":
+    main()
