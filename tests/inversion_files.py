@@ -6,10 +6,12 @@ from PIL import Image
 from torch import nn
 from torchvision import models
 
+from taskzoo.datamodules.inversion import InversionBatch
 from taskzoo.models.arcface import ArcFace
 from taskzoo.models.style_encoder import StyleEncoder
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.layers import blur_kernel
+from taskzoo.tasks.inversion import Inversion
 
 
 def with_statistics(network):
@@ -37,13 +39,17 @@ def generator_state(widths=(8, 8, 4, 4), style_dim=8, seed=0, mapping_depth=2):
     return state
 
 
-def small_encoder(trunk="ir", n_styles=8, input_size=32):
+def small_encoder(trunk="ir", n_styles=8, input_size=32, kind=StyleEncoder, **more):
     torch.manual_seed(1)
-    return with_statistics(StyleEncoder(trunk, (8, 12, 16, 20), (1, 2, 1, 1), input_size, n_styles, 8))
+    return with_statistics(kind(trunk, (8, 12, 16, 20), (1, 2, 1, 1), input_size, n_styles, 8, **more))
 
 
 def published_state(encoder):
-    return {key: value for key, value in encoder.state_dict().items() if key != "latent_avg"}
+    return {
+        key: value
+        for key, value in encoder.state_dict().items()
+        if key not in ("latent_avg", "active_deltas")
+    }
 
 
 def psp_checkpoint(encoder, generator, average, **options):
@@ -56,6 +62,18 @@ def psp_checkpoint(encoder, generator, average, **options):
 def save(path, contents):
     torch.save(contents, path)
     return path
+
+
+def small_task(folder, encoder=None, stage="fit", **args):
+    file = save(folder / "g.pt", {"g_ema": generator_state()})
+    task = Inversion(encoder or small_encoder(), **{"generator": file, "image_size": 32} | args)
+    task.setup(stage)
+    return task.eval()
+
+
+def batch_of(count, height=32, width=32):
+    image = torch.rand(count, 3, height, width, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return InversionBatch([str(index) for index in range(count)], torch.arange(count) + 7, image)
 
 
 def alexnet_state():

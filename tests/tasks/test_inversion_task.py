@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -12,11 +14,13 @@ from taskzoo.tasks.inversion import Inversion
 from tests.inversion_files import (
     alexnet_state,
     arcface_state,
+    batch_of,
     generator_state,
     psp_checkpoint,
     published_state,
     save,
     small_encoder,
+    small_task,
     with_statistics,
 )
 
@@ -32,19 +36,7 @@ def offline(monkeypatch, tmp_path):
 
 @pytest.fixture
 def build(tmp_path):
-    file = save(tmp_path / "g.pt", {"g_ema": generator_state()})
-
-    def make(encoder=None, stage="fit", **args):
-        task = Inversion(encoder or small_encoder(), **{"generator": file, "image_size": 32} | args)
-        task.setup(stage)
-        return task.eval()
-
-    return make
-
-
-def batch_of(count, height=32, width=32):
-    image = torch.rand(count, 3, height, width, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return InversionBatch([str(index) for index in range(count)], torch.arange(count) + 7, image)
+    return partial(small_task, tmp_path)
 
 
 def test_terms_are_as_defined_and_only_the_encoder_learns(build):
