@@ -24,7 +24,7 @@ REFINED = "task.refine_steps=50"
 TUNED = "task.tune_steps=350"
 TUNED_DIGITS = 16
 #: The amounts of the strip. SeFa's are lengths, and the PCA's are standard deviations.
-AMOUNTS = {"sefa": (-4, -2, 2, 4), "pca": (-2, -1, 1, 2)}
+AMOUNTS = {"sefa": (-4, -2, 2, 4), "pca": (-6, -3, 3, 6)}
 
 
 def _metrics(command: str, *arguments: str) -> dict[str, float]:

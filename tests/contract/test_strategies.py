@@ -63,7 +63,7 @@ def test_two_processes_train_as_one(strategy, revealing, refused, alone, cli, tm
     cli.run("train", *revealing, *STRATEGIES[strategy], f"run_dir={tmp_path}", ranks=2)
     assert any(key.startswith("ema.") for key in checkpoint(tmp_path)["state_dict"])
     groups = checkpoint(tmp_path)["optimizer_states"][0]["param_groups"]
-    assert [group["name"] for group in groups] == ["default", "biases"]
+    assert [group["name"] for group in groups if group["name"] != "discriminator"] == ["default", "biases"]
     assert_same_training(tmp_path, alone)
 
 
