@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -13,16 +14,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from taskzoo.commands.export_folder import output_folder, write_folder
 from taskzoo.core.checkpoint import Export
-from taskzoo.core.task import AnyTask
+from taskzoo.core.task import AnyTask, Task
 from taskzoo.engine import build
 from taskzoo.engine.checkpoint.weights import Weights
-from taskzoo.engine.config.settings import (
-    ExportSettings,
-)
+from taskzoo.engine.config.settings import ExportSettings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.run import console
-from taskzoo.errors import UserError, import_extra
+from taskzoo.errors import UserError, check_choice, import_extra
 from taskzoo.io.files import atomic_write, is_partial
 
 log = logging.getLogger(__name__)
@@ -35,11 +35,28 @@ ONNX_TOLERANCE = 1e-3
 def export(invocation: Invocation[ExportSettings]) -> None:
     settings = invocation.settings
     weights = build.check_runnable(invocation.weights)
-    output = _output_file(settings, weights)
+    folder_formats = settings.task.subclass_of(Task).folder_formats
+    check_choice("format", settings.format, ("auto", *(suffix[1:] for suffix in SUFFIXES), *folder_formats))
+    is_folder = settings.format in folder_formats
+    output = (
+        output_folder(settings, weights.path)
+        if is_folder
+        else _output_file(settings, weights, folder_formats)
+    )
     task = build.load_for_inference(settings, weights).requires_grad_(False)
-    if output.suffix.lower() == ".onnx" or settings.embed:
+    if is_folder or output.suffix.lower() == ".onnx" or settings.embed:
         task.load_for("predict")
     console.announce(f"task {settings.task.name} | {weights.path} | to {output}")
+    if is_folder:
+        console.silence_libraries()
+        write_folder(task, settings.format, output)
+    else:
+        _write_file(task, settings, weights, output)
+    size = sum(file.stat().st_size for file in (output, *output.rglob("*")) if file.is_file())
+    log.info("Wrote %s (%.1f MB)", output, size / 1e6)
+
+
+def _write_file(task: AnyTask, settings: ExportSettings, weights: Weights, output: Path) -> None:
     try:
         with atomic_write(output) as temporary:
             temporary.touch()  # a folder that cannot be written shows before minutes of tracing
@@ -56,13 +73,16 @@ def export(invocation: Invocation[ExportSettings]) -> None:
         if error.errno and (error.filename is None or is_partial(Path(error.filename).name)):
             raise OSError(error.errno, error.strerror, str(output)) from error
         raise
-    log.info("Wrote %s (%.1f MB)", output, output.stat().st_size / 1e6)
 
 
-def _output_file(settings: ExportSettings, weights: Weights) -> Path:
+def _output_file(settings: ExportSettings, weights: Weights, folder_formats: Sequence[str]) -> Path:
     output = Path(settings.output or "")
-    if output.suffix.lower() not in SUFFIXES:
-        raise UserError(f"output={settings.output} must be a file that ends in one of {', '.join(SUFFIXES)}.")
+    suffixes = SUFFIXES if settings.format == "auto" else (f".{settings.format}",)
+    if output.suffix.lower() not in suffixes:
+        folders = "".join(f" For a folder, add format={name}." for name in folder_formats)
+        raise UserError(
+            f"output={settings.output} must be a file that ends in one of {', '.join(suffixes)}.{folders}"
+        )
     if output.resolve() == weights.path.resolve():
         raise UserError(f"output: {output} is the weights file itself. Choose another name.")
     if output.is_dir():

@@ -1,6 +1,7 @@
 """What a task may say about its network, so that `export` can write it in other forms."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -12,6 +13,9 @@ from taskzoo.errors import UserError
 
 class Exportable(NetworkOwner[ModelT]):
     """All of it is optional. `example_inputs` is enough for an ONNX export."""
+
+    #: The values of `export format=` for which `export_folder` writes a folder.
+    folder_formats: ClassVar[tuple[str, ...]] = ()
 
     def forward(self, *tensors: Tensor) -> Any:
         """The exportable graph."""
@@ -33,6 +37,10 @@ class Exportable(NetworkOwner[ModelT]):
                 "its authors' layout. Use .safetensors or .onnx."
             )
         return self.network.published_layout()
+
+    def export_folder(self, folder_format: str, folder: Path) -> dict[str, Any]:
+        """Fill the empty `folder` and check the result. The plain values returned go into its `FOLDER_NOTES`."""
+        raise NotImplementedError
 
     def embeddable(self) -> dict[str, dict[str, Tensor]]:
         """Frozen weights that an export may carry, by the name of the argument that holds their path.

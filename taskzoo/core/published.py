@@ -5,6 +5,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+#: In a folder that `export` has written: its entries, and what their format has no place for.
+FOLDER_NOTES = "taskzoo.json"
+
 
 @dataclass(frozen=True)
 class Imported:

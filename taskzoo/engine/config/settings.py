@@ -231,6 +231,7 @@ class ExportSettings(Settings):
     output: Location | None = None
     overwrite: bool
     embed: bool
+    format: str
 
 
 class CheckSettings(Settings):
