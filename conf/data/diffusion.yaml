@@ -4,6 +4,8 @@ image_size: ${task.image_size}
 channels: ${task.channels}
 conditional: ${task.conditional}
 classes: ${task.classes}
+autoencoder: ${task.autoencoder}
+mask_file: ${task.mask_file}
 flip: true
 dataset: null # cifar10 or mnist, kept under data.root
 download: false

@@ -10,6 +10,9 @@ model:
   groups: 8
   dropout: 0.0
   scale_shift: true
+  # For model=dit. Each network takes the keys that it has.
+  width: 64
+  layers: 4
 
 task:
   image_size: 8

@@ -14,25 +14,36 @@ task:
   config_file: null # a JSON file of the original script
   ema_decay: 0.9999
 
-  schedule: linear # linear or cosine
+  process: ddpm # ddpm, edm or flow
+  schedule: linear # for ddpm, like the next three: linear or cosine
   timesteps: 1000
   beta_range: null # the linear schedule's ends; null is [0.1, 20] / timesteps
   prediction: noise # noise or v
+  noise_draw: auto # for edm and flow: [mean, deviation] of ln(sigma) in training; for flow also uniform
+  sigma_data: null # for edm; null is 0.5 for pixels and 1 for latents
   min_snr: null # the cap of min-SNR weighting, such as 5
+
+  autoencoder: null # a diffusers autoencoder, as a folder or hf:owner/name
+  autoencoder_hash: null # recorded by the run
 
   conditional: false # one class per subfolder
   classes: null # read off the data
   label_dropout: 0.1
 
-  sampler: dpmpp_2m # dpmpp_2m, ddim or ddpm
-  sampling_steps: null # null is 20, 50 and timesteps for those three
-  spacing: auto # uniform or quadratic; auto is quadratic for dpmpp_2m only
+  sampler: dpmpp_2m # dpmpp_2m, euler, heun, ddim or ddpm
+  sampling_steps: null # null is 20, 50, 18, 50 and timesteps for those five
+  spacing: auto # for the ddpm process: uniform, quadratic or karras; auto suits the sampler
+  shift: 1.0 # for flow: above 1, more of the steps are at high noise
   eta: 0.0 # for ddim
   variance: small # for ddpm: small or large
   clip: true # keep each estimate of the image within -1..1
   guidance: 1.0 # above 1, samples follow their class more closely
   class_name: null # the class to sample; null takes them in turn
   preview_count: 16
+
+  strength: null # for predict with input=: the share of the steps to run; null is 0.6, or 1 with a mask
+  mask_file: null # white where the input is repainted; or a folder with one mask for each input
+  repaints: 5 # how often each step is taken with a mask
 
   metrics: [] # any of fid, kid and fd_dinov2
   metric_samples: null # images to generate for them; null is one for each real image

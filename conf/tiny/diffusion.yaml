@@ -4,6 +4,8 @@ model:
   attention_levels: [1]
   groups: 2
   dropout: 0.1
+  width: 8
+  layers: 2
 
 task:
   sampling_steps: 3

@@ -13,12 +13,13 @@ class DiffusionBatch(NamedTuple):
 
     name: Any
     seed: Any
-    image: Tensor  # B x C x H x W in -1..1
+    image: Tensor  # B x C x H x W in -1..1; not read for a training step that has `latent`
     label: Any  # B, an index into the classes; 0 where there are none
-    noise: Tensor  # B x C x H x W, standard normal
+    noise: Tensor  # standard normal, shaped like `latent` or else like `image`
     time: Any  # B, uniform in 0..1: how far into the schedule
     label_draw: Any  # B, uniform in 0..1: the label is hidden where this is below `label_dropout`
     place: Tensor  # B x 2: the sample's position in its split, and the split's length
+    latent: Any = None  # a draw of each image's cached latent, where the task has an autoencoder
 
 
 class SampleRequest(NamedTuple):
@@ -27,6 +28,17 @@ class SampleRequest(NamedTuple):
     name: Any
     seed: Any
     number: Any
+
+
+class EditRequest(NamedTuple):
+    """Asks for a changed copy of an image, as output `number` of `predict`."""
+
+    name: Any
+    seed: Any
+    number: Any
+    image: Tensor  # B x C x H x W in -1..1
+    hole: Tensor  # B x 1 x H x W, true where the image is repainted
+    is_deep: Any  # B: whether the file has more than 8 bits
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from taskzoo.core.loading import Samples
+from taskzoo.core.loading import Samples, collate_by_shape
 from taskzoo.core.pictures import captioned, fit
 from taskzoo.datamodules.diffusion.arrays import DATASETS, Collection, demo_digits, torchvision_dataset
-from taskzoo.datamodules.diffusion.batch import DiffusionBatch, ImageItem, SampleRequest
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch, EditRequest, ImageItem, SampleRequest
+from taskzoo.datamodules.diffusion.inputs import check_input, list_inputs, read_input
+from taskzoo.datamodules.diffusion.latents import Encode, LatentCache, Numbered
+from taskzoo.datamodules.diffusion.resizing import array_at_size, read_at_size
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, split_images
 from taskzoo.errors import DataError, UserError, check_choice, check_within, parse_size
-from taskzoo.io.cache import cached_array
 from taskzoo.io.files import list_files, natural_key
-from taskzoo.io.images import LUMA, image_facts, read_tensor, to_tensor
+from taskzoo.io.images import image_facts
 from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
@@ -30,21 +31,6 @@ DEFAULT_COUNT = 16
 #: Papers score 50,000 samples.
 MAX_COUNT = 2_000_000
 MAX_SIDE = 8192
-#: Smaller files decode so quickly that caching them gains nothing.
-CACHE_ABOVE_BYTES = 256 * 1024
-
-
-def resize_and_crop(image: Tensor, size: tuple[int, int]) -> Tensor:
-    """Scale the largest central region that has the shape of `size` to `size`."""
-    height, width = image.shape[1:]
-    if (height, width) == size:
-        return image
-    scale = min(height / size[0], width / size[1])
-    rows, columns = (max(1, round(side * scale)) for side in size)
-    top = (height - rows) // 2
-    left = (width - columns) // 2
-    region = image[None, :, top : top + rows, left : left + columns]
-    return functional.interpolate(region, size, mode="bicubic", antialias=True)[0].clamp(0, 1)
 
 
 class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
@@ -59,6 +45,8 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
         dataset: `cifar10` or `mnist` in place of a folder of images. It is kept under `root`, or else in
             PyTorch's cache.
         download: fetch `dataset` if it is missing.
+        autoencoder: the task's. With one, images are read in colour, and `channels` are those of the latents.
+        mask_file: for `predict`, an image that is white where inputs are repainted, or a folder of them.
         **shared: the folders, splits and loader settings of `FolderData`.
     """
 
@@ -77,9 +65,13 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
         flip: bool = True,
         dataset: str | None = None,
         download: bool = False,
+        autoencoder: str | Path | None = None,
+        mask_file: str | Path | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
+        if autoencoder:
+            channels = 3
         if channels is not None:
             check_choice("task.channels", channels, (1, 3))
         if dataset is not None:
@@ -94,6 +86,8 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
         self.labels = {str(name): label for label, name in enumerate(classes or ())}
         self._arrays: dict[str, Collection] = {}
         self._has_colour = False
+        self.mask_file = None if mask_file is None else Path(mask_file).expanduser()
+        self._latents: LatentCache | None = None
 
     def find(self) -> dict[str, list[ImageItem]]:
         if self.dataset_name is None:
@@ -143,6 +137,9 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
             self.labels = {name: label for label, name in enumerate(sorted(names, key=natural_key))}
 
     def check(self, item: ImageItem) -> None:
+        if self._predicting and item.files:
+            check_input(item)
+            return
         for file in item.files:
             height, width, channels, *_ = self.probe(file)
             self._has_colour |= channels == 3
@@ -207,50 +204,62 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
             samples.items = [replace(item, place=(index, total)) for index, item in enumerate(samples.items)]
         return samples
 
+    def use_latents(self, encode: Encode, autoencoder_hash: str) -> None:
+        """Encode the images that the cache lacks, on the Trainer's device. From then on, samples have a `latent`."""
+        assert self.trainer is not None
+        self._latents = LatentCache(autoencoder_hash, self.image_size, self.flip, self._arrays)
+        # Every node goes through all images, since its cache may be on a disk of its own.
+        items = list(dict.fromkeys(item for part in self.items.values() for item in part))
+        missing = self._latents.missing(items[self.trainer.local_rank :: self.trainer.num_devices])
+        samples: Samples[ImageItem, Any] = Samples(
+            missing, self._load_to_encode, skip_errors=self.on_error == "skip"
+        )
+        loader = self._loader(samples, range(len(missing)), self.val_batch_size, collate_by_shape)
+        self._latents.fill(missing, loader, encode, self.trainer.strategy.root_device)
+        self.trainer.strategy.barrier()
+
+    def _load_to_encode(self, item: ImageItem, index: int) -> Numbered:
+        return Numbered(index, self._read(item, keep=False) * 2 - 1)
+
     def load(self, item: ImageItem, seed: int, train: bool) -> DiffusionBatch:
-        image = self._read(item)
         random = np.random.default_rng(seed)
         time, label_draw, flip_draw = random.random(3).tolist()
-        if train and self.flip and flip_draw < 0.5:
-            image = image.flip(2)
-        noise = torch.from_numpy(random.standard_normal(tuple(image.shape), dtype=np.float32))
+        mirrored = train and self.flip and flip_draw < 0.5
+        latent = None if self._latents is None else self._latents.draw(item, mirrored, random, self._read)
+        image: Any = None
+        if latent is None or not train:
+            image = self._read(item) * 2 - 1
+            image = image.flip(2) if mirrored else image
+        shape = tuple((image if latent is None else latent).shape)
         return DiffusionBatch(
             item.name,
             seed,
-            image * 2 - 1,
+            image,
             self._label(item),
-            noise,
+            torch.from_numpy(random.standard_normal(shape, dtype=np.float32)),
             np.float32(time),
             np.float32(label_draw),
             torch.tensor(item.place),
+            latent,
         )
 
-    def _read(self, item: ImageItem) -> Tensor:
-        channels = self._channels()
-        size = self.image_size
-        if not item.files:
-            image = resize_and_crop(to_tensor(self._arrays[item.source_array].pixels[item.row]), size)
-            if len(image) > channels:
-                return (torch.tensor(LUMA).view(3, 1, 1) * image).sum(0, keepdim=True)
-            return image.expand(channels, -1, -1)
-        file = item.files[0]
-
-        def decode() -> Tensor:
-            return resize_and_crop(read_tensor(file, channels), size)
-
-        if _bytes_in(file) < max(CACHE_ABOVE_BYTES, 4 * channels * size[0] * size[1]):
-            return decode()
-        tag = f"diffusion-{channels}x{size[0]}x{size[1]}"
-        return torch.tensor(cached_array([file], tag, lambda: decode().contiguous().numpy()))
+    def _read(self, item: ImageItem, keep: bool = True) -> Tensor:
+        if item.files:
+            return read_at_size(item.files[0], self._channels(), self.image_size, keep)
+        return array_at_size(
+            self._arrays[item.source_array].pixels[item.row], self._channels(), self.image_size
+        )
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[ImageItem]:
+        if count is not None:
+            check_within("count", count, 1, MAX_COUNT)
         if inputs:
-            raise UserError("input: diffusion starts from noise and reads no files. Ask for count=N images.")
-        count = DEFAULT_COUNT if count is None else count
-        check_within("count", count, 1, MAX_COUNT)
-        return [ImageItem(f"{row:05d}", "", (), row=row) for row in range(count)]
+            return list_inputs(inputs, self.mask_file, count, self.image_size, self._channels())
+        return [ImageItem(f"{row:05d}", "", (), row=row) for row in range(count or DEFAULT_COUNT)]
 
-    def load_input(self, item: ImageItem, seed: int) -> SampleRequest:
+    def load_input(self, item: ImageItem, seed: int) -> SampleRequest | EditRequest:
+        if item.files:
+            return read_input(item, seed, self._channels(), self.image_size)
         return SampleRequest(item.name, seed, item.row)
 
     def survey(self, item: ImageItem) -> Iterable[tuple[str, str]]:
@@ -262,10 +271,3 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
     def draw(self, sample: DiffusionBatch) -> Tensor:
         picture = fit((sample.image + 1) / 2)
         return captioned(picture, list(self.labels)[sample.label]) if self.conditional else picture
-
-
-def _bytes_in(file: Path) -> int:
-    try:
-        return file.stat().st_size
-    except OSError:
-        return 0  # reading the file will then report the error

@@ -1,8 +1,7 @@
 """The UNet of DDPM and Improved DDPM, with optional class conditioning."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated
 
 import torch
@@ -15,8 +14,8 @@ from taskzoo.core.bounds import BelowOne, Depth, Width, bounded
 from taskzoo.errors import UserError, check_choice
 from taskzoo.models.cpu.dropout import Dropout
 from taskzoo.models.cpu.small_attention import attend
-
-log = logging.getLogger(__name__)
+from taskzoo.models.denoisers import ClassCount, TimeScale, adapt_optional_table, check_sides
+from taskzoo.models.unet.diffusers_layout import stock_unet
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ class Stage(nn.Module):
 
 
 class UNet(nn.Module, RemembersArguments):
-    """Predicts the noise, or v, in an image whose sides are multiples of `size_multiple`.
+    """Predicts a diffusion target, such as the noise, from an image whose sides are multiples of `size_multiple`.
 
     Args:
         channels: The channels of the image, and of the output.
@@ -165,17 +164,28 @@ class UNet(nn.Module, RemembersArguments):
         groups: Width = 32,
         dropout: BelowOne = 0.1,
         scale_shift: bool = False,
-        num_classes: Annotated[int, Field(ge=0, le=10**6)] = 0,
+        num_classes: ClassCount = 0,
         norm_eps: Annotated[float, Field(gt=0, le=1)] = 1e-5,
         sin_first: bool = False,
         frequency_shift: Annotated[float, Field(ge=0)] = 0.0,
-        time_scale: Annotated[float, Field(gt=0, le=1000)] = 1.0,
+        time_scale: TimeScale = 1.0,
         symmetric_padding: bool = True,
     ) -> None:
         super().__init__()
         style = BlockStyle(4 * widths[0], heads, head_width, groups, norm_eps, dropout, scale_shift)
         _check_shape(widths, attention_levels, style)
         self.channels = channels
+        self.time_scale = time_scale
+        self.arguments = asdict(style) | {
+            "channels": channels,
+            "num_classes": num_classes,
+            "widths": widths,
+            "depth": depth,
+            "attention_levels": attention_levels,
+            "sin_first": sin_first,
+            "frequency_shift": frequency_shift,
+            "symmetric_padding": symmetric_padding,
+        }
         self.num_classes = num_classes
         self.depth = depth
         self.sin_first = sin_first
@@ -227,28 +237,14 @@ class UNet(nn.Module, RemembersArguments):
         self, state: Mapping[str, Tensor], old: Sequence[str], new: Sequence[str]
     ) -> dict[str, Tensor]:
         """Keep embeddings by class name. New classes start as "no class", so nothing learnt is lost."""
-        adapted = dict(state)
-        bias = state.get("time_out.bias")
-        if bias is None:  # the weights are those of another network
-            return adapted
-        table = adapted.pop("class_embedding.weight", torch.zeros(1, len(bias)))
-        if len(table) != len(old) + 1:  # the file does not say which classes its rows stand for
-            log.warning(
-                "The weights name no classes, so their embeddings are taken to be in this run's order."
-            )
-            return dict(state)
-        if not new:  # "no class" is all that remains, and a constant embedding acts as a bias
-            return adapted | {"time_out.bias": bias + table[-1]}
-        rows = {name: row for row, name in enumerate(old)}
-        return adapted | {"class_embedding.weight": table[[*(rows.get(name, -1) for name in new), -1]]}
+        return adapt_optional_table(state, "class_embedding.weight", "time_out.bias", old, new)
+
+    def to_diffusers(self, size: tuple[int, int]) -> tuple[nn.Module, float]:
+        return stock_unet(self.arguments, self.state_dict(), size), self.time_scale
 
     def forward(self, noisy: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
-        """`time` is 1000 t / T, one for each image or one for all."""
-        if noisy.shape[2] % self.size_multiple or noisy.shape[3] % self.size_multiple:
-            raise UserError(
-                f"This UNet takes sides that are multiples of {self.size_multiple}, "
-                f"not {noisy.shape[2]} x {noisy.shape[3]}."
-            )
+        """`time` is one for each image or one for all."""
+        check_sides("UNet", noisy, self.size_multiple)
         embedding = self._embed(time, labels)
         features = self.stem(noisy).contiguous(memory_format=torch.channels_last)
         skips = [features]

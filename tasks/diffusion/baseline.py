@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-from taskzoo.tasks.diffusion.process import NoiseProcess
+from taskzoo.tasks.diffusion.process import Level
 
 
 def fit_pixel_statistics(batches: Iterable[Tensor]) -> dict[str, Tensor]:
@@ -19,10 +19,8 @@ def fit_pixel_statistics(batches: Iterable[Tensor]) -> dict[str, Tensor]:
     return {"mean": mean.float(), "variance": (sums[2] / count - mean**2).clamp(min=0).float()}
 
 
-def linear_noise_estimate(
-    statistics: Mapping[str, Tensor], process: NoiseProcess, noisy: Tensor, step: Tensor
-) -> Tensor:
-    """Return the least-squares estimate of the noise in `noisy`."""
+def linear_answer(statistics: Mapping[str, Tensor], noisy: Tensor, level: Level) -> Tensor:
+    """Return the least-squares estimate of the level's target."""
     mean, variance = (statistics[name].to(noisy.device) for name in ("mean", "variance"))
-    signal, sigma = process.scales(step)
-    return sigma * (noisy - signal * mean) / (signal**2 * variance + sigma**2)
+    surprise = (noisy - level.a * mean) / (level.a**2 * variance + level.b**2)
+    return level.target(mean + level.a * variance * surprise, level.b * surprise)

@@ -10,6 +10,7 @@ from taskzoo.core.protocols import offers
 from taskzoo.datamodules.diffusion import DiffusionBatch
 from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.tasks.diffusion.model_checks import run_model
+from taskzoo.tasks.diffusion.process import Level
 from taskzoo.tasks.diffusion.protocol import AdaptsClasses
 
 log = logging.getLogger(__name__)
@@ -68,12 +69,27 @@ class Conditioning:
             return torch.full_like(numbers, self._label_of(chosen))
         return numbers % len(self.classes) if self.classes else None
 
-    def guided(self, model: nn.Module, noisy: Tensor, time: Tensor, labels: Tensor | None) -> Tensor:
-        """Run the model at one time, pushing its answer away from that for no class (Ho and Salimans 2022)."""
+    def edit_labels(self, numbers: Tensor) -> Tensor | None:
+        """Return the labels for editing images: the class that was asked for, or else "no class"."""
+        if not self.classes or self.class_name is not None:
+            return self.sample_labels(numbers)
+        if not self.label_dropout or self.guidance != 1:
+            cause = (
+                "task.guidance needs a class" if self.label_dropout else "the model never ran without a class"
+            )
+            raise UserError(f"input: {cause}. Say what the images show, with task.class_name.")
+        return torch.full_like(numbers, len(self.classes))
+
+    def names(self, labels: Tensor | None) -> list[str] | None:
+        """Return the labels' classes, where "no class" is empty."""
+        return None if labels is None else [[*self.classes, ""][label] for label in labels.tolist()]
+
+    def guided(self, model: nn.Module, noisy: Tensor, level: Level, labels: Tensor | None) -> Tensor:
+        """Run the model at one level, pushing its answer away from that for no class (Ho and Salimans 2022)."""
         if labels is None or self.guidance == 1:
-            return run_model(model, noisy, time, labels)
+            return run_model(model, noisy, level, labels)
         both = torch.cat([labels, torch.full_like(labels, len(self.classes))])
-        labelled, plain = run_model(model, noisy.repeat(2, 1, 1, 1), time, both).chunk(2)
+        labelled, plain = run_model(model, noisy.repeat(2, 1, 1, 1), level, both).chunk(2)
         return plain + self.guidance * (labelled - plain)
 
     def match_by_name(

@@ -1,6 +1,6 @@
 """The distances that `task.metrics` asks for, from the choice of samples to the feeding of metrics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -18,6 +18,8 @@ NETWORKS: dict[str, type[ImageFeatures]] = {
     "kid": InceptionFeatures,
     "fd_dinov2": Dinov2Features,
 }
+#: From seeds and their labels to images in -1..1.
+Generate = Callable[[Sequence[int], Tensor | None], Tensor]
 
 
 class Distances:
@@ -48,7 +50,18 @@ class Distances:
             self.networks.append(Dinov2Features(self.dinov2_root))
         return self.networks
 
-    def share_of(self, batch: DiffusionBatch) -> list[tuple[int, int]]:
+    def samples_for(
+        self, batch: DiffusionBatch, labels: Tensor | None, generate: Generate
+    ) -> list[tuple[Tensor, Sequence[int]]]:
+        """Generate this batch's share of the samples, in parts no larger than the batch."""
+        share = self._share_of(batch) if self.names else []
+        parts: list[tuple[Tensor, Sequence[int]]] = []
+        for start in range(0, len(share), len(batch.name)):
+            rows, seeds = zip(*share[start : start + len(batch.name)], strict=True)
+            parts.append((generate(seeds, None if labels is None else labels[list(rows)]), seeds))
+        return parts
+
+    def _share_of(self, batch: DiffusionBatch) -> list[tuple[int, int]]:
         """List the samples that fall to this batch: the row whose class each one takes, and its seed.
 
         A real image's share follows from its place in the split, so no batch size or rank changes it.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from taskzoo.core.bounds import MAX_WIDTH
@@ -9,13 +10,14 @@ from taskzoo.core.protocols import offers, require
 from taskzoo.datamodules.diffusion.module import MAX_SIDE
 from taskzoo.errors import UserError, check_within, parse_size
 from taskzoo.models.outputs import shape_in_words, wrong_output
+from taskzoo.tasks.diffusion.process import Level
 from taskzoo.tasks.diffusion.protocol import StatesChannels, StatesClassCount, StatesSizeMultiple, TakesLabels
 
 
-def choose_image_shape(
-    model: nn.Module, channels: int | None, image_size: int | Sequence[int]
+def choose_shape(
+    model: nn.Module, channels: int | None, image_size: int | Sequence[int], stride: int = 1
 ) -> tuple[int, int, int]:
-    """Return the channels, height and width of the images, or say why `model` cannot take them."""
+    """Return the shape of what `model` denoises, whose sides are the images' over `stride`, or say why it cannot."""
     if channels is None:
         channels = require(model, StatesChannels, "task.channels=null").channels
     elif offers(model, StatesChannels) and channels != model.channels:
@@ -23,15 +25,15 @@ def choose_image_shape(
     size = parse_size("task.image_size", image_size)
     check_within("task.image_size", max(size), 1, MAX_SIDE)
     check_within("task.channels", channels, 1, MAX_WIDTH)
-    multiple = size_multiple(model) or 1
+    multiple = stride * (size_multiple(model) or 1)
     if any(side % multiple for side in size):
         nearest = [max(1, (side + multiple // 2) // multiple) * multiple for side in size]
         raise UserError(
-            f"task.image_size={image_size} does not fit this {type(model).__name__}: sides must be "
-            f"multiples of {multiple}. The nearest valid size is "
-            f"{nearest[0] if isinstance(image_size, int) else nearest}."
+            f"task.image_size={image_size} does not fit this {type(model).__name__}"
+            f"{' and its autoencoder' if stride > 1 else ''}: sides must be multiples of {multiple}. "
+            f"The nearest valid size is {nearest[0] if isinstance(image_size, int) else nearest}."
         )
-    return channels, *size
+    return channels, size[0] // stride, size[1] // stride
 
 
 def size_multiple(model: nn.Module) -> int | None:
@@ -52,10 +54,11 @@ def check_classes(model: nn.Module, classes: Sequence[str]) -> None:
         )
 
 
-def run_model(model: nn.Module, noisy: Tensor, time: Tensor, labels: Tensor | None) -> Tensor:
-    """Return the model's output in float32, or say what is wrong with it. `time` may be one for all images."""
-    time = time.expand(len(noisy))
-    output = model(noisy, time) if labels is None else model(noisy, time, labels)
+def run_model(model: nn.Module, noisy: Tensor, level: Level, labels: Tensor | None) -> Tensor:
+    """Return the model's output in float32, or say what is wrong with it."""
+    time = level.time if isinstance(level.time, Tensor) else torch.full((1,), level.time, device=noisy.device)
+    inputs = (level.input_scale * noisy, time.flatten().expand(len(noisy)))
+    output = model(*inputs) if labels is None else model(*inputs, labels)
     if not isinstance(output, Tensor) or output.shape != noisy.shape:
         raise wrong_output(model, output, f"a tensor of {shape_in_words(noisy.shape)}, like its noisy input")
     return output.float()

@@ -1,9 +1,10 @@
 """Grids of samples, and the steps by which one of them is denoised."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from taskzoo.core.pictures import beside, captioned, fit, grid, stacked
@@ -25,13 +26,14 @@ def sample_grid(images: Sequence[Tensor], period: int = 0) -> Tensor:
     return grid([_tile(image) for image in images], columns)
 
 
-def preview_pictures(states: Iterable[State], period: int) -> dict[str, Tensor]:
+def preview_pictures(
+    states: Sequence[State], decode: Callable[[Tensor], Tensor], position_name: str, period: int
+) -> dict[str, Tensor]:
     """Return the finished samples, and the first one's noisy image above its estimate along the way."""
     frames = []
-    for step, noisy, clean in states:
-        frames.append(captioned(stacked([_tile((each[0] + 1) / 2) for each in (noisy, clean)]), f"t={step}"))
-    shown = np.linspace(0, len(frames) - 1, min(len(frames), TRAJECTORY_FRAMES)).round().astype(int)
-    return {
-        "samples": sample_grid(list((clean + 1) / 2), period),
-        "trajectory": beside([frames[index] for index in shown]),
-    }
+    for index in np.linspace(0, len(states) - 1, min(len(states), TRAJECTORY_FRAMES)).round().astype(int):
+        position, level, noisy, clean = states[index]
+        pair = (decode(torch.stack([level.input_scale * noisy[0], clean[0]])) + 1) / 2
+        frames.append(captioned(stacked([_tile(each) for each in pair]), f"{position_name}={position:.4g}"))
+    samples = (decode(states[-1].clean) + 1) / 2
+    return {"samples": sample_grid(list(samples), period), "trajectory": beside(frames)}

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class Denoiser(Protocol):
-    """Any module that estimates the noise, or v, in a noisy image."""
+    """Any module that estimates its process's target, such as the noise, from a noisy image."""
 
     def forward(self, noisy: Tensor, time: Tensor) -> Tensor:
-        """Map N x C x H x W, and N times as 1000 t / T in float32, to a tensor of the shape of `noisy`."""
+        """Map N x C x H x W, and N times in float32, to a tensor of the shape of `noisy`."""
 
 
 class TakesLabels(Protocol):
@@ -36,6 +36,13 @@ class StatesSizeMultiple(Protocol):
     """Lets the task check `image_size`, and frees the image size of an ONNX export."""
 
     size_multiple: int
+
+
+class ConvertsToDiffusers(Protocol):
+    """Needed by `export format=diffusers`."""
+
+    def to_diffusers(self, size: tuple[int, int]) -> tuple[nn.Module, float]:
+        """Return a UNet2DModel or DiTTransformer2DModel for inputs of `size`, and its time over this model's."""
 
 
 class AdaptsClasses(Protocol):

@@ -1,29 +1,37 @@
-"""DDPM, DDIM and DPM-Solver++ (2M).
+"""Euler's and Heun's methods, DDIM, DDPM and DPM-Solver++ (2M), each for every process.
 
 Coefficients are worked out in Python floats, because in float32 some variances round to below zero.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from taskzoo.errors import UserError, check_choice, check_within
+from taskzoo.tasks.diffusion.process import Level, NoiseProcess
 
-USUAL_STEPS = {"dpmpp_2m": 20, "ddim": 50, "ddpm": None}
+USUAL_STEPS = {"dpmpp_2m": 20, "euler": 50, "heun": 18, "ddim": 50, "ddpm": 1000}
+#: A multistep solver extrapolates, so it needs steps of similar length in log SNR. Heun's needs EDM's range.
+USUAL_SPACING = {"dpmpp_2m": "quadratic", "heun": "karras"}
 MAX_ETA = 10
+#: Heun's correction grows with the first sigma. The cosine schedule begins at 20,000, where it swamps the image.
+MAX_HEUN_SIGMA = 1000
 
-#: From noisy images and their step to the estimate of the clean ones.
-Denoise = Callable[[Tensor, int], Tensor]
+#: From noisy images and their position to the estimate of the clean ones.
+Denoise = Callable[[Tensor, float], Tensor]
+Noise = Callable[[], Tensor]
 
 
 class State(NamedTuple):
     """One point of a trajectory. The last `clean` is the sample."""
 
-    step: int
+    position: float
+    level: Level
     noisy: Tensor
     clean: Tensor
 
@@ -42,23 +50,12 @@ class SeededNoise:
         return torch.from_numpy(np.stack(draws)).to(self.device)
 
 
-def time_grid(timesteps: int, count: int, spacing: str) -> list[int]:
-    """Return `count` different steps, from the last down to 0."""
-    if count == 1:
-        return [timesteps - 1]
-    last = count - 1
-    if spacing == "uniform":
-        return [(timesteps - 1) * index // last for index in range(last, -1, -1)]
-    # Without the linear term, the lowest steps would round to the same number.
-    return [index + (timesteps - count) * index**2 // last**2 for index in range(last, -1, -1)]
-
-
 class Sampler:
-    """Walks from noise to images over the steps in `times`."""
+    """Walks from noise to images over the positions in `times`. The task documents the arguments."""
 
     def __init__(
         self,
-        signal_power: Sequence[float],
+        process: NoiseProcess,
         method: str = "dpmpp_2m",
         steps: int | None = None,
         spacing: str = "auto",
@@ -67,61 +64,115 @@ class Sampler:
         clip: bool = True,
     ) -> None:
         check_choice("task.sampler", method, USUAL_STEPS)
-        check_choice("task.spacing", spacing, ("auto", "uniform", "quadratic"))
         check_choice("task.variance", variance, ("small", "large"))
         check_within("task.eta", eta, 0, MAX_ETA)
         if eta and method != "ddim":
             raise UserError(f"task.eta={eta} has no effect on {method}. Add task.sampler=ddim.")
         if variance == "large" and method != "ddpm":
             raise UserError(f"task.variance=large has no effect on {method}. Add task.sampler=ddpm.")
-        timesteps = len(signal_power)
-        if steps is None:
-            steps = min(USUAL_STEPS[method] or timesteps, timesteps)
-        if not (isinstance(steps, int) and 1 <= steps <= timesteps):
-            nearest = round(min(steps, timesteps)) if steps >= 1 else 1
-            raise UserError(
-                f"task.sampling_steps={steps} must be a whole number from 1 to task.timesteps={timesteps}. "
-                f"The nearest valid value is {nearest}."
-            )
-        self.multistep = method == "dpmpp_2m"
-        if spacing == "auto":
-            # A multistep solver extrapolates, so it needs steps of similar length in log SNR.
-            spacing = "quadratic" if self.multistep else "uniform"
-        self.signal_power = signal_power
-        self.times = time_grid(timesteps, steps, spacing)
+        self.process = process
+        self.method = method
+        self.times = process.grid(_step_count(process, method, steps), _spacing(process, method, spacing))
         self.eta = 1.0 if method == "ddpm" else eta
         self.large_variance = variance == "large"
         self.clip = clip
+        self.repeats = 1
+        first = process.level(self.times[0])
+        if method == "heun" and len(self.times) > 1 and first.b > MAX_HEUN_SIGMA * process.ode_scale(first):
+            raise UserError(
+                "task.sampler=heun is unstable at this schedule's last step. Use task.spacing=auto."
+            )
 
-    def trajectory(self, denoise: Denoise, noise: Callable[[], Tensor]) -> Iterator[State]:
-        """Yield one state for each call of `denoise`. `noise` gives the start, then any fresh noise."""
-        noisy = noise()
+    def for_editing(self, strength: float, repeats: int) -> Self:
+        """Return a copy that runs the last `strength` of the steps, and takes each one `repeats` times."""
+        edited = copy.copy(self)
+        edited.times = self.times[-max(1, round(strength * len(self.times))) :]
+        edited.repeats = repeats
+        return edited
+
+    def trajectory(self, denoise: Denoise, noise: Noise, start: Tensor | None = None) -> Iterator[State]:
+        """Yield one state for each position. It begins with pure noise, or with the image `start` noised."""
+
+        def evaluate(noisy: Tensor, position: float) -> State:
+            clean = denoise(noisy, position)
+            level = self.process.level(position)
+            return State(position, level, noisy, clean.clamp(-1, 1) if self.clip else clean)
+
+        first = self.process.level(self.times[0])
+        noisy = math.hypot(first.a, first.b) * noise() if start is None else first.add_noise(start, noise())
+        state = evaluate(noisy, self.times[0])
         before = None
-        for step, following in zip(self.times, [*self.times[1:], None], strict=True):
-            clean = denoise(noisy, step)
-            state = State(step, noisy, clean.clamp(-1, 1) if self.clip else clean)
+        for position in self.times[1:]:
             yield state
-            if following is not None:
-                aim = self._extrapolate(before, state, following) if self.multistep else state.clean
-                noisy = self._advance(state, aim, following, noise)
-                before = state
+            following = self.process.level(position)
+            for _ in range(self.repeats - 1):  # RePaint (Lugmayr et al. 2022): a step down, and back up
+                lower = self._advance(state, state.clean, following, noise)
+                state = evaluate(_renoise(lower, following, state.level, noise()), state.position)
+                before = None
+            aim = _extrapolate(before, state, following) if self.method == "dpmpp_2m" else state.clean
+            noisy = self._advance(state, aim, following, noise)
+            if self.method == "heun":
+                noisy = self._correct(state, evaluate(noisy, position))
+            before = state
+            state = evaluate(noisy, position)
+        yield state
 
-    def _extrapolate(self, before: State | None, state: State, following: int) -> Tensor:
-        """DPM-Solver++ (2M) is a DDIM step towards this estimate (Lu et al. 2022, algorithm 2)."""
-        if before is None:
-            return state.clean
-        powers = (self.signal_power[step] for step in (before.step, state.step, following))
-        past, present, future = (math.log(power / (1 - power)) for power in powers)
-        return state.clean + (future - present) / (2 * (present - past)) * (state.clean - before.clean)
-
-    def _advance(self, state: State, clean: Tensor, following: int, noise: Callable[[], Tensor]) -> Tensor:
-        """Song et al. 2021, equation 12, with the noise worked out again from the clipped estimate."""
-        now = self.signal_power[state.step]
-        then = self.signal_power[following]
-        beta = 1 - now / then
-        fresh_variance = self.eta**2 * beta * (1 - then) / (1 - now)
-        carried = math.sqrt(max(0.0, 1 - then - fresh_variance) / (1 - now))
-        mean = carried * state.noisy + (math.sqrt(then) - carried * math.sqrt(now)) * clean
+    def _advance(self, state: State, clean: Tensor, following: Level, noise: Noise) -> Tensor:
+        """Take Euler's step, with `eta` of fresh noise (Song et al. 2021, equation 12)."""
+        now = state.level
+        removed = 1 - _sigma_ratio(following, now) ** 2
+        fresh_variance = self.eta**2 * removed * following.b**2
+        carried = math.sqrt(max(0.0, following.b**2 - fresh_variance)) / now.b
+        mean = carried * state.noisy + (following.a - carried * now.a) * clean
         if not self.eta:
             return mean
-        return mean + math.sqrt(beta if self.large_variance else fresh_variance) * noise()
+        return mean + math.sqrt(removed * now.b**2 if self.large_variance else fresh_variance) * noise()
+
+    def _correct(self, state: State, trial: State) -> Tensor:
+        """Return where Euler's step from `state` to `trial` would have led with the mean of their slopes."""
+        scale = self.process.ode_scale(state.level)
+        trial_scale = self.process.ode_scale(trial.level)
+        slope = (state.noisy - scale * state.clean) / state.level.b
+        trial_slope = (trial.noisy - trial_scale * trial.clean) / trial.level.b
+        length = trial.level.b / trial_scale - state.level.b / scale
+        return trial.noisy + trial_scale * length / 2 * (trial_slope - slope)
+
+
+def _sigma_ratio(lower: Level, higher: Level) -> float:
+    """Return one level's b / a over the other's. It is 0 where the higher one has no signal."""
+    return float(lower.b * higher.a / (lower.a * higher.b))
+
+
+def _extrapolate(before: State | None, state: State, following: Level) -> Tensor:
+    """DPM-Solver++ (2M) is Euler's step towards this estimate (Lu et al. 2022, algorithm 2)."""
+    if before is None or not before.level.a:
+        return state.clean
+    last = math.log(_sigma_ratio(state.level, before.level))
+    coming = math.log(_sigma_ratio(following, state.level))
+    return state.clean + coming / (2 * last) * (state.clean - before.clean)
+
+
+def _renoise(noisy: Tensor, lower: Level, higher: Level, noise: Tensor) -> Tensor:
+    """Take `noisy` from one level of the forward process up to another."""
+    return higher.a / lower.a * noisy + higher.b * math.sqrt(1 - _sigma_ratio(lower, higher) ** 2) * noise
+
+
+def _step_count(process: NoiseProcess, method: str, steps: int | None) -> int:
+    most = process.timesteps
+    if steps is None:
+        return most if method == process.name else min(USUAL_STEPS[method], most)
+    if not (isinstance(steps, int) and 1 <= steps <= most):
+        nearest = round(min(steps, most)) if steps >= 1 else 1
+        limit = f"task.timesteps={most}" if process.name == "ddpm" else f"{most:,}"
+        raise UserError(
+            f"task.sampling_steps={steps} must be a whole number from 1 to {limit}. "
+            f"The nearest valid value is {nearest}."
+        )
+    return steps
+
+
+def _spacing(process: NoiseProcess, method: str, spacing: str) -> str:
+    check_choice("task.spacing", spacing, ("auto", *process.spacings))
+    if spacing != "auto":
+        return spacing
+    return USUAL_SPACING[method] if USUAL_SPACING.get(method) in process.spacings else process.spacings[0]

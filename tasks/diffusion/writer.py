@@ -2,10 +2,11 @@
 
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.datamodules.diffusion import SampleRequest
+from taskzoo.datamodules.diffusion import EditRequest, SampleRequest
 from taskzoo.io.images import write_image
 from taskzoo.io.text import write_csv
 from taskzoo.tasks.diffusion.pictures import sample_grid
@@ -25,18 +26,22 @@ class SampleWriter(Writer):
         super().__init__(folder)
         self.period = period
 
-    def add(self, batch: SampleRequest, prediction: Generated) -> list[tuple[str, str | None, Tensor | None]]:
+    def add(
+        self, batch: SampleRequest | EditRequest, prediction: Generated
+    ) -> list[tuple[str, str | None, Tensor | None]]:
         records = []
         for index, (name, number) in enumerate(zip(batch.name, batch.number.tolist(), strict=True)):
             image = prediction.image[index].cpu()
-            write_image(self.folder.path(f"{name}.png"), image)
+            is_deep = isinstance(batch, EditRequest) and batch.is_deep[index]
+            write_image(self.folder.path(f"{name}.png"), image, np.uint16 if is_deep else np.uint8)
             class_name = prediction.class_name[index] if prediction.class_name else None
             records.append((f"{name}.png", class_name, image.clone() if number < GRID_IMAGES else None))
         return records
 
     def finish(self, records: list[Any]) -> None:
         images = [image for _, _, image in records if image is not None]
-        write_image(self.folder.path("previews/grid.png"), sample_grid(images, self.period))
+        if images:  # the first inputs may all have been skipped
+            write_image(self.folder.path("previews/grid.png"), sample_grid(images, self.period))
 
 
 class LabelledSampleWriter(SampleWriter):

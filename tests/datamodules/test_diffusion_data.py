@@ -13,7 +13,7 @@ from PIL import Image
 from torchvision import datasets
 
 from taskzoo.datamodules.demo.digits import load_digits
-from taskzoo.datamodules.diffusion import DiffusionData, module
+from taskzoo.datamodules.diffusion import DiffusionData, resizing
 from taskzoo.datamodules.image_folder import find_images
 from taskzoo.errors import UserError
 
@@ -102,7 +102,7 @@ def test_resizing_takes_the_centre_as_pillow_would(tmp_path):
 def test_a_large_photo_is_decoded_once(tmp_path, monkeypatch):
     lay_out(tmp_path, "a.png", pixels=RANDOM.integers(0, 256, (400, 400, 3), dtype=np.uint8))
     first = scored(tmp_path)["a.png"].image
-    monkeypatch.setattr(module, "read_tensor", lambda *_: pytest.fail("decoded again"))
+    monkeypatch.setattr(resizing, "read_tensor", lambda *_: pytest.fail("decoded again"))
     assert torch.equal(scored(tmp_path)["a.png"].image, first)
 
 

@@ -49,8 +49,15 @@ def test_no_key_of_our_own_recipes_is_dropped(group):
     for option in tree.options(group):
         written = yaml.safe_load((tree.ROOT / group / f"{option}.yaml").read_text())
         chosen = [f"task={option}", f"preset={group.replace('task', 'full')}"]
-        config = settings_of(*([f"experiment={option}"] if group == "experiment" else chosen)).as_config()
-        assert all(contains(config, key) for key, _ in leaves(written) if key != "defaults"), option
+        dropped = {key for key, _ in leaves(written)} - {"defaults"}
+        # A preset also sizes the task's other networks.
+        others = tree.options_for("model", option) if group in ("demo", "tiny") else []
+        first = [f"experiment={option}"] if group == "experiment" else chosen
+        for arguments in (first, *([*chosen, f"model={model}"] for model in others)):
+            if dropped:
+                config = settings_of(*arguments).as_config()
+                dropped = {key for key in dropped if not contains(config, key)}
+        assert not dropped, option
 
 
 def test_settings_cannot_be_changed():

@@ -68,9 +68,6 @@ def test_predict_writes_exactly_count_images_whatever_the_batch_and_ranks(cli, w
     assert [row["class"] for row in read_table(tmp_path / "a/classes.csv", ["file", "class"])] == list(
         "0123456"
     )
-    assert "count=N" in cli.fails(
-        "predict", f"weights={weights}", f"input={tmp_path}", f"output={tmp_path / 'b'}"
-    )
 
 
 @pytest.mark.parametrize(("fraction", "real", "generated"), [(0.0105, 19, 30), (0.0001, 1, 2)])
@@ -100,7 +97,7 @@ def test_fine_tuning_takes_the_process_from_the_weights_and_the_classes_from_the
     run = tmp_path / "run"
     cli.run("train", f"weights={weights}", f"data.root={photos}", *SHORT, f"run_dir={run}")
     task = taskzoo.load_task(run / "checkpoints/last.ckpt", overrides=["task.class_name=3"])
-    assert (task.classes, task.image_shape, task.process.predicts_v) == (["3", "cat"], (1, 8, 8), True)
+    assert (task.classes, task.image_shape, task.process.output_name) == (["3", "cat"], (1, 8, 8), "v")
     done = cli.run("eval", f"weights={run}/checkpoints/last.ckpt", f"data.root={photos}", "data.split=train")
     assert done.result["samples"] == 7
 
@@ -116,7 +113,9 @@ def test_the_originals_files_start_a_run_that_outlives_them(cli, reference, phot
     (tmp_path / "tiny.json").unlink()
     task = taskzoo.load_task(run / "checkpoints/last.ckpt")
     assert (task.image_shape, task.process.timesteps) == ((3, 16, 24), 400)
-    assert task.process.signal_power == pytest.approx(case["buffer_alphas_cumprod"].tolist(), abs=1e-5)
+    assert task.process.scales[0].square().tolist() == pytest.approx(
+        case["buffer_alphas_cumprod"].tolist(), abs=1e-5
+    )
     assert task.model.middle[0].attention.heads == 2
 
 

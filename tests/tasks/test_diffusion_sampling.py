@@ -1,12 +1,11 @@
-import math
 from collections import deque
 
 import pytest
 import torch
 
 from taskzoo.errors import UserError
-from taskzoo.tasks.diffusion.process import NoiseProcess
-from taskzoo.tasks.diffusion.sampling import Sampler, SeededNoise, time_grid
+from taskzoo.tasks.diffusion.process import DDPM
+from taskzoo.tasks.diffusion.sampling import Sampler, SeededNoise
 
 SCHEDULES = ["linear", "cosine"]
 
@@ -16,20 +15,24 @@ def draw(sampler, denoise, *shape):
     return deque(sampler.trajectory(denoise, lambda: torch.randn(shape, generator=generator)), 1)[0].clean
 
 
+def by_sines(process):
+    return lambda noisy, position: process.level(position).clean_estimate(noisy, noisy.sin())
+
+
 @pytest.mark.parametrize(
     ("schedule", "expected"),
     [("linear", [0.9999, 0.0785872, 4.03583e-5]), ("cosine", [0.9999587, 0.4938436, 2.42877e-9])],
 )
 def test_schedules_have_the_published_values(schedule, expected):
-    power = NoiseProcess(schedule).signal_power
-    assert [power[0], power[499], power[999]] == pytest.approx(expected, rel=2e-6)
+    process = DDPM(schedule)
+    assert [process.level(step).a ** 2 for step in (0, 499, 999)] == pytest.approx(expected, rel=2e-6)
 
 
 @pytest.mark.parametrize("spacing", ["uniform", "quadratic"])
 def test_grids_fall_strictly_from_the_last_step_to_zero(spacing):
     for timesteps in (21, 100, 1000):
         for count in {*range(2, min(timesteps, 120)), timesteps}:
-            times = time_grid(timesteps, count, spacing)
+            times = DDPM(timesteps=timesteps).grid(count, spacing)
             assert (len(times), times[0], times[-1]) == (count, timesteps - 1, 0)
             assert times == sorted(set(times), reverse=True)
 
@@ -41,10 +44,10 @@ def test_grids_fall_strictly_from_the_last_step_to_zero(spacing):
     ids=["eta0", "eta1", "large", "dpmpp"],
 )
 def test_every_step_count_is_finite(schedule, timesteps, options):
-    process = NoiseProcess(schedule, timesteps)
+    process = DDPM(schedule, timesteps)
     for steps in range(1, 101):
-        sampler = Sampler(process.signal_power, steps=steps, **options)
-        sample = draw(sampler, lambda noisy, step: process.clean_estimate(noisy, noisy.sin(), step), 8)
+        sampler = Sampler(process, steps=steps, **options)
+        sample = draw(sampler, by_sines(process), 8)
         assert sample.isfinite().all(), steps
 
 
@@ -62,13 +65,13 @@ def test_every_step_count_is_finite(schedule, timesteps, options):
     ids=str,
 )
 def test_the_exact_denoiser_of_a_gaussian_gives_its_mean_and_variance(schedule, options, tolerance):
-    mean, variance, power = 0.3, 0.25, NoiseProcess(schedule).signal_power
+    mean, variance, process = 0.3, 0.25, DDPM(schedule)
 
     def exact(noisy, step):
-        signal = math.sqrt(power[step])
-        return mean + signal * variance * (noisy - signal * mean) / (power[step] * variance + 1 - power[step])
+        level = process.level(step)
+        return mean + level.a * variance * (noisy - level.a * mean) / (level.a**2 * variance + level.b**2)
 
-    samples = draw(Sampler(power, clip=False, **options), exact, 40_000)
+    samples = draw(Sampler(process, clip=False, **options), exact, 40_000)
     print(f"{schedule} {options}: mean {samples.mean():.4f}, variance {samples.var():.4f}")
     assert samples.mean().item() == pytest.approx(mean, abs=0.01)
     assert samples.var().item() == pytest.approx(variance, rel=tolerance)
@@ -88,22 +91,23 @@ def test_ddpm_follows_diffusers(variance, prediction):
     theirs = torch.randn(1, 1, 4, 4, generator=generator)
     for step in scheduler.timesteps:
         theirs = scheduler.step(theirs.sin(), step, theirs, generator=generator).prev_sample
-    process = NoiseProcess("cosine", 50, prediction=prediction)
-    sampler = Sampler(process.signal_power, "ddpm", variance=variance)
-    ours = draw(sampler, lambda noisy, step: process.clean_estimate(noisy, noisy.sin(), step), 1, 1, 4, 4)
+    process = DDPM("cosine", 50, prediction=prediction)
+    sampler = Sampler(process, "ddpm", variance=variance)
+    ours = draw(sampler, by_sines(process), 1, 1, 4, 4)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("prediction", ["noise", "v"])
 def test_targets_and_min_snr_weights_follow_diffusers(prediction):
     scheduler = pytest.importorskip("diffusers").DDPMScheduler()
-    process, step = NoiseProcess(prediction=prediction, min_snr=5), torch.tensor([3, 100, 900])
+    process, step = DDPM(prediction=prediction), torch.tensor([3, 100, 900])
+    level = process.level(step.view(-1, 1, 1, 1))
     image, noise = torch.randn(2, 3, 1, 2, 2)
     target = scheduler.get_velocity(image, noise, step) if prediction == "v" else noise
-    torch.testing.assert_close(process.target(image, noise, step), target, atol=1e-4, rtol=0)
+    torch.testing.assert_close(level.target(image, noise), target, atol=1e-4, rtol=0)
     snr = (scheduler.alphas_cumprod / (1 - scheduler.alphas_cumprod))[step]
     weight = snr.clamp(max=5) / (snr + (prediction == "v"))
-    torch.testing.assert_close(process.loss_weight[step], weight, atol=0, rtol=1e-3)
+    torch.testing.assert_close(level.min_snr_weight(5).flatten(), weight, atol=0, rtol=1e-3)
 
 
 def test_an_images_noise_depends_on_all_of_its_seed_and_nothing_else():
@@ -126,16 +130,12 @@ def test_an_images_noise_depends_on_all_of_its_seed_and_nothing_else():
 )
 def test_wrong_sampler_settings_are_refused(options, words):
     with pytest.raises(UserError, match=words):
-        Sampler(NoiseProcess().signal_power, **options)
+        Sampler(DDPM(), **options)
 
 
 def test_the_shortest_linear_schedule_is_named_and_works():
     with pytest.raises(UserError, match="shortest valid one is 21"):
-        NoiseProcess("linear", 20)
-    process = NoiseProcess("linear", 21)
-    sampler = Sampler(process.signal_power)
-    assert (
-        draw(sampler, lambda noisy, step: process.clean_estimate(noisy, noisy.sin(), step), 8)
-        .isfinite()
-        .all()
-    )
+        DDPM("linear", 20)
+    process = DDPM("linear", 21)
+    sampler = Sampler(process)
+    assert draw(sampler, by_sines(process), 8).isfinite().all()

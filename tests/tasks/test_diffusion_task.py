@@ -7,8 +7,8 @@ from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.errors import UserError
 from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import Diffusion
-from taskzoo.tasks.diffusion.baseline import fit_pixel_statistics, linear_noise_estimate
-from taskzoo.tasks.diffusion.process import NoiseProcess
+from taskzoo.tasks.diffusion.baseline import fit_pixel_statistics, linear_answer
+from taskzoo.tasks.diffusion.process import DDPM
 
 DIGITS = list("0123456789")
 
@@ -40,29 +40,60 @@ def test_labels_are_hidden_at_the_rate_asked_for(samples):
     assert build(label_dropout=0.25).conditioning.training_labels(batch).tolist() == [10] * 25 + [3] * 75
 
 
-@pytest.mark.parametrize("options", [{}, {"prediction": "v"}, {"prediction": "v", "min_snr": 1}])
-def test_the_score_is_the_error_in_the_noise_whatever_the_objective(samples, options):
-    """A network that always answers "the image is grey" gets one score, however it says so."""
+def with_estimate(task, estimate):
+    """Make the model answer so that its estimate of the image is `estimate` of the noisy image's z / a."""
+    level_of = task.process.level
+    levels = []
+    task.process.level = lambda position: levels.append(level_of(position)) or levels[-1]
+
+    def forward(given, _time, _labels):
+        level = levels[-1]
+        noisy = given / level.input_scale
+        image = estimate(noisy / level.a)
+        return level.target(image, (noisy - level.a * image) / level.b)
+
+    task.model.forward = forward
+    return levels
+
+
+OBJECTIVES = [
+    {},
+    {"prediction": "v", "min_snr": 1},
+    {"schedule": "cosine"},
+    {"process": "edm"},
+    {"process": "flow"},
+]
+
+
+@pytest.mark.parametrize("options", OBJECTIVES, ids=str)
+def test_the_loss_is_the_error_in_the_noise_whatever_the_objective(samples, options):
+    """A network that always answers "the image is grey" gets that score, however it says so."""
     task, batch = build(**options), collate(samples)
+    levels = with_estimate(task, torch.zeros_like)
+    loss = task.predict(batch).scores["loss"]
+    expected = sum((level.a / level.b * batch.image).square().mean((1, 2, 3)) / 4 for level in levels[:4])
+    torch.testing.assert_close(loss, expected, rtol=1e-3, atol=0)
 
-    def grey(noisy, time, _labels):
-        signal, sigma = task.process.scales(time.round().long())
-        return noisy / sigma * (signal if options else 1)
 
-    task.model.forward = grey
-    expected = 0
-    for _, step in task._fixed_draws(batch):
-        signal, sigma = task.process.scales(step)
-        expected += (signal / sigma * batch.image).square().mean((1, 2, 3)) / 4
-    torch.testing.assert_close(task.predict(batch).noise_error, expected, rtol=1e-3, atol=0)
+@pytest.mark.parametrize("options", OBJECTIVES, ids=str)
+def test_one_denoiser_has_one_image_error_under_every_process(samples, options):
+    task, other, batch = build(**options), build(process="edm", sigma_data=2), collate(samples)
+    for each in (task, other):
+        with_estimate(each, torch.tanh)
+    ours, theirs = (each.predict(batch).scores["image_error"] for each in (task, other))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=0)
+    with_estimate(task, torch.zeros_like)
+    torch.testing.assert_close(
+        task.predict(batch).scores["image_error"], batch.image.square().mean((1, 2, 3))
+    )
 
 
 def test_the_baseline_is_the_least_squares_line_of_each_pixel():
     torch.manual_seed(0)
-    process, step = NoiseProcess(), torch.full((40_000,), 200)
+    level = DDPM().level(200)
     images, noise = torch.rand(40_000, 1, 1, 2) * torch.tensor([0.5, 2]) - 1, torch.randn(40_000, 1, 1, 2)
-    noisy = process.add_noise(images, noise, step)
-    estimate = linear_noise_estimate(fit_pixel_statistics(images.split(999)), process, noisy, step)
+    noisy = level.add_noise(images, noise)
+    estimate = linear_answer(fit_pixel_statistics(images.split(999)), noisy, level)
     for pixel in range(2):
         x, y = noisy[:, 0, 0, pixel].numpy(), noise[:, 0, 0, pixel].numpy()
         np.testing.assert_allclose(estimate[:, 0, 0, pixel], np.polyval(np.polyfit(x, y, 1), x), atol=0.03)
@@ -127,6 +158,13 @@ def test_fine_tuning_on_other_classes_starts_from_the_same_function(before, afte
         ({"label_dropout": 0, "guidance": 2}, "label_dropout above 0"),
         ({"class_name": "cat"}, "task.class_name=cat is not an option"),
         ({"classes": [], "conditional": True}, "Classes are learnt in training"),
+        ({"process": "emd"}, "task.process=emd is not an option"),
+        ({"shift": 3}, "It is for task.process=flow"),
+        ({"noise_draw": [0, 1]}, "is for edm and flow"),
+        ({"process": "edm", "noise_draw": "uniform"}, "task.process=flow also takes uniform"),
+        ({"process": "flow", "spacing": "quadratic"}, "task.spacing=quadratic is not an option"),
+        ({"schedule": "cosine", "sampler": "heun", "spacing": "uniform"}, "Use task.spacing=auto"),
+        ({"strength": 0}, "task.strength=0 must be above 0"),
         ({"metrics": ["fd_dino"]}, "Did you mean fd_dinov2"),
     ],
 )

@@ -49,7 +49,7 @@ def test_reference_case(reference, tmp_path, name):
         assert task.sampler.times == case["sample_times"].tolist()
         noise = iter([case["init"], *case["step_noise"]])
         check(list(task.sampler.trajectory(task.denoise, noise.__next__))[-1].clean, key)
-    check(task.process.add_noise(case["x0"], case["noise"], case["t"]), "x_t")
+    check(task.process.level(case["t"].view(-1, 1, 1, 1)).add_noise(case["x0"], case["noise"]), "x_t")
     batch = DiffusionBatch(
         None, None, case["x0"], None, case["noise"], (case["t"] + 0.5) / timesteps, None, None
     )
@@ -172,6 +172,10 @@ def save_pipeline(folder, network=None, schedule=None, **saving):
             {},
         ),
         ({"flip_sin_to_cos": False, "freq_shift": 1, "downsample_padding": 0, "norm_eps": 1e-3}, {}, {}),
+        ({"out_channels": 6}, {"variance_type": "learned_range"}, {}),
+        # Our own UNet has none of these, so the adapter takes them.
+        ({"act_fn": "gelu", "time_embedding_dim": 20}, {"num_train_timesteps": 200}, {}),
+        ({"up_block_types": ("UpBlock2D", "UpBlock2D"), "resnet_time_scale_shift": "scale_shift"}, {}, {}),
     ],
 )
 @torch.no_grad()
@@ -187,9 +191,8 @@ def test_a_diffusers_pipeline_denoises_alike(tmp_path, network, schedule, saving
 @pytest.mark.parametrize(
     ("network", "schedule", "words"),
     [
-        ({"act_fn": "gelu"}, {}, "act_fn is gelu, and only silu"),
-        ({"out_channels": 6}, {}, "out_channels is 6"),
-        ({"up_block_types": ("UpBlock2D", "UpBlock2D")}, {}, "up_block_types"),
+        ({"time_embedding_type": "fourier"}, {}, "time_embedding_type is fourier, and only positional"),
+        ({"out_channels": 5}, {}, "out_channels is 5"),
         ({}, {"prediction_type": "sample"}, "only epsilon or v_prediction"),
         ({}, {"beta_schedule": "scaled_linear"}, "beta_schedule is scaled_linear"),
     ],
@@ -212,9 +215,13 @@ def test_a_damaged_pipeline_gives_our_error_or_the_right_tensors(tmp_path):
             except UserError:
                 refused += 1
             else:
-                assert imported is None or imported.state.keys() == clean.state.keys()
+                assert (
+                    imported is None
+                    or imported.model == "diffusers_unet"
+                    or imported.state.keys() == clean.state.keys()
+                )
         config.write_text(original)
-    assert refused > 60
+    assert refused > 40
     shutil.rmtree(tmp_path / "scheduler")
     with pytest.raises(UserError, match="lacks scheduler_config.json"):
         recognise(tmp_path)

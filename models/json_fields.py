@@ -1,4 +1,4 @@
-"""Checked access to the JSON files that describe a published UNet."""
+"""Checked access to the JSON files that describe a published diffusion model."""
 
 import math
 from collections.abc import Mapping
@@ -42,6 +42,14 @@ class Fields:
 
     def counts(self, key: str) -> list[int]:
         return [self._as_count(key, _as_number(value)) for value in self.get(key, list)]
+
+    def choice(self, key: str, *options: Any) -> int:
+        """Return which of `options` the file has."""
+        value = self.values.get(key)
+        if value not in options:
+            readable = " or ".join(map(str, options))
+            raise UserError(f"{self.file}: {key} is {str(value)[:80]}, and only {readable} can be read.")
+        return options.index(value)
 
     def size(self, key: str) -> int | list[int]:
         if not isinstance(self.values.get(key), list):

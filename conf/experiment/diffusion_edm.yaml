@@ -1,0 +1,32 @@
+# @package _global_
+# EDM on CIFAR-10 (Karras et al. 2022): 200 M images. The network has the size of their DDPM++, with
+# our blocks. Their augmentation, which the network is told about, is left out.
+defaults:
+  - override /task: diffusion
+
+model:
+  widths: [256, 256, 256]
+  depth: 4
+  heads: 1
+  dropout: 0.13
+
+task:
+  process: edm
+  channels: 3
+  sampler: heun
+  clip: false
+  ema_decay: 0.99929 # a half-life of 500,000 images
+
+optimizer:
+  lr: 1.0e-3
+
+scheduler:
+  warmup: 19531 # 10 M images
+
+data:
+  batch_size: 64
+  global_batch_size: 512
+
+trainer:
+  max_steps: 390625
+  gradient_clip_val: null

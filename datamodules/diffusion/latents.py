@@ -1,0 +1,99 @@
+"""Keeps each image's latent on disk, so that the autoencoder sees it once and no training step decodes it."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from taskzoo.datamodules.diffusion.arrays import Collection
+from taskzoo.datamodules.diffusion.batch import ImageItem
+from taskzoo.errors import UserError
+from taskzoo.io.cache import cache_folder, cached_array, find_array
+
+log = logging.getLogger(__name__)
+
+#: From B images in -1..1 to B x 2 x C x h x w: the mean and the standard deviation of their latents.
+Encode = Callable[[Tensor], Tensor]
+
+
+class Numbered(NamedTuple):
+    number: Any
+    image: Tensor
+
+
+class LatentCache:
+    """An entry has the latent of an image and, with `flip`, of its mirror image, which is not the mirrored latent.
+
+    Entries are in half precision, in which ImageNet's fit the cache's default size.
+    """
+
+    def __init__(
+        self, autoencoder_hash: str, size: tuple[int, int], flip: bool, arrays: Mapping[str, Collection]
+    ) -> None:
+        self.tag = f"latents-{autoencoder_hash}-{size[0]}x{size[1]}-{'mirrored' if flip else 'plain'}"
+        self.flip = flip
+        self.arrays = arrays
+
+    def _key(self, item: ImageItem) -> tuple[Sequence[Path], str]:
+        if item.files:
+            return item.files, self.tag
+        pixels = self.arrays[item.source_array].pixels[item.row]
+        return (), f"{self.tag}-{hashlib.sha256(pixels.tobytes()).hexdigest()}"
+
+    def missing(self, items: Iterable[ImageItem]) -> list[ImageItem]:
+        return [item for item in items if find_array(*self._key(item)) is None]
+
+    def fill(
+        self,
+        items: Sequence[ImageItem],
+        loader: Iterable[list[Numbered]],
+        encode: Encode,
+        device: torch.device,
+    ) -> None:
+        """Encode and keep the images of `loader`, whose numbers are their places in `items`."""
+        if not items:
+            return
+        log.info("Encoding %s image(s) into the cache in %s.", f"{len(items):,}", cache_folder())
+        for step in tqdm(loader, desc="Encoding", unit="batch", leave=False, delay=2, disable=None):
+            for numbers, images in step:
+                images = images.to(device)
+                views = [images, images.flip(3)] if self.flip else [images]
+                entries = torch.stack([encode(view) for view in views], 1).cpu().half()
+                for number, entry in zip(numbers.tolist(), entries, strict=True):
+                    self._keep(items[number], entry, len(items))
+
+    def _keep(self, item: ImageItem, entry: Tensor, count: int) -> None:
+        if not entry.isfinite().all():
+            raise UserError(
+                f"task.autoencoder gives NaN or a huge latent for {item.name}. Check its weights."
+            )
+        cached_array(*self._key(item), entry.numpy)
+        if find_array(*self._key(item)) is None:
+            raise UserError(
+                f"task.autoencoder: the cache in {cache_folder()} has no room for the latents, of which this process "
+                f"has {count * entry.nbytes / 1e9:.2g} GB. Raise TASKZOO_CACHE_GB, or move it with TASKZOO_CACHE_DIR."
+            )
+
+    def draw(
+        self,
+        item: ImageItem,
+        mirrored: bool,
+        random: np.random.Generator,
+        read: Callable[[ImageItem], object],
+    ) -> Tensor:
+        """Return a fresh sample of the item's latent. `read` raises the error of a file that could not be encoded."""
+        entry = find_array(*self._key(item))
+        if entry is None:
+            read(item)
+            raise UserError(
+                f"{item.name} has changed, or its latent has left the cache in {cache_folder()}. "
+                "Resume the run, which encodes it again."
+            )
+        mean, deviation = entry[int(mirrored)].astype(np.float32)
+        return torch.from_numpy(mean + deviation * random.standard_normal(mean.shape, dtype=np.float32))

@@ -1,0 +1,160 @@
+"""diffusers' DiT (Peebles and Xie 2023), made to train as the paper's does."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from taskzoo.core.arguments import RemembersArguments
+from taskzoo.core.bounds import BelowOne, Depth, Width, bounded
+from taskzoo.errors import UserError, import_extra
+from taskzoo.models.denoisers import ClassCount, TimeScale, adapt_class_tables, check_sides
+
+CLASS_TABLE = "class_embedder.embedding_table.weight"
+
+
+class _Given(nn.Module):
+    """Takes the place of a block's embedder, and hands on the embedding that the block is given as its time."""
+
+    def forward(self, embedding: Tensor, _labels: None, hidden_dtype: torch.dtype | None = None) -> Tensor:
+        return embedding
+
+
+class DiT(nn.Module, RemembersArguments):
+    """A transformer over patches, whose norms follow the time and the class.
+
+    In diffusers each block has an embedder of its own, which hides labels by itself, so "no class" is never
+    trained. Its output is also scrambled for oblong inputs. So only its layers are used, and not its `forward`.
+
+    Args:
+        channels: The channels of the image or latent, and of the output.
+        num_classes: How many classes there are, or 0 for none. One more label stands for "no class".
+        width: The channels of each token.
+        layers: The number of blocks.
+        heads: The heads of each attention.
+        patch_size: The side of the patch that a token stands for.
+        dropout: The share of activations that each block drops in training.
+        norm_eps: The epsilon of the norm before each MLP. This and the rest are set by importing weights.
+        shared_embedder: Whether all blocks get one embedding of the time and the class, as in the paper.
+        time_scale: The factor on the time before it is embedded.
+    """
+
+    @bounded("model")
+    def __init__(
+        self,
+        channels: Width = 3,
+        num_classes: ClassCount = 0,
+        width: Width = 384,
+        layers: Depth = 12,
+        heads: Width = 6,
+        patch_size: Annotated[int, Field(ge=1, le=64)] = 2,
+        dropout: BelowOne = 0.0,
+        norm_eps: Annotated[float, Field(gt=0, le=1)] = 1e-6,
+        shared_embedder: bool = True,
+        time_scale: TimeScale = 1.0,
+    ) -> None:
+        super().__init__()
+        if width % heads or width % 4:
+            raise UserError(f"model.width={width} must be a multiple of 4, and of model.heads={heads}.")
+        self.channels = channels
+        self.num_classes = num_classes
+        self.size_multiple: int = patch_size
+        self.time_scale = time_scale
+        self.config = {
+            "in_channels": channels,
+            "out_channels": channels,
+            "num_embeds_ada_norm": num_classes,
+            "num_attention_heads": heads,
+            "attention_head_dim": width // heads,
+            "num_layers": layers,
+            "patch_size": patch_size,
+            "dropout": dropout,
+            "norm_eps": norm_eps,
+        }
+        stock = _stock_network(self.config, patch_size)
+        self.patches = stock.pos_embed.proj
+        owners = stock.transformer_blocks[: 1 if shared_embedder else layers]
+        self.embedders = nn.ModuleList(block.norm1.emb for block in owners)
+        self.transformer_blocks = stock.transformer_blocks
+        self.proj_out_1 = stock.proj_out_1
+        self.proj_out_2 = stock.proj_out_2
+        for block in self.transformer_blocks:
+            block.norm1.emb.class_embedder.dropout_prob = 0  # the task hides labels, once for all blocks
+            block.norm1.emb = _Given()
+        self._initialise()
+
+    def _initialise(self) -> None:
+        """As in the paper: every block starts as the identity, and the output as zero."""
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+                nn.init.xavier_uniform_(layer.weight.flatten(1))
+                nn.init.zeros_(layer.bias)
+        for parameter in self.embedders.parameters():
+            if parameter.ndim == 2:
+                nn.init.normal_(parameter, std=0.02)
+        for layer in (
+            self.proj_out_1,
+            self.proj_out_2,
+            *(block.norm1.linear for block in self.transformer_blocks),
+        ):
+            nn.init.zeros_(layer.weight)
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.transformer_blocks)
+
+    def adapt_classes(
+        self, state: Mapping[str, Tensor], old: Sequence[str], new: Sequence[str]
+    ) -> dict[str, Tensor]:
+        return adapt_class_tables(state, [key for key in state if key.endswith(CLASS_TABLE)], old, new)
+
+    def forward(self, noisy: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
+        check_sides("DiT", noisy, self.size_multiple)
+        count = noisy.shape[0]
+        if labels is None:
+            labels = torch.full((count,), self.num_classes, device=noisy.device)
+        time = (self.time_scale * time.float()).flatten().expand(count)
+        embeddings = [embedder(time, labels, hidden_dtype=noisy.dtype) for embedder in self.embedders]
+        patches = self.patches(noisy).permute(0, 2, 3, 1)
+        _, rows, columns, width = patches.shape
+        tokens = (patches + _positions(rows, columns, width, noisy.device).to(noisy.dtype)).flatten(1, 2)
+        for index, block in enumerate(self.transformer_blocks):
+            tokens = block(tokens, timestep=embeddings[index % len(embeddings)])
+        shift, scale = self.proj_out_1(functional.silu(embeddings[0]))[:, None].chunk(2, dim=2)
+        tokens = self.proj_out_2(functional.layer_norm(tokens, (width,), eps=1e-6) * (1 + scale) + shift)
+        side = self.size_multiple
+        pixels: Tensor = tokens.reshape(count, rows, columns, side, side, self.channels)
+        return pixels.permute(0, 5, 1, 3, 2, 4).reshape(noisy.shape)
+
+    def to_diffusers(self, size: tuple[int, int]) -> tuple[nn.Module, float]:
+        if size[0] != size[1]:
+            raise UserError(
+                "format=diffusers: its DiT scrambles inputs that are not square. Export to .safetensors or .onnx."
+            )
+        own = self.state_dict()
+        stock = _stock_network(self.config, size[0])
+        stock.load_state_dict({key: own[own_name(key, len(self.embedders))] for key in stock.state_dict()})
+        return stock, self.time_scale
+
+
+def own_name(key: str, embedders: int) -> str:
+    """Return the name here of a tensor of DiTTransformer2DModel."""
+    block, _, inside = key.removeprefix("transformer_blocks.").partition(".norm1.emb.")
+    return (
+        f"embedders.{int(block) % embedders}.{inside}" if inside else key.replace("pos_embed.proj", "patches")
+    )
+
+
+def _stock_network(config: Mapping[str, Any], side: int) -> Any:
+    diffusers = import_extra("diffusers", "diffusers", "model=dit")
+    return diffusers.DiTTransformer2DModel(**config, sample_size=side)
+
+
+def _positions(rows: int, columns: int, width: int, device: torch.device) -> Tensor:
+    """Return rows x columns x width: sines and cosines of each patch's column, and then of its row."""
+    frequencies = 10000 ** -(torch.arange(width // 4, device=device) / (width // 4))
+    across = torch.arange(columns, device=device)[None, :, None] * frequencies
+    down = torch.arange(rows, device=device)[:, None, None] * frequencies
+    return torch.cat(torch.broadcast_tensors(across.sin(), across.cos(), down.sin(), down.cos()), 2)

@@ -1,0 +1,125 @@
+"""The half of the diffusion task that makes images: from noise, or from images that it is given."""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from taskzoo.core.outputs import OutputFolder, Writer
+from taskzoo.core.seeds import derive_seed
+from taskzoo.core.task import Task
+from taskzoo.datamodules.diffusion import DiffusionBatch, EditRequest, SampleRequest
+from taskzoo.errors import UserError, check_at_least
+from taskzoo.tasks.diffusion.conditioning import Conditioning
+from taskzoo.tasks.diffusion.editing import Editing
+from taskzoo.tasks.diffusion.pictures import preview_pictures
+from taskzoo.tasks.diffusion.process import NoiseProcess
+from taskzoo.tasks.diffusion.sampling import Denoise, Sampler, SeededNoise
+from taskzoo.tasks.diffusion.scores import Denoising
+from taskzoo.tasks.diffusion.spaces import Pixels
+from taskzoo.tasks.diffusion.writer import Generated, LabelledSampleWriter, SampleWriter
+
+#: Previews use the fast sampler for at most this many steps, whichever one is configured.
+PREVIEW_STEPS = 20
+
+
+class Generative(Task[DiffusionBatch, Denoising]):
+    """`Diffusion` sets these attributes."""
+
+    process: NoiseProcess
+    sampler: Sampler
+    conditioning: Conditioning
+    editing: Editing
+    preview_count: int
+
+    preview_samples = 1  # the previews show fixed noise, not the batch, so once is enough
+    preview_titles = ("samples", "trajectory")
+
+    @property
+    def space(self) -> Pixels:
+        raise NotImplementedError
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """The channels, height and width of what the network denoises: an image, or its latent."""
+        return self.space.shape
+
+    @property
+    def classes(self) -> list[str]:
+        return self.conditioning.classes
+
+    def denoise(self, noisy: Tensor, position: float, labels: Tensor | None = None) -> Tensor:
+        """Estimate the clean images or latents at one position, with guidance where there are labels."""
+        level = self.process.level(position)
+        return level.clean_estimate(noisy, self.conditioning.guided(self.network, noisy, level, labels))
+
+    def generate(self, seeds: Sequence[int], labels: Tensor | None) -> Tensor:
+        """Return the image of each seed, in -1..1."""
+        return self._run(seeds, self.sampler, partial(self.denoise, labels=labels))
+
+    def _run(
+        self, seeds: Sequence[int], sampler: Sampler, denoise: Denoise, start: Tensor | None = None
+    ) -> Tensor:
+        states = tqdm(
+            sampler.trajectory(denoise, SeededNoise(seeds, self.image_shape, self.device), start),
+            desc=f"Sampling {len(seeds)} images",
+            total=len(sampler.times),
+            unit="step",
+            leave=False,
+            delay=2,
+            disable=None if self.global_rank == 0 else True,
+        )
+        images = self.space.decode(deque(states, maxlen=1)[0].clean)
+        if not images.isfinite().all():
+            raise UserError("The network gives NaN or infinity. Try precision=32, or an earlier checkpoint.")
+        return images.clamp(-1, 1)
+
+    @torch.no_grad()
+    def sample(
+        self, count: int = 16, seed: int = 0, class_name: str | int | None = None, batch_size: int = 64
+    ) -> Tensor:
+        """Return the images that `predict` writes for this `count` and `seed`: N x C x H x W in 0..1."""
+        check_at_least("count", count)
+        parts = []
+        for numbers in torch.arange(count, device=self.device).split(batch_size):
+            seeds = [derive_seed(seed, "predict", number) for number in numbers.tolist()]
+            parts.append(self.generate(seeds, self.conditioning.sample_labels(numbers, class_name)))
+        return (torch.cat(parts) + 1) / 2
+
+    def infer(self, batch: SampleRequest | EditRequest) -> Generated:
+        if isinstance(batch, EditRequest):
+            labels = self.conditioning.edit_labels(batch.number)
+            images = self._edit(batch, labels)
+        else:
+            self.editing.check_unused()
+            labels = self.conditioning.sample_labels(batch.number)
+            images = self.generate(batch.seed.tolist(), labels)
+        return Generated((images + 1) / 2, self.conditioning.names(labels))
+
+    def _edit(self, batch: EditRequest, labels: Tensor | None) -> Tensor:
+        denoise = partial(self.denoise, labels=labels)
+        plan = self.editing.set_up(self.sampler, denoise, self.space.encode(batch.image), batch.hole)
+        # An autoencoder changes the known pixels too, so they are put back.
+        return torch.where(
+            batch.hole, self._run(batch.seed.tolist(), *plan), self.space.as_decoded(batch.image)
+        )
+
+    def writer(self, folder: OutputFolder) -> Writer:
+        return (LabelledSampleWriter if self.classes else SampleWriter)(folder, self.conditioning.period)
+
+    def preview(self, batch: DiffusionBatch, prediction: Denoising) -> dict[str, Tensor]:
+        if not self.preview_count:
+            return {}
+        seeds = [derive_seed("preview", number) for number in range(self.preview_count)]
+        labels = self.conditioning.sample_labels(torch.arange(len(seeds), device=self.device))
+        noise = SeededNoise(seeds, self.image_shape, self.device)
+        sampler = Sampler(
+            self.process, steps=min(len(self.sampler.times), PREVIEW_STEPS), clip=self.sampler.clip
+        )
+        states = list(sampler.trajectory(partial(self.denoise, labels=labels), noise))
+        return preview_pictures(
+            states, self.space.decode, self.process.position_name, self.conditioning.period
+        )
