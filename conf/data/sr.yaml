@@ -4,6 +4,10 @@ scale: ${task.scale}
 channels: ${task.channels}
 patch_size: 64
 augment: true
+degradation: bicubic # bicubic, real, noise or jpeg
+noise_sigma: 15.0 # in levels of 255
+jpeg_quality: 40
+sharpen: false
 format: auto # auto, photos or paired
 lr_root: null
 val_lr_root: null

@@ -10,6 +10,7 @@ model:
   bicubic_skip: true
 
 task:
+  discriminator_width: 8
   ema_decay: 0.99
 
 optimizer:

@@ -11,8 +11,15 @@ task:
   _target_: taskzoo.tasks.sr.SuperResolution
   scale: 2
   channels: 3
-  losses: { l1: 1.0, charbonnier: 0.0, mse: 0.0, vgg: 0.0 }
+  losses: { l1: 1.0, charbonnier: 0.0, mse: 0.0, vgg: 0.0, vgg19: 0.0, gan: 0.0 }
   vgg_file: null
+  vgg19_file: null
+  discriminator_file: null
+  discriminator_width: 64
+  discriminator_lr: null # optimizer.lr
+  metrics: [] # psnr_rgb, lpips, dists
+  alexnet_file: null
+  vgg16_file: null
   tile: 256
   tile_overlap: 32
   padding: model

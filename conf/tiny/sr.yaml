@@ -5,6 +5,9 @@ model:
   window: 4
   drop_path: 0.1
 
+task:
+  discriminator_width: 2
+
 data:
   patch_size: 8
 

@@ -1,5 +1,6 @@
 """Low- and high-resolution image pairs."""
 
-from taskzoo.datamodules.sr.module import SuperResolutionBatch, SuperResolutionData, UpscaleBatch
+from taskzoo.datamodules.sr.batch import SharpenedBatch, SuperResolutionBatch, UpscaleBatch
+from taskzoo.datamodules.sr.module import SuperResolutionData
 
-__all__ = ["SuperResolutionBatch", "SuperResolutionData", "UpscaleBatch"]
+__all__ = ["SharpenedBatch", "SuperResolutionBatch", "SuperResolutionData", "UpscaleBatch"]

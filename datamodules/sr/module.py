@@ -1,9 +1,10 @@
 """The super-resolution DataModule."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,10 @@ from taskzoo.core.pictures import panels
 from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import split_images
+from taskzoo.datamodules.sr import crops
+from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
+from taskzoo.datamodules.sr.degradations import Degradation, as_floats
+from taskzoo.datamodules.sr.real_world import sharpened
 from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, make_pair
 from taskzoo.errors import DataError, UserError, check_choice, check_within
 from taskzoo.io.cache import cached_array
@@ -39,27 +44,8 @@ SMALL_FILE_BYTES = 32_000  # decoding such a file is about as quick as opening a
 DEMO_SQUARE = 144
 
 
-class SuperResolutionBatch(NamedTuple):
-    name: Any  # N strings
-    seed: Any  # N integers
-    low: Tensor  # N x C x H x W, 0..1
-    high: Tensor  # N x C x (scale H) x (scale W), 0..1
-
-
-class UpscaleBatch(NamedTuple):
-    """An image to enlarge, with what its output must keep."""
-
-    name: Any
-    seed: Any
-    low: Tensor  # N x (1 or 3, as in the file) x H x W, 0..1
-    alpha: Tensor  # N x 1 x H x W, 0..1; N x 0 x H x W for files without alpha
-    depth: Tensor  # N x 0. Its dtype is the files' own, which keeps other depths out of the batch
-    suffix: Any  # N suffixes of the files to write
-    appearance: Any = None  # N profiles and resolutions of those files, as `Appearance`
-
-
-class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
-    """Photos, which are reduced by MATLAB bicubic, or ready-made pairs.
+class SuperResolutionData(FolderData[Pair, PairBatch]):
+    """Photos, from which the inputs are made, or ready-made pairs.
 
     Args:
         scale: how many times longer a high-resolution side is than a low-resolution one.
@@ -70,11 +56,23 @@ class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
             and `auto` pairs the images if they have such names.
         lr_root: the low-resolution partners of the images in `root`, for folders of any name.
         val_lr_root: the same for `val_root`.
+        degradation: what makes a photo's input. `bicubic` is MATLAB's reduction, which `noise` and `jpeg` follow
+            with that damage, and `real` is Real-ESRGAN's two passes of blur, resizing, noise and JPEG.
+        noise_sigma: the standard deviation under `noise`, in levels of 255.
+        jpeg_quality: the quality under `jpeg`.
+        sharpen: give each photo an unsharp mask before it is degraded, and train towards that.
         **shared: the folders, splits and loader settings of `FolderData`.
     """
 
     batch_type = SuperResolutionBatch
-    fixed_on_resume = (*FolderData.fixed_on_resume, "format")
+    fixed_on_resume = (
+        *FolderData.fixed_on_resume,
+        "format",
+        "degradation",
+        "noise_sigma",
+        "jpeg_quality",
+        "sharpen",
+    )
 
     def __init__(
         self,
@@ -85,6 +83,10 @@ class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
         format: str = "auto",
         lr_root: str | Path | None = None,
         val_lr_root: str | Path | None = None,
+        degradation: str = "bicubic",
+        noise_sigma: float = 15.0,
+        jpeg_quality: int = 40,
+        sharpen: bool = False,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
@@ -97,6 +99,8 @@ class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
         self.patch_size = patch_size
         self.augment = augment
         self.format = format
+        self.degradation = Degradation(degradation, scale, noise_sigma, jpeg_quality)
+        self.sharpen = sharpen
         self._small: set[Path] = set()
         self.low_roots: dict[Path, Path] = {}
         for key, high, low in (("val_", self.val_root, val_lr_root), ("", self.root, lr_root)):
@@ -119,26 +123,40 @@ class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
         by_split = split_images(root, files)
         files = [item.files[0] for items in by_split.values() for item in items]
         if self.format != "photos" and (paired := pairing.of_layout(files)) is not None:
-            return paired
+            return self._photos_of(paired, root) if self._degrades and self.format == "auto" else paired
         if self.format == "paired":
             raise UserError(f"{root} has no HR folder. Name the two folders: data.root=HR data.lr_root=LR.")
         if files:
             log.info(
-                "%s: %s photo(s), whose low resolution is made by bicubic reduction.", root, f"{len(files):,}"
+                "%s: %s photo(s), whose inputs are made by %s.", root, f"{len(files):,}", self.degradation
             )
         return {
             split: [make_pair(root, item.files[0]) for item in items] for split, items in by_split.items()
         }
 
+    @property
+    def _degrades(self) -> bool:
+        """Whether each sample's input is made anew, rather than read or kept."""
+        return self.degradation.is_random or self.sharpen
+
+    def _photos_of(self, found: dict[str, list[Pair]], root: Path) -> dict[str, list[Pair]]:
+        """Drop the partners that lie in a data set's layout, as DIV2K has them, for inputs of our own."""
+        if any(item.files[1:] for items in found.values() for item in items):
+            message = "%s: the inputs are made by %s, so its own are not read. data.format=paired reads them."
+            log.warning(message, root, self.degradation)
+        return {split: [replace(item, files=item.files[:1]) for item in found[split]] for split in found}
+
     def find(self) -> dict[str, list[Pair]]:
         found = super().find()
         # A subclass with a `load` of its own may spoil the input itself, as for denoising.
-        if self.scale == 1 and self.listing_rules > 1 and type(self).load is SuperResolutionData.load:
+        copies = self.scale == 1 and not self.degradation.is_random
+        if copies and self.listing_rules > 1 and type(self).load is SuperResolutionData.load:
             alone = next((item for items in found.values() for item in items if not item.files[1:]), None)
             if alone is not None:
                 raise UserError(
                     f"task.scale=1 would make {alone.files[0]} both the input and the truth, so the model could "
-                    "only learn to copy. Raise task.scale, or name degraded partners with data.lr_root=DIR."
+                    "only learn to copy. Raise task.scale, set data.degradation to noise, jpeg or real, or name "
+                    "degraded partners with data.lr_root=DIR."
                 )
         return found
 
@@ -175,18 +193,37 @@ class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
                 some(small),
             )
 
-    def load(self, item: Pair, seed: int, train: bool) -> SuperResolutionBatch:
-        low, high = self._cached_pair(item) if train else self._pair(item)
+    def load(self, item: Pair, seed: int, train: bool) -> PairBatch:
+        random = np.random.default_rng(seed)
+        if self._degrades and not item.files[1:]:
+            images = self._degraded(self._surroundings(item, random) if train else self._high(item), random)
+        else:
+            images = self._cached_pair(item) if train else self._pair(item)
         if train:
-            low, high = self._crop(low, high, np.random.default_rng(seed))
-        return SuperResolutionBatch(item.name, seed, to_tensor(low), to_tensor(high))
+            images = crops.cut(images, crops.draw_corner(images[0], self.patch_size, random), self.patch_size)
+            images = crops.turned(images, random) if self.augment else images
+        batch_type = SharpenedBatch if images[2:] else SuperResolutionBatch
+        return batch_type(item.name, seed, *map(to_tensor, images))
+
+    def _surroundings(self, item: Pair, random: np.random.Generator) -> Pixels:
+        """Return a part of the photo that holds a training crop, as degrading all of it would be wasted."""
+        high = self._cached(item, "high", lambda: self._high(item))
+        side = self.degradation.context(self.patch_size) * self.scale
+        top, left = crops.draw_corner(high, side, random)
+        return high[top : top + side, left : left + side]
+
+    def _degraded(self, high: Pixels, random: np.random.Generator) -> list[Pixels]:
+        if not self.sharpen:
+            return [self.degradation.apply(high, random), high]
+        target = sharpened(as_floats(high))
+        return [self.degradation.apply(target, random), high, target]
 
     def _high(self, item: Pair) -> Pixels:
         pixels = read_pixels(item.files[0], self.channels)
         if item.box:
             top, left, side = item.box
             pixels = pixels[top : top + side, left : left + side]
-        pixels = _mirror_up_to(pixels, self.scale)
+        pixels = crops.mirror_up_to(pixels, self.scale)
         height, width = (length - length % self.scale for length in pixels.shape[:2])
         return pixels[:height, :width]
 
@@ -195,28 +232,21 @@ class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
             read_pixels(item.files[1], self.channels) if item.files[1:] else reduce_pixels(high, self.scale)
         )
 
-    def _pair(self, item: Pair) -> tuple[Pixels, Pixels]:
+    def _pair(self, item: Pair) -> list[Pixels]:
         high = self._high(item)
-        return self._low(item, high), high
+        return [self._low(item, high), high]
 
-    def _cached_pair(self, item: Pair) -> tuple[Pixels, Pixels]:
-        """Return the pair mapped from the cache, so that a crop reads only its own rows."""
+    def _cached_pair(self, item: Pair) -> list[Pixels]:
+        high = self._cached(item, "high", lambda: self._high(item))
+        return [self._cached(item, "low", lambda: self._low(item, high)), high]
+
+    def _cached(self, item: Pair, side: str, make: Callable[[], Pixels]) -> Pixels:
+        """Return the `high` or `low` side mapped from the cache, so that a crop reads only its own rows."""
         file = item.files[0]
         if not file.is_file() or file.stat().st_size < SMALL_FILE_BYTES:
-            return self._pair(item)
-        tag = f"sr-x{self.scale}-c{self.channels}-{item.box}"
-        high = cached_array([file], f"{tag}-high", lambda: self._high(item))
-        return cached_array(item.files, f"{tag}-low", lambda: self._low(item, high)), high
-
-    def _crop(self, low: Pixels, high: Pixels, random: np.random.Generator) -> tuple[Pixels, Pixels]:
-        top, left = (int(random.integers(max(1, length - self.patch_size + 1))) for length in low.shape[:2])
-        turns, flip = divmod(int(random.integers(8)) if self.augment else 0, 2)
-        crops = []
-        for pixels, zoom in ((low, 1), (high, self.scale)):
-            side = self.patch_size * zoom
-            crop = _mirror_up_to(pixels[top * zoom :, left * zoom :][:side, :side], side)
-            crops.append(np.rot90(crop[:, ::-1] if flip else crop, turns))
-        return crops[0], crops[1]
+            return make()
+        sources = item.files if side == "low" else [file]
+        return cached_array(sources, f"sr-x{self.scale}-c{self.channels}-{item.box}-{side}", make)
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[Pair]:
         return [Pair(name, name, (file,)) for name, file in name_inputs(inputs, IMAGE_SUFFIXES, OUTPUTS)]
@@ -240,17 +270,8 @@ class SuperResolutionData(FolderData[Pair, SuperResolutionBatch]):
         yield from image_facts(item.files[0])
         for file in item.files[1:]:
             read_image(file)
-        yield "low resolution", "from a file" if item.files[1:] else "by bicubic reduction"
+        yield "low resolution", "from a file" if item.files[1:] else f"by {self.degradation}"
 
-    def draw(self, sample: SuperResolutionBatch) -> Tensor:
+    def draw(self, sample: PairBatch) -> Tensor:
         enlarged = sample.low.repeat_interleave(self.scale, 1).repeat_interleave(self.scale, 2)
         return panels({"input": enlarged, "truth": sample.high})
-
-
-def _mirror_up_to(pixels: Pixels, side: int) -> Pixels:
-    """Extend small pixels to `side` by mirroring them.
-
-    The edge is repeated, since plain reflection would shift a low-resolution crop against its partner.
-    """
-    missing = [(0, max(0, side - length)) for length in pixels.shape[:2]]
-    return np.pad(pixels, [*missing, (0, 0)], "symmetric") if min(pixels.shape[:2]) < side else pixels

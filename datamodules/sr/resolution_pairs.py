@@ -132,7 +132,7 @@ class Pairing:
             example = f"{paired[0].name} with {relative_name(paired[0].files[1], folder)}"
             log.info("%s: %s pair(s), such as %s.", self.root, f"{len(paired):,}", example)
         if alone := [pair.name for pair in pairs if not pair.files[1:]]:
-            message = "%s: %s image(s) have no x%d folder, and are reduced by bicubic: %s."
+            message = "%s: %s image(s) have no x%d folder, so their inputs are made from them: %s."
             log.info(message, self.root, f"{len(alone):,}", self.scale, some(alone))
         used = self._accounted.union(*(pair.files for pair in pairs))
         unused = [file for file in files if file not in used]

@@ -1,6 +1,6 @@
 """The super-resolution task."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,58 +9,65 @@ import torch
 from torch import Tensor, nn
 
 from taskzoo.core import bicubic
+from taskzoo.core.adversarial import Adversary
+from taskzoo.core.bounds import LearningRate, bounded
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.core.pictures import panels, stacked
 from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
-from taskzoo.datamodules.sr import SuperResolutionBatch, UpscaleBatch
+from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
 from taskzoo.datamodules.sr.module import MAX_SCALE
 from taskzoo.errors import check_choice, check_within
 from taskzoo.io.tensor_files import WeightsFile
-from taskzoo.losses.pixels import PIXEL_LOSSES
-from taskzoo.losses.vgg import VGGFeatureLoss
-from taskzoo.losses.weights import loss_weights
-from taskzoo.metrics.sr import paper_scores
 from taskzoo.models.swinir import pretrained as swinir
+from taskzoo.models.unet_discriminator import UNetDiscriminator
+from taskzoo.tasks.sr.objective import Objective
+from taskzoo.tasks.sr.previews import comparison
 from taskzoo.tasks.sr.protocol import Upscaler, Windowed, checked_output
+from taskzoo.tasks.sr.scores import Scorer
 from taskzoo.tasks.sr.writer import Upscaled, UpscaledWriter
 
-#: A preview shows a square of this many low-resolution pixels a side.
-PREVIEW_SIDE = 96
 #: Validation images may have any size, so there the feature loss covers only a square of this side.
 FEATURE_LOSS_SIDE = 512
 #: The window to which SwinIR's test script pads, used for a model that names none of its own.
 PAPER_WINDOW = 8
 #: Our DataModule gives 1 or 3, but one of the user's own may give more bands.
 MAX_CHANNELS = 1024
+MAX_DISCRIMINATOR_WIDTH = 512
 
 
-class SuperResolution(Task[SuperResolutionBatch, Tensor]):
+class SuperResolution(Task[PairBatch, Tensor]):
     """Trains a model to enlarge images, and scores it by the protocol of the papers.
 
     Args:
         model: Any module that meets `Upscaler`.
         scale: The factor by which the model enlarges each side.
         channels: The channels that the model takes and gives: 3, or 1 for grey.
-        losses: The weights of the terms `l1`, `charbonnier`, `mse` and `vgg`. None means `l1` alone.
+        losses: The weights of the terms `l1`, `charbonnier`, `mse`, `vgg`, `vgg19` and `gan`. None is `l1` alone.
         vgg_file: torchvision's `vgg16_bn` weights for the `vgg` term. None downloads them.
         tile: Larger inputs are enlarged in blended squares of this side. None runs whole images.
         tile_overlap: How many input pixels neighbouring tiles share.
         padding: `model` leaves padding to the model. `paper` first mirrors the input up to the next
             multiple of the model's window, as SwinIR's test script does.
+        vgg19_file: torchvision's `vgg19` weights for the `vgg19` term. None downloads them.
+        discriminator_file: The starting weights of the discriminator behind the `gan` term.
+        discriminator_width: The channels of its outermost layers.
+        discriminator_lr: Its rate. None is the optimizer's.
+        metrics: Further scores, of `psnr_rgb`, `lpips` and `dists`.
+        alexnet_file, vgg16_file: torchvision's weights for `lpips` and for `dists`. None downloads them.
         shared: The arguments of every task, such as `ema_decay` and `extra_losses`.
     """
 
     model_protocol = Upscaler
     batch_type = SuperResolutionBatch
     lead_metric = "psnr"
-    higher_is_better = ("psnr", "ssim")
+    higher_is_better = ("psnr", "psnr_rgb", "ssim")
     inherited = ("scale", "channels")
     baseline_name = "bicubic"
     preview_titles = ("comparison",)
 
+    @bounded("task")
     def __init__(
         self,
         model: nn.Module,
@@ -71,6 +78,13 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
         tile: int | None = 256,
         tile_overlap: int = 32,
         padding: str = "model",
+        vgg19_file: str | Path | None = None,
+        discriminator_file: str | Path | None = None,
+        discriminator_width: int = 64,
+        discriminator_lr: LearningRate | None = None,
+        metrics: Sequence[str] = (),
+        alexnet_file: str | Path | None = None,
+        vgg16_file: str | Path | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
@@ -78,15 +92,17 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
         check_within("task.channels", channels, 1, MAX_CHANNELS)
         check_choice("task.padding", padding, ("model", "paper"))
         check_tiling(tile, tile_overlap)
-        weights = loss_weights(losses, (*PIXEL_LOSSES, "vgg"), has_extra_losses=bool(self.extra_losses))
-        self.loss_weights = {name: weight for name, weight in weights.items() if weight}
+        check_within("task.discriminator_width", discriminator_width, 1, MAX_DISCRIMINATOR_WIDTH)
+        self.objective = Objective(losses, {"vgg": vgg_file, "vgg19": vgg19_file}, bool(self.extra_losses))
+        self.scorer = Scorer(metrics, scale, alexnet_file, vgg16_file)
         self.scale = scale
         self.channels = channels
-        self.vgg_file = vgg_file
         self.tile = tile
         self.tile_overlap = tile_overlap
         self.padding = padding
-        self.vgg: VGGFeatureLoss | None = None
+        self.discriminator_file = discriminator_file
+        self.discriminator_width = discriminator_width
+        self.discriminator_lr = discriminator_lr
 
     def forward(self, *images: Tensor) -> Tensor:
         (image,) = images
@@ -95,22 +111,26 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
     # Training.
 
     def load_frozen(self, stage: str) -> None:
-        if stage != "predict" and "vgg" in self.loss_weights and self.vgg is None:
-            self.vgg = self.keep_frozen(VGGFeatureLoss.pretrained(self.vgg_file))
+        if stage != "predict":
+            for network in self.objective.load() + (self.scorer.load() if stage == "validate" else []):
+                self.keep_frozen(network)
 
-    def loss(self, batch: SuperResolutionBatch) -> dict[str, Tensor]:
-        return self._terms(self.forward(batch.low), batch.high)
+    def build_adversary(self) -> Adversary | None:
+        if not (weight := self.objective.weights.get("gan")):
+            return None
+        discriminator = UNetDiscriminator(self.channels, self.discriminator_width)
+        return Adversary(discriminator, weight, self.discriminator_lr, file=self.discriminator_file)
 
-    def validation_loss(self, batch: SuperResolutionBatch, prediction: Tensor) -> dict[str, Tensor]:
-        return self._terms(prediction, batch.high, FEATURE_LOSS_SIDE)
+    def loss(self, batch: PairBatch) -> dict[str, Tensor]:
+        output = self.forward(batch.low)
+        return self._terms(output, batch) | self.adversarial_terms(output, batch.high)
 
-    def _terms(self, output: Tensor, truth: Tensor, feature_side: int | None = None) -> dict[str, Tensor]:
-        weights = self.loss_weights
-        terms = {name: loss(output, truth) for name, loss in PIXEL_LOSSES.items() if name in weights}
-        if self.vgg is not None:
-            terms["vgg"] = self.vgg(_centre(output, feature_side), _centre(truth, feature_side))
-        weighted = {name: weights[name] * term for name, term in terms.items()}
-        return weighted | self.extra_terms(output, truth)
+    def validation_loss(self, batch: PairBatch, prediction: Tensor) -> dict[str, Tensor]:
+        return self._terms(prediction, batch, FEATURE_LOSS_SIDE)
+
+    def _terms(self, output: Tensor, batch: PairBatch, feature_side: int | None = None) -> dict[str, Tensor]:
+        target = batch.sharpened if isinstance(batch, SharpenedBatch) else batch.high
+        return self.objective.terms(output, target, feature_side) | self.extra_terms(output, target)
 
     # Scoring.
 
@@ -137,27 +157,18 @@ class SuperResolution(Task[SuperResolutionBatch, Tensor]):
         output = output[..., : height * self.scale, : width * self.scale]
         return output if channels == self.channels else output.mean(1, keepdim=True)
 
-    def predict(self, batch: SuperResolutionBatch) -> Tensor:
+    def predict(self, batch: PairBatch) -> Tensor:
         return self.upscale(batch.low)
 
-    def baseline(self, batch: SuperResolutionBatch) -> Tensor:
+    def baseline(self, batch: PairBatch) -> Tensor:
         return bicubic.resize(batch.low.double(), self.scale)
 
-    def sample_scores(self, batch: SuperResolutionBatch, prediction: Tensor) -> dict[str, Tensor]:
-        return paper_scores(prediction, batch.high, border=self.scale)
+    def sample_scores(self, batch: PairBatch, prediction: Tensor) -> dict[str, Tensor]:
+        return self.scorer.scores(prediction, batch.high)
 
-    def preview(self, batch: SuperResolutionBatch, prediction: Tensor) -> dict[str, Tensor]:
-        count = self.preview_samples
-        scale = self.scale
-        images = {
-            "input": batch.low[:count].repeat_interleave(scale, 2).repeat_interleave(scale, 3),
-            "bicubic": bicubic.resize(batch.low[:count], scale),
-            "ours": prediction[:count],
-            "truth": batch.high[:count],
-        }
-        squares = {caption: _centre(image, PREVIEW_SIDE * scale) for caption, image in images.items()}
-        rows = [panels(dict(zip(squares, row, strict=True))) for row in zip(*squares.values(), strict=True)]
-        return {"comparison": stacked(rows)}
+    def preview(self, batch: PairBatch, prediction: Tensor) -> dict[str, Tensor]:
+        shown = slice(self.preview_samples)
+        return {"comparison": comparison(batch.low[shown], prediction[shown], batch.high[shown], self.scale)}
 
     # Predicting and exporting.
 
@@ -198,10 +209,3 @@ def _mirrored_to_next_multiple(images: Tensor, multiple: int) -> Tensor:
 def _in_depth(image: Tensor, depth: torch.dtype) -> Tensor:
     image = image.float().clamp(0, 1)
     return image if depth.is_floating_point else image.mul_(torch.iinfo(depth).max).round_().to(depth)
-
-
-def _centre(images: Tensor, side: int | None) -> Tensor:
-    if side is None:
-        return images
-    top, left = (max(0, (length - side) // 2) for length in images.shape[-2:])
-    return images[..., top : top + side, left : left + side]

@@ -37,13 +37,19 @@ class LPIPS(FeatureDistance):
 
     @classmethod
     def pretrained(
-        cls, alexnet_file: str | Path | None = None, heads_file: str | Path | None = None
+        cls,
+        alexnet_file: str | Path | None = None,
+        heads_file: str | Path | None = None,
+        without: str = "turn the loss off with task.losses.lpips=0",
     ) -> "LPIPS":
-        """Load torchvision's AlexNet and the learned heads, each from its file or else its usual source."""
+        """Load torchvision's AlexNet and the learned heads, each from its file or else its usual source.
+
+        `without` tells a user whose download fails how to do without LPIPS.
+        """
         alexnet_file = alexnet_file or fetch_url(
             AlexNet_Weights.IMAGENET1K_V1.url,
             what="AlexNet for LPIPS",
-            advice="Or name a copy with task.alexnet_file=FILE, or turn the loss off with task.losses.lpips=0.",
+            advice=f"Or name a copy with task.alexnet_file=FILE, or {without}.",
         )
         heads_file = heads_file or str(files("torchmetrics") / HEADS)
         loss = cls()

@@ -24,9 +24,17 @@ def paper_scores(prediction: Tensor, truth: Tensor, border: int) -> dict[str, Te
     first = eight_bit_levels(prediction)
     second = eight_bit_levels(truth)
     mae = (first - second).abs().flatten(1).mean(1, dtype=torch.float64) / 255
-    if border and min(truth.shape[-2:]) > 2 * border:
-        first = first[..., border:-border, border:-border]
-        second = second[..., border:-border, border:-border]
-    first = luma(first)
-    second = luma(second)
+    first = luma(_without_border(first, border))
+    second = luma(_without_border(second, border))
     return {"psnr": psnr(first, second, 255), "ssim": ssim(first, second, 255), "mae": mae}
+
+
+def rgb_psnr(prediction: Tensor, truth: Tensor, border: int) -> Tensor:
+    """Return each image's PSNR over all channels, which unlike that on Y shows a wrong colour."""
+    first, second = (_without_border(eight_bit_levels(each), border) for each in (prediction, truth))
+    return psnr(first, second, 255)
+
+
+def _without_border(images: Tensor, border: int) -> Tensor:
+    has_room = border and min(images.shape[-2:]) > 2 * border
+    return images[..., border:-border, border:-border] if has_room else images

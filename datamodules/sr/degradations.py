@@ -1,0 +1,68 @@
+"""The options of `data.degradation`: how a photo becomes a model's input."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from taskzoo.core.bicubic import reduce_pixels
+from taskzoo.datamodules.sr import real_world
+from taskzoo.errors import check_choice, check_within
+from taskzoo.io.images import Pixels
+from taskzoo.io.images.pixels import white
+
+#: Each option, and how it is described to the user.
+KINDS = {
+    "bicubic": "bicubic reduction",
+    "real": "Real-ESRGAN's degradations",
+    "noise": "Gaussian noise",
+    "jpeg": "JPEG compression",
+}
+#: Real-ESRGAN degrades 400 px to train on 256, so that most crops lie away from the filters' borders.
+REAL_CONTEXT = 400 / 256
+JPEG_BLOCK = 8
+
+
+def as_floats(pixels: Pixels) -> Pixels:
+    return np.divide(pixels, white(pixels.dtype), dtype=np.float32, order="C")
+
+
+@dataclass(frozen=True)
+class Degradation:
+    """`SuperResolutionData` documents the fields."""
+
+    kind: str
+    scale: int
+    noise_sigma: float
+    jpeg_quality: int
+
+    def __post_init__(self) -> None:
+        check_choice("data.degradation", self.kind, KINDS)
+        check_within("data.noise_sigma", self.noise_sigma, 0.01, 255)
+        check_within("data.jpeg_quality", self.jpeg_quality, 1, 100)
+
+    def __str__(self) -> str:
+        is_reduced_first = self.kind in ("noise", "jpeg") and self.scale > 1
+        return f"{KINDS['bicubic']} and " * is_reduced_first + KINDS[self.kind]
+
+    @property
+    def is_random(self) -> bool:
+        """Whether each draw of a sample differs, in its damage or in where a crop meets JPEG's blocks."""
+        return self.kind != "bicubic"
+
+    def context(self, side: int) -> int:
+        """Return the side that is degraded to cut a training crop of `side` from. Both are low-resolution."""
+        return math.ceil(side * REAL_CONTEXT) if self.kind == "real" else side + JPEG_BLOCK
+
+    def apply(self, high: Pixels, random: Generator) -> Pixels:
+        """Return the input for a photo whose sides are multiples of the scale."""
+        if self.kind == "real":
+            return real_world.degrade(as_floats(high), self.scale, random)
+        low = high if self.scale == 1 else reduce_pixels(high, self.scale)
+        if self.kind == "jpeg":
+            return real_world.compressed(as_floats(low), self.jpeg_quality)
+        if self.kind == "noise":
+            # Neither clipped nor rounded, as in the papers.
+            return as_floats(low) + random.standard_normal(low.shape, np.float32) * (self.noise_sigma / 255)
+        return low
