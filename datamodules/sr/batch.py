@@ -35,3 +35,11 @@ class UpscaleBatch(NamedTuple):
     depth: Tensor  # N x 0. Its dtype is the files' own, which keeps other depths out of the batch
     suffix: Any  # N suffixes of the files to write
     appearance: Any = None  # N profiles and resolutions of those files, as `Appearance`
+
+
+class VideoBatch(NamedTuple):
+    """Videos to enlarge. The task decodes them as it goes."""
+
+    name: Any
+    seed: Any
+    file: Any  # N paths

@@ -16,7 +16,9 @@ from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import split_images
 from taskzoo.datamodules.sr import crops
-from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
+from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch, VideoBatch
+from taskzoo.datamodules.sr.inputs import named_inputs, read_input
+from taskzoo.io.video import is_video, probe_video
 from taskzoo.datamodules.sr.degradations import Degradation, as_floats
 from taskzoo.datamodules.sr.real_world import sharpened
 from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, make_pair
@@ -38,8 +40,6 @@ log = logging.getLogger(__name__)
 
 MAX_SCALE = 64
 MAX_PATCH = 8192
-#: What `predict` may write for an input.
-OUTPUTS = ("{}.png", "{}.tif", "{}.tiff")
 SMALL_FILE_BYTES = 32_000  # decoding such a file is about as quick as opening a cached copy
 DEMO_SQUARE = 144
 
@@ -172,6 +172,9 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         }
 
     def check(self, item: Pair) -> None:
+        if is_video(item.files[0]):  # only `predict` lists them
+            probe_video(item.files[0])
+            return
         high, *others = map(self.probe, item.files)
         if min(high.height, high.width) < self.scale * self.patch_size:
             self._small.add(item.files[0])
@@ -249,22 +252,11 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         return cached_array(sources, f"sr-x{self.scale}-c{self.channels}-{item.box}-{side}", make)
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[Pair]:
-        return [Pair(name, name, (file,)) for name, file in name_inputs(inputs, IMAGE_SUFFIXES, OUTPUTS)]
+        return [Pair(name, name, (file,)) for name, file in named_inputs(inputs)]
 
-    def load_input(self, item: Pair, seed: int) -> UpscaleBatch:
+    def load_input(self, item: Pair, seed: int) -> UpscaleBatch | VideoBatch:
         file = item.files[0]
-        picture, appearance = read_as_shown(file)
-        low = to_tensor(picture.pixels)
-        dtype = picture.pixels.dtype
-        alpha = (
-            torch.empty(0, *low.shape[1:]) if picture.alpha is None else to_tensor(picture.alpha[..., None])
-        )
-        suffix = file.suffix.lower()
-        if suffix not in (".tif", ".tiff"):
-            suffix = ".tif" if dtype.kind == "f" else ".png"
-        depth = torch.from_numpy(np.empty(0, dtype))
-        appearance = appearance.scaled(self.scale, self.scale)
-        return UpscaleBatch(item.name, seed, low, alpha, depth, suffix, appearance)
+        return VideoBatch(item.name, seed, file) if is_video(file) else read_input(file, item.name, seed, self.scale)
 
     def survey(self, item: Pair) -> Iterable[tuple[str, str]]:
         yield from image_facts(item.files[0])

@@ -11,14 +11,14 @@ from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_STAGES, BelowOne, DepthOrZero, Width, bounded
-from taskzoo.core.tracing import is_exporting
 from taskzoo.errors import UserError, check_choice
+from taskzoo.models.reflection import reflected_to
 from taskzoo.models.swinir import pretrained
 from taskzoo.models.swinir.blocks import SwinBlock
 from taskzoo.models.swinir.windows import Windows, plan_windows
 
 RGB_MEAN = (0.4488, 0.4371, 0.4040)
-TAIL_SCALES = {"pixelshuffledirect": range(1, 17), "pixelshuffle": (2, 3, 4, 8), "nearest+conv": (2, 4)}
+TAIL_SCALES = {"pixelshuffledirect": range(1, 17), "pixelshuffle": (2, 3, 4, 8), "nearest+conv": (2, 4), "residual": (1,)}
 
 
 def _conv(inputs: int, outputs: int) -> nn.Conv2d:
@@ -43,18 +43,6 @@ def _unrounded(layer: nn.Module, features: Tensor) -> Tensor:
     with torch.autocast(features.device.type, enabled=False):
         output: Tensor = layer(features.to(next(layer.parameters()).dtype))
     return output
-
-
-def _reflect_to_multiple(image: Tensor, multiple: int) -> Tensor:
-    """Pad bottom and right by reflection, folding back and forth where a side is very short."""
-    for axis in (2, 3):
-        length = image.shape[axis]
-        padded = (length + multiple - 1) // multiple * multiple
-        if is_exporting() or padded != length:
-            period = torch.full((), 2 * length - 2, device=image.device, dtype=torch.int64).clamp(min=1)
-            folded = torch.arange(padded, device=image.device) % period
-            image = image.index_select(axis, torch.minimum(folded, period - folded))
-    return image
 
 
 class _Blocks(nn.Module):
@@ -103,8 +91,9 @@ class SwinIR(nn.Module, RemembersArguments):
         window: The side of the squares within which pixels attend to each other.
         mlp_ratio: The hidden width of each block's MLP, as a multiple of `width`.
         tail: How features become pixels: `pixelshuffledirect` (the lightweight network), `pixelshuffle`
-            (the classical one) or `nearest+conv` (the real-world ones).
-        tail_width: The channels inside the last two tails.
+            (the classical one), `nearest+conv` (the real-world ones) or `residual` (those for denoising and JPEG,
+            which add to their input).
+        tail_width: The channels inside the `pixelshuffle` and `nearest+conv` tails.
         group_conv: What ends each group: `1conv`, one convolution, or `3conv`, a bottleneck of three.
         drop_path: The chance that training skips a branch of the last block. It is 0 in the first block,
             and rises linearly.
@@ -186,6 +175,9 @@ class SwinIR(nn.Module, RemembersArguments):
         if self.tail == "pixelshuffledirect":
             self.upsample = nn.Sequential(_conv(width, channels * self.scale**2), nn.PixelShuffle(self.scale))
             return self.upsample
+        if self.tail == "residual":
+            self.conv_last = _conv(width, channels)
+            return self.conv_last
         self.conv_before_upsample = nn.Sequential(_conv(width, tail_width), nn.LeakyReLU(0.01))
         if self.tail == "pixelshuffle":
             self.upsample = nn.Sequential()
@@ -205,11 +197,12 @@ class SwinIR(nn.Module, RemembersArguments):
 
     def published_layout(self) -> dict[str, Any]:
         """Return the weights as SwinIR's authors save them."""
-        return pretrained.export(self.state_dict(), self.bicubic_skip, self.img_range)
+        return pretrained.export(self.state_dict(), self.bicubic_skip and self.tail != "residual", self.img_range)
 
     def forward(self, image: Tensor) -> Tensor:
         height, width = image.shape[-2:]
-        centred = (_reflect_to_multiple(image, self.window) - self.mean) * self.img_range
+        sides = [(side + self.window - 1) // self.window * self.window for side in (height, width)]
+        centred = (reflected_to(image, *sides) - self.mean) * self.img_range
         shallow = _unrounded(self.conv_first, centred.contiguous(memory_format=torch.channels_last))
         # The residual stream stays in float32 under autocast, on the CPU as on a GPU.
         tokens = self.patch_embed.norm(shallow.permute(0, 2, 3, 1))
@@ -220,6 +213,8 @@ class SwinIR(nn.Module, RemembersArguments):
             keeps = keeps[depth:]
         features = shallow + self.conv_after_body(self.norm(tokens).permute(0, 3, 1, 2))
         output = self._enlarge(features)[..., : height * self.scale, : width * self.scale] / self.img_range
+        if self.tail == "residual":
+            return output + image
         if self.bicubic_skip:
             return output + functional.interpolate(image, scale_factor=self.scale, mode="bicubic")
         return output + self.mean
@@ -237,6 +232,8 @@ class SwinIR(nn.Module, RemembersArguments):
     def _enlarge(self, features: Tensor) -> Tensor:
         if self.tail == "pixelshuffledirect":
             return _unrounded(self.upsample, features)
+        if self.tail == "residual":
+            return _unrounded(self.conv_last, features)
         features = self.conv_before_upsample(features)
         if self.tail == "pixelshuffle":
             features = self.upsample(features)

@@ -17,7 +17,15 @@ from taskzoo.models.swinir.windows import shift_mask
 
 FIRST_BLOCK = "layers.0.residual_group.blocks.0"
 BIAS_TABLE = f"{FIRST_BLOCK}.attn.relative_position_bias_table"
+ENLARGING = ("conv_before_upsample.0.weight", "upsample.0.weight", "conv_up1.weight")
 UNLEARNED = ("relative_position_index", "attn_mask")
+#: The layers of a SwinIR. Relatives such as HAT have these and more.
+LAYER = re.compile(
+    r"(conv_(first|after_body|before_upsample|up\d|hr|last)|upsample|patch_embed\.norm|norm|layers\.\d+\.conv)"
+    r"(\.\d+)?\.\w+|layers\.\d+\.residual_group\.blocks\.\d+\.(norm\d|attn\.(qkv|proj)|attn|mlp\.fc\d)?\.?\w+"
+)
+#: The authors' networks for JPEG, alone, have this window, and they work on 0..255.
+JPEG_WINDOW = 7
 #: The authors train on patches of 8 x 8 windows, and loaders read that size off the stored masks.
 WINDOWS_PER_PATCH_SIDE = 8
 
@@ -27,10 +35,12 @@ def recognise(file: WeightsFile) -> Imported | None:
     tensors = file.tensors("params_ema", "params", "state_dict")
     if "conv_first.weight" not in tensors or BIAS_TABLE not in tensors:
         return None
+    if not all(map(LAYER.fullmatch, tensors)):
+        return None
     try:
         model_args = _infer_arguments(tensors)
     except KeyError as missing:
-        raise UserError(f"{file.path} is not a whole super-resolution SwinIR: it lacks {missing}.") from None
+        raise UserError(f"{file.path} is not a whole SwinIR: it lacks {missing}.") from None
     learned = {key: value for key, value in tensors.items() if not key.endswith(UNLEARNED)}
     task_args = {"scale": model_args["scale"], "channels": model_args["channels"]}
     return Imported("swinir", model_args, learned, task_args)
@@ -54,6 +64,9 @@ def _infer_arguments(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         "group_conv": "1conv" if "conv_after_body.weight" in tensors else "3conv",
         "bicubic_skip": False,
     }
+    if "conv_last.weight" in tensors and tensors.keys().isdisjoint(ENLARGING):
+        img_range = 255.0 if arguments["window"] == JPEG_WINDOW else 1.0
+        return arguments | {"tail": "residual", "scale": 1, "img_range": img_range}
     if "conv_before_upsample.0.weight" not in tensors:
         scale = math.isqrt(tensors["upsample.0.weight"].shape[0] // channels)
         return arguments | {"tail": "pixelshuffledirect", "scale": scale}
@@ -75,7 +88,7 @@ def export(state: Mapping[str, Tensor], bicubic_skip: bool, img_range: float) ->
     arguments = _infer_arguments(tensors)
     limits = {
         "model.bicubic_skip=true": bicubic_skip,
-        f"model.img_range={img_range}": img_range != 1,
+        f"model.img_range={img_range}": img_range != arguments.get("img_range", 1),
         "a model.tail_width other than 64": arguments.get("tail_width", 64) != 64,
     }
     for setting, used in limits.items():

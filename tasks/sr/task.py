@@ -1,6 +1,6 @@
 """The super-resolution task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
-from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
+from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch, VideoBatch
 from taskzoo.datamodules.sr.module import MAX_SCALE
 from taskzoo.errors import check_choice, check_within
 from taskzoo.io.tensor_files import WeightsFile
@@ -26,7 +26,10 @@ from taskzoo.tasks.sr.objective import Objective
 from taskzoo.tasks.sr.previews import comparison
 from taskzoo.tasks.sr.protocol import Upscaler, Windowed, checked_output
 from taskzoo.tasks.sr.scores import Scorer
-from taskzoo.tasks.sr.writer import Upscaled, UpscaledWriter
+from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos, UpscaledWriter, in_depth
+from taskzoo.io.video import read_frames
+from taskzoo.io.images import to_tensor
+from taskzoo.models.adapters.spandrel import pretrained as spandrel
 
 #: Validation images may have any size, so there the feature loss covers only a square of this side.
 FEATURE_LOSS_SIDE = 512
@@ -141,7 +144,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
     def _tiled(
         self, low: Tensor, enlarge: Callable[[Tensor], Tensor], depth: torch.dtype | None = None
     ) -> Tensor:
-        finish = (lambda rows: rows) if depth is None else partial(_in_depth, depth=depth)
+        finish = (lambda rows: rows) if depth is None else partial(in_depth, depth=depth)
         tile = self.tile or max(low.shape[2:])
         return run_tiled(enlarge, [low], tile, self.tile_overlap, self.scale, finish)
 
@@ -172,12 +175,20 @@ class SuperResolution(Task[PairBatch, Tensor]):
 
     # Predicting and exporting.
 
-    def infer(self, batch: UpscaleBatch) -> Upscaled:
+    def infer(self, batch: UpscaleBatch | VideoBatch) -> Upscaled | UpscaledVideos:
+        if isinstance(batch, VideoBatch):
+            return UpscaledVideos([self._enlarged_frames(file) for file in batch.file])
         depth = batch.depth.dtype
         alpha = None
         if batch.alpha.shape[1] > 0:
             alpha = self._tiled(batch.alpha, partial(bicubic.resize, factor=self.scale), depth)
         return Upscaled(self._tiled(batch.low, self._enlarge, depth), alpha)
+
+    @torch.no_grad()
+    def _enlarged_frames(self, video: Path) -> Iterator[Tensor]:
+        for pixels in read_frames(video):
+            enlarge = partial(self._tiled, enlarge=self._enlarge, depth=getattr(torch, pixels.dtype.name))
+            yield self.run_inference(enlarge, to_tensor(pixels)[None].to(self.device))[0]
 
     def writer(self, folder: OutputFolder) -> Writer:
         return UpscaledWriter(folder)
@@ -196,6 +207,10 @@ class SuperResolution(Task[PairBatch, Tensor]):
     def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
         return swinir.recognise(file)
 
+    @classmethod
+    def recognise_by_library(cls, file: WeightsFile) -> Imported | None:
+        return spandrel.recognise(file)
+
 
 def _mirrored_to_next_multiple(images: Tensor, multiple: int) -> Tensor:
     """Pad below and to the right. A side that is a multiple already still grows."""
@@ -204,8 +219,3 @@ def _mirrored_to_next_multiple(images: Tensor, multiple: int) -> Tensor:
         indices = torch.arange((length // multiple + 1) * multiple, device=images.device)
         images = images.index_select(axis, bicubic.mirrored(indices, length))
     return images
-
-
-def _in_depth(image: Tensor, depth: torch.dtype) -> Tensor:
-    image = image.float().clamp(0, 1)
-    return image if depth.is_floating_point else image.mul_(torch.iinfo(depth).max).round_().to(depth)

@@ -77,11 +77,12 @@ def peak_memory(accelerator: str) -> int:
 
 def flops_per_sample(task: AnyTask, data: AnyData) -> int:
     """Count the matrix products and convolutions of one forward and backward pass."""
-    batch = collate([data.dataset("train")[0]])
+    count = min(2, data.batch_size)  # some networks normalise over the batch, and cannot train on one sample
+    batch = collate([data.dataset("train")[0]] * count)
     with FlopCounterMode(display=False) as counter:
         torch.autograd.backward(task.step_loss(task.transfer_batch_to_device(batch, task.device, 0)))
     task.zero_grad()
-    return int(counter.get_total_flops())
+    return int(counter.get_total_flops()) // count
 
 
 def benchmark(invocation: Invocation[BenchmarkSettings]) -> None:

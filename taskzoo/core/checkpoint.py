@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # the config imports this module, and answers typos before to
 
 FORMAT = 2
 ENTRY = "taskzoo"
+LIBRARY_PREFIX = "taskzoo_library_prefix"
 #: Format 1 names a model only by its config option.
 FORMAT_1_MODELS = {
     "flownets": "taskzoo.models.flownet.FlowNetS",
@@ -234,6 +235,9 @@ class Export:
     description: Description
     network: Tensors
     baseline: Tensors
+    #: Set where the file holds only a wrapped library's network, under that library's own names, so that the
+    #: library reads it too. It is what the model's state dict has before each of those names.
+    library_prefix: str | None = None
 
     @classmethod
     def read(cls, tensors: Tensors, metadata: Mapping[str, str], path: Path) -> "Export | None":
@@ -244,13 +248,17 @@ class Export:
             entry = json.loads(metadata[ENTRY])
         except ValueError:
             raise _damaged(path) from None
-        return cls(
-            Description.from_plain(entry, path), _under("model.", tensors), _under("baseline.", tensors)
-        )
+        description = Description.from_plain(entry, path)
+        if (prefix := metadata.get(LIBRARY_PREFIX)) is not None:
+            return cls(description, {prefix + key: value for key, value in tensors.items()}, {}, prefix)
+        return cls(description, _under("model.", tensors), _under("baseline.", tensors))
 
     def tensors(self, embedded: Mapping[str, Tensors]) -> Tensors:
+        if self.library_prefix is not None:
+            return _under(self.library_prefix, self.network)
         parts = {"model": self.network, "baseline": self.baseline, **embedded}
         return {f"{prefix}.{key}": value for prefix, state in parts.items() for key, value in state.items()}
 
     def metadata(self) -> dict[str, str]:
-        return {ENTRY: json.dumps(self.description.to_plain())}
+        prefix = {} if self.library_prefix is None else {LIBRARY_PREFIX: self.library_prefix}
+        return {ENTRY: json.dumps(self.description.to_plain())} | prefix

@@ -29,6 +29,14 @@ class Preparable:
         return None
 
     @classmethod
+    def recognise_by_library(cls, file: WeightsFile) -> Imported | None:
+        """Have a library that knows many layouts translate a file that no task has recognised.
+
+        It is not asked where the user names a model of their own, which takes the file's tensors as they are.
+        """
+        return None
+
+    @classmethod
     def settings(cls, args: Mapping[str, Any]) -> dict[str, Any]:
         """Config values by dotted key that a file named in `args` asks for. The command line beats them."""
         return {}

@@ -1,6 +1,7 @@
 """Reads what `weights=` names, ours or published, into one description."""
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -113,16 +114,31 @@ def _bounded(description: Description, path: Path) -> Description:
 
 
 def _read_published(file: WeightsFile, request: Request) -> Weights | None:
-    tasks = tree.options("task", request.config_dirs)
-    for name in sorted(tasks, key=lambda name: name != request.values.get("task")):
-        node = tree.compose(request.command, {"task": name}, request.config_dirs).config["task"]
-        if not is_node(node):  # a file that other task files only build on
-            continue
-        task = Component.of("task", node)
-        if found := _recognise(task, file, request):
+    for name, found in _readings(file, request):
+        if found:
             description = Description(Part(name, found.task_args), Part(found.model, found.model_args))
             return Weights(file.path, description, found.state, not_a_task=found.not_a_task)
     return None
+
+
+def _readings(file: WeightsFile, request: Request) -> Iterator[tuple[str, Imported | None]]:
+    """Yield what each task makes of the file, the typed one first: by itself, and then through a library."""
+    typed = tree.typed_task(request)
+    tasks = {}
+    for name in sorted(tree.options("task", request.config_dirs), key=lambda name: name != typed):
+        node = tree.compose(request.command, {"task": name}, request.config_dirs).config["task"]
+        if is_node(node):  # and not a file that other task files only build on
+            tasks[name] = Component.of("task", node)
+            yield name, _recognise(tasks[name], file, request)
+    if not _names_own_model(request):
+        for name in [typed] if typed in tasks else tasks:
+            yield name, tasks[name].subclass_of(Task).recognise_by_library(file)
+
+
+def _names_own_model(request: Request) -> bool:
+    model = tree.compose(request.command, tree.typed_choices(request), request.config_dirs).config.get("model")
+    target = request.values.get("model._target_") or (model["_target_"] if is_node(model) else "")
+    return not str(target).startswith("taskzoo.")
 
 
 def _recognise(task: Component, file: WeightsFile, request: Request) -> Imported | None:

@@ -18,7 +18,7 @@ from taskzoo.errors import UserError, suggestion
 
 STORED_AS = "taskzoo_layers"
 #: Users name the entries of these themselves, so a new one needs no `+`.
-OPEN_SECTIONS = ("sets.", "parameters.groups.")
+OPEN_SECTIONS = ("sets.", "parameters.groups.", "model.arguments.")
 
 
 def typed_values(request: Request) -> list[Typed]:

@@ -1,0 +1,5 @@
+# @task sr
+# Real-ESRGAN's compact network, a plain stack of convolutions.
+defaults: [spandrel]
+
+architecture: Compact
