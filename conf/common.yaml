@@ -9,6 +9,7 @@ defaults:
   - logger: wandb
   - callbacks: none
   - task: sr
+  - optional model_recipe: ${task}_${model} # what a model changes about its task's recipe
   - demo: null # added when the preset is demo or tiny
   - tiny: null # added when the preset is tiny
   - experiment: null

@@ -1,8 +1,6 @@
 # @package _global_
 # Super-resolution with lightweight SwinIR, by its authors' recipe.
 defaults:
-  - _self_
-  - optional /model_recipe: ${model} # what some models change about it
   - override /model: swinir
   - override /data: sr
   - override /optimizer: adam

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from taskzoo.core.bicubic import reduce_pixels
@@ -16,25 +15,29 @@ from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import split_images
 from taskzoo.datamodules.sr import crops
-from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch, VideoBatch
-from taskzoo.datamodules.sr.inputs import named_inputs, read_input
-from taskzoo.io.video import is_video, probe_video
+from taskzoo.datamodules.sr.batch import (
+    PairBatch,
+    SharpenedBatch,
+    SuperResolutionBatch,
+    UpscaleBatch,
+    VideoBatch,
+)
 from taskzoo.datamodules.sr.degradations import Degradation, as_floats
+from taskzoo.datamodules.sr.inputs import named_inputs, read_input
 from taskzoo.datamodules.sr.real_world import sharpened
 from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, make_pair
 from taskzoo.errors import DataError, UserError, check_choice, check_within
 from taskzoo.io.cache import cached_array
-from taskzoo.io.files import list_files, name_inputs
+from taskzoo.io.files import list_files
 from taskzoo.io.images import (
-    IMAGE_SUFFIXES,
     Pixels,
     image_facts,
-    read_as_shown,
     read_image,
     read_pixels,
     to_tensor,
 )
 from taskzoo.io.kinds import some
+from taskzoo.io.video import is_video, probe_video
 
 log = logging.getLogger(__name__)
 
@@ -256,7 +259,11 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
 
     def load_input(self, item: Pair, seed: int) -> UpscaleBatch | VideoBatch:
         file = item.files[0]
-        return VideoBatch(item.name, seed, file) if is_video(file) else read_input(file, item.name, seed, self.scale)
+        return (
+            VideoBatch(item.name, seed, file)
+            if is_video(file)
+            else read_input(file, item.name, seed, self.scale)
+        )
 
     def survey(self, item: Pair) -> Iterable[tuple[str, str]]:
         yield from image_facts(item.files[0])

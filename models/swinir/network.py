@@ -18,7 +18,12 @@ from taskzoo.models.swinir.blocks import SwinBlock
 from taskzoo.models.swinir.windows import Windows, plan_windows
 
 RGB_MEAN = (0.4488, 0.4371, 0.4040)
-TAIL_SCALES = {"pixelshuffledirect": range(1, 17), "pixelshuffle": (2, 3, 4, 8), "nearest+conv": (2, 4), "residual": (1,)}
+TAIL_SCALES = {
+    "pixelshuffledirect": range(1, 17),
+    "pixelshuffle": (2, 3, 4, 8),
+    "nearest+conv": (2, 4),
+    "residual": (1,),
+}
 
 
 def _conv(inputs: int, outputs: int) -> nn.Conv2d:
@@ -197,7 +202,9 @@ class SwinIR(nn.Module, RemembersArguments):
 
     def published_layout(self) -> dict[str, Any]:
         """Return the weights as SwinIR's authors save them."""
-        return pretrained.export(self.state_dict(), self.bicubic_skip and self.tail != "residual", self.img_range)
+        return pretrained.export(
+            self.state_dict(), self.bicubic_skip and self.tail != "residual", self.img_range
+        )
 
     def forward(self, image: Tensor) -> Tensor:
         height, width = image.shape[-2:]

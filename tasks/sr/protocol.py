@@ -19,6 +19,13 @@ class Windowed(Protocol):
     window: int
 
 
+class HasUnusedParameters(Protocol):
+    """A model with parameters that get no gradient, which several devices would wait for."""
+
+    def freeze_unused(self) -> None:
+        """Called before training."""
+
+
 def checked_output(model: object, image: Tensor, output: object, scale: int) -> Tensor:
     """Return what `model` made of `image`, or say how it differs from an enlargement by `scale`."""
     name = type(model).__name__

@@ -16,20 +16,26 @@ from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
-from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch, VideoBatch
+from taskzoo.datamodules.sr.batch import (
+    PairBatch,
+    SharpenedBatch,
+    SuperResolutionBatch,
+    UpscaleBatch,
+    VideoBatch,
+)
 from taskzoo.datamodules.sr.module import MAX_SCALE
 from taskzoo.errors import check_choice, check_within
+from taskzoo.io.images import to_tensor
 from taskzoo.io.tensor_files import WeightsFile
+from taskzoo.io.video import read_frames
+from taskzoo.models.adapters.spandrel import pretrained as spandrel
 from taskzoo.models.swinir import pretrained as swinir
 from taskzoo.models.unet_discriminator import UNetDiscriminator
 from taskzoo.tasks.sr.objective import Objective
 from taskzoo.tasks.sr.previews import comparison
-from taskzoo.tasks.sr.protocol import Upscaler, Windowed, checked_output
+from taskzoo.tasks.sr.protocol import HasUnusedParameters, Upscaler, Windowed, checked_output
 from taskzoo.tasks.sr.scores import Scorer
 from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos, UpscaledWriter, in_depth
-from taskzoo.io.video import read_frames
-from taskzoo.io.images import to_tensor
-from taskzoo.models.adapters.spandrel import pretrained as spandrel
 
 #: Validation images may have any size, so there the feature loss covers only a square of this side.
 FEATURE_LOSS_SIDE = 512
@@ -114,6 +120,8 @@ class SuperResolution(Task[PairBatch, Tensor]):
     # Training.
 
     def load_frozen(self, stage: str) -> None:
+        if stage == "fit" and offers(self.model, HasUnusedParameters):
+            self.model.freeze_unused()
         if stage != "predict":
             for network in self.objective.load() + (self.scorer.load() if stage == "validate" else []):
                 self.keep_frozen(network)

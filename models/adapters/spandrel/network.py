@@ -1,9 +1,9 @@
 """One of spandrel's networks behind the Protocol of super-resolution."""
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -16,13 +16,15 @@ from taskzoo.models.reflection import reflected_to
 
 log = logging.getLogger(__name__)
 
-#: Parameters that get no gradient in training, which DDP would wait for.
-UNTRAINED = {"SPAN": ("*.eval_conv.*",)}
+#: spandrel runs these on one image at a time only. So it does DnCNN, where that is given a map of the noise.
+UNBATCHED = ("DRUNet", "IPT", "SeemoRe")
 #: These are only convolutions, which run faster with the channels last in memory.
 CHANNELS_LAST = ("Compact", "ESRGAN", "SPAN")
 #: An export is tried on an image of this side, which holds several of any network's windows.
 TRIAL_SIDE = 48
 TRIAL_TOLERANCE = 1e-4
+#: The side of the images that show which parameters training uses.
+SMALL_SIDE = 16
 
 
 class SpandrelNetwork(nn.Module, RemembersArguments):
@@ -46,20 +48,19 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
         self.scale = scale
         self.channels = channels
         self.network = build(architecture, scale, channels, arguments or {})
-        for name, parameter in self.network.named_parameters():
-            if any(fnmatchcase(name, pattern) for pattern in UNTRAINED.get(architecture, ())):
-                parameter.requires_grad_(False)
         if next(self.parameters()).is_meta:  # an outline, which only shows the tensors' shapes
             return
-        descriptor = self._descriptor(in_words(scale, channels, arguments or {}))
+        self.settings = in_words(scale, channels, arguments or {})  # for messages
+        descriptor = self._descriptor()
         self.sizes = descriptor.size_requirements
+        self.is_unbatched = architecture in UNBATCHED or getattr(self.network, "mode", None) == "FDnCNN"
         self.supports_half = descriptor.supports_half
         # Calling the descriptor would turn gradients off, and only this private member knows the networks that
         # take more than an image. Its default is left out, since a lambda would keep the model from being pickled.
         call = descriptor._call_fn
         self.call = call if call.__module__.startswith("spandrel.architectures") else None
 
-    def _descriptor(self, settings: str) -> Any:
+    def _descriptor(self) -> Any:
         """Return what spandrel makes of the network's tensors, having compared that with what was asked for."""
         try:
             with torch.random.fork_rng(devices=[]):
@@ -67,12 +68,12 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
         except Exception as error:
             cause = " ".join(str(error).split())[:200]
             raise UserError(
-                f"spandrel could not read back the files of a {self.architecture} with {settings} ({cause})."
+                f"spandrel could not read back the files of a {self.architecture} with {self.settings} ({cause})."
             ) from None
         check_purpose(descriptor, f"model.architecture={self.architecture}")
         if (descriptor.scale, descriptor.input_channels) != (self.scale, self.channels):
             raise UserError(
-                f"With {settings}, {self.architecture} enlarges {descriptor.input_channels} channel(s) by "
+                f"With {self.settings}, {self.architecture} enlarges {descriptor.input_channels} channel(s) by "
                 f"{descriptor.scale}. Give task.scale and task.channels those values, or change model.arguments."
             )
         return descriptor
@@ -81,12 +82,11 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
         height, width = image.shape[-2:]
         device = image.device.type
         if not self.supports_half and _autocasts_to_half(device):
-            raise UserError(f"precision=16 is not safe for {self.architecture}, says spandrel. Use bf16 or 32.")
-        padded = self._padded(image)
-        if self.architecture in CHANNELS_LAST:
-            padded = padded.contiguous(memory_format=torch.channels_last)
+            raise UserError(
+                f"precision=16 is not safe for {self.architecture}, says spandrel. Use bf16 or 32."
+            )
         try:
-            output: Tensor = self.call(self.network, padded) if self.call else self.network(padded)
+            output = self._run(self.network, self._padded(image))
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -94,6 +94,15 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
                 f"{self.architecture} normalises over the batch, so it needs data.batch_size=2 or more."
             ) from None
         return output[..., : height * self.scale, : width * self.scale]
+
+    def _run(self, network: nn.Module, images: Tensor) -> Tensor:
+        if self.is_unbatched and len(images) > 1:
+            return torch.cat([self._run(network, image) for image in images.split(1)])
+        # A copy, since RCAN scales its input in place.
+        layout = torch.channels_last if self.architecture in CHANNELS_LAST else torch.contiguous_format
+        images = images.clone(memory_format=layout)
+        output: Tensor = self.call(network, images) if self.call else network(images)
+        return output
 
     def _padded(self, image: Tensor) -> Tensor:
         if self.sizes.none:
@@ -104,6 +113,22 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
         if self.sizes.square:
             height = width = torch.sym_max(height, width)
         return reflected_to(image, height, width)
+
+    def freeze_unused(self) -> None:
+        """Freeze the parameters that a trial step gives no gradient, such as those that SPAN keeps for inference."""
+        twin = copy.deepcopy(self.network).train()
+        image = next(twin.parameters()).new_full((2, self.channels, SMALL_SIDE, SMALL_SIDE), 0.5)
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            twin.requires_grad_(True).zero_grad()
+            try:
+                self._run(twin, self._padded(image)).sum().backward()
+            except (RuntimeError, AssertionError) as error:
+                raise UserError(
+                    f"{self.architecture} cannot train with {self.settings}: {error!r}."
+                ) from error
+        for parameter, tried in zip(self.network.parameters(), twin.parameters(), strict=True):
+            if tried.grad is None:
+                parameter.requires_grad_(False)
 
     def blocks(self) -> list[nn.Module]:
         return list(dict.fromkeys(_repeated(self.network))) or [self.network]
@@ -125,17 +150,22 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
 
         The trial also has SPAN fold its branches into the tensors that it keeps for inference.
         """
-        guessed = self._descriptor("these settings").model.eval()
-        image = self._padded(torch.rand(1, self.channels, TRIAL_SIDE, TRIAL_SIDE, generator=torch.Generator()))
+        guessed = self._descriptor().model.eval()
+        image = self._padded(
+            torch.rand(1, self.channels, TRIAL_SIDE, TRIAL_SIDE, generator=torch.Generator())
+        )
         outputs = []
         for network in (self.network, guessed):
             with torch.random.fork_rng(devices=[]):  # some add noise
-                outputs.append(self.call(network, image) if self.call else network(image))
+                outputs.append(self._run(network, image))
         if torch.allclose(*outputs, atol=TRIAL_TOLERANCE):
             return None
         ours: Any = self.network.hyperparameters
-        others = [f"{key}={value}" for key, value in guessed.hyperparameters.items() if str(value) != str(ours[key])]
-        return f"spandrel would misread this {self.architecture}, since it takes its tensors to mean {', '.join(others)}."
+        theirs = guessed.hyperparameters
+        guesses = ", ".join(f"{key}={theirs[key]}" for key in theirs if str(theirs[key]) != str(ours[key]))
+        return (
+            f"spandrel would misread this {self.architecture}, since it takes its tensors to mean {guesses}."
+        )
 
 
 def check_purpose(descriptor: Any, source: str) -> None:

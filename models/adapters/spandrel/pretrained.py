@@ -23,7 +23,9 @@ WRAPPERS = ("params_ema", "params-ema", "params", "model_state_dict", "state_dic
 def recognise(file: WeightsFile) -> Imported | None:
     """Return the file's network, with the arguments that spandrel infers from its tensors."""
     if find_spec("spandrel") is None:
-        log.warning("If %s is an upscaler, it needs the 'spandrel' extra. %s", file.path, install_advice("spandrel"))
+        log.warning(
+            "If %s is an upscaler, it needs the 'spandrel' extra. %s", file.path, install_advice("spandrel")
+        )
         return None
     if (descriptor := _descriptor(file)) is None:
         return None
@@ -48,11 +50,14 @@ def recognise(file: WeightsFile) -> Imported | None:
 
 def _descriptor(file: WeightsFile) -> Any:
     spandrel = import_extra("spandrel", "spandrel", f"Reading {file.path}")
-    wrapped = next((each for each in map(file.contents.get, WRAPPERS) if isinstance(each, dict)), file.contents)
+    wrapped = next(
+        (each for each in map(file.contents.get, WRAPPERS) if isinstance(each, dict)), file.contents
+    )
     named = spandrel.canonicalize_state_dict({str(key): value for key, value in wrapped.items()})
     tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
     # As they are first, since the keys of ESRGAN and DnCNN begin with `model.`, as those of Lightning's files do.
-    for state in (tensors, strip_prefixes(tensors)):
+    inner = {key.removeprefix("model."): value for key, value in tensors.items()}
+    for state in (tensors, inner, strip_prefixes(tensors)):
         try:
             with torch.random.fork_rng(devices=[]):
                 return spandrel.MAIN_REGISTRY.load(state)

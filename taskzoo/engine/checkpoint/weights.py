@@ -136,7 +136,9 @@ def _readings(file: WeightsFile, request: Request) -> Iterator[tuple[str, Import
 
 
 def _names_own_model(request: Request) -> bool:
-    model = tree.compose(request.command, tree.typed_choices(request), request.config_dirs).config.get("model")
+    model = tree.compose(request.command, tree.typed_choices(request), request.config_dirs).config.get(
+        "model"
+    )
     target = request.values.get("model._target_") or (model["_target_"] if is_node(model) else "")
     return not str(target).startswith("taskzoo.")
 
