@@ -4,12 +4,14 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from taskzoo.core.arguments import RemembersArguments
+from taskzoo.core.bounds import Width, bounded
 from taskzoo.errors import UserError
 from taskzoo.models.adapters.spandrel.architectures import architectures, build, in_words
 from taskzoo.models.reflection import reflected_to
@@ -40,8 +42,13 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
     #: Before each of the library's own names in the state dict.
     library_prefix = "network."
 
+    @bounded("model")
     def __init__(
-        self, architecture: str, scale: int = 2, channels: int = 3, arguments: Mapping[str, Any] | None = None
+        self,
+        architecture: str,
+        scale: Annotated[int, Field(ge=1, le=64)] = 2,
+        channels: Width = 3,
+        arguments: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.architecture = architecture
