@@ -16,6 +16,8 @@ from torch.nn import functional
 
 from taskzoo.commands.export_folder import output_folder, write_folder
 from taskzoo.core.checkpoint import Export
+from taskzoo.core.protocols import offers
+from taskzoo.core.published import WrapsLibrary
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.engine import build
 from taskzoo.engine.checkpoint.weights import Weights
@@ -100,7 +102,10 @@ def _as_safetensors(task: AnyTask, settings: ExportSettings, weights: Weights) -
         raise UserError(f"embed=true: task={settings.task.name} needs no other network. Leave the key out.")
     saved = weights.description
     description = replace(task.description, embedded=list(embedded), split=saved.split, step=saved.step)
-    contents = Export(description, task.model.state_dict(), task.baseline_state)
+    if offers(task.model, WrapsLibrary) and not (task.baseline_state or embedded):
+        contents = Export(description, task.model.state_for_library(), {}, task.model.library_prefix)
+    else:
+        contents = Export(description, task.model.state_dict(), task.baseline_state)
     tensors = {
         key: value.detach().clone(memory_format=torch.contiguous_format)
         for key, value in contents.tensors(embedded).items()

@@ -28,6 +28,16 @@ class Publishable(Protocol):
         """Return the weights as the network's authors save them."""
 
 
+class WrapsLibrary(Protocol):
+    """A model around a library's network. Its safetensors export is laid out so that the library reads it too."""
+
+    #: What the model's state dict has before each of the library's own names.
+    library_prefix: str
+
+    def state_for_library(self) -> dict[str, Tensor]:
+        """Return the model's state dict, ready for the library to use."""
+
+
 @dataclass(frozen=True)
 class Signature:
     """The inputs and outputs of `Task.forward` in order, each with its layout and range in words."""
