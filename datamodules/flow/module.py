@@ -186,7 +186,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
 
     def divide(self, found: dict[str, list[FlowItem]], held_out: Sequence[str] = ()) -> None:
         train = found.get("train", [])
-        if is_one_series(train) and not found.get("val") and self.val_root is None:
+        if is_one_series(train) and not (found.get("val") or self.val_root or self.folds):
             overlap = 0 if self.pairing == "ab" else self.input_frames - 1
             earlier, later = split_by_time(train, self.val_fraction, self.val_gap, overlap, held_out)
             found = found | {"train": earlier + later}

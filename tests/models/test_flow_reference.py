@@ -75,6 +75,7 @@ def as_sniklaus(key):
     return f"module{WORDS[int(level) - 1 - (layer in ('deconv', 'upfeat'))]}.module{inner[layer]}.{kind}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["nvlabs", "module", "net"])
 def test_published_pwcnet(reference, tmp_path, layout):
     case = reference("pwcnet_windflow")
@@ -98,6 +99,7 @@ def test_published_pwcnet(reference, tmp_path, layout):
     assert_near(task.model(*odd), zoom * functional.interpolate(finest, (50, 101), mode="bilinear"), 1e-3)
 
 
+@pytest.mark.slow
 def test_published_maskflownet(reference, tmp_path):
     case = reference("maskflownet_windflow")
     state = case.checkpoint()["model"]
@@ -116,6 +118,7 @@ def test_published_maskflownet(reference, tmp_path):
     assert_near(model(first, second) / 20, wanted, case.tolerance)
 
 
+@pytest.mark.slow
 def test_maskflownets_first_stage_alone(reference, tmp_path):
     case = reference("maskflownet_windflow")
     state = case.checkpoint()["model"]
@@ -138,6 +141,7 @@ def test_sea_raft_with_its_uncertainty_and_loss(reference, tmp_path):
     assert_near(task.loss(batch)["mixture"], case["loss"], case.tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropped", [".downsample.1.", ".bn3."])
 def test_sea_raft_m_from_the_hub(reference, tmp_path, monkeypatch, dropped):
     case = reference("sea_raft_s")
@@ -156,6 +160,7 @@ def test_sea_raft_m_from_the_hub(reference, tmp_path, monkeypatch, dropped):
     assert_near(model(*frames(case)), case["flow"], case.tolerance)
 
 
+@pytest.mark.slow
 def test_a_missing_tensor_is_named(reference, tmp_path):
     contents = reference("pwcnet_windflow").checkpoint()
     del contents["model"]["upfeat4.weight"]

@@ -8,9 +8,13 @@ import pytest
 import torch
 
 import taskzoo
-from taskzoo.datamodules.flow import FlowInput
+from taskzoo.core.loading import collate
+from taskzoo.datamodules.flow import FlowData, FlowInput
 from taskzoo.datamodules.flow.pictures import flow_colours
 from taskzoo.errors import UserError
+from taskzoo.models.maskflownet import MaskFlowNet
+from taskzoo.models.pwcnet import PWCNet
+from taskzoo.models.sea_raft import SEARAFT
 from taskzoo.tasks.flow import OpticalFlow
 from tests.flow_files import fields, write_netcdf, write_series
 
@@ -121,9 +125,19 @@ def test_winds_are_written_on_the_input_grid_whatever_its_order_and_scale(cli, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("experiment", ["flow_original", "flow_original_flownets"])
+@pytest.mark.parametrize(
+    "experiment",
+    [
+        "flow_original",
+        "flow_original_flownets",
+        "flow_original_pwcnet",
+        "flow_original_maskflownet",
+        "flow_sea_raft",
+    ],
+)
 def test_full_size_models_train_on_g5nr(cli, shared, tmp_path, experiment):
     recipe = [
+        *["model.pretrained=false"] * (experiment == "flow_sea_raft"),
         f"data.root={shared / 'samples/g5nr'}",
         "data.crop_size=128",
         "data.batch_size=1",
@@ -131,6 +145,44 @@ def test_full_size_models_train_on_g5nr(cli, shared, tmp_path, experiment):
     ]
     result = cli.run("train", f"experiment={experiment}", *recipe, f"run_dir={tmp_path / 'run'}").result
     assert result["step"] == 2 and np.isfinite(result["metrics"]["rmsvd"])
+
+
+@pytest.mark.slow
+def test_era5_as_downloaded_is_scored_and_fine_tuned_on(cli, shared, tmp_path):
+    keys = [f"weights={shared / 'samples/weights/raft-small.pth'}", f"data.root={shared / 'samples/era5'}"]
+    keys += ["data.variable=q", "data.level=350"]
+    scored = cli.run("eval", *keys).result
+    print(scored["metrics"]["rmsvd"], scored["baseline"]["rmsvd"])
+    assert scored["metrics"]["rmsvd"] == pytest.approx(12.8, abs=0.1)
+    assert scored["baseline"]["rmsvd"] == pytest.approx(21.09, abs=0.01)
+    done = cli.run("train", *keys, "trainer.max_steps=2", "data.batch_size=1", f"run_dir={tmp_path / 'run'}")
+    again = cli.run("eval", f"weights={done.run_dir / 'checkpoints/last.ckpt'}").result
+    assert again["samples"] == 1 and again["metrics"]["rmsvd"] == pytest.approx(
+        done.result["metrics"]["rmsvd"]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("network", [PWCNet, MaskFlowNet, SEARAFT])
+def test_a_full_size_network_overfits_one_pair(network):
+    torch.manual_seed(0)
+    data = FlowData(demo=True, crop_size=32)
+    data.prepare_training()
+    batch = collate([max(data.dataset("val"), key=lambda sample: sample.flow.std((1, 2)).sum())])
+    task = OpticalFlow(network(), iterations=None, loss="auto")
+    optimizer = torch.optim.Adam(task.parameters(), 2e-4, fused=True)
+    zero_flow = batch.flow.norm(dim=1).mean()
+    for step in range(1, 401):
+        optimizer.zero_grad()
+        sum(task.train().loss(batch).values()).backward()
+        optimizer.step()
+        if step % 10 == 0:
+            with torch.no_grad():
+                share = float(task.sample_scores(batch, task.eval().predict(batch))["epe"] / zero_flow)
+            if share < 0.25:
+                break
+    print(f"{network.__name__}: {share:.2f} of zero flow's error after {step} steps")
+    assert share < 0.25
 
 
 @pytest.mark.slow
