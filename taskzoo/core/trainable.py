@@ -95,8 +95,8 @@ class Trainable(NetworkOwner[ModelT], Generic[BatchT, ModelT]):
         if self.adversary is None and (adversary := self.build_adversary()) is not None:
             self.adversary = adversary.to(self.device)
 
-    def start_model(self) -> None:
-        super().start_model()
+    def start_model(self, is_fine_tuning: bool = False) -> None:
+        super().start_model(is_fine_tuning)
         if self.adversary is not None:
             self.adversary.start()
 

@@ -167,7 +167,7 @@ def _assemble(invocation: Invocation, plan: Plan, data: AnyData, checkpoint: Che
     )
     task.load_for("fit")
     if checkpoint is None:
-        task.start_model()
+        task.start_model(is_fine_tuning=bool(settings.weights))
     task.load_for("validate")
     reset: frozenset[str] = frozenset()
     if checkpoint is None and settings.weights:

@@ -87,3 +87,9 @@ def test_other_kinds_of_batchnorm_are_shared_on_gpus_too():
     model = nn.Sequential(nn.BatchNorm2d(2), nn.Sequential(nn.BatchNorm1d(2)))
     synchronise_batchnorm(model, "cuda")
     assert type(model[0]) is SharedBatchNorm2d and type(model[1][0]) is nn.SyncBatchNorm
+
+
+def test_a_norm_with_an_activation_inside_keeps_it():
+    model = nn.Sequential(pytest.importorskip("timm.layers").BatchNormAct2d(2))
+    synchronise_batchnorm(model, "cuda")
+    assert model(torch.randn(4, 2, 3, 3)).min() == 0

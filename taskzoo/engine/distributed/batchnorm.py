@@ -97,11 +97,12 @@ class SharedBatchNorm2d(nn.BatchNorm2d):
 
 
 def synchronise_batchnorm(model: nn.Module, accelerator: str) -> None:
-    """Share the statistics of every `BatchNorm2d`. On GPUs, torch's own layer takes the other kinds."""
+    """Share the statistics of every `BatchNorm2d`. On GPUs, torch's own layer takes the other plain kinds."""
     for module in model.modules():
         if type(module) is nn.BatchNorm2d:
             module.__class__ = SharedBatchNorm2d
     for parent in list(model.modules()) if accelerator == "cuda" else ():
         for name, child in parent.named_children():
-            if isinstance(child, _BatchNorm) and not isinstance(child, SharedBatchNorm2d):
+            # Converting a layer with a forward of its own would drop that, such as the activation in timm's.
+            if isinstance(child, _BatchNorm) and type(child).forward is _BatchNorm.forward:
                 setattr(parent, name, nn.SyncBatchNorm.convert_sync_batchnorm(child))
