@@ -2,10 +2,13 @@
 
 import csv
 import io
+import itertools
 import json
 import logging
 import math
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -170,13 +173,19 @@ def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[o
     A string that one would run as a formula, or turn into a number or date, gets a leading apostrophe.
     The byte-order mark that Excel needs is written only if there is text outside ASCII.
     """
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_guarded, header))
-    writer.writerows(map(_guarded, row) for row in rows)
-    encoding = "ascii" if text.getvalue().isascii() else "utf-8-sig"
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(text.getvalue().encode(encoding, "backslashreplace"))
+    # Whether the mark is needed shows only at the end, and a video's table may be too long to hold in memory.
+    as_text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+    with (
+        atomic_write(path) as temporary,
+        tempfile.TemporaryFile("w+", dir=temporary.parent, **as_text) as body,
+    ):
+        csv.writer(body).writerows(map(_guarded, row) for row in itertools.chain([header], rows))
+        body.seek(0)
+        is_ascii = all(line.isascii() for line in body)
+        body.seek(0)
+        with temporary.open("w", **as_text) as file:
+            file.write("" if is_ascii else "\N{BYTE ORDER MARK}")
+            shutil.copyfileobj(body, file)
 
 
 def write_records(path: str | Path, records: Sequence[Mapping[str, object]]) -> None:
