@@ -8,7 +8,7 @@ targets: ${task.targets}
 losses: ${task.losses}
 loss_keypoints: ${task.loss_keypoints}
 colours: ${task.colours}
-format: auto # auto, unity or coco
+format: auto # auto, unity, coco, dlc, yolo, cvat, labelme or label_studio
 labels_file: null
 spacing_file: null
 pixel_spacing: null # mm per pixel of every image
@@ -18,6 +18,7 @@ group_by: auto # what stays in one split: auto, file, sequence or folder
 crop_size: auto # a side or [height, width]; auto is 640, or 256 for boxes
 train_size: null # training sees at most this much of the crop
 box_padding: 1.25
+min_box_score: 0.0 # predict leaves out a detector's boxes below it
 augment: true
 augmentation:
   shift: 0.25 # of half the crop
@@ -27,6 +28,10 @@ augmentation:
   shear: 20.0
   gamma: 0.8
   blank_middle: 0.3 # how often only the neighbouring frames are shown
+  contrast: 0.0 # limits a natural logarithm
+  noise: 0.0 # the greatest sd, as a share of white
+  occlusion: 0.0 # the longest side of a patch that hides the image, as a share of the image's
+any_heading: false # true turns images all the way round, for animals seen from above; auto asks the labels
 flip: auto # auto, true or false
 flip_pairs: null
 demo_count: 640

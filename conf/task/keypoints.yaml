@@ -21,7 +21,7 @@ task:
     curve_weight_sd: 10.0
     dot_weight: 80
     curve_weight: 20
-  losses: { clamp: 1.0, sum: null } # 0 logs a loss without training on it
+  losses: { clamp: 1.0, sum: null, kl: null } # 0 logs a loss without training on it
   loss_keypoints: null
   log_lengths: false
   lengths: null # {name: [keypoint, keypoint]}; null is lvid, septum and posterior_wall where they exist
@@ -30,6 +30,13 @@ task:
   pck_threshold: 0.05 # of the longer side of the box or frame
   oks_sigmas: null # {keypoint: sigma}, besides COCO's
   tile: 1536
+  flip_test: false # true averages each answer with that for the mirrored image
+  skeleton: null # [[keypoint, keypoint], ...] to join in pictures; null takes the labels' own
+  output_formats: [] # predict also writes labels to correct: coco, dlc or both
+  frames_to_correct: 20 # how many of each video's frames go into those
+  smooth_frames: 1 # a video's points are medians over this odd number of frames
+  data_skeleton: null # these two come from the data
+  data_flip_pairs: null
 
 optimizer:
   lr: 1.0e-3

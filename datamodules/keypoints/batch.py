@@ -1,11 +1,12 @@
 """What the keypoints task receives. Positions are (x, y) in pixels of the upright source image."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from taskzoo.datamodules.keypoints.labels import Annotation, Array
+from taskzoo.datamodules.keypoints.labels import Annotation, Array, Origin
 
 
 class Truth:
@@ -53,6 +54,25 @@ class KeypointInput(NamedTuple):
     frame_size: Tensor  # N x 2: the source image's width and height
     spacing: Tensor  # N x 2: mm per source pixel along x and y; NaN if unknown
     file: list[Path]
+    origin: Sequence[Origin | None] = ()  # None for a whole image
+
+
+class Frames(Protocol):
+    """A stretch of video, which is decoded only as it is needed."""
+
+    def batches(self) -> Iterator[KeypointInput]:
+        """Yield its frames in order, a few at a time."""
+
+
+class KeypointClips(NamedTuple):
+    """Stretches of video. Their prediction has a row for each frame of each."""
+
+    name: list[str]
+    seed: Tensor
+    frames: list[Frames]
+    spacing: Tensor  # this and the next two as in KeypointInput
+    file: list[Path]
+    origin: Sequence[Origin | None]
 
 
 class KeypointBatch(NamedTuple):

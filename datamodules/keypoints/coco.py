@@ -41,7 +41,8 @@ def read_coco(file: Path, contents: Any, context: Context, unlabelled: bool = Fa
             raise DataError('it lacks "images" or "annotations", so it is no COCO file.')
         images = _by_id(top["images"], "images")
         entries = [fields(each, "each annotation") for each in sequence(top["annotations"], "annotations")]
-        reader = ObjectReader(_by_id(top.get("categories"), "categories"), entries, keypoint_notes)
+        categories = _by_id(top.get("categories"), "categories")
+        reader = ObjectReader(categories, entries, keypoint_notes)
     except DataError as error:
         raise DataError(f"{file}: {error}") from None
 
@@ -92,7 +93,19 @@ def read_coco(file: Path, contents: Any, context: Context, unlabelled: bool = Fa
     for names in dict.fromkeys([*reader.names.values(), *used_names]):
         for name in names:
             context.schema.add(name)
+    for key, category in categories.items():
+        for bone in _bones(category, reader.names[key]):
+            context.schema.join(*bone)
     return items
+
+
+def _bones(category: Entry, names: tuple[str, ...]) -> list[list[str]]:
+    """Return a category's skeleton by name. COCO counts from 1, but a file with a 0 in it counts from there."""
+    stated = category.get("skeleton")
+    bones = [each for each in stated if isinstance(each, list)] if isinstance(stated, list) else []
+    first = 0 if any(0 in bone for bone in bones) else 1
+    by_number = {str(number): name for number, name in enumerate(names, first)}
+    return [[by_number.get(str(end), str(end)) for end in bone] for bone in bones]
 
 
 def _by_id(entries: Any, what: str) -> dict[str, Entry]:

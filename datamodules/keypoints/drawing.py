@@ -13,6 +13,7 @@ from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.io.images import Picture, Pixels, from_tensor, to_tensor
 
 GOLDEN_TURN = 0.381966
+BONE_COLOUR = (120, 220, 255)
 STRIPS = 64  # a deep image is converted in so many parts, and is never whole in float32
 
 
@@ -52,10 +53,18 @@ def overlay(
     colours: Mapping[str, tuple[int, ...]],
     lengths: Iterable[tuple[str, Array]] = (),
     least: int = 512,
+    skeleton: Sequence[Sequence[str]] = (),
 ) -> Tensor:
     """Do `annotate` for C x H x W in 0..1."""
     picture = Image.fromarray(from_tensor(as_rgb(image)))
-    return to_tensor(np.asarray(annotate(picture, shapes, colours, lengths, least)))
+    return to_tensor(np.asarray(annotate(picture, shapes, colours, lengths, least, bones(shapes, skeleton))))
+
+
+def bones(shapes: Mapping[str, Sequence[Array]], skeleton: Sequence[Sequence[str]]) -> list[Array]:
+    """Return the lines of one object's skeleton, for those pairs of names that both have a single position."""
+    present = (bone for bone in skeleton if all(len(shapes.get(end, ())) == 1 for end in bone))
+    lines = (np.array([shapes[end][0][0] for end in bone]) for bone in present)
+    return [line for line in lines if np.isfinite(line).all()]
 
 
 def annotate(
@@ -64,8 +73,9 @@ def annotate(
     colours: Mapping[str, tuple[int, ...]],
     lengths: Iterable[tuple[str, Array]] = (),
     least: int = 512,
+    bones: Iterable[Array] = (),
 ) -> Image.Image:
-    """Draw polylines, points and captioned lines on `picture`, or on a copy enlarged towards `least` pixels."""
+    """Draw bones, polylines, points and captioned lines on `picture`, or on a copy enlarged towards `least` pixels."""
     zoom = max(1, least // max(picture.size))
     if zoom > 1:
         picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.BILINEAR)
@@ -76,6 +86,8 @@ def annotate(
     def vertices(line: Array) -> list[tuple[float, float]]:
         return [(x, y) for x, y in (line * zoom - 0.5).round().tolist()]
 
+    for ends in bones:
+        pen.line(vertices(ends), fill=BONE_COLOUR, width=unit)
     lengths = list(lengths)
     for _, ends in lengths:
         pen.line(vertices(ends), fill="white", width=unit)

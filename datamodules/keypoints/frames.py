@@ -76,7 +76,7 @@ class ImageFinder:
     def expect(self, names: Iterable[str]) -> None:
         """Take note of the folders that a label file names, before any of its images is looked for."""
         folders = {name.replace("\\", "/").rpartition("/")[0] for name in names}
-        self._named_folders |= {_folded(folder.rpartition("/")[2]) for folder in folders} - {""}
+        self._named_folders |= {folded(folder.rpartition("/")[2]) for folder in folders} - {""}
 
     def find(self, name: str, folders: Sequence[Path] = ()) -> Path:
         """Return the image that a label file calls `name`, trying `folders` and then the root first."""
@@ -90,7 +90,7 @@ class ImageFinder:
             # This is quicker than pathlib, and never raises on an odd name.
             if os.path.isfile(os.path.join(folder, inside)):
                 return folder / inside
-        found = self._search(PurePosixPath(_folded(name)))
+        found = self._search(PurePosixPath(folded(name)))
         self.notes.guess(
             "{count} image(s) are not at the path that the labels give, and were found by name: {some}.",
             f"{name} as {relative_name(found, self.root)}",
@@ -111,16 +111,16 @@ class ImageFinder:
 
     def _is_another(self, file: Path, wanted: PurePosixPath) -> bool:
         """Tell a namesake from a moved image: video2/img01.png does not stand in for video1/img01.png."""
-        ours = _folded(file.parent.name)
+        ours = folded(file.parent.name)
         theirs = wanted.parent.name
         return theirs not in ("", ours) and (ours in self._named_folders or theirs in self._image_folders)
 
     @cached_property
     def _image_folders(self) -> set[str]:
-        return {_folded(file.parent.name) for file in self.images}
+        return {folded(file.parent.name) for file in self.images}
 
     def _shared_folders(self, file: Path, wanted: PurePosixPath) -> tuple[int, bool]:
-        parts = _folded(relative_name(file, self.root)).split("/")[:-1]
+        parts = folded(relative_name(file, self.root)).split("/")[:-1]
         ours = parts[::-1]
         theirs = list(wanted.parts[:-1][::-1])
         count = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
@@ -131,9 +131,10 @@ class ImageFinder:
         index = defaultdict(list)
         for file in self.images:
             for key in {file.name, file.stem}:
-                index[_folded(key)].append(file)
+                index[folded(key)].append(file)
         return index
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
+    """Return `name` as a file system that ignores case and accent encoding compares it."""
     return normalize("NFC", name).lower()

@@ -1,15 +1,22 @@
 """Places a scene in the network's input, as `task.framing` says."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from taskzoo.datamodules.keypoints import geometry, samples
+from taskzoo.datamodules.keypoints.batch import KeypointInput
 from taskzoo.datamodules.keypoints.geometry import Distortion, Size
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem
 from taskzoo.datamodules.keypoints.samples import Scene
 from taskzoo.errors import DataError, Report
+from taskzoo.io.images import Pixels
+
+#: A larger input for `predict` stays a Canvas. In float32 each pixel takes 12 bytes, and batching copies it.
+MOST_WHOLE_PIXELS = 2048**2
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,23 @@ class Framer:
         """The view for scoring and predicting, which cuts nothing off a frame."""
         size = geometry.padded_size(scene.size, self.crop) if self.framing == "frame" else self.crop
         return self._place(scene, size), size
+
+    def whole_input(
+        self, item: KeypointItem, seed: int, frames: Sequence[Pixels | None], scene: Scene
+    ) -> KeypointInput:
+        """Return the whole view of `frames` as a sample for `predict`."""
+        matrix, size = self.whole_view(scene)
+        is_large = self.framing == "frame" and size[0] * size[1] > MOST_WHOLE_PIXELS
+        image = (samples.FrameCanvas if is_large else samples.network_input)(frames, matrix, size)
+        fields: list[Any] = [
+            item.name,
+            seed,
+            image,
+            *samples.view_fields(scene, matrix),
+            item.files[0],
+            item.origin,
+        ]
+        return KeypointInput(*fields)
 
     def training_view(
         self, scene: Scene, distortion: Distortion, rng: np.random.Generator | None = None

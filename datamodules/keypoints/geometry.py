@@ -4,7 +4,6 @@ Sizes are (height, width). Heatmap cell (row, column) at stride s sits at input 
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.datamodules.keypoints.labels import Array
-from taskzoo.errors import check_within
 from taskzoo.io.images import to_tensor
 
 Size = tuple[int, int]
 SIZE_MULTIPLE = 32
 STRIP_PIXELS = 2**21
-#: A logarithm of 4 is a factor of 55, and a shear of 90 degrees would flatten the image to a line.
-MOST_AUGMENTATION = dict(shift=4, scale=4, aspect=4, rotation=360, shear=89, gamma=4, blank_middle=1)
 
 
 class Distortion(NamedTuple):
@@ -34,33 +30,6 @@ class Distortion(NamedTuple):
     rotation_deg: float = 0.0
     shear_deg: float = 0.0
     mirrored: bool = False
-
-
-@dataclass(frozen=True)
-class Augmentation:
-    """Limits of the random draws. `scale`, `aspect` and `gamma` limit natural logarithms."""
-
-    shift: float = 0.25
-    scale: float = 0.6
-    aspect: float = 0.2
-    rotation: float = 40.0
-    shear: float = 20.0
-    gamma: float = 0.8
-    blank_middle: float = 0.3
-
-    def __post_init__(self) -> None:
-        for key, value in vars(self).items():
-            check_within(f"data.augmentation.{key}", value, 0, MOST_AUGMENTATION[key])
-
-    def draw(self, rng: np.random.Generator, flip: bool) -> tuple[Distortion, float]:
-        """Return a distortion and a gamma."""
-        shift_y, shift_x = rng.uniform(-self.shift, self.shift, 2)
-        limits = (self.scale, self.aspect, self.rotation, self.shear, self.gamma)
-        scale, aspect, rotation, shear, gamma = rng.triangular(-1, 0, 1, len(limits)) * limits
-        scale_y = math.exp(scale + aspect)
-        scale_x = math.exp(scale)
-        mirrored = flip and rng.random() < 0.5
-        return Distortion(shift_y, shift_x, scale_y, scale_x, rotation, shear, mirrored), math.exp(gamma)
 
 
 def translation(x: float, y: float) -> Array:

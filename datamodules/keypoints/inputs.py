@@ -1,52 +1,72 @@
-"""Lists what `predict` works on: images, or the boxes of a COCO file."""
+"""Lists what `predict` works on: images, DICOM files and stretches of video."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
+import os
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
-from taskzoo.datamodules.keypoints.coco import read_coco
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.frames import ImageFinder
-from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
-from taskzoo.datamodules.keypoints.notes import Notes
-from taskzoo.errors import Report, UserError
+from taskzoo.datamodules.keypoints import media
+from taskzoo.datamodules.keypoints.labels import KeypointItem, Origin
+from taskzoo.errors import DataError, Report, import_extra
+from taskzoo.io.dicom import DICOM_SUFFIXES, is_dicom
 from taskzoo.io.files import name_inputs
 from taskzoo.io.images import IMAGE_SUFFIXES
-from taskzoo.io.stems import fit_stems
-from taskzoo.io.text import read_json
+from taskzoo.io.video import VIDEO_SUFFIXES
 
 log = logging.getLogger(__name__)
 
 #: What `predict` writes for each input, and for all together. The inputs' names must suit them.
 OVERLAY = "{}_overlay.png"
+LABELLED_VIDEO = "{}_overlay.mp4"
+LENGTHS_PLOT = "{}_lengths.png"
+OWN_FILES = (OVERLAY, LABELLED_VIDEO, LENGTHS_PLOT)
 TABLES = ("labels.json", "keypoints.csv", "lengths.csv")
+#: A video is predicted, shared among devices and resumed in stretches of this many frames.
+FRAMES_PER_ITEM = 32
 
 
-def list_inputs(
-    inputs: Sequence[Path], framing: str, root: Path | None, report: Report, notes: Notes
-) -> list[KeypointItem]:
-    """Return an item for each image, or for each box if the input is a COCO file."""
-    if not any(path.suffix.lower() == ".json" for path in inputs):
-        if inputs and framing == "box":
-            log.warning(
-                "These weights expect a box around each object, so each image is taken as one box. "
-                "To give boxes, name a COCO file as the input."
-            )
-        named = name_inputs(inputs, IMAGE_SUFFIXES, [OVERLAY], TABLES)
-        return [KeypointItem(name, name, (file,), labelled_as="upright") for name, file in named]
-    file = inputs[0]
-    if len(inputs) > 1 or framing != "box":
-        raise UserError("input: a COCO file of boxes must be the only input, and needs task.framing=box.")
-    folder = file.absolute().parent
-    finder = ImageFinder(root or (folder.parent if folder.name.lower() == "annotations" else folder), notes)
-    items = read_coco(file, read_json(file), Context(finder, Schema(), report, notes), unlabelled=True)
-    stems: dict[str, None] = {}
-    for item in items:
-        number = "".join(filter(str.isalnum, item.name.rsplit("#", 1)[1]))
-        stem = f"{item.files[0].stem}_{number}"
-        while stem in stems:
-            stem += f"_{len(stems)}"
-        stems[stem] = None
-    fitted = fit_stems(list(stems), [OVERLAY], TABLES)
-    return [replace(item, name=stem) for item, stem in zip(items, fitted, strict=True)]
+def list_inputs(inputs: Sequence[Path], framing: str, report: Report) -> list[KeypointItem]:
+    """Return an item for each still, and one for each stretch of a video or cine."""
+    if inputs and framing == "box":
+        log.warning(
+            "These weights expect a box around each object, so each image is taken as one box. "
+            "To give boxes, name a COCO file as the input."
+        )
+    items: list[KeypointItem] = []
+    for stem, file in name_inputs(inputs, _endings(inputs), OWN_FILES, TABLES):
+        try:
+            items += _items_of(stem, file)
+        except DataError as problem:
+            report(problem)
+    return items
+
+
+def _endings(inputs: Sequence[Path]) -> list[str]:
+    """Return how the files end that folders list. Without its extra, a kind is passed over with a warning."""
+    endings = [*IMAGE_SUFFIXES, *(VIDEO_SUFFIXES if find_spec("av") else ())]
+    if find_spec("pydicom"):
+        endings += [*DICOM_SUFFIXES, *{name for folder in inputs for name in _dicom_without_suffix(folder)}]
+    return endings
+
+
+def _dicom_without_suffix(folder: Path) -> Iterator[str]:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            is_bare = "." not in name or name.rpartition(".")[2].isdigit()
+            file = Path(parent, name)
+            if is_bare and name.upper() != "DICOMDIR" and file.is_file() and is_dicom(file):
+                yield name
+
+
+def _items_of(stem: str, file: Path) -> list[KeypointItem]:
+    seconds = None if media.is_plain_image(file) else media.probe(file).seconds
+    if seconds is None:
+        return [KeypointItem(stem, stem, (file,), labelled_as="upright")]
+    import_extra("av", "video", f"Writing the labelled video of {file}")
+    return [
+        # No stem holds two slashes in a row, so these names are no other input's.
+        KeypointItem(f"{stem}//{first}", stem, (file,), origin=Origin(stem, (first, stop)))
+        for first in range(0, len(seconds), FRAMES_PER_ITEM)
+        for stop in [min(first + FRAMES_PER_ITEM, len(seconds))]
+    ]

@@ -1,133 +1,118 @@
-"""Chooses a folder's label files by their names, and hands each to the reader of its format."""
+"""Recognises the format of a folder's labels, and hands them to its reader."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from taskzoo.core.data import SPLITS
-from taskzoo.datamodules.keypoints.coco import is_coco, lacks_keypoints, read_coco
+from taskzoo.datamodules.keypoints import cvat, deeplabcut, json_labels, label_studio, labelme, yolo
 from taskzoo.datamodules.keypoints.context import Context
+from taskzoo.datamodules.keypoints.figures import LabelledImage, make_items
+from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.labels import KeypointItem
-from taskzoo.datamodules.keypoints.unity import find_unity_files, read_labels_json, read_unity
-from taskzoo.errors import DataError, UserError
-from taskzoo.io.files import list_folders, relative_name
-
-SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation"), "val")
-#: What lies beside the keypoints in COCO's own download. These are too large to parse for nothing.
-OTHER_COCO_FILES = ("captions_", "instances_", "stuff_", "panoptic_", "image_info_")
-KEYS_FILE = "keys.json"
+from taskzoo.errors import UserError
+from taskzoo.io.files import OUTPUT_MARKER, relative_name
+from taskzoo.io.kinds import some
 
 
-class LabelFile(NamedTuple):
-    """A parsed label file."""
+class Tool(NamedTuple):
+    """An annotation tool's own format."""
 
-    path: Path
-    contents: Any
+    title: str
+    suffixes: tuple[str, ...]  # by which `data.labels_file` is known as this tool's
+    find: Callable[[ImageFinder], list[Path]]
+    read: Callable[[list[Path], Context], dict[str, list[LabelledImage]]]
+
+
+TOOLS = {
+    "dlc": Tool("DeepLabCut", (".csv",), deeplabcut.find_tables, deeplabcut.read_tables),
+    "yolo": Tool("YOLO-pose", (".yaml", ".yml"), yolo.find_settings, yolo.read_data_set),
+    "cvat": Tool("CVAT", (".xml",), cvat.find_exports, cvat.read_exports),
+    "labelme": Tool("labelme", (), labelme.find_files, labelme.read_files),
+    "label_studio": Tool("Label Studio", (), label_studio.find_exports, label_studio.read_exports),
+}
+FORMATS = ("auto", "unity", "coco", *TOOLS)
+#: Files that show labels of another format beside Unity's or COCO's.
+OTHER_LABELS = {
+    "coco/annotations.json": "coco",
+    "dlc/config.yaml": "dlc",
+    "labeled-data/*/CollectedData*.csv": "dlc",
+    "CollectedData*.csv": "dlc",
+    "annotations.xml": "cvat",
+}
+EXPECTED = (
+    "Unity's labels-train.json or labels.json (also in labels/ or labels/unity/), a COCO file (also in "
+    "annotations/), DeepLabCut's CollectedData CSV files, YOLO's YAML file with kpt_shape, CVAT's XML, or the JSON of "
+    "labelme or Label Studio"
+)
+
+
+def labelled_folder(root: Path, label_format: str) -> Path:
+    """Return `root`, or the labels in that format that `predict` has written inside it."""
+    return root / label_format if (root / label_format / OUTPUT_MARKER).is_file() else root
 
 
 def read_folder(
     context: Context, labels_file: Path | None, label_format: str
 ) -> dict[str, list[KeypointItem]]:
     """Return the items of each split under the finder's root."""
+    if labels_file is not None:
+        return _read_named(context, labels_file, label_format)
+    finder = context.finder
+    # Unity and COCO come first, so that a folder gives the samples that it gave before the others were read.
+    files = {} if label_format in TOOLS else json_labels.choose(context, label_format)
+    if files and not any(label_studio.is_label_studio(each.contents) for each in files.values()):
+        if label_format == "auto":
+            _mention_others(context)
+        return json_labels.read(files, label_format, context)
+    wanted = [name for name in TOOLS if label_format in ("auto", name)]
+    found = {name: paths for name in wanted if (paths := TOOLS[name].find(finder))}
+    if len(found) > 1:
+        raise UserError(
+            f"{finder.root} holds labels in {len(found)} formats. Choose one with "
+            f"{' or '.join(f'data.format={name}' for name in found)}."
+        )
+    if not found:
+        deeplabcut.refuse_hdf5_alone(finder.root)
+        kind = "" if label_format == "auto" else f" in data.format={label_format}"
+        raise UserError(
+            f"{finder.root} holds no keypoint labels{kind}. Expected {EXPECTED}. Or set data.labels_file."
+        )
+    ((name, paths),) = found.items()
+    return _read_tool(TOOLS[name], paths, context)
+
+
+def _read_named(context: Context, file: Path, label_format: str) -> dict[str, list[KeypointItem]]:
+    if not file.is_file():
+        raise UserError(f"data.labels_file: {file} does not exist.")
+    if label_format == "auto":
+        label_format = next(
+            (name for name, tool in TOOLS.items() if file.suffix.lower() in tool.suffixes), "auto"
+        )
+    if label_format not in TOOLS:
+        parsed = json_labels.parsed(file)
+        if label_format == "auto" and label_studio.is_label_studio(parsed.contents):
+            label_format = "label_studio"
+        elif label_format == "auto" and labelme.is_labelme(parsed.contents):
+            label_format = "labelme"
+        else:
+            return json_labels.read({"train": parsed}, label_format, context)
+    return _read_tool(TOOLS[label_format], [file], context)
+
+
+def _read_tool(tool: Tool, files: list[Path], context: Context) -> dict[str, list[KeypointItem]]:
+    names = some([relative_name(file, context.finder.root) for file in files])
+    context.notes.guess("Labels: {some}.", f"{names} ({tool.title})")
+    images = tool.read(files, context)
+    if len(images) == 1:  # a single split is the whole data set, even if it is named after validation or test
+        images = {"train": next(iter(images.values()))}
+    return make_items({split: images[split] for split in SPLITS if split in images}, context)
+
+
+def _mention_others(context: Context) -> None:
+    """Point out labels that may be the newer ones, such as the corrected copies in a folder that `predict` wrote."""
     root = context.finder.root
-    if labels_file is None:
-        files = _choose(root, label_format, prefer_whole=context.is_old_run)
-    elif labels_file.is_file():
-        files = {"train": _parsed(labels_file)}
-    else:
-        raise UserError(f"data.labels_file: {labels_file} does not exist.")
-    if len(files) == 1:  # a single file is the whole data set, even if it is named after validation or test
-        files = {"train": next(iter(files.values()))}
-    _refuse_without_keypoints(list(files.values()))
-
-    found = {}
-    for split in (split for split in SPLITS if split in files):
-        path, contents = files[split]
-        coco = label_format == "coco" or (label_format == "auto" and is_coco(contents))
-        role = f"as {split}" if len(files) > 1 else "with no split of its own"
-        context.notes.guess(
-            "Labels: {some}.", f"{relative_name(path, root)} ({'COCO' if coco else 'Unity'}) {role}"
-        )
-        found[split] = read_coco(path, contents, context) if coco else read_unity(path, contents, context)
-    read = {each.path.resolve() for each in files.values()}
-    unread = (
-        each for each in context.finder.json_files if each.name != KEYS_FILE and each.resolve() not in read
-    )
     context.notes.warn(
-        "{count} JSON file(s) are not used as labels: {some}. data.labels_file chooses one.",
-        *(relative_name(each, root) for each in unread),
+        "The folder also holds labels that are not read. To use those instead, set {some}.",
+        *(f"data.format={name}" for pattern, name in OTHER_LABELS.items() if any(root.glob(pattern))),
     )
-    return found
-
-
-def _parsed(path: Path) -> LabelFile:
-    return LabelFile(path, read_labels_json(path))
-
-
-def _choose(root: Path, label_format: str, prefer_whole: bool) -> dict[str, LabelFile]:
-    """`prefer_whole` lets labels.json, or a file with keypoint in its name, hide all others."""
-    unity = {} if label_format == "coco" else find_unity_files(root)
-    candidates = [] if label_format == "unity" else _json_files(root)
-    # Any tool may call its export labels.json, so that name does not hide the user's own split.
-    is_plain = [file.name.lower() for file in unity.values()] == ["labels.json"]
-    if is_plain and not prefer_whole and _has_own_split(candidates, root):
-        files = _choose_coco(root, candidates, prefer_whole)
-        if "val" in files:
-            return files
-    if unity:
-        return {split: _parsed(file) for split, file in unity.items()}
-    if files := _choose_coco(root, candidates, prefer_whole):
-        return files
-    raise UserError(
-        f"{root} holds no keypoint labels. Expected Unity's labels-train.json or labels.json (also in "
-        "labels/ or labels/unity/), or a COCO file (also in annotations/). Or set data.labels_file."
-    )
-
-
-def _json_files(root: Path) -> list[Path]:
-    inner = (each for each in list_folders(root) if each.name.lower() in ("annotations", *SPLIT_WORDS))
-    return [file for folder in (root, *inner) for file in sorted(folder.glob("[!.]*.[jJ][sS][oO][nN]"))]
-
-
-def _split_of(file: Path, root: Path) -> str | None:
-    """Return the split that a file's name or its folder's names."""
-    words = re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(file.relative_to(root)))
-    return next((SPLIT_WORDS[word] for word in map(str.lower, words) if word in SPLIT_WORDS), None)
-
-
-def _has_own_split(files: Iterable[Path], root: Path) -> bool:
-    return {"train", "val"} <= {_split_of(file, root) for file in files}
-
-
-def _choose_coco(root: Path, candidates: list[Path], prefer_whole: bool) -> dict[str, LabelFile]:
-    if named := [file for file in candidates if "keypoint" in file.name.lower()]:
-        others = (file for file in candidates if not file.name.lower().startswith(OTHER_COCO_FILES))
-        suffice = prefer_whole or _has_own_split(named, root)
-        candidates = named if suffice else sorted({*named, *others})
-    coco = [each for each in map(_parsed, candidates) if is_coco(each.contents)]
-    _refuse_without_keypoints(coco)
-    coco = [each for each in coco if not lacks_keypoints(each.contents)]
-    if _has_own_split((each.path for each in coco), root):  # any other file is the whole that it was cut from
-        coco = [each for each in coco if _split_of(each.path, root)]
-    by_split = defaultdict(list)
-    for each in coco:
-        by_split[_split_of(each.path, root) or "train"].append(each)
-    for split, rivals in by_split.items():
-        if len(rivals) > 1:
-            names = " and ".join(str(each.path) for each in rivals)
-            raise UserError(
-                f"{names} may {'both' if len(rivals) == 2 else 'all'} be the {split} labels. "
-                "Set data.labels_file to one, or move the others out of the folder."
-            )
-    return {split: only for split, (only,) in by_split.items()}
-
-
-def _refuse_without_keypoints(files: Sequence[LabelFile]) -> None:
-    if files and all(is_coco(each.contents) and lacks_keypoints(each.contents) for each in files):
-        raise DataError(
-            f"{', '.join(str(each.path) for each in files)}: no annotation has keypoints. Export the labels as "
-            "COCO keypoints, not as boxes or outlines alone."
-        )

@@ -6,7 +6,7 @@ A position is (x, y) in pixels from the image's top left corner, so the first pi
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +48,15 @@ class Annotation(NamedTuple):
         return bool(self.box[2:].max() >= 1)
 
 
+class Origin(NamedTuple):
+    """Which part of its file an input of `predict` is."""
+
+    stem: str  # of that file's outputs
+    frames: tuple[int, int] | None = None  # the first of a stretch of video, and the one after its last
+    box: list[float] | None = None  # x, y, width and height
+    coco_fields: dict[str, Any] | None = None  # of the annotation or detection that gave the box
+
+
 @dataclass(frozen=True, slots=True)
 class KeypointItem(Item):
     """An image, or one annotated object in it."""
@@ -62,6 +71,7 @@ class KeypointItem(Item):
     labelled_as: str | None = None
     spacing: tuple[float, float] | None = None  # mm per pixel along the stored image's x and y
     video: str | None = None  # where the labels or a Unity name say which video the image is from
+    origin: Origin | None = None  # in `predict`, for all but a whole image
 
     def all_labels(self) -> Labels:
         """Return `labels`, or the annotation's points. These become strokes only here, as COCO has millions."""
@@ -79,12 +89,20 @@ class Schema:
     names: list[str] = field(default_factory=list)
     curves: set[str] = field(default_factory=set)
     colours: dict[str, list[float]] = field(default_factory=dict)
+    skeleton: list[list[str]] = field(default_factory=list)  # the pairs that pictures join by a line
+    flip_pairs: list[list[str]] | None = None  # the names that trade places in a mirror, if the file says
 
     def add(self, name: str, curve: bool = False) -> None:
         if name not in self.names:
             self.names.append(name)
         if curve or name.startswith("curve-"):
             self.curves.add(name)
+
+    def join(self, *ends: object) -> None:
+        """Add a line to the skeleton, if `ends` are two of the keypoints."""
+        bone = [str(end) for end in ends]
+        if len(bone) == 2 and set(bone) <= set(self.names) and bone not in self.skeleton:
+            self.skeleton.append(bone)
 
 
 def polyline_lengths(points: Array) -> Array:

@@ -46,6 +46,18 @@ def mirrored_names(
     return mirror
 
 
+def partners_for_flip_test(names: Sequence[str], pairs: Sequence[Sequence[str]] | None) -> list[int]:
+    """Return the channel of each keypoint's mirror image, by training's `pairs` or else by the names."""
+    mirror = _from_names(names) if pairs is None else _from_pairs(names, pairs)
+    unpaired = [name for name in names if mirror[name] == name]
+    if pairs is None and (obstacle := _obstacle(names, unpaired, flip_unknown=False)):
+        raise UserError(
+            f"task.flip_test needs weights that were trained with flips, or names that show their sides, but "
+            f"{obstacle}. Leave the key out, or train with data.flip_pairs."
+        )
+    return [list(names).index(mirror[name]) for name in names]
+
+
 def _some(names: Sequence[str]) -> str:
     return some(list(map(printable, names)))
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,16 @@ import numpy as np
 from torch import Tensor
 
 from taskzoo.core.data import DataModule
-from taskzoo.datamodules.keypoints import drawing, remarks, samples, sources
-from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
+from taskzoo.datamodules.keypoints import drawing, label_files, media, remarks, samples, sources, spacing
+from taskzoo.datamodules.keypoints.augmentation import Augmentation, faces_any_way
+from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointClips, KeypointInput
+from taskzoo.datamodules.keypoints.boxes import list_boxes
+from taskzoo.datamodules.keypoints.clips import ClipReader
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.framing import Framer, one_per_image
-from taskzoo.datamodules.keypoints.geometry import Augmentation, Distortion, Size
+from taskzoo.datamodules.keypoints.geometry import Distortion, Size
 from taskzoo.datamodules.keypoints.inputs import list_inputs
-from taskzoo.datamodules.keypoints.label_files import read_folder
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
 from taskzoo.datamodules.keypoints.mirror import mirrored_names
 from taskzoo.datamodules.keypoints.notes import Notes, printable
@@ -32,7 +33,6 @@ from taskzoo.datamodules.keypoints.settings import (
     parse_colours,
     parse_crop,
 )
-from taskzoo.datamodules.keypoints.spacing import SPACING_RANGE, SpacingTable, find_tables
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.io.images import image_facts
@@ -47,12 +47,10 @@ AUTO_FRAMINGS = {
 LARGEST_PHANTOM = 192
 MOST_PHANTOMS = 100_000
 MOST_PADDING = 100
-#: A larger input for `predict` stays a Canvas. In float32 each pixel takes 12 bytes, and batching copies it.
-MOST_WHOLE_PIXELS = 2048**2
 
 
 class KeypointData(DataModule[KeypointItem, KeypointBatch]):
-    """Unity frames at their own scale, or COCO objects scaled to the crop.
+    """Labelled frames, at their own scale or fitted to the crop, or labelled objects scaled to it.
 
     The arguments up to `loss_keypoints` must be the task's.
 
@@ -60,12 +58,12 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         keypoint_names: the keypoints in the order of the network's channels. None takes the labels' own.
         curve_names: those of them that are curves. None takes them from the labels.
         framing: `frame` keeps the pixels' size, `fit` scales the whole image to the crop, and `box` scales each
-            object's box to it. `auto` is `box` for COCO labels and otherwise `frame`.
+            object's box to it. `auto` is `box` for labels with boxes and otherwise `frame`.
         neighbour_offset: if above 0, the frames this far before and after are added, for 9 channels.
         targets: the widths and weights of the heatmaps, by the field names of `TargetStyle`.
         losses: the task's loss weights. Weight maps are drawn only if `sum` is among them.
         loss_keypoints: the keypoints to draw targets for. None means all.
-        format: `unity` or `coco`. `auto` recognises it from each file.
+        format: `unity`, `coco`, `dlc`, `yolo`, `cvat`, `labelme` or `label_studio`. `auto` recognises it.
         labels_file: the labels of the images in `root`, where they are not in a usual place.
         spacing_file: the table of centimetres per pixel, where it is not in a usual place.
         pixel_spacing: the millimetres per pixel of every image, in place of a table.
@@ -84,6 +82,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             labels state, or else the folder, or within a single folder the sequence.
         allow_swapped_size: accept labels that state an image's width as its height, and its height as its width.
         colours: the task's, which replace those of the labels.
+        any_heading: turn images all the way round, as for animals seen from above. `auto` asks the labels.
+        min_box_score: `predict` leaves out a detector's boxes below this score.
         **shared: the folders, splits and loader settings of `DataModule`.
     """
 
@@ -116,18 +116,22 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         group_by: str = "auto",
         allow_swapped_size: bool = False,
         colours: Mapping[str, Sequence[float]] | None = None,
+        any_heading: bool | str = False,
+        min_box_score: float = 0.0,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         check_shared_keys(framing, neighbour_offset)
-        check_choice("data.format", format, ("auto", "unity", "coco"))
+        check_choice("data.format", format, label_files.FORMATS)
         check_choice("data.exif_labels", exif_labels, ("auto", "stored", "upright"))
         check_choice("data.flip", flip, ("auto", True, False))
+        check_choice("data.any_heading", any_heading, ("auto", True, False))
+        check_within("data.min_box_score", min_box_score, 0, 1)
         check_choice("data.group_by", group_by, sources.GROUP_BY)
         check_within("data.box_padding", box_padding, 1, MOST_PADDING)
         check_within("data.demo_count", demo_count, 2, MOST_PHANTOMS)
         if pixel_spacing is not None:
-            check_within("data.pixel_spacing", pixel_spacing, *SPACING_RANGE)
+            check_within("data.pixel_spacing", pixel_spacing, *spacing.SPACING_RANGE)
         self.keypoint_names = None if keypoint_names is None else [str(name) for name in keypoint_names]
         self.curve_names = curve_names
         self.loss_keypoints = loss_keypoints
@@ -147,6 +151,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         self.flip = flip
         self.flip_pairs = flip_pairs
         self.augmentation = build_settings(Augmentation, "data.augmentation", augmentation)
+        self.any_heading = any_heading
+        self.min_box_score = min_box_score
         self.demo_count = demo_count
         self.group_by = group_by
         self.colours = parse_colours(colours)
@@ -165,29 +171,32 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
 
     def discover(self, root: Path) -> dict[str, list[KeypointItem]]:
         labels_file = self.labels_file if root == (self.root or root) else None
-        self._finders.append(finder := ImageFinder(root, self.notes))
+        self._finders.append(
+            finder := ImageFinder(label_files.labelled_folder(root, self.format), self.notes)
+        )
         context = Context(
             finder, self.schema, self.report, self.notes, self.neighbour_offset > 0, self._is_old_run
         )
-        found = read_folder(context, labels_file, self.format)
+        found = label_files.read_folder(context, labels_file, self.format)
         if self.framing == "auto":
             has_boxes = any(item.annotation for items in found.values() for item in items)
             self.framing = "box" if has_boxes else "frame"
             self.notes.guess("task.framing=auto chose {some}.", AUTO_FRAMINGS[self.framing])
-        table = SpacingTable([self.spacing_file] if self.spacing_file else find_tables(root))
+        table = self._spacing_table([root])
         if self.framing != "box":
             found = {split: one_per_image(items, self.framing, self.report) for split, items in found.items()}
         return {split: self._with_spacing(items, table) for split, items in found.items()}
 
-    def _with_spacing(self, items: list[KeypointItem], table: SpacingTable) -> list[KeypointItem]:
-        fixed = None if self.pixel_spacing is None else (float(self.pixel_spacing), float(self.pixel_spacing))
-        spacings = (fixed or table.get(item.files[0]) for item in items)
-        items = [
-            replace(item, spacing=each) if each else item for item, each in zip(items, spacings, strict=True)
-        ]
-        if table.files:
-            remarks.on_spacing(items, self.notes)
-        return items
+    def _spacing_table(self, folders: Iterable[Path]) -> spacing.SpacingTable:
+        tables = dict.fromkeys(table for folder in folders for table in spacing.find_tables(folder))
+        return spacing.SpacingTable([self.spacing_file] if self.spacing_file else tables)
+
+    def _with_spacing(self, items: list[KeypointItem], table: spacing.SpacingTable) -> list[KeypointItem]:
+        return spacing.with_spacing(items, self.pixel_spacing, table, self.trained_on, self.notes)
+
+    def split_record(self) -> dict[str, Any]:
+        roots = (self.root, self.val_root, self.test_root)
+        return super().split_record() | spacing.record_of_spacing(self.pixel_spacing, roots)
 
     def demo_items(self) -> dict[str, list[KeypointItem]]:
         self.schema = PHANTOM_SCHEMA
@@ -210,7 +219,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         return found
 
     def check(self, item: KeypointItem) -> None:
-        if isinstance(item, PhantomItem):
+        if isinstance(item, PhantomItem) or (item.origin and item.origin.frames):
             return
         scene, orientation = self.reader.probe(item)
         if self.schema.names:
@@ -239,6 +248,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         super().prepare_training(held_out)
         _ = self.mirror  # so that a mistake in the pairs is reported now, and not by a loader's worker
         train = self.items["train"]
+        if self.any_heading == "auto" and self.augment:
+            self.any_heading = faces_any_way(train, self.labeller.names)
         remarks.on_coverage(self.labeller.trained, train, self.notes)
         self.notes.say()
         cut = [count for item in train if (count := self._cut_counts.get((item.name, item.files)))]
@@ -264,16 +275,25 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             "curve_names": [name for name in names if name in self.labeller.curves],
             "colours": {name: colours[name] for name in names if name in colours},
             "framing": self.framing,
+            "data_skeleton": [bone for bone in self.schema.skeleton if set(bone) <= set(names)],
+            "data_flip_pairs": self.mirror
+            and [[one, other] for one, other in self.mirror.items() if one < other],
             "keypoint_count": len(names),
             "in_channels": 9 if self.neighbour_offset else 3,
         }
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[KeypointItem]:
         self.framing = "frame" if self.framing == "auto" else self.framing
-        items = list_inputs(inputs, self.framing, self.root, self.report, self.notes)
+        if not any(path.suffix.lower() == ".json" for path in inputs):
+            items = list_inputs(inputs, self.framing, self.report)
+        elif len(inputs) == 1 and self.framing == "box":
+            items = list_boxes(
+                inputs[0], self.root, self.labels_file, self.min_box_score, self.report, self.notes
+            )
+        else:
+            raise UserError("input: a COCO file of boxes must be the only input, and needs task.framing=box.")
         folders = dict.fromkeys(path if path.is_dir() else path.parent for path in inputs)
-        tables = dict.fromkeys(table for folder in folders for table in find_tables(folder))
-        return self._with_spacing(items, SpacingTable([self.spacing_file] if self.spacing_file else tables))
+        return self._with_spacing(items, self._spacing_table(folders))
 
     # Reading.
 
@@ -289,7 +309,9 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     @cached_property
     def mirror(self) -> dict[str, str] | None:
         flip = self.flip if self.augment else False
-        return mirrored_names(self.labeller.names, flip, self.flip_pairs, self._is_old_run)
+        stated = self.schema.flip_pairs if self.labeller.names == self.schema.names else None
+        pairs = stated if self.flip_pairs is None else self.flip_pairs
+        return mirrored_names(self.labeller.names, flip, pairs, self._is_old_run)
 
     @property
     def crop(self) -> Size:
@@ -310,7 +332,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         gamma = 1.0
         if train and self.augment:
             rng = np.random.default_rng(seed)
-            distortion, gamma = self.augmentation.draw(rng, flip=self.mirror is not None)
+            distortion, gamma = self.augmentation.draw(rng, self.mirror is not None, self.any_heading is True)
             matrix, size = self.framer.training_view(scene, distortion, rng)
             if distortion.mirrored and self.mirror is not None:
                 scene = samples.renamed(scene, self.mirror)
@@ -322,21 +344,20 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         else:
             matrix, size = self.framer.whole_view(scene)
         image = samples.network_input(frames, matrix, size, gamma)
+        if train and self.augment:
+            image = self.augmentation.degrade(image, rng)
         return self.labeller.sample(item, seed, image, scene, matrix, train)
 
-    def load_input(self, item: KeypointItem, seed: int) -> KeypointInput:
-        frames, scene = self.reader.read(item)
-        matrix, size = self.framer.whole_view(scene)
-        is_large = self.framing == "frame" and size[0] * size[1] > MOST_WHOLE_PIXELS
-        image = (samples.FrameCanvas if is_large else samples.network_input)(frames, matrix, size)
-        fields: list[Any] = [item.name, seed, image, *samples.view_fields(scene, matrix), item.files[0]]
-        return KeypointInput(*fields)
+    def load_input(self, item: KeypointItem, seed: int) -> KeypointInput | KeypointClips:
+        if not (item.origin and item.origin.frames):
+            return self.framer.whole_input(item, seed, *self.reader.read(item))
+        return ClipReader(item, self.framer, self.neighbour_offset, self.val_batch_size).as_sample(seed)
 
     # The check command.
 
     def survey(self, item: KeypointItem) -> Iterable[tuple[str, str]]:
         _, scene = self.reader.read(item)
-        yield from image_facts(item.files[0]) if item.files else ()
+        yield from image_facts(item.files[0]) if item.files and media.is_plain_image(item.files[0]) else ()
         yield "pixel spacing", "known" if item.spacing else "unknown"
         cut = self.framer.count_cut(scene)
         yield "labels cut off by the centred crop", str(cut)

@@ -23,14 +23,6 @@ def on_images(finders: Iterable[ImageFinder], items: Iterable[KeypointItem], not
         )
 
 
-def on_spacing(items: Sequence[KeypointItem], notes: Notes) -> None:
-    """Count the samples that a table of pixel spacings lacks."""
-    notes.warn(
-        "{count} sample(s) have no pixel spacing in the table, so their lengths are in px: {some}.",
-        *(item.name for item in items if item.spacing is None),
-    )
-
-
 def on_sample(item: KeypointItem, scene: Scene, curves: Collection[str], notes: Notes) -> None:
     """Note the labels of one sample that cannot be learnt or scored as they stand."""
     height, width = scene.size

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from taskzoo.datamodules.keypoints import media
 from taskzoo.datamodules.keypoints.frames import neighbour
 from taskzoo.datamodules.keypoints.geometry import Size
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.phantoms import PhantomItem
 from taskzoo.datamodules.keypoints.samples import Scene, upright_scene
 from taskzoo.errors import DataError
-from taskzoo.io.images import Pixels, probe_image, read_image
+from taskzoo.io.images import Pixels
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,14 @@ class SceneReader:
 
     def probe(self, item: KeypointItem) -> tuple[Scene, int]:
         """Return the labels and the image's EXIF orientation, reading only headers."""
-        info = probe_image(item.files[0])
-        scene = self._scene(item, (info.height, info.width), info.orientation)
+        info = media.probe(item.files[0])
+        if info.seconds is not None:
+            raise DataError(
+                f"{item.files[0]} is a video, but labels and boxes must name one of its frames as an image."
+            )
+        scene = self._scene(item, info.size, info.orientation)
         for file in filter(None, self.neighbours(item)):
-            other = probe_image(file)
-            _check_neighbour(item, file, (other.height, other.width), scene.size)
+            _check_neighbour(item, file, media.probe(file).size, scene.size)
         return scene, info.orientation
 
     def read(self, item: KeypointItem) -> tuple[list[Pixels | None], Scene]:
@@ -41,13 +45,13 @@ class SceneReader:
             pixels = item.pixels()
             orientation = 1
         else:
-            picture = read_image(item.files[0])
+            picture = media.read(item.files[0])
             pixels = picture.pixels
             orientation = picture.orientation
         scene = self._scene(item, (pixels.shape[0], pixels.shape[1]), orientation)
         frames: list[Pixels | None] = []
         for file in self.neighbours(item):
-            other = None if file is None else read_image(file).pixels
+            other = None if file is None else media.read(file).pixels
             if file is not None and other is not None:
                 _check_neighbour(item, file, other.shape[:2], scene.size)
             frames.append(other)

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE, Augmentation, Size
+from taskzoo.datamodules.keypoints.augmentation import Augmentation
+from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE, Size
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.errors import UserError, check_choice, check_within, parse_size, suggestion
 

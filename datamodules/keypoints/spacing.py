@@ -1,19 +1,26 @@
-"""Reads the table that gives each video's centimetres per pixel."""
+"""Finds each image's millimetres per pixel: as typed, in a table of videos, or in its DICOM header."""
 
 import logging
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from taskzoo.datamodules.keypoints import media
 from taskzoo.datamodules.keypoints.frames import unity_frame
-from taskzoo.errors import UserError
+from taskzoo.datamodules.keypoints.labels import KeypointItem
+from taskzoo.datamodules.keypoints.notes import Notes
+from taskzoo.datamodules.keypoints.values import BLANKS
+from taskzoo.errors import DataError, UserError
+from taskzoo.io.dicom import MM_PER_CM, probe_dicom
 from taskzoo.io.text import parse_number, read_table
+from taskzoo.io.video import is_video
 
 log = logging.getLogger(__name__)
 
 COLUMNS = ("FileHash", "PhysicalDeltaX", "PhysicalDeltaY")
 TABLE_NAME = "*database_physical.csv"
-BLANKS = ("", "na", "n/a", "nan", "null", "none")
-MM_PER_CM = 10
 #: Millimetres per pixel, from below an electron microscope's to beyond a satellite's.
 SPACING_RANGE = (1e-9, 10**9)
 
@@ -68,3 +75,60 @@ class SpacingTable:
         if match := unity_frame(file.name):
             keys.append(match[1])
         return next((self._rows[key] for key in keys if key in self._rows), None)
+
+
+def record_of_spacing(pixel_spacing: float | None, roots: Iterable[Path | None]) -> dict[str, Any]:
+    """Return what a run keeps of `data.pixel_spacing`: the value, and the folders that it describes."""
+    folders = [os.path.realpath(root) for root in roots if root is not None]
+    return {} if pixel_spacing is None else {"pixel_spacing": {"mm": pixel_spacing, "folders": folders}}
+
+
+def with_spacing(
+    items: list[KeypointItem],
+    typed: float | None,
+    table: SpacingTable,
+    trained_on: Mapping[str, Any],
+    notes: Notes,
+) -> list[KeypointItem]:
+    """Give the items their spacing. `trained_on` is the split record of the weights, in `eval` and `predict`."""
+    of_run = trained_on.get("pixel_spacing") or {}
+
+    def find(file: Path) -> tuple[float, float] | None:
+        is_runs_own = any(
+            Path(os.path.realpath(file.parent)).is_relative_to(each) for each in of_run.get("folders", ())
+        )
+        if fixed := typed or (is_runs_own and of_run["mm"]):
+            return float(fixed), float(fixed)
+        return table.get(file) or _from_dicom(file, notes)
+
+    spacings = {file: find(file) for file in dict.fromkeys(item.files[0] for item in items)}
+    lacking = [
+        item.origin.stem if item.origin else item.name for item in items if not spacings[item.files[0]]
+    ]
+    if table.files:
+        notes.warn(
+            "{count} sample(s) have no pixel spacing in the table, so their lengths are in px: {some}.",
+            *lacking,
+        )
+    if of_run:
+        notes.warn(
+            f"The run's data.pixel_spacing={of_run['mm']} describes only the folders that it trained on, so "
+            "{count} other input(s) have their lengths in px: {some}. If it holds for them too, give it again.",
+            *lacking,
+        )
+    return [replace(item, spacing=each) if (each := spacings[item.files[0]]) else item for item in items]
+
+
+def _from_dicom(file: Path, notes: Notes) -> tuple[float, float] | None:
+    if media.is_plain_image(file) or is_video(file):
+        return None
+    try:
+        info = probe_dicom(file)
+    except DataError:  # the start-up check reports it
+        return None
+    if info.spacing is None:
+        notes.warn(
+            f"{{count}} DICOM file(s) have no spacing to trust, as {info.doubt}, so their lengths are in px: {{some}}.",
+            file.name,
+        )
+    return info.spacing

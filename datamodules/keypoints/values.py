@@ -1,13 +1,39 @@
 """Takes values out of parsed JSON as tools really write them. Callers add the file to each DataError."""
 
 import math
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.errors import DataError
-from taskzoo.io.text import parse_number
+from taskzoo.io.limits import expands_too_far
+from taskzoo.io.text import parse_number, read_text
+
+#: How tables say that a cell has no value, in lower case.
+BLANKS = ("", "na", "n/a", "nan", "null", "none")
+SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation"), "val")
+
+
+def split_named(path: str) -> str | None:
+    """Return the split that a word in a file's or folder's name stands for."""
+    words = re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", path)
+    return next((SPLIT_WORDS[word] for word in map(str.lower, words) if word in SPLIT_WORDS), None)
+
+
+def read_yaml(file: Path) -> Any:
+    """Parse YAML into dicts, lists and text, so that a keypoint named `no` or `1.10` keeps its name."""
+    try:
+        contents = yaml.load(read_text(file), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise DataError(f"{file}: it is not valid YAML ({' '.join(str(error).split())[:200]}).") from None
+    if expands_too_far(contents):
+        raise DataError(f"{file}: its aliases expand without end. Write the values out.")
+    return contents
 
 
 def brief(value: Any) -> str:

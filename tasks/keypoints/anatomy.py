@@ -59,6 +59,13 @@ def choose_lengths(
     return lengths
 
 
+def choose_skeleton(given: Sequence[Sequence[str]], points: Collection[str]) -> list[tuple[str, ...]]:
+    bones = [named("task.skeleton", bone, points) for bone in given]
+    if any(len(bone) != 2 for bone in bones):
+        raise UserError(f"task.skeleton={given} must list pairs of keypoints, as in [[a,b],[b,c]].")
+    return bones
+
+
 def choose_routes(
     given: Mapping[str, Sequence[str]] | None, curves: Sequence[str], points: Collection[str]
 ) -> dict[str, Route]:

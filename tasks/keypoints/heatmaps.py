@@ -1,37 +1,17 @@
-"""Gets heatmaps from a model, whole or in tiles, and reads their strides off their shapes."""
+"""Gets heatmaps from a network whole or in tiles."""
 
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.core.tiling import run_tiled
-from taskzoo.models.outputs import shape_in_words, wrong_output
 
-#: N x K x h x w maps by their stride, the coarsest first. Cell i at stride s is position s * i.
+#: N x K x h x w maps by their stride, 4 or 2, the coarsest first. Cell i at stride s is position s * i.
 Heatmaps = dict[int, Tensor]
 
-STRIDE_CHOICES = ((4, 2), (4,), (2,))
 COARSEST = 4
-
-
-def run_model(model: nn.Module, image: Tensor, keypoint_count: int) -> Heatmaps:
-    """Return the model's heatmaps in float32, or say what is wrong with its output."""
-    output = model(image)
-    parts = output if isinstance(output, tuple | list) else [output]
-    shapes = [part.shape if isinstance(part, Tensor) else None for part in parts]
-    count, _, height, width = image.shape
-    wanted = {stride: (count, keypoint_count, height // stride, width // stride) for stride in (4, 2)}
-    for strides in STRIDE_CHOICES:
-        if shapes == [wanted[stride] for stride in strides]:
-            return {stride: part.float() for stride, part in zip(strides, parts, strict=True)}
-    raise wrong_output(
-        model,
-        output,
-        f"heatmaps of {shape_in_words(wanted[4])} (stride 4), of {shape_in_words(wanted[2])} (stride 2), "
-        f"or both in that order, for {keypoint_count} keypoints in images of {shape_in_words(image.shape)}",
-    )
 
 
 class Folding:

@@ -29,13 +29,20 @@ def choose_names(given: Sequence[str] | None, model: nn.Module) -> list[str]:
     return names
 
 
-def with_names(imported: Imported, file: Path, args: Mapping[str, Any]) -> Imported:
-    """Name the keypoints of published weights: as typed, as the file says, by a keys.json, or by number."""
+def with_names(
+    imported: Imported, file: Path, args: Mapping[str, Any], usual: Sequence[str] = ()
+) -> Imported:
+    """Name published weights' keypoints: as typed, as the file says, by a keys.json, as is `usual`, or by number."""
     count = imported.model_args["keypoint_count"]
     given = args.get("keypoint_names") or imported.task_args.get("keypoint_names")
-    keys_file = file.with_name("keys.json")
+    keys_file = (file if file.is_dir() else file.parent) / "keys.json"
     keys = read_keys(keys_file) if keys_file.is_file() else Schema()
     names = [str(name) for name in given or keys.names]
+    if not names and len(usual) == count:
+        log.info(
+            "The %d keypoints of %s are taken to be COCO's. task.keypoint_names gives others.", count, file
+        )
+        names = list(usual)
     if not names:
         log.warning(
             "%s names no keypoints and has no keys.json beside it, so they are numbered 1 to %d.", file, count

@@ -1,7 +1,9 @@
 """What the keypoints task answers. Positions are (x, y) in pixels of the upright source image."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from taskzoo.datamodules.keypoints.labels import Array
@@ -19,3 +21,15 @@ class KeypointPrediction(NamedTuple):
     length_confidence: Tensor  # N x M: that of the weaker end
     curves: list[dict[str, Curve]]  # for each sample, those that were traced
     heatmaps: tuple[Tensor, ...]  # the model's, at stride 4, 2 or both in that order; a baseline has none
+
+
+def joined(parts: Sequence[KeypointPrediction]) -> KeypointPrediction:
+    """Return the rows of several predictions as one, without their heatmaps."""
+    return KeypointPrediction(
+        torch.cat([each.points for each in parts]),
+        torch.cat([each.confidence for each in parts]),
+        torch.cat([each.lengths for each in parts]),
+        torch.cat([each.length_confidence for each in parts]),
+        [traced for each in parts for traced in each.curves],
+        heatmaps=(),
+    )

@@ -9,9 +9,9 @@ from taskzoo.datamodules.keypoints.batch import KeypointBatch
 from taskzoo.datamodules.keypoints.geometry import transform
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.tasks.keypoints import decoding
+from taskzoo.tasks.keypoints.findings import Namer
 from taskzoo.tasks.keypoints.heatmaps import by_stride
 from taskzoo.tasks.keypoints.prediction import KeypointPrediction
-from taskzoo.tasks.keypoints.writer import Namer
 
 SMALLEST_SIDE = 384
 
@@ -32,8 +32,8 @@ def preview_row(batch: KeypointBatch, prediction: KeypointPrediction, index: int
     at_stride_two = heatmaps[2] if 2 in heatmaps else decoding.enlarge(heatmaps[4])
     tinted = drawing.tinted(image, at_stride_two[0], list(namer.colours.values()))
     pictures = {
-        "labels": drawing.overlay(image, labels, namer.colours, least=SMALLEST_SIDE),
-        "prediction": drawing.overlay(image, found, namer.colours, captions, least=SMALLEST_SIDE),
+        "labels": drawing.overlay(image, labels, namer.colours, (), SMALLEST_SIDE, namer.skeleton),
+        "prediction": drawing.overlay(image, found, namer.colours, captions, SMALLEST_SIDE, namer.skeleton),
         "heatmaps": drawing.overlay(tinted, {}, {}, least=SMALLEST_SIDE),
     }
     return panels(pictures)

@@ -12,8 +12,33 @@ class HeatmapModel(Protocol):
     def forward(self, image: Tensor) -> Tensor | Sequence[Tensor]:
         """Map N x C x H x W in -0.5..0.5, with sides that are multiples of 32, to heatmaps in 0..1.
 
-        Return N x K x H/4 x W/4, or N x K x H/2 x W/2, or both in that order.
+        Return N x K x H/4 x W/4, or N x K x H/2 x W/2, or both in that order. For others, see `StatesStrides`.
         """
+
+
+class StatesStrides(Protocol):
+    """Lets a model have any one or two strides from 1 to 32, such as (8,) or (3.5,). The coarsest comes first."""
+
+    heatmap_strides: Sequence[float]
+
+
+class PlacesCells(Protocol):
+    """For a model whose cell i does not lie at position stride * i."""
+
+    def cell_grid(self, side: int, cells: int) -> tuple[float, float]:
+        """Return the first cell's position along a side of the input, and the step to the next."""
+
+
+class StatesInputSize(Protocol):
+    """For a model that may take one height and width only. None means any."""
+
+    fixed_input_size: tuple[int, int] | None
+
+
+class StatesOutputRange(Protocol):
+    """For a model that may end without a sigmoid, so that its heatmaps can leave 0..1."""
+
+    has_linear_output: bool
 
 
 class StatesKeypointCount(Protocol):

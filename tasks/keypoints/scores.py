@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from taskzoo.datamodules.keypoints.batch import KeypointBatch
-from taskzoo.metrics.keypoints import Distances, LengthErrors, Share, curve_distance, measure
+from taskzoo.metrics.keypoints import Distances, LengthErrors, Median, Share, curve_distance, measure
 from taskzoo.metrics.keypoints_oks import Detection, OksPrecision
 from taskzoo.tasks.keypoints.prediction import KeypointPrediction
 
@@ -62,6 +62,7 @@ class Judge:
         )
         return {
             "points": Distances("error_px", self.names),
+            "median": Median("error_px_median"),
             "curves": Distances(self.curve_key, self.curves),
             **{key: Share(key) for key in shares},
             **{f"lengths_{unit}": LengthErrors(self.lengths, unit) for unit in UNITS},
@@ -73,6 +74,7 @@ class Judge:
     ) -> None:
         labelled, errors = self._point_errors(batch, found)
         metrics["points"].update(labelled, errors)
+        metrics["median"].update(labelled, errors)
         metrics["pck"].update(
             labelled, errors <= self.pck_threshold * batch.region[:, 2:].amax(1, keepdim=True)
         )
@@ -91,15 +93,19 @@ class Judge:
             metrics["oks"].update(detections)
 
     def rows(self, batch: KeypointBatch, found: KeypointPrediction, ends: Tensor) -> dict[str, Tensor]:
-        columns = {"error_px": _row_means(*self._point_errors(batch, found))}
+        labelled, distances = self._point_errors(batch, found)
+        columns = {"error_px": _row_means(labelled, distances)}
+        each = _by_name("error_px", self.names, labelled, distances, left_out=self.curves)
         if self.curves:
-            columns[self.curve_key] = _row_means(*self._curve_errors(batch, found))
+            labelled, distances = self._curve_errors(batch, found)
+            columns[self.curve_key] = _row_means(labelled, distances)
+            each |= _by_name(self.curve_key, self.curves, labelled, distances)
         _, measured, errors = self.length_errors(batch, found, ends)
         for number, name in enumerate(self.lengths):
             for unit, rows in self.by_unit(batch).items():
                 columns[f"{name}_{unit}"] = found.lengths.where(measured & rows, math.nan)[:, number]
                 columns[f"{name}_bias_{unit}"] = errors.where(measured & rows, math.nan)[:, number]
-        return columns
+        return columns | each
 
     @staticmethod
     def by_unit(batch: KeypointBatch) -> dict[str, Tensor]:
@@ -161,3 +167,11 @@ class Judge:
 
 def _row_means(labelled: Tensor, errors: Tensor) -> Tensor:
     return errors.where(labelled, 0).sum(1) / labelled.sum(1)
+
+
+def _by_name(
+    key: str, names: Sequence[str], labelled: Tensor, errors: Tensor, left_out: Sequence[str] = ()
+) -> dict[str, Tensor]:
+    """Return a column for each keypoint, which is NaN where that has no label."""
+    columns = errors.where(labelled, math.nan).unbind(1)
+    return {f"{key}/{name}": each for name, each in zip(names, columns, strict=True) if name not in left_out}

@@ -49,6 +49,7 @@ def load_task(
     task = build.load_for_inference(settings, weights)
     task.load_for("predict")
     task.data_for_inputs = build.build_data(settings)
+    task.data_for_inputs.trained_on = weights.description.split
     return task
 
 

@@ -170,7 +170,8 @@ def _write_outputs(
     ]
     write_samples(folder.path, rows)
     for name, each in scores.items():
-        save_previews(each.previews, folder.previews, f"_{name}" if name else "")
+        pictures = each.previews | task.summary_pictures(each.rows)
+        save_previews(pictures, folder.previews, f"_{name}" if name else "")
 
 
 def _print_scores(scores: dict[str, Scores], baseline_name: str, folder: Path) -> None:

@@ -147,6 +147,7 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
         precision = hardware.choose_precision(settings.precision, cluster.accelerator, training=False)
         task = build.load_for_inference(settings, weights)
         data = build.build_data(settings)
+        data.trained_on = weights.description.split
         task.inference_dtype = hardware.DTYPES[precision]
         list_once(cluster, data, partial(data.prepare_predicting, inputs, settings.count))
         task.load_for("predict")

@@ -125,6 +125,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         #: A resumed run keeps the rules that it began with, so that it goes on with the same samples.
         self.listing_rules = LISTING_RULES
         self.skip_log: Path | None = None
+        #: In `eval` and `predict`, the `split_record` of the run that the weights come from.
+        self.trained_on: dict[str, Any] = {}
         #: The names of the inputs that a stopped `predict` has done.
         self.predicted: frozenset[str] = frozenset()
 
@@ -302,7 +304,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def prepare_scoring(self, trained_on: dict[str, Any] | None = None) -> str:
         """Choose what `eval` scores, given a checkpoint's `split_record`. Returns the choice in words."""
-        record = trained_on or {}
+        record = self.trained_on = trained_on or {}
         # Other rules could put the run's training files among its held-out ones.
         if self.split != "all" and self._may_be_data_of(record):
             self.listing_rules = record.get("listing_rules", 1)

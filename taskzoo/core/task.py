@@ -1,6 +1,7 @@
 """The contract that every workload fills in."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self
@@ -68,6 +69,10 @@ class Task(
     def baseline(self, batch: BatchT) -> PredictionT | None:
         """The answer without a network, or None if there is none (imported weights have no fitted one)."""
         return None
+
+    def summary_pictures(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+        """Named plots of all samples' `sample_scores`, 3 x H x W in 0..1, which `eval` saves with its previews."""
+        return {}
 
     def writer(self, folder: OutputFolder) -> Writer:
         """The object that saves what `infer` returns, which by default is what `predict` does."""

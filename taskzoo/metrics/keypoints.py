@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from taskzoo.core.distributed import gather_objects
 from taskzoo.datamodules.keypoints.labels import Array, polyline_lengths
 
 
@@ -43,6 +44,28 @@ class Distances(_Sums):
         return scores | {
             f"{self.key}/{name}": totals[n] / counts[n] for n, name in enumerate(self.names) if counts[n]
         }
+
+
+class Median(Metric):
+    """The median of the counted values as `key`; nothing if none was counted."""
+
+    full_state_update = False
+
+    def __init__(self, key: str) -> None:
+        super().__init__(sync_on_compute=False, compute_with_cache=False)
+        self.key = key
+        self.values: list[float] = []
+
+    def update(self, counted: Tensor, values: Tensor) -> None:
+        self.values += values[counted].tolist()
+
+    def reset(self) -> None:
+        super().reset()
+        self.values = []
+
+    def compute(self) -> dict[str, Tensor]:
+        values = np.concatenate(gather_objects(self.values))
+        return {self.key: torch.tensor(np.median(values))} if len(values) else {}
 
 
 class Share(_Sums):

@@ -16,6 +16,7 @@ from taskzoo.engine.config.nested import link_target, select
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import SCHEMAS, Settings
 from taskzoo.engine.configure import configure
+from tests.contract.variants.keypoints import TINY_TIMM, TINY_VITPOSE
 from tests.flow_files import TINY_PYRAMID
 
 SEED = 0
@@ -49,6 +50,7 @@ COMPANIONS = {
 }
 #: What makes a model small that is not the one of its task's tiny preset.
 SMALL = {"model=flownets": ["model.width=2"], "model=pwcnet": TINY_PYRAMID, "model=maskflownet": TINY_PYRAMID}
+SMALL |= {"model=timm": TINY_TIMM, "model=vitpose": TINY_VITPOSE}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from taskzoo.engine.config import tree
+from tests.contract.variants.keypoints import TINY_TIMM, TINY_VITPOSE
 from tests.flow_files import TINY_PYRAMID
 from tests.runs import column, distance, signal_in_step
 from tests.simulated import waits_by_step
@@ -16,6 +17,8 @@ OTHER_NETWORKS = {
     "SEARAFT": ("flow",),
     "E4E": ("inversion",),
     "ReStyle": ("inversion", "model.passes=2"),
+    "TimmHeatmaps": ("keypoints", *TINY_TIMM, "task.losses.kl=1"),
+    "ViTPose": ("keypoints", *TINY_VITPOSE),
     "StyleGAN2": None,
 }
 

@@ -4,6 +4,7 @@ import torch
 from PIL import Image, ImageOps
 
 from taskzoo.datamodules.keypoints import geometry
+from taskzoo.datamodules.keypoints.augmentation import Augmentation
 from taskzoo.datamodules.keypoints.labels import Stroke, sample_stroke
 from taskzoo.datamodules.keypoints.mirror import mirrored_names
 from taskzoo.datamodules.keypoints.targets import TargetStyle, render
@@ -19,7 +20,7 @@ def test_rendered_points_decode_to_a_tenth_of_a_source_pixel(style):
     for _ in range(60):
         frame = tuple(rng.integers(40, 260, 2).tolist())
         crop = tuple((32 * rng.integers(2, 6, 2)).tolist())
-        distortion, _ = geometry.Augmentation().draw(rng, flip=True)
+        distortion, _ = Augmentation().draw(rng, flip=True)
         matrix = geometry.distort(crop, crop, distortion) @ geometry.place_frame(frame, crop, rng)
         # Each coordinate is anywhere, or within two pixels of a border: of the frame, or of the input.
         shares = rng.random((2, 24, 2))
@@ -60,7 +61,7 @@ def test_pixels_move_with_their_labels(zoom):
     label = np.array([203.3, 148.8])
     pixels = spot(301, 411, *label, sd=2 / zoom)[..., None]
     for _ in range(8):
-        distortion, _ = geometry.Augmentation(scale=0.2).draw(rng, flip=True)
+        distortion, _ = Augmentation(scale=0.2).draw(rng, flip=True)
         place = geometry.place_box(
             np.array([205 - 32 / zoom, 150 - 32 / zoom, 64 / zoom, 64 / zoom]), (64, 96), 1
         )

@@ -10,7 +10,7 @@ import torch
 from taskzoo.core.loading import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.keypoints import KeypointData
-from taskzoo.datamodules.keypoints.geometry import Augmentation
+from taskzoo.datamodules.keypoints.augmentation import Augmentation
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.errors import UserError
 from taskzoo.io.text import read_table
@@ -28,9 +28,10 @@ from tests.keypoints_data import (
     thing,
 )
 
-MAY_BE_ZERO = r"augmentation|colours|neighbour_offset|min_confidence|losses"
+MAY_BE_ZERO = r"augmentation|colours|neighbour_offset|min_confidence|losses|min_box_score"
 KEYS = [
     *(f"data.{key}" for key in ("pixel_spacing", "crop_size", "train_size", "box_padding", "demo_count")),
+    *("data.min_box_score", "task.smooth_frames", "task.frames_to_correct"),
     *(f"data.augmentation.{key}" for key in vars(Augmentation())),
     *(f"task.{key}" for key in ("neighbour_offset", "min_confidence", "pck_threshold", "tile")),
     *(f"task.targets.{key}" for key in vars(TargetStyle())),
@@ -109,7 +110,8 @@ def test_no_length_replaces_another_score(tmp_path):
     lengths = {"error": ["a", "b"], "curve": ["a", "c"], "x": ["b", "c"], "x_bias": ["a", "b"]}
     task, batch = perfect(data, item, lengths=lengths)
     rows = {key: float(value) for key, value in task.sample_scores(batch, task.predict(batch)).items()}
-    assert len(rows) == 2 + 2 * 2 * len(lengths) and rows["error_px"] < 0.1 and abs(rows["x_bias_px"]) < 0.1
+    assert len(rows) == 2 + 2 * 2 * len(lengths) + len(task.keypoint_names)
+    assert rows["error_px"] < 0.1 and abs(rows["x_bias_px"]) < 0.1
     assert [rows["length_error_px"], rows["length_curve_px"]] == pytest.approx([30, 40], abs=0.1)
 
 
@@ -125,8 +127,8 @@ def test_a_microscopic_length_keeps_its_digits(tmp_path):
     data, (item,) = open_data(tmp_path, pixel_spacing=1.23e-4, framing="frame")
     task, batch = perfect(data, item, lengths={"gap": ["a", "b"]})
     data.prepare_predicting(item.files)
+    writer = task.writer(OutputFolder(tmp_path / "out"))
     with torch.no_grad():
-        (record,) = task.writer(OutputFolder(tmp_path / "out")).add(
-            collate([data.dataset("predict")[0]]), task.predict(batch)
-        )
-    assert record["entry"]["lengths"]["gap"]["value"] == pytest.approx(1.23e-3, rel=0.01)
+        writer.finish(writer.add(collate([data.dataset("predict")[0]]), task.predict(batch)))
+    (row,) = read_table(tmp_path / "out" / "lengths.csv", ["value"])
+    assert float(row["value"]) == pytest.approx(1.23e-3, rel=0.01)

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from taskzoo.core.loading import collate
 from taskzoo.core.outputs import OutputFolder
-from taskzoo.datamodules.keypoints import KeypointData, geometry, module
+from taskzoo.datamodules.keypoints import KeypointData, framing, geometry
 from taskzoo.metrics.keypoints import curve_distance
 from taskzoo.models.hrnet import HRNet
 from taskzoo.tasks.keypoints import Keypoints, tracing
@@ -60,9 +60,9 @@ def test_bands_give_the_answers_of_the_whole_maps(tmp_path, monkeypatch, strides
         task = Keypoints(
             Colours(strides), NAMES, tile=128, targets={"dot_sd": [4, 1.5, 20][trial % 3]}
         ).eval()
-        monkeypatch.setattr(module, "MOST_WHOLE_PIXELS", 10**9)
+        monkeypatch.setattr(framing, "MOST_WHOLE_PIXELS", 10**9)
         whole = task.predict(batch_of(file))
-        monkeypatch.setattr(module, "MOST_WHOLE_PIXELS", 0)
+        monkeypatch.setattr(framing, "MOST_WHOLE_PIXELS", 0)
         batch = batch_of(file)
         assert not torch.is_tensor(batch.image)
         torch.testing.assert_close(task.predict(batch).heatmaps, whole.heatmaps, atol=0, rtol=0)
@@ -78,7 +78,7 @@ def test_bands_give_the_answers_of_the_whole_maps(tmp_path, monkeypatch, strides
 
 
 def test_a_broken_network_still_shows_in_bands(tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "MOST_WHOLE_PIXELS", 0)
+    monkeypatch.setattr(framing, "MOST_WHOLE_PIXELS", 0)
     model = HRNet(3, **SMALL)
     torch.nn.init.constant_(model.conv1.weight, torch.nan)
     with torch.no_grad():

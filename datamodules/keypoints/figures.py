@@ -1,0 +1,160 @@
+"""Makes items of what an annotation tool says about its images, whichever tool that is."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from taskzoo.datamodules.keypoints.context import Context
+from taskzoo.datamodules.keypoints.frames import source_of, stated_video
+from taskzoo.datamodules.keypoints.labels import Annotation, Array, KeypointItem, Labels, Stroke
+from taskzoo.datamodules.keypoints.notes import Notes
+from taskzoo.errors import DataError
+from taskzoo.io.files import relative_name
+
+FARTHEST = 1e9
+
+
+@dataclass
+class Figure:
+    """One animal, person or object, in our pixel convention."""
+
+    labels: Labels = field(default_factory=dict)
+    box: Array | None = None  # x, y, width, height
+    category: str = "object"
+
+    def add(self, name: str, points: Array) -> None:
+        """Add a point (1 x 2), or the corners of a line, which stays straight between them."""
+        if (
+            points.ndim != 2
+            or points.shape[1] != 2
+            or not len(points)
+            or not (np.abs(points) < FARTHEST).all()
+        ):
+            raise DataError(f"keypoint {name} needs a finite x and y.")
+        if not name:
+            raise DataError("a keypoint has no name.")
+        straight = (True,) * len(points) if len(points) > 1 else None
+        self.labels[name] = (*self.labels.get(name, ()), Stroke(points, straight))
+
+    def positions(self) -> Array:
+        """Return the positions of all its labels, as n x 2."""
+        return np.concatenate(
+            [np.empty((0, 2)), *(each.points for strokes in self.labels.values() for each in strokes)]
+        )
+
+
+class LabelledImage(NamedTuple):
+    """An image with its figures. `place` names the file and the entry, for messages."""
+
+    place: str
+    file: Path
+    figures: list[Figure]
+    size: tuple[int, int] | None = None  # height and width, if the labels state them
+    labelled_as: str | None = "upright"
+    video: str | None = None
+
+
+def box_between(corners: Array) -> Array:
+    """Return the smallest box around n x 2 positions."""
+    if not (np.abs(corners) < FARTHEST).all():
+        raise DataError("a box needs finite corners.")
+    return np.concatenate([corners.min(0), np.ptp(corners, axis=0)])
+
+
+def gather_loose(grouped: list[Figure], loose: Figure, boxes: list[Array], notes: Notes) -> list[Figure]:
+    """Return an image's figures, given its groups, its points outside any group, and its boxes outside any."""
+    if len(grouped) == 1 and grouped[0].labels.keys().isdisjoint(loose.labels):
+        grouped[0].labels |= loose.labels
+        figures = grouped
+    else:
+        figures = [*grouped, loose] if loose.labels else grouped
+    if len(boxes) == len(figures) == 1 and figures[0].box is None and _holds_most(boxes[0], figures[0]):
+        figures[0].box = boxes[0]
+    elif boxes and figures:
+        notes.warn("Boxes that belong to no one object are left out. {some}", "Group each with its points.")
+    return figures
+
+
+def _holds_most(box: Array, figure: Figure) -> bool:
+    points = figure.positions()
+    return bool(len(points) and ((points >= box[:2]) & (points <= box[:2] + box[2:])).all(1).mean() > 0.5)
+
+
+def make_items(splits: dict[str, list[LabelledImage]], context: Context) -> dict[str, list[KeypointItem]]:
+    """Return an item for each figure. They get boxes only if some figure has one, or shares its image."""
+    splits = {split: _labelled_once(images, context) for split, images in splits.items()}
+    everything = [image for images in splits.values() for image in images]
+    for image in everything:
+        _add_to_schema(image, context)
+    has_objects = any(len(image.figures) > 1 or image.figures[0].box is not None for image in everything)
+    return {
+        split: [
+            item for rank, image in enumerate(images) for item in _items(image, rank, has_objects, context)
+        ]
+        for split, images in splits.items()
+    }
+
+
+def _labelled_once(images: list[LabelledImage], context: Context) -> list[LabelledImage]:
+    """Keep the figures that have a label, and the images that have such figures in a single entry."""
+    first_of: dict[Path, LabelledImage] = {}
+    disputed = set()
+    for image in images:
+        figures = [figure for figure in image.figures if figure.labels]
+        if not figures:
+            name = relative_name(image.file, context.finder.root)
+            context.notes.warn("{count} image(s) have no labelled keypoint and are left out: {some}.", name)
+        elif (first := first_of.get(image.file)) is None:
+            first_of[image.file] = image._replace(figures=figures)
+        else:
+            disputed.add(image.file)
+            context.report(
+                DataError(f"{image.place}: {image.file} is also labelled in {first.place}. Keep one.")
+            )
+    return [image for file, image in first_of.items() if file not in disputed]
+
+
+def _add_to_schema(image: LabelledImage, context: Context) -> None:
+    for figure in image.figures:
+        for name, strokes in figure.labels.items():
+            context.schema.add(name, curve=any(len(stroke.points) > 1 for stroke in strokes))
+            if len(strokes) > 1:
+                context.notes.warn(
+                    "{count} keypoint(s) are labelled more than once in one object, so any of their positions "
+                    "counts as the right answer: {some}. To part several objects, group each one's points.",
+                    f"{name} in {image.file.name}",
+                )
+
+
+def _items(image: LabelledImage, rank: int, has_objects: bool, context: Context) -> list[KeypointItem]:
+    frame = relative_name(image.file, context.finder.root)
+    items = []
+    for number, figure in enumerate(image.figures):
+        name = f"{frame}#{number + 1}" if has_objects else frame
+        item = KeypointItem(
+            name,
+            source_of(image.file, context.finder.root, context.numbered),
+            (image.file,),
+            figure.labels,
+            _annotation(figure, (rank, number), name, context) if has_objects else None,
+            labelled_size=image.size,
+            labelled_as=image.labelled_as,
+            video=image.video or stated_video(image.file, {}),
+        )
+        items.append(item)
+    return items
+
+
+def _annotation(figure: Figure, order: tuple[int, int], name: str, context: Context) -> Annotation:
+    names = tuple(each for each in context.schema.names if each not in context.schema.curves)
+    points = np.full((len(names), 2), np.nan)
+    for row, keypoint in zip(points, names, strict=True):
+        if keypoint in figure.labels:
+            row[:] = figure.labels[keypoint][0].points[0]
+    if figure.box is not None:
+        area = float(figure.box[2] * figure.box[3])
+        return Annotation(order, figure.category, names, points, figure.box, area or None)
+    context.notes.guess("{count} object(s) have no box, so the box of their keypoints is used: {some}.", name)
+    return Annotation(order, figure.category, names, points, box_between(figure.positions()), None)

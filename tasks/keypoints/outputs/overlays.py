@@ -1,0 +1,38 @@
+"""Draws the results over their image, or over every frame of their video."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from taskzoo.datamodules.keypoints import media
+from taskzoo.datamodules.keypoints.drawing import as_image
+from taskzoo.io.images import Appearance, Pixels, read_appearance, write_pixels
+from taskzoo.io.video import is_video, write_video
+from taskzoo.tasks.keypoints.outputs.results import Result
+
+#: Frames a second for a cine that does not say.
+DEFAULT_RATE = 25
+
+
+def write_overlay(path: Path, result: Result) -> None:
+    """Draw in 8 bits, as a large frame would take gigabytes in float32."""
+    picture = media.read(result.file)
+    drawn = result.namer.draw(as_image(picture), result)
+    zoom = drawn.width / picture.pixels.shape[1]
+    bands = np.asarray(drawn)
+    drawn.close()
+    alpha = None if picture.alpha is None else bands[..., 3]
+    appearance = read_appearance(result.file) if media.is_plain_image(result.file) else Appearance()
+    write_pixels(path, bands[..., :3], alpha, appearance.scaled(zoom, zoom))
+
+
+def write_labelled_video(path: Path, result: Result) -> None:
+    def frames() -> Iterator[Pixels]:
+        for number, findings in enumerate(result):
+            yield np.asarray(result.namer.draw(as_image(media.read(result.file, number)), [findings]))
+
+    seconds = result.medium.seconds
+    assert seconds is not None
+    rate = (len(seconds) - 1) / seconds[-1] if seconds[-1] > 0 else DEFAULT_RATE
+    write_video(path, frames(), result.file if is_video(result.file) else None, rate)

@@ -1,0 +1,102 @@
+"""Writes labels.json in Unity's format, and the tables of points, lengths and curves."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from taskzoo.core.outputs import OutputFolder
+from taskzoo.io.files import atomic_write
+from taskzoo.io.text import write_csv
+from taskzoo.tasks.keypoints.findings import Findings, Length, Namer, decimals
+from taskzoo.tasks.keypoints.outputs.results import Result
+
+Row = list[Any]
+
+
+def write_tables(folder: OutputFolder, results: Sequence[Result], namer: Namer) -> None:
+    """Only stills go into labels.json, since it is read back as training data."""
+    entries = {
+        result.name(row): _entry(result, findings, folder.root)
+        for result in results
+        if not result.is_video
+        for row, findings in enumerate(result)
+    }
+    write_json(folder.path("labels.json"), entries)
+
+    def write(name: str, header: Sequence[str], rows_of: Callable[[Findings], Iterable[Row]]) -> None:
+        times = ("frame", "seconds") if has_video else ()
+        write_csv(folder.path(name), ("image", *header, *times), _rows(results, rows_of, has_video))
+
+    has_video = any(result.is_video for result in results)
+    write("keypoints.csv", ("keypoint", "x", "y", "confidence"), lambda each: _point_rows(each, namer.points))
+    write("lengths.csv", ("length", "value", "unit", "confidence"), _length_rows)
+    if has_video and namer.curves:
+        write("curves.csv", ("curve", "x", "y", "confidence"), lambda each: _point_rows(each, namer.curves))
+
+
+def write_json(path: Path, contents: Any) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_text(json.dumps(contents, indent=1), encoding="utf-8")
+
+
+def _rows(
+    results: Sequence[Result], rows_of: Callable[[Findings], Iterable[Row]], timed: bool
+) -> Iterator[Row]:
+    for result in results:
+        seconds = result.medium.seconds
+        for number, findings in enumerate(result):
+            when = (
+                []
+                if not timed
+                else [None, None]
+                if seconds is None
+                else [number, rounded(seconds[number], 6)]
+            )
+            for row in rows_of(findings):
+                yield ["" if cell is None else cell for cell in (result.name(number), *row, *when)]
+
+
+def _point_rows(findings: Findings, names: Sequence[str]) -> Iterator[Row]:
+    for name in names:
+        points, confidence = findings.shapes[name]
+        for x, y in points.tolist():
+            yield [name, rounded(x, 2), rounded(y, 2), rounded(confidence, 3)]
+
+
+def _length_rows(findings: Findings) -> Iterator[Row]:
+    return ([name, *_length_entry(length).values()] for name, length in findings.lengths.items())
+
+
+def _entry(result: Result, findings: Findings, root: Path) -> dict[str, Any]:
+    try:
+        place = os.path.relpath(result.file, root)
+    except ValueError:  # on another Windows drive
+        place = os.path.abspath(result.file)
+    height, width = result.medium.size
+    return {
+        "labels": {name: _label(name, findings, result.namer) for name in findings.shapes},
+        "lengths": {name: _length_entry(length) for name, length in findings.lengths.items()},
+        "file": place.replace(os.sep, "/"),
+        "width": width,
+        "height": height,
+    } | ({"upright": True} if result.medium.orientation > 1 else {})
+
+
+def _label(name: str, findings: Findings, namer: Namer) -> dict[str, str]:
+    points, confidence = findings.shapes[name]
+    if name not in findings.found:
+        return {"type": "blurred", "y": "", "x": "", "conf": f"{confidence:.3f}"}
+    x, y = (" ".join(f"{value:.2f}" for value in values) for values in points.T)
+    return {"type": "curve" if name in namer.curves else "point", "y": y, "x": x, "conf": f"{confidence:.3f}"}
+
+
+def _length_entry(length: Length) -> dict[str, Any]:
+    value = None if length.value is None else rounded(length.value, decimals(length.value))
+    return {"value": value, "unit": length.unit, "conf": rounded(length.confidence, 3)}
+
+
+def rounded(value: float, digits: int) -> float | None:
+    return None if math.isnan(value) else round(float(value), digits)

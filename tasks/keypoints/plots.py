@@ -1,0 +1,80 @@
+"""Plots of lengths: over a video's time, and against their labels."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from taskzoo.datamodules.keypoints.labels import Array
+from taskzoo.datamodules.keypoints.notes import printable
+from taskzoo.io.images import Pixels
+from taskzoo.tasks.keypoints.findings import LONGEST_CAPTION, Findings
+from taskzoo.tasks.keypoints.scores import UNITS
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+#: 95% of normally distributed differences lie within this many standard deviations of their mean.
+AGREEMENT = 1.96
+
+
+def lengths_over_time(frames: Iterable[Findings], seconds: Array, names: Sequence[str]) -> Pixels:
+    """Return a panel for each length. Its line has a gap wherever an end was not found."""
+    values = np.full((len(names), len(seconds)), np.nan)
+    unit = ""
+    for column, findings in zip(values.T, frames, strict=True):
+        column[:] = [math.nan if each.value is None else each.value for each in findings.lengths.values()]
+        unit = findings.lengths[names[0]].unit
+    is_timed = bool(np.isfinite(seconds).all())
+    figure, panels = _panels(names, columns=1, size=(10, 2.4))
+    for panel, row in zip(panels, values, strict=True):
+        panel.plot(seconds if is_timed else np.arange(len(row)), row, ".-", linewidth=0.8, markersize=1.5)
+        panel.set(xlabel="seconds" if is_timed else "frame", ylabel=unit)
+    return _pixels(figure)
+
+
+def bland_altman(rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> Pixels | None:
+    """Return a panel for each length and unit that the rows of samples.csv have values for, if any."""
+    measured = {}
+    for name in names:
+        for unit in UNITS:
+            pairs = np.array([[row[f"{name}_{unit}"], row[f"{name}_bias_{unit}"]] for row in rows])
+            if len(pairs := pairs[np.isfinite(pairs).all(1)]):
+                measured[name, unit] = pairs.T
+    if not measured:
+        return None
+    figure, panels = _panels([name for name, _ in measured], columns=min(3, len(measured)), size=(4.8, 3.8))
+    for panel, ((_, unit), (predicted, difference)) in zip(panels, measured.items(), strict=True):
+        panel.scatter(predicted - difference / 2, difference, s=12, alpha=0.7)
+        bias = difference.mean()
+        panel.axhline(bias, color="black", label=f"bias {bias:.3g}")
+        if len(difference) > 1:
+            reach = AGREEMENT * difference.std(ddof=1)
+            label = f"95% limits {bias - reach:.3g} to {bias + reach:.3g}"
+            panel.axhline(bias - reach, color="grey", linestyle="--", label=label)
+            panel.axhline(bias + reach, color="grey", linestyle="--")
+        panel.set(xlabel=f"mean of prediction and label ({unit})", ylabel=f"prediction - label ({unit})")
+        panel.margins(y=0.3)
+        panel.legend(title=f"{len(difference):,} samples", fontsize="small", title_fontsize="small")
+    return _pixels(figure)
+
+
+def _panels(titles: Sequence[str], columns: int, size: tuple[float, float]) -> tuple["Figure", list["Axes"]]:
+    from matplotlib.figure import Figure  # slow to import
+
+    rows = math.ceil(len(titles) / columns)
+    figure = Figure((size[0] * columns, size[1] * rows), dpi=100, layout="constrained")
+    panels = [figure.add_subplot(rows, columns, number + 1) for number in range(len(titles))]
+    for panel, title in zip(panels, titles, strict=True):
+        panel.set_title(printable(title)[:LONGEST_CAPTION], parse_math=False)
+    return figure, panels
+
+
+def _pixels(figure: "Figure") -> Pixels:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    canvas: Any = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())[..., :3]

@@ -1,0 +1,37 @@
+"""Recognises the published files of the task's networks, and says how each was trained."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from taskzoo.core.published import Imported
+from taskzoo.datamodules.keypoints.targets import TargetStyle
+from taskzoo.io.tensor_files import WeightsFile
+from taskzoo.models.adapters import vitpose
+from taskzoo.models.hrnet import pose_files, pretrained
+from taskzoo.tasks.keypoints.names import with_names
+
+SIDES = ("left", "right")
+PAIRED_PARTS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+COCO_NAMES = ("nose", *(f"{side}_{part}" for part in PAIRED_PARTS for side in SIDES))
+LIMBS = "eye-ear shoulder-elbow elbow-wrist shoulder-hip hip-knee knee-ankle"
+PERSON_SKELETON = [
+    *([f"{side}_{part}" for part in limb.split("-")] for limb in LIMBS.split() for side in SIDES),
+    *([f"{side}_{part}" for side in SIDES] for part in ("shoulder", "hip")),
+    *(["nose", f"{side}_eye"] for side in SIDES),
+]
+
+
+def recognise(file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
+    """Translate a Unity HRNet, an official HRNet pose file or a ViTPose. `args` are the typed ones of the task."""
+    if unity := pretrained.recognise(file):
+        return with_names(unity, file.path, args)
+    if not (found := pose_files.recognise(file) or vitpose.recognise(file)):
+        return None
+    found = with_names(found, file.path, args, COCO_NAMES)
+    trained_with = {
+        "framing": "box",
+        "targets": asdict(TargetStyle(dot_sd=2.0)),
+        "data_skeleton": PERSON_SKELETON if found.task_args["keypoint_names"] == list(COCO_NAMES) else None,
+    }
+    return replace(found, task_args=found.task_args | trained_with)
