@@ -20,6 +20,7 @@ from taskzoo.core.trainable import total_loss
 from taskzoo.engine import build, preparation
 from taskzoo.engine.blocks import wrap_blocks
 from taskzoo.engine.config import tree
+from taskzoo.engine.config.components import Component
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.configure import configure
 from taskzoo.engine.plan import plan_batches
@@ -51,7 +52,17 @@ class PeakOfNewTensors(TorchDispatchMode):
         self.now -= self.live.pop(address)
 
 
-def seeded_files(task: str, folder: Path) -> list[str]:
+def seeded_files(component: Component, folder: Path) -> list[str]:
+    task = component.name
+    if component.get("autoencoder"):
+        from diffusers import AutoencoderKL
+
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+        stable_diffusions = AutoencoderKL(
+            **blocks, block_out_channels=[128, 256, 512, 512], layers_per_block=2
+        )
+        stable_diffusions.save_pretrained(folder / "vae")
+        return [f"task.autoencoder={folder / 'vae'}"]
     if task == "sr":
         from taskzoo.losses.vgg import VGGFeatureLoss
 
@@ -76,8 +87,8 @@ def seeded_files(task: str, folder: Path) -> list[str]:
 
 def measure(arguments: list[str], folder: Path) -> list[object]:
     arguments = [*arguments, "preset=full"]
-    name = configure(Request.of("train", arguments)).settings.task.name
-    settings = configure(Request.of("train", [*arguments, *seeded_files(name, folder)])).settings
+    asked = configure(Request.of("train", arguments)).settings.task
+    settings = configure(Request.of("train", [*arguments, *seeded_files(asked, folder)])).settings
     data = build.build_data(settings, demo=True)
     data.prepare_training()
     task = build.build_task(*preparation.learn_from_data(settings, data, folder), settings.seed)
@@ -85,7 +96,7 @@ def measure(arguments: list[str], folder: Path) -> list[object]:
     wrap_blocks(task.model, compile_them=False, checkpoint_them=settings.activation_checkpointing)
     for parameter in task.model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    batch = collate([data.dataset("train")[0]])
+    batch = task.as_in_a_run(collate([data.dataset("train")[0]]))
     with PeakOfNewTensors() as activations:
         torch.autograd.backward(total_loss(task.loss(batch)))
     frozen = [each for network in task._frozen for each in network.parameters()]

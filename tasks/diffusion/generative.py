@@ -36,6 +36,7 @@ class Generative(Task[DiffusionBatch, Denoising]):
     preview_count: int
 
     preview_samples = 1  # the previews show fixed noise, not the batch, so once is enough
+    previews_show_samples = False
     preview_titles = ("samples", "trajectory")
 
     @property

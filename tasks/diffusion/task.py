@@ -190,6 +190,10 @@ class Diffusion(Generative):
         output = run_model(self.network, level.add_noise(clean, noise), level, labels)
         return self._terms(output, level.target(clean, noise), level)
 
+    def as_in_a_run(self, batch: DiffusionBatch) -> DiffusionBatch:
+        latent, noise = self.space.clean_and_noise(batch)
+        return batch._replace(latent=latent, noise=noise)
+
     def _terms(self, output: Tensor, target: Tensor, level: Level) -> dict[str, Tensor]:
         weight = 1.0 if self.min_snr is None else level.min_snr_weight(self.min_snr)
         own = {"denoising": self.denoising_weight * squared_error(output, target, weight).mean()}

@@ -79,8 +79,9 @@ def flops_per_sample(task: AnyTask, data: AnyData) -> int:
     """Count the matrix products and convolutions of one forward and backward pass."""
     count = min(2, data.batch_size)  # some networks normalise over the batch, and cannot train on one sample
     batch = collate([data.dataset("train")[0]] * count)
+    batch = task.as_in_a_run(task.transfer_batch_to_device(batch, task.device, 0))
     with FlopCounterMode(display=False) as counter:
-        torch.autograd.backward(task.step_loss(task.transfer_batch_to_device(batch, task.device, 0)))
+        torch.autograd.backward(task.step_loss(batch))
     task.zero_grad()
     return int(counter.get_total_flops()) // count
 

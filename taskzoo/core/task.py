@@ -78,6 +78,10 @@ class Task(
         """The object that saves what `infer` returns, which by default is what `predict` does."""
         raise UserError(f"{type(self).__name__} defines no writer, so it cannot predict to files.")
 
+    def as_in_a_run(self, batch: BatchT) -> BatchT:
+        """For `benchmark`, which counts a step's work before the run has cached anything: add what it will cache."""
+        return batch
+
     # Lightning's ways of saving and loading.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -32,6 +32,7 @@ KEYPOINT = "lv-ivs-top"
 EXAMPLES = {
     "task.beta_range": [0.0001, 0.02],
     "task.classes": None,
+    "task.noise_draw": [-1.2, 1.2],
     "data.mix": {"photos": 2},
     "task.losses": {"denoising": 1.0},
     "task.colours": {KEYPOINT: [1.0, 0.5, 0.5]},
@@ -44,6 +45,9 @@ COMPANIONS = {
     "model.tail_width": ["model.tail=pixelshuffle"],
     "scheduler.warmup_start": ["scheduler.warmup=1"],
     "task.eta": ["task.sampler=ddim"],
+    "task.noise_draw": ["task.process=edm"],
+    "task.sigma_data": ["task.process=edm"],
+    "task.shift": ["task.process=flow"],
     "task.refine_lr": ["task.refine_steps=1"],
     "task.targets": ["task.losses.sum=1"],
     "max_seconds": ["steps=1"],
@@ -143,7 +147,8 @@ def _numbers(key, value, annotation):
     if (is_number or {int, float} & set(kinds)) and not isinstance(value, list | tuple | dict):
         yield key, key, lambda edge: edge, float in kinds or type(value) is float
         return
-    is_example = not value and _holds_numbers(annotation) and not any(map(_is_section, kinds))
+    is_unset = not value or (value == "auto" and key in EXAMPLES)
+    is_example = is_unset and _holds_numbers(annotation) and not any(map(_is_section, kinds))
     if is_example:
         assert key in EXAMPLES, f"{key} takes numbers, but is empty by default. Add it to EXAMPLES."
         value = EXAMPLES[key]

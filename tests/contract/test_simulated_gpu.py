@@ -19,6 +19,8 @@ OTHER_NETWORKS = {
     "ReStyle": ("inversion", "model.passes=2"),
     "TimmHeatmaps": ("keypoints", *TINY_TIMM, "task.losses.kl=1"),
     "ViTPose": ("keypoints", *TINY_VITPOSE),
+    "DiT": ("diffusion", "task.process=flow"),
+    "DiffusersUNet": ("diffusion", "task.process=edm"),
     "StyleGAN2": None,
 }
 
