@@ -120,7 +120,10 @@ def load_for_inference(settings: Settings, weights: Weights | None) -> AnyTask:
 
 
 def load_for_fine_tuning(task: AnyTask, weights: Weights) -> frozenset[str]:
-    """Take every tensor that fits. Say which layers start afresh, and return the names of their tensors."""
+    """Take every tensor that fits. Say which layers start afresh.
+
+    Return the tensors that LoRA must train in full: theirs, and embedding tables, where new classes are learnt.
+    """
     check_runnable(weights)
     own = task.model.state_dict()
     saved = weights.description
@@ -145,7 +148,10 @@ def load_for_fine_tuning(task: AnyTask, weights: Weights) -> frozenset[str]:
         log.warning("Reset, because the file has nothing that fits: %s.", _layers(reset))
     if unused := [key for key in weights.state if key not in own]:
         log.warning("Not used from the file: %s.", _layers(unused))
-    return frozenset(reset)
+    tables = (
+        f"{name}.weight" for name, layer in task.model.named_modules() if isinstance(layer, nn.Embedding)
+    )
+    return frozenset((*reset, *tables))
 
 
 def _layers(keys: Iterable[str]) -> str:
