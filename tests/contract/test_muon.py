@@ -1,0 +1,31 @@
+"""Muon trains every task alike on one process and sharded over two, and resumes exactly."""
+
+import pytest
+
+from tests.configs import settings_of
+from tests.runs import distance, signal_in_step
+
+
+@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.slow), "ddp_sharded"])
+def test_it_shares_and_resumes_muon(strategy, tiny, cli, tmp_path):
+    settings = [
+        *tiny,
+        "optimizer=muon",
+        "optimizer.eps=1e-2",
+        "optimizer.lr=1e-3",
+        "data.global_batch_size=4",
+    ]
+    settings += ["trainer.max_steps=3", "trainer.limit_val_batches=1", *without_dropout(tiny)]
+    alone = cli.run("train", *settings, f"run_dir={tmp_path / 'alone'}").run_dir
+    settings.append(f"strategy={strategy}")
+    whole = cli.run("train", *settings, f"run_dir={tmp_path / 'whole'}", ranks=2).run_dir
+    assert distance(whole, alone) < 1e-4  # orthogonalising magnifies rounding some hundred times
+    parts = tmp_path / "parts"
+    stopped = cli.start("train", *settings, f"run_dir={parts}", ranks=2, patch=signal_in_step(2)).wait()
+    assert stopped.codes == [143, 143], stopped.output
+    cli.run("train", f"resume={parts}", ranks=2)
+    assert distance(parts, whole) == 0
+
+
+def without_dropout(tiny):
+    return [f"model.{key}=0" for key in ("dropout", "drop_path") if key in settings_of(*tiny).model.arguments]
