@@ -21,6 +21,7 @@ from benchmarks.gpu_report.page import Outcome, Page, Verdict
 from benchmarks.gpu_report.timing import Timer
 from benchmarks.sides import Setting, load_case
 from benchmarks.worker import Failed, OutOfTime, Worker, answering
+from taskzoo.engine import hardware
 from taskzoo.engine.config import tree
 
 DEFAULT_SECONDS = 530  # which leaves 10 of 9 minutes for ending
@@ -69,6 +70,7 @@ class Report:
         """Note every row as waiting, and then work through them in the order of their importance."""
         first = self._list_checks(["trains", "resumes", "never_waits"], [("sr", "many_windows")])
         later = self._list_checks(["other_precisions"], [("keypoints", "two_devices")])
+        timed = self._list_checks([], [("sr", "window_kernel")])
         ours, peer = (Setting(is_ours, self.machine.precision) for is_ours in (True, False))
         compiled = [replace(each, compiled=True) for each in (ours, peer)]
         self._list_timings([ours, compiled[0], peer, compiled[1]])
@@ -79,6 +81,7 @@ class Report:
             )
             self.timer.time([(task, ours), (task, peer)], deadline)
         self._run_checks(later, self._deadline(LATER_CHECKS_END))
+        self._run_checks(timed, self._deadline(1))  # with the device to itself
         quick_first = sorted(self.tasks, key=lambda task: task in SLOW_TO_COMPILE)
         for setting in compiled:
             self.timer.time([(task, setting) for task in quick_first], self._deadline(1))
@@ -92,11 +95,18 @@ class Report:
         checks += [check for check in single if check[0] in self.tasks]
         obstacles = {
             "never_waits": "it needs a GPU" if self.machine.accelerator == "cpu" else None,
+            "window_kernel": self._kernel_obstacle(),
             "two_devices": "it needs two GPUs" if self.machine.devices < 2 else None,
         }
         for task, name in checks:
             self._list(task, TITLES[name], obstacles.get(name))
         return [(task, name) for task, name in checks if not obstacles.get(name)]
+
+    def _kernel_obstacle(self) -> str | None:
+        if self.machine.accelerator == "cpu":
+            return "it needs a GPU"
+        missing = hardware.missing_compiler(self.machine.accelerator)
+        return missing and f"it needs {missing}"
 
     def _list_timings(self, settings: Sequence[Setting]) -> None:
         for task in self.tasks:

@@ -19,10 +19,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from benchmarks import window_kernel
 from benchmarks.gpu_report.machine import START_METHOD, Machine
 from benchmarks.worker import Failed
 from taskzoo.core.trainable import Trainable
 from taskzoo.engine.config import tree
+from taskzoo.engine.hardware import DTYPES
 from taskzoo.errors import UserError
 from taskzoo.models.swinir.attention import WindowAttention
 
@@ -40,6 +42,7 @@ TITLES = {
     "other_precisions": "Trains in other precisions",
     "two_devices": "Two devices train as one",
     "many_windows": "Attends over a large image",
+    "window_kernel": "Attends by our Triton kernel",
 }
 
 #: Called with the step's number, from 1, as each step starts.
@@ -226,3 +229,17 @@ class Checks:
         if not gap < WEIGHT_TOLERANCE:
             raise Failed(finding)
         return finding
+
+    def window_kernel(self) -> str:
+        findings = []
+        for dtype, tolerance in window_kernel.TOLERANCES.items():
+            if dtype == torch.bfloat16 and self.machine.precision != "bf16":
+                continue
+            error = max(
+                window_kernel.largest_error(8, 6, 10, shifted, dtype, "cuda") for shifted in (False, True)
+            )
+            findings.append(f"error {error:.1e} in {str(dtype).removeprefix('torch.')}")
+            if not error < tolerance:
+                raise Failed(findings[-1])
+        ours, fused = window_kernel.milliseconds(DTYPES[self.machine.precision])
+        return f"{', '.join(findings)}; a layer's forward and backward take {ours:.2f} ms, and {fused:.2f} with torch's"

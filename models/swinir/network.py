@@ -105,6 +105,7 @@ class SwinIR(nn.Module, RemembersArguments):
         img_range: The factor by which centred pixels are scaled inside the network.
         bicubic_skip: Whether a bicubic enlargement of the input is added to the output. The published
             models lack this.
+        gpu_attention: What attends on a GPU: `torch`'s fused kernels, or ours in `triton`.
     """
 
     mean: Tensor
@@ -127,10 +128,12 @@ class SwinIR(nn.Module, RemembersArguments):
         drop_path: BelowOne = 0.1,
         img_range: Annotated[float, Field(ge=0.001, le=65_535)] = 1.0,
         bicubic_skip: bool = False,
+        gpu_attention: str = "torch",
     ) -> None:
         super().__init__()
         check_choice("model.tail", tail, TAIL_SCALES)
         check_choice("model.group_conv", group_conv, ("1conv", "3conv"))
+        check_choice("model.gpu_attention", gpu_attention, ("torch", "triton"))
         if scale not in TAIL_SCALES[tail]:
             raise UserError(
                 f"task.scale={scale}: model.tail={tail} enlarges by {list(TAIL_SCALES[tail])} only."
@@ -170,6 +173,8 @@ class SwinIR(nn.Module, RemembersArguments):
             if isinstance(module, nn.Linear):
                 nn.init.trunc_normal_(module.weight, std=0.02)
                 nn.init.zeros_(module.bias)
+            elif isinstance(module, SwinBlock) and gpu_attention == "triton":
+                module.attn.use_triton()
         if bicubic_skip:
             # With a small last layer, training starts from the bicubic enlargement.
             for parameter in last.parameters():

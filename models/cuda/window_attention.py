@@ -1,0 +1,102 @@
+"""Window attention by our Triton kernels, as an operator that autograd and `torch.compile` know."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from taskzoo.errors import UserError
+
+#: A window's logits and a head's channels must fit in registers.
+MAX_TOKENS = 64
+MAX_DEPTH = 64
+WINDOWS_PER_PROGRAM = 8
+#: Triton's matrix product takes no shorter side.
+SMALLEST_BLOCK = 16
+
+
+def constants(heads: int, depth: int, tokens: int, shifted: bool) -> dict[str, int]:
+    """Return what the kernels are compiled for."""
+    return {
+        "HEADS": heads,
+        "DEPTH": depth,
+        "SIDE": math.isqrt(tokens),
+        "BLOCK": _block(tokens),
+        "BLOCK_DEPTH": _block(depth),
+        "WINDOWS": WINDOWS_PER_PROGRAM,
+        "SHIFTED": shifted,
+    }
+
+
+def _block(length: int) -> int:
+    return max(SMALLEST_BLOCK, 1 << (length - 1).bit_length())
+
+
+def _programs(qkv: Tensor) -> int:
+    return -(-len(qkv) // WINDOWS_PER_PROGRAM)
+
+
+def _launch(name: str, qkv: Tensor, bias: Tensor, mask: Tensor | None, *tensors: Tensor) -> None:
+    try:
+        from taskzoo.models.cuda import window_kernels
+    except ImportError as error:  # torch brings Triton only in its CUDA builds for Linux
+        raise UserError(
+            f"model.gpu_attention=triton needs Triton ({error}). Use model.gpu_attention=torch."
+        ) from None
+
+    count, tokens, _, heads, depth = qkv.shape
+    inputs = (qkv.contiguous(), bias.contiguous(), bias if mask is None else mask.contiguous())
+    numbers = (count, 1 if mask is None else len(mask), depth**-0.5)
+    kernel = getattr(window_kernels, name)[_programs(qkv), heads]
+    with torch.cuda.device_of(qkv):
+        kernel(*inputs, *tensors, *numbers, **constants(heads, depth, tokens, mask is not None))
+
+
+@torch.library.custom_op("taskzoo::window_attention", mutates_args=())
+def attend(qkv: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
+    """Return windows x tokens x channels.
+
+    Args:
+        qkv: windows x tokens x 3 x heads x depth.
+        bias: heads x tokens x tokens.
+        mask: `shift_mask` of one image, if its windows are shifted.
+    """
+    output = _new_output(qkv)
+    _launch("forward", qkv, bias, mask, output)
+    return output
+
+
+@attend.register_fake
+def _output_like(qkv: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
+    return _new_output(qkv)
+
+
+def _new_output(qkv: Tensor) -> Tensor:
+    count, tokens, _, heads, depth = qkv.shape
+    return qkv.new_empty(count, tokens, heads * depth)
+
+
+@torch.library.custom_op("taskzoo::window_attention_backward", mutates_args=())
+def _gradients(qkv: Tensor, bias: Tensor, mask: Tensor | None, above: Tensor) -> tuple[Tensor, Tensor]:
+    of_qkv = qkv.new_empty(qkv.shape)
+    shares = bias.new_empty(_programs(qkv), *bias.shape, dtype=torch.float32)
+    _launch("backward", qkv, bias, mask, above.contiguous(), of_qkv, shares)
+    return of_qkv, shares.sum(0).to(bias.dtype)
+
+
+@_gradients.register_fake
+def _gradients_like(qkv: Tensor, bias: Tensor, mask: Tensor | None, above: Tensor) -> tuple[Tensor, Tensor]:
+    return qkv.new_empty(qkv.shape), bias.new_empty(bias.shape)
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, above: Tensor) -> tuple[Tensor, Tensor, None]:
+    of_qkv, of_bias = _gradients(*ctx.saved_tensors, above)
+    return of_qkv, of_bias, None
+
+
+attend.register_autograd(_backward, setup_context=_keep_inputs)
