@@ -1,16 +1,17 @@
 """Times a full-size training step of each task in turns with its peer: `python -m benchmarks.steps [TASK ...]`."""
 
 import argparse
+import pkgutil
 import statistics
 from typing import Any
 
 import torch
 
+from benchmarks import cases
 from benchmarks.sides import Setting, disagreement, load_case, start_side, timed
 from benchmarks.worker import Worker
 from taskzoo.engine import hardware
 from taskzoo.engine.blocks import compiling_helps
-from taskzoo.engine.config import tree
 from taskzoo.engine.run import console
 
 EAGER, PEER = Setting(ours=True), Setting(ours=False)
@@ -95,7 +96,9 @@ def compare(task: str, settings: list[Setting], accelerator: str, rounds: int) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=tree.options("task"))
+    parser.add_argument(
+        "tasks", nargs="*", default=[each.name for each in pkgutil.iter_modules(cases.__path__)]
+    )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--compile", action="store_true", help="time our side both compiled and uncompiled")
     options = parser.parse_args()

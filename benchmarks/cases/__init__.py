@@ -1,1 +1,1 @@
-"""One module per task, each defining CASE."""
+"""One module for each task, and `<task>_<model>` for its further models. Each defines `make_case`."""
