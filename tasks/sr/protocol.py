@@ -19,11 +19,11 @@ class Windowed(Protocol):
     window: int
 
 
-class HasUnusedParameters(Protocol):
-    """A model with parameters that get no gradient, which several devices would wait for."""
+class Staged(Protocol):
+    """A model with something to do before it is used, such as freezing parameters that get no gradient."""
 
-    def freeze_unused(self) -> None:
-        """Called before training."""
+    def prepare_for(self, stage: str) -> None:
+        """Called once before each of `fit`, `validate` and `predict`. An ONNX export counts as the last."""
 
 
 def checked_output(model: object, image: Tensor, output: object, scale: int) -> Tensor:

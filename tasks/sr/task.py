@@ -33,7 +33,7 @@ from taskzoo.models.swinir import pretrained as swinir
 from taskzoo.models.unet_discriminator import UNetDiscriminator
 from taskzoo.tasks.sr.objective import Objective
 from taskzoo.tasks.sr.previews import comparison
-from taskzoo.tasks.sr.protocol import HasUnusedParameters, Upscaler, Windowed, checked_output
+from taskzoo.tasks.sr.protocol import Staged, Upscaler, Windowed, checked_output
 from taskzoo.tasks.sr.scores import Scorer
 from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos, UpscaledWriter, in_depth
 
@@ -120,8 +120,8 @@ class SuperResolution(Task[PairBatch, Tensor]):
     # Training.
 
     def load_frozen(self, stage: str) -> None:
-        if stage == "fit" and offers(self.model, HasUnusedParameters):
-            self.model.freeze_unused()
+        if offers(self.model, Staged):
+            self.model.prepare_for(stage)
         if stage != "predict":
             for network in self.objective.load() + (self.scorer.load() if stage == "validate" else []):
                 self.keep_frozen(network)

@@ -10,7 +10,9 @@ import torch
 from spandrel.architectures import ESRGAN, HAT, Compact, LaMa, SwinIR
 
 import taskzoo
+from taskzoo.core.arguments import part_of
 from taskzoo.core.checkpoint import Description, Export, Part
+from taskzoo.core.weights import check_described
 from taskzoo.errors import UserError
 from taskzoo.models import swinir
 from taskzoo.models.adapters.spandrel import SpandrelNetwork
@@ -82,7 +84,7 @@ def test_the_default_is_the_published_size(name):
 @pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
 def test_an_export_of_span_holds_its_folded_kernels(suffix, cli, tmp_path):
     model = SpandrelNetwork("SPAN", arguments=NETWORKS["SPAN"][0])
-    model.freeze_unused()
+    model.prepare_for("fit")
     frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
     assert len(frozen) == 40 and all(".eval_conv." in name for name in frozen)
     torch.save(model.network.state_dict(), tmp_path / "stale.pth")
@@ -92,6 +94,17 @@ def test_an_export_of_span_holds_its_folded_kernels(suffix, cli, tmp_path):
     folded = torch.conv2d(image, saved["conv_1.eval_conv.weight"], saved["conv_1.eval_conv.bias"], padding=1)
     torch.testing.assert_close(folded, model.network.conv_1(image))
     assert_as_in_spandrel(taskzoo.load_model(file), file)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SPAN", "RealPLKSR", "ESRGAN", "SAFMN"])
+def test_onnx_is_right_or_refused(name, cli, tmp_path):
+    torch.save(build(name, 2, 3, NETWORKS[name][0]).state_dict(), tmp_path / "model.pth")
+    command = ["export", f"weights={tmp_path / 'model.pth'}", f"output={tmp_path / 'model.onnx'}"]
+    if name == "SAFMN":
+        assert "Export to .pth" in cli.fails(*command)
+    else:
+        assert "agrees with PyTorch" in cli.run(*command).output
 
 
 FORMS = {
@@ -164,6 +177,7 @@ def test_a_users_own_model_takes_the_tensors_of_a_file_that_spandrel_knows(tmp_p
 )
 def test_any_batch_gives_what_spandrel_makes_of_each_image(name, scale, arguments):
     model = SpandrelNetwork(name, scale, arguments=arguments).eval()
+    check_described(SpandrelNetwork, part_of(model).args, model.state_dict(), "its checkpoint")
     theirs = spandrel.MAIN_REGISTRY.load(model.published_layout()["params"])
     images = torch.rand(2, 3, 13, 18)
     wanted = torch.cat([theirs(image.clone()) for image in images.split(1)])

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,8 @@ PUBLISHED_SIZES: dict[str, dict[str, Any]] = {
     "SPAN": {"norm": False},  # with it, a new network's outputs reach 34, and grey fails
     "Swin2SR": _TRANSFORMER | {"window_size": 8},
 }
+#: These mix in tensors that are always on the CPU, so they cannot be built on the meta device.
+NEVER_OUTLINED = ("IPT", "RCAN")
 
 
 class Architecture(NamedTuple):
@@ -58,7 +61,9 @@ class Architecture(NamedTuple):
 def architectures() -> dict[str, Architecture]:
     """Return each network by the name under which `spandrel.architectures` offers it."""
     found = {}
-    for entry in import_extra("spandrel", "spandrel", "This model").MAIN_REGISTRY:
+    with torch.device("cpu"):  # the first call may be for an outline on the meta device
+        spandrel = import_extra("spandrel", "spandrel", "This model")
+    for entry in spandrel.MAIN_REGISTRY:
         module = importlib.import_module(type(entry.architecture).__module__)
         for name in module.__all__:
             if isinstance(each := getattr(module, name), type) and issubclass(each, nn.Module):
@@ -81,7 +86,7 @@ def build(name: str, scale: int, channels: int, arguments: Mapping[str, Any]) ->
         if key in defaults and not isinstance(defaults[key], list)
     }
     try:
-        with _SchedulesOnCpu():
+        with _SchedulesOnCpu(), torch.device("cpu") if name in NEVER_OUTLINED else nullcontext():
             return architecture.network(**PUBLISHED_SIZES.get(name, {}) | followed | dict(arguments))
     except Exception as error:  # the classes check little, and fail in any way
         raise UserError(

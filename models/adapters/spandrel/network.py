@@ -3,7 +3,8 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import Width, bounded
+from taskzoo.core.tracing import is_exporting
 from taskzoo.errors import UserError
 from taskzoo.models.adapters.spandrel.architectures import architectures, build, in_words
 from taskzoo.models.reflection import reflected_to
@@ -121,7 +123,17 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
             height = width = torch.sym_max(height, width)
         return reflected_to(image, height, width)
 
-    def freeze_unused(self) -> None:
+    def prepare_for(self, stage: str) -> None:
+        if stage == "fit":
+            self._freeze_unused()
+        if stage == "predict":
+            for layer in (each for each in self.network.modules() if hasattr(each, "update_params")):
+                # SPAN folds its branches into one kernel at each call, which an export cannot trace.
+                fold = type(layer).update_params  # type: ignore[attr-defined]
+                fold(layer)
+                layer.update_params = partial(_unless_exporting, fold, layer)  # type: ignore[assignment]
+
+    def _freeze_unused(self) -> None:
         """Freeze the parameters that a trial step gives no gradient, such as those that SPAN keeps for inference."""
         twin = copy.deepcopy(self.network).train()
         image = next(twin.parameters()).new_full((2, self.channels, SMALL_SIDE, SMALL_SIDE), 0.5)
@@ -183,6 +195,11 @@ def check_purpose(descriptor: Any, source: str) -> None:
             f"{source} turns {descriptor.input_channels} channel(s) into {descriptor.output_channels}, but "
             "super-resolution keeps an image's channels."
         )
+
+
+def _unless_exporting(function: Callable[[nn.Module], None], layer: nn.Module) -> None:
+    if not is_exporting():
+        function(layer)
 
 
 def _autocasts_to_half(device: str) -> bool:
