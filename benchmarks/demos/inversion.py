@@ -23,6 +23,7 @@ SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
 REFINED = "task.refine_steps=50"
 TUNED = "task.tune_steps=350"
 TUNED_DIGITS = 16
+RESTYLE_STEPS = 500  # a quarter of the demo's, as each has five passes
 #: The amounts of the strip. SeFa's are lengths, and the PCA's are standard deviations.
 AMOUNTS = {"sefa": (-4, -2, 2, 4), "pca": (-6, -3, 3, 6)}
 
@@ -41,11 +42,11 @@ def _weights(run_dir: Path) -> Path:
     return run_dir / "checkpoints" / "last.ckpt"
 
 
-def _train(model: str, run_dir: Path) -> dict[str, float]:
+def _train(model: str, run_dir: Path, *more: str) -> dict[str, float]:
     """Train another encoder for the demo's generator, unless that is done."""
     generator = f"task.generator={run_dir / 'demo_generator.pt'}"
     keys = ("task=inversion", "preset=demo", f"model={model}", generator, "logger=none", "resume=auto")
-    return _run(run_dir / model, "train", *keys)
+    return _run(run_dir / model, "train", *keys, *more)
 
 
 def _encoded(run_dir: Path) -> tuple[Inversion, torch.Tensor]:
@@ -90,7 +91,7 @@ def e4e(run_dir: Path) -> dict[str, float]:
 
 
 def restyle(run_dir: Path) -> dict[str, float]:
-    scores = _train("restyle", run_dir)
+    scores = _train("restyle", run_dir, f"trainer.max_steps={RESTYLE_STEPS}")
     passes = [name for name in scores if name.startswith("mse_pass_")]
     return {f"ReStyle {name}": scores[name] for name in (*passes, "mse")}
 

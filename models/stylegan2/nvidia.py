@@ -79,7 +79,7 @@ def translate(file: WeightsFile) -> dict[str, Tensor]:
 
 
 def _mapping(mapping: Stored) -> dict[str, Tensor]:
-    state = {}
+    state: dict[str, Tensor] = {}
     for index in range(len(mapping.attributes["_modules"])):
         layer = mapping.child(f"fc{index}")
         layer.expect("activation", "lrelu", "a generator with another activation")
@@ -96,7 +96,7 @@ def _block(block: Stored, level: int, clamp: object) -> dict[str, Tensor]:
         if level
         else {"conv1": "conv1"}
     )
-    state = {}
+    state: dict[str, Tensor] = {}
     for index, (theirs, ours) in enumerate(names.items(), max(0, 2 * level - 1)):
         layer = block.child(theirs)
         layer.expect("activation", "lrelu", "a generator with another activation")

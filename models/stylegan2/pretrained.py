@@ -129,7 +129,7 @@ def stored_tensors(generator: StyleGAN2) -> dict[str, Tensor]:
 def published_layout(generator: StyleGAN2) -> dict[str, Any]:
     """Return the contents of a file that rosinality/stylegan2-pytorch loads too."""
     state = {key: value.cpu() for key, value in stored_tensors(generator).items()}
-    beside = {key: state.pop(key) for key in ("latent_avg", "conv_clamp") if key in state}
+    beside: dict[str, Tensor] = {key: state.pop(key) for key in ("latent_avg", "conv_clamp") if key in state}
     for level in range(len(generator.to_rgbs)):
         state[f"convs.{2 * level}.conv.blur.kernel"] = blur_kernel()
         state[f"to_rgbs.{level}.upsample.kernel"] = blur_kernel()
