@@ -4,7 +4,5 @@ image_size: ${task.image_size}
 car_crop: ${task.car_crop}
 flip: true
 generator_file: ${task.generator}
-tune_steps: ${task.tune_steps}
-edits: ${task.edits}
 generated_samples: 50000 # per epoch, drawn from the generator when there is no data.root; 0 forbids it
 group_by: auto # what stays in one split: auto, file, sequence or folder

@@ -48,6 +48,8 @@ data:
   global_batch_size: 8
   val_batch_size: 4
   val_fraction: 0.05
+  tune_steps: ${task.tune_steps}
+  edits: ${task.edits}
 
 trainer:
   max_steps: 300000
