@@ -3,15 +3,15 @@
 import io
 import json
 import logging
-from collections.abc import Sequence
-from contextlib import nullcontext, redirect_stderr, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.commands.export_folder import output_folder, write_folder
@@ -67,7 +67,8 @@ def _write_file(task: AnyTask, settings: ExportSettings, weights: Weights, outpu
                 case ".safetensors":
                     temporary.write_bytes(_as_safetensors(task, settings, weights))
                 case ".onnx":
-                    _write_onnx(task, settings, temporary)
+                    with _blaming_the_library(task.model):
+                        _write_onnx(task, settings, temporary)
                 case _:
                     torch.save(task.published_layout(), buffer := io.BytesIO())
                     temporary.write_bytes(buffer.getbuffer())
@@ -75,6 +76,22 @@ def _write_file(task: AnyTask, settings: ExportSettings, weights: Weights, outpu
         if error.errno and (error.filename is None or is_partial(Path(error.filename).name)):
             raise OSError(error.errno, error.strerror, str(output)) from error
         raise
+
+
+@contextmanager
+def _blaming_the_library(model: nn.Module) -> Iterator[None]:
+    """A traceback helps the author of a model, but not the user of a library's."""
+    try:
+        yield
+    except (UserError, OSError):
+        raise
+    except Exception as error:
+        if not offers(model, WrapsLibrary):
+            raise
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise UserError(
+            f"This network cannot be traced for ONNX at a free size ({cause}). Export to .pth or .safetensors."
+        ) from error
 
 
 def _output_file(settings: ExportSettings, weights: Weights, folder_formats: Sequence[str]) -> Path:

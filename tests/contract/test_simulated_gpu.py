@@ -8,6 +8,7 @@ from tests.contract.variants.keypoints import TINY_TIMM, TINY_VITPOSE
 from tests.flow_files import TINY_PYRAMID
 from tests.runs import column, distance, signal_in_step
 from tests.simulated import waits_by_step
+from tests.sr_networks import keys_for
 
 #: Each network that is not a task's default: its task, and the keys that make it tiny. None if no task trains it.
 OTHER_NETWORKS = {
@@ -21,7 +22,13 @@ OTHER_NETWORKS = {
     "ViTPose": ("keypoints", *TINY_VITPOSE),
     "DiT": ("diffusion", "task.process=flow"),
     "DiffusersUNet": ("diffusion", "task.process=edm"),
+    "SpandrelNetwork": ("sr",),
     "StyleGAN2": None,
+}
+#: Further keys, where the options of one network need different ones.
+OPTION_KEYS = {name.lower(): keys_for(name) for name in ("SPAN", "RealPLKSR", "ESRGAN", "HAT", "DAT")} | {
+    "compact": [*keys_for("Compact"), "task.losses.gan=0.1"],
+    "spandrel": keys_for("SAFMN"),
 }
 
 
@@ -38,6 +45,7 @@ def models():
         assert network in known, f"Add {network} to OTHER_NETWORKS."
         if known[network]:
             task, *keys = known[network]
+            keys += OPTION_KEYS.get(model, [])
             marks = [pytest.mark.slow] if network in seen else []
             yield pytest.param(task, [f"model={model}", *keys], id=f"{task}-{model}", marks=marks)
         seen.add(network)

@@ -1,6 +1,5 @@
 """spandrel's networks: training them, reading their files, and writing files that spandrel reads."""
 
-import json
 import pickle
 
 import pytest
@@ -19,27 +18,7 @@ from taskzoo.models.adapters.spandrel import SpandrelNetwork
 from taskzoo.models.adapters.spandrel.architectures import build
 from tests.configs import settings_of
 from tests.runs import TINY, column, distance, signal_in_step
-
-TRANSFORMER = {"embed_dim": 30, "depths": [2], "num_heads": [3]}
-#: Each recommended network: a small form, and its published parameters at x4.
-NETWORKS = {
-    "HAT": (TRANSFORMER, 20_772_507),
-    "DRCT": (TRANSFORMER | {"embed_dim": 36, "num_heads": [6]}, 14_139_579),
-    "Swin2SR": (TRANSFORMER, 12_239_283),
-    "ATD": (TRANSFORMER | {"num_tokens": 8, "reducted_dim": 4}, 20_260_929),
-    "DAT": ({"embed_dim": 32, "depth": [2], "num_heads": [2], "split_size": [4, 8]}, 11_212_131),
-    "ESRGAN": ({"num_filters": 8, "num_blocks": 1}, 16_697_987),
-    "RealPLKSR": ({"dim": 8, "n_blocks": 2, "kernel_size": 5, "dropout": 0.1}, 7_389_680),
-    "OmniSR": ({"num_feat": 16, "res_num": 1}, 805_376),
-    "SPAN": ({"feature_channels": 4}, 2_236_728),
-    "SAFMN": ({"dim": 8, "n_blocks": 2}, 239_520),
-    "Compact": ({"num_feat": 8, "num_conv": 2}, 621_424),
-}
-
-
-def keys_for(name):
-    arguments = (f"model.arguments.{key}={json.dumps(value)}" for key, value in NETWORKS[name][0].items())
-    return ["model=spandrel", f"model.architecture={name}", *arguments]
+from tests.sr_networks import NETWORKS, TRANSFORMER, keys_for
 
 
 @torch.no_grad()
@@ -54,6 +33,7 @@ def assert_as_in_spandrel(model, file):
 def test_a_network_trains_on_two_ranks_resumes_and_goes_through_spandrel(name, cli, tmp_path):
     settings = [
         *TINY,
+        "model=spandrel",
         *keys_for(name),
         "data.batch_size=2",
         "data.global_batch_size=4",
