@@ -14,7 +14,7 @@ from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage, box_bet
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.label_places import in_usual_places
 from taskzoo.datamodules.keypoints.labels import Array
-from taskzoo.datamodules.keypoints.values import split_named, stated_size
+from taskzoo.datamodules.keypoints.values import composed, split_named, stated_size
 from taskzoo.errors import DataError
 from taskzoo.io.files import relative_name, unreadable
 from taskzoo.io.limits import check_label_bytes
@@ -99,7 +99,7 @@ def _read_order(root: Element, context: Context) -> None:
     used |= {track.get("label") for track in root.iter("track") if track.find("points") is not None}
     for label in root.iterfind("meta//labels/label"):
         if (name := label.findtext("name")) and name in used:
-            context.schema.add(name)
+            context.schema.add(composed(name))
 
 
 def _still(image: Element) -> Frame:

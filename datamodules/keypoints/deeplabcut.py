@@ -14,7 +14,7 @@ import numpy as np
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage
 from taskzoo.datamodules.keypoints.frames import ImageFinder, folded
-from taskzoo.datamodules.keypoints.values import BLANKS, read_yaml, split_named
+from taskzoo.datamodules.keypoints.values import BLANKS, composed, read_yaml, split_named
 from taskzoo.errors import DataError
 from taskzoo.io.text import parse_number, read_text
 
@@ -79,7 +79,7 @@ def _settings(root: Path) -> dict[str, Any]:
 def read_tables(files: list[Path], context: Context) -> dict[str, list[LabelledImage]]:
     """Return the images of each split. Only a table beside labeled-data can name a split."""
     root = context.finder.root
-    splits = defaultdict(list)
+    splits: dict[str, list[LabelledImage]] = defaultdict(list)
     for file in root.glob(f"{FRAMES_FOLDER}/*/CollectedData*.h5"):
         if files[0].parent != root and not file.with_suffix(".csv").is_file():
             context.notes.warn("{count} table(s) exist only as HDF5, which is not read: {some}.", str(file))
@@ -94,7 +94,7 @@ def read_tables(files: list[Path], context: Context) -> dict[str, list[LabelledI
         splits[split] += _images(file, table, context)
     bones = _settings(root).get("skeleton")
     for bone in bones if isinstance(bones, list) else ():
-        context.schema.join(*bone if isinstance(bone, list) else ())
+        context.schema.join(*map(composed, bone) if isinstance(bone, list) else ())
     return splits
 
 
@@ -130,7 +130,7 @@ def _columns(file: Path, header: dict[str, list[str]]) -> dict[tuple[str, str], 
 
     columns: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     for place in range(1, max(len(header["coords"]), len(header["bodyparts"]))):
-        part = cell("bodyparts", place)
+        part = composed(cell("bodyparts", place))
         coordinate = cell("coords", place).lower()
         if not (part or coordinate):
             continue

@@ -10,6 +10,7 @@ from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.frames import source_of, stated_video
 from taskzoo.datamodules.keypoints.labels import Annotation, Array, KeypointItem, Labels, Stroke
 from taskzoo.datamodules.keypoints.notes import Notes
+from taskzoo.datamodules.keypoints.values import composed
 from taskzoo.errors import DataError
 from taskzoo.io.files import relative_name
 
@@ -36,6 +37,7 @@ class Figure:
         if not name:
             raise DataError("a keypoint has no name.")
         straight = (True,) * len(points) if len(points) > 1 else None
+        name = composed(name)
         self.labels[name] = (*self.labels.get(name, ()), Stroke(points, straight))
 
     def positions(self) -> Array:

@@ -39,6 +39,11 @@ def list_inputs(inputs: Sequence[Path], framing: str, report: Report) -> list[Ke
             items += _items_of(stem, file)
         except DataError as problem:
             report(problem)
+    if stretches := [item.origin.frames for item in items if item.origin and item.origin.frames]:
+        frames = sum(stop - first for first, stop in stretches)
+        log.info(
+            "%s frames of video are predicted, and counted, in %d stretches.", f"{frames:,}", len(stretches)
+        )
     return items
 
 
@@ -64,9 +69,9 @@ def _items_of(stem: str, file: Path) -> list[KeypointItem]:
     if seconds is None:
         return [KeypointItem(stem, stem, (file,), labelled_as="upright")]
     import_extra("av", "video", f"Writing the labelled video of {file}")
-    return [
-        # No stem holds two slashes in a row, so these names are no other input's.
-        KeypointItem(f"{stem}//{first}", stem, (file,), origin=Origin(stem, (first, stop)))
-        for first in range(0, len(seconds), FRAMES_PER_ITEM)
-        for stop in [min(first + FRAMES_PER_ITEM, len(seconds))]
-    ]
+    items = []
+    for first in range(0, len(seconds), FRAMES_PER_ITEM):
+        origin = Origin(stem, frames=(first, min(first + FRAMES_PER_ITEM, len(seconds))))
+        # No stem holds two slashes in a row, so this name is no other input's.
+        items.append(KeypointItem(f"{stem}//{first}", stem, (file,), origin=origin))
+    return items

@@ -14,7 +14,15 @@ from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.label_places import in_usual_places
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.datamodules.keypoints.notes import Notes
-from taskzoo.datamodules.keypoints.values import fields, numbers, sequence, split_named, stated_size, text
+from taskzoo.datamodules.keypoints.values import (
+    brief,
+    fields,
+    numbers,
+    sequence,
+    split_named,
+    stated_size,
+    text,
+)
 from taskzoo.errors import DataError
 from taskzoo.io.files import relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES, probe_image
@@ -139,8 +147,12 @@ def _image(place: str, file: Path, results: list[Entry], notes: Notes) -> Labell
             key = str(result.get("id", number))
             key += f"#{number}" if "kind" in about and "kind" in values.get(key, {}) else ""
             values[key] |= fields(result.get("value"), "each value") | about
+        elif isinstance(result.get("value"), dict) and "keypointlabels" in result["value"]:
+            raise DataError(
+                f"a point has the type {brief(result.get('type'))}. Correct it to keypointlabels."
+            )
         else:
-            notes.warn("Shapes that are no points or boxes are left out: {some}.", kind)
+            notes.warn("Results that are no points or boxes are left out: {some}.", kind)
     boxes = {
         key: _box(each, percent) for key, each in values.items() if each.get("kind", "").startswith("rect")
     }

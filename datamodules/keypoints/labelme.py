@@ -10,10 +10,31 @@ import numpy as np
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage, box_between, gather_loose
 from taskzoo.datamodules.keypoints.frames import ImageFinder
-from taskzoo.datamodules.keypoints.values import SPLIT_WORDS, fields, numbers, sequence, stated_size, text
-from taskzoo.errors import DataError
+from taskzoo.datamodules.keypoints.values import (
+    SPLIT_WORDS,
+    brief,
+    fields,
+    numbers,
+    sequence,
+    stated_size,
+    text,
+)
+from taskzoo.errors import DataError, suggestion
 from taskzoo.io.files import relative_name
 from taskzoo.io.text import read_json
+
+READ_SHAPES = ("point", "line", "linestrip", "rectangle")
+#: The last three are X-AnyLabeling's, which saves the same format.
+OTHER_SHAPES = (
+    "polygon",
+    "circle",
+    "mask",
+    "points",
+    "oriented_rectangle",
+    "rotation",
+    "cuboid",
+    "quadrilateral",
+)
 
 
 def is_labelme(contents: Any) -> bool:
@@ -78,7 +99,9 @@ def _figures(shapes: list[Any], context: Context) -> list[Figure]:
     loose_boxes = []
     for shape in (fields(each, "each shape") for each in shapes):
         kind = str(shape.get("shape_type") or "polygon").strip().lower()
-        if kind not in ("point", "line", "linestrip", "rectangle"):
+        if kind not in READ_SHAPES:
+            if kind not in OTHER_SHAPES:
+                raise DataError(f"unknown shape_type {brief(kind)}. {suggestion(kind, READ_SHAPES)}")
             context.notes.warn("Shapes that are no points, lines or boxes are left out: {some}.", kind)
             continue
         label = text(shape.get("label"), "each shape's label")

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from taskzoo.core.data import DataModule
-from taskzoo.datamodules.keypoints import drawing, label_files, media, remarks, samples, sources, spacing
+from taskzoo.datamodules.keypoints import drawing, label_files, remarks, samples, sources, spacing
 from taskzoo.datamodules.keypoints.augmentation import Augmentation, faces_any_way
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointClips, KeypointInput
 from taskzoo.datamodules.keypoints.boxes import list_boxes
@@ -22,7 +22,7 @@ from taskzoo.datamodules.keypoints.geometry import Distortion, Size
 from taskzoo.datamodules.keypoints.inputs import list_inputs
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
 from taskzoo.datamodules.keypoints.mirror import mirrored_names
-from taskzoo.datamodules.keypoints.notes import Notes, printable
+from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.datamodules.keypoints.phantoms import PHANTOM_SCHEMA, PhantomItem, phantom_items
 from taskzoo.datamodules.keypoints.samples import Labeller
 from taskzoo.datamodules.keypoints.scenes import SceneReader
@@ -35,7 +35,6 @@ from taskzoo.datamodules.keypoints.settings import (
 )
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.errors import UserError, check_choice, check_within
-from taskzoo.io.images import image_facts
 
 log = logging.getLogger(__name__)
 
@@ -252,16 +251,9 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             self.any_heading = faces_any_way(train, self.labeller.names)
         remarks.on_coverage(self.labeller.trained, train, self.notes)
         self.notes.say()
-        cut = [count for item in train if (count := self._cut_counts.get((item.name, item.files)))]
-        if cut:
-            remedy = "data.box_padding" if self.framing == "box" else "data.crop_size and data.train_size"
-            log.warning(
-                "The centred training crop cuts off %d label(s) in %d of %d samples. Raise %s to keep them.",
-                sum(cut),
-                len(cut),
-                len(train),
-                remedy,
-            )
+        remarks.on_cut_labels(
+            [self._cut_counts.get((item.name, item.files), 0) for item in train], self.framing
+        )
         if self.neighbour_offset and not any(any(self.reader.neighbours(item)) for item in train):
             log.warning(
                 "task.neighbour_offset=%d: no frame has a neighbour that far off.", self.neighbour_offset
@@ -357,16 +349,11 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
 
     def survey(self, item: KeypointItem) -> Iterable[tuple[str, str]]:
         _, scene = self.reader.read(item)
-        yield from image_facts(item.files[0]) if item.files and media.is_plain_image(item.files[0]) else ()
-        yield "pixel spacing", "known" if item.spacing else "unknown"
-        cut = self.framer.count_cut(scene)
-        yield "labels cut off by the centred crop", str(cut)
+        yield from remarks.facts_of_file(item)
+        yield "labels cut off by the centred crop", str(self.framer.count_cut(scene))
         if self.neighbour_offset:
             yield "neighbouring frames", str(sum(map(bool, self.reader.neighbours(item))))
-        for name in self.labeller.names:
-            label = scene.labels.get(name)
-            state = "unlabelled" if label is None else "labelled" if label else "off"
-            yield f"keypoint {printable(name)}", state
+        yield from remarks.facts_of_labels(scene, self.labeller.names)
 
     def draw(self, sample: KeypointBatch) -> Tensor:
         """Tint the image with the targets that the loss will see."""

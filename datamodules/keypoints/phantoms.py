@@ -13,7 +13,8 @@ from PIL import Image
 
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem, Labels, Schema, Stroke
-from taskzoo.datamodules.keypoints.spacing import COLUMNS, MM_PER_CM
+from taskzoo.datamodules.keypoints.spacing import COLUMNS
+from taskzoo.io.dicom import MM_PER_CM
 from taskzoo.io.text import write_csv
 
 CURVE = "curve-lv-post-endo"

@@ -1,15 +1,19 @@
 """What the start-up report says about labels that were read, whatever their format."""
 
+import logging
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from taskzoo.datamodules.keypoints import samples
+from taskzoo.datamodules.keypoints import media, samples
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.labels import KeypointItem
-from taskzoo.datamodules.keypoints.notes import Notes
+from taskzoo.datamodules.keypoints.notes import Notes, printable
 from taskzoo.datamodules.keypoints.samples import Scene
 from taskzoo.errors import UserError
 from taskzoo.io.files import relative_name
+from taskzoo.io.images import image_facts
+
+log = logging.getLogger(__name__)
 
 
 def on_images(finders: Iterable[ImageFinder], items: Iterable[KeypointItem], notes: Notes) -> None:
@@ -72,6 +76,32 @@ def on_coverage(names: Sequence[str], train: Iterable[KeypointItem], notes: Note
     notes.warn(
         "{count} keypoint(s) have a position in no training sample, so they are not learnt: {some}.", *unseen
     )
+
+
+def on_cut_labels(counts: Sequence[int], framing: str) -> None:
+    """Warn of the labels that the centred training crop cuts off, given their count in each sample."""
+    if any(counts):
+        log.warning(
+            "The centred training crop cuts off %d label(s) in %d of %d samples. Raise %s to keep them.",
+            sum(counts),
+            sum(map(bool, counts)),
+            len(counts),
+            "data.box_padding" if framing == "box" else "data.crop_size and data.train_size",
+        )
+
+
+def facts_of_file(item: KeypointItem) -> Iterator[tuple[str, str]]:
+    """Yield what `check` counts about a sample's image."""
+    if item.files and media.is_plain_image(item.files[0]):
+        yield from image_facts(item.files[0])
+    yield "pixel spacing", "known" if item.spacing else "unknown"
+
+
+def facts_of_labels(scene: Scene, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield what `check` counts about each keypoint."""
+    for name in names:
+        label = scene.labels.get(name)
+        yield f"keypoint {printable(name)}", "unlabelled" if label is None else "labelled" if label else "off"
 
 
 def refuse_shares(items: Iterable[KeypointItem]) -> None:

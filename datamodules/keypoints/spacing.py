@@ -15,7 +15,7 @@ from taskzoo.datamodules.keypoints.values import BLANKS
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.dicom import MM_PER_CM, probe_dicom
 from taskzoo.io.text import parse_number, read_table
-from taskzoo.io.video import is_video
+from taskzoo.io.video import is_video, probe_video
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +105,11 @@ def with_spacing(
     lacking = [
         item.origin.stem if item.origin else item.name for item in items if not spacings[item.files[0]]
     ]
+    notes.warn(
+        "{count} video(s) have pixels that are not square, but data.pixel_spacing is one value for both axes, so "
+        "their lengths are wrong: {some}. Give both in a table, with data.spacing_file.",
+        *(file.name for file in spacings if typed and is_video(file) and probe_video(file).pixel_aspect != 1),
+    )
     if table.files:
         notes.warn(
             "{count} sample(s) have no pixel spacing in the table, so their lengths are in px: {some}.",

@@ -4,6 +4,7 @@ import math
 import re
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import yaml
@@ -34,6 +35,11 @@ def read_yaml(file: Path) -> Any:
     if expands_too_far(contents):
         raise DataError(f"{file}: its aliases expand without end. Write the values out.")
     return contents
+
+
+def composed(name: object) -> str:
+    """Return a name with each accent joined to its letter, so that files from macOS and from elsewhere agree."""
+    return normalize("NFC", str(name))
 
 
 def brief(value: Any) -> str:

@@ -12,7 +12,7 @@ from taskzoo.core.data import SPLITS
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage
 from taskzoo.datamodules.keypoints.frames import ImageFinder
-from taskzoo.datamodules.keypoints.values import brief, read_yaml
+from taskzoo.datamodules.keypoints.values import brief, composed, read_yaml
 from taskzoo.errors import DataError
 from taskzoo.io.files import list_files, relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES, probe_image
@@ -91,13 +91,13 @@ def _layout(settings: Any, context: Context) -> Layout:
     keypoints = {}
     for key, title in classes.items():
         names = stated.get(key) or [str(number + 1) for number in range(count)]
-        if not (isinstance(names, list) and len(names) == len(set(map(str, names))) == count):
+        if not (isinstance(names, list) and len(names) == len(set(map(composed, names))) == count):
             raise DataError(f"kpt_names must list {count} different names for the class {title}.")
         if key not in stated:
             context.notes.guess(
                 "kpt_names does not name the keypoints of {some}, so they are numbered from 1.", title
             )
-        keypoints[key] = list(map(str, names))
+        keypoints[key] = list(map(composed, names))
         for name in keypoints[key]:
             context.schema.add(name)
     partners = [_whole(each, "flip_idx") for each in _by_class(settings.get("flip_idx"), "flip_idx").values()]

@@ -121,6 +121,8 @@ def test_a_table_as_a_german_spreadsheet_saves_it(tmp_path):
         (formats.yolo, "val: images/train", "val: images/val", "images/val, do not exist"),
         (formats.cvat, 'width="80"', 'width="160"', "made on 160 x 60"),
         (formats.cvat, "</annotations>", "", "cut off"),
+        (formats.labelme, '"point"', '"point."', "unknown shape_type 'point.'"),
+        (formats.label_studio, '"type": "keypointlabels"', '"type": null', "a point has the type None"),
         (formats.labelme, "img01.png", "img02.png", "not named like it"),
         (formats.label_studio, '"original_width": 80', '"original_width": 40', "made on 40 x 60"),
     ],
@@ -129,6 +131,15 @@ def test_a_doubtful_file_is_refused(write, old, new, message, tmp_path):
     edit(write(tmp_path, random_set(5)), old, new)
     with pytest.raises(UserError, match=message):
         read(tmp_path)
+
+
+def test_an_accent_typed_on_a_mac_names_the_same_keypoint(tmp_path):
+    spellings = {
+        "v/a.png": "n\N{LATIN SMALL LETTER E WITH ACUTE}z",
+        "v/b.png": "ne\N{COMBINING ACUTE ACCENT}z",
+    }
+    formats.labelme(tmp_path, {path: [{name: [5, 5]}] for path, name in spellings.items()})
+    assert open_data(tmp_path)[0].schema.names == [spellings["v/a.png"]]
 
 
 def test_deeplabcuts_scorer_skeleton_and_renamed_folders(tmp_path):

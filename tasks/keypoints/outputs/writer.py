@@ -49,14 +49,14 @@ class OutputSettings:
 class KeypointWriter(Writer):
     """Draws each plain image at once. What needs all of a file's boxes or frames waits for the end."""
 
-    shared_files = TABLES
+    shared_files: tuple[str, ...]  # type: ignore[misc]  # they follow the settings
 
     def __init__(self, folder: OutputFolder, namer: Namer, settings: OutputSettings) -> None:
         super().__init__(folder)
         self.namer = namer
         self.settings = settings
         self.formats = [LABEL_FORMATS[name] for name in dict.fromkeys(settings.output_formats)]
-        self.shared_files = (*TABLES, *(last for _, last in self.formats))  # type: ignore[misc]
+        self.shared_files = (*TABLES, *(last for _, last in self.formats))
         if self.formats and not namer.points:
             raise UserError(
                 "task.output_formats: these formats hold points only, and the network finds only curves."
