@@ -34,6 +34,7 @@ def preview_pictures(
     for index in np.linspace(0, len(states) - 1, min(len(states), TRAJECTORY_FRAMES)).round().astype(int):
         position, level, noisy, clean = states[index]
         pair = (decode(torch.stack([level.input_scale * noisy[0], clean[0]])) + 1) / 2
-        frames.append(captioned(stacked([_tile(each) for each in pair]), f"{position_name}={position:.4g}"))
+        caption = f"{position_name}={round(position, 2 if position > 1 else 3):g}"
+        frames.append(captioned(stacked([_tile(each) for each in pair]), caption))
     samples = (decode(states[-1].clean) + 1) / 2
     return {"samples": sample_grid(list(samples), period), "trajectory": beside(frames)}

@@ -164,6 +164,41 @@ def test_the_published_model_fine_tunes_with_classes_and_is_scored_by_dinov2(cli
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("lora", [[], ["parameters.lora_rank=4", "optimizer.lr=1e-3"]], ids=["full", "lora"])
+@torch.no_grad()
+def test_the_published_model_fine_tunes_and_goes_back_to_diffusers(cli, photos, tmp_path, lora):
+    need_hub("google/ddpm-cifar10-32")
+    diffusers = pytest.importorskip("diffusers")
+    recipe = ("experiment=diffusion_finetune", "weights=hf:google/ddpm-cifar10-32", f"data.root={photos}")
+    cli.run("train", *recipe, *lora, *SHORT, f"run_dir={tmp_path / 'run'}")
+    tuned = tmp_path / "run/checkpoints/last.ckpt"
+    cli.run("export", f"weights={tuned}", f"output={tmp_path / 'pipeline'}", "format=diffusers")
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "pipeline", low_cpu_mem_usage=False)
+    inputs = (
+        torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0)),
+        torch.tensor([20.0, 700.0]),
+    )
+    gap, change = (
+        (taskzoo.load_model(each)(*inputs) - pipeline.unet(*inputs).sample).abs().max()
+        for each in (tuned, "hf:google/ddpm-cifar10-32")
+    )
+    print(f"gap {gap:.1e}, change by fine-tuning {change:.1e}")
+    assert gap < 1e-3 < change
+    for file in tmp_path.rglob("*.ckpt"):
+        file.unlink()
+
+
+def test_lora_learns_new_classes(cli, weights, photos, tmp_path):
+    recipe = ("experiment=diffusion_finetune", f"weights={weights}", f"data.root={photos}")
+    cli.run("train", *recipe, "parameters.lora_rank=2", *SHORT, f"run_dir={tmp_path}")
+    before, after = (taskzoo.load_model(each) for each in (weights, tmp_path / "checkpoints/last.ckpt"))
+    assert torch.equal(before.stem.bias, after.stem.bias)
+    assert not torch.equal(
+        before.class_embedding.weight[-1], after.class_embedding.weight[1]
+    )  # cat began as none
+
+
+@pytest.mark.slow
 def test_the_demo_beats_its_baseline_and_draws_new_digits_of_the_right_class(cli, tmp_path):
     result = cli.run("train", "task=diffusion", f"run_dir={tmp_path / 'run'}").result
     scores = extra_scores(tmp_path / "run")
