@@ -41,14 +41,14 @@ SCHEDULE_DEFAULTS = {"beta_schedule": "linear", "clip_sample": True, "prediction
 def read_pipeline(root: Path, typed: Mapping[str, Any]) -> Imported | None:
     """Translate the folder if it is one of those. `typed` are the task's arguments that the user gave."""
     unaveraged = "ema_decay" in typed and not typed["ema_decay"]
-    folders = [root / name for name in (*NETWORK_FOLDERS[unaveraged:], "")]
+    folders = [root / name for name in (*NETWORK_FOLDERS, "") if not (unaveraged and name == "unet_ema")]
     folder = next((each for each in folders if (each / "config.json").is_file()), root)
     config = read_config(folder)
     kind = config.get("_class_name")
     is_dit = kind == "DiTTransformer2DModel" or (kind == "Transformer2DModel" and config.get("patch_size"))
     if not (is_dit or kind == "UNet2DModel"):
         return None
-    if folder.name == "unet_ema" != root.name:
+    if folder == root / "unet_ema":
         log.info("Taking the averaged weights in %s. task.ema_decay=null takes the others.", folder)
     fixed = FIXED_DIT if is_dit else FIXED_UNET
     network = _fields(folder / "config.json", DIT_DEFAULTS if is_dit else diffusers_layout.DEFAULTS, fixed)

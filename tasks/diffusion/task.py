@@ -169,7 +169,7 @@ class Diffusion(Generative):
         return self._space
 
     def load_frozen(self, stage: str) -> None:
-        self._space = self.space
+        self._space = self.space  # now, so that a wrong autoencoder stops the command before any work
         if stage == "validate":
             for network in self.distances.load():
                 self.keep_frozen(network)

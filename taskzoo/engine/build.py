@@ -122,7 +122,7 @@ def load_for_inference(settings: Settings, weights: Weights | None) -> AnyTask:
 def load_for_fine_tuning(task: AnyTask, weights: Weights) -> frozenset[str]:
     """Take every tensor that fits. Say which layers start afresh.
 
-    Return the tensors that LoRA must train in full: theirs, and embedding tables, where new classes are learnt.
+    Return the tensors that LoRA must train in full: theirs, and embedding tables that hold new classes.
     """
     check_runnable(weights)
     own = task.model.state_dict()
@@ -151,7 +151,10 @@ def load_for_fine_tuning(task: AnyTask, weights: Weights) -> frozenset[str]:
     tables = (
         f"{name}.weight" for name, layer in task.model.named_modules() if isinstance(layer, nn.Embedding)
     )
-    return frozenset((*reset, *tables))
+    changed = (
+        key for key in tables if key not in weights.state or not torch.equal(own[key], weights.state[key])
+    )
+    return frozenset((*reset, *changed))
 
 
 def _layers(keys: Iterable[str]) -> str:
