@@ -21,7 +21,6 @@ PHOTOS = 64
 DRAWS = 16  # few, as a CPU takes about a second for each at 1024 px
 FEWEST_PHOTOS = 4
 SIDE = 32
-GRID = 16
 #: Below this agreement among its own images, a generator has no framing to speak of. Aligned faces have 0.25.
 LEAST_OWN_AGREEMENT = 0.15
 #: Photos are plainly unlike it if they stay below this share of that agreement by this many standard errors.
@@ -45,10 +44,10 @@ class Agreement(NamedTuple):
 
 def edge_layout(images: Tensor) -> Tensor:
     """Return where each image has its edges, as a centred unit vector."""
-    small = functional.interpolate(images, (SIDE + 2, SIDE + 2), mode="bilinear", antialias=True)
+    small = functional.interpolate(images, (SIDE, SIDE), mode="bilinear", antialias=True)
     # Without the border, whose one-sided differences are larger and would give every image a frame.
     strength = torch.stack(torch.gradient(small, dim=(2, 3)))[..., 1:-1, 1:-1].square().sum((0, 2)).sqrt()
-    layout = functional.avg_pool2d(strength, SIDE // GRID).flatten(1)
+    layout = functional.avg_pool2d(strength, 2).flatten(1)
     return functional.normalize(layout - layout.mean(1, keepdim=True))
 
 
