@@ -16,6 +16,7 @@ from taskzoo.models.flow_output import FlowOutput
 from taskzoo.tasks.flow import OpticalFlow, writer
 from tests.flow_files import fields, write_scene, write_series
 from tests.runs import table
+from tests.simulated import waits_by_step
 from tests.videos import moving_frames, save_video
 
 
@@ -132,3 +133,12 @@ def test_a_video_trains_without_labels_is_scored_and_is_predicted_on(cli, tmp_pa
     cli.run("predict", weights, f"input={video}", f"output={tmp_path / 'out'}", "task.confidence=[occlusion]")
     written = sorted(file.name for file in (tmp_path / "out/clip").iterdir())
     assert written == [f"00000{n}{end}" for n in range(5) for end in (".flo", "_flow.png", "_occlusion.png")]
+
+
+@pytest.mark.slow
+def test_the_unsupervised_step_is_deterministic_and_never_waits_on_a_simulated_gpu(gpu, tmp_path):
+    keys = ["task=flow", "preset=tiny", "task.loss=unsupervised", "precision=bf16", "trainer.deterministic=true"]
+    keys += ["trainer.max_steps=4", "trainer.limit_val_batches=1", "data.batch_size=2"]
+    gpu.run("train", *keys, f"run_dir={tmp_path / 'run'}", waits=tmp_path / "waits")
+    waits = waits_by_step(tmp_path / "waits")
+    assert waits[1] and waits[2] == waits[3] == set()
