@@ -89,14 +89,10 @@ def _flo5(path: Path) -> Iterator[Any]:
             # A link or a virtual data set would have the library open other files.
             is_own = isinstance(file.get("flow", getlink=True), h5py.HardLink)
             stored: Any = file["flow"] if is_own else None
-            if (
-                len(shape := getattr(stored, "shape", ())) != 3
-                or shape[2] != 2
-                or stored.is_virtual
-                or stored.external
-            ):
+            is_flow = isinstance(stored, h5py.Dataset) and stored.ndim == 3 and stored.shape[2] == 2
+            if not is_flow or stored.is_virtual or stored.external:
                 raise DataError(f"{path} is not a .flo5 file: it must hold an H x W x 2 array called flow.")
-            check_pixels(path, *shape[:2])
+            check_pixels(path, *stored.shape[:2])
             yield stored
     except OSError as error:
         raise DataError(f"{path} is cut off, damaged or not HDF5 ({error}). Copy it again.") from None

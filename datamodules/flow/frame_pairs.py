@@ -100,7 +100,8 @@ def _kitti(listing: Listing) -> Iterator[Wanted]:
 def _chairs(listing: Listing) -> Iterator[Wanted]:
     for folder in listing.folders:
         for number in _numbers(listing.images[folder] | listing.flows[folder], r"(\d+)_(img1|img2|flow)"):
-            yield Wanted(folder / number, *((folder, f"{number}_{end}") for end in ("img1", "img2", "flow")))
+            first, second, flow = ((folder, f"{number}_{end}") for end in ("img1", "img2", "flow"))
+            yield Wanted(folder / number, first, second, flow)
 
 
 def _middlebury(listing: Listing) -> Iterator[Wanted]:

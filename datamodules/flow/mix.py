@@ -35,7 +35,7 @@ def _part(name: str, entry: Any) -> Part:
     key = f"data.mix.{name}"
     if "/" in name:
         raise UserError(f"{key}: a name cannot hold a slash. Give the path as its folder.")
-    values = {"folder": name} | (dict(entry) if isinstance(entry, Mapping) else {"weight": entry})
+    values: dict[str, Any] = {"folder": name, **(entry if isinstance(entry, Mapping) else {"weight": entry})}
     kinds = {field.name: field.type for field in fields(Part)}
     for field, value in values.items():
         if field not in kinds:

@@ -146,7 +146,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
     def discover(self, root: Path) -> dict[str, list[FlowItem]]:
         if not self.mix or root != self.root:
             return self._finder().samples(root)
-        found = defaultdict(list)
+        found: dict[str, list[FlowItem]] = defaultdict(list)
         for name, part in self.mix.items():
             folder = root / Path(part.folder).expanduser()
             if not folder.is_dir():

@@ -30,7 +30,7 @@ class MaskArithmetic(Arithmetic):
 
     def in_pixels(self, flow: Tensor, level: int) -> Tensor:
         """Return the x, y flow by which the features of this level are warped."""
-        return (flow.flip(1) if self.warps_y_first else flow) * (self.warp_unit / 2**level)
+        return (flow.flip(1) if self.warps_y_first else flow) * (self.warp_unit / 2.0**level)
 
 
 class Sizes(NamedTuple):

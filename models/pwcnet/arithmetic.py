@@ -48,12 +48,12 @@ class PyramidNetwork(nn.Module, RemembersArguments):
 
     def forward(self, first: Tensor, second: Tensor, all_outputs: bool = False) -> Tensor | list[Tensor]:
         """Return the flow or, with `all_outputs`, its five scales over the frames as padded, finest first."""
+        pair = torch.cat([first, second], 1)  # so that an export knows the frames to have one size
         if all_outputs or not self.arithmetic.resizes:
-            scales = self.estimate(padded(first), padded(second))
+            scales = self.estimate(*padded(pair).chunk(2, 1))
             return scales if all_outputs else cropped(self.enlarge(scales[0]), first)
-        frames = functional.interpolate(torch.cat([first, second]), working_size(first), mode="bilinear")
-        count, _, height, width = first.shape
-        return self.to_frame_size(self.estimate(frames[:count], frames[count:])[0], height, width)
+        resized = functional.interpolate(pair, working_size(pair), mode="bilinear")
+        return self.to_frame_size(self.estimate(*resized.chunk(2, 1))[0], *first.shape[2:])
 
     def to_frame_size(self, finest: Tensor, height: int, width: int) -> Tensor:
         """Return the flow between frames of this size, given the finest scale for their resized copies."""

@@ -128,10 +128,13 @@ class SEARAFT(nn.Module, RemembersArguments):
         check_at_least("iterations", iterations)
         padding = EvenPadding(first, STRIDE, self.levels)
         layout = fastest_layout(first)
-        frames = [(2 * padding.add(frame) - 1).to(memory_format=layout) for frame in (first, second)]
+        # Padded as one tensor, or an export would not know that the frames have one size.
+        pair = 2 * padding.add(torch.cat([first, second], 1)) - 1
+        frames = [frame.contiguous(memory_format=layout) for frame in pair.chunk(2, 1)]
         # Each frame has its own batch statistics, as the published weights had.
-        correlation = Correlation(*map(self.feature_encoder, frames), levels=self.levels, radius=self.radius)
-        hidden, context = self.init_conv(self.context_encoder(torch.cat(frames, 1))).split(
+        own, other = map(self.feature_encoder, frames)
+        correlation = Correlation(own, other, self.levels, self.radius)
+        hidden, context = self.init_conv(self.context_encoder(pair.to(memory_format=layout))).split(
             self.context_split, 1
         )
 

@@ -40,7 +40,7 @@ class Census:
 
     def _cost(self, warped: Tensor) -> Tensor:
         squares = (self.signature - _signature(warped)).square()
-        return ((squares / (0.1 + squares)).sum(1, keepdim=True) + 0.01) ** 0.4
+        return torch.pow((squares / (0.1 + squares)).sum(1, keepdim=True) + 0.01, 0.4)
 
 
 def _grey(frames: Tensor) -> Tensor:

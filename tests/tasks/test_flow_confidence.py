@@ -137,7 +137,13 @@ def test_a_video_trains_without_labels_is_scored_and_is_predicted_on(cli, tmp_pa
 
 @pytest.mark.slow
 def test_the_unsupervised_step_is_deterministic_and_never_waits_on_a_simulated_gpu(gpu, tmp_path):
-    keys = ["task=flow", "preset=tiny", "task.loss=unsupervised", "precision=bf16", "trainer.deterministic=true"]
+    keys = [
+        "task=flow",
+        "preset=tiny",
+        "task.loss=unsupervised",
+        "precision=bf16",
+        "trainer.deterministic=true",
+    ]
     keys += ["trainer.max_steps=4", "trainer.limit_val_batches=1", "data.batch_size=2"]
     gpu.run("train", *keys, f"run_dir={tmp_path / 'run'}", waits=tmp_path / "waits")
     waits = waits_by_step(tmp_path / "waits")
