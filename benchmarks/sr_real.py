@@ -20,10 +20,14 @@ from taskzoo.metrics.sr import eight_bit_levels, luma, paper_scores
 from taskzoo.tasks.sr.previews import centre
 
 SCALE = 2
-FIRST_STAGE = ("task=sr", "preset=demo", "data.degradation=real", "logger=none")
+BOTH_STAGES = ("task=sr", "preset=demo", "data.degradation=real", "logger=none")
+#: Each stage is sized for under ten minutes on two cores.
+FIRST_STAGE = ("trainer.max_steps=5000",)
 SECOND_STAGE = (
-    *("task.losses.gan=0.1", "task.discriminator_width=16", "task.discriminator_lr=1e-3"),
-    *("optimizer.lr=5e-4", "optimizer.betas=[0.9,0.99]", "trainer.max_steps=1000"),
+    "task.losses.gan=0.02",
+    "optimizer.lr=1e-3",
+    "optimizer.betas=[0.9,0.99]",
+    "trainer.max_steps=2000",
 )
 SHOWN_SIDE = 224
 
@@ -35,7 +39,7 @@ def last_of(run: Path) -> Path:
 def trained(run: Path, *arguments: str) -> None:
     """A stage that the folder has finished is not repeated."""
     start = time.perf_counter()
-    train(*FIRST_STAGE, *arguments, f"run_dir={run}", "resume=auto")
+    train(*BOTH_STAGES, *arguments, f"run_dir={run}", "resume=auto")
     print(f"{run}: {time.perf_counter() - start:.0f} s", flush=True)
 
 
@@ -72,7 +76,7 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", type=Path, help="that of an earlier call, to go on with")
     folder = parser.parse_args().folder or new_folder(Path("runs", "sr_real"))
     runs = {"first stage": folder / "first", "adversarial": folder / "second"}
-    trained(runs["first stage"])
+    trained(runs["first stage"], *FIRST_STAGE)
     trained(runs["adversarial"], f"weights={last_of(runs['first stage']).absolute()}", *SECOND_STAGE)
     if set5 := reference_folder("samples/set5"):
         compare(runs, set5, folder / "set5.png")

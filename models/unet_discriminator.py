@@ -11,6 +11,7 @@ SLOPE = 0.2
 SMALLEST_SIDE = 8
 #: The power iterations of each step. The authors make one in each of their three calls.
 ITERATIONS = 3
+EDGE_GAIN = 20
 
 
 class SpectralConv(nn.Module):
@@ -63,6 +64,18 @@ class UNetDiscriminator(nn.Module):
         self.conv7 = SpectralConv(width, width)
         self.conv8 = SpectralConv(width, width)
         self.conv9 = nn.Conv2d(width, 1, 3, padding=1)
+        self._start_with_edge_filters(width // 2)
+
+    @torch.no_grad()
+    def _start_with_edge_filters(self, count: int) -> None:
+        """Make some first filters blind to brightness and strong in detail, which is where a fake gives itself away.
+
+        No normalised layer can amplify, so from torch's own start it takes hundreds of steps to notice blur.
+        """
+        filters = self.conv0.weight[:count]
+        filters.sub_(filters.mean((2, 3), keepdim=True)).mul_(EDGE_GAIN)
+        assert self.conv0.bias is not None
+        self.conv0.bias[:count] = 0
 
     def begin_step(self) -> None:
         for layer in self.children():
