@@ -133,7 +133,7 @@ def stock_unet(arguments: Mapping[str, Any], state: Mapping[str, Tensor], size: 
         downsample_padding=int(arguments["symmetric_padding"]),
     )
     names = dict(module_names(arguments))
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key, tensor in state.items():
         module, _, kind = key.rpartition(".")
         name = f"{names[module]}.{kind}"

@@ -109,7 +109,7 @@ class _Export:
         if isinstance(process, RectifiedFlow):
             return self.diffusers.FlowMatchEulerDiscreteScheduler(shift=process.shift)
         assert isinstance(process, DDPM)
-        settings = {
+        settings: dict[str, Any] = {
             "num_train_timesteps": process.timesteps,
             "prediction_type": "v_prediction" if process.output_name == "v" else "epsilon",
             "clip_sample": self.task.sampler.clip,
