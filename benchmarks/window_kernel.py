@@ -16,7 +16,7 @@ def plain_attention(qkv: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
     logits = query @ key.mT * qkv.shape[-1] ** -0.5 + bias
     if mask is not None:
         logits = logits + mask.repeat(len(qkv) // len(mask), 1, 1, 1)
-    return (logits.softmax(-1) @ value).transpose(1, 2).flatten(2)
+    return torch.matmul(logits.softmax(-1), value).transpose(1, 2).flatten(2)
 
 
 def largest_error(

@@ -1,4 +1,5 @@
 # @package _global_
+# @task flow
 # WindFlow's recipe for MaskFlowNet, which is that for FlowNetS, with the network's arithmetic corrected.
 defaults:
   - flow_original_flownets

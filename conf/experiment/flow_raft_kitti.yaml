@@ -1,4 +1,5 @@
 # @package _global_
+# @task flow
 # RAFT's last stage, on KITTI alone.
 defaults:
   - flow_raft_sintel

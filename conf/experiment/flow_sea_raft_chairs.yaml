@@ -1,4 +1,5 @@
 # @package _global_
+# @task flow
 # SEA-RAFT's stage on FlyingChairs. Its authors precede it with TartanAir, whose layout is not read.
 defaults:
   - flow_sea_raft

@@ -1,4 +1,5 @@
 # @package _global_
+# @task flow
 # SEA-RAFT's last stage for KITTI.
 defaults:
   - flow_sea_raft_things

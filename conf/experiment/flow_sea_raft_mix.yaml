@@ -1,4 +1,5 @@
 # @package _global_
+# @task flow
 # SEA-RAFT's stage on four data sets, each in a folder of its name under data.root.
 defaults:
   - flow_sea_raft_things

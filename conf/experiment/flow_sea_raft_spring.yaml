@@ -1,4 +1,5 @@
 # @package _global_
+# @task flow
 # SEA-RAFT's last stage for Spring, whose 1080p frames the network sees at half their size.
 defaults:
   - flow_sea_raft

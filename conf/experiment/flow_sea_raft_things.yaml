@@ -1,4 +1,5 @@
 # @package _global_
+# @task flow
 # SEA-RAFT's stage on FlyingThings3D.
 defaults:
   - flow_sea_raft

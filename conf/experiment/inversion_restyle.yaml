@@ -1,4 +1,5 @@
 # @package _global_
+# @task inversion
 # ReStyle's recipe for faces (Alaluf et al., 2021). Add model=restyle_e4e for the variant that is trained as e4e is.
 defaults:
   - inversion_psp

@@ -64,5 +64,6 @@ class Degradation:
             return real_world.compressed(as_floats(low), self.jpeg_quality)
         if self.kind == "noise":
             # Neither clipped nor rounded, as in the papers.
-            return as_floats(low) + random.standard_normal(low.shape, np.float32) * (self.noise_sigma / 255)
+            noise: Pixels = random.standard_normal(low.shape, np.float32) * (self.noise_sigma / 255)
+            return as_floats(low) + noise
         return low

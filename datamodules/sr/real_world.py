@@ -72,7 +72,8 @@ def _one_pass(image: Pixels, ranges: Pass, size: tuple[int, int], random: Genera
     least, most = ranges.resize_factor
     factor = random.uniform(*random.choice([(1, most), (least, 1), (1, 1)], p=ranges.resize_chances))
     image = _resized(image, (max(1, int(size[0] * factor)), max(1, int(size[1] * factor))), random)
-    return np.clip(image + draw_noise(image, ranges, random), 0, 1)
+    noisy: Pixels = image + draw_noise(image, ranges, random)
+    return noisy.clip(0, 1)
 
 
 def _finish(image: Pixels, size: tuple[int, int], random: Generator) -> Pixels:
@@ -170,7 +171,7 @@ def _poisson_errors() -> Pixels:
 
 
 def eight_bits(image: Pixels) -> Pixels:
-    return np.rint(np.clip(image, 0, 1) * 255).astype(np.uint8)
+    return np.asarray(np.rint(image.clip(0, 1) * 255), np.uint8)
 
 
 def compressed(image: Pixels, quality: int) -> Pixels:

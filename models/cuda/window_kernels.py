@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """Triton kernels for attention within windows of up to 64 tokens. Triton reads annotations as its own types.
 
 A program takes one head of several windows, so it loads that head's bias once and sums its gradient in registers.

@@ -1,6 +1,7 @@
 """The `eval` command."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -93,7 +94,7 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
                 chosen.finish(loggers, getattr(error, "code", 1))
             raise
         if cluster.rank == 0:
-            _write_outputs(RunFolder(folder), task, result, sets, scores)
+            _write_outputs(RunFolder(folder), task, settings.task.arguments, result, sets, scores)
             _print_scores(scores, task.baseline_name, folder)
             chosen.finish(loggers, 0)
             if settings.log_to_run:
@@ -141,6 +142,7 @@ def _open_folder(
 def _write_outputs(
     folder: RunFolder,
     task: AnyTask,
+    arguments: Mapping[str, Any],
     result: dict[str, Any],
     sets: dict[str, tuple[AnyData, str]],
     scores: dict[str, Scores],
@@ -154,7 +156,9 @@ def _write_outputs(
             else 0,
             "metrics": each.metrics,
             "baseline": each.baseline,
-            "scoring": describe_scoring(task, fingerprint(sets[name][0].items["val"]), each.metrics),
+            "scoring": describe_scoring(
+                task, arguments, fingerprint(sets[name][0].items["val"]), each.metrics
+            ),
         }
         for name, each in scores.items()
     }

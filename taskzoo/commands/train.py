@@ -226,7 +226,9 @@ class TrainingRun:
         result = self.progress.result(status, self.settings.task.name)
         result["monitor"] = asdict(self.plan.monitor)
         result["skipped"] = len(self.prepared.data.skipped())
-        result["scoring"] = describe_scoring(self.prepared.task, self.val_fingerprint, self.progress.metrics)
+        result["scoring"] = describe_scoring(
+            self.prepared.task, self.settings.task.arguments, self.val_fingerprint, self.progress.metrics
+        )
         self.folder.write("result.json", result | ({"error": error} if error else {}))
 
     def _write_samples(self) -> None:

@@ -161,7 +161,7 @@ def _numbers(header: Any, name: str) -> NDArray[np.float64]:
 def _seconds(header: Any, frames: int) -> NDArray[np.float64]:
     steps = _numbers(header, "FrameTimeVector")
     if len(steps) == frames and (steps[1:] > 0).all():
-        return np.cumsum([0, *steps[1:]], dtype=float) / 1000
+        return np.asarray(np.cumsum([0, *steps[1:]]) / 1000, np.float64)
     rates = (*_numbers(header, "CineRate"), *_numbers(header, "RecommendedDisplayFrameRate"))
     periods = [*_numbers(header, "FrameTime") / 1000, *(1 / rate for rate in rates if rate)]
     return np.arange(frames, dtype=float) * next((each for each in periods if 0 < each < math.inf), math.nan)

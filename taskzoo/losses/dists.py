@@ -59,7 +59,8 @@ class DISTS(VGGTrunk):
             if index in TAPS:
                 stages.append(_similarities(first, second))
         texture, structure = torch.cat(stages, 2)
-        return 1 - (texture * self.alpha + structure * self.beta).sum(1)
+        similarity: Tensor = (texture * self.alpha + structure * self.beta).sum(1)
+        return 1 - similarity
 
 
 def _similarities(first: Tensor, second: Tensor) -> Tensor:

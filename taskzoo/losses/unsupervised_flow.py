@@ -47,7 +47,7 @@ def _grey(frames: Tensor) -> Tensor:
     """Return one channel in 0..255."""
     if frames.shape[1] != len(LUMA):
         return 255 * frames.mean(1, keepdim=True)
-    red, green, blue = frames.split(1, 1)
+    red, green, blue = frames.chunk(3, 1)
     return 255 * (LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue)
 
 

@@ -16,7 +16,7 @@ QUICK_FOR_VARIANTS = ("test_a_run_leaves_its_folder", "test_eval_repeats")
 NOT_FOR_VARIANTS = ("test_it_", "test_a_model_without_forward", "test_the_comparison_fails")
 #: These depend little on the task, so `make test` runs them for one.
 QUICK_FOR_ONE_TASK = re.compile(
-    r"the_comparison_fails|without_forward|muon|train_as_one.*(sharded|deepspeed[12])"
+    r"the_comparison_fails|without_forward|it_exports|lora_trains|muon|train_as_one.*(sharded|deepspeed)"
 )
 
 

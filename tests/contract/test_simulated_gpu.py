@@ -37,9 +37,9 @@ def network_of(**choices):
 
 
 def models():
-    """The first option of each network runs by default, and its variants with the slow tests."""
+    """The first option of each task's default network runs by default, and the others with the slow tests."""
     known = {network_of(task=task): (task,) for task in tree.options("task")} | OTHER_NETWORKS
-    seen = set()
+    seen = set(OTHER_NETWORKS)
     for model in sorted(tree.options("model")):
         network = network_of(model=model)
         assert network in known, f"Add {network} to OTHER_NETWORKS."

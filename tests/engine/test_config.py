@@ -29,7 +29,8 @@ def all_options():
             [f"task={tasks[index % len(tasks)]}", f"{group}={option}"] for index, option in enumerate(options)
         )
     for experiment in tree.options("experiment"):
-        yield [f"experiment={experiment}", "optimizer=sgd", "scheduler=cosine"]
+        arguments = [f"experiment={experiment}", "optimizer=sgd", "scheduler=cosine"]
+        yield pytest.param(arguments, marks=[] if experiment.endswith("_original") else [pytest.mark.slow])
 
 
 @pytest.mark.parametrize("arguments", list(all_options()), ids=" ".join)

@@ -109,7 +109,7 @@ def test_a_signal_saves_and_the_resumed_run_repeats_no_row(name, code, step, unb
     "strategy",
     [
         ["strategy=ddp_sharded"],
-        ["strategy=deepspeed", "strategy.stage=3"],
+        pytest.param(["strategy=deepspeed", "strategy.stage=3"], marks=pytest.mark.slow),
         pytest.param(["strategy=deepspeed", "strategy.stage=1"], marks=pytest.mark.slow),
         pytest.param(["strategy=deepspeed", "strategy.stage=2"], marks=pytest.mark.slow),
         pytest.param(["strategy=ddp", "precision=16"], marks=pytest.mark.slow),

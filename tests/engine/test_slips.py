@@ -165,19 +165,20 @@ def test_each_of_our_models_and_experiments_names_its_task():
         assert tree.task_of("model", tree.compose("train", {"task": task}).choices["model"]) == task
 
 
+FLOW_MODELS = "anything, flownets, liteflow, maskflownet, pwcnet, raft, raft_small, sea_raft_m, sea_raft_s"
+
+
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        ("task=flow model=pwcnet", "Choose from: anything, flownets, liteflow, raft, raft_small."),
-        (
-            "model=pwcnet experiment=flow_original",
-            "Choose from: anything, flownets, liteflow, raft, raft_small.",
-        ),
+        ("task=flow model=gma", f"Choose from: {FLOW_MODELS}."),
+        ("model=gma experiment=flow_original", f"Choose from: {FLOW_MODELS}."),
+        ("model=gma experiment=flow_original_pwcnet", f"Choose from: {FLOW_MODELS}."),
         ("task=flow model=lite_flow", "Did you mean liteflow?"),
-        ("task=keypoints model=lite_flow", "Choose from: anything, hrnet."),
+        ("task=keypoints model=lite_flow", "Choose from: anything, hrnet, timm, vitpose."),
         ("task=diffusion model=unett", "Did you mean unet?"),
         ("task=keypoints experiment=sr_originl", "Did you mean keypoints_original?"),
-        ("task=sr experiment=windy", "Choose from: sr_original."),
+        ("task=sr experiment=windy", "Choose from: sr_original, sr_real, sr_real_gan."),
         ("task=flow experiment=windy", "Did you mean winds?"),
         ("task=flow model=unet", "model=unet is for task=diffusion, but the task is flow."),
     ],

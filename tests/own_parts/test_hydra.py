@@ -90,9 +90,12 @@ def test_tab_completion_in_bash(lab):
     """
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     offered = subprocess.run(["bash", "-c", script], cwd=ROOT, env=env, capture_output=True, text=True).stdout
-    assert sorted(offered.split()) == ["experiment=sr_mine", "experiment=sr_original"]
+    assert sorted(offered.split()) == [
+        f"experiment=sr_{name}" for name in ("mine", "original", "real", "real_gan")
+    ]
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_own_groups_and_tells_each_job_its_number(lab, small, cli, tmp_path):
     debug = "---\n# @package _global_\nseed: ${hydra:job.num}\ntrainer: {max_steps: %d}"
     option = lab({"debug/one": debug % 1, "debug/two": debug % 2})

@@ -136,6 +136,7 @@ def test_a_frozen_norm_keeps_its_statistics(lab, small, cli, tmp_path):
     assert late["model.norm.num_batches_tracked"] == 0
 
 
+@pytest.mark.slow
 def test_everything_at_once_resumes_exactly_and_moves_between_strategies(lab, small, cli, tmp_path):
     recipe = """
     # @package _global_

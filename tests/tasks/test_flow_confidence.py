@@ -130,6 +130,7 @@ def test_a_video_trains_without_labels_is_scored_and_is_predicted_on(cli, tmp_pa
     scored = cli.run("eval", weights)
     assert [row["name"] for row in table(scored.run_dir / "samples.csv")] == ["clip.mp4/000004"]
     assert scored.result["baseline"] == done.result["baseline"]
+    assert scored.result["scoring"]["lead_metric"] == "photometric"
     cli.run("predict", weights, f"input={video}", f"output={tmp_path / 'out'}", "task.confidence=[occlusion]")
     written = sorted(file.name for file in (tmp_path / "out/clip").iterdir())
     assert written == [f"00000{n}{end}" for n in range(5) for end in (".flo", "_flow.png", "_occlusion.png")]

@@ -145,7 +145,10 @@ Inversion.on_train_end = lambda self: torch.save(
     assert not torch.equal(start, first["styles.0.linear.weight"])
 
 
-@pytest.mark.parametrize(("optimizer", "strategy"), [("ranger", "ddp_sharded"), ("lookahead", "deepspeed")])
+@pytest.mark.parametrize(
+    ("optimizer", "strategy"),
+    [("ranger", "ddp_sharded"), pytest.param("lookahead", "deepspeed", marks=pytest.mark.slow)],
+)
 def test_slow_weights_resume_exactly_when_sharded(cli, tmp_path, optimizer, strategy):
     if strategy == "deepspeed" and not find_spec("deepspeed"):
         pytest.skip("needs the deepspeed extra")

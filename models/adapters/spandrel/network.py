@@ -57,7 +57,7 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
         self.scale = scale
         self.channels = channels
         self.network = build(architecture, scale, channels, arguments or {})
-        if next(self.parameters()).is_meta:  # an outline, which only shows the tensors' shapes
+        if torch.get_default_device().type == "meta":  # an outline, which only shows the tensors' shapes
             return
         self.settings = in_words(scale, channels, arguments or {})  # for messages
         descriptor = self._descriptor()
@@ -177,7 +177,7 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
         for network in (self.network, guessed):
             with torch.random.fork_rng(devices=[]):  # some add noise
                 outputs.append(self._run(network, image))
-        if torch.allclose(*outputs, atol=TRIAL_TOLERANCE):
+        if torch.allclose(outputs[0], outputs[1], atol=TRIAL_TOLERANCE):
             return None
         ours: Any = self.network.hyperparameters
         theirs = guessed.hyperparameters

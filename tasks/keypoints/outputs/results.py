@@ -1,5 +1,6 @@
 """What the writer keeps of each input until the end, and how it reads that back."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,8 +21,16 @@ from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction
 Record = dict[str, Any]
 
 
+def place_of(file: Path, output: Path) -> str:
+    """Return the way from the output folder to an input, which still holds when both are moved together."""
+    try:
+        return os.path.relpath(file, output).replace(os.sep, "/")
+    except ValueError:  # on another Windows drive
+        return file.absolute().as_posix()
+
+
 def record_of(
-    name: str, file: Path, origin: Origin, spacing: torch.Tensor, prediction: KeypointPrediction, rows: slice
+    name: str, place: str, origin: Origin, spacing: torch.Tensor, prediction: KeypointPrediction, rows: slice
 ) -> Record:
     """Return the record of one input, whose answers are the `rows` of `prediction`."""
     peaks = torch.cat([prediction.points[rows], prediction.confidence[rows, :, None]], 2)
@@ -34,7 +43,7 @@ def record_of(
     ]
     return {
         "name": name,
-        "file": str(file),
+        "place": place,
         "origin": origin._asdict(),
         "spacing": spacing.tolist(),
         "peaks": peaks.float(),
@@ -55,8 +64,8 @@ class Result:
     namer: Namer
 
     @classmethod
-    def of(cls, records: Sequence[Record], namer: Namer) -> "Result":
-        file = Path(records[0]["file"])
+    def of(cls, records: Sequence[Record], namer: Namer, output: Path) -> "Result":
+        file = Path(os.path.abspath(output / records[0]["place"]))
         peaks = torch.cat([record["peaks"] for record in records]).numpy()
         curves = [each for record in records for each in record["curves"]] if records[0]["curves"] else None
         return cls(records[0]["origin"]["stem"], file, media.probe(file), records, peaks, curves, namer)
@@ -95,9 +104,9 @@ class Result:
         return replace(self, peaks=peaks)
 
 
-def by_file(records: Sequence[Record], namer: Namer) -> list[Result]:
+def by_file(records: Sequence[Record], namer: Namer, output: Path) -> list[Result]:
     """Join the records of each file, which come in the order of the inputs."""
     groups = defaultdict(list)
     for record in records:
         groups[record["origin"]["stem"]].append(record)
-    return [Result.of(group, namer) for group in groups.values()]
+    return [Result.of(group, namer, output) for group in groups.values()]

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from taskzoo.core.outputs import OutputFolder
 from taskzoo.io.files import atomic_write
 from taskzoo.io.text import write_csv
 from taskzoo.tasks.keypoints.findings import Findings, Length, Namer, decimals
-from taskzoo.tasks.keypoints.outputs.results import Result
+from taskzoo.tasks.keypoints.outputs.results import Result, place_of
 
 Row = list[Any]
 
@@ -71,15 +70,11 @@ def _length_rows(findings: Findings) -> Iterator[Row]:
 
 
 def _entry(result: Result, findings: Findings, root: Path) -> dict[str, Any]:
-    try:
-        place = os.path.relpath(result.file, root)
-    except ValueError:  # on another Windows drive
-        place = os.path.abspath(result.file)
     height, width = result.medium.size
     return {
         "labels": {name: _label(name, findings, result.namer) for name in findings.shapes},
         "lengths": {name: _length_entry(length) for name, length in findings.lengths.items()},
-        "file": place.replace(os.sep, "/"),
+        "file": place_of(result.file, root),
         "width": width,
         "height": height,
     } | ({"upright": True} if result.medium.orientation > 1 else {})

@@ -72,17 +72,18 @@ class KeypointWriter(Writer):
             origin = stated or Origin(name)
             rows = slice(start, start + (origin.frames[1] - origin.frames[0] if origin.frames else 1))
             start = rows.stop
-            records.append(results.record_of(name, file, origin, batch.spacing[index], prediction, rows))
+            place = results.place_of(file, self.folder.root)
+            records.append(results.record_of(name, place, origin, batch.spacing[index], prediction, rows))
             if stated is None:
-                overlays.write_overlay(
-                    self.folder.path(OVERLAY.format(name)), Result.of(records[-1:], self.namer)
-                )
+                result = Result.of(records[-1:], self.namer, self.folder.root)
+                overlays.write_overlay(self.folder.path(OVERLAY.format(name)), result)
             elif origin.frames and origin.frames[0] == 0:  # a taken name must not show only after hours
                 self.folder.check(LABELLED_VIDEO.format(origin.stem))
         return records
 
     def finish(self, records: list[Record]) -> None:
-        files = [each.smoothed(self.settings.smooth_frames) for each in results.by_file(records, self.namer)]
+        found = results.by_file(records, self.namer, self.folder.root)
+        files = [each.smoothed(self.settings.smooth_frames) for each in found]
         tables.write_tables(self.folder, files, self.namer)
         for write, _ in self.formats:
             write(self.folder, label_sets.choose_stills(files, self.settings.frames_to_correct), self.namer)

@@ -23,11 +23,13 @@ def write_samples(folder: Path, rows: Sequence[Row]) -> None:
     write_records(folder / SAMPLES_FILE, rows)
 
 
-def describe_scoring(task: AnyTask, fingerprint: str, metrics: Mapping[str, float]) -> dict[str, Any]:
+def describe_scoring(
+    task: AnyTask, arguments: Mapping[str, Any], fingerprint: str, metrics: Mapping[str, float]
+) -> dict[str, Any]:
     """Return what `compare` must know of these scores, so that it needs neither the task's code nor its data."""
     return {
         "fingerprint": fingerprint,
-        "lead_metric": task.lead_metric,
+        "lead_metric": task.lead_metric_for(arguments),
         "higher_is_better": [name for name in metrics if task.maximises(name)],
         "baseline_is_fitted": task.baseline_samples > 0,
     }
