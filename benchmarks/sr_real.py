@@ -20,7 +20,7 @@ from taskzoo.metrics.sr import eight_bit_levels, luma, paper_scores
 from taskzoo.tasks.sr.previews import centre
 
 SCALE = 2
-BOTH_STAGES = ("task=sr", "preset=demo", "data.degradation=real", "logger=none")
+BOTH_STAGES = ("task=sr", "preset=demo", "data.degradation=real", "data.shuffle_colours=true", "logger=none")
 #: Each stage is sized for under ten minutes on two cores.
 FIRST_STAGE = ("trainer.max_steps=5000",)
 SECOND_STAGE = (

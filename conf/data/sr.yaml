@@ -4,6 +4,7 @@ scale: ${task.scale}
 channels: ${task.channels}
 patch_size: 64
 augment: true
+shuffle_colours: false
 degradation: bicubic # bicubic, real, noise or jpeg
 noise_sigma: 15.0 # in levels of 255
 jpeg_quality: 40

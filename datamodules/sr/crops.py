@@ -37,3 +37,9 @@ def turned(images: Sequence[Pixels], random: Generator) -> list[Pixels]:
     """Flip the images and turn them by right angles, all alike."""
     turns, flip = divmod(int(random.integers(8)), 2)
     return [np.rot90(pixels[:, ::-1] if flip else pixels, turns) for pixels in images]
+
+
+def recoloured(images: Sequence[Pixels], random: Generator) -> list[Pixels]:
+    """Put the images' channels in a random order, all alike."""
+    order = random.permutation(images[0].shape[2])
+    return [pixels[..., order] for pixels in images]

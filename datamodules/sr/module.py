@@ -64,6 +64,8 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         noise_sigma: the standard deviation under `noise`, in levels of 255.
         jpeg_quality: the quality under `jpeg`.
         sharpen: give each photo an unsharp mask before it is degraded, and train towards that.
+        shuffle_colours: put the channels of each training crop in a random order, which keeps a model from
+            learning the palette of a few photos.
         **shared: the folders, splits and loader settings of `FolderData`.
     """
 
@@ -90,6 +92,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         noise_sigma: float = 15.0,
         jpeg_quality: int = 40,
         sharpen: bool = False,
+        shuffle_colours: bool = False,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
@@ -104,6 +107,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         self.format = format
         self.degradation = Degradation(degradation, scale, noise_sigma, jpeg_quality)
         self.sharpen = sharpen
+        self.shuffle_colours = shuffle_colours
         self._small: set[Path] = set()
         self.low_roots: dict[Path, Path] = {}
         for key, high, low in (("val_", self.val_root, val_lr_root), ("", self.root, lr_root)):
@@ -208,6 +212,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         if train:
             images = crops.cut(images, crops.draw_corner(images[0], self.patch_size, random), self.patch_size)
             images = crops.turned(images, random) if self.augment else images
+            images = crops.recoloured(images, random) if self.shuffle_colours else images
         batch_type = SharpenedBatch if images[2:] else SuperResolutionBatch
         return batch_type(item.name, seed, *map(to_tensor, images))
 

@@ -139,3 +139,12 @@ def test_a_layouts_own_inputs_give_way_unless_they_are_asked_for(tmp_path, caplo
 def test_scale_1_needs_some_damage(tmp_path):
     with pytest.raises(UserError, match="set data.degradation"):
         data_of(tmp_path, smooth_photo(8, 8), scale=1)
+
+
+def test_shuffled_colours_stay_paired_and_spare_validation(tmp_path):
+    photo = np.full((16, 16, 3), (0, 100, 200), np.uint8)
+    data, item = data_of(tmp_path, photo, patch_size=4, shuffle_colours=True)
+    samples = [data.load(item, seed, train=True) for seed in range(40)]
+    assert all(torch.equal(each.low[:, 0, 0], each.high[:, 0, 0]) for each in samples)
+    assert len({tuple(each.high[:, 0, 0].tolist()) for each in samples}) == 6
+    assert all(torch.equal(data.load(item, seed, train=False).high, to_tensor(photo)) for seed in range(9))

@@ -153,7 +153,8 @@ def test_the_second_stage_builds_on_the_first():
 
 
 @pytest.mark.slow
-def test_deepspeed_trains_both_networks_as_one_process_does_if_nothing_is_clipped(cli, tmp_path):
+def test_deepspeed_trains_both_networks_as_ddp_does_if_nothing_is_clipped(cli, tmp_path):
+    """DDP is the reference as it forms the same batches. Unclipped, other batches' rounding grows past 1e-5."""
     settings = [
         *GAN,
         "optimizer.eps=1e-2",
@@ -161,16 +162,16 @@ def test_deepspeed_trains_both_networks_as_one_process_does_if_nothing_is_clippe
         "data.batch_size=2",
         "data.global_batch_size=8",
     ]
-    cli.run("train", *settings, f"run_dir={tmp_path / 'alone'}")
-    groups = checkpoint(tmp_path / "alone")["optimizer_states"][0]["param_groups"]
+    cli.run("train", *settings, "strategy=ddp", f"run_dir={tmp_path / 'ddp'}", ranks=2)
+    groups = checkpoint(tmp_path / "ddp")["optimizer_states"][0]["param_groups"]
     assert [group["name"] for group in groups] == ["default", "discriminator"]
     for stage in (1, 2):
         shared = ["strategy=deepspeed", f"strategy.stage={stage}", f"run_dir={tmp_path / str(stage)}"]
         cli.run("train", *settings, *shared, ranks=2)
-        assert distance(tmp_path / str(stage), tmp_path / "alone") < 1e-5
-    for name in ("alone", "2"):
+        assert distance(tmp_path / str(stage), tmp_path / "ddp") < 1e-5
+    for name in ("ddp", "2"):
         cli.run("train", f"resume={tmp_path / name}", "trainer.max_steps=6", ranks=2)
-    assert distance(tmp_path / "2", tmp_path / "alone") < 1e-5
+    assert distance(tmp_path / "2", tmp_path / "ddp") < 1e-5
 
 
 @pytest.mark.slow

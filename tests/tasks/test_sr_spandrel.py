@@ -77,11 +77,11 @@ def test_an_export_of_span_holds_its_folded_kernels(suffix, cli, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["SPAN", "RealPLKSR", "ESRGAN", "SAFMN"])
+@pytest.mark.parametrize("name", ["SPAN", "RealPLKSR", "ESRGAN", "SAFMN", "HAT"])
 def test_onnx_is_right_or_refused(name, cli, tmp_path):
     torch.save(build(name, 2, 3, NETWORKS[name][0]).state_dict(), tmp_path / "model.pth")
     command = ["export", f"weights={tmp_path / 'model.pth'}", f"output={tmp_path / 'model.onnx'}"]
-    if name == "SAFMN":
+    if name == "HAT":
         assert "Export to .pth" in cli.fails(*command)
     else:
         assert "agrees with PyTorch" in cli.run(*command).output
