@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torchvision.models import alexnet
 
 from benchmarks.probes import storage_bytes
 from taskzoo.core.loading import collate
@@ -25,8 +26,17 @@ from taskzoo.engine.config.request import Request
 from taskzoo.engine.configure import configure
 from taskzoo.engine.plan import plan_batches
 from taskzoo.engine.run import console
+from taskzoo.losses.vgg import VGG19Loss, VGGFeatureLoss
+from taskzoo.models.arcface import ArcFace
+from taskzoo.models.stylegan2 import StyleGAN2
 
 OPTIMIZER_COPIES = 3  # Adam's two moments, and the slow weights of Lookahead and Ranger
+#: What some experiments need to run on the bundled data, which has no boxes and is one set.
+FOR_BUNDLED_DATA = {
+    "keypoints_vitpose": "task.framing=fit",
+    "flow_raft_sintel": "data.mix=null",
+    "flow_sea_raft_mix": "data.mix=null",
+}
 
 
 class PeakOfNewTensors(TorchDispatchMode):
@@ -63,26 +73,22 @@ def seeded_files(component: Component, folder: Path) -> list[str]:
         )
         stable_diffusions.save_pretrained(folder / "vae")
         return [f"task.autoencoder={folder / 'vae'}"]
+    states: dict[str, object] = {}
     if task == "sr":
-        from taskzoo.losses.vgg import VGGFeatureLoss
-
-        torch.save(VGGFeatureLoss().state_dict(), folder / "vgg.pth")
-        return [f"task.vgg_file={folder / 'vgg.pth'}"]
+        states = {
+            "vgg_file": VGGFeatureLoss().state_dict(),
+            "vgg19_file": VGG19Loss().state_dict(),
+            "alexnet_file": alexnet().state_dict(),
+        }
     if task == "inversion":
-        from torchvision.models import alexnet
-
-        from taskzoo.models.arcface import ArcFace
-        from taskzoo.models.stylegan2 import StyleGAN2
-
         states = {
             "generator": {"g_ema": StyleGAN2().state_dict(), "latent_avg": torch.zeros(512)},
             "alexnet_file": alexnet().state_dict(),
             "arcface_file": ArcFace().state_dict(),
         }
-        for key, state in states.items():
-            torch.save(state, folder / f"{key}.pt")
-        return [f"task.{key}={folder / key}.pt" for key in states]
-    return []
+    for key, state in states.items():
+        torch.save(state, folder / f"{key}.pt")
+    return [f"task.{key}={folder / key}.pt" for key in states]
 
 
 def measure(arguments: list[str], folder: Path) -> list[object]:
@@ -110,7 +116,11 @@ def measure(arguments: list[str], folder: Path) -> list[object]:
 
 def main() -> None:
     small = "task=sr data.patch_size=128 data.batch_size=1"
-    shipped = [f"{group}={option}" for group in ("task", "experiment") for option in tree.options(group)]
+    shipped = [
+        f"{group}={option} {FOR_BUNDLED_DATA.get(option, '')}".strip()
+        for group in ("task", "experiment")
+        for option in tree.options(group)
+    ]
     rows = []
     for line in sys.argv[1:] or [small, f"{small} activation_checkpointing=true", *shipped]:
         with tempfile.TemporaryDirectory() as folder:
