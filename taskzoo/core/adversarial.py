@@ -109,7 +109,8 @@ class Adversary(nn.Module):
         real = real.detach().float().requires_grad_()
         # In float32, since no loss scaling protects this gradient from underflow.
         with torch.autocast(real.device.type, enabled=False):
-            per_sample = self.discriminator(real).reshape(len(real), -1).mean(1)
+            # A copy, since hooks such as the FLOP counter's fail in `grad` on an input that is a leaf.
+            per_sample = self.discriminator(real.clone()).reshape(len(real), -1).mean(1)
             (gradient,) = torch.autograd.grad(per_sample.sum(), real, create_graph=True)
             return gradient.square().sum() / len(real)
 

@@ -56,6 +56,11 @@ def refused(contract_case):
 
 
 @pytest.fixture(scope="session")
+def reference_patch(contract_case):
+    return CASES[contract_case].reference_patch
+
+
+@pytest.fixture(scope="session")
 def tiny(task, contract_case, tmp_path_factory):
     keys = CASES[contract_case].keys
     keys = keys(tmp_path_factory.mktemp("variant")) if callable(keys) else keys

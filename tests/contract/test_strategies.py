@@ -44,8 +44,9 @@ def revealing(tiny, trained):
 
 
 @pytest.fixture(scope="session")
-def alone(revealing, cli, tmp_path_factory):
-    return cli.run("train", *revealing, f"run_dir={tmp_path_factory.mktemp('alone')}").run_dir
+def alone(revealing, reference_patch, cli, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    return cli.run("train", *revealing, f"run_dir={folder}", patch=reference_patch).run_dir
 
 
 def assert_same_training(run, reference, tolerance=1e-5):

@@ -83,13 +83,15 @@ def test_the_gpu_layer_equals_torchs_and_keeps_only_its_input(affine, momentum, 
     assert 1 <= gpu.call(compare_with_torch, affine, momentum) < 1.01
 
 
-def test_other_kinds_of_batchnorm_are_shared_on_gpus_too():
+def test_other_kinds_of_batchnorm_are_shared_on_gpus_too(caplog):
     model = nn.Sequential(nn.BatchNorm2d(2), nn.Sequential(nn.BatchNorm1d(2)))
     synchronise_batchnorm(model, "cuda")
     assert type(model[0]) is SharedBatchNorm2d and type(model[1][0]) is nn.SyncBatchNorm
+    assert "does not reach" not in caplog.text
 
 
-def test_a_norm_with_an_activation_inside_keeps_it():
+def test_a_norm_with_an_activation_inside_keeps_it(caplog):
     model = nn.Sequential(pytest.importorskip("timm.layers").BatchNormAct2d(2))
     synchronise_batchnorm(model, "cuda")
     assert model(torch.randn(4, 2, 3, 3)).min() == 0
+    assert "does not reach BatchNormAct2d" in caplog.text

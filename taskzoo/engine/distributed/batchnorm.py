@@ -3,12 +3,15 @@
 torch's own runs only on GPUs, where it makes the host wait three times a layer and splits compiled graphs.
 """
 
+import logging
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+log = logging.getLogger(__name__)
 
 AXES = (0, 2, 3)
 
@@ -106,3 +109,14 @@ def synchronise_batchnorm(model: nn.Module, accelerator: str) -> None:
             # Converting a layer with a forward of its own would drop that, such as the activation in timm's.
             if isinstance(child, _BatchNorm) and type(child).forward is _BatchNorm.forward:
                 setattr(parent, name, nn.SyncBatchNorm.convert_sync_batchnorm(child))
+    unshared = {
+        type(each).__name__
+        for each in model.modules()
+        if isinstance(each, _BatchNorm) and not isinstance(each, SharedBatchNorm2d | nn.SyncBatchNorm)
+    }
+    if unshared:
+        log.warning(
+            "trainer.sync_batchnorm does not reach %s, so there each device normalises its own batch. "
+            "Keep data.batch_size large enough for that.",
+            ", ".join(sorted(unshared)),
+        )

@@ -12,6 +12,8 @@ class Variant:
     keys: Sequence[str] | Callable = ()
     #: Part of the message with which each of these is refused: `onnx`, or a name in `STRATEGIES`.
     refused: dict[str, str] = field(default_factory=dict)
+    #: Code for the run on one process, with which the strategies are compared.
+    reference_patch: str = ""
 
 
 def all_variants():
