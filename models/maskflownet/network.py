@@ -10,7 +10,7 @@ from taskzoo.models.cpu.channels_first import fastest_layout
 from taskzoo.models.flow_pyramid import FINEST_STRIDE, enlarged
 from taskzoo.models.maskflownet import pretrained
 from taskzoo.models.maskflownet.layers import stretch
-from taskzoo.models.maskflownet.stages import FirstStage, MaskArithmetic, SecondStage, Sizes
+from taskzoo.models.maskflownet.stages import FirstStage, MaskArithmetic, SecondStage, Sizes, finest_first
 from taskzoo.models.pwcnet.arithmetic import PyramidNetwork
 from taskzoo.models.pwcnet.layers import Radius, SixWidths, Widths
 
@@ -73,8 +73,8 @@ class MaskFlowNet(PyramidNetwork):
         mean = (first + second).mean((2, 3), keepdim=True) / 2 if arithmetic.centres else 0
         frames = [(frame - mean).to(memory_format=fastest_layout(frame)) for frame in (first, second)]
         earlier = self.first_stage(*frames)
-        by_level = self.second_stage(*frames, earlier) if self.second_stage else earlier.flows
-        flows = [arithmetic.output_unit * by_level[level] for level in sorted(by_level)]
+        flows = self.second_stage(*frames, earlier) if self.second_stage else finest_first(earlier.flows)
+        flows = [arithmetic.output_unit * flow for flow in flows]
         return [flow.flip(1) for flow in flows] if arithmetic.outputs_y_first else flows
 
     def enlarge(self, finest: Tensor) -> Tensor:

@@ -52,6 +52,10 @@ class FirstEstimate(NamedTuple):
     mask: Tensor
 
 
+def finest_first(by_level: dict[int, Tensor]) -> list[Tensor]:
+    return [by_level[level] for level in sorted(by_level)]
+
+
 class Stage(nn.Module):
     """The layers that both stages have. `inputs` gives the channels that each level's estimator reads."""
 
@@ -78,9 +82,8 @@ class Stage(nn.Module):
     def features_of(self, first: Tensor, second: Tensor) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
         count = first.shape[0]
         both = self.pyramid(torch.cat([first, second]))
-        return {level: both[level][:count] for level in LEVELS}, {
-            level: both[level][count:] for level in LEVELS
-        }
+        own = {level: both[level][:count] for level in LEVELS}
+        return own, {level: both[level][count:] for level in LEVELS}
 
 
 class FirstStage(Stage):
@@ -128,7 +131,8 @@ class SecondStage(Stage):
         super().__init__(sizes, arithmetic, sizes.channels + 1, {LEVELS[0]: costs + 2} | inputs)
         self.warps.update({str(level): WarpingConv(sizes.pyramid_widths[level - 1]) for level in LEVELS})
 
-    def forward(self, first: Tensor, second: Tensor, earlier: FirstEstimate) -> dict[int, Tensor]:
+    def forward(self, first: Tensor, second: Tensor, earlier: FirstEstimate) -> list[Tensor]:
+        """Return the flows, the finest first."""
         mask = stretch(earlier.mask, FINEST_STRIDE).sigmoid() - 0.5
         full_size = self.arithmetic.in_pixels(stretch(earlier.flows[LEVELS[-1]], FINEST_STRIDE), level=0)
         own, other = self.features_of(
@@ -149,7 +153,7 @@ class SecondStage(Stage):
             )
             flows[level] = guess + change
         flows[LEVELS[-1]] = flows[LEVELS[-1]] + self.context(features)
-        return flows
+        return finest_first(flows)
 
     def _costs(
         self, level: int, guess: Tensor, earlier: FirstEstimate, own: Tensor, other: Tensor

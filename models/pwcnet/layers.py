@@ -50,17 +50,17 @@ class Chain(nn.Sequential):
 
 
 class Pyramid(nn.Sequential):
-    """Gives an image's features by level, from 1 to 6."""
+    """Gives an image's features by level, from 1 to 6, as a list: DeepSpeed's stage 3 fails on numbers as keys."""
 
     def __init__(self, channels: int, widths: Sequence[int]) -> None:
         super().__init__()
         for inputs, width in zip([channels, *widths], widths, strict=False):
             self.append(Chain(conv(inputs, width, stride=2), conv(width, width), conv(width, width)))
 
-    def forward(self, image: Tensor) -> dict[int, Tensor]:
-        features = {0: image}
-        for level, chain in enumerate(self, 1):
-            features[level] = chain(features[level - 1])
+    def forward(self, image: Tensor) -> list[Tensor]:
+        features = [image]
+        for chain in self:
+            features.append(chain(features[-1]))
         return features
 
 

@@ -69,7 +69,7 @@ def test_lora_trains_our_model_and_is_merged_on_export(tiny, weights, cli, tmp_p
         f"run_dir={run}",
     )
     groups = checkpoint(run)["optimizer_states"][0]["param_groups"]
-    (group,) = (each for each in groups if each["name"] != "discriminator")
+    (group,) = (each for each in groups if each.get("name") != "discriminator")
     assert all(".lora_" in name for name in group["param_names"])
     export = tmp_path / "merged.safetensors"
     cli.run("export", f"weights={run / 'checkpoints' / 'last.ckpt'}", f"output={export}")

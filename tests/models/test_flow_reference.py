@@ -108,7 +108,7 @@ def test_published_maskflownet(reference, tmp_path):
     model = loaded(state, tmp_path).model
 
     def finest(first, second):
-        return model.second_stage(first, second, model.first_stage(first, second))[2]
+        return model.second_stage(first, second, model.first_stage(first, second))[0]
 
     first, second = frames(case, 3)
     assert_near(finest(first, second), case["published_flow2"], case.tolerance)
