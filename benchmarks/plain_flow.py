@@ -35,6 +35,7 @@ def warp(features: Tensor, flow: Tensor) -> Tensor:
 
 def deform(layer: Any, features: Tensor, flow: Tensor) -> Tensor:
     offsets = flow.flip(1).repeat(1, 9, 1, 1)
+    features, offsets = features.float(), offsets.float()  # torchvision has no bf16 kernel
     deformed: Tensor = deform_conv2d(features, offsets, layer.conv.weight, layer.conv.bias, padding=1)
     return deformed
 
