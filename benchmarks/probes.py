@@ -29,15 +29,16 @@ def train(*arguments: str) -> None:
     subprocess.run([*command_line("train"), *arguments], check=True, env=env, stdout=subprocess.DEVNULL)
 
 
+def added(callback: type[Callback], file: Path) -> list[str]:
+    """Return the settings that add a probe, which writes to `file`."""
+    return [f"+callbacks.probe._target_={__name__}.{callback.__name__}", f"+callbacks.probe.file={file}"]
+
+
 def probe(callback: type[Callback], *arguments: str) -> dict[str, float]:
     """Train with `callback`, and return what it found."""
     with tempfile.TemporaryDirectory() as folder:
         found = Path(folder, "found.json")
-        added = [
-            f"+callbacks.probe._target_={__name__}.{callback.__name__}",
-            f"+callbacks.probe.file={found}",
-        ]
-        train(*arguments, *added, "trainer.limit_val_batches=1", f"run_dir={folder}/run")
+        train(*arguments, *added(callback, found), "trainer.limit_val_batches=1", f"run_dir={folder}/run")
         return dict(json.loads(found.read_text()))
 
 
@@ -47,6 +48,20 @@ class Probe(Callback):
 
     def found(self, **values: float) -> None:
         self.file.write_text(json.dumps(values))
+
+
+class Validations(Probe):
+    """The step, the time and the scores of each validation."""
+
+    def __init__(self, file: str) -> None:
+        super().__init__(file)
+        self.seen: list[dict[str, float]] = []
+
+    def on_validation_end(self, trainer: Trainer, _task: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            scores = {name: float(value) for name, value in trainer.callback_metrics.items()}
+            self.seen.append(scores | {"step": trainer.global_step, "time": time.time()})
+            self.file.write_text(json.dumps(self.seen))
 
 
 def storage_bytes(tensors: Iterable[Tensor | None]) -> int:

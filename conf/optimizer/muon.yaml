@@ -5,6 +5,7 @@ lr: 1.0e-3
 betas: [0.9, 0.999]
 eps: 1.0e-8
 weight_decay: 0.0
-momentum: 0.95
-scale: 0.3
+momentum: 0.9
+scale: 0.6
 iterations: 5
+min_side: 16 # a matrix with fewer rows or columns goes to AdamW

@@ -33,16 +33,21 @@ def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
     return x.mT if is_tall else x
 
 
+def _shorter_side(parameter: Tensor) -> int:
+    return min(len(parameter), math.prod(parameter.shape[1:])) if parameter.ndim > 1 else 1
+
+
 class Muon(AdamW):
     """A kernel counts as a matrix with a row for each output channel.
 
     Args:
         params, lr, weight_decay: for all parameters. The decay is decoupled.
-        betas, eps: AdamW's, for biases, norms and whatever else has only one row or column.
+        betas, eps: AdamW's, for biases, norms and thin matrices.
         momentum: of the matrices' Nesterov momentum.
-        scale: the root mean square of a matrix's update, as a share of `lr`. AdamW's is about 0.2 to 0.4,
-            so a rate that suits one suits the other.
+        scale: the root mean square of a matrix's update, as a share of `lr`. AdamW's is about 0.2 to 0.4.
         iterations: Newton-Schulz steps.
+        min_side: a matrix with fewer rows or columns is thin. Layers that read or write an image are, as are
+            tables of attention biases, and they learn faster under AdamW.
     """
 
     #: The update depends on each parameter's shape, which flat partitions do not keep.
@@ -56,12 +61,13 @@ class Muon(AdamW):
         betas: Betas = (0.9, 0.999),
         eps: Epsilon = 1e-8,
         weight_decay: WeightDecay = 0.0,
-        momentum: BelowOne = 0.95,
-        scale: Annotated[float, Field(gt=0, le=100)] = 0.3,
+        momentum: BelowOne = 0.9,
+        scale: Annotated[float, Field(gt=0, le=100)] = 0.6,
         iterations: Annotated[int, Field(ge=1, le=50)] = 5,
+        min_side: Annotated[int, Field(ge=2, le=65536)] = 16,
     ) -> None:
         super().__init__(params, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, fused=True)
-        own = {"momentum": momentum, "scale": scale, "iterations": iterations}
+        own = {"momentum": momentum, "scale": scale, "iterations": iterations, "min_side": min_side}
         for settings in (self.defaults, *self.param_groups):
             for name, value in own.items():
                 settings.setdefault(name, value)
@@ -74,7 +80,7 @@ class Muon(AdamW):
             for group in self.param_groups:
                 alike = defaultdict(list)
                 for each in group["params"]:
-                    if each.grad is not None and each.ndim > 1 and 1 < len(each) < each.numel():
+                    if each.grad is not None and _shorter_side(each) >= group["min_side"]:
                         alike[each.shape, each.dtype].append(each)
                         gradients[each] = each.grad
                 for matrices in alike.values():

@@ -11,6 +11,7 @@ def test_it_shares_and_resumes_muon(strategy, tiny, cli, tmp_path):
     settings = [
         *tiny,
         "optimizer=muon",
+        "optimizer.min_side=2",  # tiny networks have thin matrices
         "optimizer.eps=1e-2",
         "optimizer.lr=1e-3",
         "data.global_batch_size=4",

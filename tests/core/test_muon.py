@@ -8,7 +8,7 @@ import torch
 from taskzoo.core.muon import Muon, orthogonalise
 from taskzoo.engine.distributed.precision import step_if_finite
 
-SHAPES = [(12, 8), (12, 8), (6, 20), (8, 4, 3, 3), (8,), (1, 5, 3, 3), (7, 1)]
+SHAPES = [(24, 16), (24, 16), (16, 40), (16, 4, 3, 3), (20,), (15, 5, 3, 3), (32, 1, 3, 3), ()]
 
 
 def fresh():
@@ -46,7 +46,7 @@ def test_matrices_and_kernels_step_as_in_torchs_muon_and_the_rest_as_in_adamw():
     theirs[3] = theirs[3].detach().flatten(1).requires_grad_()
     run([Muon(ours, 0.05, weight_decay=0.1, scale=0.2)], ours, range(5))
     peers = [
-        torch.optim.Muon(theirs[:4], 0.05, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(theirs[:4], 0.05, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(theirs[4:], 0.05, weight_decay=0.1),
     ]
     run(peers, theirs, range(5))

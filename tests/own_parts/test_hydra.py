@@ -91,7 +91,7 @@ def test_tab_completion_in_bash(lab):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     offered = subprocess.run(["bash", "-c", script], cwd=ROOT, env=env, capture_output=True, text=True).stdout
     assert sorted(offered.split()) == [
-        f"experiment=sr_{name}" for name in ("mine", "original", "real", "real_gan")
+        f"experiment=sr_{name}" for name in ("fast", "mine", "original", "real", "real_gan")
     ]
 
 

@@ -1,0 +1,14 @@
+# @package _global_
+# The default recipe with Muon and more weight decay, and three fifths as long.
+# Tuned on the demo, and not tried at full size.
+defaults:
+  - override /task: flow
+  - override /optimizer: muon
+
+optimizer:
+  weight_decay: 0.1
+  momentum: 0.8
+  min_side: 4
+
+trainer:
+  max_steps: 72000

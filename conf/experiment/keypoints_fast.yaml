@@ -1,0 +1,8 @@
+# @package _global_
+# The default recipe with Muon, and half as long. Tuned on the demo, and not tried at full size.
+defaults:
+  - override /task: keypoints
+  - override /optimizer: muon
+
+trainer:
+  max_epochs: 150
