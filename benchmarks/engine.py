@@ -1,4 +1,4 @@
-"""What the engine itself costs: `python -m benchmarks.engine [overhead] [loading] [start] [strategies]`."""
+"""What the engine itself costs: `python -m benchmarks.engine [overhead] [loading] [start] [strategies] [busy]`."""
 
 import argparse
 import os
@@ -12,7 +12,7 @@ import psutil
 import torch
 from PIL import Image
 
-from benchmarks.probes import BareLoop, HeldMemory, probe
+from benchmarks.probes import BareLoop, HeldMemory, probe, train
 from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.engine.run import console
@@ -94,8 +94,25 @@ def strategies(_folder: Path) -> None:
     print(console.table(["MB per rank", *found], rows))
 
 
+def busy(folder: Path) -> None:
+    def seconds_of_demo(name: str) -> float:
+        start = time.perf_counter()
+        train("task=sr", f"run_dir={folder / name}")
+        return time.perf_counter() - start
+
+    alone = seconds_of_demo("alone")
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            beside = seconds_of_demo("beside")
+        finally:
+            other.kill()
+    print(
+        f"The sr demo takes {alone:.0f} s alone and {beside:.0f} s beside a busy process: {beside / alone:.2f}x"
+    )
+
+
 def main() -> None:
-    parts = {each.__name__: each for each in (overhead, start, strategies, loading)}
+    parts = {each.__name__: each for each in (overhead, start, strategies, busy, loading)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     for name in parser.parse_args().parts:

@@ -23,6 +23,7 @@ from taskzoo.engine.distributed.processes import end_with_parent
 from taskzoo.engine.distributed.slurm import refuse_unworkable_job
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import explain
+from taskzoo.engine.spinning import limit_spinning
 from taskzoo.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
@@ -109,6 +110,7 @@ def _dispatch(
     if options.shell_completion:
         hydra_flags.complete(name, options.overrides)
         return
+    limit_spinning()
     request = Request.of(name, options.overrides, options.config_dir, sweep=sweep is not None)
     if options.info or options.cfg in ("hydra", "all"):
         hydra_flags.show(request, ["--info", options.info] if options.info else ["--cfg", options.cfg])
