@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-slow test-gpu gpu-report bench bench-demos
+.PHONY: demo test lint test-slow test-gpu gpu-report bench bench-demos bench-quality bench-launches
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -41,3 +41,9 @@ bench: .venv/dev.installed
 
 bench-demos: .venv/dev.installed
 	$(BIN)/python -m benchmarks.quality
+
+bench-quality: .venv/dev.installed
+	$(BIN)/python -m benchmarks.time_to_score
+
+bench-launches: .venv/dev.installed
+	$(BIN)/python -m benchmarks.launches

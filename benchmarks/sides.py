@@ -106,7 +106,13 @@ class Contestant:
         self.module.train()
         if self.setting.ours:
             hardware.tune_for_training(self.accelerator, deterministic=False)
-            wrap_blocks(self.module.model, self.setting.compiled, checkpoint_them=False)
+            wrap_blocks(
+                self.module.model,
+                self.setting.compiled,
+                checkpoint_them=False,
+                accelerator=self.accelerator,
+                frozen=self.module.frozen_networks,
+            )
         elif self.setting.compiled:
             self.module.compile()
 

@@ -21,7 +21,7 @@ from_scratch: false
 run_dir: null
 seed: 0
 precision: auto # auto, 32, bf16 or 16
-compile: auto # auto, true or false
+compile: auto # auto, true, false or graphs
 activation_checkpointing: false
 
 task:

@@ -69,7 +69,7 @@ class Report:
     def run(self) -> None:
         """Note every row as waiting, and then work through them in the order of their importance."""
         first = self._list_checks(["trains", "resumes", "never_waits"], [("sr", "many_windows")])
-        later = self._list_checks(["other_precisions"], [("keypoints", "two_devices")])
+        later = self._list_checks(["other_precisions"], [("keypoints", "two_devices"), ("sr", "graphs")])
         timed = self._list_checks([], [("sr", "window_kernel")])
         ours, peer = (Setting(is_ours, self.machine.precision) for is_ours in (True, False))
         compiled = [replace(each, compiled=True) for each in (ours, peer)]
@@ -96,6 +96,7 @@ class Report:
         obstacles = {
             "never_waits": "it needs a GPU" if self.machine.accelerator == "cpu" else None,
             "window_kernel": self._kernel_obstacle(),
+            "graphs": self._kernel_obstacle(),
             "two_devices": "it needs two GPUs" if self.machine.devices < 2 else None,
         }
         for task, name in checks:

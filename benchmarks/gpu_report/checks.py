@@ -41,6 +41,7 @@ TITLES = {
     "never_waits": "Never waits for the GPU",
     "other_precisions": "Trains in other precisions",
     "two_devices": "Two devices train as one",
+    "graphs": "Trains alike compiled, and with CUDA graphs",
     "many_windows": "Attends over a large image",
     "window_kernel": "Attends by our Triton kernel",
 }
@@ -103,6 +104,13 @@ def _require_close(what: str, found: float, wanted: float) -> str:
     return finding
 
 
+def _require_same_weights(gaps: dict[str, float]) -> str:
+    finding = "the weights differ by " + ", ".join(f"{gap:.1e} under {name}" for name, gap in gaps.items())
+    if not all(gap < WEIGHT_TOLERANCE for gap in gaps.values()):
+        raise Failed(finding)
+    return finding
+
+
 class Checks:
     """The checks of one task, which work in `folder`.
 
@@ -118,6 +126,8 @@ class Checks:
         model = tree.compose("train", {"task": task}).config["model"]
         #: Each device draws other random numbers, so runs that are compared across devices must draw none.
         self.no_dropout = [f"model.{key}=0" for key in ("dropout", "drop_path") if key in model]
+        #: With Adam's usual eps, a wrongly scaled gradient would not show.
+        self.revealing = [*self.no_dropout, "precision=32", "optimizer.eps=1e-2", "optimizer.lr=2e-3"]
 
     def _run(self, command: str, *arguments: str, hook: Hook | None = None, status: int = 0) -> None:
         log = self.folder / "output.txt"
@@ -197,23 +207,26 @@ class Checks:
         return "; ".join(self._compare_training(each) for each in others)
 
     def two_devices(self) -> str:
-        # With Adam's usual eps, a wrongly scaled gradient would not show.
-        revealing = [*self.no_dropout, "precision=32", "optimizer.eps=1e-2", "optimizer.lr=2e-3"]
-        alone = self._train("alone", *revealing)
+        alone = self._train("alone", *self.revealing)
         gaps = {}
         for strategy in ("ddp", "ddp_sharded"):
-            settings = self._settings(strategy, *revealing, f"strategy={strategy}", "trainer.devices=2")
+            settings = self._settings(strategy, *self.revealing, f"strategy={strategy}", "trainer.devices=2")
             command = [sys.executable, "-m", "taskzoo.cli.train", *settings]
             done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
             if done.returncode:
                 raise Failed(f"strategy={strategy} ended with status {done.returncode}.\n{done.stdout}")
             gaps[strategy] = _distance(self.folder / strategy, alone)
-        finding = "the weights differ by " + ", ".join(
-            f"{gap:.1e} under {name}" for name, gap in gaps.items()
-        )
-        if not all(gap < WEIGHT_TOLERANCE for gap in gaps.values()):
-            raise Failed(finding)
-        return finding
+        return _require_same_weights(gaps)
+
+    def graphs(self) -> str:
+        # With two micro-batches, a replay could overwrite the gradients of the one before.
+        revealing = [*self.revealing, "data.batch_size=2"]
+        eager = self._train("eager", *revealing, "compile=false")
+        gaps = {
+            mode: _distance(self._train(mode, *revealing, f"compile={mode}"), eager)
+            for mode in ("true", "graphs")
+        }
+        return _require_same_weights({f"compile={mode}": gap for mode, gap in gaps.items()})
 
     def many_windows(self) -> str:
         torch.manual_seed(0)

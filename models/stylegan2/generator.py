@@ -64,6 +64,9 @@ class StyleGAN2(nn.Module):
             self.noises.register_buffer(f"noise_{layer}", noise.clone())
         self.register_buffer("latent_avg", torch.zeros(style_dim))
 
+    def blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, StyleLayer | ToRGB)]
+
     def map(self, z: Tensor, truncation: float = 1.0) -> Tensor:
         """Map N x `style_dim` normal draws to w, of the same shape. `truncation` below 1 pulls w to its mean."""
         w = z * torch.rsqrt(z.square().mean(1, keepdim=True) + 1e-8)

@@ -63,6 +63,10 @@ class NetworkOwner(LightningModule, Generic[ModelT]):
         self._frozen.append(network.requires_grad_(False).eval().to(self.device))
         return network
 
+    @property
+    def frozen_networks(self) -> tuple[nn.Module, ...]:
+        return tuple(self._frozen)
+
     def initialise_model(self) -> None:
         """Give `self.model` its starting values. It follows `load_frozen("fit")`; a resumed run skips it."""
 

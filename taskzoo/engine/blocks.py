@@ -2,11 +2,11 @@
 
 import logging
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from taskzoo.core.protocols import HasBlocks, offers
-from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.config.settings import Compiling, Settings
 from taskzoo.engine.hardware import missing_compiler
 from taskzoo.engine.run import console
 from taskzoo.errors import UserError
@@ -26,28 +26,45 @@ Forward = Callable[..., Any]
 
 STEPS_THAT_REPAY_COMPILING = 2000
 SHAPES_PER_BLOCK_CLASS = 64
+#: torch still calls its merged kernels experimental. tests/engine/test_cuda_code.py has checked them from here on.
+FIRST_TORCH_THAT_MERGES = "2.14"
 
 
 def choose_compile(
     settings: Settings, accelerator: str, precision: str, steps: int, shards_weights: bool
-) -> bool:
+) -> Compiling:
     """Decide `compile`. Where it is wanted, a trial shows whether this machine can do it."""
     asked = settings.compile
+    if asked == "graphs":
+        _check_graphs(settings, accelerator)
     if asked is True and shards_weights:
         raise UserError("compile=true cannot work with strategy.stage=3. Use stage 2, or compile=false.")
     repays = settings.preset == "full" and steps >= STEPS_THAT_REPAY_COMPILING
     helps = compiling_helps(settings.model.factory, accelerator, precision) and not shards_weights
-    if not (repays and helps if asked == "auto" else asked):
+    chosen = repays and helps if asked == "auto" else asked
+    if chosen and (obstacle := compiling_obstacle(accelerator)):
+        give_up_compiling(obstacle, asked)
         return False
-    if obstacle := compiling_obstacle(accelerator):
-        give_up_compiling(obstacle, is_optional=asked == "auto")
-    return obstacle is None
+    return chosen
 
 
-def give_up_compiling(cause: str, is_optional: bool, level: int = logging.WARNING) -> None:
+def _check_graphs(settings: Settings, accelerator: str) -> None:
+    obstacles = {
+        "without an NVIDIA GPU": accelerator != "cuda",
+        "with strategy=deepspeed": settings.strategy.name == "deepspeed",
+        "with activation_checkpointing=true": settings.activation_checkpointing,
+    }
+    for obstacle, is_there in obstacles.items():
+        if is_there:
+            raise UserError(f"compile=graphs cannot work {obstacle}. Set compile=auto.")
+
+
+def give_up_compiling(cause: str, asked: Compiling | Literal["auto"], level: int = logging.WARNING) -> None:
     """Say that the run goes on uncompiled, or stop it if compiling was asked for."""
-    if not is_optional:
-        raise UserError(f"compile=true cannot work, because {cause}. Mend that, or set compile=false.")
+    if asked != "auto":
+        raise UserError(
+            f"compile={str(asked).lower()} cannot work, because {cause}. Mend that, or set compile=false."
+        )
     log.log(level, "compile=auto: running uncompiled, because %s.", cause)
 
 
@@ -76,13 +93,25 @@ def compiling_helps(model: object, accelerator: str, precision: str) -> bool:
     return accelerator == "cuda" or (precision != "32" and getattr(model, "compiles_well_on_cpu", False))
 
 
+def _inductor_options(compiling: Compiling, accelerator: str) -> dict[str, Any] | None:
+    if accelerator != "cuda":
+        return None
+    return {
+        # Kernels that do not depend on each other, such as the casts of a block's weights, become one launch.
+        "combo_kernels": torch.__version__ >= FIRST_TORCH_THAT_MERGES,
+        "triton.cudagraphs": compiling == "graphs",
+    }
+
+
 def wrap_blocks(
     model: nn.Module,
-    compile_them: bool,
+    compile_them: Compiling,
     checkpoint_them: bool,
     on_failure: Callable[[str], None] | None = None,
+    accelerator: str = "cpu",
+    frozen: Iterable[nn.Module] = (),
 ) -> None:
-    """Replace the `forward` of each block.
+    """Replace the `forward` of each block. On a GPU, the blocks of `frozen` networks are compiled too.
 
     If a block fails compiled but works uncompiled, `on_failure` is told why, and all blocks run uncompiled from
     then on. Without it, the failure is raised.
@@ -113,11 +142,16 @@ def wrap_blocks(
         on_failure(cause)
         return output
 
-    for block in model.blocks() if offers(model, HasBlocks) else [model]:
+    blocks = list(model.blocks()) if offers(model, HasBlocks) else [model]
+    if compile_them and accelerator == "cuda":
+        blocks += [block for network in frozen if offers(network, HasBlocks) for block in network.blocks()]
+    options = _inductor_options(compile_them, accelerator)
+    for block in blocks:
         forward = type(block).forward
         run = wrapped(forward)
         if compile_them:
-            run = partial(compiled_if_possible, wrapped(torch.compile(forward, dynamic=False)), run)
+            compiled = torch.compile(forward, dynamic=False, options=options)
+            run = partial(compiled_if_possible, wrapped(compiled), run)
         # A partial of the block, not a closure, so that a deep copy runs on its own weights.
         block.forward = partial(run, block)
 

@@ -11,7 +11,7 @@ from taskzoo.core.schedules import Length, to_steps, whole_steps
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.engine.config.components import Component
 from taskzoo.engine.config.nested import Config, select
-from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.config.settings import Compiling, Settings
 from taskzoo.errors import UserError, check_at_least, check_choice
 
 
@@ -53,7 +53,7 @@ class Plan:
 
     run_dir: Path
     precision: str
-    compile: bool
+    compile: Compiling
     batching: Batching
     timing: Timing
     monitor: Monitor

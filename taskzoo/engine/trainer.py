@@ -12,6 +12,7 @@ from pytorch_lightning.profilers import Profiler
 
 from taskzoo.engine import hardware, lightning_compat
 from taskzoo.engine.blocks import give_up_compiling, wrap_blocks
+from taskzoo.engine.callbacks.graph_replays import GraphReplays
 from taskzoo.engine.callbacks.validation_share import ValidationShare
 from taskzoo.engine.checkpoint.files import SafeCheckpointIO
 from taskzoo.engine.config.components import Component
@@ -52,10 +53,19 @@ def training_trainer(
 
     def go_on_uncompiled(cause: str) -> None:
         level = logging.ERROR if cluster.rank else logging.WARNING  # other ranks show only errors
-        give_up_compiling(cause, is_optional=settings.compile == "auto", level=level)
+        give_up_compiling(cause, settings.compile, level)
         on_uncompiled()
 
-    wrap_blocks(task.model, plan.compile, settings.activation_checkpointing, go_on_uncompiled)
+    wrap_blocks(
+        task.model,
+        plan.compile,
+        settings.activation_checkpointing,
+        go_on_uncompiled,
+        cluster.accelerator,
+        task.frozen_networks,
+    )
+    if plan.compile == "graphs":
+        callbacks = [*callbacks, GraphReplays()]
     trainer = _trainer(
         settings,
         cluster,

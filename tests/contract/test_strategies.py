@@ -147,7 +147,9 @@ def test_two_gpus_train_as_one(strategy, precision, revealing, refused, cli, tmp
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(
-    "extra", [["precision=32"], ["precision=16"], ["precision=bf16", "compile=true"]], ids=str
+    "extra",
+    [["precision=32"], ["precision=16"], ["precision=bf16", "compile=true"], ["compile=graphs"]],
+    ids=str,
 )
 def test_a_gpu_trains_as_the_cpu(extra, revealing, alone, cli, tmp_path):
     cli.run("train", *revealing, "trainer.accelerator=gpu", *extra, f"run_dir={tmp_path}")

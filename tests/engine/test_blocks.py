@@ -44,6 +44,32 @@ def test_a_missing_compiler_is_reported(monkeypatch, caplog):
     assert "running uncompiled" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("arguments", "accelerator", "obstacle"),
+    [
+        ([], "cpu", "without an NVIDIA GPU"),
+        (["strategy=deepspeed"], "cuda", "with strategy=deepspeed"),
+        (["activation_checkpointing=true"], "cuda", "with activation_checkpointing=true"),
+    ],
+)
+def test_graphs_are_refused_where_they_cannot_work(arguments, accelerator, obstacle):
+    with pytest.raises(UserError, match=f"compile=graphs cannot work {obstacle}"):
+        choose("sr", "compile=graphs", *arguments, accelerator=accelerator)
+
+
+@pytest.mark.parametrize("asked", ["auto", "graphs"])
+def test_only_graphs_asks_torch_for_cuda_graphs_and_frozen_blocks_follow(asked, monkeypatch):
+    requests = []
+    monkeypatch.setattr(blocks, "compiling_obstacle", lambda _: None)
+    monkeypatch.setattr(torch, "compile", lambda forward, **given: requests.append(given["options"]))
+    model, frozen = (SwinIR(width=4, depths=[depth], heads=1, window=4) for depth in (1, 2))
+    chosen = choose("sr", f"compile={asked}", accelerator="cuda")
+    blocks.wrap_blocks(model, chosen, False, accelerator="cuda", frozen=[frozen, torch.nn.ReLU()])
+    assert len(requests) == len([*model.blocks(), *frozen.blocks()])
+    assert {options["triton.cudagraphs"] for options in requests} == {asked == "graphs"}
+    assert requests[0].keys() <= set(torch._inductor.list_options())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_compiled_swinir_has_the_eager_gradients_in_bf16(checkpointed):

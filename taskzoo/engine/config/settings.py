@@ -37,6 +37,7 @@ Count = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 CountOrZero = Annotated[int, Field(ge=0, le=MAX_STEPS)]
 BatchCount = Annotated[int, Field(ge=1, le=MAX_BATCH)]
 Share = Annotated[float, Field(gt=0, le=1)]
+Compiling = bool | Literal["graphs"]
 Patterns = Annotated[tuple[str, ...], Strict(False)]
 Built = InstanceOf[Component]
 SectionT = TypeVar("SectionT", bound="Section")
@@ -170,7 +171,7 @@ class Settings(Section):
     run_dir: Location | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)]
     precision: str | int
-    compile: bool | Literal["auto"]
+    compile: bool | Literal["auto", "graphs"]
     activation_checkpointing: bool
     trainer: TrainerSettings
     checkpoint: CheckpointSettings

@@ -43,8 +43,13 @@ class DataParallel(PortableStrategy, DDPStrategy):
     ) -> PortableStrategy:
         trainer = settings.trainer
         clip_by = trainer.gradient_clip_algorithm or "norm"
-        plugin = GuardedPrecision(plan.precision, cluster.accelerator, trainer.gradient_clip_val, clip_by)
-        if not torch.distributed.is_initialized():
+        is_alone = not torch.distributed.is_initialized()
+        # DDP reads each sum during the backward pass, and a run that recomputes has no memory for a second copy.
+        sums_at_once = is_alone and cluster.accelerator == "cuda" and not settings.activation_checkpointing
+        plugin = GuardedPrecision(
+            plan.precision, cluster.accelerator, trainer.gradient_clip_val, clip_by, sums_at_once
+        )
+        if is_alone:
             return OneProcess(cluster, precision_plugin=plugin)
         reproducible = cluster.accelerator == "cpu" or bool(trainer.deterministic)
         return cls(cluster, reproducible, precision_plugin=plugin)

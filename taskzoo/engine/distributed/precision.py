@@ -17,7 +17,15 @@ from taskzoo.engine.lightning_compat import run_hooks_before_step
 class GuardedPrecision(Precision):
     """Unlike Lightning's MixedPrecision, it clips under a fused optimizer and runs real fp16 on a CPU."""
 
-    def __init__(self, precision: str, accelerator: str, clip: float | None, clip_by: str = "norm") -> None:
+    def __init__(
+        self,
+        precision: str,
+        accelerator: str,
+        clip: float | None,
+        clip_by: str = "norm",
+        sums_at_once: bool = False,
+    ) -> None:
+        self.sums_at_once = sums_at_once
         self.dtype = DTYPES[precision]
         self.device_type = accelerator
         self.clip = clip
@@ -31,6 +39,10 @@ class GuardedPrecision(Precision):
 
     def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
         return super().pre_backward(self.scaler.scale(tensor) if self.scaler else tensor, module)
+
+    def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
+        with summed_at_once(model.parameters() if self.sums_at_once else ()):
+            super().backward(tensor, model, *args, **kwargs)
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: AnyTask, closure: Callable[[], Any], **kwargs: Any
@@ -52,6 +64,20 @@ class GuardedPrecision(Precision):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.scaler and (saved := Checkpoint(checkpoint).loss_scaler):
             self.scaler.load_state_dict(saved)
+
+
+@contextmanager
+def summed_at_once(parameters: Iterable[Tensor]) -> Generator[None, None, None]:
+    """Add a backward pass to the earlier gradients in one launch, where autograd takes one for each parameter."""
+    earlier = {each: each.grad for each in parameters if each.grad is not None}
+    for parameter in earlier:
+        parameter.grad = None
+    yield
+    new = {each: each.grad for each in earlier if each.grad is not None}
+    if new:
+        torch._foreach_add_([earlier[each] for each in new], list(new.values()))
+    for parameter, total in earlier.items():
+        parameter.grad = total
 
 
 def step_if_finite(

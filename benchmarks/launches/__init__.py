@@ -1,0 +1,1 @@
+"""Counts what a full-size training step would launch on a GPU."""
