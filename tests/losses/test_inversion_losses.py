@@ -12,6 +12,7 @@ from tests.inversion_files import alexnet_state, moco_checkpoint, save, with_sta
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_lpips_and_its_gradient_equal_the_package(tmp_path):
+    torch.manual_seed(0)
     theirs = pytest.importorskip("lpips").LPIPS(pnet_rand=True, verbose=False)  # its own learned heads
     state = {f"features.{key.partition('.')[2]}": value for key, value in theirs.net.state_dict().items()}
     ours = LPIPS.pretrained(save(tmp_path / "alexnet.pth", state))
@@ -20,7 +21,9 @@ def test_lpips_and_its_gradient_equal_the_package(tmp_path):
         distances = [ours(image, target), theirs(image, target).flatten()]
         torch.testing.assert_close(*distances, rtol=1e-5, atol=0)
         found, wanted = (torch.autograd.grad(each.sum(), image)[0] for each in distances)
-        assert (found - wanted).norm() < 0.01 * wanted.norm()
+        # Rounding can flip a ReLU, which moves the gradient in its receptive field, and nowhere else.
+        assert (found - wanted).abs().median() < 1e-4 * wanted.abs().median()
+        assert (found - wanted).norm() < 0.05 * wanted.norm()
 
 
 def test_lpips_has_a_gradient_where_nothing_is_active(tmp_path):
