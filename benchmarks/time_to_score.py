@@ -49,7 +49,8 @@ class Run:
 
 
 def run(folder: Path, *settings: str) -> Run:
-    found, start = folder.with_suffix(".json"), time.time()
+    # One file serves all runs, so that `compare` finds no key but the seed that differs within a recipe.
+    found, start = folder.with_name("validations.json"), time.time()
     train(*settings, *added(Validations, found), f"run_dir={folder}")
     monitor = json.loads((folder / "result.json").read_text())["monitor"]
     validations = [
