@@ -1,6 +1,5 @@
 """Reads the Unity project's checkpoints."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 from taskzoo.core.published import Imported
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
+from taskzoo.io.tensor_names import count_numbered
 
 CODE_NAME = "HRNetV2M7"
 NEIGHBOUR_OFFSET = 5
@@ -42,20 +42,16 @@ def recognise(file: WeightsFile) -> Imported | None:
 
 
 def _architecture(state: Mapping[str, Tensor]) -> dict[str, Any]:
-    def count(prefix: str) -> int:
-        pattern = re.compile(re.escape(prefix) + r"\.(\d+)\.")
-        return len({match[1] for key in state if (match := pattern.match(key))})
-
-    stages = [modules for stage in (2, 3, 4) if (modules := count(f"stage{stage}"))]
+    stages = [modules for stage in (2, 3, 4) if (modules := count_numbered(state, f"stage{stage}"))]
     last = f"stage{len(stages) + 1}.0.branches"
     return {
         "keypoint_count": len(state["final_layers.0.weight"]),
         "in_channels": state["conv1.weight"].shape[1],
         "widths": [len(state[f"{last}.{branch}.0.conv3.weight"]) for branch in range(len(stages) + 1)],
         "stage_modules": stages,
-        "branch_blocks": count("stage2.0.branches.0"),
+        "branch_blocks": count_numbered(state, "stage2.0.branches.0"),
         "stem_width": len(state["conv1.weight"]),
-        "stem_blocks": count("layer1"),
+        "stem_blocks": count_numbered(state, "layer1"),
         "head_width": state["deconv_layers.0.0.0.weight"].shape[1],
-        "head_blocks": count("deconv_layers.0") - 1,
+        "head_blocks": count_numbered(state, "deconv_layers.0") - 1,
     }

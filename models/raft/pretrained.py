@@ -8,6 +8,7 @@ from torch import Tensor
 
 from taskzoo.core.published import Imported
 from taskzoo.io.tensor_files import WeightsFile
+from taskzoo.io.tensor_names import renamed
 from taskzoo.models.stems import adapt_stems
 
 AUTHORS_STEM = "fnet.conv1.weight"
@@ -63,14 +64,9 @@ def _is_small(state: Mapping[str, Tensor]) -> bool:
 
 def to_torchvision_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Rename the tensors of a Princeton or WindFlow file."""
-    renamed = {}
-    for key, tensor in state.items():
-        if ".norm3." in key and key.replace(".norm3.", ".downsample.1.") in state:
-            continue  # the shortcut's norm is stored under both names
-        for pattern, replacement in _RENAMES:
-            key = re.sub(pattern, replacement, key)
-        renamed[key] = tensor
-    return renamed
+    # The shortcut's norm is stored under both names.
+    twins = {key for key in state if ".norm3." in key and key.replace(".norm3.", ".downsample.1.") in state}
+    return renamed({key: tensor for key, tensor in state.items() if key not in twins}, _RENAMES)
 
 
 def from_torchvision(published: Mapping[str, Tensor]) -> dict[str, Tensor]:

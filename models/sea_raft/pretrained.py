@@ -1,12 +1,12 @@
 """Reads SEA-RAFT weights as their authors save and share them, and starts its encoders from ImageNet."""
 
-import re
 from collections.abc import Mapping
 
 from torch import Tensor, nn
 
 from taskzoo.core.published import Imported
 from taskzoo.io.tensor_files import WeightsFile, read_weights
+from taskzoo.io.tensor_names import renamed
 from taskzoo.models.adapters.timm_backbone import pretrained_state
 from taskzoo.models.raft.pretrained import CONTEXT_STEM, FEATURE_STEM, absorb_biases, to_torchvision_names
 from taskzoo.models.stems import adapt_stems
@@ -35,7 +35,7 @@ def recognise(file: WeightsFile) -> Imported | None:
     state = file.tensors("model", "state_dict")
     if not state.keys() >= {"fnet.conv1.weight", "update_block.refine.0.gamma"}:
         return None
-    state = _renamed(state)
+    state = _to_our_names(state)
     absorb_biases(state, instance_normed=())
     channels = state[FEATURE_STEM].shape[1]
     option = (
@@ -54,17 +54,12 @@ def load_imagenet(model: nn.Module, resnet: str, channels: int) -> None:
     """Give both encoders the stem and the first three layers of `resnet`."""
     trunk = pretrained_state(resnet, "model.pretrained")
     used = [key for key in trunk if not key.startswith(("layer4.", "fc."))]
-    state = _renamed({f"{encoder}.{key}": trunk[key] for encoder in ("fnet", "cnet") for key in used})
+    state = _to_our_names({f"{encoder}.{key}": trunk[key] for encoder in ("fnet", "cnet") for key in used})
     state[CONTEXT_STEM] = state[CONTEXT_STEM].repeat(
         1, 2, 1, 1
     )  # for two frames, and not halved, as the authors do
     model.load_state_dict(model.state_dict() | adapt(state, channels))
 
 
-def _renamed(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    renamed = {}
-    for key, tensor in state.items():
-        for pattern, replacement in _RENAMES:
-            key = re.sub(pattern, replacement, key)
-        renamed[key] = tensor
-    return to_torchvision_names(renamed)
+def _to_our_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return to_torchvision_names(renamed(state, _RENAMES))

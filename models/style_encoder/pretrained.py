@@ -10,10 +10,11 @@ from torch import Tensor
 
 from taskzoo.core.published import Imported
 from taskzoo.errors import UserError
-from taskzoo.io.tensor_files import WeightsFile
+from taskzoo.io.tensor_files import WeightsFile, strip_prefixes
+from taskzoo.io.tensor_names import count_numbered, under
 from taskzoo.models.style_encoder.network import TRUNK_STRIDE
 from taskzoo.models.style_encoder.restyle import PASSES, ReStyle
-from taskzoo.models.stylegan2.pretrained import count_numbered, find_generator, shape_of, tensors_under
+from taskzoo.models.stylegan2.pretrained import find_generator, shape_of
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ CAR_DATASETS = ("car", "cars", "cars_encode")
 def recognise(file: WeightsFile) -> Imported | None:
     """Translate `file` if it holds an encoder."""
     tensors = file.tensors("model", "state_dict")
-    inside = tensors_under(tensors, "encoder.")
+    inside = strip_prefixes(under("encoder.", tensors))
     options = file.contents.get("opts")
     options = dict(options) if isinstance(options, Mapping) else getattr(options, "__dict__", {})
     encoder_type = str(options.get("encoder_type", PSP_ENCODER))

@@ -1,7 +1,6 @@
 """Finds a generator in a weights file, and reads its architecture off the tensors."""
 
 import hashlib
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from taskzoo.core.published import Imported
 from taskzoo.core.weights import check_described, load_exactly
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile, read_weights, strip_prefixes
+from taskzoo.io.tensor_names import count_numbered, under
 from taskzoo.models.stylegan2 import nvidia
 from taskzoo.models.stylegan2.generator import StyleGAN2
 from taskzoo.models.stylegan2.layers import blur_kernel
@@ -20,17 +20,6 @@ from taskzoo.models.stylegan2.layers import blur_kernel
 #: Where a generator lies: on its own, inside a pSp checkpoint, or inside one of our exports.
 PREFIXES = ("", "decoder.", "generator.")
 WRAPPERS = ("g_ema", "g", "state_dict")
-
-
-def tensors_under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """Return the tensors whose names start with `prefix`, without it."""
-    inside = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    return strip_prefixes(inside)
-
-
-def count_numbered(state: Mapping[str, Tensor], prefix: str) -> int:
-    """Return how many numbered modules lie under `prefix`."""
-    return len({match[1] for key in state if (match := re.match(rf"{re.escape(prefix)}\.(\d+)\.", key))})
 
 
 def shape_of(state: Mapping[str, Tensor], key: str, ndim: int, source: Path) -> torch.Size:
@@ -47,7 +36,7 @@ def find_generator(file: WeightsFile) -> dict[str, Tensor] | None:
         return nvidia.translate(file)
     tensors = file.tensors(*WRAPPERS)
     for prefix in PREFIXES:
-        state = tensors_under(tensors, prefix)
+        state = strip_prefixes(under(prefix, tensors))
         if "input.input" in state or "conv1.conv.modulation.weight" in state:
             clamp = file.contents.get("conv_clamp")  # beside g_ema, where rosinality's code overlooks it
             return state | ({"conv_clamp": clamp} if isinstance(clamp, Tensor) else {})

@@ -11,6 +11,7 @@ from torch import Tensor
 from taskzoo.core.published import Imported
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
+from taskzoo.io.tensor_names import under
 from taskzoo.io.text import read_json
 from taskzoo.models.json_fields import Fields
 from taskzoo.models.noise_schedules import make_betas
@@ -132,13 +133,9 @@ def _import(file: WeightsFile, tensors: dict[str, Tensor], config: Path) -> Impo
 
 def _convert(file: WeightsFile, tensors: dict[str, Tensor], config: Path) -> Imported:
     settings = read_settings(config)
-    model_args, task_args = (
-        {key.removeprefix(group): value for key, value in settings.items() if key.startswith(group)}
-        for group in ("model.", "task.")
-    )
+    model_args, task_args = under("model.", settings), under("task.", settings)
     model_args |= {"channels": task_args["channels"], "num_classes": 0}
-    network = {key.removeprefix("unet."): value for key, value in tensors.items() if key.startswith("unet.")}
-    state = translate(network, _module_names(model_args), model_args, file.path, config)
+    state = translate(under("unet.", tensors), _module_names(model_args), model_args, file.path, config)
     if "betas" in tensors:
         stored = tensors["betas"].double()
         expected = make_betas(task_args["schedule"], task_args["timesteps"])

@@ -1,19 +1,17 @@
 """Class labels: hiding them in training, choosing them for samples, and classifier-free guidance."""
 
-import logging
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from taskzoo.core.protocols import offers
+from taskzoo.core.weights import warn_of_other_names
 from taskzoo.datamodules.diffusion import DiffusionBatch
 from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.tasks.diffusion.model_checks import run_model
 from taskzoo.tasks.diffusion.process import Level
 from taskzoo.tasks.diffusion.protocol import AdaptsClasses
-
-log = logging.getLogger(__name__)
 
 MAX_GUIDANCE = 1000
 
@@ -99,13 +97,5 @@ class Conditioning:
         old = [str(name) for name in earlier]
         if offers(model, AdaptsClasses):
             return model.adapt_classes(state, old, self.classes)
-        if old != self.classes:
-            log.warning(
-                "The weights learnt the classes %s, and this run has %s. %s has no method "
-                "adapt_classes(state, old, new) to match them by name. So layers whose shape changes are reset, "
-                "and an embedding whose shape stays starts from the old classes, in their order, and must relearn.",
-                ", ".join(old) or "(none)",
-                ", ".join(self.classes) or "none",
-                type(model).__name__,
-            )
+        warn_of_other_names(model, "classes", "an embedding", old, self.classes)
         return state

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from taskzoo.core.protocols import offers, require
 from taskzoo.core.published import Imported
+from taskzoo.core.weights import warn_of_other_names
 from taskzoo.datamodules.keypoints.labels import Schema
 from taskzoo.datamodules.keypoints.unity import read_keys
 from taskzoo.errors import UserError
@@ -75,15 +76,7 @@ def match_by_name(
     old = [str(name) for name in earlier]
     if offers(model, AdaptsKeypoints):
         return model.adapt_keypoints(state, old, names)
-    if old != list(names):
-        log.warning(
-            "The weights learnt the keypoints %s, and this run has %s. %s has no method "
-            "adapt_keypoints(state, old, new) to match them by name. So layers whose shape changes are reset, "
-            "and a head whose shape stays starts from the old keypoints, in their order, and must relearn.",
-            ", ".join(old),
-            ", ".join(names),
-            type(model).__name__,
-        )
+    warn_of_other_names(model, "keypoints", "a head", old, names)
     return state
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from taskzoo import __version__
 from taskzoo.errors import UserError
+from taskzoo.io.tensor_names import under
 
 if TYPE_CHECKING:  # the config imports this module, and answers typos before torch is loaded
     from torch import Tensor
@@ -92,10 +93,6 @@ def _damaged(path: Path) -> UserError:
     return UserError(f"{path} has a damaged taskzoo entry. Use another copy of the file.")
 
 
-def _under(prefix: str, tensors: Mapping[str, "Tensor"]) -> Tensors:
-    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     """Reads and fills the dict that Lightning saves."""
@@ -133,17 +130,17 @@ class Checkpoint:
 
     @property
     def has_average(self) -> bool:
-        return bool(_under("ema.", self.state))
+        return bool(under("ema.", self.state))
 
     @property
     def network(self) -> Tensors:
         """The state of the network that is scored and used: the EMA, if there is one."""
-        return _under("ema.", self.state) or _under("model.", self.state)
+        return under("ema.", self.state) or under("model.", self.state)
 
     @property
     def discriminator(self) -> Tensors:
         """Empty unless the run was adversarial."""
-        return _under("adversary.discriminator.", self.state)
+        return under("adversary.discriminator.", self.state)
 
     @property
     def baseline(self) -> Tensors:
@@ -251,11 +248,11 @@ class Export:
         description = Description.from_plain(entry, path)
         if (prefix := metadata.get(LIBRARY_PREFIX)) is not None:
             return cls(description, {prefix + key: value for key, value in tensors.items()}, {}, prefix)
-        return cls(description, _under("model.", tensors), _under("baseline.", tensors))
+        return cls(description, under("model.", tensors), under("baseline.", tensors))
 
     def tensors(self, embedded: Mapping[str, Tensors]) -> Tensors:
         if self.library_prefix is not None:
-            return _under(self.library_prefix, self.network)
+            return under(self.library_prefix, self.network)
         parts = {"model": self.network, "baseline": self.baseline, **embedded}
         return {f"{prefix}.{key}": value for prefix, state in parts.items() for key, value in state.items()}
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile, read_weights
 
 __all__ = ["WeightsFile", "load_exactly", "read_weights"]  # the first and last are released under this name
+
+log = logging.getLogger(__name__)
 
 NAMES_SHOWN = 5
 #: A network may have twice the tensors and numbers of its file, and these, before it is too large to just try.
@@ -49,6 +52,21 @@ def check_described(
     numbers = sum(each.numel() for each in (*outline.parameters(), *outline.buffers()))
     if numbers > 2 * sum(each.numel() for each in state.values()) + SPARE_NUMBERS:
         _fitting(outline, state, source)
+
+
+def warn_of_other_names(
+    model: nn.Module, kind: str, layer: str, old: Sequence[str], new: Sequence[str]
+) -> None:
+    """Say what fine-tuning does where the keypoints or classes change, and `model` has no `adapt_<kind>`."""
+    if list(old) != list(new):
+        log.warning(
+            f"The weights learnt the {kind} %s, and this run has %s. %s has no method "
+            f"adapt_{kind}(state, old, new) to match them by name. So layers whose shape changes are reset, "
+            f"and {layer} whose shape stays starts from the old {kind}, in their order, and must relearn.",
+            ", ".join(old) or "(none)",
+            ", ".join(new) or "none",
+            type(model).__name__,
+        )
 
 
 def _fitting(module: nn.Module, state: Mapping[str, Tensor], source: str | Path) -> Mapping[str, Tensor]:

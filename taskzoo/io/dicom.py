@@ -7,7 +7,6 @@ import contextlib
 import functools
 import logging
 import math
-import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskzoo.errors import DataError, UserError, import_extra
-from taskzoo.io.files import name_impostor, unreadable
+from taskzoo.io.files import file_version, name_impostor, unreadable
 from taskzoo.io.images import Pixels
 from taskzoo.io.kinds import START_BYTES, name_format
 from taskzoo.io.limits import check_pixels
@@ -133,8 +132,7 @@ def _quietly(path: str | Path) -> Iterator[Any]:
 
 def _header(path: str | Path) -> Any:
     try:
-        status = os.stat(path)
-        return _read_header(str(path), (status.st_ino, status.st_size, status.st_mtime_ns))
+        return _read_header(str(path), file_version(path))
     except OSError as error:
         raise unreadable(path, error) from None
 

@@ -253,6 +253,15 @@ def file_hash(path: str | Path) -> str:
         raise unreadable(path, error) from None
 
 
+def file_version(path: str | Path) -> tuple[int, ...]:
+    """Return what changes when a file is edited or replaced, for the key of a cache in memory."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def unreadable(path: str | Path, error: OSError) -> DataError:
     """Return the error to raise for a file that could not be opened or read."""
     if isinstance(error, FileNotFoundError):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskzoo.errors import DataError, import_extra
-from taskzoo.io.files import name_impostor, unreadable
+from taskzoo.io.files import file_version, name_impostor, unreadable
 from taskzoo.io.images.orientation import TURNS
 from taskzoo.io.kinds import START_BYTES, VIDEO_SUFFIXES, name_format
 from taskzoo.io.limits import check_pixels
@@ -99,11 +99,7 @@ def opened(path: str | Path) -> Iterator[tuple["InputContainer", "VideoStream"]]
 
 def probe_video(path: str | Path) -> VideoInfo:
     """Return a video's size and times. It reads the whole file once, but decodes little of it."""
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        raise unreadable(path, error) from None
-    return _probe(str(path), (status.st_ino, status.st_size, status.st_mtime_ns))
+    return _probe(str(path), file_version(path))
 
 
 @functools.lru_cache(maxsize=4096)
