@@ -5,7 +5,6 @@ The three train one UNet for equally many steps, and flow trains a DiT too. Runs
 
 import json
 import sys
-import time
 from pathlib import Path
 
 from benchmarks.demos.diffusion import judge
@@ -30,9 +29,8 @@ def main() -> None:
     for name, keys in RUNS.items():
         folder = parent / name
         if not folder.exists():
-            start = time.perf_counter()
-            train("task=diffusion", "preset=demo", *keys, f"run_dir={folder}")
-            print(f"{name} trained in {time.perf_counter() - start:.0f} s", flush=True)
+            seconds = train("task=diffusion", "preset=demo", *keys, f"run_dir={folder}")
+            print(f"{name} trained in {seconds:.0f} s", flush=True)
         row = [name, json.loads((folder / "result.json").read_text())["metrics"]["image_error"]]
         for sampler, steps in COLUMNS:
             scores = judge(folder, SAMPLES, [f"task.sampler={sampler}", f"task.sampling_steps={steps}"])

@@ -95,15 +95,10 @@ def strategies(_folder: Path) -> None:
 
 
 def busy(folder: Path) -> None:
-    def seconds_of_demo(name: str) -> float:
-        start = time.perf_counter()
-        train("task=sr", f"run_dir={folder / name}")
-        return time.perf_counter() - start
-
-    alone = seconds_of_demo("alone")
+    alone = train("task=sr", f"run_dir={folder}/alone")
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
         try:
-            beside = seconds_of_demo("beside")
+            beside = train("task=sr", f"run_dir={folder}/beside")
         finally:
             other.kill()
     print(

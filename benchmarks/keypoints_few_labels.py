@@ -24,15 +24,14 @@ REPEATS = 4
 
 def score(folder: Path, seed: int, keys: list[str]) -> float:
     """Train on one split, and return the last step's mean error."""
-    start = time.perf_counter()
-    train(
+    seconds = train(
         "experiment=keypoints_few_labels", *SHORT_RUN, *keys, f"data.split_seed={seed}", f"run_dir={folder}"
     )
     result = json.loads((folder / "result.json").read_text())
     metrics = result["metrics"]
     print(
         f"split {seed}: mean {metrics['error_px']:.2f} px, median {metrics['error_px_median']:.2f}, "
-        f"mean position {result['baseline']['error_px']:.1f}, {time.perf_counter() - start:.0f} s",
+        f"mean position {result['baseline']['error_px']:.1f}, {seconds:.0f} s",
         flush=True,
     )
     return float(metrics["error_px"])

@@ -23,10 +23,12 @@ from taskzoo.engine.distributed.processes import command_line
 WARM_UP_STEPS = 3
 
 
-def train(*arguments: str) -> None:
-    """Run the command quietly and offline, where it can import this package's callbacks."""
+def train(*arguments: str) -> float:
+    """Run the command quietly and offline, where it can import this package's callbacks. Return its seconds."""
     env = os.environ | {"WANDB_MODE": "offline", "PYTHONPATH": str(Path(__file__).parents[1])}
+    start = time.perf_counter()
     subprocess.run([*command_line("train"), *arguments], check=True, env=env, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
 
 
 def added(callback: type[Callback], file: Path) -> list[str]:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import time
 from importlib import import_module, util
 from pathlib import Path
 
@@ -23,9 +22,9 @@ def main() -> None:
         print("No bf16 arithmetic here, so it is emulated: the scores count, and the times do not.")
         settings.append("+callbacks.bf16._target_=benchmarks.emulation.EmulatedBf16")
     for task in options.tasks:
-        folder, start = parent / task, time.perf_counter()
-        train(f"task={task}", *settings, f"run_dir={folder}")
-        seconds, result = time.perf_counter() - start, json.loads((folder / "result.json").read_text())
+        folder = parent / task
+        seconds = train(f"task={task}", *settings, f"run_dir={folder}")
+        result = json.loads((folder / "result.json").read_text())
         lead, module = result["monitor"]["metric"], f"benchmarks.demos.{task}"
         scores = {
             "seconds": seconds,

@@ -2,11 +2,11 @@
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
 
+from benchmarks.sides import timed
 from taskzoo.core.trainable import total_loss
 from taskzoo.datamodules.sr import SuperResolutionBatch
 from taskzoo.engine import build, hardware
@@ -22,13 +22,7 @@ MODELS = (
 
 def median_seconds(work: Callable[[], object], repeats: int, device: str) -> float:
     """The first call warms up, and does not count."""
-    seconds = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        work()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
+    seconds = [timed(work, device) for _ in range(repeats + 1)]
     return statistics.median(seconds[1:])
 
 

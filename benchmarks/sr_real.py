@@ -1,7 +1,6 @@
 """Trains the demo network on real-world damage, then adversarially: `python -m benchmarks.sr_real`."""
 
 import argparse
-import time
 from pathlib import Path
 
 import torch
@@ -38,9 +37,8 @@ def last_of(run: Path) -> Path:
 
 def trained(run: Path, *arguments: str) -> None:
     """A stage that the folder has finished is not repeated."""
-    start = time.perf_counter()
-    train(*BOTH_STAGES, *arguments, f"run_dir={run}", "resume=auto")
-    print(f"{run}: {time.perf_counter() - start:.0f} s", flush=True)
+    seconds = train(*BOTH_STAGES, *arguments, f"run_dir={run}", "resume=auto")
+    print(f"{run}: {seconds:.0f} s", flush=True)
 
 
 def edge_strength(image: Tensor) -> float:
