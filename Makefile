@@ -27,7 +27,7 @@ test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 test-slow: .venv/dev.installed
-	$(BIN)/pytest -q -m "slow and not gpu"
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow and not gpu"
 
 test-gpu: .venv/dev.installed
 	$(BIN)/pytest -q -m gpu

@@ -9,6 +9,12 @@ def settings_of(*arguments, command="train", config_dirs=()):
     return configure(Request.of(command, map(str, arguments), config_dirs)).settings
 
 
+def without_dropout(*arguments):
+    """Dropout masks depend on the device count and on compiling, so comparisons across those turn it off."""
+    model = settings_of(*arguments).model.arguments
+    return [f"model.{key}=0" for key in ("dropout", "drop_path") if key in model]
+
+
 def task_and_data(settings, folder):
     data = build.build_data(settings)
     data.prepare_training()

@@ -14,10 +14,9 @@ from taskzoo.engine.config import tree
 from tests.contract import edge_runs, numeric_keys
 from tests.contract.numeric_keys import all_cases
 
-pytestmark = [
-    pytest.mark.skipif(sys.platform != "linux", reason="it forks, and reads Linux's account of the memory"),
-    pytest.mark.xdist_group("edge-values"),
-]
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="it forks, and reads Linux's account of the memory"
+)
 
 SAMPLE = 12
 

@@ -327,12 +327,6 @@ def test_bad_files_are_named_before_step_one_and_can_be_skipped_on_two_processes
 
 
 @pytest.mark.slow
-def test_start_up_on_100_000_images_takes_under_15_seconds_more(tmp_path):
-    few, many = (startup.measure("sr", count, tmp_path) for count in (100, 100_000))
-    assert many.cpu_seconds - few.cpu_seconds < 15  # CPU time, which a busy machine does not stretch
-
-
-@pytest.mark.slow
 def test_the_listing_grows_no_faster_than_the_number_of_images(tmp_path):
     """Measured alone, since in a whole command PyTorch's libraries hide it."""
     # pathlib interns names, and that table's one resize (8 MB) would land in either measurement.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.configs import settings_of
+from tests.configs import without_dropout
 from tests.runs import distance, signal_in_step
 
 
@@ -16,7 +16,7 @@ def test_it_shares_and_resumes_muon(strategy, tiny, cli, tmp_path):
         "optimizer.lr=1e-3",
         "data.global_batch_size=4",
     ]
-    settings += ["trainer.max_steps=3", "trainer.limit_val_batches=1", *without_dropout(tiny)]
+    settings += ["trainer.max_steps=3", "trainer.limit_val_batches=1", *without_dropout(*tiny)]
     alone = cli.run("train", *settings, f"run_dir={tmp_path / 'alone'}").run_dir
     settings.append(f"strategy={strategy}")
     whole = cli.run("train", *settings, f"run_dir={tmp_path / 'whole'}", ranks=2).run_dir
@@ -26,7 +26,3 @@ def test_it_shares_and_resumes_muon(strategy, tiny, cli, tmp_path):
     assert stopped.codes == [143, 143], stopped.output
     cli.run("train", f"resume={parts}", ranks=2)
     assert distance(parts, whole) == 0
-
-
-def without_dropout(tiny):
-    return [f"model.{key}=0" for key in ("dropout", "drop_path") if key in settings_of(*tiny).model.arguments]

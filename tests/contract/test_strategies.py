@@ -4,8 +4,8 @@ import statistics
 
 import pytest
 import torch
-import yaml
 
+from tests.configs import without_dropout
 from tests.runs import checkpoint, column, distance, signal_in_step
 
 STRATEGIES = {
@@ -23,11 +23,10 @@ def revealing(tiny, trained):
 
     Biases are a second group, with a rate and a decay of their own.
     """
-    model = yaml.safe_load((trained.run_dir / "config.yaml").read_text())["model"]
     clip = statistics.median(column(trained.run_dir, "train/grad_norm").values()) / 2
     return [
         *tiny,
-        *(f"model.{key}=0" for key in ("dropout", "drop_path") if key in model),
+        *without_dropout(*tiny),
         *(
             "optimizer=adamw",
             "optimizer.eps=1e-2",

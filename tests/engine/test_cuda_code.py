@@ -11,7 +11,7 @@ import torch
 
 from taskzoo.engine.blocks import FIRST_TORCH_THAT_MERGES
 from taskzoo.engine.config import tree
-from tests.configs import settings_of
+from tests.configs import without_dropout
 from tests.runs import checkpoint
 
 pytestmark = [
@@ -45,8 +45,7 @@ def first_gradients(tool, run_dir, *settings):
 )
 def test_merged_kernels_give_the_eager_gradients(task, precision, tolerance, gpu, tmp_path):
     settings = [f"task={task}", "preset=tiny", f"precision={precision}"]
-    arguments = settings_of(*settings).model.arguments
-    settings += [f"model.{key}=0" for key in ("dropout", "drop_path") if key in arguments]
+    settings += without_dropout(*settings)
     wanted, _ = first_gradients(gpu.tool, tmp_path / "eager", *settings, "compile=false")
     found, merged = first_gradients(gpu.tool, tmp_path / "compiled", *settings, "compile=true")
     assert merged > 0
