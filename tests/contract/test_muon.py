@@ -3,11 +3,12 @@
 import pytest
 
 from tests.configs import without_dropout
+from tests.contract.variants.keypoints import FLOAT64_BATCHNORM
 from tests.runs import distance, signal_in_step
 
 
 @pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.slow), "ddp_sharded"])
-def test_it_shares_and_resumes_muon(strategy, tiny, cli, tmp_path):
+def test_it_shares_and_resumes_muon(strategy, task, tiny, cli, tmp_path):
     settings = [
         *tiny,
         "optimizer=muon",
@@ -17,7 +18,9 @@ def test_it_shares_and_resumes_muon(strategy, tiny, cli, tmp_path):
         "data.global_batch_size=4",
     ]
     settings += ["trainer.max_steps=3", "trainer.limit_val_batches=1", *without_dropout(*tiny)]
-    alone = cli.run("train", *settings, f"run_dir={tmp_path / 'alone'}").run_dir
+    # Muon magnifies the rounding of torch's BatchNorm in HRNet to 5e-4 on some processors.
+    exact = FLOAT64_BATCHNORM if task == "keypoints" else None
+    alone = cli.run("train", *settings, f"run_dir={tmp_path / 'alone'}", patch=exact).run_dir
     settings.append(f"strategy={strategy}")
     whole = cli.run("train", *settings, f"run_dir={tmp_path / 'whole'}", ranks=2).run_dir
     assert distance(whole, alone) < 1e-4  # orthogonalising magnifies rounding some hundred times
