@@ -46,10 +46,13 @@ def serve(connection, task, folder):
     for command, arguments in (_training(task, warm), _predicting(warm, warm / "out", to_predict)):
         _run_rank(command, arguments, dict(os.environ), folder, folder / "warm.txt", None)
     gc.freeze()  # or each fork would copy every page in order to collect
+    # On a slow processor, composing the config alone takes 2 s. A refusal must still cost less than a run.
+    _, valid = _fork(*_training(task, folder / "timed"), folder)
+    most_seconds = max(MOST_SECONDS, valid.seconds)
 
     def attempt(case):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            return _try(case, Path(scratch), warm, to_predict)
+            return _try(case, Path(scratch), warm, to_predict, most_seconds)
 
     while True:
         outcome = attempt(case := connection.recv())
@@ -69,7 +72,7 @@ def _predicting(run, output, to_predict):
     return "predict", [f"weights={run / 'checkpoints/last.ckpt'}", *QUIET, *to_predict, f"output={output}"]
 
 
-def _try(case, scratch, warm, to_predict):
+def _try(case, scratch, warm, to_predict, most_seconds):
     run = scratch / "run"
     if case.command == "predict":
         _, arguments = _predicting(warm, scratch / "out", to_predict)
@@ -80,7 +83,7 @@ def _try(case, scratch, warm, to_predict):
     patch = during_step(STEPS, "task.trainer.should_stop = True") if case.key in LENGTH_KEYS else None
     status, outcome = _fork(case.command, arguments, scratch, patch)
     if status:
-        return _judge_refusal(case, status, outcome)
+        return _judge_refusal(case, status, outcome, most_seconds)
     faults = list(_faults_of(case, run)) if case.command == "train" else []
     if case.key.startswith(("task.", "data.")):
         status, predicted = _fork(*_predicting(run, scratch / "out", to_predict), scratch)
@@ -111,14 +114,14 @@ def _fork(command, arguments, folder, patch=None):
     return os.waitstatus_to_exitcode(status), outcome
 
 
-def _judge_refusal(case, status, outcome):
+def _judge_refusal(case, status, outcome, most_seconds):
     message = outcome.detail.rpartition("Error: ")[2]  # what comes before is the start-up report
     faults = {
         f"exit status {status}": status != 1,
         "a traceback": "Traceback" in outcome.detail,
         "out of memory": "Out of memory" in message,
         "the key is not named": not any(name in message for name in case.names),
-        f"{outcome.seconds:.1f} s": outcome.seconds > MOST_SECONDS,
+        f"{outcome.seconds:.1f} s": outcome.seconds > most_seconds,
         f"{outcome.bytes / 1e9:.1f} GB": outcome.bytes > MOST_BYTES,
     }
     found = [fault for fault, applies in faults.items() if applies]

@@ -1,7 +1,8 @@
 """Every numeric key, given 0, -1, NaN, infinity, a huge value or a wrong type, is refused or truly valid.
 
-Refused is a message that names the key, within 2 s of CPU time and 1 GB beyond the imports. Valid is a run that
-steps and validates with finite results and, for the keys of a task or its data, then predicts.
+Refused is a message that names the key, within 2 s of CPU time and 1 GB beyond the imports. Where a valid run of
+two steps takes longer than that, its time is the limit. Valid is a run that steps and validates with finite results
+and, for the keys of a task or its data, then predicts.
 """
 
 import random
@@ -31,7 +32,8 @@ def wrong_among(cases, cli, folder):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("name", tree.options("task"))
 def test_the_whole_grid(name, cli, tmp_path):
-    assert wrong_among(all_cases(name), cli, tmp_path) == {}
+    wrong = wrong_among(all_cases(name), cli, tmp_path)
+    assert not wrong, "\n".join(f"{case}: {detail}" for case, detail in wrong.items())
 
 
 def test_a_seeded_sample(cli, tmp_path):
