@@ -30,8 +30,8 @@ OPTION_KEYS = {name.lower(): keys_for(name) for name in ("SPAN", "RealPLKSR", "E
     "compact": [*keys_for("Compact"), "task.losses.gan=0.1"],
     "spandrel": keys_for("Swin2SR"),
 }
-#: spandrel's own file builds HAT's mask on the CPU in every step.
-KNOWN_WAIT = "blocking copy to the GPU at HAT.py"
+#: spandrel's own files build these networks' masks on the CPU in every step. docs/tasks/sr.md says so.
+KNOWN_WAITS = ("blocking copy to the GPU at HAT.py", "blocking copy to the GPU at Swin2SR.py")
 
 
 def network_of(**choices):
@@ -66,7 +66,7 @@ def test_a_model_trains_resumes_evaluates_and_predicts(task, model, predict_argu
     assert "1 GPU" in done.output.splitlines()[0]
     waits = waits_by_step(tmp_path / "waits")
     assert waits[1], "the first step is logged, which has to wait"
-    assert [each for each in waits[2] | waits[3] if not each.startswith(KNOWN_WAIT)] == []
+    assert [each for each in waits[2] | waits[3] if not each.startswith(KNOWN_WAITS)] == []
 
     stopped = gpu.start("train", *settings, f"run_dir={parts}", patch=signal_in_step(2)).wait()
     assert stopped.codes == [143], stopped.output
