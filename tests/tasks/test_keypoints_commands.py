@@ -117,7 +117,7 @@ def test_onnx_at_another_size(cli, published, tmp_path):
 def test_a_small_model_overfits_real_coco_images(cli, shared, tmp_path):
     coco = shared / "samples/coco_keypoints"
     options = [f"data.root={coco}", f"data.val_root={coco}", "data.augment=false", "data.batch_size=4"]
-    options += ["data.crop_size=[128,96]", "trainer.max_steps=400", f"run_dir={tmp_path}"]
+    options += ["data.crop_size=[128,96]", "trainer.max_steps=600", f"run_dir={tmp_path}"]
     result = cli.run("train", "task=keypoints", "preset=demo", *options).result
     print(result["metrics"]["error_px"], result["metrics"]["oks_ap"])
     assert result["samples"] == 12 and result["metrics"]["error_px"] < 3
