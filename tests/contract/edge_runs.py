@@ -46,7 +46,7 @@ def serve(connection, task, folder):
     for command, arguments in (_training(task, warm), _predicting(warm, warm / "out", to_predict)):
         _run_rank(command, arguments, dict(os.environ), folder, folder / "warm.txt", None)
     gc.freeze()  # or each fork would copy every page in order to collect
-    # On a slow processor, composing the config alone takes 2 s. A refusal must still cost less than a run.
+    # On a slow processor, even a correct refusal can take over 2 s. It must still cost less than a run.
     _, valid = _fork(*_training(task, folder / "timed"), folder)
     most_seconds = max(MOST_SECONDS, valid.seconds)
 
