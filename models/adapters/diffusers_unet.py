@@ -44,10 +44,6 @@ class DiffusersUNet(nn.Module, RemembersArguments):
         options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        stock = import_extra("diffusers", "diffusers", "model=diffusers_unet").UNet2DModel
-        known = [name for name in inspect.signature(stock).parameters if name not in NOT_OPTIONS]
-        for name in options or ():
-            check_choice("model.options", name, known)
         for level in attention_levels:
             check_choice("model.attention_levels", level, range(len(widths)))
         if any(width % groups for width in widths):
@@ -56,6 +52,10 @@ class DiffusersUNet(nn.Module, RemembersArguments):
             raise UserError(
                 f"model.head_width={head_width} is wider than a level of model.widths with attention."
             )
+        stock = import_extra("diffusers", "diffusers", "model=diffusers_unet").UNet2DModel
+        known = [name for name in inspect.signature(stock).parameters if name not in NOT_OPTIONS]
+        for name in options or ():
+            check_choice("model.options", name, known)
         config = block_config(widths, depth, attention_levels, head_width, groups, dropout, scale_shift)
         try:
             self.unet = stock(
