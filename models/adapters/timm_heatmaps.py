@@ -55,7 +55,7 @@ class TimmHeatmaps(nn.Module, RemembersArguments):
         head_width: Width | None = None,
         coarsest_stride: Annotated[int, Field(ge=HEATMAP_STRIDE, le=64)] = 32,
         drop_path: BelowOne = 0.0,
-        data_crop_size: int | Sequence[int] | str = "auto",
+        data_crop_size: int | Sequence[int] | Literal["auto"] = "auto",
     ) -> None:
         super().__init__()
         check_choice("model.head", head, ("auto", "linear"))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
@@ -74,7 +74,7 @@ class ViTPose(nn.Module, RemembersArguments):
         expert: DepthOrZero = 0,
         drop_path: BelowOne = 0.0,
         norm_eps: Epsilon = 1e-12,
-        data_crop_size: int | Sequence[int] | str = "auto",
+        data_crop_size: int | Sequence[int] | Literal["auto"] = "auto",
     ) -> None:
         super().__init__()
         transformers = import_extra("transformers", "transformers", "model=vitpose")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -74,6 +75,7 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     if is_new:
         settings.task.subclass_of(Task).review(settings.task.arguments, data)
     task, model = learn_from_data(settings, data, folder.path) if is_new else (settings.task, settings.model)
+    _warn_of_replaced(invocation.request.values, settings.model, model)
     checkpoint = files.newest_whole(folder.checkpoints)
     plan = Plan(
         run_dir=folder.path,
@@ -148,6 +150,17 @@ def learn_from_data(settings: Settings, data: AnyData, folder: Path) -> tuple[Co
     task = settings.task.with_known(described)
     prepared = task.subclass_of(Task).prepare(task.arguments, data, folder)
     return task.with_known(prepared), settings.model.with_known(described | prepared)
+
+
+def _warn_of_replaced(typed: Collection[str], asked: Component, learnt: Component) -> None:
+    for name, value in learnt.arguments.items():
+        if f"model.{name}" in typed and asked.arguments.get(name) not in (None, value):
+            log.warning(
+                "model.%s=%s has no effect: it follows from the data, and is %s.",
+                name,
+                asked.arguments[name],
+                value,
+            )
 
 
 def _fit_baseline(task: AnyTask, data: AnyData, cluster: Cluster) -> None:
