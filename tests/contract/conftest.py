@@ -14,9 +14,10 @@ CASES = dict.fromkeys(tree.options("task"), Variant()) | all_variants()
 QUICK_FOR_VARIANTS = ("test_a_run_leaves_its_folder", "test_eval_repeats")
 #: These bring a model of their own, or test the comparison itself.
 NOT_FOR_VARIANTS = ("test_it_", "test_a_model_without_forward", "test_the_comparison_fails")
-#: These depend little on the task, so `make test` runs them for one.
+#: These take long or depend little on the task, so `make test` runs them for one.
 QUICK_FOR_ONE_TASK = re.compile(
     r"the_comparison_fails|without_forward|it_exports|lora_trains|muon|train_as_one.*(sharded|deepspeed)"
+    r"|onnx_matches|kills_at_random|mixed_precision_stays"
 )
 
 

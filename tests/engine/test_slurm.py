@@ -70,6 +70,7 @@ def test_a_job_that_cannot_work_is_refused_before_torch_is_imported(variables, a
     assert done.returncode == 1 and advice in done.stderr and "Traceback" not in done.stderr, done.stderr
 
 
+@pytest.mark.slow
 def test_without_srun_the_keys_may_ask_for_one_task(place, cli, tmp_path):
     assert place(batch_script(4), "trainer.devices=4").world_size == 4
     with pytest.raises(UserError, match="trainer.num_nodes=1"):  # or the second node would idle unnoticed

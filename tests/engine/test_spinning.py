@@ -33,6 +33,7 @@ def test_threads_spin_only_where_each_has_a_core(given, ours, physical, loads, s
     assert os.environ.get("GOMP_SPINCOUNT") == spins
 
 
+@pytest.mark.slow
 def test_openmp_reads_the_choice_of_a_command(tmp_path):
     """A command that imported torch first would choose too late."""
     env = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"}

@@ -30,6 +30,7 @@ print(json.dumps({{
 """
 
 
+@pytest.mark.slow
 def test_the_interpreter_matches_plain_attention_and_its_gradients():
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     errors = json.loads(
