@@ -72,12 +72,16 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
             "weights": str(weights.path),
         }
         scores: dict[str, Scores] = {}
+        fits_baseline = task.needs_baseline_fit
         try:
             trainer = inference_trainer(
                 settings, cluster, [_ShowProgress(), *callbacks], loggers, default_root_dir=folder
             )
             for name, (data, _) in sets.items():
                 data.skip_log = folder / "skipped.txt"
+                task.baseline_state = weights.baseline  # not one that was fitted for the set before
+                if fits_baseline:
+                    log.info("The baseline is fitted on %s, as the weights hold none.", _fitted_on(data))
                 (logged,) = trainer.validate(task, datamodule=data, verbose=False)
                 assert task.scores is not None
                 ours = {f"val/{metric}" for metric in task.scores.metrics}
@@ -94,8 +98,10 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
                 chosen.finish(loggers, getattr(error, "code", 1))
             raise
         if cluster.rank == 0:
-            _write_outputs(RunFolder(folder), task, settings.task.arguments, result, sets, scores)
-            _print_scores(scores, task.baseline_name, folder)
+            _write_outputs(
+                RunFolder(folder), task, settings.task.arguments, result, sets, scores, fits_baseline
+            )
+            _print_scores(scores, folder)
             chosen.finish(loggers, 0)
             if settings.log_to_run:
                 _add_to_training_run(weights, scores, folder, settings)
@@ -116,6 +122,10 @@ def _prepared_sets(
         data = build.build_data(settings, **change)
         sets[name] = data, list_once(cluster, data, partial(data.prepare_scoring, weights.description.split))
     return sets
+
+
+def _fitted_on(data: AnyData) -> str:
+    return "the data's training part" if data.items.get("train") else "the scored samples"
 
 
 def _open_folder(
@@ -146,6 +156,7 @@ def _write_outputs(
     result: dict[str, Any],
     sets: dict[str, tuple[AnyData, str]],
     scores: dict[str, Scores],
+    fits_baseline: bool,
 ) -> None:
     results = {
         name: {
@@ -156,6 +167,8 @@ def _write_outputs(
             else 0,
             "metrics": each.metrics,
             "baseline": each.baseline,
+            "baselines": each.baselines,
+            **({"baseline_fitted_on": _fitted_on(sets[name][0])} if fits_baseline else {}),
             "scoring": describe_scoring(
                 task, arguments, fingerprint(sets[name][0].items["val"]), each.metrics
             ),
@@ -178,10 +191,11 @@ def _write_outputs(
         save_previews(pictures, folder.previews, f"_{name}" if name else "")
 
 
-def _print_scores(scores: dict[str, Scores], baseline_name: str, folder: Path) -> None:
+def _print_scores(scores: dict[str, Scores], folder: Path) -> None:
     columns: dict[str, dict[str, float]] = {}
     for name, each in scores.items():
-        columns |= {f"{name} model".strip(): each.metrics, f"{name} {baseline_name}".strip(): each.baseline}
+        answers = {"model": each.metrics, **each.baselines}
+        columns |= {f"{name} {title}".strip(): values for title, values in answers.items()}
     log.info("\n%s\n\nScores: %s", console.score_table(columns), folder / "result.json")
 
 

@@ -88,6 +88,8 @@ class TrainingRun:
         self.settings = prepared.settings
         self.plan = prepared.plan
         self.progress = prepared.progress
+        if self.progress.baseline and not self.progress.baselines:
+            self.progress.baselines = {prepared.task.baseline_name: self.progress.baseline}
         self.folder = RunFolder(self.plan.run_dir)
         self.history: History | None = None
         self.reporter: Reporter | None = None
@@ -272,14 +274,16 @@ class TrainingRun:
             "train/grad_norm",
             *metrics,
         ]
-        plot_curves(self.folder.path / "curves.png", {"run": self.history.rows}, keys, self.progress.baseline)
+        plot_curves(
+            self.folder.path / "curves.png", {"run": self.history.rows}, keys, self.progress.baselines
+        )
 
     def _print_outcome(self) -> None:
         progress = self.progress
         columns = {f"last (step {progress.step})": progress.metrics}
         if progress.best_step != progress.step:
             columns[f"best (step {progress.best_step})"] = progress.best_metrics
-        columns[self.prepared.task.baseline_name] = progress.baseline
+        columns |= progress.baselines
         log.info("\nValidation, on %d samples:\n%s\n", progress.samples, console.score_table(columns))
         if skipped := self.prepared.data.skipped():
             log.warning("%d bad file(s) were skipped; split.json and skipped.txt list them.", len(skipped))

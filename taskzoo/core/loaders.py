@@ -49,8 +49,12 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
         )
 
     def plain_training_batches(self, limit: int) -> Iterator[BatchT]:
-        """Yield up to `limit` evenly spread training samples, unaugmented, for fitting a baseline."""
-        items = self.items["train"][:: math.ceil(len(self.items["train"]) / limit)]
+        """Yield up to `limit` evenly spread training samples, unaugmented, for fitting a baseline.
+
+        Data that is only scored has none, and yields the scored samples.
+        """
+        pool = self.items.get("train") or self.items["val"]
+        items = pool[:: math.ceil(len(pool) / limit)]
         samples = Samples(items, partial(self.load, train=False), skip_errors=self.on_error == "skip")
         for start in range(0, len(items), self.val_batch_size):
             indices = range(start, min(start + self.val_batch_size, len(items)))

@@ -10,10 +10,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import Tensor
 from torchmetrics import Metric
 
+from taskzoo.core.arguments import part_of
 from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.core.loading import BatchT
 from taskzoo.core.networks import ModelT
-from taskzoo.core.scoring import SampleMean, Scores, Tally
+from taskzoo.core.scoring import SampleMean, Scores, Tally, strongest_first
 from taskzoo.core.trainable import Trainable
 from taskzoo.errors import UserError
 
@@ -55,7 +56,7 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
         super().__init__(model, **shared)
         self.baseline_state: dict[str, Tensor] = {}
         self.scores: Scores | None = None  # of the last validation
-        self._tally = Tally({}, {})
+        self._tally = Tally()
         self._averages_scores = True
         self._scores_baseline = True
 
@@ -67,6 +68,11 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
 
     def baseline(self, batch: BatchT) -> PredictionT | None:
         raise NotImplementedError
+
+    def baselines(self, batch: BatchT) -> dict[str, PredictionT]:
+        """Every cheap answer, by name. All are scored, and the strongest by the lead metric is the baseline."""
+        answer = self.baseline(batch)
+        return {} if answer is None else {self.baseline_name: answer}
 
     def validation_loss(self, batch: BatchT, prediction: PredictionT) -> dict[str, Tensor]:
         """The terms of `loss`, as means of per-sample values. Override it to reuse `prediction`."""
@@ -95,6 +101,14 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
         """Fit the baseline on plain training batches. The result is saved, as `baseline_state`."""
         return {}
 
+    def has_fitted_baseline(self) -> bool:
+        """Whether `baseline_state` holds all that the baselines need. If not, `fit_baseline` replaces it."""
+        return bool(self.baseline_state)
+
+    @property
+    def needs_baseline_fit(self) -> bool:
+        return self.baseline_samples > 0 and not self.has_fitted_baseline()
+
     def preview(self, batch: BatchT, prediction: PredictionT) -> dict[str, Tensor]:
         """Named pictures, 3 x H x W in 0..1, of at most `preview_samples` of the batch."""
         return {}
@@ -116,7 +130,11 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if stage == "fit" and self.baseline_samples and not self.baseline_state and self.data_module:
+        if stage == "fit":
+            self._fit_missing_baseline()
+
+    def _fit_missing_baseline(self) -> None:
+        if self.needs_baseline_fit and self.data_module:
             batches = self.data_module.plain_training_batches(self.baseline_samples)
             self.baseline_state = self.fit_baseline(batches)
 
@@ -124,9 +142,11 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
         self.begin_inference()
         # Within one fit the baseline's scores cannot change.
         self._scores_baseline = self.scores is None or self.trainer.state.fn != "fit"
-        metrics = self._fresh_metrics()
-        self._averages_scores = not metrics
-        self._tally = Tally(metrics, self._fresh_metrics() if self._scores_baseline else {})
+        if self._scores_baseline:
+            with self.plain_float32():
+                self._fit_missing_baseline()  # imported weights come without one
+        self._tally = Tally(self._fresh_metrics)
+        self._averages_scores = not self._tally.metrics
 
     def _fresh_metrics(self) -> dict[str, Metric]:
         return {name: metric.to(self.device) for name, metric in self.build_metrics().items()}
@@ -141,8 +161,9 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
         tally = self._tally
         terms = self.validation_loss(batch, prediction)
         scores = self._feed(tally.metrics, batch, prediction)
-        if self._scores_baseline and (baseline := self.baseline(batch)) is not None:
-            self._feed(tally.baseline_metrics, batch, baseline)
+        for name, answer in self.baselines(batch).items() if self._scores_baseline else ():
+            self._feed(tally.baseline_metrics[name], batch, answer)
+            tally.answered[name] += len(batch.name)
         if self.global_rank == 0 and len(tally.rows) < self.preview_samples:
             for title, picture in self.preview(batch, prediction).items():
                 tally.previews[title].append(picture)
@@ -163,13 +184,13 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
     def on_validation_epoch_end(self) -> None:
         with self.plain_float32():
             scores = self._tally.finish(self.device)
-        self._tally = Tally({}, {})
+        self._tally = Tally()
         self.end_inference()
         if self.scores is None:
             self._warn_of_slips(scores)
-        elif not self._scores_baseline:
-            scores = replace(scores, baseline=self.scores.baseline)
-        self.scores = scores
+        baselines = scores.baselines if self._scores_baseline or not self.scores else self.scores.baselines
+        lead = self.lead_metric_for(part.args if (part := part_of(self)) else {})
+        self.scores = replace(scores, baselines=strongest_first(baselines, lead, self.maximises))
         if self.trainer.state.fn == "fit" and not (self.under_engine or self.trainer.sanity_checking):
             self.observe_validation(scores.metrics)
         prefix = "test" if self.trainer.testing else "val"

@@ -1,7 +1,8 @@
 """The scores of one validation pass, and how they are gathered from all ranks."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +20,29 @@ class Scores:
     """Equal on all ranks, but for `previews`, which only rank zero makes."""
 
     metrics: dict[str, float]
-    baseline: dict[str, float]
+    baselines: dict[str, dict[str, float]]  # by name, the strongest first
     rows: list[dict[str, Any]]  # one per sample: its name and scores
     previews: dict[str, Tensor]
     unfed: tuple[str, ...] = ()  # metrics that were built, but got no value
+
+    @property
+    def baseline(self) -> dict[str, float]:
+        """The scores of the strongest baseline."""
+        return next(iter(self.baselines.values()), {})
+
+
+def strongest_first(
+    baselines: Mapping[str, dict[str, float]], lead: str, maximises: Callable[[str], bool]
+) -> dict[str, dict[str, float]]:
+    """Sort by the lead metric, or where no baseline has that, as with the loss, by their first one."""
+    names = [name for scores in baselines.values() for name in scores]
+    metric = lead if lead in names or not names else names[0]
+
+    def weakness(name: str) -> float:
+        value = baselines[name].get(metric, math.nan)
+        return math.inf if math.isnan(value) else -value if maximises(metric) else value
+
+    return {name: baselines[name] for name in sorted(baselines, key=weakness)}
 
 
 class SampleMean(Metric):
@@ -48,9 +68,10 @@ class SampleMean(Metric):
 class Tally:
     """What one rank has scored so far. `finish` is the only collective."""
 
-    def __init__(self, metrics: dict[str, Metric], baseline_metrics: dict[str, Metric]) -> None:
-        self.metrics = metrics
-        self.baseline_metrics = baseline_metrics
+    def __init__(self, fresh_metrics: Callable[[], dict[str, Metric]] = dict) -> None:
+        self.metrics = fresh_metrics()
+        self.baseline_metrics: dict[str, dict[str, Metric]] = defaultdict(fresh_metrics)
+        self.answered: Counter[str] = Counter()  # samples, by baseline
         self.rows: list[dict[str, Any]] = []
         self.previews: dict[str, list[Tensor]] = defaultdict(list)
         self._loss_sums: dict[str, float] = defaultdict(float)
@@ -72,10 +93,13 @@ class Tally:
             for term, total in sums.items():
                 terms[f"loss_{term}"] += total / len(rows)
         metrics, unfed = _compute(self.metrics, device)
-        baseline, _ = _compute(self.baseline_metrics, device)
+        answered = sum(gather_objects(self.answered), Counter[str]())
+        # A baseline that leaves samples out does not compare with the model.
+        whole = [name for name, count in answered.items() if count == len(rows)]
+        baselines = {name: _compute(self.baseline_metrics[name], device)[0] for name in whole}
         metrics.setdefault("loss", sum(terms.values()))
         previews = {title: stacked(pictures) for title, pictures in self.previews.items()}
-        return Scores({**metrics, **terms}, baseline, rows, previews, unfed)
+        return Scores({**metrics, **terms}, baselines, rows, previews, unfed)
 
 
 def _compute(metrics: Mapping[str, Metric], device: torch.device) -> tuple[dict[str, float], tuple[str, ...]]:

@@ -67,7 +67,7 @@ class Task(
         return {}
 
     def baseline(self, batch: BatchT) -> PredictionT | None:
-        """The answer without a network, or None if there is none (imported weights have no fitted one)."""
+        """The answer without a network, or None if there is none. For several, override `baselines`."""
         return None
 
     def summary_pictures(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:

@@ -26,7 +26,7 @@ def ranked_scores(result: dict[str, Any]) -> dict[str, Any]:
 def summarise(folder: Path, sweep_id: str, metric: str, mode: str) -> list[dict[str, Any]]:
     """Print and save the jobs of this sweep, best first, and return their rows."""
     rows: list[dict[str, Any]] = []
-    baseline: dict[str, float] = {}
+    baselines: dict[str, dict[str, float]] = {}
     swept: dict[str, Any] = {}
     metrics: dict[str, Any] = {}
     for run in (RunFolder(file.parent) for file in folder.glob(f"*/{JOB_FILE}")):
@@ -39,7 +39,7 @@ def summarise(folder: Path, sweep_id: str, metric: str, mode: str) -> list[dict[
             status == "failed" and result.get("status") != "failed"
         ):  # it was refused, so these are an earlier run's
             result = {}
-        baseline = result.get("baseline") or baseline
+        baselines = result.get("baselines") or baselines
         swept |= job["values"]
         scores = {metric: None, **ranked_scores(result)}
         metrics |= scores
@@ -70,7 +70,7 @@ def summarise(folder: Path, sweep_id: str, metric: str, mode: str) -> list[dict[
     curves = {
         row["folder"]: read_history(folder / row["folder"] / "metrics.csv") for row in rows[:RUNS_PLOTTED]
     }
-    plot_curves(folder / "comparison.png", curves, [f"val/{metric}", "train/loss", "val/loss"], baseline)
+    plot_curves(folder / "comparison.png", curves, [f"val/{metric}", "train/loss", "val/loss"], baselines)
     shown = ["rank", "job", *swept, "status", "best_step", metric]
     cells = [[_as_typed(row.get(key)) if key in swept else row.get(key) for key in shown] for row in rows]
     log.info(

@@ -150,6 +150,8 @@ class Reporter(Callback):
         self._bar.close()
         summary = {f"best/{name}": value for name, value in progress.records.items()}
         summary |= {f"baseline/{name}": value for name, value in progress.baseline.items()}
+        for baseline, scores in progress.baselines.items():
+            summary |= {f"baselines/{baseline}/{name}": value for name, value in scores.items()}
         chosen.log_summary(loggers, summary)
         lead = self.task.lead_metric_for(self.plan.task.arguments)
         scored = self.task.scores.rows if self.task.scores else []

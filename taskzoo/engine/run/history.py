@@ -71,23 +71,23 @@ def plot_curves(
     path: Path,
     runs: Mapping[str, Sequence[Row]],
     keys: Sequence[str],
-    baseline: Mapping[str, float] | None = None,
+    baselines: Mapping[str, Mapping[str, float]] | None = None,
     groups: Sequence[str] | None = None,
 ) -> None:
-    """Save one panel per key, with one line per run and the baseline dashed. Runs of one of `groups` share a colour."""
+    """Save one panel per key, with one line per run and the first baseline dashed. Runs of a group share a colour."""
     import matplotlib
 
     # Users' names are no formulas, and a letter that the font lacks is drawn as a box.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        _plot(path, runs, keys, baseline or {}, groups or list(runs))
+        _plot(path, runs, keys, baselines or {}, groups or list(runs))
 
 
 def _plot(
     path: Path,
     runs: Mapping[str, Sequence[Row]],
     keys: Sequence[str],
-    baseline: Mapping[str, float],
+    baselines: Mapping[str, Mapping[str, float]],
     groups: Sequence[str],
 ) -> None:
     from matplotlib.figure import Figure
@@ -97,6 +97,7 @@ def _plot(
     if not keys:
         return
     colours = {group: f"C{number}" for number, group in enumerate(dict.fromkeys(groups))}
+    baseline_name, baseline = next(iter(baselines.items()), ("", {}))
     columns = min(3, len(keys))
     rows_of_panels = math.ceil(len(keys) / columns)
     legend_height = 0.22 * len(runs) if len(runs) > 1 else 0
@@ -116,7 +117,7 @@ def _plot(
                 label=label if index == 1 else None,
             )
         if key.startswith("val/") and (level := baseline.get(key.removeprefix("val/"))) is not None:
-            axes.legend([axes.axhline(level, color="grey", linestyle="--")], ["baseline"], frameon=False)
+            axes.legend([axes.axhline(level, color="grey", linestyle="--")], [baseline_name], frameon=False)
     if len(runs) > 1:
         figure.legend(loc="lower center", fontsize="small", frameon=False)
     with atomic_write(path, durable=False) as temporary:

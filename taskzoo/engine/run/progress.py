@@ -24,6 +24,8 @@ class RunProgress:
     samples: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     baseline: dict[str, float] = field(default_factory=dict)
+    #: By name, the strongest first. A checkpoint may hold only `baseline`.
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
     best_step: int | None = None
     best_metrics: dict[str, float] = field(default_factory=dict)
     #: Each metric's own best value, at whichever step.
@@ -36,6 +38,7 @@ class RunProgress:
         self.samples = len(scores.rows)
         self.metrics = scores.metrics
         self.baseline = scores.baseline
+        self.baselines = scores.baselines
         if improves(scores.metrics[monitor], self.best_metrics.get(monitor), mode):
             self.best_step = self.step
             self.best_metrics = scores.metrics
@@ -58,5 +61,6 @@ class RunProgress:
             "samples": self.samples,
             "metrics": self.metrics,
             "baseline": self.baseline,
+            "baselines": self.baselines,
             "best": {"step": self.best_step, "metrics": self.best_metrics},
         }
