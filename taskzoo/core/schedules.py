@@ -95,6 +95,11 @@ class Schedule:
         """Name the settings besides the warm-up that cannot act before the run ends. It follows `bind`."""
         return []
 
+    def idle_arguments(self) -> dict[str, str]:
+        """Return the arguments that have no effect beside the others, each with the cause and the fix."""
+        cause = "There is no warm-up. Set scheduler.warmup, or leave it out."
+        return {} if self.warmup_steps else dict.fromkeys(("warmup_shape", "warmup_start"), cause)
+
     def momentum(self, step: int) -> float | None:
         """The momentum (Adam's beta1) for this step, where the schedule moves it."""
         return None
@@ -160,6 +165,10 @@ class MultiStepDecay(Schedule):
         passed = [step >= self._steps("milestones", each, self.main_steps) for each in self.milestones]
         return _grown(self.gamma, sum(passed))
 
+    def idle_arguments(self) -> dict[str, str]:
+        idle = {} if self.milestones else {"gamma": "Set scheduler.milestones, or leave it out."}
+        return super().idle_arguments() | idle
+
     def unreached(self, validations: int) -> list[str]:
         def is_late(each: Length) -> bool:
             if isinstance(each, str) and each.endswith("%"):  # which only rounding puts at a short run's end
@@ -210,6 +219,11 @@ class OneCycle(Schedule):
 
     def momentum(self, step: int) -> float | None:
         return self._along(self.momenta, max(0, step - self.warmup_steps)) if self.cycle_momentum else None
+
+    def idle_arguments(self) -> dict[str, str]:
+        cause = "Add scheduler.cycle_momentum=true, or leave it out."
+        idle = {} if self.cycle_momentum else dict.fromkeys(("base_momentum", "max_momentum"), cause)
+        return super().idle_arguments() | idle
 
     def _along(self, values: tuple[float, float, float], step: int) -> float:
         peak = self.pct_start * self.main_steps - 1

@@ -28,8 +28,6 @@ def build_data(settings: Settings, **changes: Any) -> AnyData:
     for each in (settings.task, settings.data):
         _check_given(_split_losses(each)[0])
     component, _ = _split_losses(settings.data)
-    if component.get("seed") not in (None, settings.seed):
-        log.warning("data.seed has no effect. The order follows seed, and the split data.split_seed.")
     data: AnyData = component.with_values(**changes).build(DataModule, seed=settings.seed)
     wanted = settings.task.subclass_of(Task).batch_type
     if data.batch_type is not wanted:

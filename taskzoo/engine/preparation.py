@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.core.data import AnyData
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.weights import load_exactly
-from taskzoo.engine import build, hardware, lora, optimization
+from taskzoo.engine import build, hardware, idle, lora, optimization
 from taskzoo.engine.blocks import choose_compile
 from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
 from taskzoo.engine.checkpoint import files
@@ -66,6 +65,7 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     monitor = plan_monitor(settings)
     data = build.build_data(settings, batch_size=batching.per_device)
     _list_data(data, settings, batching, folder)
+    idle.check_data(settings, data)
     data_has_changed = _has_changed(data, folder)
     timing = plan_timing(settings, batching, len(data.items["train"]))
     compiles = choose_compile(
@@ -75,7 +75,6 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     if is_new:
         settings.task.subclass_of(Task).review(settings.task.arguments, data)
     task, model = learn_from_data(settings, data, folder.path) if is_new else (settings.task, settings.model)
-    _warn_of_replaced(invocation.request.values, settings.model, model)
     checkpoint = files.newest_whole(folder.checkpoints)
     plan = Plan(
         run_dir=folder.path,
@@ -149,18 +148,8 @@ def learn_from_data(settings: Settings, data: AnyData, folder: Path) -> tuple[Co
     described = data.describe()
     task = settings.task.with_known(described)
     prepared = task.subclass_of(Task).prepare(task.arguments, data, folder)
+    idle.check_learnt(settings, described | prepared)
     return task.with_known(prepared), settings.model.with_known(described | prepared)
-
-
-def _warn_of_replaced(typed: Collection[str], asked: Component, learnt: Component) -> None:
-    for name, value in learnt.arguments.items():
-        if f"model.{name}" in typed and asked.arguments.get(name) not in (None, value):
-            log.warning(
-                "model.%s=%s has no effect: it follows from the data, and is %s.",
-                name,
-                asked.arguments[name],
-                value,
-            )
 
 
 def _fit_baseline(task: AnyTask, data: AnyData, cluster: Cluster) -> None:
@@ -173,15 +162,16 @@ def _assemble(invocation: Invocation, plan: Plan, data: AnyData, checkpoint: Che
     settings = invocation.settings
     task = build.build_task(plan.task, plan.model, settings.seed, checkpoint)
     task.under_engine = True
+    schedule = optimization.build_schedule(settings, plan.timing)
+    idle.check_training(settings, schedule)
     task.optimize_with(
-        optimization.optimizer_factory(settings.optimizer),
-        optimization.build_schedule(settings, plan.timing),
-        optimization.parameter_rules(settings),
+        optimization.optimizer_factory(settings.optimizer), schedule, optimization.parameter_rules(settings)
     )
     task.load_for("fit")
     if checkpoint is None:
         task.start_model(is_fine_tuning=bool(settings.weights))
     task.load_for("validate")
+    idle.check_task(settings, task)
     reset: frozenset[str] = frozenset()
     if checkpoint is None and settings.weights:
         weights = invocation.weights or read_named(str(settings.weights), invocation.request)

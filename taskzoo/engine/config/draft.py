@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,7 +19,7 @@ from taskzoo.engine.config.hydra_session import running, runtime_config
 from taskzoo.engine.config.nested import Config, as_text, assign, leaves, map_text, revealed, select
 from taskzoo.engine.config.overrides import typed_values
 from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.settings import PATH_KEYS, SCHEMAS, Settings
+from taskzoo.engine.config.settings import PATH_KEYS, SCHEMAS, Given, Settings
 from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -78,6 +78,7 @@ class Draft:
     request: Request
     config: Config
     choices: tree.Choices
+    given: dict[str, Given] = field(default_factory=dict)
 
     def settings(self, run_dir: Path | None = None) -> Settings:
         """Check it. `run_dir` is the folder that was made for a command which was given none."""
@@ -87,7 +88,7 @@ class Draft:
         parts["data"] = parts["data"].without("global_batch_size")
         for group in tree.LISTS:
             parts[group] = tuple(each for each in found if each.key.partition(".")[0] == group)
-        return SCHEMAS[self.request.command].checked(config, parts)
+        return SCHEMAS[self.request.command].checked(config, parts, self.given)
 
     def hydra_runtime(self, run_dir: Path | None) -> DictConfig:
         return runtime_config(self.request, self.choices, run_dir or Path("runs").absolute())

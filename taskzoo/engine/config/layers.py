@@ -10,6 +10,7 @@ from taskzoo.core.checkpoint import Description, Part, without_extra_losses
 from taskzoo.engine.config import overrides, tree
 from taskzoo.engine.config.components import INSTRUCTIONS, Component, import_target, is_node
 from taskzoo.engine.config.draft import SINGLE, Draft, with_typed_paths
+from taskzoo.engine.config.given import given_keys
 from taskzoo.engine.config.nested import Config, as_text, assign, contains, link_target, select
 from taskzoo.engine.config.ownership import drop_inherited_keys, prefer_own_options
 from taskzoo.engine.config.request import Request
@@ -62,7 +63,7 @@ def new_draft(request: Request, saved: Description | None = None, saved_in: Path
     if preset != "full":
         assign(config, "data.demo", True)
     drop_inherited_keys(config, composition, request, taken)
-    draft = Draft(request, config, composition.choices)
+    draft = Draft(request, config, composition.choices, given_keys(composition, request))
     draft.check_extra_keys()
     draft.check_shared_keys()
     return draft

@@ -27,6 +27,11 @@ def contains(config: Mapping[str, Any], key: str) -> bool:
     return select(config, key, ...) is not ...
 
 
+def is_under(key: str, section: str) -> bool:
+    """Whether `key` is `section` itself, or one of its entries."""
+    return f"{key}.".startswith(f"{section}.")
+
+
 def assign(config: Config, key: str, value: Any) -> None:
     *parents, last = key.split(".")
     for part in parents:

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from taskzoo.engine.config import overrides, tree
 from taskzoo.engine.config.components import Component, parameters_of
 from taskzoo.engine.config.draft import Draft, with_typed_paths
+from taskzoo.engine.config.given import with_typed
 from taskzoo.engine.config.layers import yield_to_typed_amounts
 from taskzoo.engine.config.nested import (
     Config,
     as_text,
     assign,
     contains,
+    is_under,
     leaves,
     link_target,
     relocated,
@@ -110,7 +112,7 @@ def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folde
         key,
         target,
     ) in links.items():  # the saved config is resolved, but a newly typed value must still spread
-        if contains(config, key) and any(f"{each}.".startswith(f"{target}.") for each in fresh.values):
+        if contains(config, key) and any(is_under(each, target) for each in fresh.values):
             assign(config, key, f"${{{target}}}")
     yield_to_typed_amounts(config, fresh.values, batch=False)
     if "checkpoint.monitor" in fresh.values:
@@ -124,7 +126,8 @@ def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folde
     for key, change in changes.items():
         if _is_fixed(key, fixed):
             raise UserError(_cannot_change(f"{key}={change.now}", folder))
-    return Resumed(draft, changes)
+    given = with_typed({}, (each for each in overrides.typed_values(fresh) if each.key in changes))
+    return Resumed(replace(draft, given=given), changes)
 
 
 def _completed(key: str, default: Any, saved: Any) -> Any:
@@ -200,7 +203,7 @@ def _fixed_keys(config: Config, links: dict[str, str]) -> list[str]:
 
 
 def _is_fixed(key: str, fixed: Sequence[str]) -> bool:
-    return any(f"{key}.".startswith(f"{each}.") for each in fixed)
+    return any(is_under(key, each) for each in fixed)
 
 
 def _cannot_change(setting: str, folder: Path) -> str:

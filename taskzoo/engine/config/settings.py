@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -57,6 +57,19 @@ SET_BY_THE_ENGINE = {
     "enable_autolog_hparams": "Every logger gets the whole config.",
     "model_registry": "Use logger.log_checkpoint=true.",
 }
+
+
+class Given(NamedTuple):
+    """A value that the user gave, as they wrote it."""
+
+    value: Any
+    file: str | None = None  # None if it was typed
+    #: The file defines the class that takes it, and weights may have been trained with another value.
+    is_default: bool = False
+
+    def in_words(self, key: str) -> str:
+        value = str(self.value).lower() if isinstance(self.value, bool) else self.value
+        return f"{key}={value}" + (f" of {self.file}" if self.file else "")
 
 
 class Section(BaseModel):
@@ -188,6 +201,12 @@ class Settings(Section):
 
     _batch: BatchSettings
     _config: Config
+    _given: dict[str, Given]
+
+    @property
+    def given(self) -> Mapping[str, Given]:
+        """The keys that were typed or are in the user's own YAML files; in a resumed run, the newly typed."""
+        return self._given
 
     @property
     def batch(self) -> BatchSettings:
@@ -198,13 +217,14 @@ class Settings(Section):
         return copy.deepcopy(self._config)
 
     @classmethod
-    def checked(cls, config: Config, components: Mapping[str, Any]) -> Self:
+    def checked(cls, config: Config, components: Mapping[str, Any], given: dict[str, Given]) -> Self:
         """Check a resolved config, whose nodes with a `_target_` are given as `components`."""
         trainer = config["trainer"] if isinstance(config.get("trainer"), dict) else {}
         for name in trainer.keys() & SET_BY_THE_ENGINE.keys():
             raise UserError(f"trainer.{name} is set by the engine. {SET_BY_THE_ENGINE[name]}")
-        given = {key: value for key, value in config.items() if key in cls.model_fields}
-        settings = _validated(cls, "", given | dict(components))
+        known = {key: value for key, value in config.items() if key in cls.model_fields}
+        settings = _validated(cls, "", known | dict(components))
+        settings._given = given
         batch = {key: value for key, value in config["data"].items() if key in BatchSettings.model_fields}
         settings._batch = _validated(BatchSettings, "data", batch)
         settings._config = copy.deepcopy(config)

@@ -43,6 +43,10 @@ class UserFile:
     def group(self) -> str:
         return self.name.partition("/")[0]
 
+    def defines(self, group: str) -> bool:
+        """Whether it is an option of that group or names its class, and so sets that class's defaults."""
+        return self.group == group or is_node(self.values.get(group))
+
 
 @dataclass(frozen=True)
 class Composition:

@@ -1,0 +1,101 @@
+"""A key that the user gives and that has no effect stops the command."""
+
+import shutil
+
+import pytest
+
+from taskzoo.datamodules.sr import SuperResolutionData
+from taskzoo.engine import preparation
+from taskzoo.engine.config.request import Request
+from taskzoo.engine.configure import configure
+from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.engine.run.folder import RunFolder
+from taskzoo.errors import UserError
+from tests.configs import settings_of
+from tests.runs import ROOT
+
+SR = "task=sr preset=tiny"
+KEYPOINTS = "task=keypoints preset=tiny"
+
+
+@pytest.fixture
+def write(tmp_path):
+    (tmp_path / "conf").mkdir()
+
+    def write(name, text):
+        file = tmp_path / "conf" / f"{name}.yaml"
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(f"# @package _global_\n{text}" if name.startswith("experiment/") else text)
+
+    return write
+
+
+@pytest.fixture
+def decide(tmp_path, write):
+    def decide(arguments):
+        invocation = configure(Request.of("train", [*arguments.split(), "logger=none"], [tmp_path / "conf"]))
+        cluster = Cluster(invocation.settings, invocation.request)
+        return preparation.decide(invocation, cluster, RunFolder(tmp_path))
+
+    return decide
+
+
+@pytest.fixture
+def idle_noise(monkeypatch):
+    monkeypatch.setattr(
+        SuperResolutionData, "idle_arguments", lambda _: {"noise_sigma": "No noise."}, raising=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "beside", "advice"),
+    [
+        ("data.seed=3", "", "Set seed"),
+        ("data.val_fraction=0.3", "data.folds=2", "data.folds"),
+        ("task.ema_warmup=false", "task.ema_decay=null", "task.ema_decay"),
+        ("trainer.gradient_clip_algorithm=value", "", "gradient_clip_val"),
+        ("trainer.val_check_interval=2", "trainer.check_val_every_n_epoch=1", "check_val_every_n_epoch"),
+        ("scheduler.warmup_shape=cosine", "scheduler.warmup=0", "no warm-up"),
+        ("scheduler.max_momentum=0.9", "scheduler=onecycle_linear", "cycle_momentum=true"),
+        ("optimizer.momentum=0.5", "optimizer=sgd scheduler=onecycle", "cycle_momentum=false"),
+    ],
+)
+def test_a_key_of_the_engine_that_depends_on_another(decide, setting, beside, advice):
+    with pytest.raises(UserError, match=f"{setting} has no effect.*{advice}"):
+        decide(f"{SR} {beside} ++{setting}")
+
+
+def test_a_key_is_refused_whether_typed_or_in_a_file(decide, write, idle_noise):
+    decide(SR)  # our own file has the key too
+    with pytest.raises(UserError, match=r"data\.noise_sigma=5 has no effect\. No noise\."):
+        decide(f"{SR} data.noise_sigma=5")
+    write("experiment/mine", "data: {noise_sigma: 15.0}")
+    with pytest.raises(UserError, match=r"data\.noise_sigma=15\.0 of experiment/mine\.yaml has no effect"):
+        decide(f"{SR} experiment=mine")
+    decide(f"{SR} experiment=mine ~data.noise_sigma")
+
+
+def test_a_copy_of_our_file_gives_only_what_was_changed_in_it(write, tmp_path):
+    write("data/mine", (ROOT / "conf/data/sr.yaml").read_text().replace("patch_size: 64", "patch_size: 48"))
+    assert list(settings_of("data=mine", config_dirs=[tmp_path / "conf"]).given) == ["data.patch_size"]
+
+
+def test_a_resumed_run_answers_only_for_newly_typed_keys(tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/format2/run", tmp_path / "run")
+    settings = settings_of(f"resume={run}", "preset=tiny", "scheduler.warmup_start=0.5")
+    assert list(settings.given) == ["scheduler.warmup_start"]
+
+
+def test_a_key_that_the_data_overrules(decide, write):
+    with pytest.raises(UserError, match=r"model\.keypoint_count=3 has no effect\. It follows .* and is 7"):
+        decide(f"{KEYPOINTS} model.keypoint_count=3")
+    write("experiment/mine", "model: {in_channels: 1}")
+    with pytest.raises(UserError, match=r"model\.in_channels=1 of experiment/mine\.yaml has no effect"):
+        decide(f"{KEYPOINTS} experiment=mine")
+    assert decide(f"{KEYPOINTS} model.keypoint_count=7").plan.model.get("keypoint_count") == 7
+
+
+def test_a_side_equals_a_square(decide):
+    small = "task.framing=fit model.width=8 model.depth=1 model.heads=2"
+    prepared = decide(f"{KEYPOINTS} model=vitpose {small} model.data_crop_size=64")
+    assert prepared.plan.model.get("data_crop_size") == [64, 64]
