@@ -6,7 +6,7 @@ conditional: ${task.conditional}
 classes: ${task.classes}
 autoencoder: ${task.autoencoder}
 mask_file: ${task.mask_file}
-flip: true
+flip: false # mirror half of the training images; wrong for text, digits and one-sided organs
 dataset: null # cifar10 or mnist, kept under data.root
 download: false
 group_by: auto # what stays in one split: auto, file, sequence or folder

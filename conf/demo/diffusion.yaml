@@ -29,7 +29,7 @@ scheduler:
   warmup: 3%
 
 data:
-  flip: false
+  flip: false # also under a recipe that flips
   batch_size: 32
   global_batch_size: 32
   val_batch_size: 256

@@ -19,7 +19,7 @@ scheduler:
   warmup: 1.5%
 
 data:
-  flip: false
+  flip: false # also under a recipe that flips
   batch_size: 32
   global_batch_size: 32
   val_batch_size: 64

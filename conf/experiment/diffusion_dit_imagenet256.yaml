@@ -27,6 +27,7 @@ scheduler:
   warmup: 0
 
 data:
+  flip: true
   batch_size: 32
   global_batch_size: 256
   val_batch_size: 8

@@ -1,6 +1,6 @@
 # @package _global_
 # EDM on CIFAR-10 (Karras et al. 2022): 200 M images. The network has the size of their DDPM++, with
-# our blocks. Their augmentation, which the network is told about, is left out.
+# our blocks. Their augmentation, which the network is told about, is left out, and plain flips stand in.
 defaults:
   - override /task: diffusion
 
@@ -24,6 +24,7 @@ scheduler:
   warmup: 19531 # 10 M images
 
 data:
+  flip: true
   batch_size: 64
   global_batch_size: 512
 

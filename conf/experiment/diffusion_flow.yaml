@@ -18,5 +18,8 @@ task:
   clip: false
   ema_decay: 0.999999
 
+data:
+  flip: true
+
 trainer:
   max_steps: 1300000

@@ -17,6 +17,7 @@ scheduler:
   warmup: 0
 
 data:
+  flip: true
   batch_size: 32
   val_fraction: 0.01
 

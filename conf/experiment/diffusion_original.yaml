@@ -13,3 +13,6 @@ optimizer:
 
 scheduler:
   warmup: 0
+
+data:
+  flip: true

@@ -22,6 +22,7 @@ scheduler:
   warmup_shape: cosine
 
 data:
+  flip: true
   batch_size: 5
   global_batch_size: null
 

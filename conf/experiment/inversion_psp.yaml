@@ -17,6 +17,7 @@ scheduler:
   warmup: 0
 
 data:
+  flip: true
   batch_size: 4
   global_batch_size: 8
 

@@ -1,5 +1,5 @@
 # @package _global_
-# Image generation by denoising diffusion, with DDPM's CIFAR-10 network and recipe.
+# Image generation by denoising diffusion, with DDPM's CIFAR-10 network and recipe, but for its flips.
 defaults:
   - override /model: unet
   - override /data: diffusion
