@@ -1,6 +1,7 @@
 """A diffusers autoencoder, as the map between images and the latents that a diffusion model sees."""
 
 import hashlib
+import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from taskzoo.models.diffusers_folders import AUTOENCODER_LEVELS, WEIGHTS, read_c
 #: In an export with `embed=true`, the tensors' prefix, and the one among them that holds the config as JSON.
 EMBEDDED = "autoencoder."
 CONFIG = "config"
+#: The entries of a config that change nothing in what is computed here.
+IRRELEVANT = ("sample_size", "force_upcast")
 
 
 class Autoencoder(nn.Module):
@@ -55,8 +58,10 @@ class Autoencoder(nn.Module):
         digest = hashlib.sha256(repr((self.scale, self.shift)).encode())
         for _, tensor in sorted(self.network.state_dict().items()):
             digest.update(tensor.contiguous().numpy().tobytes())
-        #: Of the numbers alone, so that it is the same in every file format.
-        self.hash = digest.hexdigest()
+        #: Of the numbers alone, so that it is the same in every file format. Older runs record only this.
+        self.weights_hash = digest.hexdigest()
+        #: The same weights give other latents under another activation or grouping of norms.
+        self.hash = f"{self.weights_hash}-{_config_hash(self.network)}"
 
     def with_own_channels(self, image: Tensor) -> Tensor:
         if image.shape[1] > self.image_channels:
@@ -88,6 +93,18 @@ class Autoencoder(nn.Module):
             CONFIG: torch.tensor(list(json.dumps(self.config).encode()), dtype=torch.uint8),
             **self.network.state_dict(),
         }
+
+
+def _config_hash(network: Any) -> str:
+    """Digest the arguments that differ from their defaults, so that those of a later diffusers change nothing."""
+    chosen = {
+        name: network.config[name]
+        for name, argument in inspect.signature(type(network).__init__).parameters.items()
+        if name in network.config
+        and name not in IRRELEVANT
+        and json.dumps(network.config[name]) != json.dumps(argument.default)  # to JSON, a tuple is a list
+    }
+    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _read(source: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
