@@ -49,7 +49,8 @@ class InversionInput(NamedTuple):
     seed: Any
     image: Tensor  # as in InversionBatch
     alpha: Any  # N x 1 x H x W in 0..1, or N times None for files without alpha
-    appearance: Any  # N profiles and resolutions, as `Appearance` for the size of `image`
+    appearance: Any  # N profiles and resolutions, as `Appearance`
+    size: Any  # N times the file's own height and width
     original: Any = None  # for pivotal tuning, N x 3 x H x W in -1..1 at the file's own size
 
 
@@ -95,6 +96,13 @@ class InversionData(FolderData[Item, InversionBatch]):
         self._reads_codes = False
         self.generated_samples = generated_samples
         self.generates = bool(generator_file and generated_samples and self.root is None and not self.demo)
+
+    def idle_arguments(self) -> dict[str, str]:
+        if self.generates:
+            return {"flip": "The generator's own samples are never mirrored. Name photos with data.root."}
+        if self.root is not None or self.demo:
+            return {"generated_samples": "The generator is sampled only without data.root and a demo."}
+        return {}
 
     def discover(self, root: Path) -> dict[str, list[Item]]:
         return split_images(root, list_files(root, self.image_suffixes))
@@ -173,7 +181,8 @@ class InversionData(FolderData[Item, InversionBatch]):
             seed,
             image=_for_encoder(self._resized(to_tensor(pixels))),
             alpha=None if alpha is None else self._resized(to_tensor(alpha)),
-            appearance=appearance.scaled(self.shape[1] / width, self.shape[0] / height),
+            appearance=appearance,
+            size=(height, width),
             original=_for_encoder(to_tensor(pixels)) if self.tunes else None,
         )
 

@@ -11,7 +11,7 @@ from taskzoo.core.items import Item
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.arrays import ARRAY_SUFFIXES, read_arrays
 from taskzoo.io.files import OUTPUT_MARKER, name_inputs
-from taskzoo.io.images import IMAGE_SUFFIXES
+from taskzoo.io.images import IMAGE_SUFFIXES, probe_image
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ class SavedCodes(NamedTuple):
     codes: Tensor  # N x n_styles x style_dim, or N x 1 x style_dim for a single w
     file: Any  # N paths
     tuned_file: Any  # N paths of the generators that were tuned for these codes, or None where there is none
+    size: Any = None  # N times the height and width of the reconstruction beside the file, or None
 
 
 def strip_output(edit: str) -> str:
@@ -98,4 +99,14 @@ def load_codes(item: Item, seed: int) -> SavedCodes:
         )
     if not codes.isfinite().all():
         raise DataError(f"{file}: its codes are not all finite.")
-    return SavedCodes(item.name, seed, codes.reshape(-1, codes.shape[-1]), file, tuned[0] if tuned else None)
+    styles = codes.reshape(-1, codes.shape[-1])
+    return SavedCodes(item.name, seed, styles, file, tuned[0] if tuned else None, _size_beside(file))
+
+
+def _size_beside(codes: Path) -> tuple[int, int] | None:
+    """Codes do not say what shape their photo had, but the reconstruction that was saved with them does."""
+    try:
+        info = probe_image(codes.with_suffix(".png"))
+    except DataError:
+        return None
+    return info.height, info.width

@@ -89,6 +89,11 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
         self.mask_file = None if mask_file is None else Path(mask_file).expanduser()
         self._latents: LatentCache | None = None
 
+    def idle_arguments(self) -> dict[str, str]:
+        if self.dataset_name is not None:
+            return {}
+        return {"download": "Only data.dataset is downloaded. Add data.dataset=cifar10 or mnist."}
+
     def find(self) -> dict[str, list[ImageItem]]:
         if self.dataset_name is None:
             found = super().find()

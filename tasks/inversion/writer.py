@@ -1,6 +1,7 @@
 """The files that `predict` makes of inversion's answers."""
 
 import io
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,56 +27,64 @@ from taskzoo.tasks.inversion.results import Reconstruction, Result, extended
 __all__ = ["InversionWriter", "Reconstruction", "side_by_side"]  # the second is released under this name
 
 Inputs = InversionInput | InversionBatch | SavedCodes
+Size = tuple[int, int]
 
 
-def side_by_side(result: Result, index: int) -> Tensor:
+def side_by_side(result: Result, index: int, photo: Size | None = None) -> Tensor:
     drafts = {f"pass {number}": draft for number, draft in enumerate(extended(result).drafts, 1)}
     images = {"input": result.target, **drafts, "reconstruction": result.image}
-    return panels({caption: (each[index] + 1) / 2 for caption, each in images.items()})
+    return panels({caption: _shown(each[index], photo) for caption, each in images.items()})
 
 
 class InversionWriter(Writer):
     def add(self, batch: Inputs, prediction: Result) -> None:
         result = extended(prediction)
         for index, name in enumerate(batch.name):
-            alpha, appearance = _kept_from_input(batch, index, result.image[index])
+            photo = None if isinstance(batch, InversionBatch) else batch.size[index]
+            image = _shown(result.image[index], photo)
+            alpha, appearance = _kept_from_input(batch, index, image)
             on_sheets = appearance._replace(dpi=None)
             image_output, codes_output, preview_output = OUTPUTS
-            write_image(
-                self._path(image_output, name),
-                _shown(result.image[index]),
-                alpha=alpha,
-                appearance=appearance,
-            )
+            write_image(self._path(image_output, name), image, alpha=alpha, appearance=appearance)
             _write_codes(self._path(codes_output, name), result.codes[index])
             if not isinstance(batch, SavedCodes):
-                write_image(
-                    self._path(preview_output, name), side_by_side(result, index), appearance=on_sheets
-                )
+                preview = side_by_side(result, index, photo)
+                write_image(self._path(preview_output, name), preview, appearance=on_sheets)
             if result.tuned and (generator := result.tuned[index]) is not None:
                 torch.save(published_layout(generator), contents := io.BytesIO())
                 _write(self.folder.path(name + TUNED_SUFFIX), contents)
             for edit, steps in (result.edits or {}).items():
-                strip = [_panel(result.image[index], "reconstruction")]
+                strip = [captioned(fit(image), "reconstruction")]
                 for step in steps:
                     image_path, codes_path = (
                         self._path(each, name) for each in edited_outputs(edit, step.amount)
                     )
-                    write_image(image_path, _shown(step.image[index]), alpha=alpha, appearance=appearance)
+                    edited = _shown(step.image[index], photo)
+                    write_image(image_path, edited, alpha=alpha, appearance=appearance)
                     _write_codes(codes_path, step.codes[index])
-                    strip.append(_panel(step.image[index], f"{step.amount:+g} {edit}"))
+                    strip.append(captioned(fit(edited), f"{step.amount:+g} {edit}"))
                 write_image(self._path(strip_output(edit), name), beside(strip), appearance=on_sheets)
 
     def _path(self, pattern: str, name: str) -> Path:
         return self.folder.path(pattern.format(name))
 
 
-def _shown(image: Tensor) -> Tensor:
-    return (image.clamp(-1, 1) + 1) / 2
+def _shown(image: Tensor, photo: Size | None) -> Tensor:
+    """Return a drawn image in 0..1, with the aspect that `photo` had before it was stretched for the encoder."""
+    image = (image.clamp(-1, 1) + 1) / 2
+    if photo is None:
+        return image
+    fitting, covering = sorted(drawn / own for drawn, own in zip(image.shape[1:], photo, strict=True))
+    # Lengthening a side keeps all that was drawn, but beyond the photo's own size it gains nothing.
+    zoom = min(covering, max(fitting, 1))
+    return _resized(image, [max(1, round(side * zoom)) for side in photo])
 
 
-def _panel(image: Tensor, caption: str) -> Tensor:
-    return captioned(fit(_shown(image)), caption)
+def _resized(image: Tensor, size: Sequence[int]) -> Tensor:
+    if tuple(size) == image.shape[1:]:
+        return image
+    resized: Tensor = functional.interpolate(image[None].float(), size, mode="bilinear", antialias=True)[0]
+    return resized
 
 
 def _write_codes(path: Path, codes: Tensor) -> None:
@@ -94,7 +103,6 @@ def _kept_from_input(batch: Inputs, index: int, image: Tensor) -> tuple[Tensor |
     if not isinstance(batch, InversionInput):
         return None, Appearance()
     alpha = batch.alpha[index]
-    if alpha is not None:
-        alpha = functional.interpolate(alpha[None], image.shape[1:], mode="bilinear", antialias=True)[0]
-    zoom = image.shape[2] / batch.image.shape[3]
-    return alpha, batch.appearance[index].scaled(zoom, zoom)
+    height, width = batch.size[index]
+    appearance = batch.appearance[index].scaled(image.shape[2] / width, image.shape[1] / height)
+    return None if alpha is None else _resized(alpha, image.shape[1:]), appearance

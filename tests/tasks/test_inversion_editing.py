@@ -205,7 +205,8 @@ def test_predict_tunes_and_edits_and_goes_on_from_its_own_codes(cli, weights, tm
     tune = ["task.tune_steps=3", "task.tune_lr=0.02", "task.losses.lpips=0"]
     first = tmp_path / "first"
     second = tmp_path / "second"
-    cli.run("predict", *edit, *tune, f"input={write_photos(tmp_path / 'photos', 2)}", f"output={first}")
+    photos = write_photos(tmp_path / "photos", 2, size=(40, 40))
+    cli.run("predict", *edit, *tune, f"input={photos}", f"output={first}")
     codes = np.load(first / "1.npy")
     np.testing.assert_allclose(np.load(first / "edits/age/-3/1.npy"), codes - 3)
     drawn = read_generator(first / "1.pt")(torch.from_numpy(codes + 0.5)[None])[0].detach().clamp(-1, 1)
