@@ -1,6 +1,7 @@
 """Keeps decoded arrays on disk, so that taking a crop costs a few pages instead of a whole decode."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
@@ -29,6 +30,7 @@ IN_USE_SECONDS = 3600
 RECOUNT_SECONDS = 600
 HEADER_BYTES = 256
 SMALL_BYTES = 2**16  # an entry up to this size is read whole, and a larger one is mapped
+ARRAYS = "arrays"
 SUFFIX = ".array"
 
 
@@ -54,13 +56,39 @@ def _folder() -> str:
     return os.path.expanduser(os.environ.get("TASKZOO_CACHE_DIR") or os.path.join(base, "taskzoo"))
 
 
+def private_folder(name: str) -> Path:
+    """Return the cache's folder `name`, which only this user can open. OSError means that there can be none."""
+    return Path(_private(_folder(), name))
+
+
+def _private(cache: str, name: str) -> str:
+    # An existing `cache` keeps its mode, as it may be a disk that others use too.
+    os.makedirs(cache, mode=0o700, exist_ok=True)
+    folder = os.path.join(cache, name)
+    if os.path.isdir(folder) and hasattr(os, "getuid") and os.stat(folder).st_uid != os.getuid():
+        folder += f"-{os.getuid()}"
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    if os.stat(folder).st_mode & 0o077:
+        os.chmod(folder, 0o700)
+    return folder
+
+
+@functools.cache
+def _arrays_in(cache: str) -> str:
+    """Close the folder before its first use, also where this process will only read."""
+    try:
+        return _private(cache, ARRAYS)
+    except OSError:  # `_store` reports it
+        return os.path.join(cache, ARRAYS)
+
+
 def cached_array(files: Sequence[Path], tag: str, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
     """Return `compute()` read-only, from the cache while `files` are unchanged.
 
     `tag` must tell apart everything else that the result depends on. The array holds its file open, so
     copy what you need and let it go.
     """
-    folder = os.path.join(_folder(), "arrays")
+    folder = _arrays_in(_folder())
     key = _key(files, tag)
     entry = os.path.join(folder, key + SUFFIX)
     if (array := _read(entry)) is not None:
@@ -74,7 +102,7 @@ def cached_array(files: Sequence[Path], tag: str, compute: Callable[[], NDArray[
 
 def find_array(files: Sequence[Path], tag: str) -> NDArray[Any] | None:
     """Return what `cached_array` has kept for these arguments, or None."""
-    return _read(os.path.join(_folder(), "arrays", _key(files, tag) + SUFFIX))
+    return _read(os.path.join(_arrays_in(_folder()), _key(files, tag) + SUFFIX))
 
 
 def _key(files: Sequence[Path], tag: str) -> str:
@@ -112,10 +140,13 @@ def _store(folder: str, entry: str, array: NDArray[Any]) -> None:
         return
     size = HEADER_BYTES + array.nbytes
     try:
+        private_folder(ARRAYS)  # it may have been deleted meanwhile
         if size > allowance.size:
             allowance.size = _make_room(folder, size)
         allowance.size -= size
         with atomic_write(entry) as temporary, temporary.open("wb") as file:
+            with contextlib.suppress(OSError):  # not every file system has modes
+                temporary.chmod(0o600)
             file.write(json.dumps([array.dtype.str, array.shape]).encode().ljust(HEADER_BYTES))
             file.write(array.reshape(-1).view(np.uint8).data)
     except OSError as error:
@@ -140,7 +171,6 @@ def _bound() -> float:
 def _make_room(folder: str, size: int) -> float:
     """Evict what has lain unused longest until `size` fits. Returns how much may be written now."""
     bound = _bound()
-    os.makedirs(folder, exist_ok=True)
     entries = []
     stale = time.time() - IN_USE_SECONDS
     for file in list(os.scandir(folder)):

@@ -131,3 +131,31 @@ def test_settings(source, monkeypatch, tmp_path):
     monkeypatch.delenv("TASKZOO_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert cache.cache_folder() == tmp_path / "taskzoo"
+
+
+def mode(path):
+    return path.stat().st_mode & 0o777
+
+
+def test_a_new_cache_is_private_also_after_it_was_deleted(source):
+    for _ in range(2):
+        assert not is_hit(source)
+        (entry,) = entries()
+        assert [mode(each) for each in (cache.cache_folder(), entry.parent, entry)] == [0o700, 0o700, 0o600]
+        shutil.rmtree(cache.cache_folder())
+
+
+def test_reading_closes_an_open_cache_but_not_the_disk_that_it_is_on(source):
+    assert not is_hit(source)
+    for folder in (cache.cache_folder(), arrays := entries()[0].parent):
+        folder.chmod(0o755)
+    cache._arrays_in.cache_clear()  # as in a new process
+    assert is_hit(source)
+    assert (mode(cache.cache_folder()), mode(arrays)) == (0o755, 0o700)
+
+
+def test_another_users_folder_is_not_used(source, monkeypatch):
+    theirs = cache.private_folder("digests")
+    monkeypatch.setattr(os, "getuid", lambda: theirs.stat().st_uid + 1)
+    ours = cache.private_folder("digests")
+    assert ours != theirs and ours.parent == theirs.parent and mode(ours) == 0o700
