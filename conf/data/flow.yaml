@@ -6,7 +6,7 @@ crop_size: auto # auto, a side or [height, width]
 augment: true
 zoom: [-0.2, 0.6] # powers of two
 eraser: 0.0
-flip: true
+flip: auto # auto flips photos, but not winds
 sintel_pass: both # both, clean or final
 pairing: consecutive # consecutive or ab
 mix: null # folders under root and their weights, as in {Sintel: 100, KITTI: 200}

@@ -19,6 +19,7 @@ optimizer:
 
 data:
   crop_size: 512
+  flip: true
   batch_size: 2
   global_batch_size: 4
 

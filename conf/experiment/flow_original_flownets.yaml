@@ -12,6 +12,7 @@ optimizer:
 
 data:
   crop_size: 512
+  flip: true
   batch_size: 4
   global_batch_size: 4
 

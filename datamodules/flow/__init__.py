@@ -2,5 +2,6 @@
 
 from taskzoo.datamodules.flow.batch import FlowBatch, FlowInput
 from taskzoo.datamodules.flow.module import FlowData
+from taskzoo.datamodules.flow.winds import equalise
 
-__all__ = ["FlowBatch", "FlowData", "FlowInput"]
+__all__ = ["FlowBatch", "FlowData", "FlowInput", "equalise"]

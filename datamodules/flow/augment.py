@@ -26,7 +26,7 @@ class Augmentation:
     is_on: bool
     zoom: tuple[float, float]
     eraser: float
-    flips: bool
+    flips: bool | str
 
     def apply(self, pair: Pair, size: Size, random: Random, is_photo: bool, keeps_look: bool = False) -> Pair:
         """Return a training crop. With `keeps_look` it is the same crop, but neither recoloured nor erased."""
@@ -36,8 +36,9 @@ class Augmentation:
             pair = zoomed if keeps_look else recoloured
         else:
             pair = random_crop(pair, size, random)
-        if self.is_on and self.flips:
-            # Scenes are seldom upside down, but weather has no preferred way up.
+        # Mirrored weather does not occur: its jets blow the other way, and its storms turn the other way.
+        if self.is_on and (is_photo if self.flips == "auto" else self.flips):
+            # RAFT's recipe seldom turns a scene upside down. WindFlow's treats both axes alike.
             pair = flip(pair, random.rand() < 0.5, random.rand() < (0.1 if is_photo else 0.5))
         if self.is_on and not keeps_look and random.rand() < self.eraser:
             pair = erase(pair, random)

@@ -2,14 +2,14 @@
 
 import logging
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
 
 from taskzoo.datamodules.flow.batch import FlowItem
-from taskzoo.errors import DataError, Report
+from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
@@ -19,26 +19,33 @@ Named = tuple[str, Path]
 
 _SCENE = re.compile(r"(\d{5,6})_(?:10|11|img1|img2)")  # KITTI's and FlyingChairs'
 _NUMBER = re.compile(r"[0-9]+")
+_DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+#: As in `2024-05-31_23-59`, `20240531T235959.25` or `20240531`, with no other number after it.
+_DATE = re.compile(
+    r"(?<!\d)((?:19|20)\d\d)\D?(\d\d)\D?(\d\d)(?:\D?(\d\d)(?:\D?(\d\d)(?:\D?(\d\d)(?:\.(\d+))?)?)?)?\D*$"
+)
 _ENDS_IN_LETTER = re.compile(r".*\d[\W_]?[ab]", re.IGNORECASE)
 PAIRINGS = ("consecutive", "ab")
+#: A step this many times the usual one is a gap.
+GAP_FACTOR = 1.5
 
 
 def pair_frames(
-    listed: Sequence[Named], in_folders: Sequence[Named], pairing: str, report: Report
+    listed: Sequence[Named], in_folders: Sequence[Named], pairing: str, report: Report, strict: bool = True
 ) -> list[FlowItem]:
     """Pair `listed` frames in their order, and the others within their folder and sequence.
 
-    An item's source is the name of its sequence's first frame.
+    An item's source is the name of its sequence's first frame. Unless `strict`, which runs that began under
+    earlier listing rules are not, pairs may span gaps and A frames may be paired with each other.
     """
     if pairing == "ab" and (by_letter := _pair_by_letter(in_folders, report)):
         return by_letter + pair_frames(listed, [], pairing, report)
-    if pairing != "ab" and in_folders and all(_ENDS_IN_LETTER.fullmatch(file.stem) for _, file in in_folders):
-        log.warning(
-            "The frames are named like A and B pairs. To pair each A with its B, set data.pairing=ab."
-        )
     folders = defaultdict(list)
     for frame in in_folders:
         folders[frame[1].parent].append(frame)
+    if strict and pairing != "ab":
+        for frames in folders.values():
+            _refuse_ab_names(frames)
     are_scenes = all(_SCENE.fullmatch(file.stem) for _, file in listed)
     given = _sequences(listed) if are_scenes else [listed]
     found = [sequence for frames in folders.values() for sequence in _sequences(frames)]
@@ -46,22 +53,43 @@ def pair_frames(
     if strays := [file for name, file in in_folders if name not in paired]:
         message = "Leaving out %d image(s) that are not named like the frames beside them: %s."
         log.warning(message, len(strays), some(strays))
-    if pairing != "ab" and (breaks := [pair for sequence in found for pair in _breaks(sequence)]):
-        log.warning(
-            "%d pair(s) are not numbered in step with the others, and may span a gap or two videos: %s. "
-            "Keep each video in a folder of its own.",
-            len(breaks),
-            some(breaks),
+    items = [item for sequence in given for item in _pairs(sequence, pairing, report)]
+    gaps = []
+    for sequence in found:
+        pairs = _pairs(sequence, pairing, report)
+        for item, spans_gap in zip(pairs, _span_gaps(pairs), strict=True):
+            if strict and spans_gap:
+                gaps.append(f"{item.files[0]} to {item.files[1].name}")
+            else:
+                items.append(item)
+    if gaps and pairing == "ab":
+        raise UserError(
+            f"A frame is missing from {gaps[0]}, so later pairs would mix a B with the next A. Restore it, or "
+            "remove its partner."
         )
-    items = []
-    for sequence in (*given, *found):
-        if len(sequence) == 1 or (pairing == "ab" and len(sequence) % 2):
-            report(lone_frame(sequence[-1][1]))
-        pairs = list(pairwise(sequence))[:: step_of(pairing)]
-        items += [
-            FlowItem(name, sequence[0][0], (file, after), "frames") for (name, file), (_, after) in pairs
-        ]
+    if gaps:
+        message = "Leaving out %d pair(s) whose numbers span a gap or two videos: %s."
+        log.warning(message, len(gaps), some(gaps))
     return items
+
+
+def _pairs(sequence: Sequence[Named], pairing: str, report: Report) -> list[FlowItem]:
+    if len(sequence) == 1 or (pairing == "ab" and len(sequence) % 2):
+        report(lone_frame(sequence[-1][1]))
+    pairs = list(pairwise(sequence))[:: step_of(pairing)]
+    return [FlowItem(name, sequence[0][0], (file, after), "frames") for (name, file), (_, after) in pairs]
+
+
+def _refuse_ab_names(frames: Sequence[Named]) -> None:
+    """Such names are PIV's pairs or two cameras, and nothing in the files tells which."""
+    lettered = [frame for frame in frames if _ENDS_IN_LETTER.fullmatch(frame[1].stem)]
+    pairs = _pair_by_letter(lettered, lambda problem: None) if 2 * len(lettered) > len(frames) else []
+    if len(pairs) > 1:
+        first, second = pairs[0].files
+        raise UserError(
+            f"{first} and {second.name} are named like the A and B of a pair. To pair them, set data.pairing=ab. "
+            "If they come from two cameras, keep each in a folder of its own."
+        )
 
 
 def step_of(pairing: str) -> int:
@@ -108,13 +136,28 @@ def _sequences(frames: Sequence[Named]) -> list[Sequence[Named]]:
     return sequences if 2 * sum(map(len, sequences)) > len(frames) else [frames] * bool(frames)
 
 
-def _breaks(sequence: Sequence[Named]) -> list[str]:
-    """Name the neighbours whose numbers do not advance as most do."""
-    numbers = [list(map(int, _NUMBER.findall(file.stem))) for _, file in sequence]
-    steps = [tuple(b - a for a, b in zip(*pair, strict=False)) for pair in pairwise(numbers)]
-    usual = statistics.mode(steps or [()])
-    pairs = zip(pairwise(file for _, file in sequence), steps, strict=True)
-    return [f"{first} to {second.name}" for (first, second), step in pairs if step != usual]
+def _span_gaps(pairs: Sequence[FlowItem]) -> list[bool]:
+    """Tell for each pair whether a number in its names moves much further than in most."""
+    stems = [file.stem for item in pairs for file in item.files]
+    try:
+        places = [[_seconds(stem)] for stem in stems]
+    except ValueError:
+        places = [list(map(float, _DECIMAL.findall(stem))) for stem in stems]
+    steps = [
+        [abs(b - a) for a, b in zip(first, second, strict=False)]
+        for first, second in zip(places[::2], places[1::2], strict=True)
+    ]
+    usual = sorted(steps)[(len(steps) - 1) // 2] if steps else []
+    return [any(ours > GAP_FACTOR * most for ours, most in zip(step, usual, strict=False)) for step in steps]
+
+
+def _seconds(stem: str) -> float:
+    """Read a date and time, whose digits jump at each full minute, hour and month."""
+    if not (match := _DATE.search(stem)):
+        raise ValueError(stem)
+    year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
+    start = datetime(year, month, day, hour, minute, second, tzinfo=UTC)
+    return start.timestamp() + float(f"0.{match[7] or 0}")
 
 
 def lone_frame(file: Path) -> DataError:

@@ -16,6 +16,7 @@ from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch, FlowInput, F
 from taskzoo.datamodules.flow.finder import FORMATS, Finder
 from taskzoo.datamodules.flow.frame_pairs import SINTEL_PASSES
 from taskzoo.datamodules.flow.frame_sequences import PAIRINGS
+from taskzoo.datamodules.flow.idle import idle_for
 from taskzoo.datamodules.flow.mix import parse_mix, parse_zoom
 from taskzoo.datamodules.flow.pictures import draw_sample
 from taskzoo.datamodules.flow.samples import SampleReader, facts_of
@@ -24,6 +25,8 @@ from taskzoo.datamodules.flow.time_split import is_one_series, split_by_time
 from taskzoo.datamodules.flow.winds import CONVERSIONS
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.errors import UserError, check_choice, check_within, parse_size
+from taskzoo.io.images import Pixels
+from taskzoo.io.images.tiff import FLOAT_TOLERANCE
 from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
@@ -42,6 +45,8 @@ USUAL_CROPS = {
     "spring": (540, 960),
 }
 OTHER_CROP = (368, 496)
+#: Floats within a narrower range are a physical field, or a picture in which a network sees next to nothing.
+LEAST_CONTRAST = 0.1
 
 
 class FlowData(FolderData[FlowItem, FlowBatch]):
@@ -67,7 +72,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         val_gap: how many samples separate training from validation in a single series. None is a fiftieth.
         zoom: the least and the most power of two by which photos are zoomed.
         eraser: the chance that rectangles of a crop's second frame are painted over.
-        flip: whether augmenting includes flips.
+        flip: whether augmenting includes flips. `auto` flips photos, but not winds.
         **shared: the folders, splits and loader settings of `FolderData`.
     """
 
@@ -79,6 +84,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         *("format", "sintel_pass", "pairing", "mix", "val_gap"),
         *("variable", "wind_variables", "level", "input_frames", "scale_input"),
     )
+    carried = ("variable", "input_frames", "scale_input", "zoom")
     names_tell_videos = False  # a source such as `scene_2` is a whole scene here
 
     def __init__(
@@ -100,7 +106,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         val_gap: int | None = None,
         zoom: Sequence[float] = ZOOM,
         eraser: float = 0.0,
-        flip: bool = True,
+        flip: bool | str = True,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
@@ -109,6 +115,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         check_choice("data.sintel_pass", sintel_pass, ("both", *SINTEL_PASSES))
         check_choice("task.wind_conversion", wind_conversion, CONVERSIONS)
         check_choice("data.pairing", pairing, PAIRINGS)
+        check_choice("data.flip", flip, ("auto", True, False))
         check_within("data.input_frames", input_frames, 2, MAX_INPUT_FRAMES)
         check_within("data.val_gap", val_gap or 0, 0, MAX_STEPS)
         check_within("data.eraser", eraser, 0, 1)
@@ -174,6 +181,19 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[FlowItem]:
         return self._finder().inputs(inputs)
 
+    def check_arrays(self, arrays: Sequence[Pixels]) -> None:
+        """`taskzoo.predict` takes arrays for pictures, but NetCDF fields are equalised to become pictures."""
+        if not arrays or any(array.dtype.kind != "f" for array in arrays):
+            return
+        least = min(float(array.min()) for array in arrays)
+        most = max(float(array.max()) for array in arrays)
+        if 0 < most - least < LEAST_CONTRAST or least < -FLOAT_TOLERANCE or not most <= 1 + FLOAT_TOLERANCE:
+            raise UserError(
+                f"The arrays run from {least:g} to {most:g}, but frames are pictures in 0..1, so their flow would "
+                "be wrong. For a field such as humidity, give its NetCDF file, or equalise it as the command "
+                "does: taskzoo.predict(task, *taskzoo.datamodules.flow.equalise([first, second]))."
+            )
+
     def check(self, item: FlowItem) -> None:
         # A window was checked when it was listed, and the demo makes its own flow.
         if not (isinstance(item, Window) or item.format == "demo"):
@@ -227,13 +247,10 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
             self.items["train"] = train
 
     def describe(self) -> dict[str, Any]:
-        first = self.items["train"][0]
-        is_netcdf = any(isinstance(item, Window) for item in self.items["train"])
-        if not is_netcdf and (self.winds.scale_input or self.input_frames != 2):
-            raise UserError(
-                f"data.scale_input and data.input_frames are for NetCDF, not {first.format} data."
-            )
-        return {"channels": self._reader(first).channels}
+        return {"channels": self._reader(self.items["train"][0]).channels}
+
+    def idle_arguments(self) -> dict[str, str]:
+        return idle_for(self.items, self.augmentation.is_on, self.mix)
 
     # Reading.
 

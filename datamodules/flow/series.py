@@ -13,16 +13,13 @@ import numpy as np
 
 from taskzoo.datamodules.flow.batch import Floats, FlowItem, Pair
 from taskzoo.datamodules.flow.cf import WINDS
-from taskzoo.datamodules.flow.frame_sequences import lone_frame
+from taskzoo.datamodules.flow.frame_sequences import GAP_FACTOR, lone_frame
 from taskzoo.datamodules.flow.netcdf import Frame, has_winds, probe_frames, read_fields
 from taskzoo.datamodules.flow.winds import Grid, equalise, equalise_known, regrid, wind_scale, winds_to_flow
 from taskzoo.errors import DataError, Report
 from taskzoo.io.cache import cached_array
 
 log = logging.getLogger(__name__)
-
-#: A step this many times the usual one is a gap.
-GAP_FACTOR = 1.5
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,10 +22,18 @@ KINDS = {
 #: Real-ESRGAN degrades 400 px to train on 256, so that most crops lie away from the filters' borders.
 REAL_CONTEXT = 400 / 256
 JPEG_BLOCK = 8
+#: An image within this mean distance of MATLAB's reduction, on 0..1, was made by some such resizing.
+RESIZING_TOLERANCE = 2 / 255
 
 
 def as_floats(pixels: Pixels) -> Pixels:
     return np.divide(pixels, white(pixels.dtype), dtype=np.float32, order="C")
+
+
+def is_reduction(low: Pixels, high: Pixels, scale: int) -> bool:
+    """Tell whether `low` is only a smaller copy of `high`, with no damage of its own."""
+    reduced = as_floats(reduce_pixels(high, scale))
+    return low.shape == reduced.shape and bool(np.abs(as_floats(low) - reduced).mean() < RESIZING_TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,14 @@ class Degradation:
     def is_random(self) -> bool:
         """Whether each draw of a sample differs, in its damage or in where a crop meets JPEG's blocks."""
         return self.kind != "bicubic"
+
+    def idle_arguments(self) -> dict[str, str]:
+        """Return the settings of the other kinds."""
+        return {
+            name: f"It is for data.degradation={kind}, not {self.kind}. Set that, or leave it out."
+            for name, kind in (("noise_sigma", "noise"), ("jpeg_quality", "jpeg"))
+            if kind != self.kind
+        }
 
     def context(self, side: int) -> int:
         """Return the side that is degraded to cut a training crop of `side` from. Both are low-resolution."""

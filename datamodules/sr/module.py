@@ -22,7 +22,7 @@ from taskzoo.datamodules.sr.batch import (
     UpscaleBatch,
     VideoBatch,
 )
-from taskzoo.datamodules.sr.degradations import Degradation, as_floats
+from taskzoo.datamodules.sr.degradations import Degradation, as_floats, is_reduction
 from taskzoo.datamodules.sr.inputs import named_inputs, read_input
 from taskzoo.datamodules.sr.real_world import sharpened
 from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, make_pair
@@ -35,6 +35,7 @@ from taskzoo.io.images import (
     read_image,
     read_pixels,
     to_tensor,
+    with_channels,
 )
 from taskzoo.io.kinds import some
 from taskzoo.io.video import is_video, probe_video
@@ -78,6 +79,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         "jpeg_quality",
         "sharpen",
     )
+    carried = ("degradation", "noise_sigma", "jpeg_quality", "sharpen")
 
     def __init__(
         self,
@@ -109,6 +111,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         self.sharpen = sharpen
         self.shuffle_colours = shuffle_colours
         self._small: set[Path] = set()
+        self._stored_channels: set[int] = set()  # of the files that were checked
         self.low_roots: dict[Path, Path] = {}
         for key, high, low in (("val_", self.val_root, val_lr_root), ("", self.root, lr_root)):
             if low is not None and high is None:
@@ -130,7 +133,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         by_split = split_images(root, files)
         files = [item.files[0] for items in by_split.values() for item in items]
         if self.format != "photos" and (paired := pairing.of_layout(files)) is not None:
-            return self._photos_of(paired, root) if self._degrades and self.format == "auto" else paired
+            return self._photos_of(paired, root) if self._replaces_inputs(paired) else paired
         if self.format == "paired":
             raise UserError(f"{root} has no HR folder. Name the two folders: data.root=HR data.lr_root=LR.")
         if files:
@@ -145,6 +148,19 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
     def _degrades(self) -> bool:
         """Whether each sample's input is made anew, rather than read or kept."""
         return self.degradation.is_random or self.sharpen
+
+    def _replaces_inputs(self, found: dict[str, list[Pair]]) -> bool:
+        """Whether a layout's inputs give way to ours. Plain reductions do, but real damage is worth more."""
+        if not self._degrades or self.format != "auto":
+            return False
+        pair = next((item for items in found.values() for item in items if item.files[1:]), None)
+        if pair is None or self.listing_rules <= 2:
+            return True
+        try:
+            high = self._high(pair)
+            return self.scale > 1 and is_reduction(self._low(pair, high), high, self.scale)
+        except DataError:
+            return False  # `check` reports it
 
     def _photos_of(self, found: dict[str, list[Pair]], root: Path) -> dict[str, list[Pair]]:
         """Drop the partners that lie in a data set's layout, as DIV2K has them, for inputs of our own."""
@@ -183,6 +199,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
             probe_video(item.files[0])
             return
         high, *others = map(self.probe, item.files)
+        self._stored_channels.update(info.channels for info in (high, *others))
         if min(high.height, high.width) < self.scale * self.patch_size:
             self._small.add(item.files[0])
         for low in others:
@@ -203,6 +220,32 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
                 some(small),
             )
 
+    def idle_arguments(self) -> dict[str, str]:
+        idle = self.degradation.idle_arguments()
+        items = [item for split in self.items.values() for item in split]
+        if "predict" in self.items:
+            cause = "predict enlarges its inputs as they are. Leave it out."
+            idle |= dict.fromkeys((*self.carried, "format"), cause)
+        elif all(item.files[1:] for item in items):
+            cause = (
+                "The data has inputs of its own, which are used as they are. Leave it out or, to have inputs "
+                "made, name only the folder of the sharp images as data.root."
+            )
+            # `bicubic` asks for no damage, which is what such data gets.
+            asked = self.carried if self.degradation.is_random else self.carried[1:]
+            idle |= dict.fromkeys(asked, cause)
+        if self._read_channels == 1:
+            idle["shuffle_colours"] = "The images are grey. Leave it out."
+        return idle
+
+    @property
+    def _read_channels(self) -> int:
+        """Data that is all grey is degraded and scored as grey, whatever the model takes.
+
+        A grey file among colour ones counts as three equal channels, as in the papers' figures for Set14.
+        """
+        return 1 if self._stored_channels == {1} and self.listing_rules > 2 else self.channels
+
     def load(self, item: Pair, seed: int, train: bool) -> PairBatch:
         random = np.random.default_rng(seed)
         if self._degrades and not item.files[1:]:
@@ -213,6 +256,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
             images = crops.cut(images, crops.draw_corner(images[0], self.patch_size, random), self.patch_size)
             images = crops.turned(images, random) if self.augment else images
             images = crops.recoloured(images, random) if self.shuffle_colours else images
+            images = [with_channels(pixels, self.channels) for pixels in images]
         batch_type = SharpenedBatch if images[2:] else SuperResolutionBatch
         return batch_type(item.name, seed, *map(to_tensor, images))
 
@@ -230,7 +274,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         return [self.degradation.apply(target, random), high, target]
 
     def _high(self, item: Pair) -> Pixels:
-        pixels = read_pixels(item.files[0], self.channels)
+        pixels = read_pixels(item.files[0], self._read_channels)
         if item.box:
             top, left, side = item.box
             pixels = pixels[top : top + side, left : left + side]
@@ -239,9 +283,9 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         return pixels[:height, :width]
 
     def _low(self, item: Pair, high: Pixels) -> Pixels:
-        return (
-            read_pixels(item.files[1], self.channels) if item.files[1:] else reduce_pixels(high, self.scale)
-        )
+        if item.files[1:]:
+            return read_pixels(item.files[1], self._read_channels)
+        return reduce_pixels(high, self.scale)
 
     def _pair(self, item: Pair) -> list[Pixels]:
         high = self._high(item)
@@ -257,7 +301,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         if not file.is_file() or file.stat().st_size < SMALL_FILE_BYTES:
             return make()
         sources = item.files if side == "low" else [file]
-        return cached_array(sources, f"sr-x{self.scale}-c{self.channels}-{item.box}-{side}", make)
+        return cached_array(sources, f"sr-x{self.scale}-c{self._read_channels}-{item.box}-{side}", make)
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[Pair]:
         return [Pair(name, name, (file,)) for name, file in named_inputs(inputs)]

@@ -26,6 +26,7 @@ from taskzoo.models.flow_output import FlowOutput
 WITH_MIXTURES = ("auto", "mixture")
 #: The names of the terms, which a user's own losses may not have.
 TERMS = frozenset({"sequence", "multiscale", "mixture", "final", "census", "smoothness"})
+UNSUPERVISED_FIELDS = ("smoothness", "smoothness_order", "visibility", "visibility_from")
 MAX_LENGTH = 10**9
 #: Above 1, earlier stages weigh more than the final flow.
 MAX_GAMMA = 2
@@ -63,6 +64,19 @@ class Objective:
     @property
     def distance(self) -> Distance:
         return DISTANCES.get(self.loss, l1)
+
+    def idle_arguments(self, has_stages: bool) -> dict[str, str]:
+        """Return the fields that this loss does not read, each with the cause and the fix."""
+        idle = {} if has_stages else {"gamma": "The model has no full-size stages to weigh. Leave it out."}
+        if not self.is_unsupervised:
+            cause = "It is for task.loss=unsupervised. Set that, or leave it out."
+            return idle | dict.fromkeys(UNSUPERVISED_FIELDS, cause)
+        idle["max_flow"] = "task.loss=unsupervised reads no true flow. Leave it out."
+        if self.visibility == "all":
+            idle["visibility_from"] = "task.visibility=all counts every pixel at every step. Leave it out."
+        if not self.smoothness:
+            idle["smoothness_order"] = "task.smoothness is 0. Raise that, or leave it out."
+        return idle
 
     def supervised(self, output: FlowOutput, batch: FlowBatch) -> dict[str, Tensor]:
         truth = (batch.flow, batch.valid)

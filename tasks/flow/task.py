@@ -17,22 +17,26 @@ from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling
 from taskzoo.datamodules.flow import FlowBatch, FlowInput
 from taskzoo.datamodules.flow.batch import UNSUPERVISED
+from taskzoo.datamodules.flow.series import Window
 from taskzoo.datamodules.flow.winds import CONVERSIONS
 from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.flow import mask_truth
 from taskzoo.models.flow_output import FlowOutput
+from taskzoo.models.flownet import FlowNetS
 from taskzoo.models.flownet import pretrained as flownet
+from taskzoo.models.maskflownet import MaskFlowNet
 from taskzoo.models.maskflownet import pretrained as maskflownet
+from taskzoo.models.pwcnet import PWCNet
 from taskzoo.models.pwcnet import pretrained as pwcnet
 from taskzoo.models.raft import pretrained as raft
 from taskzoo.models.sea_raft import pretrained as sea_raft
 from taskzoo.tasks.flow import protocol, scores
+from taskzoo.tasks.flow.baselines import dis_flow, fit_means, mean_name, steady_flow
 from taskzoo.tasks.flow.confidence import check_maps, occlusion, uncertainty
 from taskzoo.tasks.flow.inference import FRAME_SCALES, run_on_frames
 from taskzoo.tasks.flow.objective import TERMS, Objective, both_ways
 from taskzoo.tasks.flow.previews import preview_row
-from taskzoo.tasks.flow.steady_flow import fit_mean_flow
 from taskzoo.tasks.flow.writer import FlowWriter
 
 MAX_ITERATIONS = 1000
@@ -70,8 +74,9 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
     higher_is_better = ("within_*",)
     optional_metrics: ClassVar[tuple[str, ...]] = ("errors", "rmsvd")  # they need true flow, and true winds
     inherited = ("channels", "wind_conversion")
+    carried = ("iterations", "frame_scale", "tile", "tile_overlap")
     baseline_name = "zero flow"
-    baseline_samples = 16  # only to see whether their mean flow would be a harder baseline
+    baseline_samples = 16
     preview_titles = ("flow",)
 
     def __init__(
@@ -119,6 +124,18 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         self.confidence = check_maps(confidence)
         self._is_iterative = protocol.opts_into(model, protocol.Iterative, "iterated_flow")
         self._is_staged = protocol.opts_into(model, protocol.Staged, "staged_flow")
+
+    def idle_arguments(self) -> dict[str, str]:
+        is_pyramid = isinstance(self.model, FlowNetS | PWCNet | MaskFlowNet)
+        idle = self.objective.idle_arguments(self._is_iterative or (self._is_staged and not is_pyramid))
+        if not self._is_iterative:
+            cause = f"{type(self.model).__name__} does not refine its flow, as RAFT does. Leave it out."
+            idle |= dict.fromkeys(("iterations", "train_iterations"), cause)
+        if self.tile is None:
+            idle["tile_overlap"] = "task.tile=null runs whole frames. Leave it out."
+        if self.extra_losses:
+            idle.pop("max_flow", None)  # it masks what they are given
+        return idle
 
     def forward(self, *frames: Tensor) -> Tensor:
         flow = self.network(*frames, self.iterations) if self._is_iterative else self.network(*frames)
@@ -178,11 +195,28 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
     def sample_scores(self, batch: FlowBatch, prediction: Tensor) -> dict[str, Tensor]:
         return scores.sample_scores(batch, prediction, self.objective.is_unsupervised)
 
+    def scored_inputs(self, batch: FlowBatch) -> list[Tensor]:
+        return [batch.first, batch.second, batch.flow, batch.valid, batch.wind_scale]
+
     def fit_baseline(self, batches: Iterable[FlowBatch]) -> dict[str, Tensor]:
-        return {"mean_flow": fit_mean_flow(batches)}
+        return fit_means(batches)
+
+    def has_fitted_baseline(self) -> bool:
+        """Weights that were trained on photos have no mean wind, and those for winds no mean flow."""
+        if not (data := self.data_module):
+            return super().has_fitted_baseline()
+        return all(
+            mean_name(isinstance(item, Window)) in self.baseline_state
+            for item in data.items.get("val", [])[:1]
+        )
 
     def baseline(self, batch: FlowBatch) -> Tensor:
         return torch.zeros_like(batch.flow)
+
+    def baselines(self, batch: FlowBatch) -> dict[str, Tensor]:
+        answers = super().baselines(batch) | {"DIS": dis_flow(batch)}
+        steady = steady_flow(self.baseline_state, batch)
+        return answers if steady is None else answers | {"mean flow": steady}
 
     def preview(self, batch: FlowBatch, prediction: Tensor) -> dict[str, Tensor]:
         count = min(len(prediction), self.preview_samples)

@@ -31,6 +31,7 @@ from taskzoo.io.video import read_frames
 from taskzoo.models.adapters.spandrel import pretrained as spandrel
 from taskzoo.models.swinir import pretrained as swinir
 from taskzoo.models.unet_discriminator import UNetDiscriminator
+from taskzoo.tasks.sr.baselines import back_projected, filtered
 from taskzoo.tasks.sr.objective import Objective
 from taskzoo.tasks.sr.previews import comparison
 from taskzoo.tasks.sr.protocol import Staged, Upscaler, Windowed, checked_output
@@ -44,6 +45,12 @@ PAPER_WINDOW = 8
 #: Our DataModule gives 1 or 3, but one of the user's own may give more bands.
 MAX_CHANNELS = 1024
 MAX_DISCRIMINATOR_WIDTH = 512
+#: The arguments that only one term of `losses` reads.
+TERM_ARGUMENTS = {
+    "vgg": ("vgg_file",),
+    "vgg19": ("vgg19_file",),
+    "gan": ("discriminator_file", "discriminator_width", "discriminator_lr"),
+}
 
 
 class SuperResolution(Task[PairBatch, Tensor]):
@@ -113,6 +120,20 @@ class SuperResolution(Task[PairBatch, Tensor]):
         self.discriminator_width = discriminator_width
         self.discriminator_lr = discriminator_lr
 
+    def idle_arguments(self) -> dict[str, str]:
+        idle = {
+            name: f"task.losses.{term} is 0. Give it a weight, or leave this out."
+            for term, names in TERM_ARGUMENTS.items()
+            if term not in self.objective.weights
+            for name in names
+        }
+        for metric, name in (("lpips", "alexnet_file"), ("dists", "vgg16_file")):
+            if metric not in self.scorer.metrics:
+                idle[name] = f"Add {metric} to task.metrics, or leave it out."
+        if self.tile is None:
+            idle["tile_overlap"] = "task.tile=null runs whole images. Leave it out."
+        return idle
+
     def forward(self, *images: Tensor) -> Tensor:
         (image,) = images
         return checked_output(self.network, image, self.network(image), self.scale)
@@ -141,6 +162,8 @@ class SuperResolution(Task[PairBatch, Tensor]):
 
     def _terms(self, output: Tensor, batch: PairBatch, feature_side: int | None = None) -> dict[str, Tensor]:
         target = batch.sharpened if isinstance(batch, SharpenedBatch) else batch.high
+        if target.shape[1] == 1:  # grey data is validated as grey, but losses get the model's channels
+            output, target = (each.expand(-1, self.channels, -1, -1) for each in (output, target))
         return self.objective.terms(output, target, feature_side) | self.extra_terms(output, target)
 
     # Scoring.
@@ -174,8 +197,19 @@ class SuperResolution(Task[PairBatch, Tensor]):
     def baseline(self, batch: PairBatch) -> Tensor:
         return bicubic.resize(batch.low.double(), self.scale)
 
+    def baselines(self, batch: PairBatch) -> dict[str, Tensor]:
+        answers = super().baselines(batch)
+        if self.scale > 1:
+            answers["back-projection"] = back_projected(batch.low, self.scale)
+        if batch.low.shape[1] in (1, 3):  # all that OpenCV filters
+            answers["bilateral filter"] = filtered(batch.low, batch.high, self.scale)
+        return answers
+
     def sample_scores(self, batch: PairBatch, prediction: Tensor) -> dict[str, Tensor]:
         return self.scorer.scores(prediction, batch.high)
+
+    def scored_inputs(self, batch: PairBatch) -> list[Tensor]:
+        return [batch.low, batch.high]
 
     def preview(self, batch: PairBatch, prediction: Tensor) -> dict[str, Tensor]:
         shown = slice(self.preview_samples)

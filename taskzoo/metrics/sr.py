@@ -13,14 +13,18 @@ def eight_bit_levels(image: Tensor) -> Tensor:
 
 
 def luma(levels: Tensor) -> Tensor:
-    """Return BT.601 Y, unrounded, of NCHW levels in 0..255. Grey counts as three equal channels."""
-    channels = levels.expand(-1, 3, -1, -1).unbind(1)
-    weighted = [channel.double() * weight for channel, weight in zip(channels, BT601, strict=True)]
+    """Return BT.601 Y, unrounded, of NCHW levels in 0..255.
+
+    Grey stays as it is, as in the papers: Y's range of 16..235 would add 1.32 dB to its PSNR.
+    """
+    if levels.shape[1] == 1:
+        return levels.double()
+    weighted = [channel.double() * weight for channel, weight in zip(levels.unbind(1), BT601, strict=True)]
     return 16 + (weighted[0] + weighted[1] + weighted[2])[:, None] / 255
 
 
 def paper_scores(prediction: Tensor, truth: Tensor, border: int) -> dict[str, Tensor]:
-    """Return each image's PSNR and SSIM on Y without its border, and its MAE on 0..1, all after rounding."""
+    """Return each image's PSNR and SSIM on Y or grey without its border, and its MAE on 0..1, all after rounding."""
     first = eight_bit_levels(prediction)
     second = eight_bit_levels(truth)
     mae = (first - second).abs().flatten(1).mean(1, dtype=torch.float64) / 255

@@ -6,16 +6,14 @@ import cv2
 import numpy as np
 import pytest
 import skimage
-import torch
 from PIL import Image
 
 from taskzoo.datamodules.demo.digits import load_digits
 from taskzoo.datamodules.diffusion import DiffusionData
-from taskzoo.datamodules.flow import FlowBatch, FlowData
+from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.inversion import InversionData
 from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.errors import UserError
-from taskzoo.tasks.flow.steady_flow import fit_mean_flow
 from tests.flow_files import write_flow, write_pair
 
 MODULES = {
@@ -202,7 +200,7 @@ def test_pairs_beyond_the_chairs_list_are_counted(tmp_path, caplog):
         ("left right", "left-right", None),
         ("cover f1 f2 f3", "f1-f2 f2-f3", "Leaving out 1 image.*cover.png"),
         ("00001_10 00001_11 00002_10 00002_11 map", "00001_10-00001_11 00002_10-00002_11", "map.png"),
-        ("f1 f2 f3 f9", "f1-f2 f2-f3 f3-f9", "1 pair.*f3.png to f9.png"),
+        ("f1 f2 f3 f9", "f1-f2 f2-f3", "1 pair.*f3.png to f9.png"),
     ],
 )
 def test_predict_pairs_frames_within_their_sequence(stems, pairs, warning, tmp_path, caplog):
@@ -211,16 +209,6 @@ def test_predict_pairs_frames_within_their_sequence(stems, pairs, warning, tmp_p
     items = FlowData().predict_items([tmp_path], None)
     assert ["-".join(file.stem for file in item.files) for item in items] == pairs.split()
     assert re.search(warning, caplog.text) if warning else not caplog.messages
-
-
-@pytest.mark.parametrize("drift", [0, 6])
-def test_a_steady_flow_is_said_to_make_zero_flow_a_weak_baseline(drift, caplog):
-    flow = torch.randn(16, 2, 1, 1, generator=torch.Generator().manual_seed(0)).repeat(1, 1, 4, 4)
-    flow[:, 0] += drift
-    valid = torch.arange(16).view(1, 4, 4).expand(16, -1, -1) > 0
-    mean = fit_mean_flow([FlowBatch(*[None] * 4, flow * valid[:, None], valid, None, None)])
-    torch.testing.assert_close(mean, flow.mean((0, 2, 3)))
-    assert ("weak baseline" in caplog.text) == bool(drift)
 
 
 @pytest.mark.parametrize("value", [-1, 10**9, float("nan"), float("inf")])

@@ -123,9 +123,10 @@ def test_sharpening_follows_the_formula_and_leaves_the_truth_alone(tmp_path):
 
 
 def test_a_layouts_own_inputs_give_way_unless_they_are_asked_for(tmp_path, caplog):
-    for name, side in (("HR/a.png", 16), ("LR/a.png", 8)):
+    photo = smooth_photo(16, 16)
+    for name, pixels in (("HR/a.png", photo), ("LR/a.png", reduce_pixels(photo, 2))):
         (tmp_path / name).parent.mkdir()
-        write_pixels(tmp_path / name, smooth_photo(side, side))
+        write_pixels(tmp_path / name, pixels)
 
     def files(**arguments):
         return len(SuperResolutionData(degradation="real", **arguments).find()["train"][0].files)

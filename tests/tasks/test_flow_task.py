@@ -73,7 +73,8 @@ def test_raft_small_gets_its_authors_score_and_opencv_reads_its_flow(cli, shared
     metrics = done.result["metrics"]
     assert metrics["epe"] == pytest.approx(0.3199, abs=2e-4)
     assert (metrics["fl"], metrics["within_1px"]) == pytest.approx((0.181, 0.9475), abs=1e-3)
-    assert done.result["baseline"]["epe"] == pytest.approx(1.256, abs=1e-3) and "rmsvd" not in metrics
+    assert done.result["baselines"]["zero flow"]["epe"] == pytest.approx(1.256, abs=1e-3)
+    assert done.result["baseline"] == done.result["baselines"]["DIS"] and "rmsvd" not in metrics
 
     cli.run("predict", f"weights={weights}", f"input={scene}", f"output={tmp_path / 'out'}")
     flow, truth = (
@@ -99,9 +100,10 @@ def test_windflow_weights_keep_their_conversion_through_fine_tuning(cli, referen
     assert task.wind_conversion == "windflow" and not task.model.centre_input
     winds = fields()
     east, north = (winds[name] * 1800 / 6957.47 / np.cos(np.radians(60.6)) for name in ("U", "V"))
-    assert done.result["baseline"]["epe"] == pytest.approx(np.nanmean(np.hypot(east, north)), rel=0.02)
+    zero_flow = done.result["baselines"]["zero flow"]
+    assert zero_flow["epe"] == pytest.approx(np.nanmean(np.hypot(east, north)), rel=0.02)
     true_rms = np.sqrt(np.nanmean(winds["U"] ** 2 + winds["V"] ** 2))
-    assert done.result["baseline"]["rmsvd"] == pytest.approx(true_rms, rel=1e-4)
+    assert zero_flow["rmsvd"] == pytest.approx(true_rms, rel=1e-4)
 
 
 def test_winds_are_written_on_the_input_grid_whatever_its_order_and_scale(cli, tmp_path):
@@ -154,7 +156,9 @@ def test_era5_as_downloaded_is_scored_and_fine_tuned_on(cli, shared, tmp_path):
     scored = cli.run("eval", *keys).result
     print(scored["metrics"]["rmsvd"], scored["baseline"]["rmsvd"])
     assert scored["metrics"]["rmsvd"] == pytest.approx(12.8, abs=0.1)
-    assert scored["baseline"]["rmsvd"] == pytest.approx(21.09, abs=0.01)
+    assert scored["baselines"]["zero flow"]["rmsvd"] == pytest.approx(21.09, abs=0.01)
+    assert scored["baselines"]["mean flow"]["rmsvd"] == pytest.approx(12.9, abs=0.1)
+    assert scored["baseline"]["rmsvd"] < 8
     done = cli.run("train", *keys, "trainer.max_steps=2", "data.batch_size=1", f"run_dir={tmp_path / 'run'}")
     again = cli.run("eval", f"weights={done.run_dir / 'checkpoints/last.ckpt'}").result
     assert again["samples"] == 1 and again["metrics"]["rmsvd"] == pytest.approx(
@@ -188,10 +192,10 @@ def test_a_full_size_network_overfits_one_pair(network):
 @pytest.mark.slow
 def test_demo_halves_zero_flows_error_and_carries_over_to_a_real_pair(cli, shared, tmp_path):
     done = cli.run("train", "task=flow", f"run_dir={tmp_path / 'run'}")
-    assert done.result["metrics"]["epe"] < done.result["baseline"]["epe"] / 2
+    assert done.result["metrics"]["epe"] < done.result["baselines"]["zero flow"]["epe"] / 2
     weights = done.run_dir / "checkpoints/last.ckpt"
     real = cli.run("eval", f"weights={weights}", f"data.root={shared / 'samples/flow'}").result
-    assert real["metrics"]["epe"] < real["baseline"]["epe"]
+    assert real["metrics"]["epe"] < real["baselines"]["zero flow"]["epe"]
 
 
 @pytest.mark.slow
