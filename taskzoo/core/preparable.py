@@ -16,7 +16,9 @@ class Preparable:
 
     #: Arguments that describe the weights rather than the recipe, so fine-tuning takes them from `weights=`.
     inherited: ClassVar[tuple[str, ...]] = ()
-    #: Further arguments that say what the weights mean. A resumed run cannot change these, nor those above.
+    #: Arguments that fine-tuning takes from `weights=` too, unless the experiment or the user sets them.
+    carried: ClassVar[tuple[str, ...]] = ()
+    #: Further arguments that say what the weights mean. A resumed run cannot change these, nor `inherited`.
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()
     #: Arguments that name the user's own material. Giving one makes `preset=auto` choose `full`.
     sources: ClassVar[tuple[str, ...]] = ()
@@ -56,6 +58,11 @@ class Preparable:
     @classmethod
     def stand_ins(cls, args: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         """For `benchmark` without data: values like `describe`'s that give the recipe its usual size."""
+        return {}
+
+    @classmethod
+    def adapt_arguments(cls, args: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """Before fine-tuning, once the data is known: the weights' arguments, `earlier`, that still hold."""
         return {}
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:

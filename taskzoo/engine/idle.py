@@ -6,7 +6,7 @@ from typing import Any
 from taskzoo.core.data import AnyData
 from taskzoo.core.schedules import OneCycle
 from taskzoo.core.task import AnyTask
-from taskzoo.engine.config.nested import is_under, select
+from taskzoo.engine.config.nested import is_same_value, is_under, select
 from taskzoo.engine.config.settings import Settings
 from taskzoo.errors import UserError
 
@@ -24,7 +24,8 @@ def refuse(settings: Settings, causes: Mapping[str, str]) -> None:
 
 def _declared(group: str, built: object) -> dict[str, str]:
     arguments = getattr(built, "idle_arguments", dict)()
-    return {f"{group}.{name}": cause for name, cause in arguments.items()}
+    # Only the data can tell that some of the task's keys are idle.
+    return {name if name.startswith("task.") else f"{group}.{name}": each for name, each in arguments.items()}
 
 
 def check_task(settings: Settings, task: AnyTask) -> None:
@@ -60,15 +61,9 @@ def check_learnt(settings: Settings, learnt: Mapping[str, Any]) -> None:
             # The data has worked from this value, and only completed or sorted it.
             is_followed = group == "task" and settings.data.get(name) == component.get(name)
             value = select(learnt, path)
-            if not (is_followed or _is_same(select(component.arguments, path), value)):
+            if not (is_followed or is_same_value(select(component.arguments, path), value)):
                 causes[key] = f"It follows from the data, and is {value}. Leave it out."
     refuse(settings, causes)
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    """A side stands for a square."""
-    one, other = (list(each) if isinstance(each, tuple) else each for each in (one, other))
-    return one in (other, [other] * 2) or [one] * 2 == other
 
 
 def check_training(settings: Settings, schedule: object) -> None:

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.engine import preparation
@@ -15,6 +16,7 @@ from tests.configs import settings_of
 from tests.runs import ROOT
 
 SR = "task=sr preset=tiny"
+WEIGHTS = f"weights={ROOT / 'tests/fixtures/format2/sr.ckpt'}"
 KEYPOINTS = "task=keypoints preset=tiny"
 
 
@@ -99,3 +101,90 @@ def test_a_side_equals_a_square(decide):
     small = "task.framing=fit model.width=8 model.depth=1 model.heads=2"
     prepared = decide(f"{KEYPOINTS} model=vitpose {small} model.data_crop_size=64")
     assert prepared.plan.model.get("data_crop_size") == [64, 64]
+
+
+@pytest.fixture
+def own(write, tmp_path):
+    """Return the settings under an experiment of the user's with this text."""
+
+    def own(text, *arguments, command="train"):
+        write("experiment/mine", text)
+        return settings_of("experiment=mine", *arguments, command=command, config_dirs=[tmp_path / "conf"])
+
+    return own
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("notes: nothing reads this", "notes is not a key"),
+        ("hydra: {job: {chdir: true}}", "hydra.job.chdir of experiment/mine.yaml has no effect"),
+    ],
+)
+def test_a_key_that_nothing_reads(own, text, message):
+    with pytest.raises(UserError, match=message):
+        own(text)
+
+
+def test_what_a_typed_value_replaces_is_no_mistake(own):
+    text = (
+        "hydra: {job: {chdir: false}}\nplace: /data\ndata: {root: '${place}'}\noptimizer: {eps: 0.1, epps: 1}"
+    )
+    settings = own(text, "data.root=/other", "optimizer=sgd")
+    assert settings.optimizer.get("eps") is None
+    with pytest.raises(UserError, match=r"optimizer\.epps is not a key"):
+        settings.optimizer.check()
+
+
+def test_a_length_in_a_file_replaces_the_recipes(own):
+    trainer = own("trainer: {max_steps: 1000000}", "task=keypoints").trainer
+    assert (trainer.max_steps, trainer.max_epochs) == (1_000_000, None)
+
+
+def test_only_training_takes_a_typed_rate(own):
+    own("optimizer: {lr: 0.1}", WEIGHTS, command="eval")
+    with pytest.raises(UserError, match=r"optimizer\.lr=0\.1 has no effect: eval does not train"):
+        settings_of(WEIGHTS, "optimizer.lr=0.1", command="eval")
+
+
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_a_key_of_a_file_that_the_weights_overrule(own, command):
+    with pytest.raises(UserError, match=r"task\.scale=4 of experiment/mine\.yaml has no effect, .* says 2"):
+        own("task: {scale: 4}", WEIGHTS, command=command)
+    assert own("task: {scale: 4}", WEIGHTS, "task.scale=4", command=command).task.get("scale") == 4
+    assert own("two: 2\ntask: {scale: '${two}'}", WEIGHTS, command=command).task.get("scale") == 2
+
+
+def test_eval_scores_the_folder_that_a_file_names(own):
+    assert own("data: {root: /new}", WEIGHTS, command="eval").data.get("root") == "/new"
+
+
+@pytest.fixture
+def real_weights(tmp_path, monkeypatch):
+    """Weights that were trained on sharpened targets with real damage."""
+    monkeypatch.setattr(SuperResolutionData, "belongs_with", {"degradation": ("sharpen",)}, raising=False)
+    monkeypatch.setattr(SuperResolutionData, "carried", ("degradation", "sharpen"), raising=False)
+    contents = torch.load(WEIGHTS.partition("=")[2], weights_only=True)
+    contents["taskzoo"]["data"]["args"] |= {"degradation": "real", "sharpen": True}
+    torch.save(contents, tmp_path / "real.ckpt")
+    return f"weights={tmp_path / 'real.ckpt'}"
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "expected"),
+    [
+        ("eval", "", ("real", True)),
+        ("eval", "data.degradation=bicubic", ("bicubic", False)),
+        ("eval", "data.degradation=bicubic data.sharpen=true", ("bicubic", True)),
+        ("train", "preset=demo", ("real", True)),
+        ("train", "experiment=sr_fast", ("real", True)),
+        ("train", "data.degradation=noise", ("noise", False)),
+    ],
+)
+def test_settings_that_belong_together_come_from_one_place(real_weights, command, arguments, expected):
+    data = settings_of(real_weights, *arguments.split(), command=command).data
+    assert (data.get("degradation"), data.get("sharpen")) == expected
+
+
+def test_an_experiment_beats_what_is_only_carried(real_weights):
+    assert settings_of(WEIGHTS, "experiment=sr_real").data.get("degradation") == "real"

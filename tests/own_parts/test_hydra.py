@@ -35,11 +35,11 @@ def test_a_missing_package_line_is_named(name, text, argument, lab):
         settings_of(argument, config_dirs=[lab.folder])
 
 
-def test_own_groups_and_keys_that_only_serve_interpolation(lab, tmp_path, caplog):
+def test_own_groups_and_keys_that_only_serve_interpolation(lab):
     lab(
         {
             "paths/cluster": "data: /scratch/photos\nout: ${hydra:runtime.cwd}/out",
-            "debug/short": "# @package _global_\ntrainer: {max_steps: 3}\nnotes: nothing reads this",
+            "debug/short": "# @package _global_\ntrainer: {max_steps: 3}",
             "experiment/mine": """
             # @package _global_
             defaults: [/paths: cluster]
@@ -54,13 +54,13 @@ def test_own_groups_and_keys_that_only_serve_interpolation(lab, tmp_path, caplog
     settings = settings_of(*arguments, config_dirs=[lab.folder])
     assert (settings.data.get("root"), settings.trainer.max_steps) == ("/other", 3)
     assert settings.run_dir == Path.cwd() / "out" / "sr_2"
-    assert "notes has no effect" in caplog.text
 
 
-def test_a_file_that_one_of_ours_hides_is_named(lab, caplog):
+def test_a_file_that_one_of_ours_hides_is_refused(lab):
     lab({"optimizer/adam": "_target_: torch.optim.SGD"})
-    settings_of(config_dirs=[lab.folder])
-    assert "adam.yaml is not used" in caplog.text
+    with pytest.raises(UserError, match=r"adam\.yaml would not be used"):
+        settings_of(config_dirs=[lab.folder])
+    assert settings_of(config_dirs=[ROOT / "conf"]).optimizer.name == "adam"
 
 
 def test_hydra_run_dir_and_ckpt_path_lead_to_our_keys(small, cli, tmp_path):

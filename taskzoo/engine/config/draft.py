@@ -1,10 +1,9 @@
 """A config with all its layers in place, and its way to checked settings."""
 
 import difflib
-import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -21,8 +20,6 @@ from taskzoo.engine.config.overrides import typed_values
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import PATH_KEYS, SCHEMAS, Given, Settings
 from taskzoo.errors import UserError
-
-log = logging.getLogger(__name__)
 
 SINGLE = ("task", "model", "data", "optimizer", "scheduler")
 
@@ -140,10 +137,13 @@ class Draft:
                     f"follow. Set task.{name} instead."
                 )
 
-    def check_extra_keys(self) -> None:
-        """A top-level key of the user's own may serve interpolation. Otherwise it is most likely a slip."""
+    def check_extra_keys(self, files: Iterable[tree.UserFile]) -> None:
+        """A top-level key of the user's own may serve interpolation, even one that a typed value has replaced."""
         known = SCHEMAS[self.request.command].model_fields
-        links = " ".join(str(value) for _, value in leaves(self.config) if "${" in str(value))
+        values = (
+            value for config in (self.config, *(file.values for file in files)) for _, value in leaves(config)
+        )
+        links = " ".join(str(value) for value in values if "${" in str(value))
         for key, value in self.config.items():
             if key in known or re.search(rf"(?<![\w.]){re.escape(str(key))}\b", links):
                 continue
@@ -155,16 +155,12 @@ class Draft:
             )
             if any(key in schema.model_fields for schema in SCHEMAS.values()) and not is_typed:
                 continue  # one recipe serves all commands
-            if near or is_typed:
-                advice = (
-                    f"Did you mean {near[0]}?" if near else "Nothing reads it, and no ${...} refers to it."
-                )
-                raise UserError(f"{key} is not a key. {advice}")
-            log.warning(
-                "%s has no effect: it is not a key of %s, and no ${...} refers to it.",
-                key,
-                self.request.command,
+            advice = (
+                f"Did you mean {near[0]}?"
+                if near
+                else "Nothing reads it, and no ${...} refers to it. Remove it."
             )
+            raise UserError(f"{key} is not a key. {advice}")
 
 
 def _exists(value: object) -> bool:

@@ -1,6 +1,6 @@
 """Tells the keys that the user gave, typed or in YAML files of their own, from those of our recipes."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from taskzoo.engine.config import overrides, tree
@@ -12,15 +12,18 @@ from taskzoo.engine.config.tree import Composition, UserFile
 
 #: These ask for no particular value.
 UNSET: tuple[Any, ...] = (None, "auto", [], {})
+CHOSEN_BY_WEIGHTS = ("task", "model", "data", "model_recipe")
 
 
-def given_keys(composition: Composition, request: Request) -> dict[str, Given]:
+def given_keys(config: Config, composition: Composition, request: Request) -> dict[str, Given]:
+    """`config` has neither the typed values nor those of any weights yet."""
     given: dict[str, Given] = {}
     for file in composition.user_files:
         for key, value in leaves(file.values):
-            given.pop(key, None)
-            if value not in UNSET and not _spells_out_default(file, key, composition, request):
-                given[key] = Given(value, f"{file.name}.yaml", file.defines(key.partition(".")[0]))
+            is_in_force = value not in UNSET and select(config, key) == value
+            if is_in_force and not _spells_out_default(file, key, composition, request):
+                is_default = file.group in CHOSEN_BY_WEIGHTS or file.defines(key.partition(".")[0])
+                given[key] = Given(value, f"{file.name}.yaml", is_default)
     given = with_typed(given, overrides.typed_values(request))
     return {key: each for key, each in given.items() if link_target(each.value) in (None, *given)}
 
@@ -32,6 +35,11 @@ def with_typed(given: dict[str, Given], values: Iterable[Typed]) -> dict[str, Gi
             if value not in UNSET and not typed.deletes:
                 given[key] = Given(value)
     return given
+
+
+def is_given(key: str, given: Collection[str]) -> bool:
+    """Whether the user gave this key, or an entry of it."""
+    return any(is_under(each, key) for each in given)
 
 
 def _spells_out_default(file: UserFile, key: str, composition: Composition, request: Request) -> bool:

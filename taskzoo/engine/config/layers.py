@@ -1,8 +1,9 @@
 """Layers the config of a new command: the groups, a preset, the weights, and last what the user typed."""
 
 import copy
-import logging
-from collections.abc import Mapping
+import itertools
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +11,17 @@ from taskzoo.core.checkpoint import Description, Part, without_extra_losses
 from taskzoo.engine.config import overrides, tree
 from taskzoo.engine.config.components import INSTRUCTIONS, Component, import_target, is_node
 from taskzoo.engine.config.draft import SINGLE, Draft, with_typed_paths
-from taskzoo.engine.config.given import given_keys
-from taskzoo.engine.config.nested import Config, as_text, assign, contains, link_target, select
+from taskzoo.engine.config.given import given_keys, is_given
+from taskzoo.engine.config.nested import (
+    Config,
+    as_text,
+    assign,
+    contains,
+    is_same_value,
+    leaves,
+    link_target,
+    select,
+)
 from taskzoo.engine.config.ownership import drop_inherited_keys, prefer_own_options
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.tree import Choices, Composition
@@ -22,10 +32,24 @@ if TYPE_CHECKING:
     from taskzoo.core.data import DataModule
     from taskzoo.core.preparable import Preparable
 
-log = logging.getLogger(__name__)
-
 NEW_RUN_COMMANDS = ("train", "benchmark", "check")
 PRESETS = ("auto", "demo", "full", "tiny")
+#: The beginnings of the keys that only training reads.
+TRAINING_KEYS = (
+    "checkpoint.every",
+    "checkpoint.keep_every",
+    "optimizer.",
+    "parameters.",
+    "scheduler.",
+    "trainer.accumulate_grad_batches",
+    "trainer.check_val_every_n_epoch",
+    "trainer.gradient_clip_",
+    "trainer.limit_train_batches",
+    "trainer.max_epochs",
+    "trainer.max_steps",
+    "trainer.min_",
+    "trainer.val_check_interval",
+)
 #: What the DataModule base takes, as opposed to a task's preprocessing.
 LOADER_KEYS = (
     "split",
@@ -51,22 +75,37 @@ def new_draft(request: Request, saved: Description | None = None, saved_in: Path
     preset = _choose_preset(composition.config, request, has_weights=saved is not None)
     composition = small.get(preset, composition)
     for file in composition.shadowed:
-        log.warning("%s is not used, because taskzoo has an option of that name. Rename it.", file)
+        raise UserError(f"{file} would not be used, because taskzoo has a file of that name. Rename it.")
     config = prefer_own_options(composition, request)
     _name_after_options(config, composition)
     _take_hydra_keys(config, composition)
-    taken = {} if saved is None else _take_from_weights(config, saved, request, KnownCode(request, saved_in))
-    yield_to_typed_amounts(config, request.values)
-    overrides.refuse_unknown_keys(request, config)
-    config = _with_typed_values(config, request, composition.choices)
+    given = given_keys(config, composition, request)
+    _yield_to_own_length(config, composition, given)
+    draft = Draft(request, config, composition.choices, given)
+    taken: Config = {}
+    if saved is not None:
+        draft, taken = _under_weights(draft, saved, saved_in, composition.experiment_keys)
+    yield_to_typed_amounts(draft.config, request.values)
+    overrides.refuse_unknown_keys(request, draft.config)
+    config = _with_typed_values(draft.config, request, composition.choices)
     config["preset"] = preset
     if preset != "full":
         assign(config, "data.demo", True)
-    drop_inherited_keys(config, composition, request, taken)
-    draft = Draft(request, config, composition.choices, given_keys(composition, request))
-    draft.check_extra_keys()
+    drop_inherited_keys(config, composition, choices, request, taken)
+    draft = replace(draft, config=config)
+    draft.check_extra_keys(composition.user_files)
     draft.check_shared_keys()
+    _refuse_other_commands_keys(draft)
     return draft
+
+
+def _refuse_other_commands_keys(draft: Draft) -> None:
+    """Only typed ones, since a YAML file may serve all commands."""
+    command = draft.request.command
+    for key, given in draft.given.items():
+        is_for_training = key.startswith(TRAINING_KEYS) and command in ("eval", "predict", "export")
+        if is_for_training and given.file is None:
+            raise UserError(f"{given.in_words(key)} has no effect: {command} does not train. Leave it out.")
 
 
 def _task_class(config: Config) -> "type[Preparable]":
@@ -166,11 +205,19 @@ def _take_hydra_keys(config: Config, composition: Composition) -> None:
     for file in composition.user_files:
         if (run_dir := select(file.values, "hydra.run.dir")) is not None:
             config["run_dir"] = run_dir
-        for key in ("job", "job_logging", "callbacks"):
-            if contains(file.values, f"hydra.{key}"):
-                log.warning(
-                    "hydra.%s of %s.yaml has no effect: a run manages its own folder and log.", key, file.name
+        for key, value in leaves(file.values):
+            is_so_anyway = key == "hydra.job.chdir" and not value
+            if key.startswith(("hydra.job", "hydra.callbacks")) and not is_so_anyway:
+                raise UserError(
+                    f"{key} of {file.name}.yaml has no effect: a run manages its own folder and log. Remove it."
                 )
+
+
+def _yield_to_own_length(config: Config, composition: Composition, given: Collection[str]) -> None:
+    """A length in the user's file replaces our recipe's in the other unit, which might end the run first."""
+    for key, other in itertools.permutations(("trainer.max_steps", "trainer.max_epochs")):
+        if key in given and not any(contains(file.values, other) for file in composition.user_files):
+            assign(config, other, None)
 
 
 # Weights.
@@ -236,24 +283,34 @@ def _refuse_missing(group: str, part: Part, saved_in: Path) -> str:
     )
 
 
-def _take_from_weights(config: Config, saved: Description, request: Request, known: KnownCode) -> Config:
-    """Put what the weights say into `config`, and return those arguments by group."""
+def _under_weights(
+    draft: Draft, saved: Description, saved_in: Path, experiment_keys: Collection[str]
+) -> tuple[Draft, Config]:
+    """Return the draft with what the weights say, and those arguments by group."""
+    request = draft.request
+    config = copy.deepcopy(draft.config)
+    known = KnownCode(request, saved_in)
+    asked = [key for key, given in draft.given.items() if not given.is_default]
     taken: Config = {}
     is_new_run = request.command in NEW_RUN_COMMANDS
     names_recipe = bool(request.values.keys() & {"task", "experiment"})
     if saved.task is not None:
         if not names_recipe:
             _take_class(config, "task", saved.task, request, known)
-        inherited = _task_class(config).inherited
-        taken["task"] = {
-            key: each for key, each in saved.task.args.items() if key in inherited or not is_new_run
-        }
+        task = _task_class(config)
+        if is_new_run:
+            inherited = {key: each for key, each in saved.task.args.items() if key in task.inherited}
+            taken["task"] = _carried("task", task, saved.task, [*asked, *experiment_keys]) | inherited
+        else:
+            taken["task"] = saved.task.args
         if request.command != "eval":
             taken["task"] = without_extra_losses(taken["task"])
-    if saved.data is not None and not is_new_run:
+    if saved.data is not None and is_new_run:
+        taken["data"] = _carried("data", _data_class(config), saved.data, [*asked, *experiment_keys])
+    elif saved.data is not None:
         if "data" not in request.values and not names_recipe:
             _take_class(config, "data", saved.data, request, known)
-        taken["data"] = _preprocessing(config, saved.data, request)
+        taken["data"] = _preprocessing(config, saved.data, request, asked)
     if saved.model is not None and "model" not in request.values:
         _take_class(config, "model", saved.model, request, known)
         taken["model"] = saved.model.args
@@ -264,7 +321,47 @@ def _take_from_weights(config: Config, saved: Description, request: Request, kno
                 assign(config, link, value)
             else:
                 config[group][key] = value
-    return taken
+    return _settled(draft, replace(draft, config=config), saved_in), taken
+
+
+def _settled(own: Draft, under_weights: Draft, saved_in: Path) -> Draft:
+    """Weights overrule the defaults of the user's classes. Anything else in the user's files must agree."""
+    replaced = [
+        key
+        for key, given in own.given.items()
+        if given.file and select(own.config, key) != select(under_weights.config, key)
+    ]
+    if asked := [key for key in replaced if not own.given[key].is_default]:
+        # Paths and interpolations compare only when they are resolved.
+        wanted, found = (
+            replace(each, config=_with_typed_values(each.config, own.request, own.choices)).resolved()
+            for each in (own, under_weights)
+        )
+        for key in asked:
+            if not is_same_value(select(wanted, key), value := select(found, key)):
+                raise UserError(
+                    f"{own.given[key].in_words(key)} has no effect, because {saved_in} says {value}. "
+                    "Type the key to overrule the weights, or leave it out of the file."
+                )
+    return replace(under_weights, given={key: own.given[key] for key in own.given if key not in replaced})
+
+
+def _carried(group: str, owner: type, part: Part, chosen: Collection[str]) -> Config:
+    """Return the saved arguments that a new run keeps, since none of the `chosen` keys says otherwise."""
+    names = set(getattr(owner, "carried", ())) - _set_aside(group, owner, chosen)
+    return {
+        name: each
+        for name, each in part.args.items()
+        if name in names and not is_given(f"{group}.{name}", chosen)
+    }
+
+
+def _set_aside(group: str, owner: type, chosen: Collection[str]) -> set[str]:
+    """Return the arguments that belong with one of the `chosen` keys, and so not with the weights."""
+    leaders: Mapping[str, Collection[str]] = getattr(owner, "belongs_with", {})
+    return {
+        each for name in leaders if is_given(f"{group}.{name}", chosen) for each in (name, *leaders[name])
+    }
 
 
 def _take_class(config: Config, group: str, part: Part, request: Request, known: KnownCode) -> None:
@@ -283,13 +380,14 @@ def _take_class(config: Config, group: str, part: Part, request: Request, known:
     config[group] = kept | {"_target_": target} | ({"name": as_text(part.name)} if part.name else {})
 
 
-def _preprocessing(config: Config, part: Part, request: Request) -> Config:
-    """Preprocessing always carries over; the data's place only when the user names no other."""
+def _preprocessing(config: Config, part: Part, request: Request, asked: Collection[str]) -> Config:
+    """Preprocessing carries over unless the user asks for another, and the data's place likewise."""
     data = Component.of("data", config.get("data"))
     sources = {f"data.{name}" for name in data_sources(data)}
     skipped = {*LOADER_KEYS, *(key for key, value in config["data"].items() if link_target(value))}
+    skipped |= _set_aside("data", _data_class(config), asked)
     if request.command == "predict" or any(
-        key in sources or key.startswith("sets") for key in request.values
+        key in sources or key.startswith("sets") for key in (*request.values, *asked)
     ):
         skipped |= {*_data_class(config).locations, *data.path_arguments()}
     return {key: value for key, value in part.args.items() if key not in skipped}

@@ -49,6 +49,12 @@ def leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{name}", value
 
 
+def is_same_value(one: Any, other: Any) -> bool:
+    """A side stands for a square."""
+    one, other = (list(each) if isinstance(each, tuple) else each for each in (one, other))
+    return one in (other, [other] * 2) or [one] * 2 == other
+
+
 def merged(below: Any, above: Any) -> Any:
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above

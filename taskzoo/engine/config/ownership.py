@@ -2,10 +2,11 @@
 
 import logging
 
+from taskzoo.engine.config import tree
 from taskzoo.engine.config.components import INSTRUCTIONS, Component, is_node
 from taskzoo.engine.config.nested import Config, merged
 from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.tree import Composition, UserFile
+from taskzoo.engine.config.tree import Choices, Composition, UserFile
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +35,13 @@ def prefer_own_options(composition: Composition, request: Request) -> Config:
     return config
 
 
-def drop_inherited_keys(config: Config, composition: Composition, request: Request, saved: Config) -> None:
+def drop_inherited_keys(
+    config: Config, composition: Composition, typed_choices: Choices, request: Request, saved: Config
+) -> None:
     """Remove what was written for another class, such as a recipe's `scheduler.pct_start` under `cosine`.
 
-    Keys that are typed, `saved` in a file of weights, or written by the user for this very class all stay, so
-    that a misspelt one is refused.
+    Keys that are typed or `saved` in a file of weights stay, so that a misspelt one is refused. So do those in
+    the user's files, but for the arguments of a class that has been replaced.
     """
     for group, engine_keys in ENGINE_KEYS.items():
         if not is_node(node := config.get(group)):
@@ -49,7 +52,11 @@ def drop_inherited_keys(config: Config, composition: Composition, request: Reque
             if key in (*engine_keys, *INSTRUCTIONS, *typed, *saved.get(group, ())) or component.takes(key):
                 continue
             writers = [file for file in composition.user_files if key in (file.values.get(group) or ())]
-            if any(not _is_overruled(file, group, composition, request) for file in writers):
+            if not all(
+                _is_overruled(file, group, composition, request)
+                and _written_for(file, group, typed_choices, request).takes(key)
+                for file in writers
+            ):
                 continue
             del node[key]
             if writers:
@@ -69,3 +76,11 @@ def _is_overruled(file: UserFile, group: str, composition: Composition, request:
     if file.group == group:
         return False
     return group in request.values or (file.group == "task" and "experiment" in composition.choices)
+
+
+def _written_for(file: UserFile, group: str, typed_choices: Choices, request: Request) -> Component:
+    """Return the group's class as it is without what was chosen on top of this file."""
+    on_top = {group, "experiment" if file.group == "task" else group} - {file.group}
+    choices = {name: choice for name, choice in typed_choices.items() if name not in on_top}
+    node = tree.compose(request.command, choices, request.config_dirs).config.get(group)
+    return Component.of(group, node if is_node(node) else {"_target_": "builtins.object"})

@@ -64,7 +64,7 @@ class Given(NamedTuple):
 
     value: Any
     file: str | None = None  # None if it was typed
-    #: The file defines the class that takes it, and weights may have been trained with another value.
+    #: The file defines a task, a model or a DataModule, so weights trained with another value may overrule it.
     is_default: bool = False
 
     def in_words(self, key: str) -> str:
@@ -251,7 +251,7 @@ class PredictSettings(Settings):
 class ExportSettings(Settings):
     output: Location | None = None
     overwrite: bool
-    embed: bool
+    embed: bool | Literal["auto"]
     format: str
 
 

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 import taskzoo.conf
 from taskzoo.engine.config.components import is_node
 from taskzoo.engine.config.hydra_session import composing, declared_package, search_path
-from taskzoo.engine.config.nested import Config, assign, merged
+from taskzoo.engine.config.nested import Config, assign, leaves, merged
 from taskzoo.engine.config.request import Request
 from taskzoo.errors import UserError, suggestion
 
@@ -57,6 +57,8 @@ class Composition:
     user_files: list[UserFile] = field(default_factory=list)
     #: The user's files that Hydra passed over, because one of ours has the same name.
     shadowed: list[Path] = field(default_factory=list)
+    #: The keys that an experiment of ours sets.
+    experiment_keys: list[str] = field(default_factory=list)
 
     @property
     def choices(self) -> Choices:
@@ -208,10 +210,13 @@ def _ask_hydra(command: str, overrides: tuple[str, ...], config_dirs: tuple[Path
             )  # and not just inherited by another option
         file_name = name.removesuffix(".yaml") + ".yaml"
         own = next((folder / file_name for folder in config_dirs if (folder / file_name).is_file()), None)
-        if own is not None and (ROOT / file_name).is_file():
-            composition.shadowed.append(own)
-        elif own is not None:
+        ours = ROOT / file_name
+        if own is not None and not ours.is_file():
             composition.user_files.append(UserFile(name, _values_of(own, entry.package)))
+        elif own is not None and own.read_bytes() != ours.read_bytes():
+            composition.shadowed.append(own)
+        elif group == "experiment" and ours.is_file():
+            composition.experiment_keys.extend(key for key, _ in leaves(_values_of(ours, entry.package)))
     return composition
 
 
