@@ -1,5 +1,6 @@
 """Writes a model as a diffusers pipeline, or as its parts where no stock pipeline would sample it rightly."""
 
+import json
 import logging
 import math
 from collections import deque
@@ -33,6 +34,7 @@ def export_to_diffusers(task: Generative, folder: Path) -> dict[str, Any]:
     """Fill `folder`, and sample from what was written. Return what diffusers' own files have no place for."""
     export = _Export(task)
     export.write(folder)
+    _forget_sources(folder)
     difference = export.difference(folder)
     if not difference <= TOLERANCE:
         raise UserError(
@@ -59,6 +61,14 @@ def export_to_diffusers(task: Generative, folder: Path) -> dict[str, Any]:
         "label_dropout": task.conditioning.label_dropout,
         "time_scale": export.time_scale,
     }
+
+
+def _forget_sources(folder: Path) -> None:
+    """In each config, diffusers notes the folder that the part was once read from."""
+    for file in folder.rglob("*.json"):
+        config = json.loads(file.read_bytes())
+        if config.pop("_name_or_path", None):
+            file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 class _Export:

@@ -1,7 +1,10 @@
 """The part of `export` that writes a folder, in one of a task's `folder_formats`."""
 
+import contextlib
 import json
+import os
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -10,6 +13,8 @@ from taskzoo.core.published import FOLDER_NOTES
 from taskzoo.core.task import AnyTask
 from taskzoo.engine.config.settings import ExportSettings
 from taskzoo.errors import UserError
+from taskzoo.io.files import file_hash
+from taskzoo.io.kinds import some
 from taskzoo.io.text import read_json
 
 
@@ -18,7 +23,7 @@ def output_folder(settings: ExportSettings, weights: Path) -> Path:
     if settings.output is None:
         raise UserError(f"format={settings.format} writes a folder. Add output=DIR.")
     output = Path(settings.output)
-    if settings.embed:
+    if settings.embed is True:
         raise UserError("embed=true applies to .safetensors only. Leave it out.")
     if output.exists() and not output.is_dir():
         raise UserError(f"output: {output} is a file, but format={settings.format} writes a folder.")
@@ -43,20 +48,45 @@ def write_folder(task: AnyTask, folder_format: str, output: Path) -> None:
             notes = task.export_folder(folder_format, new)
         except SafetensorError as error:  # a full disk, in that library's words
             raise UserError(f"output: {output} could not be written ({error}).") from error
-        entries = sorted(entry.name for entry in new.iterdir())
-        notes = {"format": folder_format, "entries": entries} | notes
+        hashes = {name: file_hash(new / name) for name in _files_in(new)}
+        notes = {"format": folder_format, "files": hashes} | notes
         (new / FOLDER_NOTES).write_text(json.dumps(notes, indent=2), encoding="utf-8")
         if not output.is_dir():
             new.rename(output)
             return
-        replaced = [*entries, *_earlier_entries(output)]
-        for entry in [entry for entry in output.iterdir() if entry.name in replaced]:
-            entry.rename(Path(scratch, f"old-{entry.name}"))
-        for name in (FOLDER_NOTES, *entries):
+        for name in _replaceable(output, hashes):
+            (output / name).unlink()
+            with contextlib.suppress(OSError):  # it is not empty
+                for folder in Path(name).parents[:-1]:
+                    (output / folder).rmdir()
+        for name in (FOLDER_NOTES, *hashes):
+            (output / name).parent.mkdir(parents=True, exist_ok=True)
             (new / name).replace(output / name)
 
 
-def _earlier_entries(output: Path) -> list[object]:
+def _files_in(folder: Path) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+
+
+def _replaceable(output: Path, coming: Collection[str]) -> list[str]:
+    """Return the files of the earlier export. Stop where one was edited, or another file is in the way."""
     notes = read_json(output / FOLDER_NOTES) if (output / FOLDER_NOTES).is_file() else None
-    entries = notes.get("entries") if isinstance(notes, dict) else None
-    return entries if isinstance(entries, list) else []
+    notes = notes if isinstance(notes, dict) else {}
+    present = _files_in(output)
+    if isinstance(hashes := notes.get("files"), dict):
+        ours = [name for name in present if name in hashes and hashes[name] == file_hash(output / name)]
+        doubtful = [name for name in present if name in hashes and name not in ours]
+    else:  # these notes list only the top level, so only a file's name can show that an export wrote it
+        entries = notes["entries"] if isinstance(notes.get("entries"), list) else []
+        listed = [name for name in present if Path(name).parts[0] in entries]
+        ours = [name for name in listed if name in coming]
+        parts = {Path(name).parts[0] for name in coming}
+        doubtful = [name for name in listed if Path(name).parts[0] not in parts]
+    doubtful += [name for name in coming if os.path.lexists(output / name) and name not in ours]
+    doubtful += [str(each) for name in coming for each in Path(name).parents if (output / each).is_file()]
+    if doubtful:
+        raise UserError(
+            f"output: {output} holds {some(sorted(set(doubtful)))}, which may be your own work, so nothing was "
+            "replaced. Move that away, or choose another folder."
+        )
+    return ours
