@@ -40,6 +40,8 @@ class StandIn(ThreadingHTTPServer):
         self.home = home
         self.runs = {}
         self.artifacts = []
+        #: Every request as it came: its address, headers and body.
+        self.received = []
         self.sweep = {}
         self.trials = {}
         #: While this file exists, the server is down.
@@ -150,6 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if self.headers.get("Content-Encoding") == "gzip":
             body = gzip.decompress(body)
+        self.server.received.append(f"{self.path}\n{self.headers}".encode() + body)
         reply = {}
         if self.path == "/graphql":
             request = json.loads(body)

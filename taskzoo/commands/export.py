@@ -15,17 +15,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.commands.export_folder import output_folder, write_folder
-from taskzoo.core.checkpoint import Export
+from taskzoo.core.checkpoint import Description, Export
 from taskzoo.core.protocols import offers
 from taskzoo.core.published import WrapsLibrary
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.engine import build
 from taskzoo.engine.checkpoint.weights import Weights
+from taskzoo.engine.config.nested import leaves
 from taskzoo.engine.config.settings import ExportSettings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.run import console
+from taskzoo.engine.run.sharing import keys_from_environment, public_description
 from taskzoo.errors import UserError, check_choice, import_extra
 from taskzoo.io.files import atomic_write, is_partial
+from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
@@ -46,29 +49,33 @@ def export(invocation: Invocation[ExportSettings]) -> None:
         else _output_file(settings, weights, folder_formats)
     )
     task = build.load_for_inference(settings, weights).requires_grad_(False)
-    if is_folder or output.suffix.lower() == ".onnx" or settings.embed:
+    suffix = output.suffix.lower()
+    if is_folder or suffix == ".onnx" or (suffix == ".safetensors" and settings.embed):
         task.load_for("predict")
     console.announce(f"task {settings.task.name} | {weights.path} | to {output}")
     if is_folder:
         console.silence_libraries()
         write_folder(task, settings.format, output)
     else:
-        _write_file(task, settings, weights, output)
+        built = task.description
+        whole = replace(weights.description, task=built.task, model=built.model, data=built.data, embedded=[])
+        secret = keys_from_environment(invocation.draft.config)
+        _write_file(task, settings, public_description(whole, settings, secret), output)
     size = sum(file.stat().st_size for file in (output, *output.rglob("*")) if file.is_file())
     log.info("Wrote %s (%.1f MB)", output, size / 1e6)
 
 
-def _write_file(task: AnyTask, settings: ExportSettings, weights: Weights, output: Path) -> None:
+def _write_file(task: AnyTask, settings: ExportSettings, description: Description, output: Path) -> None:
     try:
         with atomic_write(output) as temporary:
             temporary.touch()  # a folder that cannot be written shows before minutes of tracing
             # Python writes the bytes, since each library reports a full disk in a way of its own.
             match output.suffix.lower():
                 case ".safetensors":
-                    temporary.write_bytes(_as_safetensors(task, settings, weights))
+                    temporary.write_bytes(_as_safetensors(task, settings, description))
                 case ".onnx":
                     with _blaming_the_library(task.model):
-                        _write_onnx(task, settings, temporary)
+                        _write_onnx(task, settings.seed, description, temporary)
                 case _:
                     torch.save(task.published_layout(), buffer := io.BytesIO())
                     temporary.write_bytes(buffer.getbuffer())
@@ -108,17 +115,23 @@ def _output_file(settings: ExportSettings, weights: Weights, folder_formats: Seq
         raise UserError(f"output: {output} is a folder. Name a file.")
     if output.exists() and not settings.overwrite:
         raise UserError(f"output: {output} exists. Choose another name, or add overwrite=true.")
-    if settings.embed and output.suffix.lower() != ".safetensors":
+    if settings.embed is True and output.suffix.lower() != ".safetensors":
         raise UserError("embed=true applies to .safetensors only. Leave it out.")
     return output
 
 
-def _as_safetensors(task: AnyTask, settings: ExportSettings, weights: Weights) -> bytes:
+def _as_safetensors(task: AnyTask, settings: ExportSettings, description: Description) -> bytes:
+    assert description.task is not None
     embedded = task.embeddable() if settings.embed else {}
-    if settings.embed and not embedded:
+    if settings.embed is True and not embedded:
         raise UserError(f"embed=true: task={settings.task.name} needs no other network. Leave the key out.")
-    saved = weights.description
-    description = replace(task.description, embedded=list(embedded), split=saved.split, step=saved.step)
+    if settings.embed == "auto":  # a name on a hub is still there, but a path is gone
+        embedded = {name: state for name, state in embedded.items() if not description.task.args.get(name)}
+    description = replace(description, embedded=list(embedded))
+    if embedded:
+        log.info("The file also holds %s.", " and ".join(f"task.{name}" for name in embedded))
+    if keys := _left_out(task.description, description):
+        log.info("It holds no path or variable, so it lacks %s. Give those again where needed.", some(keys))
     if offers(task.model, WrapsLibrary) and not (task.baseline_state or embedded):
         contents = Export(description, task.model.state_for_library(), {}, task.model.library_prefix)
     else:
@@ -130,11 +143,22 @@ def _as_safetensors(task: AnyTask, settings: ExportSettings, weights: Weights) -
     return safetensors.torch.save(tensors, metadata=contents.metadata())
 
 
-def _write_onnx(task: AnyTask, settings: ExportSettings, file: Path) -> None:
+def _left_out(whole: Description, public: Description) -> list[str]:
+    def given(description: Description) -> set[str]:
+        parts = {"task": description.task, "model": description.model}
+        return {
+            key for key, value in leaves({key: part.args for key, part in parts.items() if part}) if value
+        }
+
+    return sorted(given(whole) - given(public) - {f"task.{name}" for name in public.embedded})
+
+
+def _write_onnx(task: AnyTask, seed: int, description: Description, file: Path) -> None:
+    assert description.task is not None
     for module in ("onnx", "onnxscript", "onnxruntime"):
         runtime = import_extra(module, "onnx", "ONNX export")
     console.silence_libraries()
-    torch.manual_seed(settings.seed)
+    torch.manual_seed(seed)
     signature = task.signature()
     inputs = task.example_inputs(2)
     free = torch.export.Dim.DYNAMIC
@@ -154,9 +178,12 @@ def _write_onnx(task: AnyTask, settings: ExportSettings, file: Path) -> None:
             verbose=False,
         )
     assert program is not None
+    # The exporter notes on each node the source files and lines that it came from.
+    passes = import_extra("onnx_ir.passes.common", "onnx", "ONNX export")
+    passes.ClearMetadataAndDocStringPass()(program.model)
     program.model.metadata_props.update(signature.inputs | signature.outputs)
     program.model.metadata_props["taskzoo"] = json.dumps(
-        {"name": settings.task.name, "args": settings.task.arguments}
+        {"name": description.task.name, "args": description.task.args}
     )
     program.save(file, external_data=False)
     session = runtime.InferenceSession(file, providers=["CPUExecutionProvider"])

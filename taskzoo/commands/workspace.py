@@ -62,7 +62,7 @@ def build_workspace(settings: Settings, logger: Component) -> Any:
 
 def save_workspace(invocation: Invocation) -> None:
     settings = invocation.settings
-    logger = wandb_among(plan_loggers(settings.logger, Path()))  # with what W&B's variables say
+    logger = wandb_among(plan_loggers(settings.logger, Path(), settings))  # with what W&B's variables say
     if logger is None or not logger.get("entity"):
         raise UserError("A workspace needs its owner. Add logger.entity=YOUR_TEAM, and keep logger=wandb.")
     workspace = build_workspace(settings, logger)

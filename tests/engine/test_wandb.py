@@ -72,7 +72,7 @@ def test_wandb_itself_says_whether_there_is_a_login(netrc, reason, monkeypatch, 
 def test_variables_beat_our_defaults_and_a_typed_key_beats_them(monkeypatch):
     def planned(*overrides):
         settings = configure(Request.of("train", [*TINY, *overrides])).settings
-        (logger,) = chosen.plan_loggers(settings.logger, Path("runs/folder"))
+        (logger,) = chosen.plan_loggers(settings.logger, Path("runs/folder"), settings)
         return [logger.get(key) for key in ("project", "name", "entity", "group", "id")]
 
     assert planned()[:4] == ["taskzoo", "folder", None, None]

@@ -9,14 +9,16 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning_fabric.loggers.logger import rank_zero_experiment
 from pytorch_lightning.loggers import WandbLogger
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.utilities import rank_zero_only
 
+from taskzoo.engine.loggers.wandb_privacy import NUMBERS_ONLY, in_words
 from taskzoo.engine.loggers.wandb_sweep import beside_sweep
+from taskzoo.engine.run.sharing import public_config
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +76,8 @@ class GuardedWandbLogger(WandbLogger):
         project, entity, name, group, tags, id: as for `wandb.init`.
         log_checkpoint: upload `best.ckpt` as an artifact at the end.
         save_dir: where W&B keeps its files.
+        send_data: also send previews, file names, paths, the command line and the package list. The engine
+            turns `auto` into true for the bundled data.
     """
 
     def __init__(
@@ -86,6 +90,7 @@ class GuardedWandbLogger(WandbLogger):
         id: str | None = None,
         log_checkpoint: bool = False,
         save_dir: str | Path = ".",
+        send_data: bool | Literal["auto"] = "auto",
     ) -> None:
         super().__init__(name=name, save_dir=save_dir, id=id, project=project)
         self.identity: dict[str, Any] = {
@@ -97,6 +102,9 @@ class GuardedWandbLogger(WandbLogger):
         }
         self.tags = list(tags)
         self.log_checkpoint = log_checkpoint
+        self.send_data = send_data is True
+        #: Given the best checkpoint and a scratch folder, it returns the file to upload.
+        self.to_upload: Callable[[Path, Path], Path] = lambda checkpoint, _: checkpoint
         self.last_uploads: list[Callable[[], None]] = []
         self._folder = Path(save_dir, "wandb")
         self._config: dict[str, Any] | None = None
@@ -127,13 +135,16 @@ class GuardedWandbLogger(WandbLogger):
 
     @rank_zero_only
     def log_hyperparams(self, params: Any) -> None:
-        if self._run is None:  # the run then starts with them
-            with self.guarded("config"):
-                self._config = beside_sweep(dict(params), self._folder)
+        is_first = self._run is None  # the run then starts with them
+        with self.guarded("config"):
+            config = dict(params if isinstance(params, Mapping) else vars(params))
+            config = config if self.send_data else public_config(config)
+            if is_first:
+                self._config = beside_sweep(config, self._folder)
+            else:
+                super().log_hyperparams(config)
+        if is_first:
             self.experiment.define_metric(STEP_KEY)
-        else:
-            with self.guarded("config"):
-                super().log_hyperparams(params)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -145,6 +156,8 @@ class GuardedWandbLogger(WandbLogger):
 
         configured = stored_settings()
         mode = "disabled" if configured.mode == "disabled" else "offline"
+        if mode != "disabled":
+            log.info(in_words(self.send_data))
         reason = reason_to_stay_offline(configured.mode, configured.base_url)
         if reason is None:
             try:
@@ -170,6 +183,9 @@ class GuardedWandbLogger(WandbLogger):
     def _init(self, mode: Any) -> Any:
         import wandb
 
+        settings: dict[str, Any] = {"silent": True, "console": "off"} | (
+            {} if self.send_data else NUMBERS_ONLY
+        )
         run = wandb.init(
             **self.identity,
             tags=self.tags or None,
@@ -177,9 +193,7 @@ class GuardedWandbLogger(WandbLogger):
             config=self._config,
             mode=mode,
             resume="allow",  # offline too, so that `wandb sync` appends the parts of a resumed run
-            settings=wandb.Settings(
-                silent=True, console="off", init_timeout=START_SECONDS, finish_timeout=UPLOAD_SECONDS
-            ),
+            settings=wandb.Settings(**settings, init_timeout=START_SECONDS, finish_timeout=UPLOAD_SECONDS),
         )
         run.define_metric("*", step_metric=STEP_KEY)
         return run

@@ -1,0 +1,184 @@
+"""What may leave the machine: a config for a dashboard, and a description for weights that are handed on."""
+
+import functools
+import hashlib
+import inspect
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from taskzoo.core.checkpoint import Description, Part
+from taskzoo.core.data import DataModule
+from taskzoo.engine.config.components import RELEASED_PATH_NAME, Component, is_node
+from taskzoo.engine.config.layers import data_sources, names_data
+from taskzoo.engine.config.nested import Config, leaves
+from taskzoo.engine.config.settings import PATH_KEYS, Settings
+
+WITHHELD = "<withheld>"
+#: Their words say how a run trains. In any other section a word may be a name from the data, or a password.
+RECIPE_SECTIONS = ("model", "optimizer", "scheduler", "strategy", "trainer", "checkpoint", "parameters")
+#: The entries of a split record that name nothing.
+NAMELESS_SPLIT = ("seen", "fingerprint", "counts", "listing_rules", "fold")
+
+_WORD = re.compile(r"[\w+]+")
+_SETTING = re.compile(r"(val/)?[\w.+*-]+")
+_AMOUNT = re.compile(r"\d{1,4}(\.\d+)?(%|ep)|\d\d(:\d\d){3}")
+_VARIABLE = re.compile(r"\$\{oc\.env:\w+\}")
+_FILE_SUFFIX = re.compile(r"\.(pth?|ckpt|safetensors|bin|pkl|np[yz]|json|ya?ml|csv|txt|png|jpe?g|tiff?)$")
+
+
+def is_bundled(settings: Settings, run_dir: Path) -> bool:
+    """Whether a command reads nothing of the user's: no data, no weights, and no file but those of its own folder."""
+    data = settings.data
+    if settings.weights or not (data.target.startswith("taskzoo.") and data.get("demo")):
+        return False
+    named = filter(None, map(data.get, {*data_sources(data), *data.path_arguments()}))
+    return all(Path(str(each)).is_relative_to(run_dir) for each in named)
+
+
+def alias(path: str | Path) -> str:
+    """A few digits that tell folders apart where their names are withheld."""
+    return hashlib.blake2b(os.fsencode(path), digest_size=3).hexdigest()
+
+
+def keys_from_environment(config: Config) -> list[str]:
+    """`config` must still hold its `${oc.env:...}`."""
+    return [key for key, value in leaves(config) if "${oc.env:" in str(value)]
+
+
+def _is_place(value: Any) -> bool:
+    """Whether this is, or lists, a path or a URL. A model's name on a hub is neither."""
+    if isinstance(value, list):
+        return any(map(_is_place, value))
+    if not isinstance(value, str) or value.startswith("hf:"):
+        return False
+    is_relative = _FILE_SUFFIX.search(value) or (os.sep in value and os.path.exists(value))
+    return (
+        os.path.isabs(value) or value.startswith(("~/", "./", "../")) or "://" in value or bool(is_relative)
+    )
+
+
+# The config.
+
+
+def public_config(config: Config) -> Config:
+    """Return `config` with all its keys and numbers, but without text that may be a path or a name."""
+    public = {
+        key: _public(value, None if key in RECIPE_SECTIONS else _our_words(), key in PATH_KEYS)
+        for key, value in config.items()
+    }
+    if is_node(task := config.get("task")) and "name" in task:  # saved workspaces pick their runs by it
+        public["task"]["name"] = task["name"]
+    return public
+
+
+@functools.cache
+def _our_words() -> frozenset[str]:
+    """The words of taskzoo's own YAML files, whose comments list each key's choices."""
+    texts = (file.read_text(encoding="utf-8") for file in Path(str(files("taskzoo.conf"))).rglob("*.yaml"))
+    return frozenset(_WORD.findall(" ".join(texts)))
+
+
+def _public(value: Any, known: frozenset[str] | None, is_path: bool = False) -> Any:
+    """Only words among `known` pass, or any single word where that is None."""
+    if is_node(value):
+        component = Component.of("", value, label="")
+        paths = component.path_arguments()
+        known = known and known | _documented_words(component)
+        return {
+            name: each if name == "_target_" else _public(each, known, name in paths)
+            for name, each in value.items()
+        }
+    if isinstance(value, Mapping):
+        return {
+            name if is_node(each) or _passes(str(name), known) else f"<withheld {index}>": _public(
+                each, known, is_path or bool(RELEASED_PATH_NAME.fullmatch(str(name)))
+            )
+            for index, (name, each) in enumerate(value.items())
+        }
+    if isinstance(value, list | tuple):
+        entries = [_public(each, known, is_path) for each in value]
+        return WITHHELD if entries and all(each == WITHHELD for each in entries) else entries
+    if value is None or isinstance(value, int | float):
+        return value
+    is_public = isinstance(value, str) and (
+        _VARIABLE.fullmatch(value) or (not is_path and _passes(value, known))
+    )
+    return value if is_public else WITHHELD
+
+
+def _documented_words(component: Component) -> frozenset[str]:
+    factory = component.factory
+    texts = (inspect.getdoc(each) or "" for each in getattr(factory, "__mro__", [factory]))
+    return frozenset(_WORD.findall(" ".join(texts)))
+
+
+def _passes(text: str, known: Collection[str] | None) -> bool:
+    if _AMOUNT.fullmatch(text):
+        return True
+    return text in known if known is not None else bool(_SETTING.fullmatch(text)) and not _is_place(text)
+
+
+# The description of weights.
+
+
+def public_description(
+    description: Description, settings: Settings, secret: Collection[str] = ()
+) -> Description:
+    """Return what it takes to use the weights, without any path, name of a sample or identity of a run.
+
+    An argument that is left out takes the value of its YAML file again. `settings` supplies the classes, and
+    `secret` the keys whose values came from the environment, beside those that `description` lists.
+    """
+    secret = {*secret, *getattr(description, "from_environment", ())}
+    data = description.data
+    if data is not None and names_data(settings.data.with_values(**data.args)):
+        places = {*settings.data.subclass_of(DataModule).locations, *data_sources(settings.data)}
+        data = replace(data, args={name: each for name, each in data.args.items() if name not in places})
+    split = description.split
+    return Description(
+        task=_public_part(description.task, settings.task, secret),
+        model=_public_part(description.model, settings.model, secret),
+        data=_public_part(data, settings.data, secret),
+        step=description.step,
+        split={key: split[key] for key in NAMELESS_SPLIT if key in split}
+        | ({"root": WITHHELD} if split.get("root") else {}),
+        embedded=description.embedded,
+    )
+
+
+def _public_part(part: Part | None, component: Component, secret: Collection[str]) -> Part | None:
+    if part is None:
+        return None
+    if not component.target.startswith("taskzoo."):
+        return replace(part, args=_without_places(part.args, component.key, secret))
+    # The other text of our own classes is a choice or a label, which may look like anything.
+    paths = component.path_arguments()
+    return replace(
+        part,
+        args={
+            name: _without_places(each, f"{component.key}.{name}", secret) if isinstance(each, dict) else each
+            for name, each in part.args.items()
+            if not (name in paths and _is_place(each))
+        },
+    )
+
+
+def _without_places(entries: dict[str, Any], key: str, secret: Collection[str]) -> dict[str, Any]:
+    kept = {}
+    for name, each in entries.items():
+        if isinstance(each, dict):
+            # An entry such as {file: age.pt, amounts: [3]} means nothing without its file.
+            if is_node(each) or not isinstance(each.get("file"), str):
+                kept[name] = _without_places(each, f"{key}.{name}", secret)
+        elif not (_is_place(each) or (f"{key}.{name}" in secret and _holds_text(each))):
+            kept[name] = each
+    return kept
+
+
+def _holds_text(value: Any) -> bool:
+    return any(map(_holds_text, value)) if isinstance(value, list) else isinstance(value, str)
