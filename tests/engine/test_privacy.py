@@ -1,7 +1,9 @@
 """A made-up name is in every path, file name and variable. Neither W&B nor an export may get it."""
 
 import json
+import os
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import taskzoo
 from taskzoo.core.checkpoint import Description, Part
 from taskzoo.engine.config import tree
 from taskzoo.engine.loggers import chosen
-from taskzoo.engine.loggers.wandb_privacy import public_checkpoint, sends_data
+from taskzoo.engine.loggers.wandb_privacy import checkpoint_to_send, sends_data
 from taskzoo.engine.run.sharing import WITHHELD, public_config, public_description
 from taskzoo.errors import UserError
 from tests.configs import settings_of
@@ -126,6 +128,8 @@ def test_the_name_is_in_no_record_and_no_export(task, server, place, cli):
         "eval", f"weights={NAME}.safetensors", f"data.root={NAME}", "data.split=all", **place
     ).result
     assert scores["samples"] >= 4
+    inputs = ["count=1"] if task == "diffusion" else [f"input={NAME}"]
+    cli.run("predict", f"weights={NAME}.safetensors", *inputs, "output=out", **place)
     assert "data.root" in cli.fails("eval", f"weights={NAME}.safetensors", **place)  # and not the demo's data
 
 
@@ -164,6 +168,22 @@ def test_the_search_finds_the_name_where_it_is_sent(server, place, cli):
         assert mentions(sent, word), word
     (run,) = server.runs.values()
     assert run.config["data"]["root"] == str(work / NAME) and "val/worst_samples" in run.summary
+
+
+@pytest.mark.slow
+def test_an_offline_run_with_the_machines_load_is_private_once_it_is_synced(server, place, cli):
+    work = place["cwd"]
+    write_data("sr", work / NAME)
+    place["env"] |= {"WANDB__DISABLE_STATS": None, "WANDB__STATS_SAMPLING_INTERVAL": "0.2"}
+    cli.run(
+        "train", "task=sr", *SHORT, f"data.root={NAME}", "logger=wandb", f"run_dir={RUN}", **offline(place)
+    )
+    env = {key: each for key, each in (os.environ | place["env"]).items() if each is not None}
+    command = [Path(sys.executable).with_name("wandb"), "sync", *work.glob(f"{RUN}/wandb/offline-run-*")]
+    subprocess.run(command, env=env, cwd=work, check=True)
+    (run,) = server.runs.values()
+    assert run.column("val/psnr") and mentions(sent := told(server, work / RUN), "memory_percent")
+    assert not mentions(sent)
 
 
 @pytest.mark.slow
@@ -293,7 +313,8 @@ def test_the_checkpoint_for_wandb_loads_and_holds_no_folder(tmp_path):
     stored = run / "checkpoints" / "last.ckpt"
     folder = checkpoint(run)["taskzoo"]["run_dir"]
     assert folder == yaml.safe_load((run / "config.yaml").read_text())["run_dir"]
-    copy = public_checkpoint(settings_of(*TINY), stored, tmp_path)
+    assert checkpoint_to_send(settings_of(*TINY), True, stored, tmp_path) == stored
+    copy = checkpoint_to_send(settings_of(*TINY), False, stored, tmp_path)
     assert mentions(stored.read_bytes(), folder) and not mentions(copy.read_bytes(), folder)
     ours, theirs = (taskzoo.load_model(each).state_dict() for each in (copy, stored))
     assert all(ours[key].equal(value) for key, value in theirs.items())

@@ -18,7 +18,7 @@ from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.loggers.wandb import GuardedWandbLogger
 from taskzoo.engine.loggers.wandb_identity import PLACE, identified, placed_as
-from taskzoo.engine.loggers.wandb_privacy import in_words, public_checkpoint, restrain_client, sends_data
+from taskzoo.engine.loggers.wandb_privacy import checkpoint_to_send, in_words, restrain_client, sends_data
 from taskzoo.engine.loggers.wandb_upload import wait_for_upload
 from taskzoo.engine.run.sharing import alias, public_config
 from taskzoo.errors import UserError
@@ -72,11 +72,10 @@ def _build_wandb(component: Component, run_dir: Path, settings: Settings) -> Wan
         )
     logger = component.without("send_data").with_known({"send_data": send_data}).build(WandbLogger)
     vars(logger)["send_data"] = send_data
-    if not send_data:
-        if isinstance(logger, GuardedWandbLogger):
-            logger.to_upload = partial(public_checkpoint, settings)
-        else:
-            restrain_client()
+    if isinstance(logger, GuardedWandbLogger):
+        logger.to_upload = partial(checkpoint_to_send, settings, send_data)
+    elif not send_data:
+        restrain_client()
     return logger
 
 

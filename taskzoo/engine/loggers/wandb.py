@@ -16,7 +16,7 @@ from pytorch_lightning.loggers import WandbLogger
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.utilities import rank_zero_only
 
-from taskzoo.engine.loggers.wandb_privacy import NUMBERS_ONLY, in_words
+from taskzoo.engine.loggers.wandb_privacy import NUMBERS_ONLY, in_words, withhold_error_reports
 from taskzoo.engine.loggers.wandb_sweep import beside_sweep
 from taskzoo.engine.run.sharing import public_config
 
@@ -152,6 +152,8 @@ class GuardedWandbLogger(WandbLogger):
             super().log_metrics(metrics, step)
 
     def _start(self) -> Any:
+        if not self.send_data:
+            withhold_error_reports()
         import wandb
 
         configured = stored_settings()

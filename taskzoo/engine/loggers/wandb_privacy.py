@@ -51,16 +51,25 @@ def in_words(send_data: bool) -> str:
     )
 
 
+def withhold_error_reports() -> None:
+    """The client's reports of its own failures hold tracebacks, and so paths. Only a variable turns them off."""
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+
 def restrain_client() -> None:
     """Put `NUMBERS_ONLY` into W&B's variables, which reach a `wandb.init` that is not ours."""
+    withhold_error_reports()
     for name, value in NUMBERS_ONLY.items():
         variable = f"WANDB__{name[2:]}" if name.startswith("x_") else f"WANDB_{name}"
         os.environ[variable.upper()] = str(value).lower()
 
 
-def public_checkpoint(settings: Settings, source: Path, folder: Path) -> Path:
-    """Write into `folder` a copy of a checkpoint that tells no more than an export. `weights=` reads it."""
+def checkpoint_to_send(settings: Settings, send_data: bool, source: Path, folder: Path) -> Path:
+    """Return `source`, or else a copy in `folder` that tells no more than an export, and that `weights=` reads."""
     saved = Checkpoint(read_weights(source).contents, source)
+    variables = getattr(saved.description, "from_environment", ())
+    if send_data and all(key.startswith("logger.") for key in variables):
+        return source
     copy = Checkpoint({"state_dict": saved.state, "global_step": saved.step})
     copy.store_baseline(saved.baseline)
     copy.describe(public_description(saved.description, settings))
