@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from taskzoo.datamodules.flow.batch import FlowItem
 from taskzoo.datamodules.flow.mix import Part
 
-FOR_NETCDF = ("variable", "wind_variables", "level", "input_frames", "scale_input", "wind_conversion")
+FOR_NETCDF = ("variable", "wind_variables", "level", "input_frames", "scale_input", "task.wind_conversion")
 AUGMENTATIONS = ("zoom", "eraser", "flip")
 
 

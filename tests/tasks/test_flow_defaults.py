@@ -193,7 +193,7 @@ def test_the_datas_idle_arguments(tmp_path):
         data.prepare_scoring()
         return set(data.idle_arguments())
 
-    netcdf = {"variable", "wind_variables", "level", "input_frames", "scale_input", "wind_conversion"}
+    netcdf = {"variable", "wind_variables", "level", "input_frames", "scale_input", "task.wind_conversion"}
     assert idle("photos") == netcdf | {"pairing", "sintel_pass"}
     assert idle("photos", augment=False) == idle("photos") | {"zoom", "eraser", "flip"}
     assert idle("photos", format="frames", loss="unsupervised") == netcdf | {"sintel_pass"}
