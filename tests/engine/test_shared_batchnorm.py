@@ -1,10 +1,13 @@
 """Synchronised BatchNorm on two simulated GPUs."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 from taskzoo.engine.distributed.batchnorm import SharedBatchNorm2d, synchronise_batchnorm
+from taskzoo.errors import UserError
 from tests.runs import column, distance
 from tests.simulated import waits_by_step
 
@@ -83,15 +86,72 @@ def test_the_gpu_layer_equals_torchs_and_keeps_only_its_input(affine, momentum, 
     assert 1 <= gpu.call(compare_with_torch, affine, momentum) < 1.01
 
 
-def test_other_kinds_of_batchnorm_are_shared_on_gpus_too(caplog):
+def test_other_kinds_of_batchnorm_are_shared_on_gpus_too():
     model = nn.Sequential(nn.BatchNorm2d(2), nn.Sequential(nn.BatchNorm1d(2)))
     synchronise_batchnorm(model, "cuda")
     assert type(model[0]) is SharedBatchNorm2d and type(model[1][0]) is nn.SyncBatchNorm
-    assert "does not reach" not in caplog.text
 
 
-def test_a_norm_with_an_activation_inside_keeps_it(caplog):
-    model = nn.Sequential(pytest.importorskip("timm.layers").BatchNormAct2d(2))
-    synchronise_batchnorm(model, "cuda")
-    assert model(torch.randn(4, 2, 3, 3)).min() == 0
-    assert "does not reach BatchNormAct2d" in caplog.text
+class Doubling(nn.BatchNorm2d):
+    def forward(self, features):
+        return 2 * super().forward(features)
+
+
+def half_a_batch_against_the_whole(rank, rendezvous):
+    from timm.layers import BatchNormAct2d
+
+    torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    whole = nn.Sequential(
+        *(
+            nn.Conv2d(3, 4, 3, bias=False),
+            BatchNormAct2d(4, act_layer=nn.SiLU),
+            nn.Conv2d(4, 4, 1),
+            Doubling(4),
+        ),
+        *(nn.Tanh(), nn.Flatten(2), nn.BatchNorm1d(4, momentum=None)),
+    ).double()
+    images, direction = torch.randn(4, 3, 6, 6) * torch.arange(1, 5).view(4, 1, 1, 1), torch.randn(4, 4, 16)
+    own = slice(rank, None, 2)
+    halves = [copy.deepcopy(whole).float() for _ in range(2)]
+    wanted = whole(images.double())
+    wanted.backward(direction.double())
+    for half, compiled in zip(halves, (False, True), strict=True):
+        synchronise_batchnorm(half, "cpu")
+        run = torch.compile(half[:4], backend="eager", fullgraph=True) if compiled else half[:4]
+        output = half[4:](run(images[own]))
+        output.backward(direction[own])
+        for parameter in half.parameters():
+            torch.distributed.all_reduce(parameter.grad)
+        torch.testing.assert_close(
+            [output, *half.buffers(), *(each.grad for each in half.parameters())],
+            [wanted[own], *whole.buffers(), *(each.grad for each in whole.parameters())],
+            atol=1e-5,
+            rtol=1e-4,
+            check_dtype=False,
+        )
+
+
+def test_subclasses_with_a_forward_of_their_own_match_one_process(cli, tmp_path):
+    pytest.importorskip("timm")
+    ranks = [
+        cli.context.Process(
+            target=half_a_batch_against_the_whole, args=(rank, tmp_path / "meet"), daemon=True
+        )
+        for rank in range(2)
+    ]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(120)
+    assert [rank.exitcode for rank in ranks] == [0, 0]
+
+
+def test_a_subclass_that_computes_its_own_statistics_is_refused():
+    class ByHand(nn.BatchNorm2d):
+        def forward(self, features):
+            return features - features.mean((0, 2, 3), keepdim=True)
+
+    synchronise_batchnorm(model := nn.Sequential(ByHand(2)), "cpu")
+    with pytest.raises(UserError, match="ByHand.*trainer.sync_batchnorm=false"):
+        model(torch.randn(2, 2, 3, 3))

@@ -2,9 +2,8 @@
 
 import copy
 import itertools
-import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,8 +23,6 @@ from taskzoo.engine.lightning_compat import DeepSpeedWithoutCudaCheck
 from taskzoo.engine.plan import Plan
 from taskzoo.engine.run import console
 from taskzoo.errors import UserError, import_extra
-
-log = logging.getLogger(__name__)
 
 BUCKET_ELEMENTS = 5 * 10**7  # a tenth of the default, which alone would take 2 GB
 
@@ -263,17 +260,41 @@ class OneFileDeepSpeed(PortableStrategy, DeepSpeedWithoutCudaCheck):
 def _check_optimizer(optimizer: Component) -> None:
     """DeepSpeed hands the optimizer flat slices, which suits only one that treats each element alone."""
     needs_shapes = getattr(optimizer.factory, "needs_shapes", None)
-    if needs_shapes or optimizer.is_a(torch.optim.Adafactor) or optimizer.is_a(torch.optim.Muon):
+    if needs_shapes is None:
+        if optimizer.target.startswith("torch.optim."):
+            needs_shapes = optimizer.is_a(torch.optim.Adafactor) or optimizer.is_a(torch.optim.Muon)
+        else:
+            needs_shapes = not _steps_alike_on_slices(optimizer)
+    if needs_shapes:
         raise UserError(
             f"optimizer={optimizer.name} cannot work with strategy=deepspeed, which flattens the weights. "
-            "Use strategy=ddp_sharded."
+            "Use strategy=ddp_sharded. A class that does treat each element alone can say needs_shapes = False."
         )
-    if needs_shapes is None and not optimizer.target.startswith("torch.optim."):
-        log.warning(
-            "strategy=deepspeed flattens the weights, so %s is right only if it treats each element alone, as "
-            "Adam does. Say so with the class attribute needs_shapes = False, or use strategy=ddp_sharded.",
-            optimizer.target,
+
+
+def _steps_alike_on_slices(optimizer: Component) -> bool:
+    # Some optimizers use the shapes only of large matrices, and only after a few steps.
+    start, *gradients = torch.randn(9, 256, 256, generator=torch.Generator().manual_seed(0))
+
+    def movement(cut: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
+        weights = [nn.Parameter(each.clone()) for each in cut(start)]
+        stepper = optimizer.build(torch.optim.Optimizer, weights)
+        for gradient in gradients:
+            for weight, part in zip(weights, cut(gradient), strict=True):
+                weight.grad = part.clone()
+            stepper.step()
+        return torch.cat([each.detach().flatten() for each in weights]) - start.flatten()
+
+    try:
+        whole, sliced = (
+            movement(lambda each: [each]),
+            movement(lambda each: each.flatten().tensor_split([64])),
         )
+    except UserError:
+        raise
+    except Exception:  # it may refuse a flat weight in any way
+        return False
+    return bool((whole - sliced).abs().max() <= 1e-3 * whole.abs().max())
 
 
 def _copied(value: Any) -> Any:
