@@ -13,7 +13,7 @@ from taskzoo.core.data import AnyData
 from taskzoo.core.items import fingerprint
 from taskzoo.core.scoring import Scores
 from taskzoo.core.task import AnyTask
-from taskzoo.engine import build, hardware
+from taskzoo.engine import build, hardware, idle
 from taskzoo.engine.callbacks.reporter import save_previews
 from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
 from taskzoo.engine.checkpoint.weights import Weights
@@ -61,6 +61,8 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
         task.inference_dtype = hardware.DTYPES[precision]
         sets = _prepared_sets(settings, weights, cluster)
         task.load_for("validate")
+        idle.check_task(settings, task)
+        idle.check_data(settings, *(data for data, _ in sets.values()))
         callbacks = build_callbacks(plan_callbacks(settings.callbacks, plan_monitor(settings)))
         folder = cluster.share(lambda: _open_folder(settings, precision, weights, sets, cluster))
         # The default logger is for training runs: a score is logged only where that was asked for.
@@ -169,9 +171,7 @@ def _write_outputs(
             "baseline": each.baseline,
             "baselines": each.baselines,
             **({"baseline_fitted_on": _fitted_on(sets[name][0])} if fits_baseline else {}),
-            "scoring": describe_scoring(
-                task, arguments, fingerprint(sets[name][0].items["val"]), each.metrics
-            ),
+            "scoring": describe_scoring(task, arguments, fingerprint(sets[name][0].items["val"]), each),
         }
         for name, each in scores.items()
     }

@@ -16,7 +16,7 @@ from taskzoo.engine.callbacks.averaging import AveragingEnd
 from taskzoo.engine.callbacks.clock import StepClock
 from taskzoo.engine.callbacks.monitors import watches_other_metrics
 from taskzoo.engine.callbacks.reporter import Reporter
-from taskzoo.engine.callbacks.restorer import Restorer
+from taskzoo.engine.callbacks.restorer import ChangedScores, Restorer
 from taskzoo.engine.callbacks.supervisor import Supervisor
 from taskzoo.engine.checkpoint import files
 from taskzoo.engine.config.nested import Config
@@ -96,7 +96,7 @@ class TrainingRun:
         self.overrides: tuple[str, ...] = ()
         self.val_fingerprint = ""
         self.is_done = False
-        self.scores_have_changed = False
+        self.changed_scores = ChangedScores()
 
     def open(self, invocation: Invocation) -> None:
         """Say what will run. A finished run's record stays as it is."""
@@ -161,7 +161,7 @@ class TrainingRun:
     def _validates_first(self) -> bool:
         """When fine-tuning, where a stop came between a step and its validation, and for scores that compare."""
         settings = self.settings
-        if self.scores_have_changed:
+        if self.changed_scores.all:
             return True
         if self.progress.validated_step == self.progress.step:
             return False
@@ -177,11 +177,11 @@ class TrainingRun:
         task = prepared.task
         plan = self.plan
         if prepared.checkpoint is not None:
-            self.scores_have_changed = resuming.review_best(prepared, self.cluster)
+            self.changed_scores = resuming.review_best(prepared, self.cluster)
             if self.cluster.rank == 0:
                 self._record()
         clock = StepClock()
-        self.reporter = Reporter(task, plan, self.settings.trainer, clock)
+        self.reporter = Reporter(task, plan, self.settings.trainer, clock, self.progress)
         supervisor = Supervisor(task, self.settings, plan, self.cluster, self.progress, self.reporter)
         callbacks = [*self._first_callbacks(), clock, *self._users_callbacks(), self.reporter, supervisor]
         loggers = self._start_loggers()
@@ -217,7 +217,7 @@ class TrainingRun:
         if (checkpoint := self.prepared.checkpoint) is None:
             return []
         recipe = optimization.recipe(self.settings)
-        return [Restorer(checkpoint, recipe, self.plan.timing.steps_per_epoch, self.scores_have_changed)]
+        return [Restorer(checkpoint, recipe, self.plan.timing.steps_per_epoch, self.changed_scores)]
 
     def _users_callbacks(self) -> list[Callback]:
         callbacks = self.prepared.callbacks
@@ -229,7 +229,7 @@ class TrainingRun:
         result["monitor"] = asdict(self.plan.monitor)
         result["skipped"] = len(self.prepared.data.skipped())
         result["scoring"] = describe_scoring(
-            self.prepared.task, self.settings.task.arguments, self.val_fingerprint, self.progress.metrics
+            self.prepared.task, self.settings.task.arguments, self.val_fingerprint, self.progress
         )
         self.folder.write("result.json", result | ({"error": error} if error else {}))
 
@@ -244,7 +244,7 @@ class TrainingRun:
         is_interrupted = isinstance(error, Interrupted)
         started_loggers = self.prepared.loggers if self.reporter else []
         if self.reporter is not None:
-            self.reporter.summarise(started_loggers, self.progress)
+            self.reporter.summarise(started_loggers)
         # After a failure, a second one here (the disk is full) must not hide the first.
         with contextlib.suppress(OSError) if error else contextlib.nullcontext():
             if error is None or is_interrupted:
@@ -287,4 +287,11 @@ class TrainingRun:
         log.info("\nValidation, on %d samples:\n%s\n", progress.samples, console.score_table(columns))
         if skipped := self.prepared.data.skipped():
             log.warning("%d bad file(s) were skipped; split.json and skipped.txt list them.", len(skipped))
+        if progress.skipped_steps:
+            log.warning(
+                "%d of %d steps were skipped, as their loss or gradient was not finite%s.",
+                progress.skipped_steps,
+                progress.step,
+                " (precision=16 skips some to find its loss scale)" if self.plan.precision == "16" else "",
+            )
         log.info("Checkpoint: %s\nPreviews:   %s", self.folder.checkpoints / files.BEST, self.folder.previews)

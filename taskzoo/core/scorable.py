@@ -1,13 +1,13 @@
 """How a task is validated and run on new inputs, and what it may change about that."""
 
 import difflib
-import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
 
 from taskzoo.core.arguments import part_of
@@ -16,11 +16,13 @@ from taskzoo.core.loading import BatchT
 from taskzoo.core.networks import ModelT
 from taskzoo.core.scoring import SampleMean, Scores, Tally, strongest_first
 from taskzoo.core.trainable import Trainable
-from taskzoo.errors import UserError
-
-log = logging.getLogger(__name__)
+from taskzoo.errors import UserError, suggestion
 
 PredictionT = TypeVar("PredictionT")
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
@@ -51,6 +53,9 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
                     f"{cls.__name__}.{name} is text, so each of its letters would count as a metric. "
                     f'Add the comma that makes it a tuple: ("{patterns}",).'
                 )
+            near = difflib.get_close_matches(name, vars(cls), n=1, cutoff=0.9)
+            if near and near != [name] and isinstance(vars(cls)[near[0]], str | tuple | list):
+                raise UserError(f"{cls.__name__}.{near[0]} has no effect. Did you mean {name}?")
 
     def __init__(self, model: ModelT, **shared: Any) -> None:
         super().__init__(model, **shared)
@@ -97,6 +102,17 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
             metrics[name].update(scores[name])
         return scores
 
+    def scored_inputs(self, batch: BatchT) -> list[Tensor]:
+        """The tensors, with a row per sample, that two models must have been given for their scores to compare."""
+        count = len(batch.name)  # type: ignore[attr-defined]
+        return [
+            each for each in tree_leaves(batch) if isinstance(each, Tensor) and each.shape[:1] == (count,)
+        ]
+
+    def metric_definitions(self) -> dict[str, str]:
+        """For shell patterns of metrics, a text that changes with their meaning. Only equal ones compare."""
+        return {}
+
     def fit_baseline(self, batches: Iterable[BatchT]) -> dict[str, Tensor]:
         """Fit the baseline on plain training batches. The result is saved, as `baseline_state`."""
         return {}
@@ -124,7 +140,29 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
 
     @classmethod
     def maximises(cls, metric: str) -> bool:
-        return any(fnmatchcase(metric, pattern) for pattern in cls.higher_is_better)
+        return _matches(metric, cls.higher_is_better)
+
+    @classmethod
+    def _library_base(cls) -> "type[Scorable[Any, Any, Any]]":
+        """The nearest class that is taskzoo's own, and so is known to have no slips."""
+        ours = (each for each in cls.__mro__ if each.__module__.startswith("taskzoo."))
+        return next(each for each in ours if issubclass(each, Scorable))
+
+    @classmethod
+    def _users_patterns(cls) -> list[str]:
+        """The patterns of `higher_is_better` that a user wrote, and that must match a metric."""
+        ours = cls._library_base().higher_is_better
+        return [
+            each
+            for each in cls.higher_is_better
+            if each not in ours and not _matches(each, cls.optional_metrics)
+        ]
+
+    @classmethod
+    def has_unchecked_metrics(cls) -> bool:
+        """Whether a user's class names metrics that only a validation can show to be there."""
+        builds_own = cls.build_metrics is not cls._library_base().build_metrics
+        return builds_own or any(pattern != cls.lead_metric for pattern in cls._users_patterns())
 
     # Lightning's hooks. Loaders give lists of batches here, as sizes may differ and padding is dropped.
 
@@ -140,7 +178,7 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
 
     def on_validation_epoch_start(self) -> None:
         self.begin_inference()
-        # Within one fit the baseline's scores cannot change.
+        # Within one fit neither the inputs nor the baseline's scores can change.
         self._scores_baseline = self.scores is None or self.trainer.state.fn != "fit"
         if self._scores_baseline:
             with self.plain_float32():
@@ -153,6 +191,8 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
 
     def validation_step(self, batches: list[BatchT], _index: int) -> None:
         for batch in batches:
+            if self._scores_baseline:
+                self._tally.add_inputs(self.scored_inputs(batch))
             prediction = self.run_inference(self.predict, batch)
             with self.plain_float32():
                 self._score(batch, prediction)
@@ -187,36 +227,39 @@ class Scorable(Trainable[BatchT, ModelT], Generic[BatchT, PredictionT, ModelT]):
         self._tally = Tally()
         self.end_inference()
         if self.scores is None:
-            self._warn_of_slips(scores)
-        baselines = scores.baselines if self._scores_baseline or not self.scores else self.scores.baselines
+            self._refuse_slips(scores)
+        elif not self._scores_baseline:
+            scores = replace(scores, baselines=self.scores.baselines, inputs=self.scores.inputs)
         lead = self.lead_metric_for(part.args if (part := part_of(self)) else {})
-        self.scores = replace(scores, baselines=strongest_first(baselines, lead, self.maximises))
+        definitions = {
+            name: text
+            for pattern, text in self.metric_definitions().items()
+            for name in scores.metrics
+            if fnmatchcase(name, pattern)
+        }
+        baselines = strongest_first(scores.baselines, lead, self.maximises)
+        self.scores = replace(scores, baselines=baselines, definitions=definitions)
         if self.trainer.state.fn == "fit" and not (self.under_engine or self.trainer.sanity_checking):
             self.observe_validation(scores.metrics)
         prefix = "test" if self.trainer.testing else "val"
         values = {f"{prefix}/{name}": value for name, value in scores.metrics.items()}
         self.log_dict(values, logger=bool(self.loggers) and not self.under_engine)
 
-    def _warn_of_slips(self, scores: Scores) -> None:
+    def _refuse_slips(self, scores: Scores) -> None:
         task = type(self).__name__
         for name in scores.unfed:
-            if not any(fnmatchcase(name, pattern) for pattern in self.optional_metrics):
-                log.warning(
-                    "%s builds the metric %s but never feeds it, so it has no score. Give that name in "
-                    "sample_scores, feed it in update_metrics, or list it in optional_metrics.",
-                    task,
-                    name,
+            if not _matches(name, self.optional_metrics):
+                raise UserError(
+                    f"{task} builds the metric {name} but never feeds it, so it has no score. Give that name in "
+                    "sample_scores, feed it in update_metrics, or list it in optional_metrics."
                 )
-        falling = [name for name in scores.metrics if not self.maximises(name)]
-        for pattern in self.higher_is_better:
-            is_used = any(fnmatchcase(name, pattern) for name in (*scores.metrics, *scores.unfed))
-            if not is_used and (near := difflib.get_close_matches(pattern, falling, n=1, cutoff=0.75)):
-                log.warning(
-                    "%s.higher_is_better names %s, which is no metric. Did you mean %s? It now counts as better "
-                    "when it is lower.",
-                    task,
-                    pattern,
-                    near[0],
+        known = (*scores.metrics, *scores.unfed, *scores.rows[0])
+        falling = [name for name in scores.metrics if not (self.maximises(name) or name.startswith("loss"))]
+        for pattern in self._users_patterns():
+            if falling and not any(fnmatchcase(name, pattern) for name in known):
+                raise UserError(
+                    f"{task}.higher_is_better names {pattern}, which is no metric. {suggestion(pattern, falling)} "
+                    "If only some data has it, list it in optional_metrics."
                 )
 
     on_test_epoch_start = on_validation_epoch_start

@@ -1,11 +1,13 @@
 """The scores of one validation pass, and how they are gathered from all ranks."""
 
 import math
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -24,6 +26,8 @@ class Scores:
     rows: list[dict[str, Any]]  # one per sample: its name and scores
     previews: dict[str, Tensor]
     unfed: tuple[str, ...] = ()  # metrics that were built, but got no value
+    inputs: str = ""  # a checksum of the samples as the model got them, with their labels
+    definitions: dict[str, str] = field(default_factory=dict)  # by metric, where the task states one
 
     @property
     def baseline(self) -> dict[str, float]:
@@ -75,6 +79,15 @@ class Tally:
         self.rows: list[dict[str, Any]] = []
         self.previews: dict[str, list[Tensor]] = defaultdict(list)
         self._loss_sums: dict[str, float] = defaultdict(float)
+        self._checksum = 0
+
+    def add_inputs(self, tensors: Sequence[Tensor]) -> None:
+        """Sum the samples' checksums, so that neither the batches nor the ranks change the total."""
+        for sample in zip(*(each.detach().float().cpu().numpy() for each in tensors), strict=True):
+            checksum = 0
+            for values in sample:
+                checksum = zlib.crc32(np.ascontiguousarray(values).tobytes(), checksum)
+            self._checksum += checksum
 
     def add(self, names: Sequence[str], terms: Mapping[str, Tensor], scores: Mapping[str, Tensor]) -> None:
         for term, value in terms.items():
@@ -99,7 +112,8 @@ class Tally:
         baselines = {name: _compute(self.baseline_metrics[name], device)[0] for name in whole}
         metrics.setdefault("loss", sum(terms.values()))
         previews = {title: stacked(pictures) for title, pictures in self.previews.items()}
-        return Scores({**metrics, **terms}, baselines, rows, previews, unfed)
+        inputs = f"{sum(gather_objects(self._checksum)):x}"
+        return Scores({**metrics, **terms}, baselines, rows, previews, unfed, inputs)
 
 
 def _compute(metrics: Mapping[str, Metric], device: torch.device) -> tuple[dict[str, float], tuple[str, ...]]:

@@ -12,6 +12,7 @@ from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.core.scoring import Scores
 from taskzoo.core.weights import load_exactly
 from taskzoo.engine.callbacks.monitors import check_monitors, watches_other_metrics
+from taskzoo.engine.callbacks.restorer import ChangedScores
 from taskzoo.engine.checkpoint import files
 from taskzoo.engine.config.resume import Change
 from taskzoo.engine.distributed.cluster import Cluster
@@ -59,8 +60,8 @@ def refuse_idle_changes(prepared: Prepared, changes: Mapping[str, Change]) -> No
             )
 
 
-def review_best(prepared: Prepared, cluster: Cluster) -> bool:
-    """Score `best.ckpt` again, on all ranks, and return whether its scores have changed since it was saved.
+def review_best(prepared: Prepared, cluster: Cluster) -> ChangedScores:
+    """Score `best.ckpt` again, on all ranks, and return which of its scores have changed since it was saved.
 
     No list of files would show every change of the validation data, of its labels or of how they are scored.
     The scores also show a misspelt monitor before it has cost any training.
@@ -68,22 +69,59 @@ def review_best(prepared: Prepared, cluster: Cluster) -> bool:
     progress = prepared.progress
     best = _saved_best(prepared)
     if best is None and not watches_other_metrics(prepared.settings, prepared.plan):
-        return False
+        return ChangedScores()
     scores = _score(prepared, cluster, best)
     if best is None:
-        return False
+        return ChangedScores()
     # After a kill between the two files, `best.ckpt` is ahead of the checkpoint that the run goes on from.
     before = progress if best.step == progress.best_step else RunProgress(**best.progress)
-    if _agree(scores, before):
-        return False
-    kept = best.path.with_name(f"best_until_{progress.step:08d}.ckpt")
+    changed = _changes(prepared, scores, before)
+    monitor = prepared.plan.monitor.metric
+    if changed.includes(monitor):
+        what = "The validation data, or how it is scored," if changed.all else f"How {monitor} is scored"
+        _set_aside(best, prepared, cluster, scores, before, what)
+    elif changed.metrics:
+        log.info(
+            "Scored otherwise than before, so compared only from here on: %s.", ", ".join(changed.metrics)
+        )
+    same = {
+        name: before.best_metrics[name]
+        for name in scores.metrics
+        if name in before.best_metrics and not changed.includes(name)
+    }
+    if same.keys() != scores.metrics.keys():
+        progress.restart_best(best.step, scores.metrics | same, kept=same)
+    return changed
+
+
+def _changes(prepared: Prepared, scores: Scores, before: RunProgress) -> ChangedScores:
+    """A metric that the run did not have is no change: nothing was compared by it."""
+
+    def has_changed(name: str) -> bool:
+        now, then = scores.metrics[name], before.best_metrics[name]
+        is_same = math.isclose(now, then, rel_tol=SAME_SCORE) or (math.isnan(now) and math.isnan(then))
+        return not is_same or scores.definitions.get(name) != before.definitions.get(name)
+
+    moved = tuple(name for name in scores.metrics if name in before.best_metrics and has_changed(name))
+    plan = prepared.plan
+    # Other data moves all of these. A new definition of one score leaves the others.
+    telling = {"loss", plan.monitor.metric, prepared.task.lead_metric_for(plan.task.arguments)}
+    return ChangedScores(moved, len(scores.rows) != before.samples or telling <= set(moved))
+
+
+def _set_aside(
+    best: Checkpoint, prepared: Prepared, cluster: Cluster, scores: Scores, before: RunProgress, what: str
+) -> None:
+    """Keep a copy of the best checkpoint, which later steps may replace on other terms, and say so."""
+    kept = best.path.with_name(f"best_until_{prepared.progress.step:08d}.ckpt")
     if cluster.rank == 0:
         with atomic_write(kept) as temporary:
             shutil.copyfile(best.path, temporary)
     metric = prepared.plan.monitor.metric
     log.warning(
-        "The validation data, or how it is scored, has changed. Step %d, the best so far, now has %s %s on %d "
+        "%s has changed. Step %d, the best so far, now has %s %s on %d "
         "samples, where it had %s on %d. Later steps are compared with its new scores; %s keeps it.",
+        what,
         best.step,
         metric,
         console.number(scores.metrics[metric]),
@@ -92,8 +130,6 @@ def review_best(prepared: Prepared, cluster: Cluster) -> bool:
         before.samples,
         kept.name,
     )
-    progress.restart_best(best.step, scores.metrics)
-    return True
 
 
 def _saved_best(prepared: Prepared) -> Checkpoint | None:
@@ -126,13 +162,3 @@ def _score(prepared: Prepared, cluster: Cluster, weights: Checkpoint | None) -> 
     task.baseline_state = prepared.plan.baseline
     task.scores = None
     return scores
-
-
-def _agree(scores: Scores, before: RunProgress) -> bool:
-    def is_same(now: float, then: float) -> bool:
-        return math.isclose(now, then, rel_tol=SAME_SCORE) or (math.isnan(now) and math.isnan(then))
-
-    return len(scores.rows) == before.samples and all(
-        name in before.best_metrics and is_same(value, before.best_metrics[name])
-        for name, value in scores.metrics.items()
-    )

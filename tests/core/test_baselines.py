@@ -1,4 +1,4 @@
-"""Every cheap answer is scored, and the strongest is the baseline."""
+"""A validation scores every cheap answer, records what it was given, and refuses a task's slips."""
 
 import math
 from typing import NamedTuple
@@ -9,8 +9,9 @@ from pytorch_lightning import Trainer
 
 from taskzoo.core.data import DataModule
 from taskzoo.core.items import Item
-from taskzoo.core.scoring import strongest_first
+from taskzoo.core.scoring import SampleMean, strongest_first
 from taskzoo.core.task import Task
+from taskzoo.errors import UserError
 
 
 class Number(NamedTuple):
@@ -22,14 +23,15 @@ class Number(NamedTuple):
 class Numbers(DataModule):
     batch_type = Number
 
-    def __init__(self, **splits):
-        super().__init__()
+    def __init__(self, val_batch_size=1, gain=1, **splits):
+        super().__init__(val_batch_size=val_batch_size)
+        self.gain = gain
         self.items = {
             split: [Item(str(value), str(value), ()) for value in values] for split, values in splits.items()
         }
 
     def load(self, item, seed, train):
-        return Number(item.name, seed, torch.tensor([float(item.name)]))
+        return Number(item.name, seed, torch.tensor([self.gain * float(item.name)]))
 
 
 class Guess(Task):
@@ -85,3 +87,35 @@ def test_baselines_rank_by_the_direction_of_the_lead_metric_or_else_of_their_fir
     baselines = {"broken": {"psnr": math.nan}, "nearest": {"psnr": 20.0}, "bicubic": {"psnr": 25.0}}
     for lead in ("psnr", "loss"):
         assert list(strongest_first(baselines, lead, "psnr".__eq__)) == ["bicubic", "nearest", "broken"]
+
+
+def test_the_checksum_follows_the_inputs_and_not_their_order_or_batches():
+    sets = [
+        Numbers(val=[1, 2, 3]),
+        Numbers(val=[3, 1, 2], val_batch_size=2),
+        Numbers(val=[1, 2, 3], gain=1.001),
+    ]
+    plain, rebatched, scaled = (scores_of(Guess(torch.nn.Linear(1, 1)), data).inputs for data in sets)
+    assert plain == rebatched != scaled
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"higher_is_better": ("eror",)}, "names eror, which is no metric. Did you mean error?"),
+        ({"higher_is_better": ("ERROR",)}, "names ERROR, which is no metric"),
+        ({"build_metrics": lambda _: {"error": SampleMean(), "dice": SampleMean()}}, "dice but never feeds"),
+    ],
+)
+def test_a_slip_is_an_error_unless_the_metric_is_optional(attributes, message):
+    slipping = type("Slipping", (Guess,), attributes)
+    assert slipping.has_unchecked_metrics() and not Guess.has_unchecked_metrics()
+    with pytest.raises(UserError, match=message):
+        scores_of(slipping(torch.nn.Linear(1, 1)), Numbers(val=[1]))
+    excused = type("Excused", (slipping,), {"optional_metrics": ("eror", "ERROR", "dice")})
+    assert "error" in scores_of(excused(torch.nn.Linear(1, 1)), Numbers(val=[1])).metrics
+
+
+def test_a_misspelt_attribute_is_refused_with_its_class():
+    with pytest.raises(UserError, match="Did you mean higher_is_better"):
+        type("Slipping", (Guess,), {"higher_is_beter": ("error",)})

@@ -223,7 +223,7 @@ NAN_LOSS = "task.loss = lambda batch: {'l1': type(task).loss(task, batch)['l1'] 
 def test_a_loss_that_stays_non_finite_stops_the_run(strategy, cli, tmp_path):
     settings = [*RUN, "trainer.max_steps=50", "trainer.max_nonfinite_steps=3", f"strategy={strategy}"]
     message = cli.fails("train", *settings, f"run_dir={tmp_path}", patch=during_step(4, NAN_LOSS))
-    assert "non-finite since step 4" in message
+    assert "non-finite since step 4" in message and result(tmp_path)["skipped_steps"] == 3
     assert result(tmp_path)["status"] == "failed"
     assert all(tensor.isfinite().all() for tensor in checkpoint(tmp_path)["state_dict"].values())
 

@@ -109,6 +109,49 @@ def test_harder_validation_files_neither_stop_a_run_early_nor_lower_its_rate(cli
     assert done.result["step"] == 6 and checkpoint(done.run_dir)["schedule"]["current"] == 1
 
 
+def rescoring(change):
+    """Return a patch that stands for a release which scores otherwise."""
+    return f"""
+from taskzoo.tasks.sr.task import SuperResolution
+scored = SuperResolution.sample_scores
+SuperResolution.sample_scores = lambda *arguments: (scores := scored(*arguments)) | {change}
+"""
+
+
+#: No step brings the gain that these ask for. The plateau first scores step 1, and early stopping step 0.
+WAITING = ("callbacks=early_stopping", "callbacks.early_stopping.monitor=ssim", "scheduler=plateau")
+WAITING += ("callbacks.early_stopping.min_delta=1", "scheduler.monitor=loss", "scheduler.threshold=0.99")
+WAITING += ("scheduler.warmup=0", "trainer.val_check_interval=1")
+
+
+@pytest.fixture(scope="module")
+def waiting(cli, tmp_path_factory):
+    project = new_project(tmp_path_factory.mktemp("waiting"))
+    cli.run("train", *RUN, *WAITING, "trainer.max_steps=3", cwd=project)
+    return project
+
+
+@pytest.mark.parametrize(
+    ("change", "stale", "gain"),
+    [
+        ("{'newer': scores['ssim']}", 4, 0),
+        ("{'psnr': scores['psnr'] - 5}", 4, -5),
+        pytest.param("{'ssim': scores['ssim'] / 2}", 0, 0, marks=pytest.mark.slow),
+    ],
+    ids=["a new metric", "the monitor", "early stopping's"],
+)
+def test_only_what_watches_a_redefined_metric_starts_anew(change, stale, gain, waiting, cli, tmp_path):
+    project = shutil.copytree(waiting, tmp_path / "copy")
+    earlier = checkpoint(project / "my run")["progress"]["best_metrics"]["psnr"]
+    done = cli.run("train", *RUN, *WAITING, "trainer.max_steps=4", cwd=project, patch=rescoring(change))
+    saved = checkpoint(done.run_dir)
+    assert saved["schedule"]["stale"] == 3 and saved["callbacks"]["EarlyStopping[ssim]"]["stale"] == stale
+    assert "validation data" not in done.output and ("How psnr is scored" in done.output) == bool(gain)
+    best = max(earlier + gain, done.result["metrics"]["psnr"])
+    assert done.result["best"]["metrics"]["psnr"] == pytest.approx(best)
+    assert done.result["best"]["metrics"].keys() == done.result["metrics"].keys()
+
+
 def test_validation_data_that_is_gone_is_not_replaced_by_training_files(project, cli):
     assert "has trained on" in cli.fails("train", *RUN, "data.val_root=null", cwd=project)
 

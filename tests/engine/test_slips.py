@@ -137,7 +137,6 @@ def warnings_of(caplog, monkeypatch):
         ),
         ("checkpoint.keep_every=101", "checkpoint.keep_every=101"),
         ("+trainer.min_epochs=8", "trainer.min_epochs=8"),
-        ("+data.seed=3", "data.seed has no effect"),
     ],
 )
 def test_a_setting_that_cannot_take_effect_is_named(arguments, warning, warnings_of):
@@ -212,10 +211,3 @@ def test_the_datas_copy_of_a_tasks_key_cannot_be_set_apart(task, setting):
         settings_of(f"task={task}", "preset=tiny", f"data.{setting}")
     both = settings_of(f"task={task}", "preset=tiny", f"data.{setting}", f"task.{setting}")
     assert both.data.get(name) == both.task.get(name)
-
-
-def test_a_typed_model_key_that_the_data_overrules_gets_a_warning(cli):
-    typed = ("model.keypoint_count=3", "model.in_channels=3")
-    done = cli.run("train", "task=keypoints", "preset=tiny", *typed, "trainer.max_steps=1", "run_dir=run")
-    assert "model.keypoint_count=3 has no effect: it follows from the data, and is 7." in done.output
-    assert "model.in_channels" not in done.output

@@ -113,11 +113,11 @@ class OwnOptimizer(SuperResolution):
         ]
 
 
-class Forgetful(SuperResolution):
-    higher_is_better = ("psnr", "simm")
-
+class OnlyL1(SuperResolution):
     def loss(self, batch):
         return {"l1": (self.network(batch.low) - batch.high).abs().mean()}
 
+
+class Forgetful(SuperResolution):
     def build_metrics(self):
         return {"psnr": SampleMean(), "ssim": SampleMean(), "dice": SampleMean()}

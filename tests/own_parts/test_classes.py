@@ -8,7 +8,7 @@ import taskzoo
 from taskzoo.engine.optimization import optimizer_factory
 from taskzoo.errors import UserError
 from tests.configs import settings_of
-from tests.runs import checkpoint, column, distance, signal_in_step
+from tests.runs import checkpoint, column, distance, during_step, signal_in_step
 
 NET = "_target_: parts.Net\nwidth: 4"
 
@@ -150,9 +150,11 @@ def test_an_own_loss_alone_trains_as_the_same_built_in_one(target, small, cli, t
 
 def test_a_tasks_own_slips_are_reported(lab, small, cli, tmp_path):
     forgetful = [lab({}), *small, "task._target_=parts.Forgetful"]
-    output = cli.run("train", *forgetful, f"run_dir={tmp_path / 'run'}").output
-    assert "builds the metric dice but never feeds it" in output and "Did you mean ssim?" in output
-    own = "task.losses.own={_target_:torch.nn.MSELoss}"
-    assert "would have no effect" in cli.fails("train", *forgetful, own, f"run_dir={tmp_path / 'other'}")
+    untrained = during_step(1, "raise SystemExit('trained')")
+    output = cli.fails("train", *forgetful, f"run_dir={tmp_path / 'run'}", patch=untrained)
+    assert "builds the metric dice but never feeds it" in output
+    own = ["task._target_=parts.OnlyL1", "task.losses.own={_target_:torch.nn.MSELoss}"]
+    output = cli.fails("train", lab({}), *small, *own, f"run_dir={tmp_path / 'other'}")
+    assert "would have no effect" in output
     with pytest.raises(UserError, match="Add the comma"):
         type("Segment", (taskzoo.core.task.Task,), {"higher_is_better": "dice"})

@@ -14,11 +14,12 @@ from taskzoo.errors import UserError, check_choice, suggestion
 
 
 def watches_other_metrics(settings: Settings, plan: Plan) -> bool:
-    """Whether anything monitors a metric that the task is not sure to have."""
+    """Whether anything monitors a metric that the task is not sure to have, or the task names one."""
+    task = settings.task.subclass_of(Task)
     watchers = (settings.scheduler, *plan.callbacks)
     named = {plan.monitor.metric, *(str(each.get("monitor") or "loss") for each in watchers)}
-    certain = {"loss", settings.task.subclass_of(Task).lead_metric_for(settings.task.arguments)}
-    return not {name.removeprefix("val/") for name in named} <= certain
+    certain = {"loss", task.lead_metric_for(settings.task.arguments)}
+    return task.has_unchecked_metrics() or not {name.removeprefix("val/") for name in named} <= certain
 
 
 def check_monitors(

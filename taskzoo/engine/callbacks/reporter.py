@@ -40,11 +40,14 @@ def save_previews(previews: Mapping[str, Tensor], folder: Path, suffix: str = ""
 class Reporter(Callback):
     """Runs on every rank, to average over them. Only rank zero writes."""
 
-    def __init__(self, task: AnyTask, plan: Plan, settings: TrainerSettings, clock: StepClock) -> None:
+    def __init__(
+        self, task: AnyTask, plan: Plan, settings: TrainerSettings, clock: StepClock, progress: RunProgress
+    ) -> None:
         self.task = task
         self.plan = plan
         self.settings = settings
         self.clock = clock
+        self.progress = progress
         self._window: list[dict[str, Tensor]] = []  # on the device: reading a value would wait for it
         #: The sum and count of each value since the last row, over all ranks, but for those still in the window.
         self._sums: dict[str, tuple[float, int]] = {}
@@ -81,7 +84,10 @@ class Reporter(Callback):
 
     def sum_window(self) -> None:
         """Call it on all ranks, also before saving, so that a resumed run's next row covers the steps so far."""
-        for sums in gather_objects(_finite_sums(self._window)):
+        own = _finite_sums(self._window)
+        if steps := sum("grad_norm" in values for values in self._window):
+            self.progress.skipped_steps += steps - own["grad_norm"][1]  # the norm is the same on all ranks
+        for sums in gather_objects(own):
             for name, (total, count) in sums.items():
                 earlier_total, earlier_count = self._sums.get(name, (0.0, 0))
                 self._sums[name] = (earlier_total + total, earlier_count + count)
@@ -105,6 +111,7 @@ class Reporter(Callback):
         values |= {
             "train/lr": self._rate,
             "train/epoch": step / self.plan.timing.steps_per_epoch,
+            "train/skipped_steps": self.progress.skipped_steps,
             "train/samples_per_second": self.plan.batching.total / seconds,
             "train/data_wait": waiting,
         }
@@ -145,9 +152,10 @@ class Reporter(Callback):
             "  ".join(f"val/{name} {console.number(scores.metrics.get(name))}" for name in shown),
         )
 
-    def summarise(self, loggers: list[Logger], progress: RunProgress) -> None:
+    def summarise(self, loggers: list[Logger]) -> None:
         """Close the bar, and send the loggers what is known only at the end."""
         self._bar.close()
+        progress = self.progress
         summary = {f"best/{name}": value for name, value in progress.records.items()}
         summary |= {f"baseline/{name}": value for name, value in progress.baseline.items()}
         for baseline, scores in progress.baselines.items():

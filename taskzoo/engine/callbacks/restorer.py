@@ -1,7 +1,7 @@
 """Gives a resumed run's optimizer, schedulers and callbacks their saved state."""
 
 import warnings
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import StochasticWeightAveraging, Timer
@@ -14,16 +14,26 @@ from taskzoo.engine.distributed.portable import PortableStrategy
 from taskzoo.engine.lightning_compat import has_begun
 
 
+class ChangedScores(NamedTuple):
+    """The metrics whose values from before resuming do not compare with those to come."""
+
+    metrics: tuple[str, ...] = ()
+    all: bool = False
+
+    def includes(self, monitor: object) -> bool:
+        return monitor is not None and (self.all or str(monitor).removeprefix("val/") in self.metrics)
+
+
 class Restorer(Callback):
     """Goes first among the callbacks, since the others expect their state before their first hook.
 
-    Where `scores_have_changed`, whatever waits for a better score starts anew, as its best one no longer compares.
+    Whatever waits for a better value of a `changed` metric starts anew, as its best one no longer compares.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, recipe: dict[str, Any], steps_per_epoch: int, scores_have_changed: bool
+        self, checkpoint: Checkpoint, recipe: dict[str, Any], steps_per_epoch: int, changed: ChangedScores
     ) -> None:
-        self.scores_have_changed = scores_have_changed
+        self.changed = changed
         self.checkpoint = checkpoint
         self.is_same_recipe = checkpoint.description.recipe == recipe
         self.steps_per_epoch = steps_per_epoch
@@ -40,7 +50,7 @@ class Restorer(Callback):
     def _starts_anew(self, callback: Callback) -> bool:
         if isinstance(callback, Timer):  # it limits one command, or a run that met it could never go on
             return True
-        return self.scores_have_changed and getattr(callback, "monitor", None) is not None
+        return self.changed.includes(getattr(callback, "monitor", None))
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         task = cast(AnyTask, module)
@@ -56,8 +66,7 @@ class Restorer(Callback):
                 config.scheduler.load_state_dict(state)
         else:
             self._replay(trainer)
-        if self.scores_have_changed:
-            _forget_plateaus(trainer, task)
+        _forget_plateaus(trainer, task, self.changed)
         task.rates.resume_at(trainer.global_step)
         task.set_rates(trainer.global_step)
         self.checkpoint.contents.clear()  # it is as large as the model and the optimizer together
@@ -72,9 +81,9 @@ class Restorer(Callback):
                     config.scheduler.step()  # type: ignore[call-arg]
 
 
-def _forget_plateaus(trainer: Trainer, task: AnyTask) -> None:
-    if isinstance(task.schedule, Plateau):
+def _forget_plateaus(trainer: Trainer, task: AnyTask, changed: ChangedScores) -> None:
+    if isinstance(task.schedule, Plateau) and changed.includes(task.schedule.monitor):
         task.schedule.best = None
     for config in trainer.lr_scheduler_configs:
-        if isinstance(config.scheduler, ReduceLROnPlateau):
+        if isinstance(config.scheduler, ReduceLROnPlateau) and changed.includes(config.monitor):
             config.scheduler.best = config.scheduler.mode_worse

@@ -119,6 +119,7 @@ class Supervisor(Callback):
         if step == self.plan.timing.max_steps and not finding_loss_scale:
             most = min(most, 2, step)
         if bad >= most:
+            self.reporter.sum_window()  # which counts them
             what = f"The loss or its gradient has been non-finite since step {step - bad + 1}; stopped at step {step}"
             raise UserError(files.non_finite_message(what))
         return bad == 0 or finding_loss_scale

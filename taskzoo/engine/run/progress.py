@@ -1,7 +1,7 @@
 """What a run has achieved so far. Each checkpoint holds it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,11 @@ class RunProgress:
     #: Each metric's own best value, at whichever step.
     records: dict[str, float] = field(default_factory=dict)
     seconds_per_step: float | None = None
+    #: Steps that changed nothing, as their loss or gradient was not finite.
+    skipped_steps: int = 0
+    #: What `metrics` were computed on, and how. See `Scores`.
+    inputs: str = ""
+    definitions: dict[str, str] = field(default_factory=dict)
 
     def record(self, scores: Scores, monitor: str, mode: str, maximises: Callable[[str], bool]) -> None:
         check_choice("checkpoint.monitor", monitor, scores.metrics)
@@ -39,6 +44,8 @@ class RunProgress:
         self.metrics = scores.metrics
         self.baseline = scores.baseline
         self.baselines = scores.baselines
+        self.inputs = scores.inputs
+        self.definitions = scores.definitions
         if improves(scores.metrics[monitor], self.best_metrics.get(monitor), mode):
             self.best_step = self.step
             self.best_metrics = scores.metrics
@@ -46,11 +53,11 @@ class RunProgress:
             if improves(value, self.records.get(name), "max" if maximises(name) else "min"):
                 self.records[name] = value
 
-    def restart_best(self, step: int | None, metrics: dict[str, float]) -> None:
-        """Forget the scores that later ones cannot be compared with."""
+    def restart_best(self, step: int | None, metrics: dict[str, float], kept: Collection[str] = ()) -> None:
+        """Forget the scores that later ones cannot be compared with. The metrics in `kept` keep their records."""
         self.best_step = step
         self.best_metrics = metrics
-        self.records = dict(metrics)
+        self.records = metrics | {name: value for name, value in self.records.items() if name in kept}
 
     def result(self, status: str, task: str) -> dict[str, Any]:
         return {
@@ -58,6 +65,7 @@ class RunProgress:
             "task": task,
             "step": self.step,
             "seconds_per_step": self.seconds_per_step,
+            "skipped_steps": self.skipped_steps,
             "samples": self.samples,
             "metrics": self.metrics,
             "baseline": self.baseline,

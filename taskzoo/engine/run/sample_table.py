@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from taskzoo.core.items import Item
+from taskzoo.core.scoring import Scores
 from taskzoo.core.task import AnyTask
+from taskzoo.engine.run.progress import RunProgress
 from taskzoo.io.text import write_records
 
 SAMPLES_FILE = "samples.csv"
@@ -24,12 +26,14 @@ def write_samples(folder: Path, rows: Sequence[Row]) -> None:
 
 
 def describe_scoring(
-    task: AnyTask, arguments: Mapping[str, Any], fingerprint: str, metrics: Mapping[str, float]
+    task: AnyTask, arguments: Mapping[str, Any], fingerprint: str, scores: Scores | RunProgress
 ) -> dict[str, Any]:
     """Return what `compare` must know of these scores, so that it needs neither the task's code nor its data."""
     return {
         "fingerprint": fingerprint,
+        "inputs": scores.inputs,
+        "definitions": scores.definitions,
         "lead_metric": task.lead_metric_for(arguments),
-        "higher_is_better": [name for name in metrics if task.maximises(name)],
+        "higher_is_better": [name for name in scores.metrics if task.maximises(name)],
         "baseline_is_fitted": task.baseline_samples > 0,
     }
