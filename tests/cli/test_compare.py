@@ -14,7 +14,7 @@ from taskzoo.commands.compare.groups import group_runs
 from taskzoo.commands.compare.intervals import Variance, half_width, variance_over_sources
 from taskzoo.commands.compare.pairing import Metric, differences
 from taskzoo.commands.compare.runs import read_runs
-from taskzoo.commands.sweep.summary import summarise
+from taskzoo.commands.sweep.summary import summarise, why_weights_are_unranked
 from taskzoo.errors import UserError
 from taskzoo.io.text import write_records
 from tests.image_forms import GOOD, photo
@@ -23,7 +23,7 @@ from tests.runs import TINY, table
 HARDNESS = np.random.default_rng(0).normal(30, 4, 20)
 
 
-def make_run(folder, scores, names=None, baseline=28.0, result=None, **keys):
+def make_run(folder, scores, names=None, baseline=28.0, result=None, scoring=None, **keys):
     names = names or [f"{number:03d}" for number in range(len(scores))]
     folder.mkdir(parents=True)
     config = {"seed": 0, "run_dir": str(folder), "lr": 0.1} | {
@@ -37,7 +37,8 @@ def make_run(folder, scores, names=None, baseline=28.0, result=None, **keys):
         "lead_metric": "psnr",
         "higher_is_better": ["psnr"],
         "baseline_is_fitted": False,
-    }
+        "inputs": "i",
+    } | (scoring or {})
     outcome = {"status": "finished", "task": "sr", "step": 1, "metrics": metrics, "scoring": scoring}
     outcome |= {"baseline": {"psnr": baseline}, "best": {"step": 1, "metrics": metrics}, **(result or {})}
     (folder / "result.json").write_text(json.dumps(outcome))
@@ -54,7 +55,7 @@ def noisy(level, seed):
 
 
 def found(*folders):
-    return differences(group_runs(read_runs(folders)), Metric("psnr", True))
+    return differences(group_runs(read_runs(folders), "psnr"), Metric("psnr", True))
 
 
 class Page(HTMLParser):
@@ -129,6 +130,9 @@ def test_folds_are_joined_although_what_follows_from_their_data_differs(tmp_path
         ({"names": list("abcdefghijklmnopqrst")}, "same samples"),
         ({"result": {"scoring": {"fingerprint": "g", "lead_metric": "psnr"}}}, "same samples"),
         ({"baseline": 25.0}, "same problem"),
+        ({"scoring": {"inputs": "j"}}, "different inputs"),
+        ({"scoring": {"definitions": {"psnr": "of grey as it is"}}}, "defined differently"),
+        ({"scoring": {"inputs": None}, "baseline": 29.32}, "same problem"),  # grey, by an earlier release
     ],
 )
 def test_what_scored_something_else_is_not_comparable(other, reason, tmp_path):
@@ -138,6 +142,41 @@ def test_what_scored_something_else_is_not_comparable(other, reason, tmp_path):
     assert (difference.verdict, difference.mean) == ("not comparable", None) and reason in difference.remarks[
         0
     ]
+
+
+def test_an_earlier_releases_one_baseline_may_be_any_of_todays(tmp_path):
+    earlier = make_run(tmp_path / "a", HARDNESS, scoring={"inputs": None})
+    baselines = {"lanczos": {"psnr": 29.0}, "bicubic": {"psnr": 28.0}}
+    today = make_run(tmp_path / "b", HARDNESS + 1, baseline=29.0, result={"baselines": baselines}, lr=1)
+    assert found(earlier, today)[0].mean == pytest.approx(1)
+
+
+def evaluation(folder, run, scores, step=1, **keys):
+    weights = str(run / "checkpoints" / "last.ckpt")
+    return make_run(folder, scores, result={"weights": weights, "step": step}, weights=weights, **keys)
+
+
+@pytest.mark.parametrize("evaluated", [False, True])
+@pytest.mark.parametrize("kind", ["copy", "rerun", "step"])
+def test_only_another_seed_counts_as_one(kind, evaluated, tmp_path):
+    levels = {"a": (0, {}), "a1": (0.3, {"seed": 1}), "b": (0.5, {"lr": 0.2})}
+    runs = {
+        name: make_run(tmp_path / name, noisy(level, 0), **keys) for name, (level, keys) in levels.items()
+    }
+    scores, step = noisy(0, int(kind != "copy")), 1 + (kind == "step")
+    if evaluated:  # an evaluation's own seed is not the model's
+        extra = evaluation(tmp_path / "extra", runs["a"], scores, step, seed=7)
+        runs = {
+            name: evaluation(tmp_path / f"of_{name}", run, noisy(levels[name][0], 0))
+            for name, run in runs.items()
+        }
+    else:
+        extra = make_run(tmp_path / "extra", scores, result={"step": step})
+    assert found(runs["a"], runs["b"], extra)[0] == found(runs["a"], runs["b"])[0]
+    assert found(*runs.values(), extra)[0] == found(*runs.values())[0]
+    assert found(*runs.values())[0].with_seeds > 1
+    (alone,) = found(runs["a"], extra)
+    assert alone.with_seeds is None
 
 
 def test_names_stay_text_and_nothing_is_overwritten(tmp_path):
@@ -190,6 +229,38 @@ def test_a_sweeps_repeats_get_their_mean_spread_and_count(tmp_path):
     assert rows == [pytest.approx([2, 2, 33.25, 0.125**0.5]), [1, 3, 32, 2]]
 
 
+def swept(folder, jobs):
+    for number, (values, score, options) in enumerate(jobs):
+        job = {"job": number, "sweep": "s", "values": values, "exit_status": int(not score)}
+        (make_run(folder / str(number), [score or 99], **options) / "job.json").write_text(json.dumps(job))
+    outcomes = summarise(folder, "s", "psnr", "max")
+    ranks = {int(row["job"]): row["rank"] for row in table(folder / "summary.csv")}
+    return [ranks[number] for number in range(len(jobs))], why_weights_are_unranked(outcomes, "psnr")
+
+
+@pytest.mark.parametrize(
+    ("scoring", "reason"), [({"inputs": "j"}, "different inputs"), ({"fingerprint": "g"}, "same samples")]
+)
+def test_weights_that_were_given_something_else_are_not_ranked(scoring, reason, tmp_path):
+    scorings = {"a": (30, {}), "b": (35, scoring), "c": (31, {})}
+    jobs = [
+        ({"weights": name}, score, {"scoring": scoring, "result": {"weights": name}})
+        for name, (score, scoring) in scorings.items()
+    ]
+    ranks, why = swept(tmp_path, jobs)
+    assert ranks == ["2", "", "1"] and "Jobs 0 and 1" in why and reason in why
+
+
+def test_jobs_are_ranked_within_their_fold_and_settings_over_the_same_folds(tmp_path):
+    scores = {(1, 0): 30, (1, 1): 20, (2, 0): 31, (2, 1): 18, (3, 0): 29, (3, 1): None}
+    jobs = [
+        ({"lr": lr, "data.fold": fold}, score, {"scoring": {"fingerprint": str(fold)}})
+        for (lr, fold), score in scores.items()
+    ]
+    assert swept(tmp_path, jobs) == (["2", "1", "1", "2", "3", ""], None)
+    assert {row["lr"]: row["rank"] for row in table(tmp_path / "groups.csv")} == {"1": "1", "2": "2", "3": ""}
+
+
 @pytest.fixture
 def real_runs(cli, tmp_path):
     for seed in range(6):
@@ -221,3 +292,14 @@ def test_a_sweep_of_eval_is_ranked_and_compared(real_runs, cli, tmp_path):
     assert scores == pytest.approx(wanted, rel=1e-5)
     done = cli.run("compare", tmp_path / "sweep", f"output={tmp_path / 'out'}")
     assert "2 runs in 1 group" in done.output and "not drawn" not in done.output
+
+
+@pytest.mark.slow
+def test_a_sweep_of_eval_stops_at_weights_that_bring_other_preprocessing(real_runs, cli, tmp_path):
+    keys = (*TINY, f"data.root={tmp_path / 'data'}", "data.val_fraction=0.5", "trainer.max_steps=2")
+    noisy_run = cli.run("train", *keys, "data.degradation=noise", f"run_dir={tmp_path / 'noisy'}")
+    weights = ",".join(str(run.run_dir / "checkpoints" / "best.ckpt") for run in (real_runs[0], noisy_run))
+    assert "different inputs" in cli.fails(
+        "eval", "-m", f"weights={weights}", f"run_dir={tmp_path / 'sweep'}"
+    )
+    assert [row["rank"] for row in table(tmp_path / "sweep" / "summary.csv")] == ["", ""]

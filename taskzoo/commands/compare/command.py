@@ -33,7 +33,7 @@ def compare(
     runs = read_runs(paths)
     folder = _output_folder(output, overwrite, runs)
     chosen = _choose_metric(runs, metric)
-    groups = group_runs(runs)
+    groups = group_runs(runs, chosen.name)
     title = f"task {runs[0].result['task']} | {len(runs)} runs in {len(groups)} group(s) | by {chosen.name}"
     console.announce(title)
     keys = differing_keys(runs)
@@ -117,9 +117,19 @@ def _scores_table(groups: Sequence[Group], metrics: Sequence[str]) -> Table:
     baselines = (
         Spread.of(run.result.get("baseline", {}).get(metrics[0]) for run in each.runs) for each in groups
     )
-    rows.append([f"baseline's {metrics[0]}", *map(str, baselines)])
+    rows.append([f"strongest baseline's {metrics[0]}", *map(str, baselines)])
     rows.append(["runs", *(len(group.runs) for group in groups)])
-    return Table("Scores, as mean ± SD over a group's runs", ["", *(group.label for group in groups)], rows)
+    if len({run.step for group in groups for run in group.runs}) > 1:
+        rows.append(
+            ["step", *(", ".join(dict.fromkeys(str(run.step) for run in each.runs)) for each in groups)]
+        )
+    notes = [
+        f"{run.name} is not counted: it is a copy or a rerun of one of {group.label}'s runs, not another seed."
+        for group in groups
+        for run in group.reruns
+    ]
+    header = ["", *(group.label for group in groups)]
+    return Table("Scores, as mean ± SD over a group's runs", header, rows, notes)
 
 
 def _keys_table(groups: Sequence[Group], keys: Sequence[str]) -> Table:
@@ -134,14 +144,14 @@ def _runs_table(groups: Sequence[Group], metric: Metric) -> Table:
         [
             group.label,
             run.name,
-            run.result.get("step"),
+            run.step,
             run.metrics.get(metric.name),
             run.result.get("best", {}).get("metrics", {}).get(metric.name),
             run.result.get("samples"),
             run.result.get("seconds_per_step"),
         ]
         for group in groups
-        for run in group.runs
+        for run in (*group.runs, *group.reruns)
     ]
     header = ["group", "run", "step", metric.name, "that of best.ckpt", "samples", "seconds a step"]
     note = "A training run is compared by its last checkpoint, since the best one was picked on these very samples."

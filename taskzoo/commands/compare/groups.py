@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from taskzoo.commands.comparable import OTHER_SAMPLES, obstacle
 from taskzoo.commands.compare.runs import TRAINED, Run
 from taskzoo.commands.repeats import REPEAT_KEYS, SPLIT_KEYS, Spread
 
@@ -15,6 +16,8 @@ class Group:
 
     label: str
     runs: Sequence[Run]
+    #: Copies and reruns of `runs`. They say nothing about other seeds, so they do not count.
+    reruns: Sequence[Run] = ()
 
     def spread(self, metric: str) -> Spread:
         return Spread.of(run.metrics.get(metric) for run in self.runs)
@@ -24,16 +27,36 @@ class Group:
         return ", ".join(dict.fromkeys(_as_typed(run.keys[key]) for run in self.runs if key in run.keys))
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
+def group_runs(runs: Sequence[Run], metric: str) -> list[Group]:
     """Return the groups in the order of their first runs, labelled A, B, and so on."""
-    groups: list[list[Run]] = []
+    members: list[list[Run]] = []
     for run in runs:
-        group = next((each for each in groups if _repeats(each[0], run)), None)
-        if group is None:
-            groups.append([run])
+        fitting = [each for each in members if _may_join(each, run, metric)]
+        if fitting:
+            min(fitting, key=lambda each: each[0].step != run.step).append(run)
         else:
-            group.append(run)
-    return [Group(_letters(number), group) for number, group in enumerate(groups)]
+            members.append([run])
+    groups = []
+    for number, each in enumerate(members):
+        reruns = [run for at, run in enumerate(each) if any(_is_same_draw(run, other) for other in each[:at])]
+        groups.append(Group(_letters(number), [run for run in each if run not in reruns], reruns))
+    return groups
+
+
+def _may_join(group: Sequence[Run], run: Run, metric: str) -> bool:
+    """Another step of a member is another model, and scores of another kind have no mean with the group's."""
+    return _repeats(group[0], run) and not any(
+        (_is_same_draw(member, run) and member.step != run.step)
+        or obstacle(member.result, run.result, metric) not in (None, OTHER_SAMPLES)
+        for member in group
+    )
+
+
+def _is_same_draw(first: Run, second: Run) -> bool:
+    """Whether two runs of one experiment had the same luck. An evaluation's own seed gives no other model."""
+    keys = [TRAINED + "seed" if first.is_evaluation else "seed"]
+    keys += [prefix + key for key in SPLIT_KEYS for prefix in ("", TRAINED)]
+    return first.metrics == second.metrics or all(first.keys.get(key) == second.keys.get(key) for key in keys)
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:

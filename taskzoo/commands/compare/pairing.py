@@ -1,12 +1,12 @@
 """Pairs two groups' scores sample by sample, or says why that would be unfair."""
 
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from taskzoo.commands.comparable import OTHER_SAMPLES, baselines_differ, obstacle
 from taskzoo.commands.compare.groups import Group
 from taskzoo.commands.compare.intervals import (
     Variance,
@@ -15,9 +15,6 @@ from taskzoo.commands.compare.intervals import (
     variance_over_sources,
 )
 from taskzoo.commands.compare.runs import Run, Sample
-
-#: Baselines that are further apart than this share were not computed from the same values.
-BASELINE_TOLERANCE = 1e-3
 
 
 class Metric(NamedTuple):
@@ -70,8 +67,10 @@ def differences(groups: Sequence[Group], metric: Metric) -> list[Difference]:
     """Set each group against the first. A lone group's runs are set against each other instead."""
     if len(groups) > 1:
         return [_difference(groups[0], other, metric) for other in groups[1:]]
-    splits = splits_of(groups[0], metric.name).values()
-    noise = variance_of_one_run([split.run_scores() for split in splits if split.samples[0]])
+    (group,) = groups
+    repeats = splits_of(group, metric.name).values()
+    noise = variance_of_one_run([split.run_scores() for split in repeats if split.samples[0]])
+    splits = splits_of(Group(group.label, [*group.runs, *group.reruns]), metric.name).values()
     return [
         _difference(Group(first.name, [first]), Group(run.name, [run]), metric, noise)
         for first, *others in (split.runs for split in splits)
@@ -83,8 +82,8 @@ def _difference(reference: Group, other: Group, metric: Metric, noise: Variance 
     ours = splits_of(reference, metric.name)
     theirs = splits_of(other, metric.name)
     pairs = [(ours[key], theirs[key]) for key in ours if key in theirs]
-    if obstacle := _obstacle([*ours.values(), *theirs.values()], pairs, metric.name):
-        return Difference(reference.label, other.label, "not comparable", (obstacle,))
+    if reason := _obstacle([*ours.values(), *theirs.values()], pairs, metric.name):
+        return Difference(reference.label, other.label, "not comparable", (reason,))
     deltas = [
         second.mean_of(name) - first.mean_of(name) for first, second in pairs for name in first.samples[0]
     ]
@@ -103,8 +102,9 @@ def _difference(reference: Group, other: Group, metric: Metric, noise: Variance 
         "All samples are from one source, so there is no interval.": of_sources is None,
         "No run is repeated with another seed, so a small difference may be the seed's.": of_seeds is None,
         f"Only the {len(pairs)} split(s) that both scored count.": len(pairs) < max(len(ours), len(theirs)),
-        "Their fitted baselines differ: the training data, the labels or the preprocessing are not the same.": (
-            _baselines_differ(pairs, metric.name)
+        "Their fitted baselines differ, so they did not train on the same data.": any(
+            baselines_differ(first.runs[0].result, second.runs[0].result, metric.name)
+            for first, second in pairs
         ),
         "They are from an earlier taskzoo: samples are matched by name, and each counts as a source.": (
             not pairs[0][0].runs[0].scoring
@@ -129,23 +129,13 @@ def _obstacle(splits: Sequence[Split], pairs: Sequence[tuple[Split, Split]], met
             return f"{empty.name} is from an earlier taskzoo, and kept no sample's score. Compare eval's folders."
         return f"{empty.name} has no {metric} for single samples. Choose another with metric=."
     if not pairs:
-        return "They did not score the same samples. Run eval on the same data for each, and compare its folders."
-    is_fitted = pairs[0][0].runs[0].scoring.get("baseline_is_fitted")
-    if _baselines_differ(pairs, metric) and (metric.startswith("loss") or not is_fitted):
-        return f"The baseline's {metric} differs between them, so they were not set the same problem."
-    return None
-
-
-def _baselines_differ(pairs: Sequence[tuple[Split, Split]], metric: str) -> bool:
-    for first, second in pairs:
-        ours, theirs = (split.runs[0].result.get("baseline", {}).get(metric) for split in (first, second))
-        if (
-            ours is not None
-            and theirs is not None
-            and not math.isclose(ours, theirs, rel_tol=BASELINE_TOLERANCE)
-        ):
-            return True
-    return False
+        return OTHER_SAMPLES
+    reasons = (
+        obstacle(first.runs[0].result, run.result, metric)
+        for first, second in pairs
+        for run in (*first.runs, *second.runs)
+    )
+    return next(filter(None, reasons), None)
 
 
 def _variance_over_seeds(pairs: Sequence[tuple[Split, Split]], noise: Variance | None) -> Variance | None:

@@ -48,6 +48,10 @@ class Run:
         return dict(self.result.get("scoring", {}))
 
     @property
+    def step(self) -> int | None:
+        return self.result.get("step")
+
+    @property
     def is_evaluation(self) -> bool:
         return "weights" in self.result
 

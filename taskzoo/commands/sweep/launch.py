@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from taskzoo.commands.sweep.folders import JOB_FILE
 from taskzoo.commands.sweep.job import Job
-from taskzoo.commands.sweep.summary import summarise
+from taskzoo.commands.sweep.summary import summarise, why_weights_are_unranked
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.aliases import with_our_keys
 from taskzoo.engine.config.hydra_session import JOB_NUMBER_VARIABLE, run_hydra_main, search_path
@@ -102,12 +102,14 @@ def sweep(request: Request) -> None:
         try:
             _run_hydra(job, request.command, [*arguments, *(each.text for each in for_hydra)])
         finally:
-            rows = summarise(folder, job.sweep_id, metric, mode)
-    if unfinished := [str(row["job"]) for row in rows if row["status"] != "finished"]:
+            jobs = summarise(folder, job.sweep_id, metric, mode)
+    if unfinished := [str(each.job) for each in jobs if each.status != "finished"]:
         raise UserError(
-            f"{len(unfinished)} of {len(rows)} jobs did not finish: {', '.join(unfinished)}. Their messages are above, "
+            f"{len(unfinished)} of {len(jobs)} jobs did not finish: {', '.join(unfinished)}. Their messages are above, "
             f"and in their folders' {job.log_name}."
         )
+    if reason := why_weights_are_unranked(jobs, metric):
+        raise UserError(reason)
 
 
 def _plugins(overrides: list[Typed]) -> set[str]:
