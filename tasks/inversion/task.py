@@ -22,7 +22,7 @@ from taskzoo.models.style_encoder import pretrained as pretrained_encoders
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2 import pretrained as pretrained_generators
 from taskzoo.tasks.inversion.codes import Draft
-from taskzoo.tasks.inversion.demo import DEMO_FILE, fit_demo_generator
+from taskzoo.tasks.inversion.demo import fit_demo_generator, free_demo_file
 from taskzoo.tasks.inversion.editing import parse_edits
 from taskzoo.tasks.inversion.framing import warn_of_framing
 from taskzoo.tasks.inversion.generator import LARGEST_SIDE, check_demo_generator, open_generator
@@ -159,7 +159,7 @@ class Inversion(Predicting):
         file = args.get("generator")
         if not file and args.get("demo_generator"):
             check_demo_generator(args["demo_generator"])
-            file = run_dir / DEMO_FILE
+            file = free_demo_file(run_dir)
             images = torch.cat([batch.image for batch in data.plain_training_batches(2048)])
             fit_demo_generator(images, file, **args["demo_generator"])
         generator = open_generator(file, args.get("generator_hash"))

@@ -5,13 +5,14 @@ import errno
 import json
 import logging
 import math
+import os
 import platform
 import re
 import subprocess
 import sys
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
@@ -21,11 +22,15 @@ import yaml
 import taskzoo
 from taskzoo.engine.config.expansion import read_yaml
 from taskzoo.errors import UserError
-from taskzoo.io.files import OUTPUT_MARKER, atomic_write, remove_partial_files
+from taskzoo.io.files import OUTPUT_MARKER, atomic_write, partial_files_of, remove_partial_files
 
 log = logging.getLogger(__name__)
 
 RUN_FILES = ("config.yaml", "result.json", "metrics.csv", "samples.csv", "checkpoints")
+#: What a training run writes before its config.yaml, the first one first.
+START_FILES = ("overrides.yaml", "split.json", "env.json")
+#: All that a command may replace in its folder. Logs are only added to, and so are the loggers' subfolders.
+OWN_FILES = (*RUN_FILES, *START_FILES, "skipped.txt", "curves.png", "samples.png", "previews")
 LONGEST_NAME = 200  # bytes; file systems take 255
 PACKAGES = (
     "torch",
@@ -70,19 +75,29 @@ def plain_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def refuse_existing(folder: Path, names: Iterable[str]) -> None:
+    """Stop if `folder` holds anything under one of the `names` that a command is going to write."""
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise UserError(
+            f"run_dir: {folder} holds {', '.join(taken)}, which this command may replace. "
+            "Choose a new folder, or move that away."
+        )
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.previews = path / "previews"
         self._lock: IO[str] | None = None
+        self._found: set[str] = set()  # what the folder held when it was claimed
 
     def holds_run(self) -> bool:
         return any((self.path / name).exists() for name in RUN_FILES)
 
     def status(self) -> str | None:
         """Return how the last command in this folder ended, if it has said so."""
-        with contextlib.suppress(UserError):
+        with contextlib.suppress(UserError, TypeError, ValueError):  # a user's own file may hold anything
             return dict(self.read("result.json", {})).get("status")
         return None
 
@@ -92,7 +107,11 @@ class RunFolder:
             raise UserError(f"run_dir: {self.path} is a file. Name a folder.")
         if not resuming and self.holds_run():
             raise UserError(f"run_dir: {self.path} holds another run. Choose a new folder{advice}.")
+        if not (resuming and (self.path / "config.yaml").is_file()):
+            left = self._left_by_failed_start()
+            refuse_existing(self.path, (name for name in OWN_FILES if name not in left))
         self.path.mkdir(parents=True, exist_ok=True)
+        self._found = set(os.listdir(self.path))
         # The marker also keeps this folder's pictures from being read as data.
         self._lock = (self.path / OUTPUT_MARKER).open("a")
         _held_locks.append(self._lock)
@@ -107,14 +126,26 @@ class RunFolder:
             log.warning(
                 "%s cannot be locked (%s): take care to start only one run in it.", self.path, error.strerror
             )
-        remove_partial_files(self.path)
+        self._remove_partial_files()
+
+    def _left_by_failed_start(self) -> list[str]:
+        """Return the files of a run that ended before it could be resumed."""
+        has_begun = all((self.path / name).is_file() for name in (OUTPUT_MARKER, START_FILES[0]))
+        return [*START_FILES] * has_begun + ["result.json"] * (self.status() == "failed")
+
+    def _remove_partial_files(self) -> None:
+        """Only the run's own, since other commands may be writing elsewhere in the folder."""
+        for path in (self.path / name for name in OWN_FILES):
+            remove_partial_files(path)
+            for partial in partial_files_of(path):
+                partial.unlink()
 
     def release_if_unused(self, remove: bool) -> None:
-        """A command that stops at a mistake leaves no empty folder behind."""
-        if self._lock is not None and [file.name for file in self.path.iterdir()] == [OUTPUT_MARKER]:
+        """A command that stops at a mistake leaves no empty folder behind, and no mark on one of the user's."""
+        if self._lock is not None and set(os.listdir(self.path)) - self._found == {OUTPUT_MARKER}:
             self._lock.close()
             (self.path / OUTPUT_MARKER).unlink()
-            if remove:
+            if remove and not self._found:
                 self.path.rmdir()
 
     def write(self, name: str, value: Any) -> None:
