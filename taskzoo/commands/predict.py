@@ -1,7 +1,9 @@
 """The `predict` command."""
 
+import contextlib
 import hashlib
 import logging
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,11 @@ from torch import Tensor
 
 from taskzoo.core.distributed import gather_objects
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.engine import build, hardware
+from taskzoo.engine import build, hardware, idle
 from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
 from taskzoo.engine.checkpoint.weights import Weights
 from taskzoo.engine.config.layers import LOADER_KEYS
+from taskzoo.engine.config.nested import leaves
 from taskzoo.engine.config.settings import PredictSettings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
@@ -24,10 +27,12 @@ from taskzoo.engine.distributed.listing import list_once
 from taskzoo.engine.plan import plan_monitor
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted
-from taskzoo.engine.run.journal import Earlier, Journal
+from taskzoo.engine.run.journal import Journal
+from taskzoo.engine.run.journal_review import Earlier
 from taskzoo.engine.trainer import inference_trainer
 from taskzoo.errors import UserError
 from taskzoo.io.files import OUTPUT_MARKER
+from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +41,7 @@ class _WriteOutputs(Callback):
     def __init__(self, writer: Writer, journal: Journal, earlier: Earlier, cluster: Cluster) -> None:
         self.writer = writer
         self.journal = journal
+        self.earlier = earlier
         self.world_size = cluster.world_size
         # Rank zero stands in for the stopped command.
         self.steps = list(earlier.steps) if cluster.rank == 0 else []
@@ -75,7 +81,12 @@ class _WriteOutputs(Callback):
         self.written = sum(len(step.inputs) for step in steps)
         if trainer.is_global_zero and self.written:
             self.writer.finish([records[name] for name in self.journal.items if name in records])
-            self.journal.finish(steps, self._files)
+            if removed := self.journal.finish(steps, self._files, self.earlier):
+                log.info(
+                    "Removed %d result(s) for what the inputs no longer hold: %s.",
+                    len(removed),
+                    some(removed),
+                )
 
 
 def input_paths(named: Any) -> list[Path]:
@@ -114,26 +125,38 @@ def _deciding_settings(settings: PredictSettings, weights: Weights, precision: s
     digest = hashlib.sha256()
     for tensor in weights.state.values():
         digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+    data = settings.data.without(*LOADER_KEYS, "flip")  # which is for training alone
     arguments = {
         f"{component.key}.{name}": value
-        for component in (settings.task, settings.model, settings.data.without(*LOADER_KEYS))
+        for component in (settings.task, settings.model, data)
         for name, value in component.arguments.items()
     }
     return {"weights": digest.hexdigest(), "seed": settings.seed, "precision": precision} | arguments
 
 
+def _files_of_task(settings: PredictSettings) -> list[Path]:
+    """Return the files that the task's keys name, such as the direction of an edit."""
+    values = (value for _, value in leaves(settings.task.arguments))
+    return [Path(value) for value in values if isinstance(value, str | Path) and os.path.isfile(value)]
+
+
 def _open_output(settings: PredictSettings, writer: Writer, journal: Journal) -> Earlier:
     """On rank zero: check the folder before any work is done, and say what a stopped command has left in it."""
     folder = writer.folder
-    earlier = journal.earlier(settings.overwrite) if settings.resume else Earlier()
-    folder.resumed = earlier.claimed
-    if settings.overwrite and not settings.resume:
-        journal.forget()
+    if settings.resume:
+        earlier = journal.earlier(settings.overwrite)
+    else:
+        earlier = journal.begin_again() if settings.overwrite else Earlier()
+    if changed := earlier.resized(folder.root):
+        log.info(
+            "Keeping %d file(s) that were changed after predict wrote them: %s.", len(changed), some(changed)
+        )
+    folder.is_replaceable = partial(earlier.may_replace, folder.root)
     if not (
         folder.root.is_dir() and any(folder.root.iterdir())
     ):  # never hide a user's own folder from readers
         folder.path(OUTPUT_MARKER).touch()
-    for name in writer.shared_files:
+    for name in () if earlier.is_finished else writer.shared_files:
         folder.check(name)
     return earlier
 
@@ -151,11 +174,16 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
         task.inference_dtype = hardware.DTYPES[precision]
         list_once(cluster, data, partial(data.prepare_predicting, inputs, settings.count))
         task.load_for("predict")
+        idle.check_task(settings, task)
+        idle.check_data(settings, data)
         items = data.items["predict"]
         folder = OutputFolder(output, settings.overwrite, (file for item in items for file in item.files))
         writer = task.writer(folder)
-        journal = Journal(output, _deciding_settings(settings, weights, precision), items)
-        if journal.has_stopped_before() and not settings.resume:
+        deciding = _deciding_settings(settings, weights, precision)
+        journal = Journal(output, deciding, items, _files_of_task(settings))
+        if settings.resume:
+            folder.advice = f"It is not what predict wrote for just these inputs. {folder.advice}"
+        elif journal.has_stopped_before():
             folder.advice = (
                 "Add resume=auto to go on with the stopped predict, or overwrite=true to begin again."
             )
@@ -166,7 +194,7 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
             log.info("%s has %d of them from an earlier predict.", output, len(earlier.names))
         if earlier.is_finished:
             return
-        folder.resumed = earlier.claimed
+        folder.is_replaceable = partial(earlier.may_replace, output)
         data.predicted = earlier.names
         writing = _WriteOutputs(writer, journal, earlier, cluster)
         callbacks = build_callbacks(plan_callbacks(settings.callbacks, plan_monitor(settings)))
@@ -176,6 +204,9 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
         except Interrupted:
             log.info("Interrupted. To go on, repeat the command with resume=auto.")
             raise
+        finally:
+            with contextlib.suppress(OSError):  # a full disk has been reported
+                journal.note_written()
         if skipped := len(items) - writing.written + len(data.problems):
             log.warning("%d bad file(s) were skipped.", skipped)
         log.info("Wrote %d result(s) to %s", writing.written - len(earlier.names), output)

@@ -1,6 +1,7 @@
 """Where `predict` writes, and the object that writes there."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,8 +14,8 @@ class OutputFolder:
     def __init__(self, root: Path, overwrite: bool = False, inputs: Iterable[Path] = ()) -> None:
         self.root = root
         self.overwrite = overwrite
-        #: The paths that a stopped command with the same settings has written, which may be written again.
-        self.resumed: Container[str] = ()
+        #: Says whether a file is just as an earlier command of this kind left it, and so may be written again.
+        self.is_replaceable: Callable[[str], bool] = lambda relative: False
         #: Is told each path before it is handed out.
         self.on_claim: Callable[[str], None] = lambda relative: None
         self.advice = "Choose another folder, or add overwrite=true."
@@ -24,13 +25,13 @@ class OutputFolder:
     def check(self, relative: str) -> None:
         """Refuse a path that may not be written."""
         path = self.root / relative
-        if not path.exists():
+        if not os.path.lexists(path):
             return
         if path.resolve() in self._inputs:
             raise UserError(f"output: {path} is one of the inputs. Choose another output folder.")
         if relative in self._handed_out:
             raise UserError(f"output: two results would both be saved as {path}. Rename one of their inputs.")
-        if not (self.overwrite or relative in self.resumed):
+        if not (self.overwrite or self.is_replaceable(relative)):
             raise UserError(f"output: {path} exists. {self.advice}")
 
     def path(self, relative: str) -> Path:

@@ -1,101 +1,107 @@
-"""What `predict` has written into a folder, so that a stopped one can go on.
+"""What `predict` has written into a folder, so that a stopped one can go on and replaces only what is its own.
 
-Each process appends lines of JSON to a file of its own: a header, each path before it is written, and each step
-once it is whole. Commands with other inputs may be writing into the same folder meanwhile.
+Commands with other inputs may be writing into the same folder meanwhile.
 """
 
-import base64
 import contextlib
 import hashlib
-import io
 import json
-import pickle
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from taskzoo.core.items import Item
+from taskzoo.engine.run.journal_inputs import Inputs
+from taskzoo.engine.run.journal_parts import FORMAT, Part, Step, digest_of, encoded, read_part
+from taskzoo.engine.run.journal_review import Earlier, Review
 from taskzoo.errors import UserError
-from taskzoo.io.files import atomic_write, partial_files_of
+from taskzoo.io.files import atomic_write, file_version, partial_files_of
 
 FOLDER = ".taskzoo-predict"
 
 
-@dataclass(frozen=True)
-class Step:
-    """Inputs that were predicted together."""
-
-    inputs: dict[str, str]  # each one's stamp, by name
-    files: dict[str, int]  # each one's size, by its path in the output folder
-    #: What the writer returned for them, as text. None where that could not be saved, or was needed no more.
-    records: str | None
-
-
-@dataclass
-class Part:
-    """One process's file."""
-
-    settings: dict[str, Any]
-    listing: str  # a digest of all its command's input names
-    claimed: set[str] = field(default_factory=set)
-    steps: list[Step] = field(default_factory=list)
-    is_finished: bool = False
-
-
-@dataclass(frozen=True)
-class Earlier:
-    """What stopped commands with these settings have left."""
-
-    steps: list[Step] = field(default_factory=list)  # those that need no repeating
-    records: dict[str, Any] = field(default_factory=dict)  # by input name
-    claimed: frozenset[str] = frozenset()  # the paths that are theirs, and so may be written again
-    is_finished: bool = False
-
-    @property
-    def names(self) -> frozenset[str]:
-        return frozenset(name for step in self.steps for name in step.inputs)
-
-
 class Journal:
-    """`settings` holds, as plain values, everything besides the inputs that decides the results."""
+    """`settings` holds, as plain values, everything that decides the results besides the inputs and `used_by_all`."""
 
-    def __init__(self, output: Path, settings: Mapping[str, Any], items: Sequence[Item]) -> None:
+    def __init__(
+        self,
+        output: Path,
+        settings: Mapping[str, Any],
+        items: Sequence[Item],
+        used_by_all: Iterable[Path] = (),
+    ) -> None:
         self.output = output
-        self.items = {item.name: item for item in items}
+        self.inputs = Inputs(items, output, used_by_all)
+        self.items = self.inputs.items
         self.settings = json.loads(json.dumps(settings, default=str))
         self.listing = hashlib.sha256(json.dumps(list(self.items)).encode()).hexdigest()[:16]
         self._final = output / FOLDER / f"{self.listing}.jsonl"
         self._file = output / FOLDER / f"{self.listing}.{secrets.token_hex(4)}.jsonl"
+        #: The paths that were claimed and are not yet written, each with the version of what lay there.
+        self._awaited: dict[str, tuple[int, ...]] = {}
 
     # Writing.
 
     def claim(self, relative: str) -> None:
         """Call it before writing a file."""
+        self.note_written()
         self._append({"claim": relative})
+        self._awaited[relative] = self._version(relative)
+
+    def note_written(self) -> None:
+        """Note the files that have appeared. Their step may take hours, and be stopped after they were corrected."""
+        if names := [
+            name for name, before in self._awaited.items() if self._version(name) not in ((), before)
+        ]:
+            self._append({"written": {name: digest_of(self.output / name) for name in names}})
+            for name in names:
+                del self._awaited[name]
 
     def add(self, names: Iterable[str], files: Iterable[str], records: Mapping[str, Any]) -> Step:
         """Call it once these inputs' files are whole."""
-        step = Step({name: _stamp(self.items[name]) for name in names}, self._sizes(files), _encoded(records))
+        step = self._step(names, files, encoded(records))
         self._append({"step": asdict(step)})
+        self._awaited.clear()
         return step
 
-    def finish(self, steps: Iterable[Step], shared_files: Iterable[str]) -> None:
-        """Replace all parts of this command with one, which leaves out the records."""
+    def finish(
+        self, steps: Iterable[Step], shared_files: Iterable[str], earlier: Earlier | None = None
+    ) -> list[str]:
+        """Replace all parts of this command with one, which leaves out the records.
+
+        What `earlier` has found outdated, and was not written again, is removed and returned.
+        """
         ordered = sorted(steps, key=lambda step: list(step.inputs))
-        ordered.append(Step({}, self._sizes(shared_files), None))
+        ordered.append(self._step((), shared_files, None))
+        outdated = earlier.outdated if earlier else {}
+        current = {name for step in ordered for name in step.files}
+        removed = [name for name in outdated if name not in current and self._remove(name, outdated[name])]
         lines = [{"step": asdict(replace(step, records=None) if step.records else step)} for step in ordered]
         with atomic_write(self._final) as temporary, temporary.open("w", encoding="ascii") as file:
             file.writelines(json.dumps(line) + "\n" for line in (self._header(), *lines, {"finished": True}))
+        self._awaited.clear()
         self._remove_unfinished()
+        return removed
 
-    def forget(self) -> None:
-        """Drop what earlier commands on these inputs have noted, as their files are to be replaced."""
-        self._final.unlink(missing_ok=True)
-        self._remove_unfinished()
+    def _step(self, names: Iterable[str], files: Iterable[str], records: str | None) -> Step:
+        paths = {name: path for name in files if (path := self.output / name).is_file()}
+        sizes = {name: path.stat().st_size for name, path in paths.items()}
+        digests = {name: digest_of(path) for name, path in paths.items()}
+        return self.inputs.noted_in(Step(dict.fromkeys(names, ""), sizes, records, digests))
+
+    def _version(self, relative: str) -> tuple[int, ...]:
+        return file_version(path) if (path := self.output / relative).is_file() else ()
+
+    def _remove(self, relative: str, digest: str) -> bool:
+        """Remove a file, unless it has been changed while this command ran."""
+        if not (path := self.output / relative).is_file() or digest_of(path) != digest:
+            return False
+        path.unlink()
+        with contextlib.suppress(OSError):  # it holds other files
+            path.parent.rmdir()
+        return True
 
     def _unfinished(self) -> list[Path]:
         return list(self._final.parent.glob(f"{self.listing}.*.jsonl"))
@@ -105,7 +111,7 @@ class Journal:
             path.unlink()
 
     def _header(self) -> dict[str, Any]:
-        return {"settings": self.settings, "listing": self.listing}
+        return {"settings": self.settings, "listing": self.listing, "format": FORMAT}
 
     def _append(self, line: Mapping[str, Any]) -> None:
         lines = [line]
@@ -115,114 +121,53 @@ class Journal:
         with self._file.open("a", encoding="ascii") as file:
             file.writelines(json.dumps(each) + "\n" for each in lines)
 
-    def _sizes(self, files: Iterable[str]) -> dict[str, int]:
-        paths = {name: self.output / name for name in files}
-        return {name: path.stat().st_size for name, path in paths.items() if path.is_file()}
-
     # Reading.
 
     def has_stopped_before(self) -> bool:
         return bool(self._unfinished())
 
+    def begin_again(self) -> Earlier:
+        """Drop what earlier commands on these inputs have noted, as their files are to be replaced."""
+        own = [part for part in self._parts() if not self._other_keys(part)]
+        outdated = Review(self.output, own, self.inputs, overwrite=True).outdated(own)
+        self._final.unlink(missing_ok=True)
+        self._remove_unfinished()
+        return Earlier(outdated=outdated)
+
     def earlier(self, overwrite: bool) -> Earlier:
         """Read the folder's parts. Results of other settings are refused, or with `overwrite` made again."""
-        parts = [part for path in sorted(self._file.parent.glob("[!.]*.jsonl")) if (part := _read_part(path))]
-        own = [part for part in parts if part.settings == self.settings]
+        parts = self._parts()
+        review = Review(self.output, parts, self.inputs, overwrite)
         for part in parts:
-            is_in_the_way = any(self._is_current(step) for step in part.steps if step.inputs)
-            if part.settings != self.settings and is_in_the_way:
-                if not overwrite:
-                    raise self._other_settings(part)
-                self.forget()
-                return Earlier()
-        claimed = frozenset(name for part in own for name in part.claimed)
+            if (keys := self._other_keys(part)) and any(step.inputs for step in review.done_steps(part)):
+                if overwrite:
+                    return self.begin_again()
+                raise UserError(
+                    f"output: {self.output} holds results that were made with another {', '.join(keys)}, so "
+                    "resume=auto would mix the two. Choose another folder, or add overwrite=true to make all again."
+                )
+        own = [part for part in parts if not self._other_keys(part)]
         for part in (each for each in own if each.listing == self.listing):
             self._remove_partial_files(part)
             names = {name for step in part.steps for name in step.inputs}
-            if part.is_finished and names == self.items.keys() and all(map(self._is_current, part.steps)):
+            if part.is_finished and names == self.items.keys() and review.done_steps(part) == part.steps:
                 self._remove_unfinished()  # the kill may have come just before this
-                return Earlier(part.steps, {}, claimed, is_finished=True)
-        return self._reusable((step for part in own for step in part.steps), claimed)
+                return Earlier(part.steps, is_finished=True)
+        return review.to_go_on(own)
 
-    def _reusable(self, noted: Iterable[Step], claimed: frozenset[str]) -> Earlier:
-        steps: list[Step] = []
-        done: set[str] = set()
-        records: dict[str, Any] = {}
-        for step in noted:
-            is_needed = step.inputs and done.isdisjoint(step.inputs) and self._is_current(step)
-            if is_needed and (decoded := _decoded(step.records)) is not None:
-                steps.append(step)
-                done.update(step.inputs)
-                records |= decoded
-        return Earlier(steps, records, claimed)
+    def _parts(self) -> list[Part]:
+        paths = sorted(self._file.parent.glob("[!.]*.jsonl"))
+        return [part for path in paths if (part := read_part(path, self.output))]
 
-    def _is_current(self, step: Step) -> bool:
-        """Whether its inputs and its files are as they were. A power cut can leave a file short."""
-        has_inputs = all(
-            name in self.items and _stamp(self.items[name]) == was for name, was in step.inputs.items()
-        )
-        return has_inputs and self._sizes(step.files) == step.files
+    def _other_keys(self, part: Part) -> list[str]:
+        """Return the settings in which `part` differs. An earlier release knew other keys."""
+        ours, theirs = self.settings, part.settings
+        keys = ours.keys() | theirs.keys() if part.format == FORMAT else ours.keys() & theirs.keys()
+        return sorted(key for key in keys if ours.get(key) != theirs.get(key))
 
     def _remove_partial_files(self, part: Part) -> None:
-        whole = {name for step in part.steps for name in step.files}
-        for name in (part.claimed - whole) | {f"{FOLDER}/{self._final.name}"}:
+        for name in (*part.loose, f"{FOLDER}/{self._final.name}"):
             path = self.output / name
             if path.resolve().is_relative_to(self.output.resolve()):
                 for partial in partial_files_of(path):
                     partial.unlink()
-
-    def _other_settings(self, part: Part) -> UserError:
-        keys = sorted(
-            key
-            for key in part.settings.keys() | self.settings.keys()
-            if part.settings.get(key) != self.settings.get(key)
-        )
-        return UserError(
-            f"output: {self.output} holds results that were made with another {', '.join(keys)}, so resume=auto "
-            "would mix the two. Choose another folder, or add overwrite=true to make them all again."
-        )
-
-
-def _stamp(item: Item) -> str:
-    stats = (file.stat() for file in item.files)
-    return " ".join(f"{each.st_size}:{each.st_mtime_ns}" for each in stats)
-
-
-def _encoded(records: Mapping[str, Any]) -> str | None:
-    if not records:
-        return ""
-    try:
-        torch.save(dict(records), buffer := io.BytesIO())
-    except (pickle.PickleError, AttributeError, TypeError):
-        return None
-    return base64.b64encode(buffer.getvalue()).decode()
-
-
-def _decoded(text: str | None) -> dict[str, Any] | None:
-    """Records that only running code could restore give None, so that their inputs are predicted again."""
-    if not text:
-        return None if text is None else {}
-    with contextlib.suppress(pickle.PickleError, RuntimeError, ValueError, EOFError):
-        return dict(torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True))
-    return None
-
-
-def _lines(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open("rb") as file, contextlib.suppress(ValueError):  # a kill may have cut the last line short
-        yield from map(json.loads, file)
-
-
-def _read_part(path: Path) -> Part | None:
-    lines = _lines(path)
-    if (header := next(lines, None)) is None:
-        return None
-    part = Part(header["settings"], header["listing"])
-    for line in lines:
-        if "claim" in line:
-            part.claimed.add(line["claim"])
-        elif "step" in line:
-            part.steps.append(Step(**line["step"]))
-            part.claimed.update(part.steps[-1].files)
-        else:
-            part.is_finished = True
-    return part
