@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from types import ModuleType
@@ -43,6 +44,15 @@ def check_within(key: str, value: float, least: float, most: float) -> None:
     """Refuse a `value` of the config key `key` that is outside `least` to `most`, or is NaN."""
     if not least <= value <= most:
         raise UserError(f"{key}={value} must be from {least:,} to {most:,}.")
+
+
+def check_local(key: str, path: object) -> None:
+    """Refuse a URL in a config key that takes a path, since `Path` would make a local folder of it."""
+    if match := re.match(r"([A-Za-z][\w+.-]+)(::\w+)*://", str(path)):
+        raise UserError(
+            f"{key} takes a path on this machine, and not a {match[1]}:// URL. "
+            "Name a local path, and copy the files or mount the storage there."
+        )
 
 
 def parse_size(key: str, value: object, multiple: int = 1, least: int = 1) -> tuple[int, int]:

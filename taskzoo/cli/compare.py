@@ -18,7 +18,7 @@ from pathlib import Path
 
 from taskzoo.cli.command import run_safely
 from taskzoo.cli.stopping import StopAtSignal
-from taskzoo.errors import UserError, check_choice, suggestion
+from taskzoo.errors import UserError, check_choice, check_local, suggestion
 
 KEYS = ("runs", "output", "metric", "worst", "overwrite")
 MOST_WORST = 100
@@ -70,6 +70,9 @@ def _compare(words: list[str], config_dirs: list[str], stop: StopAtSignal) -> No
         raise UserError("No run was given. Add runs=[A,B].")
     if not keys.get("output"):
         raise UserError("No output folder was given. Add output=DIR.")
+    check_local("output", keys["output"])
+    for folder in folders:
+        check_local("runs", folder)
     if not (keys["worst"].isdecimal() and int(keys["worst"]) <= MOST_WORST):
         raise UserError(f"worst={keys['worst']} must be a count from 0 to {MOST_WORST}.")
     check_choice("overwrite", keys["overwrite"].lower(), ("true", "false"))

@@ -17,7 +17,7 @@ from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.resume import Change, newly_typed, resumed_draft
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.run.folder import RunFolder
-from taskzoo.errors import UserError
+from taskzoo.errors import UserError, check_local
 from taskzoo.io.limits import set_limits
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ def _named_weights(request: Request) -> str | None:
         named = named or composition.config["weights"]
     if "${" in str(named) and not any(each.key == "weights" and each.verbatim for each in request.overrides):
         named = new_draft(request).resolved()["weights"]
+    check_local("weights", named)
     return None if named is None else str(named)
 
 

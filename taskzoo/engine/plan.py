@@ -170,4 +170,4 @@ def recorded_config(settings: Settings, plan: Plan) -> Config:
         config["data"]["batch_size"] = plan.batching.per_device
     for component in (plan.task, plan.model, *plan.loggers, *plan.callbacks):
         select(config, component.key).update(component.arguments)
-    return config
+    return settings.as_record(config)

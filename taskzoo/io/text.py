@@ -9,11 +9,14 @@ import math
 import re
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
+import yaml
 
 from taskzoo.errors import DataError
 from taskzoo.io.files import atomic_write, name_impostor, unreadable
@@ -58,7 +61,9 @@ def read_json(path: str | Path) -> Any:
     """Parse a JSON file in UTF-8, UTF-16 or UTF-32."""
     data = _read_bytes(path)
     try:
-        return json.loads(data)
+        return json.loads(data, object_pairs_hook=partial(_json_object, path))
+    except DataError:
+        raise
     except UnicodeDecodeError as error:
         raise DataError(
             f"{path}: byte {error.start} is not valid {error.encoding.upper()}, so the file is damaged "
@@ -78,6 +83,38 @@ def read_json(path: str | Path) -> Any:
         ) from None
     except ValueError:
         raise DataError(f"{path}: it holds a number with thousands of digits, so it is damaged.") from None
+
+
+def _json_object(path: str | Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
+        raise _repeated_key(path, [key for key, _ in pairs])
+    return entries
+
+
+def check_yaml_keys(path: str | Path, root: yaml.Node | None) -> None:
+    """Refuse a composed YAML document in which a mapping has a key twice. PyYAML would keep the last."""
+    waiting = [root]
+    seen = set()  # an alias repeats a node
+    while waiting:
+        if (node := waiting.pop()) in seen or not isinstance(node, yaml.CollectionNode):
+            continue
+        seen.add(node)
+        if isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+            continue
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"]
+        if len(set(keys)) < len(keys):
+            raise _repeated_key(path, keys)
+        waiting += [value for _, value in node.value]
+
+
+def _repeated_key(path: str | Path, keys: Iterable[str]) -> DataError:
+    ((key, count),) = Counter(keys).most_common(1)
+    return DataError(
+        f"{path}: the key {key[:200]!r} is there {count} times in one place, and only the last would be read. "
+        "Merge those entries, or remove all but one."
+    )
 
 
 def _read_bytes(path: str | Path) -> bytes:

@@ -50,6 +50,12 @@ COMPANIONS = {
     "task.shift": ["task.process=flow"],
     "task.refine_lr": ["task.refine_steps=1"],
     "task.targets": ["task.losses.sum=1"],
+    "task.smoothness": ["task.loss=unsupervised"],
+    "task.visibility_from": ["task.loss=unsupervised"],
+    "task.discriminator_": ["task.losses.gan=0.1"],
+    "task.frames_to_correct": ["task.output_formats=[coco]"],
+    "data.noise_sigma": ["data.degradation=noise"],
+    "data.jpeg_quality": ["data.degradation=jpeg"],
     "max_seconds": ["steps=1"],
 }
 #: What makes a model small that is not the one of its task's tiny preset.

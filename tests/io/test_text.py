@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import yaml
 
 from taskzoo.errors import DataError
 from taskzoo.io import text
@@ -168,3 +169,18 @@ def test_written_text_stays_text_and_comes_back(tmp_path):
     assert [row["name"] for row in text.read_table(path, ["name"])] == risky + plain
     text.write_csv(path, ["name"], [["a"]])
     assert path.read_bytes() == b"name\r\na\r\n"
+
+
+def test_a_repeated_json_key_is_named(tmp_path):
+    file = tmp_path / "labels.json"
+    file.write_text('{"a": {"x": 1}, "b": [{"x": 1, "y": 2}]}')
+    assert text.read_json(file)["b"] == [{"x": 1, "y": 2}]
+    file.write_text('{"frames": [{"nose": 1, "tail": 2, "n\\u006fse": 3}]}')
+    with pytest.raises(DataError, match=r"labels\.json: the key 'nose' is there 2 times"):
+        text.read_json(file)
+
+
+def test_a_repeated_yaml_key_is_named():
+    text.check_yaml_keys("sound.yaml", yaml.compose("a: &a {x: 1, self: *a}\nb: {<<: *a, x: 2}"))
+    with pytest.raises(DataError, match=r"data\.yaml: the key '0' is there 2 times"):
+        text.check_yaml_keys("data.yaml", yaml.compose("sets: [{names: {0: cat, 0: dog}}]"))

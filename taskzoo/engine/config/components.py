@@ -11,6 +11,7 @@ from typing import Any, TypeGuard, TypeVar
 
 from taskzoo.core.annotations import check_finite, check_kind, takes_path
 from taskzoo.core.checkpoint import Part
+from taskzoo.engine.config.nested import map_text
 from taskzoo.errors import UserError, suggestion
 
 BuiltT = TypeVar("BuiltT")
@@ -19,6 +20,8 @@ BuiltT = TypeVar("BuiltT")
 INSTRUCTIONS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
 #: Release 1 knew a path by the ending of its argument's name, and users' classes may rely on that.
 RELEASED_PATH_NAME = re.compile(r".*(root|_file)")
+#: What a checkpoint has in the place of a secret.
+WITHHELD = "<from the environment>"
 LIBRARIES = ("torch.", "pytorch_lightning.")
 #: Other code may have a use for NaN or infinity that we cannot know.
 FINITE_PACKAGES = ("taskzoo.", "torch.optim.")
@@ -85,6 +88,8 @@ class Component:
     name: str  # a label: the option that it came from
     target: str
     _arguments: Mapping[str, Any]
+    #: The places among its arguments whose text no checkpoint may hold.
+    secrets: tuple[tuple[str, ...], ...] = ()
 
     @classmethod
     def of(cls, key: str, node: Any, label: str = "name") -> "Component":
@@ -149,7 +154,14 @@ class Component:
         )
 
     def as_part(self) -> Part:
-        return Part(self.name, self.arguments, self.target)
+        def withheld(value: Any, place: tuple[str, ...]) -> Any:
+            if place in self.secrets:
+                return value if map_text(value, lambda _: WITHHELD) == value else WITHHELD
+            if isinstance(value, dict):
+                return {name: withheld(each, (*place, str(name))) for name, each in value.items()}
+            return value
+
+        return Part(self.name, withheld(self.arguments, ()), self.target)
 
     def check(self) -> None:
         """Refuse arguments that the target does not have, and values of the wrong kind or out of range."""

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,14 +12,15 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from taskzoo.engine.config import tree
-from taskzoo.engine.config.components import RELEASED_PATH_NAME, Component, is_node
+from taskzoo.engine.config.components import RELEASED_PATH_NAME, Component, is_node, nodes_in
+from taskzoo.engine.config.environment import Readings, readings
 from taskzoo.engine.config.expansion import check_interpolations
 from taskzoo.engine.config.hydra_session import running, runtime_config
 from taskzoo.engine.config.nested import Config, as_text, assign, leaves, map_text, revealed, select
 from taskzoo.engine.config.overrides import typed_values
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import PATH_KEYS, SCHEMAS, Given, Settings
-from taskzoo.errors import UserError
+from taskzoo.errors import UserError, check_local
 
 SINGLE = ("task", "model", "data", "optimizer", "scheduler")
 
@@ -46,10 +47,24 @@ def _members(group: str, node: Any) -> Iterator[Component]:
     )
 
 
+def _with_secrets(component: Component, read: Readings) -> Component:
+    """Mark the text from the environment that goes to the user's own code, which may be a password.
+
+    Our own arguments, numbers and paths stay in checkpoints, which are rebuilt and scored from them.
+    """
+    secrets = []
+    for group, name, *inner in (place for place in read if len(place) > 1):
+        if group == component.key and name not in component.path_arguments():
+            value = component.get(name)
+            if not component.target.startswith("taskzoo.") or any(nodes_in(value)):
+                secrets.append((name, *inner))
+    return replace(component, secrets=tuple(secrets))
+
+
 def with_typed_paths(config: Config, request: Request) -> Config:
     """Now that the classes are known, read typed paths as the shell gave them."""
     paths = {f"{each.key}.{name}" for each in components(config) for name in each.path_arguments()}
-    for typed in typed_values(request):
+    for typed in {each.key: each for each in typed_values(request)}.values():  # the later one counts
         if typed.key in paths and (path := typed.as_path(may_be_list=True)).verbatim:
             assign(config, typed.key, as_text(path.value))
         elif typed.problem:
@@ -57,10 +72,14 @@ def with_typed_paths(config: Config, request: Request) -> Config:
     return config
 
 
-def absolute(key: str, value: Any) -> Any:
+def absolute(key: str, value: Any, is_ours: bool = True) -> Any:
+    """Make paths absolute. Other code than ours may know what to do with a URL."""
+
     def make(text: str) -> str:
         if not text:
             raise UserError(f"{key} is empty. Give a path, or leave the key out.")
+        if is_ours:
+            check_local(key, text)
         is_local = not (text.startswith("hf:") or "://" in text or (key, text) == ("resume", "auto"))
         return str(Path(text).expanduser().absolute()) if is_local else text
 
@@ -76,16 +95,19 @@ class Draft:
     config: Config
     choices: tree.Choices
     given: dict[str, Given] = field(default_factory=dict)
+    #: How a resumed run's folder was named when it began, if that was through the environment.
+    earlier_readings: Readings = field(default_factory=dict)
 
     def settings(self, run_dir: Path | None = None) -> Settings:
         """Check it. `run_dir` is the folder that was made for a command which was given none."""
         config = self.resolved(run_dir)
-        found = list(components(config))
+        read = self.earlier_readings | readings(self.config)
+        found = [_with_secrets(each, read) for each in components(config)]
         parts: dict[str, Any] = {each.key: each for each in found if each.key in SINGLE}
         parts["data"] = parts["data"].without("global_batch_size")
         for group in tree.LISTS:
             parts[group] = tuple(each for each in found if each.key.partition(".")[0] == group)
-        return SCHEMAS[self.request.command].checked(config, parts, self.given)
+        return SCHEMAS[self.request.command].checked(config, parts, self.given, read)
 
     def hydra_runtime(self, run_dir: Path | None) -> DictConfig:
         return runtime_config(self.request, self.choices, run_dir or Path("runs").absolute())
@@ -101,10 +123,11 @@ class Draft:
         for component in list(components(config)):
             for name in component.path_arguments():
                 value = component.get(name)
+                is_ours = component.target.startswith("taskzoo.")
                 # Where other code takes text or a path, the text may be a name on a model hub.
-                is_surely_path = component.target.startswith("taskzoo.") or RELEASED_PATH_NAME.fullmatch(name)
+                is_surely_path = is_ours or RELEASED_PATH_NAME.fullmatch(name)
                 if value is not None and not is_node(value) and (is_surely_path or _exists(value)):
-                    select(config, component.key)[name] = absolute(f"{component.key}.{name}", value)
+                    select(config, component.key)[name] = absolute(f"{component.key}.{name}", value, is_ours)
         return config
 
     def _interpolated(self, run_dir: Path | None, only: str | None = None) -> Any:

@@ -9,6 +9,7 @@ import yaml
 
 from taskzoo.errors import UserError
 from taskzoo.io.limits import MAX_EXPANSION, expands_too_far, members
+from taskzoo.io.text import check_yaml_keys
 
 #: The key that an interpolation reads, also through OmegaConf's own resolvers. It ends where another begins.
 _REFERENCE = re.compile(
@@ -18,17 +19,18 @@ _REFERENCE = re.compile(
 
 def read_yaml(file: Path) -> Any:
     """Return a YAML file's contents, as `yaml.safe_load` does, unless its aliases expand too far."""
-    check_aliases(file)
+    check_yaml(file)
     return yaml.safe_load(file.read_bytes())
 
 
-def check_aliases(file: Path) -> None:
-    """Refuse a YAML file whose aliases expand too far. Its nodes are counted, as loading already copies some."""
+def check_yaml(file: Path) -> None:
+    """Refuse repeated keys, and aliases that expand too far. Nodes are counted, as loading already copies some."""
     try:
         with file.open("rb") as stream:
             root = yaml.compose(stream, yaml.SafeLoader)
     except RecursionError:
         raise UserError(f"{file}: its values are nested too deeply to be read.") from None
+    check_yaml_keys(file, root)
     if expands_too_far(root, _inner_nodes):
         raise UserError(
             f"{file}: its aliases (*name) expand to over {MAX_EXPANSION:,} values, or without end. "
@@ -68,13 +70,14 @@ def _linked(config: Any) -> Any:
 
     root = copied(config, ())
     for place, text in texts.items():
-        for target in _references(place, text):
+        for target in references(place, text):
             # A key below another interpolation is part of what that one refers to.
             known = [target[:end] for end in range(1, len(target) + 1) if target[:end] in places]
             places[place] += [places[each] for each in known[-1:]]
     return root
 
 
-def _references(place: tuple[str, ...], text: str) -> Iterator[tuple[str, ...]]:
+def references(place: tuple[str, ...], text: str) -> Iterator[tuple[str, ...]]:
+    """Yield the place of each key that the interpolations in `text` read."""
     for dots, key in _REFERENCE.findall(text):
         yield (*(place[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", key))

@@ -22,7 +22,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from taskzoo.engine.config.expansion import check_aliases, check_interpolations
+from taskzoo.engine.config.expansion import check_interpolations, check_yaml
 from taskzoo.engine.config.nested import as_text
 from taskzoo.engine.config.request import Request, quote
 from taskzoo.errors import UserError
@@ -46,7 +46,7 @@ class UserFolder(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
-        check_aliases(file)
+        check_yaml(file)
         result = super().load_config(config_path)
         check_interpolations(OmegaConf.to_container(result.config), str(file))
         return replace(result, header=result.header | {"package": declared_package(file)})

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from taskzoo.core.checkpoint import Description, Part, without_extra_losses
 from taskzoo.engine.config import overrides, tree
-from taskzoo.engine.config.components import INSTRUCTIONS, Component, import_target, is_node
+from taskzoo.engine.config.components import INSTRUCTIONS, WITHHELD, Component, import_target, is_node
 from taskzoo.engine.config.draft import SINGLE, Draft, with_typed_paths
 from taskzoo.engine.config.given import given_keys, is_given
 from taskzoo.engine.config.nested import (
@@ -18,6 +18,7 @@ from taskzoo.engine.config.nested import (
     assign,
     contains,
     is_same_value,
+    is_under,
     leaves,
     link_target,
     select,
@@ -95,17 +96,17 @@ def new_draft(request: Request, saved: Description | None = None, saved_in: Path
     draft = replace(draft, config=config)
     draft.check_extra_keys(composition.user_files)
     draft.check_shared_keys()
-    _refuse_other_commands_keys(draft)
-    return draft
+    return _for_inference(draft) if request.command in ("eval", "predict", "export") else draft
 
 
-def _refuse_other_commands_keys(draft: Draft) -> None:
-    """Only typed ones, since a YAML file may serve all commands."""
+def _for_inference(draft: Draft) -> Draft:
+    """Hold only typed keys to account, since the user's YAML files serve training too."""
+    typed = {key: given for key, given in draft.given.items() if given.file is None}
     command = draft.request.command
-    for key, given in draft.given.items():
-        is_for_training = key.startswith(TRAINING_KEYS) and command in ("eval", "predict", "export")
-        if is_for_training and given.file is None:
+    for key, given in typed.items():
+        if key.startswith(TRAINING_KEYS):
             raise UserError(f"{given.in_words(key)} has no effect: {command} does not train. Leave it out.")
+    return replace(draft, given=typed)
 
 
 def _task_class(config: Config) -> "type[Preparable]":
@@ -321,7 +322,20 @@ def _under_weights(
                 assign(config, link, value)
             else:
                 config[group][key] = value
+    _restore_secrets(config, draft, saved_in)
     return _settled(draft, replace(draft, config=config), saved_in), taken
+
+
+def _restore_secrets(config: Config, own: Draft, saved_in: Path) -> None:
+    """A saved file may not read the environment, so what it withholds must come from the user's own config."""
+    for key in [key for key, value in leaves(config) if value == WITHHELD]:
+        is_typed = any(is_under(key, each) for each in own.request.values if "." in each)
+        if not (is_typed or "${" in str(select(own.config, key))):
+            raise UserError(
+                f"{saved_in} does not hold {key}, which its run took from the environment. "
+                f"Give it again, as in '++{key}=${{oc.env:NAME}}'."
+            )
+        assign(config, key, select(own.config, key))
 
 
 def _settled(own: Draft, under_weights: Draft, saved_in: Path) -> Draft:

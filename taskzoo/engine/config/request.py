@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from taskzoo.engine.config.settings import PATH_KEYS
-from taskzoo.errors import UserError
+from taskzoo.errors import UserError, check_local
 
 #: The names of a W&B run, which are text whatever they look like.
 RUN_NAME_KEY = re.compile(r"logger\.(\w+\.)?(name|group|project|entity|id)")
@@ -58,6 +58,8 @@ class Typed:
                 return self
             if self.raw[:1] in ("'", '"'):
                 return replace(self, verbatim=True)
+            if "${oc.env:" in self.raw:
+                return self
             if may_be_list and isinstance(self.value, list):
                 return replace(self, value=list(map(str, self.value)), verbatim=True)
         return replace(self, value=self.raw, verbatim=True, problem=None)
@@ -124,7 +126,11 @@ class Request:
         for folder in folders:
             if not folder.is_dir():
                 raise UserError(f"--config-dir: {folder} is not a folder.")
-        return cls(command, tuple(parse(argument, sweep) for argument in arguments), folders)
+        overrides = tuple(parse(argument, sweep) for argument in arguments)
+        for each in overrides:  # some of these are opened before the config is composed
+            if holds_path(each.key) or each.key in ("hydra.run.dir", "hydra.sweep.dir"):
+                check_local(each.key, each.value)
+        return cls(command, overrides, folders)
 
     @property
     def values(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The config of a resumed run: what was saved, under what is newly typed."""
 
+import logging
 import os
 import shlex
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from taskzoo.engine.config import overrides, tree
+from taskzoo.engine.config import environment, overrides, tree
 from taskzoo.engine.config.components import Component, parameters_of
 from taskzoo.engine.config.draft import Draft, with_typed_paths
 from taskzoo.engine.config.given import with_typed
@@ -27,6 +28,8 @@ from taskzoo.engine.config.request import Request, Typed, parse
 from taskzoo.engine.config.settings import TrainSettings
 from taskzoo.engine.config.trust import KnownCode
 from taskzoo.errors import UserError
+
+log = logging.getLogger(__name__)
 
 #: Groups whose option may be replaced. The others say what the saved weights and optimizer state mean.
 REPLACEABLE = ("scheduler", "strategy", "logger", "callbacks")
@@ -97,13 +100,16 @@ def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folde
     replaced = _replaced_groups(saved, fresh, folder)
     changes = {group: Change(_option(saved, group), choice) for group, choice in replaced.items()}
     old_folder = saved.get("run_dir")
+    record = saved.get(environment.RECORD, {})
     # Outputs such as a logger's folder move along even if they have not been written yet.
     saved = {key: relocated(value, old_folder, folder, key not in tree.LISTS) for key, value in saved.items()}
-    left_out = (*replaced, "defaults", "hydra")  # with the last two, a saved file could pull in other files
+    # With the last two, a saved file could pull in other files.
+    left_out = (*replaced, environment.RECORD, "defaults", "hydra")
     saved = KnownCode(request, folder).vetted("", {key: saved[key] for key in saved if key not in left_out})
     today = _composed_today(saved, request, earlier, replaced)
     defaults = tree.compose("train", {}).config
-    config = {key: as_text(_completed(key, defaults.get(key), value)) for key, value in saved.items()}
+    config = {key: _completed(key, defaults.get(key), value) for key, value in saved.items()}
+    config = environment.revived(config, record, ())
     config = defaults | config | {"run_dir": as_text(str(folder)), "resume": None}
     for group, choice in replaced.items():  # the option alone, as the recipe was written for the old one
         config[group] = tree.compose("train", {group: choice}, request.config_dirs).config[group]
@@ -119,9 +125,15 @@ def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folde
         config["checkpoint"]["mode"] = "auto"
     overrides.refuse_unknown_keys(fresh, config, {key: today.config[key] for key in FIXED_CLASSES})
     config = with_typed_paths(overrides.apply(config, overrides.typed_values(fresh)), fresh)
+    environment.check_still_set(config, record)
     draft = Draft(request, config, today.choices)
+    if "run_dir" in record:
+        reading = environment.Reading(old_folder, frozenset(record["run_dir"]))
+        draft = replace(draft, earlier_readings={("run_dir",): reading})
     resolved = draft.resolved()
     changes |= _changed_values(resolved, defaults | saved, fresh)
+    if read := sorted({name for each in environment.readings(config).values() for name in each.variables}):
+        log.info("The run reads %s from the environment again.", ", ".join(read))
     fixed = [key for key in _fixed_keys(resolved, links) if key not in (each.key for each in moved)]
     for key, change in changes.items():
         if _is_fixed(key, fixed):
@@ -176,6 +188,9 @@ def _changed_values(config: Config, saved: Config, fresh: Request) -> dict[str, 
             )
         change = Change(select(saved, key), select(config, key))
         is_same = change.before == change.now
+        if "oc.env" in str(typed := fresh.values[key]):  # changes are printed and logged
+            change = Change(change.before, typed)
+            is_same = is_same or change.before == typed
         if section in FIXED_CLASSES:
             factory = Component.of(section, saved[section]).factory
             if name == "_target_":  # a class may have several import paths

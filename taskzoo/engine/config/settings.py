@@ -24,6 +24,7 @@ from taskzoo.core.annotations import locate, misfit, takes_path
 from taskzoo.core.bounds import MAX_BATCH, MAX_GLOBAL_BATCH, MAX_STEPS, RateFactor, WeightDecay, Width
 from taskzoo.core.schedules import Length
 from taskzoo.engine.config.components import Component
+from taskzoo.engine.config.environment import Readings, unresolved
 from taskzoo.engine.config.nested import Config
 from taskzoo.errors import UserError, suggestion
 
@@ -202,6 +203,7 @@ class Settings(Section):
     _batch: BatchSettings
     _config: Config
     _given: dict[str, Given]
+    _readings: Readings
 
     @property
     def given(self) -> Mapping[str, Given]:
@@ -216,8 +218,14 @@ class Settings(Section):
         """Return a copy of the resolved config that these settings were checked from."""
         return copy.deepcopy(self._config)
 
+    def as_record(self, config: Config) -> Config:
+        """Return `config`, an amended `as_config()`, for files and loggers: with `${oc.env:...}` unresolved."""
+        return unresolved(config, self._config, self._readings)
+
     @classmethod
-    def checked(cls, config: Config, components: Mapping[str, Any], given: dict[str, Given]) -> Self:
+    def checked(
+        cls, config: Config, components: Mapping[str, Any], given: dict[str, Given], readings: Readings
+    ) -> Self:
         """Check a resolved config, whose nodes with a `_target_` are given as `components`."""
         trainer = config["trainer"] if isinstance(config.get("trainer"), dict) else {}
         for name in trainer.keys() & SET_BY_THE_ENGINE.keys():
@@ -225,6 +233,7 @@ class Settings(Section):
         known = {key: value for key, value in config.items() if key in cls.model_fields}
         settings = _validated(cls, "", known | dict(components))
         settings._given = given
+        settings._readings = readings
         batch = {key: value for key, value in config["data"].items() if key in BatchSettings.model_fields}
         settings._batch = _validated(BatchSettings, "data", batch)
         settings._config = copy.deepcopy(config)
