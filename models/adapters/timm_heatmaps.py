@@ -136,6 +136,15 @@ class TimmHeatmaps(nn.Module, RemembersArguments):
             published = pretrained_state(self.backbone_name, **self.timm_arguments)
             self.backbone.load_state_dict({key: published[key] for key in self.backbone.state_dict()})
 
+    def idle_arguments(self) -> dict[str, str]:
+        if self.has_linear_output:
+            cause = "model.head=linear is one layer on the finest map. Leave one of the two out."
+            return dict.fromkeys(("head_width", "coarsest_stride"), cause)
+        described: Any = self.backbone
+        if len({each["reduction"] for each in described.feature_info.info}) == 1:
+            return {"coarsest_stride": f"{self.backbone_name} has maps of one stride only. Leave it out."}
+        return {}
+
     def blocks(self) -> list[nn.Module]:
         return list(_repeated_units(self.backbone)) or [self.backbone]
 

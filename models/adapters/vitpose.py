@@ -88,6 +88,7 @@ class ViTPose(nn.Module, RemembersArguments):
         self.fixed_input_size = parse_size("data.crop_size", size, PATCH, PATCH)
         self.keypoint_count = keypoint_count
         self.in_channels = in_channels
+        self.experts = experts
         self.expert = expert
         backbone = transformers.VitPoseBackboneConfig(
             image_size=list(self.fixed_input_size),
@@ -114,6 +115,10 @@ class ViTPose(nn.Module, RemembersArguments):
                 layer.mlp.register_forward_hook(_DropPath(rate))
         for name, values in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
             self.register_buffer(name, torch.tensor(values * (in_channels // 3)).view(1, -1, 1, 1), False)
+
+    def idle_arguments(self) -> dict[str, str]:
+        cause = "There is only one expert. Raise model.experts, or leave it out."
+        return {"expert_width": cause} if self.experts == 1 else {}
 
     def blocks(self) -> list[nn.Module]:
         return list(self.backbone.encoder.layer)

@@ -134,6 +134,11 @@ class RAFT(nn.Module, RemembersArguments):
                 module.eval()
         return self
 
+    def idle_arguments(self) -> dict[str, str]:
+        if not self.freeze_batch_norm or any(isinstance(module, _BatchNorm) for module in self.modules()):
+            return {}
+        return {"freeze_batch_norm": "There is no BatchNorm without model.context_norm=batch. Leave it out."}
+
     def blocks(self) -> list[nn.Module]:
         units = encoder_blocks(self.feature_encoder) + encoder_blocks(self.context_encoder)
         return [*units, self.update_block, *([self.upsampler] if self.upsampler else [])]

@@ -202,6 +202,13 @@ class SwinIR(nn.Module, RemembersArguments):
         self.conv_last = _conv(tail_width, channels)
         return self.conv_last
 
+    def idle_arguments(self) -> dict[str, str]:
+        if hasattr(self, "conv_before_upsample"):
+            return {}
+        return {
+            "tail_width": f"model.tail={self.tail} has no such layer. Choose another tail, or leave it out."
+        }
+
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, SwinBlock)]
 

@@ -230,6 +230,10 @@ class UNet(nn.Module, RemembersArguments):
         self.out_conv = nn.Conv2d(current, channels, 3, padding=1)
         _start_at_zero(self.out_conv)
 
+    def idle_arguments(self) -> dict[str, str]:
+        cause = "model.head_width replaces it. Leave one of the two out."
+        return {"heads": cause} if self.arguments["head_width"] else {}
+
     def blocks(self) -> list[nn.Module]:
         return [*self.down, *self.middle, *self.up]
 

@@ -75,7 +75,7 @@ def _of_training(settings: Settings, schedule: object) -> Iterator[tuple[str, st
     trainer = settings.trainer
     if settings.weights and settings.from_scratch:
         yield "from_scratch", "The run starts from weights=. Leave one of the two out."
-    if settings.task.get("ema_decay") is None:
+    if not settings.task.get("ema_decay"):
         yield "task.ema_warmup", "There is no moving average. Add task.ema_decay=0.999, or leave it out."
     if not trainer.gradient_clip_val:
         yield "trainer.gradient_clip_algorithm", "Add trainer.gradient_clip_val, or leave it out."

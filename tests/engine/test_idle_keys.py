@@ -18,6 +18,8 @@ from tests.runs import ROOT
 SR = "task=sr preset=tiny"
 WEIGHTS = f"weights={ROOT / 'tests/fixtures/format2/sr.ckpt'}"
 KEYPOINTS = "task=keypoints preset=tiny"
+VITPOSE = f"{KEYPOINTS} model=vitpose task.framing=fit model.width=8 model.depth=1 model.heads=2"
+TIMM = f"{KEYPOINTS} model=timm model.keypoint_count=1"
 
 
 @pytest.fixture
@@ -98,8 +100,7 @@ def test_a_key_that_the_data_overrules(decide, write):
 
 
 def test_a_side_equals_a_square(decide):
-    small = "task.framing=fit model.width=8 model.depth=1 model.heads=2"
-    prepared = decide(f"{KEYPOINTS} model=vitpose {small} model.data_crop_size=64")
+    prepared = decide(f"{VITPOSE} model.data_crop_size=64")
     assert prepared.plan.model.get("data_crop_size") == [64, 64]
 
 
@@ -188,3 +189,23 @@ def test_settings_that_belong_together_come_from_one_place(real_weights, command
 
 def test_an_experiment_beats_what_is_only_carried(real_weights):
     assert settings_of(WEIGHTS, "experiment=sr_real").data.get("degradation") == "real"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "key", "waking"),
+    [
+        (SR, "tail_width", "model.tail=pixelshuffle"),
+        ("task=diffusion preset=tiny task.channels=1 model.head_width=4", "heads", "model.head_width=null"),
+        (
+            "model=raft_small task=flow task.channels=3 model.freeze_batch_norm=true",
+            "freeze_batch_norm",
+            "model.context_norm=batch",
+        ),
+        (f"{VITPOSE} model.keypoint_count=1", "expert_width", "model.experts=2 model.expert_width=4"),
+        (f"{TIMM} model.backbone=test_resnet model.head=linear", "head_width", "model.head=auto"),
+        (f"{TIMM} model.backbone=test_vit", "coarsest_stride", "model.backbone=test_resnet"),
+    ],
+)
+def test_a_model_names_the_keys_that_it_does_not_use(arguments, key, waking):
+    idle, awake = (settings_of(*words.split()).model.call() for words in (arguments, f"{arguments} {waking}"))
+    assert key in idle.idle_arguments() and key not in awake.idle_arguments()
