@@ -1,10 +1,13 @@
 """Values from `${oc.env:...}` stay out of a run's records, and URLs out of keys that take a path."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
 
+from taskzoo.engine.config.draft import typed_folder
+from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import PATH_KEYS
 from taskzoo.errors import UserError
 from tests.configs import settings_of
@@ -93,3 +96,12 @@ def test_a_url_in_a_file_is_no_local_path(lab):
     lab({"experiment/mine": "# @package _global_\nrun_dir: memory://x"})
     with pytest.raises(UserError, match="run_dir takes a path on this machine"):
         settings_of("experiment=mine", config_dirs=[lab.folder])
+
+
+def test_a_sweeps_folder_may_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("OUT", "/out")
+    folders = [
+        typed_folder(Request.of("train", words))
+        for words in (["run_dir=${oc.env:OUT}/x"], ["run_dir=/a${b}"], [])
+    ]
+    assert folders == [Path("/out/x"), Path("/a${b}"), None]

@@ -112,10 +112,13 @@ class Draft:
     def hydra_runtime(self, run_dir: Path | None) -> DictConfig:
         return runtime_config(self.request, self.choices, run_dir or Path("runs").absolute())
 
+    def named_folder(self) -> Path | None:
+        named = None if self.config.get("run_dir") is None else self._interpolated(None, "run_dir")
+        return None if named is None else Path(absolute("run_dir", named))
+
     def resolved(self, run_dir: Path | None = None) -> Config:
         """Return the config with its interpolations filled in and its paths absolute."""
-        if run_dir is None and self.config.get("run_dir") is not None:
-            run_dir = Path(absolute("run_dir", self._interpolated(None, "run_dir")))
+        run_dir = run_dir or self.named_folder()
         config = cast(Config, self._interpolated(run_dir))
         config["run_dir"] = run_dir and str(run_dir)
         for key in PATH_KEYS & config.keys():
@@ -184,6 +187,13 @@ class Draft:
                 else "Nothing reads it, and no ${...} refers to it. Remove it."
             )
             raise UserError(f"{key} is not a key. {advice}")
+
+
+def typed_folder(request: Request) -> Path | None:
+    """Return the typed `run_dir` of a sweep, which has no one config whose keys it could refer to."""
+    typed = {each.key: each for each in request.overrides}.get("run_dir")
+    named = typed and (as_text(typed.value) if typed.verbatim else typed.value)
+    return Draft(request, {"run_dir": named}, {}).named_folder()
 
 
 def _exists(value: object) -> bool:
