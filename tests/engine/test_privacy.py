@@ -238,6 +238,7 @@ def test_names_leave_the_config_and_numbers_and_choices_stay():
         "weights": NAME,
         "callbacks": {"mail": {"_target_": "builtins.dict", "to": NAME}},
     }
+    config["unused"] = {"_target_": "not_installed.Class", "root": NAME}
     public = public_config(config)
     assert not mentions(json.dumps(public).encode())
     assert [public["task"][key] for key in ("process", "sampler", "classes")] == ["edm", "heun", WITHHELD]

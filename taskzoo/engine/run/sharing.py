@@ -17,6 +17,7 @@ from taskzoo.engine.config.components import RELEASED_PATH_NAME, Component, is_n
 from taskzoo.engine.config.layers import data_sources, names_data
 from taskzoo.engine.config.nested import Config, leaves
 from taskzoo.engine.config.settings import PATH_KEYS, Settings
+from taskzoo.errors import UserError
 
 WITHHELD = "<withheld>"
 #: Their words say how a run trains. In any other section a word may be a name from the data, or a password.
@@ -87,7 +88,10 @@ def _public(value: Any, known: frozenset[str] | None, is_path: bool = False) -> 
     """Only words among `known` pass, or any single word where that is None."""
     if is_node(value):
         component = Component.of("", value, label="")
-        paths = component.path_arguments()
+        try:
+            paths = component.path_arguments()
+        except UserError:  # a node that this command never builds may name a class that is not installed
+            return WITHHELD
         known = known and known | _documented_words(component)
         return {
             name: each if name == "_target_" else _public(each, known, name in paths)
