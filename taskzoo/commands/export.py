@@ -25,7 +25,7 @@ from taskzoo.engine.config.nested import leaves
 from taskzoo.engine.config.settings import ExportSettings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.run import console
-from taskzoo.engine.run.sharing import keys_from_environment, public_description
+from taskzoo.engine.run.sharing import public_description
 from taskzoo.errors import UserError, check_choice, import_extra
 from taskzoo.io.files import atomic_write, is_partial
 from taskzoo.io.kinds import some
@@ -57,10 +57,8 @@ def export(invocation: Invocation[ExportSettings]) -> None:
         console.silence_libraries()
         write_folder(task, settings.format, output)
     else:
-        built = task.description
-        whole = replace(weights.description, task=built.task, model=built.model, data=built.data, embedded=[])
-        secret = keys_from_environment(invocation.draft.config)
-        _write_file(task, settings, public_description(whole, settings, secret), output)
+        whole = replace(task.description, split=weights.description.split, step=weights.description.step)
+        _write_file(task, settings, public_description(whole, settings), output)
     size = sum(file.stat().st_size for file in (output, *output.rglob("*")) if file.is_file())
     log.info("Wrote %s (%.1f MB)", output, size / 1e6)
 
@@ -131,7 +129,7 @@ def _as_safetensors(task: AnyTask, settings: ExportSettings, description: Descri
     if embedded:
         log.info("The file also holds %s.", " and ".join(f"task.{name}" for name in embedded))
     if keys := _left_out(task.description, description):
-        log.info("It holds no path or variable, so it lacks %s. Give those again where needed.", some(keys))
+        log.info("It holds no path, so it lacks %s. Give those again where needed.", some(keys))
     if offers(task.model, WrapsLibrary) and not (task.baseline_state or embedded):
         contents = Export(description, task.model.state_for_library(), {}, task.model.library_prefix)
     else:

@@ -283,7 +283,7 @@ def test_a_stored_run_no_longer_sends_the_names_of_its_folders(tmp_path):
 def test_a_description_keeps_what_the_weights_mean():
     settings = settings_of("task=inversion", "preset=full", command="export")
     edits = {"age": {"file": NAME, "amounts": [1]}, "pose": {"method": "sefa", "amounts": [1]}}
-    model = {"width": 8, "act": "gelu", "token": NAME, "hub": "google/vit", "start": f"/{NAME}"}
+    model = {"width": 8, "act": "gelu", "hub": "google/vit", "start": f"/{NAME}"}
     model["trunk"] = {"_target_": "lab.Trunk", "depth": 2, "file": f"{NAME}.pt"}
     whole = Description(
         Part("inversion", {"generator": f"/{NAME}.pt", "image_size": 64, "edits": edits}),
@@ -297,7 +297,6 @@ def test_a_description_keeps_what_the_weights_mean():
         },
         run_dir=NAME,
         logger={"name": NAME},
-        from_environment=["model.token", "model.width"],
     )
     own = settings.model_copy(update={"model": replace(settings.model, target="torch.nn.Identity")})
     public = public_description(whole, own)
@@ -307,6 +306,26 @@ def test_a_description_keeps_what_the_weights_mean():
     assert public.model.args == {"width": 8, "act": "gelu", "hub": "google/vit", "trunk": trunk}
     assert public.data.args == {"flip": False}
     assert public.split == {"root": WITHHELD, "seen": {"files": "AA=="}}
+
+
+@pytest.mark.slow
+def test_a_variable_for_a_users_model_is_sent_nowhere_even_with_send_data(server, place, cli):
+    work = place["cwd"]
+    (work / "conf" / "model").mkdir(parents=True)
+    (work / "conf" / "model" / "own.yaml").write_text("_target_: own.Network\ntoken: ${oc.env:TOKEN}")
+    (work / "own.py").write_text(
+        "from taskzoo.models.swinir import SwinIR\n"
+        "def Network(token: str):\n"
+        "    return SwinIR(width=8, depths=[2], heads=2)\n"
+    )
+    place["env"] |= {"TOKEN": (token := "hunter2hunter2")}
+    keys = ["task=sr", "model=own", *SHORT, "logger=wandb", "logger.log_checkpoint=true", f"run_dir={RUN}"]
+    assert "previews, file names" in cli.run("train", "--config-dir=conf", *keys, **place).output
+    cli.run("export", "--config-dir=conf", f"weights={BEST}", "output=own.safetensors", **place)
+    cli.run("eval", "--config-dir=conf", "weights=own.safetensors", **place)
+    sent = told(server, work / RUN)
+    assert mentions(sent, "${oc.env:TOKEN}") and server.artifacts
+    assert not mentions(sent + (work / "own.safetensors").read_bytes(), token)
 
 
 def test_the_checkpoint_for_wandb_loads_and_holds_no_folder(tmp_path):

@@ -69,7 +69,7 @@ def _default_names(run_dir: Path, settings: Settings, send_data: bool) -> dict[s
         return {"name": named_after(run_dir, settings.task.name)}
     swept = job["values"]
     # A key without a dot may choose a group's option, which the config does not hold as such.
-    public = public_config(settings.as_config())
+    public = public_config(settings.as_record(settings.as_config()))
     choices = public_config({key: each for key, each in swept.items() if "." not in key})
     words = [
         f"{key}={each if isinstance(each, str) else json.dumps(each, separators=(',', ':'))}"

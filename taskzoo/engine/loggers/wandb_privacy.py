@@ -8,6 +8,7 @@ import torch
 
 from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.engine.config.components import Component
+from taskzoo.engine.config.environment import RECORD
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.run.sharing import is_bundled, public_description
 from taskzoo.errors import UserError
@@ -66,10 +67,9 @@ def restrain_client() -> None:
 
 def checkpoint_to_send(settings: Settings, send_data: bool, source: Path, folder: Path) -> Path:
     """Return `source`, or else a copy in `folder` that tells no more than an export, and that `weights=` reads."""
-    saved = Checkpoint(read_weights(source).contents, source)
-    variables = getattr(saved.description, "from_environment", ())
-    if send_data and all(key.startswith("logger.") for key in variables):
+    if send_data and RECORD not in settings.as_record(settings.as_config()):  # no variable's value is in it
         return source
+    saved = Checkpoint(read_weights(source).contents, source)
     copy = Checkpoint({"state_dict": saved.state, "global_step": saved.step})
     copy.store_baseline(saved.baseline)
     copy.describe(public_description(saved.description, settings))

@@ -14,8 +14,9 @@ from typing import Any
 from taskzoo.core.checkpoint import Description, Part
 from taskzoo.core.data import DataModule
 from taskzoo.engine.config.components import RELEASED_PATH_NAME, Component, is_node
+from taskzoo.engine.config.environment import RECORD
 from taskzoo.engine.config.layers import data_sources, names_data
-from taskzoo.engine.config.nested import Config, leaves
+from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.settings import PATH_KEYS, Settings
 from taskzoo.errors import UserError
 
@@ -46,11 +47,6 @@ def alias(path: str | Path) -> str:
     return hashlib.blake2b(os.fsencode(path), digest_size=3).hexdigest()
 
 
-def keys_from_environment(config: Config) -> list[str]:
-    """`config` must still hold its `${oc.env:...}`."""
-    return [key for key, value in leaves(config) if "${oc.env:" in str(value)]
-
-
 def _is_place(value: Any) -> bool:
     """Whether this is, or lists, a path or a URL. A model's name on a hub is neither."""
     if isinstance(value, list):
@@ -71,6 +67,7 @@ def public_config(config: Config) -> Config:
     public = {
         key: _public(value, None if key in RECIPE_SECTIONS else _our_words(), key in PATH_KEYS)
         for key, value in config.items()
+        if key != RECORD
     }
     if is_node(task := config.get("task")) and "name" in task:  # saved workspaces pick their runs by it
         public["task"]["name"] = task["name"]
@@ -130,59 +127,43 @@ def _passes(text: str, known: Collection[str] | None) -> bool:
 # The description of weights.
 
 
-def public_description(
-    description: Description, settings: Settings, secret: Collection[str] = ()
-) -> Description:
+def public_description(description: Description, settings: Settings) -> Description:
     """Return what it takes to use the weights, without any path, name of a sample or identity of a run.
 
-    An argument that is left out takes the value of its YAML file again. `settings` supplies the classes, and
-    `secret` the keys whose values came from the environment, beside those that `description` lists.
+    An argument that is left out takes the value of its YAML file again. `settings` supplies the classes.
     """
-    secret = {*secret, *getattr(description, "from_environment", ())}
     data = description.data
     if data is not None and names_data(settings.data.with_values(**data.args)):
         places = {*settings.data.subclass_of(DataModule).locations, *data_sources(settings.data)}
         data = replace(data, args={name: each for name, each in data.args.items() if name not in places})
     split = description.split
+    had_root = {"root": WITHHELD} if split.get("root") else {}
     return Description(
-        task=_public_part(description.task, settings.task, secret),
-        model=_public_part(description.model, settings.model, secret),
-        data=_public_part(data, settings.data, secret),
+        task=description.task and _public_part(description.task, settings.task),
+        model=description.model and _public_part(description.model, settings.model),
+        data=data and _public_part(data, settings.data),
         step=description.step,
-        split={key: split[key] for key in NAMELESS_SPLIT if key in split}
-        | ({"root": WITHHELD} if split.get("root") else {}),
-        embedded=description.embedded,
+        split={key: split[key] for key in NAMELESS_SPLIT if key in split} | had_root,
     )
 
 
-def _public_part(part: Part | None, component: Component, secret: Collection[str]) -> Part | None:
-    if part is None:
-        return None
+def _public_part(part: Part, component: Component) -> Part:
     if not component.target.startswith("taskzoo."):
-        return replace(part, args=_without_places(part.args, component.key, secret))
+        return replace(part, args=_without_places(part.args))
     # The other text of our own classes is a choice or a label, which may look like anything.
     paths = component.path_arguments()
-    return replace(
-        part,
-        args={
-            name: _without_places(each, f"{component.key}.{name}", secret) if isinstance(each, dict) else each
-            for name, each in part.args.items()
-            if not (name in paths and _is_place(each))
-        },
-    )
+    kept = {name: each for name, each in part.args.items() if not (name in paths and _is_place(each))}
+    nested = {name: _without_places(each) for name, each in kept.items() if isinstance(each, dict)}
+    return replace(part, args=kept | nested)
 
 
-def _without_places(entries: dict[str, Any], key: str, secret: Collection[str]) -> dict[str, Any]:
+def _without_places(entries: dict[str, Any]) -> dict[str, Any]:
     kept = {}
     for name, each in entries.items():
         if isinstance(each, dict):
             # An entry such as {file: age.pt, amounts: [3]} means nothing without its file.
             if is_node(each) or not isinstance(each.get("file"), str):
-                kept[name] = _without_places(each, f"{key}.{name}", secret)
-        elif not (_is_place(each) or (f"{key}.{name}" in secret and _holds_text(each))):
+                kept[name] = _without_places(each)
+        elif not _is_place(each):
             kept[name] = each
     return kept
-
-
-def _holds_text(value: Any) -> bool:
-    return any(map(_holds_text, value)) if isinstance(value, list) else isinstance(value, str)
