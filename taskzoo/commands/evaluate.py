@@ -23,7 +23,6 @@ from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.distributed.listing import list_once
 from taskzoo.engine.loggers import chosen
-from taskzoo.engine.loggers.wandb import GuardedWandbLogger
 from taskzoo.engine.plan import plan_monitor
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted, explain
@@ -67,7 +66,7 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
         folder = cluster.share(lambda: _open_folder(settings, precision, weights, sets, cluster))
         # The default logger is for training runs: a score is logged only where that was asked for.
         asked = invocation.in_folder(folder).settings.logger if "logger" in invocation.request.values else ()
-        loggers = chosen.build_loggers(chosen.plan_loggers(asked, folder), folder)
+        loggers = chosen.build_loggers(chosen.plan_loggers(asked, folder, settings), folder, settings)
         result: dict[str, Any] = {
             "task": settings.task.name,
             "step": weights.description.step,
@@ -203,15 +202,6 @@ def _add_to_training_run(
     weights: Weights, scores: dict[str, Scores], folder: Path, settings: Settings
 ) -> None:
     training_folder = weights.path.parent.parent
-    identity = {key: weights.description.logger[key] for key in ("project", "entity", "name", "id")}
-    logger = GuardedWandbLogger(
-        **identity, save_dir=training_folder if (training_folder / "wandb").is_dir() else folder
-    )
-    unnamed = Path(settings.data.get("root") or "data").name
-    summary = {
-        f"test/{name or unnamed}/{key}": value
-        for name, each in scores.items()
-        for key, value in each.metrics.items()
-    }
-    chosen.log_summary([logger], summary)
-    chosen.finish([logger], 0)
+    save_dir = training_folder if (training_folder / "wandb").is_dir() else folder
+    metrics = {name: each.metrics for name, each in scores.items()}
+    chosen.add_test_scores(weights.description.logger, save_dir, metrics, settings)

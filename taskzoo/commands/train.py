@@ -207,8 +207,7 @@ class TrainingRun:
     def _start_loggers(self) -> list[Logger]:
         loggers = [*self.prepared.loggers, MetricsFile(self.plan.run_dir, self.history)]
         if self.cluster.rank == 0:
-            for logger in loggers:
-                logger.log_hyperparams(self._recorded_config())
+            chosen.log_config(loggers, self._recorded_config())
             # W&B may have given the run another id or project, as its sweeps do.
             self._amend_plan(loggers=chosen.as_started(self.plan.loggers, self.prepared.loggers))
         return loggers

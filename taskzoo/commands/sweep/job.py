@@ -31,7 +31,6 @@ class Job:
     sweep_id: str
     metric: str
     mode: str
-    wandb_key: str | None  # where the config has the W&B logger, if any
     log_name: str
 
     def __call__(self, _config: Any) -> float:
@@ -46,9 +45,6 @@ class Job:
         values = {each.key: each.value for each in swept}
         run = job_folder(self.folder, hydra.job.num, label, values, self.shared, self.sweep_id)
         arguments = [each.text for each in swept] + [f"run_dir={quote(str(run.path))}"]
-        if self.wandb_key:
-            names = {f"{self.wandb_key}.group": self.folder.name, f"{self.wandb_key}.name": label}
-            arguments += [f"++{key}={quote(value)}" for key, value in names.items() if key not in self.shared]
         log.info("\nJob %d: %s", hydra.job.num, label)
         run.path.mkdir(parents=True, exist_ok=True)
         record = {"job": hydra.job.num, "sweep": self.sweep_id, "values": values}

@@ -49,8 +49,7 @@ def sweep(request: Request) -> None:
     check_sweep_size(request.overrides, is_grid="optuna" not in plugins)
     os.environ[JOB_NUMBER_VARIABLE] = "0"  # for the sample below; each job gets its own
     settings = _sample_settings(request, shared, swept)
-    # These import torch, so they wait until the typos are found.
-    from taskzoo.engine.loggers.chosen import wandb_among
+    # This imports torch, so it waits until the typos are found.
     from taskzoo.engine.plan import plan_monitor
 
     monitor = plan_monitor(settings)
@@ -59,9 +58,6 @@ def sweep(request: Request) -> None:
     folder = _sweep_folder(request)
     command = [*command_line(request.command), *(each.text for each in shared)]
     command += [f"--config-dir={each}" for each in request.config_dirs]
-    is_logged = request.command == "train" or "logger" in request.values
-    has_one_logger = is_logged and not any(each.key == "logger" for each in swept)
-    wandb = wandb_among(settings.logger) if has_one_logger else None
     job = Job(
         command,
         {each.key: each.value for each in shared} | _inferred(settings, own),
@@ -69,7 +65,6 @@ def sweep(request: Request) -> None:
         secrets.token_hex(4),
         metric,
         mode,
-        wandb.key if wandb else None,
         f"{request.command}.log",
     )
     console.announce(
