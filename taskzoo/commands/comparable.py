@@ -37,13 +37,9 @@ def obstacle(first: Result, second: Result, metric: str) -> str | None:
 
 
 def baselines_differ(first: Result, second: Result, metric: str) -> bool:
-    """Whether they have no baseline score in common. A result may hold only one of its task's baselines."""
-    ours, theirs = (_baseline_scores(each, metric) for each in (first, second))
-    return bool(ours and theirs) and not any(
-        math.isclose(one, other, rel_tol=BASELINE_TOLERANCE) for one in ours for other in theirs
-    )
-
-
-def _baseline_scores(result: Result, metric: str) -> list[float]:
-    baselines = [result.get("baseline", {}), *result.get("baselines", {}).values()]
-    return [each[metric] for each in baselines if each.get(metric) is not None]
+    """Whether a baseline that both have scores differently."""
+    # A result without `baselines` holds only the one that its task calls `baseline_name`.
+    name = first.get("scoring", {}).get("baseline_name") or second.get("scoring", {}).get("baseline_name")
+    ours, theirs = (each.get("baselines") or {name: each.get("baseline", {})} for each in (first, second))
+    pairs = ((ours[each].get(metric), theirs[each].get(metric)) for each in ours.keys() & theirs.keys())
+    return any(None not in pair and not math.isclose(*pair, rel_tol=BASELINE_TOLERANCE) for pair in pairs)

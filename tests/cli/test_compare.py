@@ -144,11 +144,12 @@ def test_what_scored_something_else_is_not_comparable(other, reason, tmp_path):
     ]
 
 
-def test_an_earlier_releases_one_baseline_may_be_any_of_todays(tmp_path):
-    earlier = make_run(tmp_path / "a", HARDNESS, scoring={"inputs": None})
-    baselines = {"lanczos": {"psnr": 29.0}, "bicubic": {"psnr": 28.0}}
-    today = make_run(tmp_path / "b", HARDNESS + 1, baseline=29.0, result={"baselines": baselines}, lr=1)
-    assert found(earlier, today)[0].mean == pytest.approx(1)
+@pytest.mark.parametrize(("bicubic", "gain"), [(28.0, pytest.approx(1)), (29.0, None)])
+def test_an_earlier_releases_one_baseline_is_set_against_its_namesake(bicubic, gain, tmp_path):
+    earlier = make_run(tmp_path / "a", HARDNESS, baseline=bicubic, scoring={"inputs": None})
+    result = {"baseline": {"psnr": 29.0}, "baselines": {"lanczos": {"psnr": 29.0}, "bicubic": {"psnr": 28.0}}}
+    today = make_run(tmp_path / "b", HARDNESS + 1, result=result, scoring={"baseline_name": "bicubic"}, lr=1)
+    assert found(earlier, today)[0].mean == gain
 
 
 def evaluation(folder, run, scores, step=1, **keys):

@@ -35,5 +35,6 @@ def describe_scoring(
         "definitions": scores.definitions,
         "lead_metric": task.lead_metric_for(arguments),
         "higher_is_better": [name for name in scores.metrics if task.maximises(name)],
+        "baseline_name": task.baseline_name,
         "baseline_is_fitted": task.baseline_samples > 0,
     }
