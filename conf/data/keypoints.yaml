@@ -11,13 +11,14 @@ colours: ${task.colours}
 format: auto # auto, unity, coco, dlc, yolo, cvat, labelme or label_studio
 labels_file: null
 spacing_file: null
-pixel_spacing: null # mm per pixel of every image
+pixel_spacing: null # mm per pixel of every image, or [x, y]
 exif_labels: auto # auto, stored or upright
 allow_swapped_size: false # true accepts labels that state width and height the wrong way round
 group_by: auto # what stays in one split: auto, file, sequence or folder
 crop_size: auto # a side or [height, width]; auto is 640, or 256 for boxes
 train_size: null # training sees at most this much of the crop
 box_padding: 1.25
+image_is_box: false # true takes an image without a box as already cut to its object
 min_box_score: 0.0 # predict leaves out a detector's boxes below it
 augment: true
 augmentation:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from taskzoo.datamodules.keypoints.labels import Annotation, Array, Origin
+from taskzoo.io.dicom import Region
 
 
 class Truth:
@@ -55,6 +56,7 @@ class KeypointInput(NamedTuple):
     spacing: Tensor  # N x 2: mm per source pixel along x and y; NaN if unknown
     file: list[Path]
     origin: Sequence[Origin | None] = ()  # None for a whole image
+    regions: Sequence[Sequence[Region]] = ()  # an ultrasound frame's, which replace its `spacing`
 
 
 class Frames(Protocol):
@@ -70,9 +72,10 @@ class KeypointClips(NamedTuple):
     name: list[str]
     seed: Tensor
     frames: list[Frames]
-    spacing: Tensor  # this and the next two as in KeypointInput
+    spacing: Tensor  # this and the next three as in KeypointInput
     file: list[Path]
     origin: Sequence[Origin | None]
+    regions: Sequence[Sequence[Region]] = ()
 
 
 class KeypointBatch(NamedTuple):

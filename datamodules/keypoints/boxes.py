@@ -14,6 +14,7 @@ from taskzoo.datamodules.keypoints.labels import KeypointItem, Origin, Schema
 from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.datamodules.keypoints.values import fields, numbers, sequence, text
 from taskzoo.errors import DataError, Report, UserError
+from taskzoo.io.kinds import some
 from taskzoo.io.stems import fit_stems
 from taskzoo.io.text import read_json
 
@@ -42,6 +43,8 @@ def list_boxes(
         while name in named:
             name += f"_{len(named)}"
         entry = fields(entries[item.annotation.order[1]], "each annotation")
+        if _is_unsure(entry, min_score, item.name, notes):
+            continue
         box = item.annotation.box.tolist() if item.annotation.has_extent else None
         ids = {key: entry[key] for key in ("image_id", "category_id") if key in entry}
         origin = Origin(image_stems[item.files[0]], box=box, coco_fields=ids | {"score": _score(entry)})
@@ -52,6 +55,12 @@ def list_boxes(
 def _score(entry: Entry) -> float:
     score = numbers(entry.get("score"), "score")
     return float(score[0]) if len(score) else 1.0
+
+
+def _is_unsure(entry: Entry, min_score: float, place: str, notes: Notes) -> bool:
+    if is_unsure := _score(entry) < min_score:
+        notes.guess("{count} box(es) below data.min_box_score are left out.", place)
+    return is_unsure
 
 
 def _as_coco(
@@ -74,15 +83,13 @@ def _as_coco(
             finder.notes.guess(
                 "{count} box(es) of categories without keypoints are left out.", str(entry["id"])
             )
-        elif _score(entry) < min_score:
-            finder.notes.guess("{count} box(es) below data.min_box_score are left out.", str(entry["id"]))
-        else:
+        elif not _is_unsure(entry, min_score, str(entry["id"]), finder.notes):
             kept.append(entry)
     if not posed and len(kinds := {str(entry.get("category_id")) for entry in kept}) > 1:
-        finder.notes.warn(
-            "The boxes are of {count} categories ({some}), and all are used. To keep only those with keypoints, "
-            "name a COCO file that lists them with data.labels_file.",
-            *sorted(kinds),
+        raise DataError(
+            f"its boxes are of {len(kinds)} categories ({some(sorted(kinds))}), and the network would find its "
+            "keypoints in all of them. Remove the other objects' boxes, or name a COCO file with data.labels_file, "
+            "whose categories with keypoints are then kept."
         )
     return {"images": known.get("images") or _images_by_name(kept, finder), "annotations": kept}
 

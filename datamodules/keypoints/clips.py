@@ -33,8 +33,9 @@ class ClipReader:
         self.batch_size = batch_size
 
     def as_sample(self, seed: int) -> KeypointClips:
-        spacing = torch.tensor(self.item.spacing or (math.nan, math.nan))
-        fields: list[Any] = [self.item.name, seed, self, spacing, self.item.files[0], self.item.origin]
+        item = self.item
+        spacing = torch.tensor(item.spacing or (math.nan, math.nan))
+        fields: list[Any] = [item.name, seed, self, spacing, item.files[0], item.origin, item.regions]
         return KeypointClips(*fields)
 
     def batches(self) -> Iterator[KeypointInput]:

@@ -141,10 +141,6 @@ def _is_used(name: str, annotation: Annotation, unlabelled: bool, notes: Notes) 
     if not (unlabelled or annotation.is_labelled):
         notes.warn("{count} annotation(s) have no labelled keypoint and are left out: {some}.", name)
         return False
-    if not annotation.has_extent:
-        notes.guess(
-            "{count} object(s) have no box with an extent, so the whole image is theirs: {some}.", name
-        )
     return True
 
 

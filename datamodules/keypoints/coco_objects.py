@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints.labels import Annotation, Array
+from taskzoo.datamodules.keypoints.labels import BOX_FILL, Annotation, Array
 from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.datamodules.keypoints.values import numbers, sequence, text
 from taskzoo.errors import DataError
@@ -41,7 +41,8 @@ class ObjectReader:
         category = self._category(entry)
         names, points = self._points(entry, category, place)
         labelled = points[~np.isnan(points[:, 0])]
-        box = self._box(entry, labelled, place)
+        stated = _stated_box(entry)
+        box = self._box_around(labelled, place) if stated is None else stated
         is_crowd = bool(numbers(entry.get("iscrowd"), "iscrowd").any())
         area = self._area(entry, box, place, is_scored=len(labelled) > 0 and not is_crowd)
         if not WHOLE_BODY_FIELDS.isdisjoint(entry):
@@ -50,7 +51,7 @@ class ObjectReader:
                 "To use them, append them to keypoints, and their names to the category's.",
                 place,
             )
-        return Annotation(order, category, names, points, box, area, is_crowd)
+        return Annotation(order, category, names, points, box, area, is_crowd, has_own_box=stated is not None)
 
     def _category(self, entry: Entry) -> str:
         if "category_id" not in entry:
@@ -105,13 +106,8 @@ class ObjectReader:
             *names[count:],
         )
 
-    def _box(self, entry: Entry, points: Array, place: str) -> Array:
-        """Return the object's box, or its points' if it has none. A box may have no extent."""
-        box = numbers(entry.get("bbox"), "bbox")
-        if len(box) not in (0, 4) or not (np.abs(box) < 1e9).all() or (box[2:] < 0).any():
-            raise DataError("its bbox must be x, y, width and height, with no negative size.")
-        if len(box) and box[2:].any():
-            return box
+    def _box_around(self, points: Array, place: str) -> Array:
+        """Return the box of an object's points, which may have no extent."""
         if not len(points):
             return np.zeros(4)
         if len(points) > 1:
@@ -127,14 +123,22 @@ class ObjectReader:
             return float(stated[0])
         if is_scored and of_box > 0:
             self.notes.guess(
-                "{count} object(s) have no area, or a placeholder for one, so OKS uses their box's: {some}.",
+                f"{{count}} object(s) have no area, or a placeholder for one, so OKS uses {BOX_FILL} of their box's: "
+                "{some}.",
                 place,
             )
         elif is_scored:
             self.notes.warn(
                 "{count} object(s) have no area and no box with one, so OKS leaves them out: {some}.", place
             )
-        return of_box or None
+        return BOX_FILL * of_box or None
+
+
+def _stated_box(entry: Entry) -> Array | None:
+    box = numbers(entry.get("bbox"), "bbox")
+    if len(box) not in (0, 4) or not (np.abs(box) < 1e9).all() or (box[2:] < 0).any():
+        raise DataError("its bbox must be x, y, width and height, with no negative size.")
+    return box if box[2:].any() else None
 
 
 def _flattened(keypoints: Any) -> Any:

@@ -17,3 +17,4 @@ class Context(NamedTuple):
     notes: Notes
     numbered: bool = False  # files whose names differ only in a closing number are frames of one video
     is_old_run: bool = False  # the samples must be those that the first listing rules gave
+    is_stored_run: bool = False  # it began under earlier rules, so what they let pass must not stop it

@@ -8,7 +8,15 @@ import numpy as np
 
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.frames import source_of, stated_video
-from taskzoo.datamodules.keypoints.labels import Annotation, Array, KeypointItem, Labels, Stroke
+from taskzoo.datamodules.keypoints.labels import (
+    BOX_FILL,
+    Annotation,
+    Array,
+    KeypointItem,
+    Labels,
+    Stroke,
+    positions_of,
+)
 from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.datamodules.keypoints.values import composed
 from taskzoo.errors import DataError
@@ -39,12 +47,6 @@ class Figure:
         straight = (True,) * len(points) if len(points) > 1 else None
         name = composed(name)
         self.labels[name] = (*self.labels.get(name, ()), Stroke(points, straight))
-
-    def positions(self) -> Array:
-        """Return the positions of all its labels, as n x 2."""
-        return np.concatenate(
-            [np.empty((0, 2)), *(each.points for strokes in self.labels.values() for each in strokes)]
-        )
 
 
 class LabelledImage(NamedTuple):
@@ -80,7 +82,7 @@ def gather_loose(grouped: list[Figure], loose: Figure, boxes: list[Array], notes
 
 
 def _holds_most(box: Array, figure: Figure) -> bool:
-    points = figure.positions()
+    points = positions_of(figure.labels)
     return bool(len(points) and ((points >= box[:2]) & (points <= box[:2] + box[2:])).all(1).mean() > 0.5)
 
 
@@ -156,7 +158,8 @@ def _annotation(figure: Figure, order: tuple[int, int], name: str, context: Cont
         if keypoint in figure.labels:
             row[:] = figure.labels[keypoint][0].points[0]
     if figure.box is not None:
-        area = float(figure.box[2] * figure.box[3])
+        area = BOX_FILL * float(figure.box[2] * figure.box[3])
         return Annotation(order, figure.category, names, points, figure.box, area or None)
     context.notes.guess("{count} object(s) have no box, so the box of their keypoints is used: {some}.", name)
-    return Annotation(order, figure.category, names, points, box_between(figure.positions()), None)
+    box = box_between(positions_of(figure.labels))
+    return Annotation(order, figure.category, names, points, box, None, has_own_box=False)

@@ -11,12 +11,18 @@ from taskzoo.datamodules.keypoints import geometry, samples
 from taskzoo.datamodules.keypoints.batch import KeypointInput
 from taskzoo.datamodules.keypoints.geometry import Distortion, Size
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem
+from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.datamodules.keypoints.samples import Scene
-from taskzoo.errors import DataError, Report
+from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io.images import Pixels
 
 #: A larger input for `predict` stays a Canvas. In float32 each pixel takes 12 bytes, and batching copies it.
 MOST_WHOLE_PIXELS = 2048**2
+AUTO_FRAMINGS = {
+    "box": "box, so the network is shown each object's true box. If you will have none to predict in, choose fit",
+    "fit": "fit, as each image has one object, and no box smaller than itself",
+    "frame": "frame, so pixels keep their size",
+}
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,11 @@ class Framer:
         matrix, size = self.whole_view(scene)
         is_large = self.framing == "frame" and size[0] * size[1] > MOST_WHOLE_PIXELS
         image = (samples.FrameCanvas if is_large else samples.network_input)(frames, matrix, size)
-        fields: list[Any] = [
-            item.name,
-            seed,
-            image,
-            *samples.view_fields(scene, matrix),
-            item.files[0],
-            item.origin,
-        ]
+        origin = item.origin
+        if origin and origin.box and scene.annotation:  # the box has turned upright with its image
+            origin = origin._replace(box=scene.annotation.box.tolist())
+        view = samples.view_fields(scene, matrix)
+        fields: list[Any] = [item.name, seed, image, *view, item.files[0], origin, item.regions]
         return KeypointInput(*fields)
 
     def training_view(
@@ -68,6 +71,30 @@ class Framer:
         if self.framing == "fit":
             return geometry.place_box(scene._replace(annotation=None).region, crop, 1)
         return geometry.place_box(scene.region, crop, self.box_padding)
+
+
+def choose_framing(items: Sequence[KeypointItem], notes: Notes) -> str:
+    """Return what `task.framing=auto` stands for, and say so."""
+    objects = Counter(item.files for item in items if item.annotation)
+    is_boxed = any(item.annotation and item.annotation.is_boxed(item.labelled_size) for item in items)
+    framing = "frame" if not objects else "box" if is_boxed or max(objects.values()) > 1 else "fit"
+    notes.guess("task.framing=auto chose {some}.", AUTO_FRAMINGS[framing])
+    return framing
+
+
+def with_boxes(items: list[KeypointItem], notes: Notes, advice: str) -> list[KeypointItem]:
+    """Keep the objects that have a box. In a whole frame they are far smaller than the network expects."""
+    boxless = dict.fromkeys(
+        item.name for item in items if not (item.annotation and item.annotation.has_extent)
+    )
+    kept = [item for item in items if item.name not in boxless]
+    if boxless and not kept:
+        raise UserError(
+            f"task.framing=box needs a box around each object, and {items[0].files[0]} has none. {advice} If each "
+            "image is already cut to one object, add data.image_is_box=true."
+        )
+    notes.warn("{count} object(s) have no box with an extent, and are left out: {some}.", *boxless)
+    return kept
 
 
 def one_per_image(items: list[KeypointItem], framing: str, report: Report) -> list[KeypointItem]:

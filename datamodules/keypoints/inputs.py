@@ -26,13 +26,8 @@ TABLES = ("labels.json", "keypoints.csv", "lengths.csv")
 FRAMES_PER_ITEM = 32
 
 
-def list_inputs(inputs: Sequence[Path], framing: str, report: Report) -> list[KeypointItem]:
+def list_inputs(inputs: Sequence[Path], report: Report) -> list[KeypointItem]:
     """Return an item for each still, and one for each stretch of a video or cine."""
-    if inputs and framing == "box":
-        log.warning(
-            "These weights expect a box around each object, so each image is taken as one box. "
-            "To give boxes, name a COCO file as the input."
-        )
     items: list[KeypointItem] = []
     for stem, file in name_inputs(inputs, _endings(inputs), OWN_FILES, TABLES):
         try:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from taskzoo.core.data import SPLITS
 from taskzoo.datamodules.keypoints import cvat, deeplabcut, json_labels, label_studio, labelme, yolo
+from taskzoo.datamodules.keypoints.coco import is_coco
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.figures import LabelledImage, make_items
 from taskzoo.datamodules.keypoints.frames import ImageFinder
@@ -62,8 +63,8 @@ def read_folder(
     # Unity and COCO come first, so that a folder gives the samples that it gave before the others were read.
     files = {} if label_format in TOOLS else json_labels.choose(context, label_format)
     if files and not any(label_studio.is_label_studio(each.contents) for each in files.values()):
-        if label_format == "auto":
-            _mention_others(context)
+        if label_format == "auto" and not context.is_stored_run:
+            _refuse_others(files, finder.root)
         return json_labels.read(files, label_format, context)
     wanted = [name for name in TOOLS if label_format in ("auto", name)]
     found = {name: paths for name in wanted if (paths := TOOLS[name].find(finder))}
@@ -109,10 +110,11 @@ def _read_tool(tool: Tool, files: list[Path], context: Context) -> dict[str, lis
     return make_items({split: images[split] for split in SPLITS if split in images}, context)
 
 
-def _mention_others(context: Context) -> None:
-    """Point out labels that may be the newer ones, such as the corrected copies in a folder that `predict` wrote."""
-    root = context.finder.root
-    context.notes.warn(
-        "The folder also holds labels that are not read. To use those instead, set {some}.",
-        *(f"data.format={name}" for pattern, name in OTHER_LABELS.items() if any(root.glob(pattern))),
-    )
+def _refuse_others(files: dict[str, json_labels.LabelFile], root: Path) -> None:
+    """Stop at labels that may be the newer ones, such as the corrected copies in a folder that `predict` wrote."""
+    if others := [name for pattern, name in OTHER_LABELS.items() if any(root.glob(pattern))]:
+        own = "coco" if any(is_coco(each.contents) for each in files.values()) else "unity"
+        choices = " or ".join(f"data.format={name}" for name in dict.fromkeys([own, *others]))
+        raise UserError(
+            f"{root} holds several sets of labels, and any may be the corrected one. Choose with {choices}."
+        )

@@ -3,6 +3,7 @@
 A position is (x, y) in pixels from the image's top left corner, so the first pixel's centre is (0.5, 0.5).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import ceil
@@ -12,8 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskzoo.core.items import Item
+from taskzoo.io.dicom import Region, Spacing
 
 Array = NDArray[np.float64]
+
+#: The share of its box that an object is taken to fill where the labels state no area. Ultralytics uses the same.
+BOX_FILL = 0.53
 
 
 class Stroke(NamedTuple):
@@ -38,6 +43,7 @@ class Annotation(NamedTuple):
     box: Array  # x, y, width, height
     area: float | None  # None where the object has none, so that OKS cannot score it
     crowd: bool = False
+    has_own_box: bool = True  # otherwise `box` is the one around its keypoints
 
     @property
     def is_labelled(self) -> bool:
@@ -46,6 +52,11 @@ class Annotation(NamedTuple):
     @property
     def has_extent(self) -> bool:
         return bool(self.box[2:].max() >= 1)
+
+    def is_boxed(self, image_size: Sequence[float] | None) -> bool:
+        """Tell whether the labels give it a box, and not merely one around the image of this height and width."""
+        is_whole = image_size is not None and (self.box[2:] + 1 >= image_size[::-1]).all()
+        return self.has_own_box and self.has_extent and not is_whole
 
 
 class Origin(NamedTuple):
@@ -69,9 +80,15 @@ class KeypointItem(Item):
     labelled_size: tuple[int, int] | None = None
     #: Whether positions are in the `stored` or the `upright` image, if the format says.
     labelled_as: str | None = None
-    spacing: tuple[float, float] | None = None  # mm per pixel along the stored image's x and y
+    spacing: Spacing | None = None  # along the stored image's x and y, where one holds for all of it
     video: str | None = None  # where the labels or a Unity name say which video the image is from
     origin: Origin | None = None  # in `predict`, for all but a whole image
+    regions: tuple[Region, ...] = ()  # of an ultrasound frame, in place of `spacing`
+
+    @property
+    def is_clip(self) -> bool:
+        """Whether it is a stretch of a video or cine."""
+        return bool(self.origin and self.origin.frames)
 
     def all_labels(self) -> Labels:
         """Return `labels`, or the annotation's points. These become strokes only here, as COCO has millions."""
@@ -105,9 +122,22 @@ class Schema:
             self.skeleton.append(bone)
 
 
+def positions_of(labels: Labels) -> Array:
+    """Return the positions of all labels, as n x 2."""
+    return np.concatenate(
+        [np.empty((0, 2)), *(each.points for strokes in labels.values() for each in strokes)]
+    )
+
+
 def polyline_lengths(points: Array) -> Array:
     """Distance along a polyline to each of its vertices."""
     return np.concatenate([[0], np.cumsum(np.hypot(*np.diff(points, axis=0).T))])
+
+
+def points_along(line: Array, shares: Array) -> Array:
+    """Return the points at these shares of a polyline's length."""
+    along = polyline_lengths(line)
+    return np.stack([np.interp(shares * along[-1], along, values) for values in line.T], 1)
 
 
 def sample_stroke(stroke: Stroke) -> Array:

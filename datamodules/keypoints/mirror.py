@@ -37,13 +37,19 @@ def mirrored_names(
     swaps = [f"{printable(a)} <-> {printable(b)}" for a, b in mirror.items() if order[a] < order[b]]
     kept = f" These keep their names: {_some(unpaired)}." if swaps and unpaired else ""
     log.info("Images are flipped at random, which swaps %s.%s", ", ".join(swaps) or "no names", kept)
-    if sided := [name for name in unpaired if mirror_images(name)]:
-        log.warning(
-            "data.flip_pairs leaves out %d name(s) that show a side, so a flip puts them on the wrong one: %s.",
-            len(sided),
-            _some(sided),
-        )
     return mirror
+
+
+def check_sides(names: Sequence[str], pairs: Sequence[Sequence[str]], source: str) -> None:
+    """Refuse `pairs` that leave out a name with a side. `source` says where they come from."""
+    _from_pairs(names, pairs)
+    listed = {str(name) for pair in pairs for name in pair}
+    if sided := [name for name in names if name not in listed and mirror_images(name)]:
+        raise UserError(
+            f"{source} leaves out {len(sided)} name(s) that show a side, so a flip would put them on the wrong one: "
+            f"{_some(sided)}. List every pair in data.flip_pairs, with a name that has no side as [name,name], "
+            "or set data.flip=false."
+        )
 
 
 def partners_for_flip_test(names: Sequence[str], pairs: Sequence[Sequence[str]] | None) -> list[int]:

@@ -1,7 +1,7 @@
 """The keypoints DataModule."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from taskzoo.core.data import DataModule
-from taskzoo.datamodules.keypoints import drawing, label_files, remarks, samples, sources, spacing
+from taskzoo.core.data import LISTING_RULES, DataModule
+from taskzoo.datamodules.keypoints import drawing, idle, label_files, remarks, samples, sources, spacing
 from taskzoo.datamodules.keypoints.augmentation import Augmentation, faces_any_way
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointClips, KeypointInput
 from taskzoo.datamodules.keypoints.boxes import list_boxes
 from taskzoo.datamodules.keypoints.clips import ClipReader
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.frames import ImageFinder
-from taskzoo.datamodules.keypoints.framing import Framer, one_per_image
+from taskzoo.datamodules.keypoints.framing import Framer, choose_framing, one_per_image, with_boxes
 from taskzoo.datamodules.keypoints.geometry import Distortion, Size
 from taskzoo.datamodules.keypoints.inputs import list_inputs
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
-from taskzoo.datamodules.keypoints.mirror import mirrored_names
+from taskzoo.datamodules.keypoints.mirror import check_sides, mirrored_names
 from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.datamodules.keypoints.phantoms import PHANTOM_SCHEMA, PhantomItem, phantom_items
 from taskzoo.datamodules.keypoints.samples import Labeller
@@ -36,13 +36,7 @@ from taskzoo.datamodules.keypoints.settings import (
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.errors import UserError, check_choice, check_within
 
-log = logging.getLogger(__name__)
-
 DEFAULT_CROPS = {"frame": (640, 640), "fit": (640, 640), "box": (256, 256)}
-AUTO_FRAMINGS = {
-    "box": "box, so the network is shown each object's true box. If you will have none to predict in, choose fit",
-    "frame": "frame, so pixels keep their size",
-}
 LARGEST_PHANTOM = 192
 MOST_PHANTOMS = 100_000
 MOST_PADDING = 100
@@ -57,7 +51,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         keypoint_names: the keypoints in the order of the network's channels. None takes the labels' own.
         curve_names: those of them that are curves. None takes them from the labels.
         framing: `frame` keeps the pixels' size, `fit` scales the whole image to the crop, and `box` scales each
-            object's box to it. `auto` is `box` for labels with boxes and otherwise `frame`.
+            object's box to it. `auto` is `box` for labels with boxes, `fit` for objects without, and else `frame`.
         neighbour_offset: if above 0, the frames this far before and after are added, for 9 channels.
         targets: the widths and weights of the heatmaps, by the field names of `TargetStyle`.
         losses: the task's loss weights. Weight maps are drawn only if `sum` is among them.
@@ -65,7 +59,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         format: `unity`, `coco`, `dlc`, `yolo`, `cvat`, `labelme` or `label_studio`. `auto` recognises it.
         labels_file: the labels of the images in `root`, where they are not in a usual place.
         spacing_file: the table of centimetres per pixel, where it is not in a usual place.
-        pixel_spacing: the millimetres per pixel of every image, in place of a table.
+        pixel_spacing: the millimetres per pixel of every image, or [x, y], in place of a table.
         exif_labels: whether an image with an EXIF rotation was labelled as `stored` or `upright`. `auto` goes by
             the labels' format and stated size, and refuses the image if they do not tell.
         crop_size: a side or [height, width] of the network's input, in multiples of 32. `auto` is 640, or 256 for
@@ -83,12 +77,14 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         colours: the task's, which replace those of the labels.
         any_heading: turn images all the way round, as for animals seen from above. `auto` asks the labels.
         min_box_score: `predict` leaves out a detector's boxes below this score.
+        image_is_box: with `framing=box`, an image without a box is already cut to its object.
         **shared: the folders, splits and loader settings of `DataModule`.
     """
 
     batch_type = KeypointBatch
     locations = (*DataModule.locations, "pixel_spacing", "exif_labels", "group_by", "allow_swapped_size")
-    fixed_on_resume = ("group_by", "exif_labels")
+    fixed_on_resume = ("group_by", "exif_labels", "image_is_box")
+    carried = ("crop_size", "box_padding", "image_is_box")
 
     def __init__(
         self,
@@ -102,7 +98,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         format: str = "auto",
         labels_file: str | Path | None = None,
         spacing_file: str | Path | None = None,
-        pixel_spacing: float | None = None,
+        pixel_spacing: float | Sequence[float] | None = None,
         exif_labels: str = "auto",
         crop_size: int | Sequence[int] | str = "auto",
         train_size: int | Sequence[int] | None = None,
@@ -117,6 +113,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         colours: Mapping[str, Sequence[float]] | None = None,
         any_heading: bool | str = False,
         min_box_score: float = 0.0,
+        image_is_box: bool = False,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
@@ -130,7 +127,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         check_within("data.box_padding", box_padding, 1, MOST_PADDING)
         check_within("data.demo_count", demo_count, 2, MOST_PHANTOMS)
         if pixel_spacing is not None:
-            check_within("data.pixel_spacing", pixel_spacing, *spacing.SPACING_RANGE)
+            spacing.parse_spacing(pixel_spacing)
         self.keypoint_names = None if keypoint_names is None else [str(name) for name in keypoint_names]
         self.curve_names = curve_names
         self.loss_keypoints = loss_keypoints
@@ -152,6 +149,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         self.augmentation = build_settings(Augmentation, "data.augmentation", augmentation)
         self.any_heading = any_heading
         self.min_box_score = min_box_score
+        self.image_is_box = image_is_box
         self.demo_count = demo_count
         self.group_by = group_by
         self.colours = parse_colours(colours)
@@ -168,30 +166,41 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         """Whether the run began under the first listing rules, and so keeps the samples and flips that they gave."""
         return self.listing_rules < 2
 
+    @property
+    def _is_stored_run(self) -> bool:
+        """Whether the run began under rules that let more pass, so that only a new run stops at it."""
+        return self.listing_rules < LISTING_RULES
+
     def discover(self, root: Path) -> dict[str, list[KeypointItem]]:
         labels_file = self.labels_file if root == (self.root or root) else None
         self._finders.append(
             finder := ImageFinder(label_files.labelled_folder(root, self.format), self.notes)
         )
+        numbered = self.neighbour_offset > 0
         context = Context(
-            finder, self.schema, self.report, self.notes, self.neighbour_offset > 0, self._is_old_run
+            finder, self.schema, self.report, self.notes, numbered, self._is_old_run, self._is_stored_run
         )
         found = label_files.read_folder(context, labels_file, self.format)
         if self.framing == "auto":
-            has_boxes = any(item.annotation for items in found.values() for item in items)
-            self.framing = "box" if has_boxes else "frame"
-            self.notes.guess("task.framing=auto chose {some}.", AUTO_FRAMINGS[self.framing])
-        table = self._spacing_table([root])
+            self.framing = choose_framing([item for items in found.values() for item in items], self.notes)
+        calibrator = self._calibrator([root])
+        return {split: calibrator.calibrate(self._framed(items)) for split, items in found.items()}
+
+    def _framed(self, items: list[KeypointItem]) -> list[KeypointItem]:
+        """Return the labelled items that suit the framing."""
         if self.framing != "box":
-            found = {split: one_per_image(items, self.framing, self.report) for split, items in found.items()}
-        return {split: self._with_spacing(items, table) for split, items in found.items()}
+            return one_per_image(items, self.framing, self.report)
+        if self.image_is_box or self._is_stored_run:
+            return items
+        return with_boxes(
+            items, self.notes, "Use labels with boxes, or train on whole images with task.framing=fit."
+        )
 
-    def _spacing_table(self, folders: Iterable[Path]) -> spacing.SpacingTable:
-        tables = dict.fromkeys(table for folder in folders for table in spacing.find_tables(folder))
-        return spacing.SpacingTable([self.spacing_file] if self.spacing_file else tables)
-
-    def _with_spacing(self, items: list[KeypointItem], table: spacing.SpacingTable) -> list[KeypointItem]:
-        return spacing.with_spacing(items, self.pixel_spacing, table, self.trained_on, self.notes)
+    def _calibrator(self, folders: Iterable[Path]) -> spacing.Calibrator:
+        found = dict.fromkeys(table for folder in folders for table in spacing.find_tables(folder))
+        table = spacing.SpacingTable([self.spacing_file] if self.spacing_file else found)
+        of_run = self.trained_on.get("pixel_spacing") or {}
+        return spacing.Calibrator(self.pixel_spacing, of_run, table, self.notes, self._is_stored_run)
 
     def split_record(self) -> dict[str, Any]:
         roots = (self.root, self.val_root, self.test_root)
@@ -218,11 +227,13 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         return found
 
     def check(self, item: KeypointItem) -> None:
-        if isinstance(item, PhantomItem) or (item.origin and item.origin.frames):
+        if isinstance(item, PhantomItem) or item.is_clip:
             return
         scene, orientation = self.reader.probe(item)
         if self.schema.names:
-            remarks.on_sample(item, scene, self.labeller.curves, self.notes)
+            if not self._is_stored_run:
+                remarks.check_points(item, self.labeller.points)
+            remarks.on_sample(item, scene, self.notes)
             remarks.on_orientation(item, scene, orientation, self.notes)
         if cut := self.framer.count_cut(scene):
             self._cut_counts[item.name, item.files] = cut
@@ -254,18 +265,18 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         remarks.on_cut_labels(
             [self._cut_counts.get((item.name, item.files), 0) for item in train], self.framing
         )
-        if self.neighbour_offset and not any(any(self.reader.neighbours(item)) for item in train):
-            log.warning(
-                "task.neighbour_offset=%d: no frame has a neighbour that far off.", self.neighbour_offset
-            )
+
+    def idle_arguments(self) -> dict[str, str]:
+        return idle.idle_arguments(self)
 
     def describe(self) -> dict[str, Any]:
         names = list(self.labeller.names)
-        colours = self.schema.colours | self.colours
+        curves = self.schema.curves.intersection(names) if self.curve_names is None else self.labeller.curves
+        colours = {name: colour for name, colour in self.schema.colours.items() if name in names}
         return {
             "keypoint_names": names,
-            "curve_names": [name for name in names if name in self.labeller.curves],
-            "colours": {name: colours[name] for name in names if name in colours},
+            "curve_names": [*(name for name in names if name in curves), *sorted(curves.difference(names))],
+            "colours": colours | self.colours,
             "framing": self.framing,
             "data_skeleton": [bone for bone in self.schema.skeleton if set(bone) <= set(names)],
             "data_flip_pairs": self.mirror
@@ -277,15 +288,24 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[KeypointItem]:
         self.framing = "frame" if self.framing == "auto" else self.framing
         if not any(path.suffix.lower() == ".json" for path in inputs):
-            items = list_inputs(inputs, self.framing, self.report)
+            items = list_inputs(inputs, self.report)
         elif len(inputs) == 1 and self.framing == "box":
             items = list_boxes(
                 inputs[0], self.root, self.labels_file, self.min_box_score, self.report, self.notes
             )
         else:
             raise UserError("input: a COCO file of boxes must be the only input, and needs task.framing=box.")
+        if self.framing == "box" and not self.image_is_box:
+            items = with_boxes(
+                items, self.notes, "Give a COCO file or a detector's list of boxes as the input."
+            )
         folders = dict.fromkeys(path if path.is_dir() else path.parent for path in inputs)
-        return self._with_spacing(items, self._spacing_table(folders))
+        return [self._with_neighbours(item) for item in self._calibrator(folders).calibrate(items)]
+
+    def _with_neighbours(self, item: KeypointItem) -> KeypointItem:
+        """List all files that decide a still's result, so that a resumed `predict` sees them change."""
+        neighbours = () if item.is_clip else tuple(filter(None, self.reader.neighbours(item)))
+        return replace(item, files=item.files + neighbours) if neighbours else item
 
     # Reading.
 
@@ -303,6 +323,9 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         flip = self.flip if self.augment else False
         stated = self.schema.flip_pairs if self.labeller.names == self.schema.names else None
         pairs = stated if self.flip_pairs is None else self.flip_pairs
+        if pairs is not None and flip is not False and not self._is_stored_run:
+            source = "The labels' flip_idx" if self.flip_pairs is None else "data.flip_pairs"
+            check_sides(self.labeller.names, pairs, source)
         return mirrored_names(self.labeller.names, flip, pairs, self._is_old_run)
 
     @property
@@ -341,7 +364,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         return self.labeller.sample(item, seed, image, scene, matrix, train)
 
     def load_input(self, item: KeypointItem, seed: int) -> KeypointInput | KeypointClips:
-        if not (item.origin and item.origin.frames):
+        if not item.is_clip:
             return self.framer.whole_input(item, seed, *self.reader.read(item))
         return ClipReader(item, self.framer, self.neighbour_offset, self.val_batch_size).as_sample(seed)
 

@@ -9,7 +9,7 @@ from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.notes import Notes, printable
 from taskzoo.datamodules.keypoints.samples import Scene
-from taskzoo.errors import UserError
+from taskzoo.errors import DataError, UserError
 from taskzoo.io.files import relative_name
 from taskzoo.io.images import image_facts
 
@@ -27,7 +27,7 @@ def on_images(finders: Iterable[ImageFinder], items: Iterable[KeypointItem], not
         )
 
 
-def on_sample(item: KeypointItem, scene: Scene, curves: Collection[str], notes: Notes) -> None:
+def on_sample(item: KeypointItem, scene: Scene, notes: Notes) -> None:
     """Note the labels of one sample that cannot be learnt or scored as they stand."""
     height, width = scene.size
     if outside := samples.reaching_out(scene.labels, 0, 0, width, height):
@@ -41,12 +41,15 @@ def on_sample(item: KeypointItem, scene: Scene, curves: Collection[str], notes: 
         notes.warn(
             "{count} frame(s) have no usable label, so they teach and score nothing: {some}.", item.name
         )
+
+
+def check_points(item: KeypointItem, points: Collection[str]) -> None:
+    """Refuse a line as the label of one of `points`. It would be trained on as a curve, and never be scored."""
     for name, strokes in item.labels.items():
-        if strokes and name not in curves and len(strokes[0].points) > 1:
-            notes.warn(
-                "{count} label(s) of a point have several positions. They are trained on as curves, and not "
-                "scored: {some}.",
-                f"{name} in {item.name}",
+        if strokes and name in points and len(strokes[0].points) > 1:
+            raise DataError(
+                f"{item.files[0]}, keypoint {name}: it is a point, but its label has several positions. Keep one, "
+                "or list it in task.curve_names."
             )
 
 
@@ -94,7 +97,7 @@ def facts_of_file(item: KeypointItem) -> Iterator[tuple[str, str]]:
     """Yield what `check` counts about a sample's image."""
     if item.files and media.is_plain_image(item.files[0]):
         yield from image_facts(item.files[0])
-    yield "pixel spacing", "known" if item.spacing else "unknown"
+    yield "pixel spacing", "known" if item.spacing else "by region" if item.regions else "unknown"
 
 
 def facts_of_labels(scene: Scene, names: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,17 @@ from torch import Tensor
 from taskzoo.datamodules.keypoints import geometry
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, Truth
 from taskzoo.datamodules.keypoints.geometry import Size, transform
-from taskzoo.datamodules.keypoints.labels import Annotation, Array, KeypointItem, Labels, sample_stroke
+from taskzoo.datamodules.keypoints.labels import (
+    Annotation,
+    Array,
+    KeypointItem,
+    Labels,
+    positions_of,
+    sample_stroke,
+)
 from taskzoo.datamodules.keypoints.targets import STRIDES, TargetStyle, render
 from taskzoo.errors import DataError
+from taskzoo.io.dicom import spacing_within
 from taskzoo.io.images import Pixels, orient_points
 
 FIRST_TRANSPOSED = 5  # EXIF orientations from here on swap width and height
@@ -45,9 +54,12 @@ def upright_scene(
     if allow_swapped_size and item.labelled_size in (size, size[::-1]):
         item = replace(item, labelled_size=None)  # its order then says nothing about a rotation either
     stored = (size[1], size[0]) if orientation >= FIRST_TRANSPOSED else size
-    spacing = item.spacing or (math.nan, math.nan)
+    labels = item.all_labels()
+    # A labelled sample is scored in one unit, so in mm only if one region holds all of its labels.
+    known = spacing_within(item.regions, positions_of(labels)) if item.regions else item.spacing
+    spacing = known or (math.nan, math.nan)
     spacing = (spacing[1], spacing[0]) if orientation >= FIRST_TRANSPOSED else spacing
-    scene = Scene(size, item.all_labels(), item.annotation, item.ignored, spacing)
+    scene = Scene(size, labels, item.annotation, item.ignored, spacing)
     if not _labelled_as_stored(item, size, stored, orientation, exif_labels):
         return scene
 
@@ -182,6 +194,10 @@ class Labeller:
     trained: Sequence[str]
     style: TargetStyle
     weighted: bool
+
+    @cached_property
+    def points(self) -> frozenset[str]:
+        return frozenset(self.names) - self.curves
 
     def sample(
         self, item: KeypointItem, seed: int, image: Tensor, scene: Scene, matrix: Array, train: bool

@@ -1,9 +1,10 @@
 """Finds each image's millimetres per pixel: as typed, in a table of videos, or in its DICOM header."""
 
 import logging
+import math
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from taskzoo.datamodules.keypoints.frames import unity_frame
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.datamodules.keypoints.values import BLANKS
-from taskzoo.errors import DataError, UserError
-from taskzoo.io.dicom import MM_PER_CM, probe_dicom
+from taskzoo.errors import DataError, UserError, check_within
+from taskzoo.io.dicom import MM_PER_CM, DicomInfo, Region, Spacing, probe_dicom
+from taskzoo.io.images import read_appearance
 from taskzoo.io.text import parse_number, read_table
 from taskzoo.io.video import is_video, probe_video
 
@@ -23,6 +25,21 @@ COLUMNS = ("FileHash", "PhysicalDeltaX", "PhysicalDeltaY")
 TABLE_NAME = "*database_physical.csv"
 #: Millimetres per pixel, from below an electron microscope's to beyond a satellite's.
 SPACING_RANGE = (1e-9, 10**9)
+#: Pixels count as square if their sides differ by less than this share.
+SQUARE_TOLERANCE = 0.01
+
+#: A value of `data.pixel_spacing`: one for square pixels, or x and y.
+Stated = float | Sequence[float]
+
+
+def parse_spacing(value: Stated) -> Spacing:
+    """Return `data.pixel_spacing` along x and y."""
+    sides = list(value) if isinstance(value, Sequence) else [value, value]
+    if len(sides) != 2 or not all(isinstance(each, int | float) for each in sides):
+        raise UserError(f"data.pixel_spacing={value} must be the mm per pixel, or two of them as [x,y].")
+    for side in sides:
+        check_within("data.pixel_spacing", side, *SPACING_RANGE)
+    return float(sides[0]), float(sides[1])
 
 
 def find_tables(folder: Path) -> list[Path]:
@@ -38,7 +55,7 @@ class SpacingTable:
 
     def __init__(self, files: Iterable[Path]) -> None:
         self.files = list(files)
-        self._rows: dict[str, tuple[float, float] | None] = {}
+        self._rows: dict[str, Spacing | None] = {}
         for file in self.files:
             if not file.is_file():
                 raise UserError(f"data.spacing_file: {file} does not exist.")
@@ -66,7 +83,7 @@ class SpacingTable:
                 doubtful.append(name)
         return doubtful
 
-    def get(self, file: Path) -> tuple[float, float] | None:
+    def get(self, file: Path) -> Spacing | None:
         """Look an image up by the longest end of its path, with or without its suffix, then by its video."""
         if not self._rows:
             return None
@@ -77,63 +94,96 @@ class SpacingTable:
         return next((self._rows[key] for key in keys if key in self._rows), None)
 
 
-def record_of_spacing(pixel_spacing: float | None, roots: Iterable[Path | None]) -> dict[str, Any]:
+def record_of_spacing(pixel_spacing: Stated | None, roots: Iterable[Path | None]) -> dict[str, Any]:
     """Return what a run keeps of `data.pixel_spacing`: the value, and the folders that it describes."""
     folders = [os.path.realpath(root) for root in roots if root is not None]
     return {} if pixel_spacing is None else {"pixel_spacing": {"mm": pixel_spacing, "folders": folders}}
 
 
-def with_spacing(
-    items: list[KeypointItem],
-    typed: float | None,
-    table: SpacingTable,
-    trained_on: Mapping[str, Any],
-    notes: Notes,
-) -> list[KeypointItem]:
-    """Give the items their spacing. `trained_on` is the split record of the weights, in `eval` and `predict`."""
-    of_run = trained_on.get("pixel_spacing") or {}
+@dataclass(frozen=True)
+class Calibrator:
+    """Gives each file its spacing, from the first of these sources that has one, and else from its header."""
 
-    def find(file: Path) -> tuple[float, float] | None:
-        is_runs_own = any(
-            Path(os.path.realpath(file.parent)).is_relative_to(each) for each in of_run.get("folders", ())
+    typed: Stated | None
+    of_run: Mapping[str, Any]  # the `record_of_spacing` of the weights, in `eval` and `predict`
+    table: SpacingTable
+    notes: Notes
+    is_stored_run: bool = False  # which must go on, so oblong pixels do not stop it
+
+    def calibrate(self, items: list[KeypointItem]) -> list[KeypointItem]:
+        """Return the items with their spacing or their regions."""
+        found = {file: self._of_file(file) for file in dict.fromkeys(item.files[0] for item in items)}
+        calibrated = []
+        for item in items:
+            spacing, regions = found[item.files[0]]
+            if spacing or regions:
+                item = replace(item, spacing=spacing, regions=regions)
+            else:
+                self._note_lacking(item.origin.stem if item.origin else item.name)
+            calibrated.append(item)
+        return calibrated
+
+    def _of_file(self, file: Path) -> tuple[Spacing | None, tuple[Region, ...]]:
+        header = _dicom_header(file)
+        stated = self._stated(file, header) or self.table.get(file)
+        if header is None:
+            return stated, ()
+        if header.doubt and (header.regions or not stated):
+            self.notes.warn(
+                f"{{count}} DICOM file(s) have no spacing to trust, as {header.doubt}, so their lengths are in px: "
+                "{some}.",
+                file.name,
+            )
+        if not header.regions:
+            return stated or header.spacing, ()
+        # The user's spacing replaces the planes' scale, but makes no distance of a strip's time.
+        return None, tuple(
+            each._replace(spacing=each.spacing and (stated or each.spacing)) for each in header.regions
         )
-        if fixed := typed or (is_runs_own and of_run["mm"]):
-            return float(fixed), float(fixed)
-        return table.get(file) or _from_dicom(file, notes)
 
-    spacings = {file: find(file) for file in dict.fromkeys(item.files[0] for item in items)}
-    lacking = [
-        item.origin.stem if item.origin else item.name for item in items if not spacings[item.files[0]]
-    ]
-    notes.warn(
-        "{count} video(s) have pixels that are not square, but data.pixel_spacing is one value for both axes, so "
-        "their lengths are wrong: {some}. Give both in a table, with data.spacing_file.",
-        *(file.name for file in spacings if typed and is_video(file) and probe_video(file).pixel_aspect != 1),
-    )
-    if table.files:
-        notes.warn(
-            "{count} sample(s) have no pixel spacing in the table, so their lengths are in px: {some}.",
-            *lacking,
-        )
-    if of_run:
-        notes.warn(
-            f"The run's data.pixel_spacing={of_run['mm']} describes only the folders that it trained on, so "
-            "{count} other input(s) have their lengths in px: {some}. If it holds for them too, give it again.",
-            *lacking,
-        )
-    return [replace(item, spacing=each) if (each := spacings[item.files[0]]) else item for item in items]
-
-
-def _from_dicom(file: Path, notes: Notes) -> tuple[float, float] | None:
-    if media.is_plain_image(file) or is_video(file):
+    def _stated(self, file: Path, header: DicomInfo | None) -> Spacing | None:
+        """Return `data.pixel_spacing` as it was typed, or as the run had it if the file is one of its own."""
+        folders = self.of_run.get("folders", ())
+        is_runs_own = any(Path(os.path.realpath(file.parent)).is_relative_to(each) for each in folders)
+        if not (value := self.typed or (is_runs_own and self.of_run["mm"])):
+            return None
+        aspect = 1 if isinstance(value, Sequence) else header.pixel_aspect if header else _pixel_aspect(file)
+        if math.isclose(aspect, 1, rel_tol=SQUARE_TOLERANCE):
+            return parse_spacing(value)
+        if self.typed and not self.is_stored_run:
+            raise UserError(
+                f"data.pixel_spacing={value} is one value for both axes, but the pixels of {file} are {aspect:.3g} "
+                "times as wide as high. Give both, as in 'data.pixel_spacing=[x,y]'."
+            )
         return None
+
+    def _note_lacking(self, name: str) -> None:
+        if self.table.files:
+            self.notes.warn(
+                "{count} sample(s) have no pixel spacing in the table, so their lengths are in px: {some}.",
+                name,
+            )
+        if "mm" in self.of_run:
+            self.notes.warn(
+                f"The run's data.pixel_spacing={self.of_run['mm']} describes only the folders that it trained on, so "
+                "{count} other input(s) have their lengths in px: {some}. If it holds for them too, give it again.",
+                name,
+            )
+
+
+def _dicom_header(file: Path) -> DicomInfo | None:
     try:
-        info = probe_dicom(file)
+        return None if media.is_plain_image(file) or is_video(file) else probe_dicom(file)
     except DataError:  # the start-up check reports it
         return None
-    if info.spacing is None:
-        notes.warn(
-            f"{{count}} DICOM file(s) have no spacing to trust, as {info.doubt}, so their lengths are in px: {{some}}.",
-            file.name,
-        )
-    return info.spacing
+
+
+def _pixel_aspect(file: Path) -> float:
+    """Return the width of an image's or a video's pixels over their height."""
+    try:
+        if is_video(file):
+            return float(probe_video(file).pixel_aspect)
+        across, down = read_appearance(file).dpi or (1, 1)
+    except DataError:  # the start-up check reports it
+        return 1
+    return down / across

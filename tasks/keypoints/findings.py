@@ -8,9 +8,10 @@ import numpy as np
 from PIL import Image
 
 from taskzoo.datamodules.keypoints import drawing
-from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
+from taskzoo.datamodules.keypoints.batch import KeypointBatch
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.datamodules.keypoints.notes import printable
+from taskzoo.io.dicom import Region, spacing_within
 from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction
 
 LONGEST_CAPTION = 60
@@ -52,17 +53,22 @@ class Namer(NamedTuple):
     def points(self) -> list[str]:
         return [name for name in self.names if name not in self.curves]
 
-    def findings(
-        self, batch: KeypointBatch | KeypointInput, prediction: KeypointPrediction, index: int
-    ) -> Findings:
-        """Return one sample of a batch."""
+    def findings(self, batch: KeypointBatch, prediction: KeypointPrediction, index: int) -> Findings:
+        """Return one sample of a labelled batch."""
         points, confidence, spacing = (
             each[index].double().cpu().numpy()
             for each in (prediction.points, prediction.confidence, batch.spacing)
         )
         return self.name(points, confidence, prediction.curves[index], spacing)
 
-    def name(self, points: Array, confidence: Array, curves: Mapping[str, Curve], spacing: Array) -> Findings:
+    def name(
+        self,
+        points: Array,
+        confidence: Array,
+        curves: Mapping[str, Curve],
+        spacing: Array,
+        regions: Sequence[Region] = (),
+    ) -> Findings:
         """Return one sample, given its K x 2 peaks, their heights, its traced curves and its mm per pixel."""
         shapes = {
             name: curves.get(name) or Curve(point[None], height)
@@ -71,11 +77,13 @@ class Namer(NamedTuple):
         found = {
             name: [each.points] for name, each in shapes.items() if each.confidence >= self.min_confidence
         }
-        unit = "px" if np.isnan(spacing).any() else "mm"
+        whole_frame = None if np.isnan(spacing).any() else tuple(spacing)
         lengths = {}
         for name, ends in self.lengths.items():
             line = np.concatenate([shapes[end].points for end in ends])
-            value = math.hypot(*(line[1] - line[0]) * (spacing if unit == "mm" else 1))
+            scale = spacing_within(regions, line) if regions else whole_frame
+            unit = "mm" if scale else "px"
+            value = math.hypot(*(line[1] - line[0]) * (scale or 1))
             weakest = float(np.min([shapes[end].confidence for end in ends]))
             lengths[name] = Length(value if found.keys() >= set(ends) else None, unit, weakest, line)
         return Findings(shapes, found, lengths)

@@ -21,15 +21,15 @@ AGREEMENT = 1.96
 
 
 def lengths_over_time(frames: Iterable[Findings], seconds: Array, names: Sequence[str]) -> Pixels:
-    """Return a panel for each length. Its line has a gap wherever an end was not found."""
-    values = np.full((len(names), len(seconds)), np.nan)
-    unit = ""
-    for column, findings in zip(values.T, frames, strict=True):
-        column[:] = [math.nan if each.value is None else each.value for each in findings.lengths.values()]
-        unit = findings.lengths[names[0]].unit
+    """Return a panel for each length. Its line has a gap where an end was not found, or lay where no mm hold."""
+    values = {unit: np.full((len(names), len(seconds)), np.nan) for unit in UNITS}
+    for frame, findings in enumerate(frames):
+        for number, length in enumerate(findings.lengths.values()):
+            values[length.unit][number, frame] = math.nan if length.value is None else length.value
     is_timed = bool(np.isfinite(seconds).all())
     figure, panels = _panels(names, columns=1, size=(10, 2.4))
-    for panel, row in zip(panels, values, strict=True):
+    for panel, in_mm, in_px in zip(panels, values["mm"], values["px"], strict=True):
+        unit, row = ("mm", in_mm) if np.isfinite(in_mm).any() else ("px", in_px)
         panel.plot(seconds if is_timed else np.arange(len(row)), row, ".-", linewidth=0.8, markersize=1.5)
         panel.set(xlabel="seconds" if is_timed else "frame", ylabel=unit)
     return _pixels(figure)

@@ -17,10 +17,13 @@ class Curve(NamedTuple):
 class KeypointPrediction(NamedTuple):
     points: Tensor  # N x K x 2: each heatmap's peak, however weak
     confidence: Tensor  # N x K in 0..1
-    lengths: Tensor  # N x M in the order of the task's `lengths`: mm where the spacing is known, else px
+    lengths: Tensor  # N x M in the order of the task's `lengths`: mm or px, as `length_units` says
     length_confidence: Tensor  # N x M: that of the weaker end
     curves: list[dict[str, Curve]]  # for each sample, those that were traced
     heatmaps: tuple[Tensor, ...]  # the model's, at stride 4, 2 or both in that order; a baseline has none
+    length_units: Sequence[
+        Sequence[str]
+    ] = ()  # N x M: mm where the spacing between the ends is known, else px
 
 
 def joined(parts: Sequence[KeypointPrediction]) -> KeypointPrediction:
@@ -32,4 +35,5 @@ def joined(parts: Sequence[KeypointPrediction]) -> KeypointPrediction:
         torch.cat([each.length_confidence for each in parts]),
         [traced for each in parts for traced in each.curves],
         heatmaps=(),
+        length_units=[units for each in parts for units in each.length_units],
     )

@@ -1,5 +1,6 @@
 """Compares predictions with labels, for the metrics and for each sample's row."""
 
+import glob
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from taskzoo.datamodules.keypoints.batch import KeypointBatch
+from taskzoo.datamodules.keypoints.batch import KeypointBatch, Truth
+from taskzoo.datamodules.keypoints.labels import BOX_FILL
 from taskzoo.metrics.keypoints import Distances, LengthErrors, Median, Share, curve_distance, measure
 from taskzoo.metrics.keypoints_oks import Detection, OksPrecision
 from taskzoo.tasks.keypoints.prediction import KeypointPrediction
@@ -53,6 +55,17 @@ class Judge:
         """Where every keypoint is a curve, their distance is the lead metric."""
         return "error_px" if len(self.curves) == len(self.names) else "curve_error_px"
 
+    def definitions(self) -> dict[str, str]:
+        """Say what the scores mean that have been or can be defined otherwise, by shell patterns of their names."""
+        sigmas = [self.oks_sigmas.get(name) for name in self.names] if self.oks_sigmas else "as usual"
+        of_lengths = ["*_mm", "*_samples", "*_bias_px", "*_sd_px"]
+        of_lengths += [f"{glob.escape(name)}_error_px" for name in self.lengths]
+        return {
+            "pck": f"within {self.pck_threshold} of the object's size",
+            "oks_a[pr]*": f"by the stated area or {BOX_FILL} of the box, with sigmas {sigmas}",
+            **dict.fromkeys(of_lengths, "over all labelled lengths, in mm only within one calibrated region"),
+        }
+
     def build_metrics(self) -> dict[str, Metric]:
         shares = (
             "pck",
@@ -75,10 +88,9 @@ class Judge:
         labelled, errors = self._point_errors(batch, found)
         metrics["points"].update(labelled, errors)
         metrics["median"].update(labelled, errors)
-        metrics["pck"].update(
-            labelled, errors <= self.pck_threshold * batch.region[:, 2:].amax(1, keepdim=True)
-        )
-        labelled_lengths, measured, length_errors = self.length_errors(batch, found, ends)
+        sizes = errors.new_tensor(list(map(object_size, batch.truth, batch.frame_size.tolist())))[:, None]
+        metrics["pck"].update(labelled & (sizes > 0), errors <= self.pck_threshold * sizes)
+        measured, length_errors = self.length_errors(batch, found, ends)
         for unit, rows in self.by_unit(batch).items():
             metrics[f"lengths_{unit}"].update(measured & rows, length_errors)
         if found.heatmaps:  # a baseline has no confidences
@@ -86,8 +98,10 @@ class Judge:
             present = [[name in truth.shapes for name in self.names] for truth in batch.truth]
             metrics["detection_rate"].update(labelled.new_tensor(present), detected)
             metrics["false_alarm_rate"].update(batch.absent, detected)
+            has_ends = found.length_confidence >= self.min_confidence
             for number, name in enumerate(self.lengths):
-                metrics[f"{name}_detection_rate"].update(labelled_lengths[:, number], measured[:, number])
+                metrics[f"{name}_detection_rate"].update(measured[:, number], has_ends[:, number])
+        if found.curves:
             metrics["curves"].update(*self._curve_errors(batch, found))
         if detections := self._detections(batch, found):
             metrics["oks"].update(detections)
@@ -100,7 +114,7 @@ class Judge:
             labelled, distances = self._curve_errors(batch, found)
             columns[self.curve_key] = _row_means(labelled, distances)
             each |= _by_name(self.curve_key, self.curves, labelled, distances)
-        _, measured, errors = self.length_errors(batch, found, ends)
+        measured, errors = self.length_errors(batch, found, ends)
         for number, name in enumerate(self.lengths):
             for unit, rows in self.by_unit(batch).items():
                 columns[f"{name}_{unit}"] = found.lengths.where(measured & rows, math.nan)[:, number]
@@ -113,13 +127,14 @@ class Judge:
         unknown = batch.spacing[:, :1].isnan()
         return {"mm": ~unknown, "px": unknown}
 
-    def length_errors(
-        self, batch: KeypointBatch, found: KeypointPrediction, ends: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return which lengths are labelled, which of those were also found, and predicted minus true."""
-        true = measure(batch.points, ends, batch.spacing)
-        labelled = ~true.isnan()
-        return labelled, labelled & (found.length_confidence >= self.min_confidence), found.lengths - true
+    @staticmethod
+    def length_errors(batch: KeypointBatch, found: KeypointPrediction, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """Return which lengths are scored, and predicted minus true.
+
+        Unsure ends count too. Else a network would gain by missing hard samples, which its baseline must answer.
+        """
+        errors = found.lengths - measure(batch.points, ends, batch.spacing)
+        return ~errors.isnan(), errors
 
     def _confidence(self, found: KeypointPrediction) -> Tensor:
         confidence = found.confidence.clone()
@@ -163,6 +178,14 @@ class Judge:
                 answer = points[own].double().numpy(), float(confidence[own].mean())
                 detections.append(Detection(truth.source, truth.annotation, truth.ignored, *answer))
         return detections
+
+
+def object_size(truth: Truth, frame_size: Sequence[float]) -> float:
+    """Return the longer side of the object's box, or else of the box around its labels. A lone point has none."""
+    if truth.annotation is not None and truth.annotation.is_boxed(frame_size[::-1]):
+        return float(truth.annotation.box[2:].max())
+    lines = [instances[0] for instances in truth.shapes.values()]
+    return float(np.ptp(np.concatenate(lines), axis=0).max()) if lines else 0
 
 
 def _row_means(labelled: Tensor, errors: Tensor) -> Tensor:

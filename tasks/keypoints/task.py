@@ -1,6 +1,5 @@
 """The keypoints LightningModule."""
 
-import logging
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,11 +26,12 @@ from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses import heatmap
 from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean
-from taskzoo.metrics.keypoints import measure
-from taskzoo.tasks.keypoints import anatomy, baseline, checks, decoding, grids, plots, published
+from taskzoo.tasks.keypoints import anatomy, checks, decoding, fine_tuning, grids, idle, plots, published
+from taskzoo.tasks.keypoints.baseline import Baselines
 from taskzoo.tasks.keypoints.finder import Finder
 from taskzoo.tasks.keypoints.findings import Namer
 from taskzoo.tasks.keypoints.heatmaps import Heatmaps, by_stride
+from taskzoo.tasks.keypoints.lengths import units, with_lengths
 from taskzoo.tasks.keypoints.names import choose_names, match_by_name
 from taskzoo.tasks.keypoints.objective import Objective
 from taskzoo.tasks.keypoints.outputs.writer import KeypointWriter, OutputSettings
@@ -39,8 +39,6 @@ from taskzoo.tasks.keypoints.prediction import KeypointPrediction, joined
 from taskzoo.tasks.keypoints.previews import preview_row
 from taskzoo.tasks.keypoints.protocol import HeatmapModel
 from taskzoo.tasks.keypoints.scores import Judge, score_names
-
-log = logging.getLogger(__name__)
 
 DEMO_FRAMES_SAVED = 6
 EXAMPLE_SIZE = (64, 96)
@@ -64,7 +62,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         lengths: The two points of each length to measure. None takes Unity's, where their points exist.
         curve_anchors: The points that each curve runs through, besides those of Unity's curves.
         min_confidence: The height below which a peak counts as not found.
-        pck_threshold: The error that `pck` allows, as a share of the longer side of the box or frame.
+        pck_threshold: The error that `pck` allows, as a share of the object's size.
         oks_sigmas: The sigma of each keypoint in OKS, besides COCO's.
         tile: The side in pixels above which an image is run in tiles. It is a multiple of 128.
         flip_test: Whether to average each answer with that for the mirrored image.
@@ -81,8 +79,9 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     lead_metric = "error_px"
     higher_is_better = ("pck", "*detection_rate", "oks_*", "*_samples")
     optional_metrics: ClassVar[tuple[str, ...]] = ("oks",)  # only COCO's labels have the boxes that it needs
-    inherited = ("neighbour_offset",)
-    fixed_on_resume = ("keypoint_names", "curve_names", "framing")
+    inherited = ("neighbour_offset", "framing")
+    carried = ("targets",)
+    fixed_on_resume = ("keypoint_names", "curve_names")
     baseline_name = "training mean"
     baseline_samples = 256
     preview_titles = ("keypoints",)
@@ -145,7 +144,8 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         self.finder = Finder(names, self.routes, self.style, min_confidence)
         scored = score_names(list(self.lengths), has_curves=bool(curves))
         self.judge = Judge(names, curves, scored, min_confidence, pck_threshold, sigmas)
-        palette = drawing.palette(names, parse_colours(colours))
+        self.colours = parse_colours(colours)
+        palette = drawing.palette(names, self.colours)
         if skeleton is None:
             skeleton = [bone for bone in data_skeleton or () if set(bone) <= set(points)]
         bones = anatomy.choose_skeleton(skeleton, points)
@@ -156,6 +156,16 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         self.register_buffer("partners", torch.tensor(partners), persistent=False)
         ends = [[names.index(end) for end in pair] for pair in self.lengths.values()]
         self.register_buffer("length_ends", torch.tensor(ends).long().view(-1, 2), persistent=False)
+        # Without the engine, auto is still open. It is box wherever the labels have boxes.
+        self.cheap_answers = Baselines(names, curves, ends, sees_box=framing in ("box", "auto"))
+
+    def idle_arguments(self) -> dict[str, str]:
+        found = idle.of_targets(self.namer, "sum" in self.objective.weights)
+        if self.log_lengths and not self.lengths:
+            found["log_lengths"] = "There are no lengths. Name them with task.lengths, or leave it out."
+        if not self.outputs.output_formats:
+            found["frames_to_correct"] = "No labels to correct are written. Add 'task.output_formats=[dlc]'."
+        return found | idle.of_colours(self.namer, self.colours)
 
     def _heatmaps(self, image: Tensor) -> Heatmaps:
         return grids.run_model(self.network, image, len(self.keypoint_names))
@@ -189,8 +199,8 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
             ends, heights = self.finder.peaks(batch, of_ends, decoding.fuse(*of_ends.values()))
             points = torch.zeros_like(batch.points).index_copy_(1, channels, ends)
             confidence = torch.zeros_like(batch.points[..., 0]).index_copy_(1, channels, heights)
-            found = self._measured(batch, points, confidence)
-        _, measured, errors = self.judge.length_errors(batch, found, self.length_ends)
+            found = with_lengths(batch, points, confidence, self.length_ends)
+        measured, errors = self.judge.length_errors(batch, found, self.length_ends)
         for unit, rows in self.judge.by_unit(batch).items():
             means = errors.abs().where(measured & rows, math.nan).nanmean(0)
             for name, mean in zip(self.judge.lengths, means, strict=True):
@@ -200,8 +210,9 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
 
     def predict(self, batch: KeypointBatch | KeypointInput) -> KeypointPrediction:
         shapes = self.finder.find(self._final_heatmaps, batch, self.tile, self.keeps_large_heatmaps)
-        found = self._measured(batch, shapes.points, shapes.confidence)
-        return found._replace(curves=shapes.curves, heatmaps=shapes.heatmaps)
+        found = with_lengths(batch, shapes.points, shapes.confidence, self.length_ends)
+        length_units = units(batch, shapes.points, self.length_ends)
+        return found._replace(curves=shapes.curves, heatmaps=shapes.heatmaps, length_units=length_units)
 
     def infer(self, batch: KeypointInput | KeypointClips) -> KeypointPrediction:
         if not isinstance(batch, KeypointClips):
@@ -220,13 +231,6 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         if checks.has_linear_output(self.model):
             heatmaps = {stride: maps.clamp(0, 1) for stride, maps in heatmaps.items()}
         return heatmaps
-
-    def _measured(
-        self, batch: KeypointBatch | KeypointInput, points: Tensor, confidence: Tensor
-    ) -> KeypointPrediction:
-        lengths = measure(points, self.length_ends, batch.spacing)
-        length_confidence = confidence[:, self.length_ends].amin(2)
-        return KeypointPrediction(points, confidence, lengths, length_confidence, curves=[], heatmaps=())
 
     def writer(self, folder: OutputFolder) -> Writer:
         self.keeps_large_heatmaps = False  # no file shows them
@@ -255,28 +259,24 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     def sample_scores(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:
         return self.judge.rows(batch, prediction, self.length_ends)
 
+    def metric_definitions(self) -> dict[str, str]:
+        return self.judge.definitions()
+
+    def scored_inputs(self, batch: KeypointBatch) -> list[Tensor]:
+        """Models may scale an image as they like, but one that is given the true box has an easier task."""
+        return [batch.points, batch.absent, batch.frame_size, batch.spacing, self.cheap_answers.views(batch)]
+
     def fit_baseline(self, batches: Iterable[KeypointBatch]) -> dict[str, Tensor]:
-        return baseline.fit(batches)
+        return self.cheap_answers.fit(batches)
+
+    def has_fitted_baseline(self) -> bool:
+        return self.cheap_answers.suits(self.baseline_state)
+
+    def baselines(self, batch: KeypointBatch) -> dict[str, KeypointPrediction]:
+        return self.cheap_answers.answers(self.baseline_state, batch)
 
     def baseline(self, batch: KeypointBatch) -> KeypointPrediction | None:
-        """Each keypoint at its mean place in what the network is shown, and each length at its mean."""
-        sees_box = self.framing in ("box", "auto")  # auto is box wherever the labels have boxes
-        return baseline.answer(self.baseline_state, batch, self.length_ends, sees_box)
-
-    def on_validation_start(self) -> None:
-        super().on_validation_start()
-        if self.baseline_state and not baseline.is_complete(self.baseline_state):
-            log.warning(
-                "These weights hold no training means of lengths, nor of places in the frame for labels with "
-                "boxes, so those scores have no baseline. Resuming their run for one step adds them."
-            )
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        fitted = self.baseline_state
-        super().on_load_checkpoint(checkpoint)
-        # A run that resumes has its training data, so an older state gives way to a fresh fit.
-        if not baseline.is_complete(self.baseline_state) and (fitted or self.under_engine):
-            self.baseline_state = fitted
+        return self.baselines(batch).get(self.baseline_name)
 
     def preview(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:
         shown = range(min(len(batch.name), self.preview_samples))
@@ -303,6 +303,10 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
         return match_by_name(self.model, state, args.get("keypoint_names"), self.keypoint_names)
+
+    @classmethod
+    def adapt_arguments(cls, args: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
+        return fine_tuning.kept_arguments(args, earlier)
 
     @classmethod
     def prepare(cls, args: Mapping[str, Any], data: DataModule[Any, Any], run_dir: Path) -> dict[str, Any]:

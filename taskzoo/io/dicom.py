@@ -8,7 +8,7 @@ import functools
 import logging
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,12 +24,19 @@ from taskzoo.io.limits import check_pixels
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 MM_PER_CM = 10
 MOST_FRAMES = 10**6
-#: The values of an ultrasound region that shows a plane of tissue, and of one that is measured in centimetres.
+#: The spatial formats of ultrasound regions: a plane of tissue, and the M-mode and Doppler strips, whose x is time.
 TWO_DIMENSIONAL = 1
+STRIPS = (2, 3)
 CENTIMETRES = 3
+#: The modalities whose image is a shadow on a detector, and so is larger than the patient.
+PROJECTIONS = ("CR", "DX", "IO", "MG", "PX", "RF", "RG", "XA")
+#: Where an enhanced multi-frame file keeps the fields that other files have at the top.
+_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
+_DETECTOR_SPACINGS = ("ImagerPixelSpacing", "NominalScannedPixelSpacing")
 _FIELDS = (
     *("NumberOfFrames", "FrameTime", "FrameTimeVector", "CineRate", "RecommendedDisplayFrameRate"),
-    *("Rows", "Columns", "PixelSpacing", "SequenceOfUltrasoundRegions"),
+    *("Rows", "Columns", "PixelSpacing", "SequenceOfUltrasoundRegions", *_GROUPS),
+    *("Modality", "PixelSpacingCalibrationType", "PixelAspectRatio", *_DETECTOR_SPACINGS),
     *("PhotometricInterpretation", "BitsStored", "PixelRepresentation"),
     *("RescaleSlope", "RescaleIntercept", "WindowCenter", "WindowWidth"),
     *(
@@ -44,6 +51,27 @@ _FIELDS = (
 )
 
 
+#: Millimetres per pixel along x and y.
+Spacing = tuple[float, float]
+
+
+class Region(NamedTuple):
+    """A part of an ultrasound frame with a scale of its own. Its edges are in pixels from the top left corner."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+    spacing: Spacing | None  # None for a strip over time
+
+
+def spacing_within(regions: Sequence[Region], points: NDArray[np.float64]) -> Spacing | None:
+    """Return the spacing of a region that holds all n x 2 `points`, unless one of another scale holds any."""
+    inside = {each: ((points >= each[:2]) & (points <= each[2:4])).all(1) for each in regions}
+    scales = {each.spacing for each, held in inside.items() if held.any()}
+    return scales.pop() if len(scales) == 1 and any(held.all() for held in inside.values()) else None
+
+
 class DicomInfo(NamedTuple):
     """What a file's header says about its pixels."""
 
@@ -51,10 +79,13 @@ class DicomInfo(NamedTuple):
     width: int
     #: When each frame was taken, counted from the first. NaN if the file does not say.
     seconds: NDArray[np.float64]
-    #: Millimetres per pixel along x and y, where they can be trusted.
-    spacing: tuple[float, float] | None
-    #: Why there is no `spacing`.
-    doubt: str = ""
+    #: Of the whole frame, in the patient. An ultrasound frame has `regions` instead.
+    spacing: Spacing | None
+    regions: tuple[Region, ...]
+    #: Why no part of the frame has a spacing.
+    doubt: str
+    #: A pixel's width over its height.
+    pixel_aspect: float
 
     @property
     def frames(self) -> int:
@@ -85,7 +116,11 @@ def probe_dicom(path: str | Path) -> DicomInfo:
         frames = int(header.get("NumberOfFrames") or 1)
         if not 1 <= frames <= MOST_FRAMES:
             raise DataError(f"{path}: its header claims {frames:,} frames, so the file is damaged.")
-        return DicomInfo(header.Rows, header.Columns, _seconds(header, frames), *_spacing(header))
+        spacing, regions, doubt = _calibration(header)
+        aspect = _pixel_aspect(header, [spacing, *(each.spacing for each in regions)])
+        return DicomInfo(
+            header.Rows, header.Columns, _seconds(header, frames), spacing, regions, doubt, aspect
+        )
 
 
 def read_dicom(path: str | Path, number: int = 0) -> Pixels:
@@ -98,8 +133,9 @@ def read_dicom(path: str | Path, number: int = 0) -> Pixels:
             return np.asarray(pydicom.pixels.apply_color_lut(pixels, header))[..., :3]
         if pixels.ndim == 3:
             return pixels if header.BitsStored in (8, 16) else _between(pixels, 0, 2**header.BitsStored - 1)
-        if pixels.dtype != np.uint8 or header.get("WindowWidth"):
-            pixels = _between(pixels, *_window(header) or _range(pydicom.pixels.pixel_array(path, index=0)))
+        window = _window(header)
+        if pixels.dtype != np.uint8 or window or header.get("WindowWidth"):
+            pixels = _between(pixels, *window or _range(pydicom.pixels.pixel_array(path, index=0)))
         if header.PhotometricInterpretation == "MONOCHROME1":
             pixels = (255 if pixels.dtype == np.uint8 else 1) - pixels
         return pixels[..., None]
@@ -165,44 +201,87 @@ def _seconds(header: Any, frames: int) -> NDArray[np.float64]:
     return np.arange(frames, dtype=float) * next((each for each in periods if 0 < each < math.inf), math.nan)
 
 
-def _spacing(header: Any) -> tuple[tuple[float, float] | None, str]:
-    regions = header.get("SequenceOfUltrasoundRegions") or []
-    planes = [
-        region
-        for region in regions
-        if region.get("RegionSpatialFormat") == TWO_DIMENSIONAL
-        and region.get("PhysicalUnitsXDirection") == region.get("PhysicalUnitsYDirection") == CENTIMETRES
-    ]
-    for region in planes:
-        if (
-            region.get("RegionLocationMaxX1", 0) > header.Columns
-            or region.get("RegionLocationMaxY1", 0) > header.Rows
-        ):
-            return None, "the ultrasound region overruns the frame, which may have been resized since"
-    stated = {
-        (
-            MM_PER_CM * abs(region.get("PhysicalDeltaX") or 0),
-            MM_PER_CM * abs(region.get("PhysicalDeltaY") or 0),
-        )
-        for region in planes
-    }
-    if not regions and len(between := _numbers(header, "PixelSpacing").tolist()) == 2:
-        stated = {(between[1], between[0])}  # it gives the distance between rows first
-    if len(stated) > 1:
-        return None, "the ultrasound regions have different scales"
-    if not stated or not all(0 < each < math.inf for each in min(stated)):
-        return None, "the header states none"
-    return min(stated), ""
+def _holders(header: Any, macro: str) -> list[Any]:
+    """Return the items of a functional group: the one that the frames share, or each frame's. Else the header."""
+    groups = (group for name in _GROUPS for group in header.get(name) or ())
+    return [item for group in groups for item in group.get(macro) or ()] or [header]
+
+
+def _valid(sizes: Sequence[float]) -> Spacing | None:
+    return (sizes[0], sizes[1]) if len(sizes) == 2 and all(0 < each < math.inf for each in sizes) else None
+
+
+def _along_x_and_y(holder: Any, name: str) -> Spacing | None:
+    """DICOM gives the distance between rows first."""
+    return _valid(_numbers(holder, name)[::-1].tolist())
+
+
+def _calibration(header: Any) -> tuple[Spacing | None, tuple[Region, ...], str]:
+    """Return the `spacing`, `regions` and `doubt` of `DicomInfo`."""
+    if stated := header.get("SequenceOfUltrasoundRegions"):
+        regions = tuple(filter(None, (_region(each, header) for each in stated)))
+        planes = [each for each in regions if each.spacing]
+        if any(each.right > header.Columns + 1 or each.bottom > header.Rows + 1 for each in planes):
+            return None, (), "the ultrasound region overruns the frame, which may have been resized since"
+        return None, regions, "" if planes else "no ultrasound region is a plane in centimetres"
+    holders = _holders(header, "PixelMeasuresSequence")
+    spacing, *others = {_along_x_and_y(each, "PixelSpacing") for each in holders}
+    if others:
+        return None, (), "the frames have different spacings"
+    if field := _detectors_field(header, spacing):
+        return None, (), f"{field} is measured on the detector, where the patient is magnified"
+    return spacing, (), "" if spacing else "the header states none"
+
+
+def _region(stated: Any, header: Any) -> Region | None:
+    """Return a calibrated plane or a strip. Traces and graphics are drawn over those, and do not count."""
+    edges = (
+        stated.get("RegionLocationMinX0", 0),
+        stated.get("RegionLocationMinY0", 0),
+        stated.get("RegionLocationMaxX1", header.Columns) + 1,
+        stated.get("RegionLocationMaxY1", header.Rows) + 1,
+    )
+    kind = stated.get("RegionSpatialFormat")
+    if kind in STRIPS:
+        return Region(*edges, None)
+    is_in_cm = all(stated.get(f"PhysicalUnits{axis}Direction") == CENTIMETRES for axis in "XY")
+    spacing = _valid([MM_PER_CM * abs(stated.get(f"PhysicalDelta{axis}") or 0) for axis in "XY"])
+    return Region(*edges, spacing) if kind == TWO_DIMENSIONAL and is_in_cm and spacing else None
+
+
+def _detectors_field(header: Any, spacing: Spacing | None) -> str | None:
+    """Name the field that gives an X-ray's spacing, unless `spacing` has been calibrated to the patient.
+
+    It has been if the header says how, or if it differs from the detector's (DICOM PS3.3, 10.7.1.1).
+    """
+    if spacing and header.get("PixelSpacingCalibrationType"):
+        return None
+    for name in _DETECTOR_SPACINGS:
+        if detector := _along_x_and_y(header, name):
+            return None if spacing and not np.allclose(spacing, detector, rtol=1e-3) else name
+    return (
+        "an uncalibrated X-ray's PixelSpacing" if spacing and header.get("Modality") in PROJECTIONS else None
+    )
+
+
+def _pixel_aspect(header: Any, spacings: Sequence[Spacing | None]) -> float:
+    stated = (
+        _along_x_and_y(header, name) for name in ("PixelSpacing", *_DETECTOR_SPACINGS, "PixelAspectRatio")
+    )
+    width, height = next(filter(None, (*spacings, *stated)), (1, 1))
+    return width / height
 
 
 def _window(header: Any) -> tuple[float, float] | None:
-    """Return the stored values that the header wants shown as black and white."""
-    centres = _numbers(header, "WindowCenter")
-    widths = _numbers(header, "WindowWidth")
+    """Return the stored values that the header wants shown as black and white in the first frame."""
+    shown = _holders(header, "FrameVOILUTSequence")[0]
+    centres = _numbers(shown, "WindowCenter")
+    widths = _numbers(shown, "WindowWidth")
     if not (len(centres) and len(widths) and widths[0] > 1):
         return None
-    slope = float(header.get("RescaleSlope") or 1)
-    black = centres[0] - widths[0] / 2 - float(header.get("RescaleIntercept") or 0)
+    rescale = _holders(header, "PixelValueTransformationSequence")[0]
+    slope = float(rescale.get("RescaleSlope") or 1)
+    black = centres[0] - widths[0] / 2 - float(rescale.get("RescaleIntercept") or 0)
     return black / slope, (black + widths[0] - 1) / slope
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from taskzoo.core.distributed import gather_objects
-from taskzoo.datamodules.keypoints.labels import Array, polyline_lengths
+from taskzoo.datamodules.keypoints.labels import Array, points_along
 
 
 class _Sums(Metric):
@@ -109,9 +109,13 @@ class LengthErrors(_Sums):
 
 
 def measure(points: Tensor, ends: Tensor, spacing: Tensor) -> Tensor:
-    """Return N x M lengths between the points that `ends` (M x 2) picks: mm, or px where spacing is NaN."""
+    """Return N x M lengths between the points that `ends` (M x 2) picks: mm, or px where spacing is NaN.
+
+    `spacing` is N x 2, or N x M x 2 where each length has its own.
+    """
     offsets = points[:, ends[:, 0]] - points[:, ends[:, 1]]
-    return torch.hypot(*(offsets * spacing.nan_to_num(1.0)[:, None]).unbind(2))
+    spacing = spacing[:, None] if spacing.ndim == 2 else spacing
+    return torch.hypot(*(offsets * spacing.nan_to_num(1.0)).unbind(2))
 
 
 def curve_distance(predicted: Array, instances: Sequence[Array]) -> float:
@@ -122,9 +126,7 @@ def curve_distance(predicted: Array, instances: Sequence[Array]) -> float:
 
 
 def _mean_distance(line: Array, other: Array, samples: int = 128) -> float:
-    along = polyline_lengths(line)
-    places = (np.arange(samples) + 0.5) / samples * along[-1]
-    points = np.stack([np.interp(places, along, values) for values in line.T], 1)
+    points = points_along(line, (np.arange(samples) + 0.5) / samples)
     starts = other
     steps = np.diff(other, axis=0, append=other[-1:])
     offsets = points[:, None] - starts

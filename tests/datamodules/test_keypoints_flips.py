@@ -77,9 +77,16 @@ def test_an_unknown_name_is_flipped_only_on_request_or_in_an_old_run(tmp_path):
     assert mirror(flip=True) == mirror(flip_pairs=[EARS]) == mirror(listing_rules=1) == wanted
 
 
-def test_stated_pairs_that_leave_out_a_side_are_warned_of(caplog):
-    assert mirrored_names([*EARS, "a", "b"], "auto", [["a", "b"]])["left_ear"] == "left_ear"
-    assert "leaves out 2 name(s) that show a side" in caplog.text
+def test_stated_pairs_that_leave_out_a_side_stop_all_but_a_stored_run(tmp_path):
+    coco_set(tmp_path, {name: [thing(4)] for name in ("a.png", "b.png")}, [*EARS, "pawL", "pawR"])
+    with pytest.raises(UserError, match="data.flip_pairs leaves out 2 name.*pawL, pawR"):
+        KeypointData(root=tmp_path, flip_pairs=[EARS]).prepare_training()
+    meant = KeypointData(root=tmp_path, flip_pairs=[EARS, ["pawL", "pawL"], ["pawR", "pawR"]])
+    stored = KeypointData(root=tmp_path, flip_pairs=[EARS])
+    stored.listing_rules = 1
+    for data in (meant, stored):
+        data.prepare_training()
+        assert (data.mirror["left_ear"], data.mirror["pawL"]) == ("right_ear", "pawL")
 
 
 def test_every_target_stays_on_its_side_and_the_pairs_are_printed(tmp_path, caplog):

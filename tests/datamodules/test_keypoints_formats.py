@@ -35,7 +35,7 @@ def test_every_format_gives_the_same_positions(write, tmp_path):
     data, items = open_data(tmp_path)
     assert_same(labels_of(items), images)
     assert data.describe()["keypoint_names"] == NAMES
-    assert data.framing == ("box" if write in (formats.coco, formats.yolo) else "frame")
+    assert data.framing == {formats.coco: "fit", formats.yolo: "box"}.get(write, "frame")
     named = read(tmp_path, labels_file=file)
     assert_same(named, {path: images[path] for path in named})
 
@@ -221,15 +221,16 @@ def test_label_studios_uploads_and_several_annotations(tmp_path):
         read(tmp_path)
 
 
-def test_two_formats_in_one_folder_need_a_choice(tmp_path, caplog):
+def test_two_formats_in_one_folder_need_a_choice(tmp_path):
     formats.lightning_pose(tmp_path, random_set(0))
     formats.cvat(tmp_path, random_set(1))
     with pytest.raises(UserError, match="data.format=dlc or data.format=cvat"):
         read(tmp_path)
     assert_same(read(tmp_path, format="cvat"), random_set(1))
     formats.coco(tmp_path, random_set(2))
-    assert_same(read(tmp_path), random_set(2))
-    assert "set data.format=dlc, data.format=cvat" in caplog.text
+    with pytest.raises(UserError, match="data.format=coco or data.format=dlc or data.format=cvat"):
+        read(tmp_path)
+    assert_same(read(tmp_path, format="coco"), random_set(2))
 
 
 def turned_set(angles, mirrored=False):

@@ -356,7 +356,7 @@ def test_coco_categories_and_whole_image_framing(tmp_path):
         contents["annotations"].append({"id": 4, "image_id": 7, "category_id": 2, "keypoints": [5, 6, 2]})
 
     coco_folder(tmp_path, add_a_hand)
-    data, (_, hand) = open_data(tmp_path)
+    data, (_, hand) = open_data(tmp_path, image_is_box=True)
     assert data.describe()["keypoint_names"] == ["face-left_eye", "face-right_eye", "face-nose", "hand-1"]
     assert data.load(hand, 0, train=False).known.tolist() == [False, False, False, True]
     with pytest.raises(UserError, match="one object per image, and it has 2"):

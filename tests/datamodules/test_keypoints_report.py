@@ -72,7 +72,7 @@ REMARKS = {
     "box only": (coco(thing(), thing(0)), "2 annotation(s) have no labelled keypoint"),
     "no bbox": (coco(thing(bbox=None)), "2 object(s) have no bbox"),
     "no extent": (
-        coco(thing(bbox=None, keypoints=[9, 9, 2, 0, 0, 0])),
+        coco(thing(), thing(bbox=None, keypoints=[9, 9, 2, 0, 0, 0])),
         "2 object(s) have no box with an extent",
     ),
     "no area": (coco(thing(area=None)), "2 object(s) have no area, or a placeholder"),
@@ -89,6 +89,11 @@ REMARKS = {
     "same keypoints": (with_categories(["b", "a"]), "2 categories list the same keypoints"),
     "outside": (coco(thing(keypoints=[9, 9, 2, 85, 9, 2])), "2 label(s) reach outside their image"),
     "framing": (coco(thing()), "task.framing=auto chose box"),
+    "framing without boxes": (coco(thing(bbox=None)), "task.framing=auto chose fit"),
+    "framing of whole images": (
+        coco(thing(bbox=[0, 0, 80, 60]), about=lambda name: {"width": 80, "height": 60}),
+        "task.framing=auto chose fit",
+    ),
     "unlabelled images": (
         lambda root: [
             coco_set(root, {"a.png": [thing()], "b.png": [thing()], "c.png": []}),
@@ -107,10 +112,6 @@ REMARKS = {
     "off first": (unity([{"type": "off"}, point(9, 9)]), "2 label(s) are off or blurred"),
     "not in keys": (unity(point(9, 9), keys="a"), "Ignoring 1 keypoint(s) that keys.json lacks: b"),
     "point as curve": (unity(point("9 20", "9 20")), "1 keypoint(s) are taken for curves"),
-    "curve as point": (
-        unity(point("9 20", "9 20"), keys="ab"),
-        "2 label(s) of a point have several positions",
-    ),
     "empty frame": (unity({"type": "blurred"}, keys="b"), "2 frame(s) have no usable label"),
     "exif": (rotated, "1 image(s) have an EXIF rotation, and the labels are taken to be made on the stored"),
 }
@@ -149,6 +150,10 @@ STOPS = {
     "too many values": (coco(thing(3)), "it has 9 keypoint values"),
     "no category": (without_category_id, "it has no category_id"),
     "shares": (coco(thing(keypoints=[0.2, 0.3, 2, 1.0, 0.5, 2])), "seem to be shares of the image"),
+    "curve as point": (
+        unity(point("9 20", "9 20"), keys="ab"),
+        "keypoint b: it is a point, but its label has",
+    ),
     "namesake": (namesake, "one/a.png: there is no such image"),
 }
 
@@ -191,7 +196,7 @@ def test_objects_with_one_input_become_one_sample_with_both(tmp_path, box, caplo
 
 
 @pytest.mark.parametrize("area", [1, 0, 0.4, 40, None])
-def test_a_placeholder_area_scores_like_the_area_of_the_box(tmp_path, area):
+def test_a_placeholder_area_scores_like_the_usual_share_of_the_box(tmp_path, area):
     def oks(area_of):
         sides = (20, 35, 50)
         coco_set(tmp_path, {f"{s}.png": [thing(bbox=[10, 5, s, s], area=area_of(s))] for s in sides})
@@ -200,8 +205,8 @@ def test_a_placeholder_area_scores_like_the_area_of_the_box(tmp_path, area):
         exact = task.predict(batch)
         return score(task, batch, exact._replace(points=exact.points + 1))["oks_ap"]
 
-    assert oks(lambda side: area) == oks(lambda side: side * side) == 1
-    assert oks(lambda side: side) < 1  # a thin object's small area is believed
+    assert oks(lambda side: area) == oks(lambda side: 0.53 * side * side) == 0.9
+    assert oks(lambda side: side) < 0.9  # a thin object's small area is believed
 
 
 def test_predicting_counts_the_images_without_a_box(tmp_path, caplog):

@@ -7,7 +7,21 @@ import torch
 
 from taskzoo.core.loading import collate
 from taskzoo.metrics.keypoints import LengthErrors, curve_distance
-from tests.keypoints_data import VIDEO, open_data, perfect, point, score, task_for, unity_folder, unity_labels
+from taskzoo.tasks.keypoints.lengths import with_lengths
+from tests.keypoints_data import (
+    VIDEO,
+    coco_set,
+    open_data,
+    perfect,
+    point,
+    save_image,
+    save_json,
+    score,
+    task_for,
+    thing,
+    unity_folder,
+    unity_labels,
+)
 
 
 @pytest.mark.parametrize("crowded", [False, True])
@@ -83,7 +97,9 @@ def test_scores_by_hand(tmp_path):
     points = batch.points.nan_to_num()
     points[0, 1] += torch.tensor([3.0, 4.0])
     confidence = torch.tensor([[1, 1, 1, 0.5, 1]])
-    moved = task._measured(batch, points, confidence)._replace(curves=exact.curves, heatmaps=exact.heatmaps)
+    moved = with_lengths(batch, points, confidence, task.length_ends)._replace(
+        curves=exact.curves, heatmaps=exact.heatmaps
+    )
     scores = score(task, batch, moved)
     expected = {
         "error_px": 2.5,
@@ -97,20 +113,64 @@ def test_scores_by_hand(tmp_path):
     assert not any("_px" in key for key in scores if key.startswith("lvid"))
 
     unknown = batch._replace(spacing=torch.full((1, 2), torch.nan))
-    scores = score(task, unknown, task._measured(unknown, points, confidence))
+    scores = score(task, unknown, with_lengths(unknown, points, confidence, task.length_ends))
     assert scores["lvid_error_px"] == pytest.approx(5) and "lvid_error_mm" not in scores
 
 
-def test_a_missed_end_is_no_length_and_blank_maps_give_no_nan(tmp_path):
+def test_a_missed_end_still_counts_in_its_lengths_error_and_blank_maps_give_no_nan(tmp_path):
     unity_folder(tmp_path)
     data, (item,) = open_data(tmp_path)
     task, batch = perfect(data, item)
     task.model.maps = [torch.zeros_like(each) for each in task.model.maps]
     scores = score(task, batch)
-    assert scores["lvid_detection_rate"] == scores["detection_rate"] == 0 and "lvid_error_px" not in scores
+    assert scores["lvid_detection_rate"] == scores["detection_rate"] == 0
+    assert scores["lvid_px_samples"] == 1 and scores["lvid_error_px"] == pytest.approx(50)
     assert np.isfinite(list(scores.values())).all() and scores["error_px"] > 10
     task.model.maps = [each + torch.nan for each in task.model.maps]
     assert np.isnan(score(task, batch)["error_px"])
+
+
+MOUSE = {"snout": (300, 200), "left_ear": (315, 190), "right_ear": (315, 210), "tail": (400, 200)}
+
+
+@pytest.mark.parametrize(("box", "pck"), [(None, 0.5), ([0, 0, 640, 480], 0.5), ([20, 20, 400, 200], 1)])
+def test_pck_is_scaled_by_the_object_and_not_by_its_frame(tmp_path, box, pck):
+    if box:
+        keypoints = [value for place in MOUSE.values() for value in (*place, 2)]
+        coco_set(tmp_path, {"a.png": [thing(keypoints=keypoints, bbox=box)]}, list(MOUSE))
+    else:
+        save_json(tmp_path / "labels.json", {"a.png": {"labels": {n: point(*at) for n, at in MOUSE.items()}}})
+    save_image(tmp_path / "a.png", 480, 640)
+    data, (item,) = open_data(tmp_path, framing="fit")
+    task, batch = perfect(data, item)
+    on_the_snout = task.predict(batch)._replace(points=batch.points[:, [0, 0, 0, 3]])
+    assert score(task, batch, on_the_snout)["pck"] == pck
+
+
+def test_a_lone_point_has_no_size_and_so_no_pck(tmp_path):
+    unity_folder(tmp_path, {"tip": point(20, 20)})
+    data, (item,) = open_data(tmp_path)
+    assert "pck" not in score(*perfect(data, item))
+
+
+@pytest.mark.parametrize("label_format", ["coco", "yolo"])
+def test_without_an_area_oks_is_that_of_ultralytics(tmp_path, label_format):
+    """Its OKS is exp(-d² / (2 (2 sigma)² 0.53 w h)). That is 0.62 here, and 0.78 with the whole box."""
+    if label_format == "coco":
+        coco_set(tmp_path, {"a.png": [thing(area=None)]})
+    else:
+        save_image(tmp_path / "a.png")
+        (tmp_path / "a.txt").write_text(f"0 0.5 0.5 {50 / 80} {40 / 60} 0.3 0.3 0.6 0.6")
+        (tmp_path / "data.yaml").write_text("train: .\nkpt_shape: [2, 2]")
+    data, (item,) = open_data(tmp_path)
+    task, batch = perfect(data, item)
+    moved = task.predict(batch)._replace(points=batch.points + torch.tensor([3, 1]))
+    oks = np.exp(-10 / (2 * 0.1**2 * 0.53 * 50 * 40))
+    assert (
+        score(task, batch, moved)["oks_ap"]
+        == pytest.approx(np.mean(np.linspace(0.5, 0.95, 10) <= oks))
+        == 0.3
+    )
 
 
 def test_the_nearest_instance_counts(tmp_path):

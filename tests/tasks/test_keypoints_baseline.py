@@ -1,4 +1,4 @@
-"""The baseline answers with training means, and knows no more than the network is told."""
+"""The baseline answers with training means and medians, and knows no more than the network is told."""
 
 import csv
 import shutil
@@ -6,11 +6,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import minimize
 
 from taskzoo.core.loading import collate
 from taskzoo.datamodules.keypoints import KeypointData
-from tests.keypoints_data import coco_set, open_data, save_json, score, task_for, thing
-from tests.runs import checkpoint
+from tests.keypoints_data import coco_set, open_data, point, save_image, save_json, score, task_for, thing
+from tests.runs import ROOT
 
 WIDTH = {"width": ["a", "b"]}
 #: Rods of 10, 20 and 30 px. They point in different ways, so their ends' mean places lie close together.
@@ -76,33 +77,69 @@ def test_the_box_is_used_only_where_the_network_gets_it(tmp_path, framing):
     assert np.allclose(answers, np.mean(RODS, 0).reshape(2, 2)) == (framing != "box")
 
 
-@pytest.mark.parametrize("framing", ["fit", "box"])
-def test_an_old_state_gives_only_honest_numbers(tmp_path, framing):
+def test_the_median_place_errs_least_of_all_constant_answers(tmp_path):
     rods(tmp_path)
+    task, batch = fitted(tmp_path, framing="fit")
+    errors = {name: score(task, batch, each)["error_px"] for name, each in task.baselines(batch).items()}
+    ends = np.reshape(RODS, (3, 2, 2))
+    best = minimize(lambda at: np.linalg.norm(ends - at.reshape(2, 2), axis=2).mean(), ends.mean(0).ravel())
+    assert errors["training mean"] > errors["training median"] == pytest.approx(best.fun, rel=1e-3)
+
+
+@pytest.mark.parametrize(("framing", "wanted"), [("box", [10, 20, 60]), ("fit", [20, 20, 20])])
+def test_the_median_length_grows_with_the_box_that_the_network_is_given(tmp_path, framing, wanted):
+    things = {
+        f"{n}.png": [thing(keypoints=[5, 9, 2, 5 + n, 9, 2], bbox=[5, 5, n, n / 2])] for n in (10, 20, 60)
+    }
+    coco_set(tmp_path, things)
     task, batch = fitted(tmp_path, framing=framing)
-    today = score(task, batch, task.baseline(batch))
-    task.baseline_state = {"mean_position": task.baseline_state["mean_position"]}
-    if framing == "fit":
-        assert task.baseline(batch) is None
-    else:
-        scores = score(task, batch, task.baseline(batch))
-        assert scores == {key: value for key, value in today.items() if "width" not in key} != today
+    assert task.baselines(batch)["training median"].lengths.flatten().tolist() == pytest.approx(wanted)
 
 
-@pytest.mark.slow
-def test_an_old_run_evaluates_without_the_baseline_and_resumes_with_it(cli, tmp_path):
-    rods(tmp_path / "data")
-    run = tmp_path / "run"
-    options = [f"data.root={tmp_path / 'data'}", "task.framing=fit", "task.lengths={width:[a,b]}"]
-    today = cli.run(
-        "train", "task=keypoints", "preset=tiny", *options, "trainer.max_steps=1", f"run_dir={run}"
+def test_curves_have_a_baseline_whichever_end_they_were_drawn_from(tmp_path):
+    lines = {"a": ("10 70", 10), "b": ("70 10", 20), "c": ("10 70", 45)}
+    for name in lines:
+        save_image(tmp_path / f"{name}.png")
+    labels = {name: {"labels": {"curve-x": point(x, f"{y} {y}")}} for name, (x, y) in lines.items()}
+    save_json(tmp_path / "labels.json", labels)
+    data, items = open_data(tmp_path)
+    task, batch = task_for(data), collate([data.load(item, 0, train=False) for item in items])
+    task.baseline_state = task.fit_baseline([batch])
+    errors = {name: score(task, batch, each)["error_px"] for name, each in task.baselines(batch).items()}
+    assert errors == pytest.approx({"training mean": 40 / 3, "training median": 35 / 3}, abs=0.01)
+
+
+def test_a_length_and_its_baseline_cover_the_same_samples(tmp_path):
+    rods(tmp_path)
+    task, batch = fitted(tmp_path)
+    with torch.no_grad():
+        found = task.predict(batch)._replace(length_confidence=torch.tensor([[1.0], [0], [0]]))
+    ours, theirs = score(task, batch, found), score(task, batch, task.baseline(batch))
+    assert ours["width_px_samples"] == theirs["width_px_samples"] == 3
+    assert ours["width_detection_rate"] == pytest.approx(1 / 3)
+
+
+def test_a_state_for_other_lengths_or_another_view_is_fitted_again(tmp_path):
+    rods(tmp_path)
+    task, _ = fitted(tmp_path)
+    data, _ = open_data(tmp_path)
+    for arguments, suits in [
+        ({"lengths": WIDTH}, True),
+        ({}, False),
+        ({"lengths": WIDTH, "framing": "fit"}, False),
+    ]:
+        other = task_for(data, **arguments)
+        other.baseline_state = task.baseline_state
+        assert other.has_fitted_baseline() == suits
+
+
+def test_weights_that_hold_only_means_are_scored_against_both_baselines(cli):
+    result = cli.run(
+        "eval", f"weights={ROOT / 'tests/fixtures/format2/keypoints.safetensors'}", "preset=tiny"
     ).result
-    saved = checkpoint(run)
-    saved["baseline"] = {"mean_position": saved["baseline"]["mean_position"]}
-    torch.save(saved, last := run / "checkpoints/last.ckpt")
-    scored = cli.run("eval", f"weights={last}")
-    assert scored.result["baseline"] == {} and "those scores have no baseline" in scored.output
-    assert cli.run("train", f"resume={run}", "trainer.max_steps=2").result["baseline"] == today["baseline"]
+    assert set(result["baselines"]) == {"training mean", "training median"}
+    assert result["baseline"]["lvid_mm_samples"] == result["metrics"]["lvid_mm_samples"] == result["samples"]
+    assert "curve_error_px" in result["baseline"]
 
 
 def test_on_real_mouse_frames(shared, tmp_path):

@@ -37,6 +37,7 @@ def test_published_weights_score_their_own_predictions_as_perfect(cli, shared, p
     assert {row["unit"] for row in read_rows(tmp_path / "out/lengths.csv")} == {"mm"}
     result = cli.run("eval", f"weights={published}", f"data.root={tmp_path / 'out'}").result
     assert result["samples"] == 2 and result["metrics"]["error_px"] < 0.01
+    assert set(result["baselines"]) == {"training mean", "training median"}
 
 
 def test_fine_tuning_to_coco_then_scoring_on_two_ranks_and_predicting(cli, shared, published, tmp_path):

@@ -199,7 +199,7 @@ def test_dicom_gives_millimetres_only_where_trusted_and_no_patient_field(tmp_pat
         b"".join(file.read_bytes() for file in out.rglob("*") if file.is_file()) + caplog.text.encode()
     )
     assert not any(value.encode() in everything for value in (*PATIENT.values(), "Hopper"))
-    assert len(open_data(out)[1]) == 2, "labels.json names the two stills, and reads back"
+    assert len(open_data(out, format="unity")[1]) == 2, "labels.json names the two stills, and reads back"
 
 
 def test_a_runs_pixel_spacing_holds_for_its_own_folder_in_eval_and_predict_alike(tmp_path, caplog):

@@ -13,7 +13,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from taskzoo.datamodules.keypoints import media
+from taskzoo.datamodules.keypoints.batch import KeypointClips, KeypointInput
 from taskzoo.datamodules.keypoints.labels import Array, Origin
+from taskzoo.io.dicom import Region
 from taskzoo.tasks.keypoints.findings import Findings, Namer
 from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction
 
@@ -29,8 +31,12 @@ def place_of(file: Path, output: Path) -> str:
         return file.absolute().as_posix()
 
 
+def origin_of(batch: KeypointInput | KeypointClips, index: int) -> Origin:
+    return (batch.origin and batch.origin[index]) or Origin(batch.name[index])
+
+
 def record_of(
-    name: str, place: str, origin: Origin, spacing: torch.Tensor, prediction: KeypointPrediction, rows: slice
+    batch: KeypointInput | KeypointClips, index: int, place: str, prediction: KeypointPrediction, rows: slice
 ) -> Record:
     """Return the record of one input, whose answers are the `rows` of `prediction`."""
     peaks = torch.cat([prediction.points[rows], prediction.confidence[rows, :, None]], 2)
@@ -42,10 +48,11 @@ def record_of(
         for each in prediction.curves[rows]
     ]
     return {
-        "name": name,
+        "name": batch.name[index],
         "place": place,
-        "origin": origin._asdict(),
-        "spacing": spacing.tolist(),
+        "origin": origin_of(batch, index)._asdict(),
+        "spacing": batch.spacing[index].tolist(),
+        "regions": [tuple(each) for each in batch.regions[index]] if batch.regions else [],
         "peaks": peaks.float(),
         "curves": curves if any(curves) else None,
     }
@@ -85,7 +92,9 @@ class Result:
         peaks = self.peaks[row].astype(float)
         traced = self.curves[row] if self.curves else {}
         curves = {name: Curve(points.numpy(), confidence) for name, (points, confidence) in traced.items()}
-        return self.namer.name(peaks[:, :2], peaks[:, 2], curves, np.array(self.records[0]["spacing"]))
+        record = self.records[0]
+        regions = [Region(*each) for each in record.get("regions", ())]
+        return self.namer.name(peaks[:, :2], peaks[:, 2], curves, np.array(record["spacing"]), regions)
 
     def __iter__(self) -> Iterator[Findings]:
         return map(self.findings, range(len(self.peaks)))

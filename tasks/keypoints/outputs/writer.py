@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.keypoints.batch import KeypointClips, KeypointInput
 from taskzoo.datamodules.keypoints.inputs import LABELLED_VIDEO, LENGTHS_PLOT, OVERLAY, TABLES
-from taskzoo.datamodules.keypoints.labels import Origin
 from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.io.images import write_pixels
 from taskzoo.tasks.keypoints import plots
@@ -68,13 +67,12 @@ class KeypointWriter(Writer):
         records = []
         start = 0
         for index, (name, file) in enumerate(zip(batch.name, batch.file, strict=True)):
-            stated = batch.origin[index] if batch.origin else None
-            origin = stated or Origin(name)
+            origin = results.origin_of(batch, index)
             rows = slice(start, start + (origin.frames[1] - origin.frames[0] if origin.frames else 1))
             start = rows.stop
             place = results.place_of(file, self.folder.root)
-            records.append(results.record_of(name, place, origin, batch.spacing[index], prediction, rows))
-            if stated is None:
+            records.append(results.record_of(batch, index, place, prediction, rows))
+            if not (origin.frames or origin.coco_fields):
                 result = Result.of(records[-1:], self.namer, self.folder.root)
                 overlays.write_overlay(self.folder.path(OVERLAY.format(name)), result)
             elif origin.frames and origin.frames[0] == 0:  # a taken name must not show only after hours
