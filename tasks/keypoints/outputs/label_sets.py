@@ -1,7 +1,6 @@
 """Writes predictions with their images as COCO or DeepLabCut labels, to be corrected and trained on."""
 
 import csv
-import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
@@ -14,16 +13,16 @@ from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.keypoints import media
 from taskzoo.datamodules.keypoints.deeplabcut import FRAMES_FOLDER, TO_OUR_PIXELS
 from taskzoo.datamodules.keypoints.drawing import as_image
+from taskzoo.datamodules.keypoints.labels import BOX_FILL
 from taskzoo.io.files import OUTPUT_MARKER, atomic_write
-from taskzoo.io.images import write_pixels
+from taskzoo.io.images import Appearance, jpeg, read_appearance, write_pixels
 from taskzoo.io.stems import fit_stems
 from taskzoo.tasks.keypoints.findings import Findings, Namer
 from taskzoo.tasks.keypoints.outputs.results import Result
 from taskzoo.tasks.keypoints.outputs.tables import rounded, write_json
 
 SCORER = "taskzoo"
-#: Every annotation tool opens these, so they are copied as they are.
-COPIED_SUFFIXES = (".png", ".jpg", ".jpeg")
+JPEG_SUFFIXES = (".jpg", ".jpeg")
 
 
 class Still(NamedTuple):
@@ -49,7 +48,7 @@ def choose_stills(results: Sequence[Result], frames_per_video: int) -> list[Stil
         folder = folders[place, result.is_video]
         numbers = np.arange(len(result.peaks))
         if not result.is_video:
-            suffix = result.file.suffix if _can_copy(result) else ".png"
+            suffix = result.file.suffix if _stays_jpeg(result) else ".png"
             stills.append(Still(folder, PurePosixPath(result.stem).name + suffix, result, numbers.tolist()))
             continue
         confidence = result.peaks[..., 2].mean(1)
@@ -63,20 +62,25 @@ def _folder_of(stem: str) -> str:
     return stem.rpartition("/")[0] or "images"
 
 
-def _can_copy(result: Result) -> bool:
-    """Tools disagree on whether to obey an EXIF rotation, so a rotated image is written upright."""
-    return result.file.suffix.lower() in COPIED_SUFFIXES and result.medium.orientation <= 1
+def _stays_jpeg(result: Result) -> bool:
+    """Tools disagree on whether to obey an EXIF rotation, so a rotated photo is written upright, as a PNG."""
+    if result.file.suffix.lower() not in JPEG_SUFFIXES or result.medium.orientation > 1:
+        return False
+    with result.file.open("rb") as file:
+        return file.read(len(jpeg.START)) == jpeg.START
 
 
 def _write_image(path: Path, still: Still) -> None:
-    result = still.result
-    if _can_copy(result):
+    """Write the pixels that the network saw, and how to show them. Drafts are passed on, so all else is left out."""
+    file = still.result.file
+    if path.suffix.lower() in JPEG_SUFFIXES:
         with atomic_write(path, durable=False) as temporary:
-            shutil.copyfile(result.file, temporary)
+            temporary.write_bytes(jpeg.without_metadata(file.read_bytes()))
         return
-    picture = media.read(result.file, still.rows[0] if result.is_video else 0)
-    is_float = picture.pixels.dtype.kind == "f"
-    write_pixels(path, np.asarray(as_image(picture._replace(alpha=None))) if is_float else picture.pixels)
+    pixels, alpha, _ = picture = media.read(file, still.rows[0] if still.result.is_video else 0)
+    if pixels.dtype.kind == "f":
+        pixels, alpha = np.asarray(as_image(picture._replace(alpha=None))), None
+    write_pixels(path, pixels, alpha, read_appearance(file) if media.is_plain_image(file) else Appearance())
 
 
 def write_coco(folder: OutputFolder, stills: Sequence[Still], namer: Namer) -> None:
@@ -92,8 +96,9 @@ def write_coco(folder: OutputFolder, stills: Sequence[Still], namer: Namer) -> N
             origin = still.result.origin(row)
             entry = {"id": len(annotations) + 1, "image_id": number, "category_id": 1, "score": 1.0}
             entry |= origin.coco_fields or {}
-            box = origin.box or [0, 0, width, height]
-            annotations.append(_annotation(entry, box, still.result.findings(row), namer.points))
+            findings = still.result.findings(row)
+            entry |= {"bbox": origin.box or [0, 0, width, height], "area": _area(origin.box, findings)}
+            annotations.append(_annotation(entry, findings, namer.points))
         images.append(
             {"id": annotations[-1]["image_id"], "file_name": name, "width": width, "height": height}
         )
@@ -106,9 +111,14 @@ def write_coco(folder: OutputFolder, stills: Sequence[Still], namer: Namer) -> N
     write_json(folder.path("coco/annotations.json"), {"info": {"description": "model-labelled"}} | contents)
 
 
-def _annotation(
-    entry: dict[str, Any], box: Sequence[float], findings: Findings, names: Sequence[str]
-) -> dict[str, Any]:
+def _area(box: Sequence[float] | None, findings: Findings) -> float:
+    """Estimate an object's area from its box, or else from its points. The whole image's would flatter OKS."""
+    lines = [line for each in findings.found.values() for line in each]
+    sides = box[2:] if box else np.ptp(np.concatenate(lines), axis=0) if lines else (0, 0)
+    return round(BOX_FILL * float(sides[0] * sides[1]), 2)
+
+
+def _annotation(entry: dict[str, Any], findings: Findings, names: Sequence[str]) -> dict[str, Any]:
     triples = [
         [*findings.found[name][0][0].round(2).tolist(), 2] if name in findings.found else [0, 0, 0]
         for name in names
@@ -117,8 +127,6 @@ def _annotation(
     return entry | {
         "keypoints": [value for triple in triples for value in triple],
         "num_keypoints": sum(name in findings.found for name in names),
-        "bbox": list(box),
-        "area": box[2] * box[3],
         "iscrowd": 0,
         "score": round(entry["score"] * confidence, 4),
     }
