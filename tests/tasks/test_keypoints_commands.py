@@ -45,6 +45,7 @@ def test_fine_tuning_to_coco_then_scoring_on_two_ranks_and_predicting(cli, share
     options = [
         f"data.root={coco}",
         "task.neighbour_offset=0",
+        "task.framing=box",
         "data.crop_size=[96,64]",
         "trainer.max_steps=2",
     ]
