@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -11,7 +11,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 from taskzoo.commands.predict import input_paths
-from taskzoo.core.protocols import offers
 from taskzoo.core.task import AnyTask
 from taskzoo.engine import build, idle
 from taskzoo.engine.checkpoint.weights import Weights
@@ -24,6 +23,7 @@ from taskzoo.io.images import Pixels, write_pixels
 PathLike = str | Path
 
 
+@runtime_checkable
 class ChecksArrays(Protocol):
     """A DataModule that reads some of its files otherwise than as pictures, which arrays cannot stand in for."""
 
@@ -72,7 +72,7 @@ def predict(task: AnyTask | PathLike, *inputs: Any, count: int | None = None) ->
     if (data := task.data_for_inputs) is None:
         raise UserError("predict needs a task from taskzoo.load_task, which knows how its inputs are read.")
     sources = [each if isinstance(each, str | Path | Image.Image) else _as_pixels(each) for each in inputs]
-    if offers(data, ChecksArrays):
+    if isinstance(data, ChecksArrays):
         data.check_arrays([each for each in sources if isinstance(each, np.ndarray)])
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         # Through files, so that an image in memory is treated exactly as the command would treat it.
