@@ -1,7 +1,6 @@
 """Frozen networks in whose features generated images are compared with real ones."""
 
 import io
-import logging
 from pathlib import Path
 
 import torch
@@ -13,24 +12,29 @@ from taskzoo.io.downloads import fetch_hub, fetch_url
 from taskzoo.io.files import file_hash
 from taskzoo.io.tensor_files import read_weights
 
-log = logging.getLogger(__name__)
-
 INCEPTION_FILE = "weights-inception-2015-12-05-6726825d.pth"
 INCEPTION_URL = f"https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/{INCEPTION_FILE}"
 INCEPTION_HASH = "6726825d"
 DINOV2 = "facebook/dinov2-small"
+DINOV2_HASH = "ae1e99fcefd534ed"  # of its model.safetensors
 
 
 class ImageFeatures(nn.Module):
     """Takes B x (1 or 3) x H x W in -1..1, rounded as an 8-bit file would be, to B x `width`."""
 
     width: int
+    #: The start of the hash of a file of weights that is not the published one. Empty for that one.
+    other_weights = ""
 
     def forward(self, images: Tensor) -> Tensor:
         return self.extract(((images + 1) * 127.5).round().clamp(0, 255).expand(-1, 3, -1, -1))
 
     def extract(self, levels: Tensor) -> Tensor:
         raise NotImplementedError
+
+
+def _hash_if_other(file: Path, published: str) -> str:
+    return "" if (found := file_hash(file)).startswith(published) else found[:12]
 
 
 class InceptionFeatures(ImageFeatures):
@@ -58,12 +62,7 @@ class InceptionFeatures(ImageFeatures):
                 f"task.inception_file: {file} is not the Inception that defines FID (torchvision's and "
                 f"timm's give other numbers). {advice}"
             ) from error
-        if not file_hash(Path(file)).startswith(INCEPTION_HASH):
-            log.warning(
-                "%s is not a copy of %s. Unless it holds the same values, these scores are not FID or KID.",
-                file,
-                INCEPTION_FILE,
-            )
+        self.other_weights = _hash_if_other(Path(file).expanduser(), INCEPTION_HASH)
 
     def extract(self, levels: Tensor) -> Tensor:
         features: Tensor = self.network(levels.to(torch.uint8))[0]
@@ -99,6 +98,7 @@ class Dinov2Features(ImageFeatures):
             raise UserError(f"task.dinov2_root: {folder} cannot be read ({error}). {advice}") from error
         if report["missing_keys"] or self.network.config.hidden_size != self.width:
             raise UserError(f"task.dinov2_root: {folder} holds another network than {DINOV2}. {advice}")
+        self.other_weights = _hash_if_other(folder / "model.safetensors", DINOV2_HASH)
         for name, values in (("mean", (0.485, 0.456, 0.406)), ("deviation", (0.229, 0.224, 0.225))):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
 

@@ -1,5 +1,6 @@
 """The distances that `task.metrics` asks for, from the choice of samples to the feeding of metrics."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -13,11 +14,15 @@ from taskzoo.errors import check_choice, check_within
 from taskzoo.metrics.frechet import FrechetDistance, KernelDistance
 from taskzoo.models.image_features import Dinov2Features, ImageFeatures, InceptionFeatures
 
+log = logging.getLogger(__name__)
+
 NETWORKS: dict[str, type[ImageFeatures]] = {
     "fid": InceptionFeatures,
     "kid": InceptionFeatures,
     "fd_dinov2": Dinov2Features,
 }
+#: What each score is called when its network has other weights than those that define it.
+OTHER_NAMES = {"fid": "fd_other_inception", "kid": "kd_other_inception", "fd_dinov2": "fd_other_dinov2"}
 #: From seeds and their labels to images in -1..1.
 Generate = Callable[[Sequence[int], Tensor | None], Tensor]
 
@@ -41,6 +46,8 @@ class Distances:
         self.inception_file = inception_file
         self.dinov2_root = dinov2_root
         self.networks: list[ImageFeatures] = []
+        self.reported_as = {name: name for name in self.names}
+        self.other_weights: dict[str, str] = {}
 
     def load(self) -> list[ImageFeatures]:
         """Read the feature networks, and return them."""
@@ -48,7 +55,27 @@ class Distances:
         self.networks = [InceptionFeatures(self.inception_file)] if InceptionFeatures in needed else []
         if Dinov2Features in needed:
             self.networks.append(Dinov2Features(self.dinov2_root))
+        for network in (each for each in self.networks if each.other_weights):
+            for name in (each for each in self.names if isinstance(network, NETWORKS[each])):
+                self.reported_as[name] = OTHER_NAMES[name]
+                self.other_weights[name] = network.other_weights
+                log.warning(
+                    "The network for %s is not the published file, so its score is called %s.",
+                    name,
+                    OTHER_NAMES[name],
+                )
         return self.networks
+
+    def definitions(self) -> dict[str, str]:
+        """A distance compares only under the same network, and falls as more images are generated."""
+        facts = {
+            name: {"samples": self.samples, "network": self.other_weights.get(name)} for name in self.names
+        }
+        return {
+            self.reported_as[name]: ", ".join(f"{fact} {value}" for fact, value in known.items() if value)
+            for name, known in facts.items()
+            if any(known.values())
+        }
 
     def samples_for(
         self, batch: DiffusionBatch, labels: Tensor | None, generate: Generate
@@ -75,8 +102,8 @@ class Distances:
 
     def metrics(self) -> dict[str, Metric]:
         built: dict[str, Metric] = {
-            name: KernelDistance() if name == "kid" else FrechetDistance(NETWORKS[name].width)
-            for name in self.names
+            reported: KernelDistance() if name == "kid" else FrechetDistance(NETWORKS[name].width)
+            for name, reported in self.reported_as.items()
         }
         return built | {"generated_samples": SumMetric()} if built else {}
 
@@ -86,5 +113,5 @@ class Distances:
             for name in self.names:
                 if isinstance(network, NETWORKS[name]):
                     keys = {"keys": seeds} if name == "kid" else {}
-                    metrics[name].update(features, real=real, **keys)
+                    metrics[self.reported_as[name]].update(features, real=real, **keys)
         metrics["generated_samples"].update(0 if real else len(images))

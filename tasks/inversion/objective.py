@@ -43,7 +43,9 @@ class Objective:
         if not (has_extra_losses or self.weights.keys() - E4E_WEIGHTS.keys()):
             raise UserError("task.losses: no term looks at the image. Turn one on, as in task.losses.mse=1.")
         self.files = files
+        self.left_out: list[str] = []  # weighted terms whose networks could not be had
         self.networks: dict[str, FeatureDistance] = {}
+        self.lpips_name = "lpips"
 
     def load_weighted(self, height: int, width: int) -> list[FeatureDistance]:
         """Load the networks of the weighted terms for images of this size, and return the new ones."""
@@ -72,6 +74,7 @@ class Objective:
                     raise
                 log.warning("Scoring without %s, which is left out of the loss too. %s", name, error)
                 del self.weights[name]
+                self.left_out.append(name)
             else:
                 loaded.append(self.networks[name])
         return loaded
@@ -88,7 +91,13 @@ class Objective:
                     f"task.image_size={width} is too small for LPIPS, which needs {SMALLEST_SIDE} rows. "
                     "Raise it, or set task.losses.lpips=0 task.alexnet_file=null."
                 )
-            return LPIPS.pretrained(file("alexnet_file"), file("lpips_file"))
+            network = LPIPS.pretrained(file("alexnet_file"), file("lpips_file"))
+            self.lpips_name = network.score_name
+            if self.lpips_name != "lpips":
+                log.warning(
+                    "These are not LPIPS's published files, so their score is called %s.", self.lpips_name
+                )
+            return network
         if height != width:
             raise UserError(
                 "task.car_crop=true: ArcFace needs square pictures of faces. Set task.losses.id=0 "

@@ -9,6 +9,7 @@ from torchvision.models import AlexNet, AlexNet_Weights
 
 from taskzoo.core.weights import load_exactly
 from taskzoo.io.downloads import fetch_url
+from taskzoo.io.files import file_hash
 from taskzoo.io.tensor_files import read_weights
 from taskzoo.losses.feature_distance import FeatureDistance
 
@@ -16,6 +17,8 @@ WIDTHS = (64, 192, 384, 256, 256)
 SMALLEST_SIDE = 31
 #: torchmetrics ships the authors' learned heads, byte for byte.
 HEADS = "functional/image/lpips_models/alex.pth"
+#: How the hashes of torchvision's AlexNet begin, in its present and its first file format.
+ALEXNET_HASHES = ("7be5be79", "4df8aa71")
 
 
 class LPIPS(FeatureDistance):
@@ -23,6 +26,8 @@ class LPIPS(FeatureDistance):
 
     shift: Tensor
     scale: Tensor
+    #: What to call its scores. Only the published weights give LPIPS.
+    score_name = "other_lpips"
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,7 +56,8 @@ class LPIPS(FeatureDistance):
             what="AlexNet for LPIPS",
             advice=f"Or name a copy with task.alexnet_file=FILE, or {without}.",
         )
-        heads_file = heads_file or str(files("torchmetrics") / HEADS)
+        published_heads = str(files("torchmetrics") / HEADS)
+        heads_file = heads_file or published_heads
         loss = cls()
         backbone = read_weights(alexnet_file).tensors("state_dict")
         state = {key.removeprefix("features."): backbone[key] for key in backbone if "classifier." not in key}
@@ -60,6 +66,11 @@ class LPIPS(FeatureDistance):
         load_exactly(
             loss.heads, {key.removesuffix(".model.1.weight"): heads[key] for key in heads}, heads_file
         )
+        alexnet_hash, *heads_hashes = (
+            file_hash(Path(each).expanduser()) for each in (alexnet_file, heads_file, published_heads)
+        )
+        if alexnet_hash.startswith(ALEXNET_HASHES) and len(set(heads_hashes)) == 1:
+            loss.score_name = "lpips"
         return loss.to(memory_format=torch.channels_last)
 
     def extract(self, image: Tensor) -> list[Tensor]:

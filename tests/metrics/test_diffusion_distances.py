@@ -9,9 +9,11 @@ from torchvision.transforms.functional import gaussian_blur
 from taskzoo.datamodules.demo import photos
 from taskzoo.errors import UserError
 from taskzoo.io.downloads import fetch_hub
+from taskzoo.io.files import file_hash
 from taskzoo.metrics.frechet import FrechetDistance, KernelDistance
 from taskzoo.models import image_features
 from taskzoo.models.image_features import Dinov2Features, InceptionFeatures
+from taskzoo.tasks.diffusion.distances import Distances
 
 
 def features(count, shift=0.0):
@@ -65,7 +67,7 @@ def test_the_kernel_distance_equals_torchmetrics_and_ignores_order():
 
 
 @torch.no_grad()
-def test_inception_features_are_torch_fidelitys(tmp_path, monkeypatch, caplog):
+def test_inception_features_are_torch_fidelitys(tmp_path, monkeypatch):
     """With seeded weights in the published layout."""
     port = pytest.importorskip("torch_fidelity.feature_extractor_inceptionv3")
     monkeypatch.setattr(port, "load_state_dict_from_url", lambda *_, **__: {})
@@ -80,7 +82,15 @@ def test_inception_features_are_torch_fidelitys(tmp_path, monkeypatch, caplog):
     ours = InceptionFeatures(tmp_path / "inception.pth")((levels + 0.3) / 127.5 - 1)
     assert ours.std() > 0.01
     torch.testing.assert_close(ours, theirs(levels.expand(-1, 3, -1, -1))[0])
-    assert "these scores are not FID" in caplog.text
+
+    def names():
+        distances = Distances(["fid", "kid"], None, tmp_path / "inception.pth", None)
+        distances.load()
+        return list(distances.metrics())
+
+    assert names() == ["fd_other_inception", "kd_other_inception", "generated_samples"]
+    monkeypatch.setattr(image_features, "INCEPTION_HASH", file_hash(tmp_path / "inception.pth")[:8])
+    assert names() == ["fid", "kid", "generated_samples"]
 
     torch.save({"fc.weight": torch.zeros(1000, 2048)}, tmp_path / "other.pth")
     with pytest.raises(UserError, match="not the Inception that defines FID"):
@@ -117,6 +127,7 @@ def test_dinov2_ranks_real_before_blurred_before_noise():
     except UserError as error:
         pytest.skip(f"the Hub cannot be reached: {error}")
     network, others = Dinov2Features(), photo_crops(16, seed=1)
+    assert not network.other_weights
     real = network(photo_crops(16, seed=0))
     noise = torch.rand(others.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     distances = [frechet(real, network(images)) for images in (others, gaussian_blur(others, 9, 2.0), noise)]
