@@ -34,6 +34,7 @@ class Autoencoder(nn.Module):
         super().__init__()
         diffusers = import_extra("diffusers", "diffusers", "task.autoencoder")
         self.config, tensors = _read(source)
+        self.config.pop("_name_or_path", None)  # a folder of its author's, which no export should hold
         kind = self.config["_class_name"]
         try:
             with torch.random.fork_rng(devices=[]):

@@ -18,6 +18,7 @@ class Editing:
         if strength is not None and not 0 < strength <= 1:
             raise UserError(f"task.strength={strength} must be above 0 and at most 1.")
         check_within("task.repaints", repaints, 1, MAX_REPAINTS)
+        self.is_masked = is_masked
         self.is_asked_for = strength is not None or is_masked
         self.strength = strength or (1.0 if is_masked else USUAL_STRENGTH)
         self.repaints = repaints if is_masked else 1

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,13 @@ from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean
 from taskzoo.models.adapters.diffusers_pipelines import read_pipeline
 from taskzoo.models.unet import pretrained
-from taskzoo.tasks.diffusion.baseline import fit_pixel_statistics, linear_answer
+from taskzoo.tasks.diffusion.baseline import PER_PIXEL, answers, are_whole, fit_statistics
 from taskzoo.tasks.diffusion.conditioning import Conditioning
 from taskzoo.tasks.diffusion.diffusers_export import export_to_diffusers
 from taskzoo.tasks.diffusion.distances import Distances
 from taskzoo.tasks.diffusion.editing import Editing
 from taskzoo.tasks.diffusion.generative import Generative
+from taskzoo.tasks.diffusion.idle import idle_arguments
 from taskzoo.tasks.diffusion.model_checks import check_classes, choose_shape, run_model, size_multiple
 from taskzoo.tasks.diffusion.process import DDPM, Level, make_process
 from taskzoo.tasks.diffusion.protocol import Denoiser
@@ -88,8 +89,10 @@ class Diffusion(Generative):
         *("image_size", "channels", "conditional", "autoencoder", "autoencoder_hash"),
         *("process", "schedule", "timesteps", "beta_range", "prediction", "sigma_data"),
     )
+    carried = ("noise_draw", "shift", "clip")
+    belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {"process": carried}
     fixed_on_resume = ("classes",)
-    baseline_name = "per-pixel linear"
+    baseline_name = PER_PIXEL
     baseline_samples = 2000
     folder_formats = ("diffusers",)
 
@@ -133,6 +136,10 @@ class Diffusion(Generative):
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
+        if autoencoder_hash and not autoencoder:
+            raise UserError(
+                "These weights work on the latents of an autoencoder. Name it with task.autoencoder=DIR."
+            )
         self.autoencoder = autoencoder
         self.autoencoder_hash = autoencoder_hash
         self._shape_at_stride = partial(choose_shape, channels=channels, image_size=image_size)
@@ -148,6 +155,7 @@ class Diffusion(Generative):
             sigma_data = 1.0 if autoencoder else 0.5
         ddpm = DDPM(schedule, timesteps, beta_range, prediction)
         self.process = self.keep_frozen(make_process(process, ddpm, sigma_data, noise_draw, shift))
+        self.clip = clip
         clip = clip and not autoencoder
         self.sampler = Sampler(self.process, sampler, sampling_steps, spacing, eta, variance, clip)
         self.editing = Editing(strength, mask_file is not None, repaints)
@@ -158,6 +166,9 @@ class Diffusion(Generative):
         if conditional:
             check_classes(model, self.classes)
         self.distances = Distances(metrics, metric_samples, inception_file, dinov2_root)
+
+    def idle_arguments(self) -> dict[str, str]:
+        return dict(idle_arguments(self, is_predicting="predict" in self._stages_loaded))
 
     @property
     def space(self) -> Pixels:
@@ -216,6 +227,10 @@ class Diffusion(Generative):
     def build_metrics(self) -> dict[str, Metric]:
         return {"loss": SampleMean(), "image_error": SampleMean(), **self.distances.metrics()}
 
+    def metric_definitions(self) -> dict[str, str]:
+        # A resumed run would take a definition that it has not recorded for a change in its scores.
+        return {} if "fit" in self._stages_loaded else self.distances.definitions()
+
     def update_metrics(
         self, metrics: Mapping[str, Metric], batch: DiffusionBatch, prediction: Denoising
     ) -> None:
@@ -231,13 +246,21 @@ class Diffusion(Generative):
     def fit_baseline(self, batches: Iterable[DiffusionBatch]) -> dict[str, Tensor]:
         if self.autoencoder and self.data_module is None:
             return {}  # `setup` asks again, when the latents are cached
-        return fit_pixel_statistics(self.space.clean_and_noise(batch)[0] for batch in batches)
+        labelled = ((self.space.clean_and_noise(batch)[0], batch.label) for batch in batches)
+        return fit_statistics(labelled, len(self.classes))
+
+    def has_fitted_baseline(self) -> bool:
+        return are_whole(self.baseline_state, self.image_shape, len(self.classes))
+
+    def baselines(self, batch: DiffusionBatch) -> dict[str, Denoising]:
+        if not self.baseline_state or self.baseline_state["mean"].shape != self.image_shape:
+            return {}
+        clean, _ = self.space.clean_and_noise(batch)
+        denoisers = answers(self.baseline_state, self.conditioning.true_labels(batch), clean.device)
+        return {name: score(answer, self.process, batch, clean) for name, answer in denoisers.items()}
 
     def baseline(self, batch: DiffusionBatch) -> Denoising | None:
-        if not self.baseline_state or self.baseline_state["mean"].shape != self.image_shape:
-            return None
-        clean, _ = self.space.clean_and_noise(batch)
-        return score(partial(linear_answer, self.baseline_state), self.process, batch, clean)
+        return self.baselines(batch).get(self.baseline_name)
 
     # Exporting and importing.
 

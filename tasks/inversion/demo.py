@@ -16,6 +16,7 @@ from taskzoo.models.stylegan2 import StyleGAN2
 
 log = logging.getLogger(__name__)
 
+DEMO_STEM = "demo_generator"
 LABEL = "taskzoo's demo generator: a tiny StyleGAN2 fitted to a few images, not a trained GAN."
 BATCH = 32
 WEIGHT_RATE = 0.05
@@ -25,7 +26,7 @@ CODE_RATE = 0.1
 def free_demo_file(folder: Path) -> Path:
     """Return a name for the generator that no file has. Other weights may need one that lies there."""
     endings = (f"_{number}" if number > 1 else "" for number in itertools.count(1))
-    return next(file for ending in endings if not (file := folder / f"demo_generator{ending}.pt").exists())
+    return next(file for ending in endings if not (file := folder / f"{DEMO_STEM}{ending}.pt").exists())
 
 
 def fit_demo_generator(images: Tensor, file: Path, widths: Sequence[int], style_dim: int, steps: int) -> None:

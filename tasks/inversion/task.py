@@ -21,11 +21,13 @@ from taskzoo.metrics.images import psnr, ssim
 from taskzoo.models.style_encoder import pretrained as pretrained_encoders
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2 import pretrained as pretrained_generators
+from taskzoo.tasks.inversion.baseline import CheapEncoders
 from taskzoo.tasks.inversion.codes import Draft
 from taskzoo.tasks.inversion.demo import fit_demo_generator, free_demo_file
 from taskzoo.tasks.inversion.editing import parse_edits
 from taskzoo.tasks.inversion.framing import warn_of_framing
 from taskzoo.tasks.inversion.generator import LARGEST_SIDE, check_demo_generator, open_generator
+from taskzoo.tasks.inversion.idle import idle_arguments
 from taskzoo.tasks.inversion.objective import Objective
 from taskzoo.tasks.inversion.predicting import Predicting
 from taskzoo.tasks.inversion.progression import Progression, active_styles
@@ -81,6 +83,7 @@ class Inversion(Predicting):
     lead_metric = "mse"
     higher_is_better = ("psnr", "ssim", "arcface_similarity")
     inherited = ("generator", "generator_hash", "image_size", "car_crop", "start_from_average")
+    carried = ("face_pool",)
     sources = ("generator",)
     baseline_name = "mean image"
     baseline_samples = 512
@@ -147,8 +150,13 @@ class Inversion(Predicting):
         self.image_height = len(range(image_size)[car_rows(image_size)]) if car_crop else image_size
         self.refine_steps = refine_steps
         self.refine_lr = refine_lr
+        self.is_fine_tuning = False
+        self._cheap_encoders: CheapEncoders | None = None
 
     # Building.
+
+    def idle_arguments(self) -> dict[str, str]:
+        return dict(idle_arguments(self))
 
     @classmethod
     def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
@@ -204,6 +212,10 @@ class Inversion(Predicting):
             trunk_key = self.encoder_start.trunk_key
             for network in self.objective.load_for_scoring(self.image_height, self.image_size, trunk_key):
                 self.keep_frozen(network)
+
+    def start_model(self, is_fine_tuning: bool = False) -> None:
+        self.is_fine_tuning |= is_fine_tuning
+        super().start_model(is_fine_tuning)
 
     def initialise_model(self) -> None:
         self.encoder_start.apply(self.model, self.generator.latent_avg)
@@ -263,10 +275,14 @@ class Inversion(Predicting):
             scores[f"mse_pass_{number}"] = (draft.clamp(-1, 1).double() - target).square().mean((1, 2, 3))
         networks = self.objective.networks
         if "lpips" in networks:
-            scores["lpips"] = networks["lpips"](image, target)
+            scores[self.objective.lpips_name] = networks["lpips"](image, target)
         if "id" in networks:
             scores["arcface_similarity"] = 1 - networks["id"](image, target)
         return scores
+
+    def metric_definitions(self) -> dict[str, str]:
+        left_out = self.objective.left_out
+        return {"loss": f"without {', '.join(left_out)}"} if left_out else {}
 
     def fit_baseline(self, batches: Iterable[InversionBatch]) -> dict[str, Tensor]:
         total = torch.zeros(3, self.image_height, self.image_size, dtype=torch.float64)
@@ -276,12 +292,25 @@ class Inversion(Predicting):
             count += len(batch.name)
         return {"mean_image": (total / count).float()}
 
-    def baseline(self, batch: InversionBatch) -> Reconstruction | None:
+    def has_fitted_baseline(self) -> bool:
         mean = self.baseline_state.get("mean_image")
-        if mean is None or mean.shape[1:] != (self.image_height, self.image_size):
+        return mean is not None and mean.shape[1:] == (self.image_height, self.image_size)
+
+    def baseline(self, batch: InversionBatch) -> Reconstruction | None:
+        if not self.has_fitted_baseline():
             return None
         target = self._target(batch)
-        return Reconstruction(mean.to(target).expand_as(target), codes=target.new_empty(0), target=target)
+        mean = self.baseline_state["mean_image"].to(target)
+        return Reconstruction(mean.expand_as(target), codes=target.new_empty(0), target=target)
+
+    def baselines(self, batch: InversionBatch) -> dict[str, Result]:
+        if self._cheap_encoders is None or self._cheap_encoders.codes.device != self.device:
+            self._cheap_encoders = CheapEncoders(self.generator, self._render)
+        target = self._target(batch)
+        return super().baselines(batch) | {
+            name: Reconstruction(self._render(codes), codes, target)
+            for name, codes in self._cheap_encoders(target).items()
+        }
 
     def preview(self, batch: InversionBatch, prediction: Result) -> dict[str, Tensor]:
         shown = range(min(len(batch.name), self.preview_samples))

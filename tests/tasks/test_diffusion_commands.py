@@ -203,6 +203,7 @@ def test_the_demo_beats_its_baseline_and_draws_new_digits_of_the_right_class(cli
     result = cli.run("train", "task=diffusion", f"run_dir={tmp_path / 'run'}").result
     scores = extra_scores(tmp_path / "run")
     print(result["metrics"], result["baseline"], scores)
-    assert result["metrics"]["loss"] < 0.7 * result["baseline"]["loss"]
+    assert result["metrics"]["loss"] < 0.7 * result["baselines"]["per-pixel linear"]["loss"]
+    assert result["metrics"]["loss"] < 0.9 * result["baseline"]["loss"]
     assert scores["class_accuracy"] >= 0.85
     assert scores["distance_ratio"] > 0.8 and scores["copies"] < 0.01

@@ -7,7 +7,7 @@ from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.errors import UserError
 from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import Diffusion
-from taskzoo.tasks.diffusion.baseline import fit_pixel_statistics, linear_answer
+from taskzoo.tasks.diffusion.baseline import fit_statistics, linear_answer
 from taskzoo.tasks.diffusion.process import DDPM
 
 DIGITS = list("0123456789")
@@ -93,7 +93,8 @@ def test_the_baseline_is_the_least_squares_line_of_each_pixel():
     level = DDPM().level(200)
     images, noise = torch.rand(40_000, 1, 1, 2) * torch.tensor([0.5, 2]) - 1, torch.randn(40_000, 1, 1, 2)
     noisy = level.add_noise(images, noise)
-    estimate = linear_answer(fit_pixel_statistics(images.split(999)), noisy, level)
+    batches = ((part, torch.zeros(len(part))) for part in images.split(999))
+    estimate = linear_answer(fit_statistics(batches, 0), noisy, level)
     for pixel in range(2):
         x, y = noisy[:, 0, 0, pixel].numpy(), noise[:, 0, 0, pixel].numpy()
         np.testing.assert_allclose(estimate[:, 0, 0, pixel], np.polyval(np.polyfit(x, y, 1), x), atol=0.03)

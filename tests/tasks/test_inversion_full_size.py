@@ -70,4 +70,4 @@ def test_trains_with_every_term_and_leaves_frozen_networks_alone(cli, tmp_path, 
     print(done.output)
     assert result["step"] == steps and "unchanged: [False, True, True, True, True]" in done.output
     assert all(result["metrics"][f"loss_{term}"] > 0 for term in ("mse", "lpips", "id", "moco", "w_norm"))
-    assert {"lpips", "arcface_similarity"} < result["metrics"].keys()
+    assert {"other_lpips", "arcface_similarity"} < result["metrics"].keys()

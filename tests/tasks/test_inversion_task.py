@@ -81,7 +81,7 @@ def test_scores_are_of_the_clamped_picture(build, tmp_path):
     task, batch = build(stage="validate", alexnet_file=save(tmp_path / "a.pth", alexnet_state())), batch_of(2)
     white = task.predict(batch)._replace(image=torch.full_like(batch.image, 5), target=batch.image * 0)
     scores = task.sample_scores(batch, white)
-    assert set(scores) == {"mse", "psnr", "ssim", "lpips"} and set(task.loss(batch)) == {"mse"}
+    assert set(scores) == {"mse", "psnr", "ssim", "other_lpips"} and set(task.loss(batch)) == {"mse"}
     assert scores["mse"].tolist() == [1, 1] and scores["psnr"].tolist() == pytest.approx(
         [6.0206] * 2, abs=1e-4
     )

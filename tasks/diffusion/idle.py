@@ -1,0 +1,41 @@
+"""The task's arguments that have no effect under its other ones."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from taskzoo.tasks.diffusion.task import Diffusion
+
+OF_PROCESS = {"ddpm": ("schedule", "timesteps", "beta_range", "prediction"), "edm": ("sigma_data",)}
+
+
+def idle_arguments(task: "Diffusion", is_predicting: bool) -> Iterator[tuple[str, str]]:
+    """Yield each with its cause. Those that the constructor refuses, such as `eta` without ddim, are not here."""
+    for process, names in OF_PROCESS.items():
+        if process != task.process.name:
+            for name in names:
+                yield (
+                    name,
+                    f"It is for task.process={process}, and this is {task.process.name}. Leave it out.",
+                )
+    if not task.denoising_weight:
+        yield "min_snr", "It weighs task.losses.denoising, which is 0. Leave it out."
+    if task.autoencoder:
+        yield "channels", "They are those of the autoencoder's latents. Leave it out."
+        if task.clip:
+            yield "clip", "Latents are never clipped. Leave it out."
+    if not task.classes:
+        for name in ("classes", "label_dropout"):
+            yield name, "The model has no classes. Train with task.conditional=true, or leave it out."
+    if not is_predicting:
+        for name in ("strength", "mask_file", "repaints"):
+            yield name, "It is for predict with input=. Leave it out here."
+    elif not task.editing.is_masked:
+        yield "repaints", "It is for inpainting. Add task.mask_file, or leave it out."
+    asked = set(task.distances.names)
+    if not asked:
+        yield "metric_samples", "No distance is scored. Add task.metrics=fid, or leave it out."
+    if not asked & {"fid", "kid"}:
+        yield "inception_file", "Add fid or kid to task.metrics, or leave it out."
+    if "fd_dinov2" not in asked:
+        yield "dinov2_root", "Add fd_dinov2 to task.metrics, or leave it out."
