@@ -137,9 +137,8 @@ def _open_folder(
     cluster: Cluster,
 ) -> Path:
     with claimed_folder(settings.run_dir, settings.task.name, suffix="_eval") as folder:
-        folder.write(
-            "config.yaml", settings.as_config() | {"run_dir": str(folder.path), "precision": precision}
-        )
+        config = settings.as_config() | {"run_dir": str(folder.path), "precision": precision}
+        folder.write("config.yaml", settings.as_record(config))
     scored = [
         f"{name or data.root or data.val_root or data.test_root or 'bundled or built-in data'}: "
         f"{words}, {len(data.items['val']):,} samples"

@@ -10,6 +10,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import StochasticWeightAveraging
 from pytorch_lightning.loggers import Logger
 
+from taskzoo.commands.repeats import REPEAT_KEYS
 from taskzoo.core.items import fingerprint
 from taskzoo.engine import optimization, preparation, resuming
 from taskzoo.engine.callbacks.averaging import AveragingEnd
@@ -19,7 +20,7 @@ from taskzoo.engine.callbacks.reporter import Reporter
 from taskzoo.engine.callbacks.restorer import ChangedScores, Restorer
 from taskzoo.engine.callbacks.supervisor import Supervisor
 from taskzoo.engine.checkpoint import files
-from taskzoo.engine.config.nested import Config
+from taskzoo.engine.config.nested import Config, select
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
@@ -226,6 +227,8 @@ class TrainingRun:
     def _write_result(self, status: str, error: str | None = None) -> None:
         result = self.progress.result(status, self.settings.task.name)
         result["monitor"] = asdict(self.plan.monitor)
+        # For `compare`, since `config.yaml` does not resolve a seed from the environment.
+        result["repeat"] = {key: select(self.settings.as_config(), key) for key in REPEAT_KEYS}
         result["skipped"] = len(self.prepared.data.skipped())
         result["scoring"] = describe_scoring(
             self.prepared.task, self.settings.task.arguments, self.val_fingerprint, self.progress

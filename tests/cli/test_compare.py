@@ -180,6 +180,15 @@ def test_only_another_seed_counts_as_one(kind, evaluated, tmp_path):
     assert alone.with_seeds is None
 
 
+def test_values_from_the_environment_make_no_reruns(tmp_path):
+    def run(name, level, seed):
+        keys = {"seed": "${oc.env:SEED}", "lr": "${oc.env:RATE}"}
+        return make_run(tmp_path / name, HARDNESS + level, result={"repeat": {"seed": seed}}, **keys)
+
+    groups = group_runs(read_runs([run("a", 0, 0), run("b", 1, 1), run("c", 2, 0)]), "psnr")
+    assert [[each.name for each in group.runs] for group in groups] == [["a", "b"], ["c"]]
+
+
 def test_names_stay_text_and_nothing_is_overwritten(tmp_path):
     names = ["<script>alert(1)</script>", '"><img src=x>', "=1+1", "007", "写真 {{ 7*7 }}"]
     runs = [

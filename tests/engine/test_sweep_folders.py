@@ -1,6 +1,12 @@
 """A repeated sweep finds each job's folder by its values."""
 
+import pytest
+
 from taskzoo.commands.sweep.folders import JOB_FILE, job_folder
+from taskzoo.commands.sweep.launch import _sweep_folder
+from taskzoo.engine.config.request import Request
+from taskzoo.errors import UserError
+from tests.runs import TINY, contents
 
 
 def launch(sweep, sweep_id, jobs, shared=None):
@@ -38,3 +44,24 @@ def test_other_values_with_the_same_label_get_another_folder(tmp_path):
     long = "é" * 200
     first, second = (launch(tmp_path, end, [{"root": long + end}]) for end in "ab")
     assert first != second
+
+
+@pytest.mark.parametrize("resume", [[], ["resume=auto"]])
+def test_a_users_own_summary_is_not_replaced(resume, tmp_path, monkeypatch):
+    monkeypatch.setenv("SWEEPS", str(tmp_path))
+    request = Request.of("train", ["run_dir=${oc.env:SWEEPS}", *resume], ())
+    assert _sweep_folder(request) == tmp_path
+    (tmp_path / "summary.csv").write_text("mine")
+    with pytest.raises(UserError, match="holds summary.csv"):
+        _sweep_folder(request)
+
+
+@pytest.mark.slow
+def test_a_swept_variable_stays_unresolved(cli, tmp_path):
+    rates = "optimizer.lr='${oc.decode:${oc.env:RATE}}',1e-3"
+    sweep = ("-m", *TINY, "trainer.max_steps=1", rates, f"run_dir={tmp_path}")
+    cli.run("train", *sweep, env={"RATE": "0.00123456"})
+    records = {name: data for name, data in contents(tmp_path).items() if name.endswith((".json", ".yaml"))}
+    assert len(records) > 8 and not [
+        name for name in records if b"0.00123456" in name.encode() + records[name]
+    ]

@@ -45,8 +45,13 @@ def group_runs(runs: Sequence[Run], metric: str) -> list[Group]:
 
 def _may_join(group: Sequence[Run], run: Run, metric: str) -> bool:
     """Another step of a member is another model, and scores of another kind have no mean with the group's."""
+    hides_values = any("${oc.env:" in str(value) for value in run.keys.values())
+
+    def is_other_model(member: Run) -> bool:
+        return member.step != run.step or (hides_values and member.metrics != run.metrics)
+
     return _repeats(group[0], run) and not any(
-        (_is_same_draw(member, run) and member.step != run.step)
+        (_is_same_draw(member, run) and is_other_model(member))
         or obstacle(member.result, run.result, metric) not in (None, OTHER_SAMPLES)
         for member in group
     )

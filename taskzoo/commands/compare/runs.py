@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from taskzoo.commands.sweep.folders import JOB_FILE
+from taskzoo.engine.config.environment import RECORD
 from taskzoo.engine.config.nested import leaves
 from taskzoo.engine.run.folder import RunFolder
 from taskzoo.engine.run.sample_table import SAMPLES_FILE
@@ -20,7 +21,15 @@ from taskzoo.io.text import read_records
 log = logging.getLogger(__name__)
 
 #: These change where and how fast a run goes, but not what it learns.
-IGNORED_KEYS = ("run_dir", "resume", "logger", "log_to_run", "data.num_workers", "trainer.log_every_n_steps")
+IGNORED_KEYS = (
+    "run_dir",
+    "resume",
+    "logger",
+    "log_to_run",
+    "data.num_workers",
+    "trainer.log_every_n_steps",
+    RECORD,
+)
 #: Begins the keys of the run that an evaluation's weights are from.
 TRAINED = "trained."
 
@@ -95,10 +104,12 @@ class Run:
 
 
 def _flat_config(folder: Path) -> dict[str, Any]:
-    keys = leaves(RunFolder(folder).read("config.yaml", {}))
+    keys = dict(leaves(RunFolder(folder).read("config.yaml", {})))
+    if keys:
+        keys |= RunFolder(folder).read("result.json", {}).get("repeat", {})
     return {
         key: value
-        for key, value in keys
+        for key, value in keys.items()
         if not f"{key}.".startswith(tuple(f"{each}." for each in IGNORED_KEYS))
     }
 

@@ -5,9 +5,10 @@ import math
 import signal
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
 
 from taskzoo.commands.sweep.folders import JOB_FILE, job_folder
 from taskzoo.commands.sweep.summary import ranked_scores
@@ -38,8 +39,9 @@ class Job:
         console.start()
         console.announce()
         hydra = HydraConfig.get()
+        texts = cast(list[str], OmegaConf.to_container(hydra.overrides.task))  # with ${oc.env:...} unresolved
         # Hydra gets values with a `++`, which would switch off the job's own check of their keys.
-        overrides = [parse(text.removeprefix("++")) for text in hydra.overrides.task]
+        overrides = [parse(text.removeprefix("++")) for text in texts]
         swept = [each for each in overrides if each.key not in self.shared]
         label = ",".join(each.text.replace("'", "").lstrip("+") for each in swept) or "job"
         values = {each.key: each.value for each in swept}

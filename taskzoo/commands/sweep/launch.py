@@ -12,9 +12,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from taskzoo.commands.sweep.folders import JOB_FILE
 from taskzoo.commands.sweep.job import Job
-from taskzoo.commands.sweep.summary import summarise, why_weights_are_unranked
+from taskzoo.commands.sweep.summary import OUTPUTS, summarise, why_weights_are_unranked
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.aliases import with_our_keys
+from taskzoo.engine.config.draft import typed_folder
 from taskzoo.engine.config.hydra_session import JOB_NUMBER_VARIABLE, run_hydra_main, search_path
 from taskzoo.engine.config.request import Request, Typed, parse, quote
 from taskzoo.engine.config.settings import Settings
@@ -22,7 +23,7 @@ from taskzoo.engine.config.sweep_size import check_sweep_size
 from taskzoo.engine.configure import configure
 from taskzoo.engine.distributed.processes import command_line
 from taskzoo.engine.run import console
-from taskzoo.engine.run.folder import RunFolder, new_folder
+from taskzoo.engine.run.folder import RunFolder, new_folder, refuse_existing
 from taskzoo.errors import UserError, import_extra
 
 log = logging.getLogger(__name__)
@@ -150,16 +151,17 @@ def _forced(typed: Typed, request: Request) -> str:
 
 
 def _sweep_folder(request: Request) -> Path:
-    named = request.values.get("run_dir")
+    folder = typed_folder(request)
     resuming = request.values.get("resume") == "auto"
-    if named is None:
+    if folder is None:
         if resuming:
             raise UserError("resume=auto needs a fixed folder to look in. Add run_dir=DIR.")
         return new_folder(Path("runs", "sweeps"))
-    folder = Path(named).expanduser().absolute()
     if RunFolder(folder).holds_run():
         raise UserError(f"run_dir: {folder} holds a single run. Choose a new folder for the sweep.")
-    if not resuming and any(folder.glob(f"*/{JOB_FILE}")):
+    if not any(folder.glob(f"*/{JOB_FILE}")):
+        refuse_existing(folder, OUTPUTS)
+    elif not resuming:
         raise UserError(
             f"run_dir: {folder} holds another sweep. Choose a new folder, or continue it with resume=auto."
         )

@@ -19,6 +19,7 @@ from taskzoo.io.text import write_records
 log = logging.getLogger(__name__)
 
 RUNS_PLOTTED = 10
+OUTPUTS = ("summary.csv", "groups.csv", "comparison.png")
 
 
 def ranked_scores(result: dict[str, Any]) -> dict[str, Any]:
