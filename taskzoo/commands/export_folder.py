@@ -55,13 +55,21 @@ def write_folder(task: AnyTask, folder_format: str, output: Path) -> None:
             new.rename(output)
             return
         for name in _replaceable(output, hashes):
-            (output / name).unlink()
-            with contextlib.suppress(OSError):  # it is not empty
-                for folder in Path(name).parents[:-1]:
-                    (output / folder).rmdir()
+            _remove(output, Path(name))
         for name in (FOLDER_NOTES, *hashes):
             (output / name).parent.mkdir(parents=True, exist_ok=True)
             (new / name).replace(output / name)
+
+
+def _remove(output: Path, name: Path) -> None:
+    """Remove a file or an empty folder, and the folders above it that this leaves empty."""
+    if (output / name).is_file():
+        (output / name).unlink()
+        name = name.parent
+    with contextlib.suppress(OSError):
+        while name.parts:
+            (output / name).rmdir()
+            name = name.parent
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -69,7 +77,7 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def _replaceable(output: Path, coming: Collection[str]) -> list[str]:
-    """Return the files of the earlier export. Stop where one was edited, or another file is in the way."""
+    """Return what the earlier export wrote. Stop where one was edited, or another file is in the way."""
     notes = read_json(output / FOLDER_NOTES) if (output / FOLDER_NOTES).is_file() else None
     notes = notes if isinstance(notes, dict) else {}
     present = _files_in(output)
@@ -80,6 +88,7 @@ def _replaceable(output: Path, coming: Collection[str]) -> list[str]:
         entries = notes["entries"] if isinstance(notes.get("entries"), list) else []
         listed = [name for name in present if Path(name).parts[0] in entries]
         ours = [name for name in listed if name in coming]
+        ours += [each.name for each in output.iterdir() if each.name in entries and each.is_dir()]  # if empty
         parts = {Path(name).parts[0] for name in coming}
         doubtful = [name for name in listed if Path(name).parts[0] not in parts]
     doubtful += [name for name in coming if os.path.lexists(output / name) and name not in ours]

@@ -51,6 +51,7 @@ def test_notes_that_list_only_folders_delete_nothing(tmp_path):
         export(SECOND, tmp_path)
     (tmp_path / "vae/config.json").unlink()
     assert export(SECOND, tmp_path) == SECOND | {"index.json": b"1", "unet/notes.txt": b"mine"}
+    assert not (tmp_path / "vae").exists()
 
 
 def test_a_diffusers_config_loses_the_folder_that_it_came_from(tmp_path):
