@@ -164,7 +164,7 @@ def label_studio(root, images):
         results = []
         for number, each in enumerate(objects):
             parent = {"parentID": f"box{number}"} if len(objects) > 1 else {}
-            box = {"x": 0, "y": 0, "width": 100, "height": 100, "rotation": 0}
+            box = {"x": 5 * number, "y": 0, "width": 95, "height": 100, "rotation": 0}
             results += (
                 [{"id": f"box{number}", "type": "rectanglelabels", "value": box} | size] if parent else []
             )

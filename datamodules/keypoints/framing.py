@@ -87,14 +87,15 @@ def with_boxes(items: list[KeypointItem], notes: Notes, advice: str) -> list[Key
     boxless = dict.fromkeys(
         item.name for item in items if not (item.annotation and item.annotation.has_extent)
     )
-    kept = [item for item in items if item.name not in boxless]
-    if boxless and not kept:
+    if items and not any(
+        item.annotation and item.annotation.marks_a_part(item.labelled_size) for item in items
+    ):
         raise UserError(
-            f"task.framing=box needs a box around each object, and {items[0].files[0]} has none. {advice} If each "
-            "image is already cut to one object, add data.image_is_box=true."
+            f"task.framing=box needs a box around each object, and {items[0].files[0]} has none smaller than "
+            f"itself. {advice} If each image is already cut to one object, add data.image_is_box=true."
         )
     notes.warn("{count} object(s) have no box with an extent, and are left out: {some}.", *boxless)
-    return kept
+    return [item for item in items if item.name not in boxless]
 
 
 def one_per_image(items: list[KeypointItem], framing: str, report: Report) -> list[KeypointItem]:

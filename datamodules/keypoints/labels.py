@@ -53,10 +53,13 @@ class Annotation(NamedTuple):
     def has_extent(self) -> bool:
         return bool(self.box[2:].max() >= 1)
 
-    def is_boxed(self, image_size: Sequence[float] | None) -> bool:
-        """Tell whether the labels give it a box, and not merely one around the image of this height and width."""
+    def marks_a_part(self, image_size: Sequence[float] | None) -> bool:
+        """Tell whether the box has an extent, and is not simply the whole image of this height and width."""
         is_whole = image_size is not None and (self.box[2:] + 1 >= image_size[::-1]).all()
-        return self.has_own_box and self.has_extent and not is_whole
+        return self.has_extent and not is_whole
+
+    def is_boxed(self, image_size: Sequence[float] | None) -> bool:
+        return self.has_own_box and self.marks_a_part(image_size)
 
 
 class Origin(NamedTuple):

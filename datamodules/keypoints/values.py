@@ -12,7 +12,7 @@ import yaml
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.errors import DataError
 from taskzoo.io.limits import expands_too_far
-from taskzoo.io.text import parse_number, read_text
+from taskzoo.io.text import check_yaml_keys, parse_number, read_text
 
 #: How tables say that a cell has no value, in lower case.
 BLANKS = ("", "na", "n/a", "nan", "null", "none")
@@ -29,7 +29,9 @@ def split_named(path: str) -> str | None:
 def read_yaml(file: Path) -> Any:
     """Parse YAML into dicts, lists and text, so that a keypoint named `no` or `1.10` keeps its name."""
     try:
-        contents = yaml.load(read_text(file), yaml.BaseLoader)
+        source = read_text(file)
+        check_yaml_keys(file, yaml.compose(source, yaml.BaseLoader))
+        contents = yaml.load(source, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise DataError(f"{file}: it is not valid YAML ({' '.join(str(error).split())[:200]}).") from None
     if expands_too_far(contents):

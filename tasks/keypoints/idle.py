@@ -8,7 +8,7 @@ from taskzoo.tasks.keypoints.findings import Namer
 
 def of_targets(namer: Namer, is_weighted: bool) -> dict[str, str]:
     """`is_weighted` says whether the `sum` loss is computed."""
-    idle = {}
+    idle: dict[str, str] = {}
     for shape, kind, names in (("dot", "point", namer.points), ("curve", "curve", namer.curves)):
         keys = [f"targets.{shape}_{key}" for key in ("sd", "weight", "weight_sd")]
         if not names:

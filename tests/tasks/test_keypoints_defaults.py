@@ -17,7 +17,8 @@ from taskzoo.tasks.keypoints import Keypoints
 from tests.dicom_files import M_MODE, changed, with_region
 from tests.keypoints_data import SMALL, coco_set, open_data, point, save_image, save_json, thing, unity_folder
 from tests.keypoints_formats import labels_of
-from tests.tasks.test_keypoints_outputs import NAMES, FindsColours, predict, rows, spots
+from tests.runs import ROOT
+from tests.tasks.test_keypoints_outputs import NAMES, FindsColours, column, predict, rows, spots
 
 SECRET = "Hopper"
 
@@ -151,6 +152,47 @@ def test_weights_for_boxes_take_no_whole_frame_for_one(tmp_path):
     stored = KeypointData(root=tmp_path, framing="box")
     stored.listing_rules = 1
     assert len(data.items["predict"]) == len(stored.find()["train"]) == 1
+
+
+def test_the_drafts_of_whole_frames_are_no_boxes(tmp_path):
+    drafts = predict(tmp_path / "out", private_photo(tmp_path / "in/a.png"), output_formats=["coco"]) / "coco"
+    data, (item,) = open_data(drafts)
+    assert data.framing == "fit" and item.annotation.area == pytest.approx(0.53 * 50 * 20, rel=0.01)
+    with pytest.raises(UserError, match="needs a box"):
+        open_data(drafts, framing="box")
+    with pytest.raises(
+        UserError, match="holds several sets of labels.*data.format=unity or data.format=coco"
+    ):
+        open_data(drafts.parent)
+
+
+def test_a_key_that_yolos_file_repeats_is_named(tmp_path):
+    (tmp_path / "data.yaml").write_text("train: .\nkpt_shape: [1, 2]\ntrain: other")
+    with pytest.raises(UserError, match="data.yaml: the key 'train' is there 2 times"):
+        open_data(tmp_path)
+
+
+def test_resuming_follows_a_corrected_spacing_and_keeps_corrected_labels(cli, tmp_path):
+    save_image(tmp_path / "in/a.png")
+    weights = ROOT / "tests/fixtures/format2/keypoints.safetensors"
+    keys = [f"weights={weights}", f"input={tmp_path / 'in'}", f"output={tmp_path / 'out'}", "resume=auto"]
+    keys += ["task.min_confidence=0", "task.output_formats=[dlc]"]
+
+    def set_spacing(cm):
+        (tmp_path / "in/01_database_physical.csv").write_text(
+            f"FileHash,PhysicalDeltaX,PhysicalDeltaY\na,{cm},{cm}"
+        )
+
+    lengths = []
+    for cm in (0.1, 0.2):
+        set_spacing(cm)
+        cli.run("predict", *keys)
+        lengths.append(np.array(column(rows(tmp_path / "out/lengths.csv"), "value")))
+    assert lengths[0].any() and lengths[1] == pytest.approx(2 * lengths[0], rel=0.01)
+    table = tmp_path / "out/dlc/labeled-data/images/CollectedData_taskzoo.csv"
+    table.write_text("corrected")
+    set_spacing(0.3)
+    assert table.name in cli.fails("predict", *keys) and table.read_text() == "corrected"
 
 
 def test_a_detectors_boxes_of_several_kinds_are_not_all_taken_for_ours(tmp_path):

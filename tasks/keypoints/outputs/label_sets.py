@@ -94,7 +94,12 @@ def write_coco(folder: OutputFolder, stills: Sequence[Still], namer: Namer) -> N
         height, width = still.result.medium.size
         for row in still.rows:
             origin = still.result.origin(row)
-            entry = {"id": len(annotations) + 1, "image_id": number, "category_id": 1, "score": 1.0}
+            entry: dict[str, Any] = {
+                "id": len(annotations) + 1,
+                "image_id": number,
+                "category_id": 1,
+                "score": 1.0,
+            }
             entry |= origin.coco_fields or {}
             findings = still.result.findings(row)
             entry |= {"bbox": origin.box or [0, 0, width, height], "area": _area(origin.box, findings)}
