@@ -31,7 +31,7 @@ def score(folder: Path, seed: int, keys: list[str]) -> float:
     metrics = result["metrics"]
     print(
         f"split {seed}: mean {metrics['error_px']:.2f} px, median {metrics['error_px_median']:.2f}, "
-        f"mean position {result['baseline']['error_px']:.1f}, {seconds:.0f} s",
+        f"baseline {result['baseline']['error_px']:.1f}, {seconds:.0f} s",
         flush=True,
     )
     return float(metrics["error_px"])
