@@ -42,9 +42,11 @@ def check_data(settings: Settings, *sets: AnyData) -> None:
 def _of_any_data(settings: Settings, data: AnyData) -> Iterator[tuple[str, str]]:
     if settings.data.get("seed") != settings.seed:
         yield "data.seed", "Set seed for the order of the samples, or data.split_seed for the split."
-    if data.val_root is not None:
+    # Generated samples, and a user's own way of dividing, may follow these keys without holding out any source.
+    is_divided_by_us = data.root is not None and type(data).divide.__module__.startswith("taskzoo.")
+    if data.val_root is not None or (is_divided_by_us and not data.held_out):
         for key in ("data.val_fraction", "data.split_seed"):
-            yield key, "Nothing is held out beside data.val_root. Leave one of the two out."
+            yield key, "The data has its own samples to score, so nothing is held out. Leave it out."
     elif data.folds:
         yield "data.val_fraction", "data.folds decides how much is held out. Leave one of the two out."
 

@@ -56,6 +56,8 @@ COMPANIONS = {
     "task.frames_to_correct": ["task.output_formats=[coco]"],
     "data.noise_sigma": ["data.degradation=noise"],
     "data.jpeg_quality": ["data.degradation=jpeg"],
+    "task.tune_l": ["task.tune_steps=1"],
+    "task.r1_weight": ["task.losses.gan=0.1"],
     "max_seconds": ["steps=1"],
 }
 #: What makes a model small that is not the one of its task's tiny preset.

@@ -2,8 +2,10 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.engine import preparation
@@ -67,6 +69,15 @@ def idle_noise(monkeypatch):
 def test_a_key_of_the_engine_that_depends_on_another(decide, setting, beside, advice):
     with pytest.raises(UserError, match=f"{setting} has no effect.*{advice}"):
         decide(f"{SR} {beside} ++{setting}")
+
+
+def test_nothing_is_held_out_of_data_with_a_validation_split(decide, tmp_path):
+    for seed, name in enumerate(("train/a", "train/b", "val/c")):
+        (file := tmp_path / "photos" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.default_rng(seed).integers(0, 256, (32, 32, 3), dtype=np.uint8)).save(file)
+    with pytest.raises(UserError, match=r"data\.split_seed=3 has no effect.*nothing is held out"):
+        decide(f"{SR} data.root={tmp_path / 'photos'} data.split_seed=3")
+    assert decide(f"{SR} data.root={tmp_path / 'photos/train'} data.split_seed=3").data.held_out
 
 
 def test_a_key_is_refused_whether_typed_or_in_a_file(decide, write, idle_noise):
