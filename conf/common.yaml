@@ -37,6 +37,7 @@ data:
   split_seed: 0
   folds: null # cross-validation by source
   fold: 0
+  train_on: null # folders or label files that are training data, whatever their names suggest
   batch_size: 8
   global_batch_size: null
   val_batch_size: 1

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from taskzoo.core.items import Item
+from taskzoo.core.split_names import SPLIT_WORDS
 from taskzoo.io.files import list_files, name_inputs, relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES
 from taskzoo.io.kinds import some
@@ -13,7 +14,8 @@ from taskzoo.io.stems import ONE_IMAGE
 
 log = logging.getLogger(__name__)
 
-SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+#: The names that decide a layout. `DataModule` then moves what lies in folders such as `val2017`.
+SPLIT_FOLDERS = {word: split for word, split in SPLIT_WORDS.items() if not word.endswith("ing")}
 
 
 def find_images(root: Path) -> dict[str, list[Item]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.core.items import Item
+from taskzoo.core.seen import Content
 from taskzoo.datamodules.demo.digits import load_digits
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import input_images, split_images
@@ -113,6 +114,10 @@ class InversionData(FolderData[Item, InversionBatch]):
 
     def demo_items(self) -> dict[str, list[Item]]:
         return {"train": _numbered("digit", len(self.digits))}
+
+    def contents(self, item: Item) -> Sequence[Content]:
+        """Samples of the generator are drawn anew in training, and so have no contents to remember."""
+        return super().contents(item) if item.files or self.generates else [(item.name,)]
 
     def find(self) -> dict[str, list[Item]]:
         if not self.generates:

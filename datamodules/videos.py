@@ -2,21 +2,24 @@
 
 import logging
 import re
-from collections import defaultdict
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from taskzoo.errors import DataError
+from taskzoo.io.files import natural_key
 from taskzoo.io.images import Pixels, probe_image, read_pixels
 
 log = logging.getLogger(__name__)
 
 _FRAME_NAME = re.compile(r"(.*?(?:frame|slice|[._](?:mp4|avi|mov|mkv|webm))[\W_]*)\d+", re.IGNORECASE)
 _VIDEO_NAME = re.compile(
-    r"(?<![a-z])((video|vid|clip|scene|seq|sequence)[\W_]*\d.*\d|(videos|clips|frames|sequences)(?![a-z]))",
+    r"(?<![a-z])((video|vid|clip|scene|seq|sequence)[\W_]*\d.*\d|(videos|clips|frames|sequences|labeled-data)(?![a-z]))",
     re.IGNORECASE,
 )
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
@@ -26,6 +29,9 @@ PROBES = 8
 ALIKE = 0.7
 NEARLY_EQUAL = 0.95
 MORE_ALIKE = 0.15
+#: Unrelated photos score about 0.1, so above this, files may be frames that were picked far apart.
+SAME_SCENE = 0.22
+THUMBNAIL = 32
 
 
 def sequence_of(name: str) -> str | None:
@@ -43,27 +49,41 @@ def is_named_as_video(name: str) -> bool:
     return bool(_FRAME_NAME.match(name.rpartition("/")[2]) or _VIDEO_NAME.search(name))
 
 
-def find_videos(files: Mapping[str, Path], trust_names: bool = True) -> dict[str, str]:
-    """Map each name in `files` that is a frame to its video, judging by names and then by a few pictures."""
+class Videos(NamedTuple):
+    #: The video of each file that is a frame, by the file's name.
+    of_frame: dict[str, str]
+    #: Those that may as well be photos of one kind, such as faces or digits.
+    guessed: set[str]
+
+
+def find_videos(files: Mapping[str, Path], trust_names: bool = True) -> Videos:
+    """Find the frames among `files`, judging by names and then by a few pictures."""
     sequences = numbered_sequences(list(files))
-    videos = {key for key, names in sequences.items() if trust_names and is_named_as_video(names[0])}
-    unnamed = [[files[name] for name in names] for key, names in sequences.items() if key not in videos]
-    alike, probed = _probe(unnamed)
-    if probed and len(alike) >= 0.75 * probed:
-        videos = set(sequences)
-    elif len(alike) > 0.25 * probed:
-        log.warning(
-            "%d of %d numbered files that were tried look like the next one, such as %s. If they are frames of "
-            "videos, keep each video in one split with data.group_by=sequence.",
-            len(alike),
-            probed,
-            alike[0],
-        )
-    elif probed:
-        log.info(
-            "Numbered files count as separate pictures. For frames of videos, set data.group_by=sequence."
-        )
-    return {name: key for key, names in sequences.items() if key in videos for name in names}
+    named = {key for key, names in sequences.items() if trust_names and is_named_as_video(names[0])}
+    unnamed = {key: [files[name] for name in names] for key, names in sequences.items() if key not in named}
+    probes = _probe(list(unnamed.values()))
+    followed = sum(probe.is_followed for probe in probes)
+    guessed: set[str] = set()
+    if followed < 0.75 * len(probes):
+        if followed > 0.25 * len(probes) or statistics.median(probe.near for probe in probes) >= SAME_SCENE:
+            guessed = set(unnamed)
+        else:
+            sequences = {key: sequences[key] for key in sequences if key in named}
+            log.info(
+                "Numbered files count as separate pictures. For frames of videos, set data.group_by=sequence."
+            )
+    return Videos({name: key for key, names in sequences.items() for name in names}, guessed)
+
+
+def spans_in(videos: Mapping[str, str], reach: int = 1) -> dict[str, tuple[int, int]]:
+    """Give each frame its `Place.span`, by the order of the names. `reach` frames on either side are too alike."""
+    counts: Counter[str] = Counter()
+    spans = {}
+    for name in sorted(videos, key=natural_key):
+        position = counts[videos[name]]
+        spans[name] = position, position + reach
+        counts[videos[name]] += 1
+    return spans
 
 
 def numbered_sequences(names: Sequence[str]) -> dict[str, list[str]]:
@@ -74,31 +94,43 @@ def numbered_sequences(names: Sequence[str]) -> dict[str, list[str]]:
     return {key: members for key, members in sequences.items() if key and len(members) > 1}
 
 
-def _probe(sequences: list[list[Path]]) -> tuple[list[Path], int]:
-    """Try evenly spread files. Return those that look like a frame before the next, and how many were tried."""
+class Probe(NamedTuple):
+    """How like a file is to the next of its sequence, and to a distant one."""
+
+    near: float = 0.0
+    far: float = 0.0
+
+    @property
+    def is_followed(self) -> bool:
+        return self.near >= NEARLY_EQUAL or (self.near >= ALIKE and self.near - self.far >= MORE_ALIKE)
+
+
+def _probe(sequences: list[list[Path]]) -> list[Probe]:
+    """Try evenly spread files."""
     places = [(files, index) for files in sequences for index in range(len(files) - 1)]
     count = min(PROBES, len(places))
-    tried = [places[(2 * probe + 1) * len(places) // (2 * count)] for probe in range(count)]
-    return [files[index] for files, index in tried if _is_followed(files, index)], count
+    return [_compare(*places[(2 * probe + 1) * len(places) // (2 * count)]) for probe in range(count)]
 
 
-def _is_followed(files: list[Path], index: int) -> bool:
+def _compare(files: list[Path], index: int) -> Probe:
     distant = files[0] if index >= len(files) / 2 else files[-1]
     try:
-        if probe_image(files[index])[:2] != probe_image(files[index + 1])[:2]:
-            return False
+        size = probe_image(files[index])[:2]
+        if size != probe_image(files[index + 1])[:2]:
+            return Probe()
         this = _details(files[index])
         near = _likeness(this, _details(files[index + 1]))
-        return near >= NEARLY_EQUAL or (
-            near >= ALIKE and near - _likeness(this, _details(distant)) >= MORE_ALIKE
-        )
+        if near < ALIKE and min(size) < THUMBNAIL:  # any two such small pictures are somewhat alike
+            return Probe()
+        return Probe(near, _likeness(this, _details(distant)))
     except DataError:  # the loader will report it
-        return False
+        return Probe()
 
 
 def _details(file: Path) -> Pixels:
     """Return a thumbnail without its broad shading, which unrelated photos share."""
-    thumbnail = cv2.resize(read_pixels(file, 1), (32, 32), interpolation=cv2.INTER_AREA).astype(np.float32)
+    size = (THUMBNAIL, THUMBNAIL)
+    thumbnail = cv2.resize(read_pixels(file, 1), size, interpolation=cv2.INTER_AREA).astype(np.float32)
     return np.asarray(thumbnail - cv2.blur(thumbnail, (7, 7)))
 
 

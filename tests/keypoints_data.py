@@ -39,7 +39,9 @@ def unity_labels():
     }
 
 
-def save_image(path, height=60, width=80, seed=0):
+def save_image(path, height=60, width=80, seed=None):
+    """Without a seed, the file's name and folder decide the pixels, since equal images would share a split."""
+    seed = list("/".join(path.parts[-2:]).encode(errors="replace")) if seed is None else seed
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.random.default_rng(seed).integers(1, 256, (height, width), np.uint8)).save(path)
     return path
@@ -125,7 +127,7 @@ def coco_set(root, images, names=("a", "b"), file="annotations.json", about=lamb
     """Write `images`, which maps each file's name to its annotations. `about` gives an image's further fields."""
     contents = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "it", "keypoints": names}]}
     for number, (name, annotations) in enumerate(images.items()):
-        save_image(root / name, seed=number)
+        save_image(root / name)
         contents["images"].append({"id": number, "file_name": name} | about(name))
         for each in annotations:
             contents["annotations"].append({"id": len(contents["annotations"]), "image_id": number} | each)

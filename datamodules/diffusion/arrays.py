@@ -30,7 +30,7 @@ def demo_digits() -> dict[str, Collection]:
 
 
 def torchvision_dataset(name: str, root: Path | None, download: bool) -> dict[str, Collection]:
-    """Return the whole training set, and the official test set for validation."""
+    """Return the training set, and the official test set as `val`."""
     from torchvision import datasets
 
     class_name, layout = DATASETS[name]

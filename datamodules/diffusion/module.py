@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from taskzoo.core.data import SPLITS
 from taskzoo.core.loading import Samples, collate_by_shape
 from taskzoo.core.pictures import captioned, fit
+from taskzoo.core.seen import Content
 from taskzoo.datamodules.diffusion.arrays import DATASETS, Collection, demo_digits, torchvision_dataset
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch, EditRequest, ImageItem, SampleRequest
 from taskzoo.datamodules.diffusion.inputs import check_input, list_inputs, read_input
@@ -101,7 +103,9 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
             raise UserError("data.dataset brings its own splits. Leave out data.val_root and data.test_root.")
         else:
             found = self._array_items(torchvision_dataset(self.dataset_name, self.root, self.download))
-            found["test"] = found["val"] if self.split == "test" else []
+            # The official test set must not pick a checkpoint, but a stored run keeps its split.
+            official = found.pop("val")
+            found["val" if self.listing_rules < 3 and self.split != "test" else "test"] = official
         if self.conditional:
             self._settle_classes(found.get("train") or [item for part in found.values() for item in part])
         return found
@@ -109,13 +113,25 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
     def discover(self, root: Path) -> dict[str, list[ImageItem]]:
         found = {}
         for split, items in split_images(root, list_files(root, self.image_suffixes)).items():
-            paths = [item.name.split("/") for item in items]
-            start = int(all(len(path) > 1 and path[0].lower() in SPLIT_FOLDERS for path in paths))
+            paths = [item.name.split("/")[:-1] for item in items]
+            # A class may be called train, but not where every folder beside it names a split too.
+            if all(self._names_split(top) for top in {"/".join(path[:1]) for path in paths}):
+                paths = [path[1:] for path in paths]
             found[split] = [
-                ImageItem(item.name, item.source, item.files, path[start] if len(path) > start + 1 else None)
+                ImageItem(item.name, item.source, item.files, path[0] if path else None)
                 for item, path in zip(items, paths, strict=True)
             ]
         return found
+
+    def _names_split(self, folder: str) -> bool:
+        if self.listing_rules < 3:
+            return folder.lower() in SPLIT_FOLDERS
+        return self.split_names.of_folder(folder) in SPLITS
+
+    def contents(self, item: ImageItem) -> Sequence[Content]:
+        if item.files or not item.source_array:
+            return super().contents(item)
+        return [(self._arrays[item.source_array].pixels[item.row].tobytes(),)]
 
     def demo_items(self) -> dict[str, list[ImageItem]]:
         return self._array_items(demo_digits())

@@ -103,7 +103,8 @@ class Finder:
     def _unlabelled(self, root: Path, files: Sequence[Path]) -> list[FlowItem]:
         named = [(relative_name(file, root), file) for file in files]
         images = [(name, file) for name, file in named if file.suffix.lower() in self.image_suffixes]
-        return pair_frames([], images, self.pairing, self.report) + self._from_videos(named)
+        pairs = pair_frames([], images, self.pairing, self.report, strict=self.listing_rules > 2)
+        return pairs + self._from_videos(named)
 
     def _from_videos(self, named: Sequence[Named]) -> list[FlowItem]:
         videos = ((name, file) for name, file in named if is_video(file))

@@ -168,6 +168,16 @@ FIRST_LAYOUTS = {"sintel": _sintel, "kitti": _kitti, "chairs": _chairs, "middleb
 LAYOUTS = FIRST_LAYOUTS | {"things": _things, "hd1k": _hd1k, "spring": _spring}
 
 
+def renderings_of(frame: Path, layout: str) -> list[Path]:
+    """Return `frame` and, where Sintel or FlyingThings3D has it, the same frame in the other pass."""
+    if layout not in ("sintel", "things"):
+        return [frame]
+    folder = frame.parents[1 if layout == "sintel" else 4]
+    names = {re.sub("clean|final", rendering, folder.name) for rendering in SINTEL_PASSES}
+    files = (folder.with_name(name) / frame.relative_to(folder) for name in sorted(names))
+    return [file for file in files if file.exists()]
+
+
 def layouts_in(listing: Listing, names: Iterable[str], with_truth: bool) -> list[str]:
     """Return those of the layouts `names` of which `listing` holds any part or, `with_truth`, any flow."""
 

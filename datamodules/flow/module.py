@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,20 @@ from typing import Any
 from torch import Tensor
 
 from taskzoo.core.bounds import MAX_STEPS
+from taskzoo.core.seen import Content
+from taskzoo.core.splits import Place, choose_held_out
 from taskzoo.datamodules.flow import demo, photos
 from taskzoo.datamodules.flow.augment import ZOOM, Augmentation, Size
 from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch, FlowInput, FlowItem
 from taskzoo.datamodules.flow.finder import FORMATS, Finder
-from taskzoo.datamodules.flow.frame_pairs import SINTEL_PASSES
+from taskzoo.datamodules.flow.frame_pairs import SINTEL_PASSES, renderings_of
 from taskzoo.datamodules.flow.frame_sequences import PAIRINGS
 from taskzoo.datamodules.flow.idle import idle_for
 from taskzoo.datamodules.flow.mix import parse_mix, parse_zoom
 from taskzoo.datamodules.flow.pictures import draw_sample
 from taskzoo.datamodules.flow.samples import SampleReader, facts_of
 from taskzoo.datamodules.flow.series import Window, WindReader
-from taskzoo.datamodules.flow.time_split import is_one_series, split_by_time
+from taskzoo.datamodules.flow.time_split import SERIES_FORMATS, places_by_time, places_in_turn
 from taskzoo.datamodules.flow.winds import CONVERSIONS
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.errors import UserError, check_choice, check_within, parse_size
@@ -204,13 +206,37 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
     def may_be_frame(self, item: FlowItem) -> bool:
         return item.format in ("chairs", "kitti", "middlebury")  # the others' sources are whole sequences
 
+    def contents(self, item: FlowItem) -> Sequence[Content]:
+        """A pair is known by its frames, in each rendering that the data has of them."""
+        if isinstance(item, Window):
+            return [(frame.file, frame.step) for frame in item.frames]
+        if isinstance(item, photos.VideoPair):
+            return [(item.files[0], item.number + offset) for offset in (0, 1)]
+        return [(file,) for frame in item.files[:2] for file in renderings_of(frame, item.format)]
+
+    def places(self, items: Sequence[FlowItem], held_out: Sequence[str]) -> list[Place]:
+        places = super().places(items, held_out)
+        series = [item for item in items if item.format in SERIES_FORMATS]
+        overlap = 0 if self.pairing == "ab" else self.input_frames - 1
+        if self.listing_rules < 3:  # a stored run has split a single series by time, and no others
+            is_one = len(series) == len(items) and len({item.source for item in series}) == 1
+            return places_in_turn(items, overlap) if is_one else places
+        windows = [item for item in series if isinstance(item, Window)]
+        pairs = [item for item in series if not isinstance(item, Window)]
+        timed = {place.frame: place for place in (*places_by_time(windows), *places_in_turn(pairs, overlap))}
+        return [timed.get(item.name, place) for item, place in zip(items, places, strict=True)]
+
+    def choose_sources(self, sources: Iterable[str]) -> list[str]:
+        """Hold some of every set of a mix out, so that a later stage on one of them has samples to validate on."""
+        sets = defaultdict(set)
+        for source in sources:
+            sets[source.partition("/")[0] if self.mix else ""].add(source)
+        parts = [part for part in sets.values() if len(part) > 1] or [set().union(*sets.values())]
+        return sorted(
+            source for part in parts for source in choose_held_out(part, self.val_fraction, self.split_seed)
+        )
+
     def divide(self, found: dict[str, list[FlowItem]], held_out: Sequence[str] = ()) -> None:
-        train = found.get("train", [])
-        if is_one_series(train) and not (found.get("val") or self.val_root or self.folds):
-            overlap = 0 if self.pairing == "ab" else self.input_frames - 1
-            earlier, later = split_by_time(train, self.val_fraction, self.val_gap, overlap, held_out)
-            found = found | {"train": earlier + later}
-            held_out = held_out or [item.name for item in later]
         super().divide(found, held_out)
         train = self.items["train"]
         self.channels = self._reader(train[0]).channels

@@ -1,50 +1,71 @@
-"""Divides a single series into an earlier part for training and a later one for validation."""
+"""Puts the samples of videos and series on a timeline, so that they can be split by time."""
 
-import logging
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
+import numpy as np
+
+from taskzoo.core.splits import Place
 from taskzoo.datamodules.flow.batch import FlowItem
-from taskzoo.errors import UserError
+from taskzoo.datamodules.flow.series import Window
 
-log = logging.getLogger(__name__)
-
-#: The share of a series that lies between the two parts, unless `data.val_gap` says otherwise.
-USUAL_GAP = 0.02
+SERIES_FORMATS = ("g5nr", "frames")
 
 
-def is_one_series(items: Sequence[FlowItem]) -> bool:
-    return (
-        len(items) > 1 and items[0].format in ("g5nr", "frames") and len({item.source for item in items}) == 1
-    )
+def places_in_turn(items: Sequence[FlowItem], overlap: int) -> list[Place]:
+    """Take each source by itself. A sample shares a frame with the `overlap` samples after it."""
+    counts: Counter[str] = Counter()
+    places = []
+    for item in items:
+        position = counts[item.source]
+        places.append(Place(item.source, item.name, (position, position + overlap)))
+        counts[item.source] += 1
+    return places
 
 
-def split_by_time(
-    items: Sequence[FlowItem], fraction: float, gap: int | None, overlap: int, held_out: Sequence[str]
-) -> tuple[list[FlowItem], list[FlowItem]]:
-    """Return the samples for training, and those for validation, of which each is now its own source.
-
-    Args:
-        items: the series, in order of time.
-        fraction: the share at its end that is for validation.
-        gap: how many samples are left out between the two, besides those that share a frame with validation.
-        overlap: with how many of the samples before it a sample shares a frame.
-        held_out: the names of the samples that an earlier run chose, which then replace `fraction`.
-    """
-    count = min(max(round(fraction * len(items)), 1), len(items) - 1)
-    chosen = set(held_out) or {item.name for item in items[-count:]}
-    start = next((index for index, item in enumerate(items) if item.name in chosen), len(items))
-    later = [replace(item, source=item.name) for item in items[start:] if item.name in chosen]
-    left_out = overlap + (int(USUAL_GAP * start) if gap is None else gap)
-    if left_out < start:
-        log.info("The data is one series, so its end is held out, after a gap of %d sample(s).", left_out)
-        return list(items[: start - left_out]), later
-    if gap:
-        raise UserError(
-            f"data.val_gap={gap} leaves none of the series' {len(items):,} samples to train on. Lower it."
+def places_by_time(windows: Sequence[Window]) -> list[Place]:
+    """Join the series that show the same weather, such as a satellite's bands, or one day and the next."""
+    if not windows:
+        return []
+    series: dict[str, list[Window]] = defaultdict(list)
+    for window in windows:
+        series[window.source].append(window)
+    scene_of = _scenes(series)
+    scenes: dict[str, list[Window]] = defaultdict(list)
+    for source, members in series.items():
+        scenes[scene_of[source]] += members
+    clocks = {
+        scene: (
+            min(each.frames[0].seconds for each in members),
+            statistics.median(map(Window.seconds, members)),
         )
-    log.warning(
-        "The series is too short for a gap, so training and validation share a frame, which flatters the scores. "
-        "Name other data with data.val_root."
-    )
-    return list(items[:start]), later
+        for scene, members in scenes.items()
+    }
+    places = []
+    for window in windows:
+        start, step = clocks[scene := scene_of[window.source]]
+        first, last = (round((window.frames[end].seconds - start) / step) for end in (0, -1))
+        places.append(Place(scene, window.name, (first, last)))
+    return places
+
+
+def _scenes(series: dict[str, list[Window]]) -> dict[str, str]:
+    """Map each series to the first of those that it meets in both time and place, directly or through others."""
+    extents = np.array([_extent(members) for members in series.values()])
+    starts, ends = extents[:, 0::2], extents[:, 1::2]
+    scenes = np.arange(len(series))
+    for start, end in zip(starts, ends, strict=True):
+        met = scenes[((starts < end) & (start < ends)).all(1)]
+        scenes[np.isin(scenes, met)] = met.min()
+    names = list(series)
+    return {name: names[scene] for name, scene in zip(names, scenes, strict=True)}
+
+
+def _extent(windows: Sequence[Window]) -> list[float]:
+    """Return the least and the most time, latitude and longitude. Time reaches just past the next step."""
+    times = windows[0].frames[0].seconds, windows[-1].frames[-1].seconds + 1.5 * windows[-1].seconds()
+    grid = windows[0].frames[0].grid
+    if grid.is_projected:  # the axes of two satellites do not compare
+        return [*times, -np.inf, np.inf, -np.inf, np.inf]
+    return [*times, *sorted((grid.south, grid.north)), *sorted((grid.west, grid.east))]

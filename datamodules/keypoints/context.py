@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from taskzoo.core.split_names import SplitNames
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.labels import Schema
 from taskzoo.datamodules.keypoints.notes import Notes
@@ -18,3 +19,4 @@ class Context(NamedTuple):
     numbered: bool = False  # files whose names differ only in a closing number are frames of one video
     is_old_run: bool = False  # the samples must be those that the first listing rules gave
     is_stored_run: bool = False  # it began under earlier rules, so what they let pass must not stop it
+    split_names: SplitNames = SplitNames()

@@ -14,7 +14,7 @@ from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage, box_bet
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.label_places import in_usual_places
 from taskzoo.datamodules.keypoints.labels import Array
-from taskzoo.datamodules.keypoints.values import composed, split_named, stated_size
+from taskzoo.datamodules.keypoints.values import composed, stated_size
 from taskzoo.errors import DataError
 from taskzoo.io.files import relative_name, unreadable
 from taskzoo.io.limits import check_label_bytes
@@ -73,7 +73,7 @@ def read_exports(files: list[Path], context: Context) -> dict[str, list[Labelled
             except DataError as error:
                 context.report(DataError(f"{place}: {error}"))
                 continue
-            split = split_named(subset) or split_named(relative_name(file, context.finder.root))
+            split = context.split_names.of_labels(f"{subset}/{relative_name(file, context.finder.root)}")
             splits[split or "train"].append(labelled)
     return splits
 

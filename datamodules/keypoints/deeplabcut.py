@@ -14,7 +14,7 @@ import numpy as np
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage
 from taskzoo.datamodules.keypoints.frames import ImageFinder, folded
-from taskzoo.datamodules.keypoints.values import BLANKS, composed, read_yaml, split_named
+from taskzoo.datamodules.keypoints.values import BLANKS, composed, read_yaml
 from taskzoo.errors import DataError
 from taskzoo.io.text import parse_number, read_text
 
@@ -90,7 +90,9 @@ def read_tables(files: list[Path], context: Context) -> dict[str, list[LabelledI
         split = "train"
         if file.parent == root and len(files) > 1:
             # Lightning Pose keeps frames from other videos than the training ones in a table with this ending.
-            split = "test" if file.stem.endswith("_new") else split_named(file.name) or "train"
+            split = (
+                "test" if file.stem.endswith("_new") else context.split_names.of_labels(file.name) or "train"
+            )
         splits[split] += _images(file, table, context)
     bones = _settings(root).get("skeleton")
     for bone in bones if isinstance(bones, list) else ():

@@ -11,7 +11,6 @@ from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.label_places import in_usual_places
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.unity import find_unity_files, read_labels_json, read_unity
-from taskzoo.datamodules.keypoints.values import split_named
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.files import relative_name
 
@@ -30,7 +29,7 @@ class LabelFile(NamedTuple):
 def read(files: dict[str, LabelFile], label_format: str, context: Context) -> dict[str, list[KeypointItem]]:
     """Return the items of each split's file."""
     root = context.finder.root
-    if len(files) == 1:  # a single file is the whole data set, even if it is named after validation or test
+    if len(files) == 1 and context.is_stored_run:  # then a single file was trained on, whatever its name
         files = {"train": next(iter(files.values()))}
     _refuse_without_keypoints(list(files.values()))
 
@@ -38,7 +37,7 @@ def read(files: dict[str, LabelFile], label_format: str, context: Context) -> di
     for split in (split for split in SPLITS if split in files):
         path, contents = files[split]
         coco = label_format == "coco" or (label_format == "auto" and is_coco(contents))
-        role = f"as {split}" if len(files) > 1 else "with no split of its own"
+        role = f"as {split}" if list(files) != ["train"] else "with no split of its own"
         context.notes.guess(
             "Labels: {some}.", f"{relative_name(path, root)} ({'COCO' if coco else 'Unity'}) {role}"
         )
@@ -67,36 +66,42 @@ def choose(context: Context, label_format: str) -> dict[str, LabelFile]:
     candidates = [] if label_format == "unity" else in_usual_places(root, ".json")
     # Any tool may call its export labels.json, so that name does not hide the user's own split.
     is_plain = [file.name.lower() for file in unity.values()] == ["labels.json"]
-    if is_plain and not prefer_whole and _has_own_split(candidates, root):
-        files = _choose_coco(root, candidates, prefer_whole)
+    if is_plain and not prefer_whole and _has_own_split(candidates, context):
+        files = _choose_coco(context, candidates, prefer_whole)
         if "val" in files:
             return files
+    if len(unity) == 1 and not context.split_names.words_in(next(iter(unity.values())).name):
+        unity = {"train": next(iter(unity.values()))}  # data.train_on names it
     if unity:
         return {split: parsed(file) for split, file in unity.items()}
-    return _choose_coco(root, candidates, prefer_whole)
+    return _choose_coco(context, candidates, prefer_whole)
 
 
-def _split_of(file: Path, root: Path) -> str | None:
-    return split_named(str(file.relative_to(root)))
+def _split_of(file: Path, context: Context) -> str | None:
+    return context.split_names.of_labels(relative_name(file, context.finder.root))
 
 
-def _has_own_split(files: Iterable[Path], root: Path) -> bool:
-    return {"train", "val"} <= {_split_of(file, root) for file in files}
+def _has_own_split(files: Iterable[Path], context: Context) -> bool:
+    # Among these may be files of scores, such as eval.json, which must raise no doubt.
+    names = (relative_name(file, context.finder.root) for file in files)
+    return {"train", "val"} <= {context.split_names.of_labels(name, may_doubt=False) for name in names}
 
 
-def _choose_coco(root: Path, candidates: list[Path], prefer_whole: bool) -> dict[str, LabelFile]:
+def _choose_coco(context: Context, candidates: list[Path], prefer_whole: bool) -> dict[str, LabelFile]:
     if named := [file for file in candidates if "keypoint" in file.name.lower()]:
         others = (file for file in candidates if not file.name.lower().startswith(OTHER_COCO_FILES))
-        suffice = prefer_whole or _has_own_split(named, root)
+        suffice = prefer_whole or _has_own_split(named, context)
         candidates = named if suffice else sorted({*named, *others})
     coco = [each for each in map(parsed, candidates) if is_coco(each.contents)]
     _refuse_without_keypoints(coco)
     coco = [each for each in coco if not lacks_keypoints(each.contents)]
-    if _has_own_split((each.path for each in coco), root):  # any other file is the whole that it was cut from
-        coco = [each for each in coco if _split_of(each.path, root)]
+    if _has_own_split(
+        (each.path for each in coco), context
+    ):  # any other file is the whole that it was cut from
+        coco = [each for each in coco if _split_of(each.path, context)]
     by_split = defaultdict(list)
     for each in coco:
-        by_split[_split_of(each.path, root) or "train"].append(each)
+        by_split[_split_of(each.path, context) or "train"].append(each)
     for split, rivals in by_split.items():
         if len(rivals) > 1:
             names = " and ".join(str(each.path) for each in rivals)

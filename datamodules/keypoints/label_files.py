@@ -1,6 +1,7 @@
 """Recognises the format of a folder's labels, and hands them to its reader."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,6 +85,7 @@ def read_folder(
 
 
 def _read_named(context: Context, file: Path, label_format: str) -> dict[str, list[KeypointItem]]:
+    context = context._replace(split_names=replace(context.split_names, train_on=[*file.parts]))
     if not file.is_file():
         raise UserError(f"data.labels_file: {file} does not exist.")
     if label_format == "auto":
@@ -98,14 +100,16 @@ def _read_named(context: Context, file: Path, label_format: str) -> dict[str, li
             label_format = "labelme"
         else:
             return json_labels.read({"train": parsed}, label_format, context)
-    return _read_tool(TOOLS[label_format], [file], context)
+    return _read_tool(TOOLS[label_format], [file], context, is_named=True)
 
 
-def _read_tool(tool: Tool, files: list[Path], context: Context) -> dict[str, list[KeypointItem]]:
+def _read_tool(
+    tool: Tool, files: list[Path], context: Context, is_named: bool = False
+) -> dict[str, list[KeypointItem]]:
     names = some([relative_name(file, context.finder.root) for file in files])
     context.notes.guess("Labels: {some}.", f"{names} ({tool.title})")
     images = tool.read(files, context)
-    if len(images) == 1:  # a single split is the whole data set, even if it is named after validation or test
+    if len(images) == 1 and (is_named or context.is_stored_run):  # then its name says nothing
         images = {"train": next(iter(images.values()))}
     return make_items({split: images[split] for split in SPLITS if split in images}, context)
 

@@ -19,7 +19,6 @@ from taskzoo.datamodules.keypoints.values import (
     fields,
     numbers,
     sequence,
-    split_named,
     stated_size,
     text,
 )
@@ -49,7 +48,7 @@ def read_exports(files: list[Path], context: Context) -> dict[str, list[Labelled
     splits = defaultdict(list)
     for file in files:
         tasks = _tasks(file)
-        split = split_named(relative_name(file, context.finder.root)) or "train"
+        split = context.split_names.of_labels(relative_name(file, context.finder.root)) or "train"
         context.finder.expect(map(_image_name, tasks))
         for number, task in enumerate(tasks, 1):
             place = f"{file}, task {task.get('id', number)} ({_image_name(task)})"

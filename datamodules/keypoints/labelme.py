@@ -11,7 +11,6 @@ from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage, box_between, gather_loose
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.values import (
-    SPLIT_WORDS,
     brief,
     fields,
     numbers,
@@ -73,8 +72,9 @@ def read_files(files: list[Path], context: Context) -> dict[str, list[LabelledIm
         except DataError as error:
             context.report(DataError(f"{file}: {error}"))
             continue
-        folders = (SPLIT_WORDS.get(folder.lower()) for folder in name.split("/")[:-1])
-        splits[next(filter(None, folders), "train")].append(LabelledImage(str(file), image, figures, size))
+        # `DataModule` sorts a new run's samples by their folders.
+        split = context.split_names.of_folder(name.rpartition("/")[0]) if context.is_stored_run else None
+        splits[split or "train"].append(LabelledImage(str(file), image, figures, size))
     return splits
 
 

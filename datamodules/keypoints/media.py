@@ -1,5 +1,6 @@
 """One way to the pixels of an image, a DICOM file or a video's frame."""
 
+import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,3 +37,9 @@ def read(file: Path, frame: int = 0) -> Picture:
     if is_plain_image(file):
         return read_image(file)
     return Picture(read_frame(file, frame) if is_video(file) else read_dicom(file, frame), None, 1)
+
+
+def pixel_hash(file: Path) -> str:
+    """Return the SHA-256 of an upright image, whatever format and metadata it is saved with."""
+    pixels = read(file, 0).pixels
+    return hashlib.sha256(f"{pixels.shape}".encode() + pixels.tobytes()).hexdigest()

@@ -9,8 +9,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from taskzoo.core.data import LISTING_RULES, DataModule
-from taskzoo.datamodules.keypoints import drawing, idle, label_files, remarks, samples, sources, spacing
+from taskzoo.core.data import DataModule
+from taskzoo.core.seen import Content
+from taskzoo.core.splits import Place
+from taskzoo.datamodules.keypoints import (
+    drawing,
+    idle,
+    label_files,
+    media,
+    remarks,
+    samples,
+    sources,
+    spacing,
+)
 from taskzoo.datamodules.keypoints.augmentation import Augmentation, faces_any_way
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointClips, KeypointInput
 from taskzoo.datamodules.keypoints.boxes import list_boxes
@@ -82,6 +93,9 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     """
 
     batch_type = KeypointBatch
+    file_hash = staticmethod(
+        media.pixel_hash
+    )  # the drafts of `predict` have a photo's pixels, but other bytes
     locations = (*DataModule.locations, "pixel_spacing", "exif_labels", "group_by", "allow_swapped_size")
     fixed_on_resume = ("group_by", "exif_labels", "image_is_box")
     carried = ("crop_size", "box_padding", "image_is_box")
@@ -169,7 +183,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     @property
     def _is_stored_run(self) -> bool:
         """Whether the run began under rules that let more pass, so that only a new run stops at it."""
-        return self.listing_rules < LISTING_RULES
+        return self.listing_rules < 3
 
     def discover(self, root: Path) -> dict[str, list[KeypointItem]]:
         labels_file = self.labels_file if root == (self.root or root) else None
@@ -177,9 +191,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             finder := ImageFinder(label_files.labelled_folder(root, self.format), self.notes)
         )
         numbered = self.neighbour_offset > 0
-        context = Context(
-            finder, self.schema, self.report, self.notes, numbered, self._is_old_run, self._is_stored_run
-        )
+        rules = (self._is_old_run, self._is_stored_run, self.split_names)
+        context = Context(finder, self.schema, self.report, self.notes, numbered, *rules)
         found = label_files.read_folder(context, labels_file, self.format)
         if self.framing == "auto":
             self.framing = choose_framing([item for items in found.values() for item in items], self.notes)
@@ -242,17 +255,30 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         self.notes.say()
         super().settle_problems()
 
+    # Splitting.
+
+    def follows_folder_names(self, found: dict[str, list[KeypointItem]]) -> bool:
+        """Labels that name their own split may take images from any folder, as COCO's trainval does."""
+        return "val" not in found and self.labels_file is None
+
+    def contents(self, item: KeypointItem) -> Sequence[Content]:
+        return [(item.name, item.side)] if isinstance(item, PhantomItem) else super().contents(item)
+
+    def places(self, items: Sequence[KeypointItem], held_out: Sequence[str]) -> list[Place]:
+        root = self.root or self.val_root or self.test_root
+        if root is None or not items[0].files:
+            return super().places(items, held_out)
+        reach = None if self._is_stored_run and held_out else max(1, self.neighbour_offset)
+        return sources.Groupings(items, root, self.neighbour_offset > 0).places(
+            self.group_by, held_out, reach
+        )
+
     def divide(self, found: dict[str, list[KeypointItem]], held_out: Sequence[str] = ()) -> None:
-        train = found.get("train", [])
-        val = found.get("val", [])
-        if self.root is not None and train:
-            groupings = sources.Groupings(train + val, self.root, self.neighbour_offset > 0)
-            if val:
-                sources.warn_of_overlap(groupings, self.group_by, len(train), self.val_root is None)
-            elif self.val_root is None:
-                train, held_out = sources.hold_out(groupings, self.group_by, held_out, self)
-                found = found | {"train": train}
         super().divide(found, held_out)
+        train, val = self.items["train"], self.items["val"]
+        if self.root is not None and (self._is_stored_run or not self.held_out):
+            groupings = sources.Groupings(train + val, self.root, self.neighbour_offset > 0)
+            sources.warn_of_overlap(groupings, self.group_by, len(train), self.val_root is None)
 
     def prepare_training(self, held_out: Sequence[str] = ()) -> None:
         super().prepare_training(held_out)

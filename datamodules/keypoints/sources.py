@@ -4,14 +4,13 @@ import logging
 import posixpath
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from taskzoo.core.data import AnyData
+from taskzoo.core.splits import Place
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.notes import printable
-from taskzoo.datamodules.videos import numbered_sequences
+from taskzoo.datamodules.videos import find_videos, numbered_sequences, spans_in
 from taskzoo.io.files import relative_name
 from taskzoo.io.kinds import some
 
@@ -71,71 +70,39 @@ class Groupings:
 
     def matching(self, held_out: Sequence[str], group_by: str) -> Grouping:
         """Return the grouping whose sources a run has recorded, whatever would be chosen today."""
+        groups = set(held_out) - set(self.by_image.sources)
         options = (*map(self.chosen, dict.fromkeys((group_by, *GROUP_BY))), self.as_read)
-        return max(options, key=lambda each: len(set(each.sources) & set(held_out)))
+        return max(options, key=lambda each: len(groups.intersection(each.sources)))
 
-
-def hold_out(
-    groupings: Groupings, group_by: str, recorded: Sequence[str], data: AnyData
-) -> tuple[list[KeypointItem], list[str]]:
-    """Return the items with their sources, and the sources to hold out. Says how they were chosen."""
-    wanted = groupings.chosen(group_by)
-    if recorded:
-        grouping = groupings.matching(recorded, group_by)
-        held_out = list(recorded)
-    else:
-        grouping = wanted if len(set(wanted.sources)) > 1 else groupings.by_image
-        held_out = data.choose_sources(grouping.sources)
-        if grouping.sources != groupings.as_read.sources and not data.folds:
-            held_out = _sparing_the_bulk(held_out, Counter(grouping.sources), data.val_fraction)
-    _say(grouping, wanted, groupings.by_image, held_out, group_by)
-    items = [
-        item if item.source == source else replace(item, source=source)
-        for item, source in zip(groupings.items, grouping.sources, strict=True)
-    ]
-    return items, held_out
-
-
-def _sparing_the_bulk(held_out: list[str], sizes: Counter[str], fraction: float) -> list[str]:
-    """Keep a source that holds most of the samples for training."""
-    largest, size = sizes.most_common(1)[0]
-    if size <= max(0.5, fraction) * sizes.total():
-        return held_out
-    return [source for source in held_out if source != largest] or [min(sorted(sizes), key=sizes.__getitem__)]
-
-
-def _say(
-    grouping: Grouping, wanted: Grouping, by_image: Grouping, held_out: list[str], group_by: str
-) -> None:
-    count = f"{len(held_out):,} of {len(set(grouping.sources)):,}"
-    if grouping.sources != by_image.sources:
-        log.info(
-            "Validation holds out %s %s, since frames of one video must stay together: %s. "
-            "If the images are unrelated, set data.group_by=file.",
-            count,
-            grouping.unit,
-            some(list(map(printable, held_out))),
-        )
-    elif group_by == "file":
-        log.info("Validation holds out %s images.", count)
-    elif len(set(wanted.sources)) > 1 and wanted.sources != by_image.sources:
-        log.warning(
-            "Validation holds out %s images, as the run always has. Their %s are also trained on, which flatters "
-            "the scores. A new run would keep them apart.",
-            count,
-            wanted.unit,
-        )
-    else:
-        log.warning(
-            "Validation holds out %s images, as the data shows no second video or folder of frames. If they are "
-            "frames of one video, the scores flatter: name another video with data.val_root. If they are unrelated, "
-            "data.group_by=file says so.",
-            count,
-        )
+    def places(self, group_by: str, held_out: Sequence[str], reach: int | None) -> list[Place]:
+        """Place each item in its video. `reach` frames on either side are too alike; None leaves them in no order."""
+        images = self.by_image.sources
+        grouping = self.matching(held_out, group_by) if held_out else self.chosen(group_by)
+        sizes = Counter(dict(zip(images, grouping.sources, strict=True)).values())
+        videos = {
+            image: source for image, source in zip(images, grouping.sources, strict=True) if sizes[source] > 1
+        }
+        guessed: set[str] = set()
+        if group_by == "auto" and grouping.sources == images:
+            videos, guessed = find_videos(
+                {image: item.files[0] for image, item in zip(images, self.items, strict=True)}
+            )
+        elif videos and not held_out:
+            log.info(
+                "The images form %s %s, each of which stays in one split: %s. If they are unrelated, set "
+                "data.group_by=file.",
+                *(f"{len(sizes):,}", grouping.unit, some(list(map(printable, sizes)))),
+            )
+        spans = {} if reach is None else spans_in(videos, reach)
+        return [
+            Place(source, image, spans.get(image), source in guessed)
+            for image, own in zip(images, grouping.sources, strict=True)
+            for source in [videos.get(image, own)]
+        ]
 
 
 def warn_of_overlap(groupings: Groupings, group_by: str, train_count: int, has_one_root: bool) -> None:
-    """Warn where the user's own split parts a source. The first `train_count` items are for training."""
+    """Warn where the user's own split, or a stored one, parts a source. The first `train_count` items train."""
     # Across two roots only stated videos compare, since equal names there are different files.
     stated = Grouping([item.video or "" for item in groupings.items], "videos")
     for sources, unit in (groupings.by_image, groupings.chosen(group_by)) if has_one_root else (stated,):

@@ -1,7 +1,6 @@
 """Takes values out of parsed JSON as tools really write them. Callers add the file to each DataError."""
 
 import math
-import re
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -16,14 +15,6 @@ from taskzoo.io.text import check_yaml_keys, parse_number, read_text
 
 #: How tables say that a cell has no value, in lower case.
 BLANKS = ("", "na", "n/a", "nan", "null", "none")
-SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation"), "val")
-
-
-def split_named(path: str) -> str | None:
-    """Return the split that a word in a file's or folder's name stands for."""
-    words = re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", path)
-    return next((SPLIT_WORDS[word] for word in map(str.lower, words) if word in SPLIT_WORDS), None)
 
 
 def read_yaml(file: Path) -> Any:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -80,6 +80,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         "sharpen",
     )
     carried = ("degradation", "noise_sigma", "jpeg_quality", "sharpen")
+    belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {"degradation": ("sharpen",)}
 
     def __init__(
         self,

@@ -2,11 +2,11 @@
 
 import logging
 import math
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,16 +17,17 @@ from taskzoo.core.data import SPLITS, AnyData, DataModule
 from taskzoo.core.items import Item
 from taskzoo.core.loading import cores, start_worker
 from taskzoo.core.seeds import derive_seed
+from taskzoo.core.seen import Seen
 from taskzoo.core.task import Task
-from taskzoo.engine import build
+from taskzoo.engine import build, idle
 from taskzoo.engine.config.settings import (
     CheckSettings,
 )
 from taskzoo.engine.configure import Invocation
+from taskzoo.engine.recall import split_record_of
 from taskzoo.engine.run import console
 from taskzoo.engine.run.folder import claimed_folder
 from taskzoo.errors import DataError, UserError
-from taskzoo.io.files import file_hash
 from taskzoo.io.images import write_image
 
 log = logging.getLogger(__name__)
@@ -70,8 +71,10 @@ def check(invocation: Invocation[CheckSettings]) -> None:
     on_error = build.build_data(settings).on_error
     data = build.build_data(settings, on_error="skip")
     with claimed_folder(settings.run_dir, settings.task.name, suffix="_check") as folder:
-        obstacle = _prepare(data)
-        folder.write("config.yaml", settings.as_config() | {"run_dir": str(folder.path)})
+        if invocation.weights is not None:
+            data.seen = Seen.in_record(split_record_of(invocation.weights, settings))
+        obstacle = _prepare(settings, data)
+        folder.write("config.yaml", settings.as_record(settings.as_config() | {"run_dir": str(folder.path)}))
     place = data.root or data.val_root or data.test_root or "bundled or built-in data"
     headline = f"task {settings.task.name} | preset {settings.preset} | checking {place}"
     console.announce(headline, copy_to=folder.path / "check.log")
@@ -79,7 +82,8 @@ def check(invocation: Invocation[CheckSettings]) -> None:
     splits = _read_everything(data)
     for name, split in splits.items():
         log.info("\n%s", _summary(name, split, data))
-    _flag_identical_files(splits, is_split_by_us=bool(data.held_out))
+    if "test" in splits:
+        _flag_trained_tests(data, splits["test"].items)
     if obstacle is None:
         _review(settings, data)
     if settings.count and "train" in splits:
@@ -91,14 +95,15 @@ def check(invocation: Invocation[CheckSettings]) -> None:
     _give_verdict(splits, len(problems), obstacle, on_error)
 
 
-def _prepare(data: AnyData) -> UserError | None:
+def _prepare(settings: CheckSettings, data: AnyData) -> UserError | None:
     """Find and split the data as `train` does. Returns what would stop it, if there is still data to read."""
     # The quick check's short list of problems would only repeat part of ours.
     quick_check = logging.getLogger(DataModule.__module__)
     quick_check.disabled = True
     try:
         data.prepare_training()
-        data.describe()
+        idle.check_data(settings, data)
+        idle.check_learnt(settings, data.describe())
     except UserError as obstacle:
         if not data.items:
             data.items = _found_again(data)
@@ -160,6 +165,8 @@ def _summary(name: str, split: Split, data: AnyData) -> str:
     heading = f"{SPLIT_WORDS[name].capitalize()}: {len(split.items):,} sample(s)"
     if sources != len(split.items):
         heading += f" from {sources:,} source(s)"
+    if name == "val" and data.already_trained:
+        heading += f", without {data.already_trained:,} that are trained on"
     if name == "val" and data.held_out:
         key = f"data.fold={data.fold}" if data.folds else f"data.val_fraction={data.val_fraction}"
         heading += f", held out by {key}"
@@ -182,39 +189,13 @@ def _values(counts: Counter[str]) -> str:
     return f"{', '.join(shown[:3])} and {len(ranked) - 3:,} more; {extremes}"
 
 
-def _flag_identical_files(splits: Mapping[str, Split], is_split_by_us: bool) -> None:
-    files = {
-        name: list(dict.fromkeys(file for item in split.items for file in item.files))
-        for name, split in splits.items()
-    }
-    for name in ("val", "test"):
-        pairs = _identical(files.get("train", []), files.get(name, []))
-        if is_split_by_us and name == "val":  # a video may be held out in part, and so be in both
-            pairs = [(held, trained) for held, trained in pairs if held != trained]
-        if pairs:
-            lines = [f"{held}" if held == trained else f"{held} = {trained}" for held, trained in pairs]
-            heading = (
-                f"{len(pairs):,} {SPLIT_WORDS[name]} file(s) are also trained on, which flatters the scores:"
-            )
-            log.info("")
-            log.warning("%s", "\n  ".join([heading, *lines]))
-
-
-def _identical(trained: list[Path], held: list[Path]) -> list[tuple[Path, Path]]:
-    """Pair each of `held` with one of `trained` that has the same bytes, reading as little as tells them apart."""
-    keys: dict[Path, object] = {}
-    for measure in (os.path.getsize, _middle_bytes_hash, file_hash) if held else ():
-        keys = {file: (keys.get(file), measure(file)) for file in (*trained, *held)}
-        common = {keys[file] for file in trained} & {keys[file] for file in held}
-        trained, held = ([file for file in part if keys[file] in common] for part in (trained, held))
-    first_with = {keys[file]: file for file in reversed(trained)} if held else {}
-    return [(file, first_with[keys[file]]) for file in held]
-
-
-def _middle_bytes_hash(path: Path) -> int:
-    with path.open("rb") as file:
-        file.seek(path.stat().st_size // 2)
-        return hash(file.read(4096))
+def _flag_trained_tests(data: AnyData, items: Sequence[Item]) -> None:
+    if trained := [item.name for item in compress(items, data.seen.are_trained(data.digests(items)))]:
+        heading = (
+            f"{len(trained):,} test sample(s) are trained on under other names, so eval will leave them out:"
+        )
+        log.info("")
+        log.warning("%s", "\n  ".join([heading, *trained]))
 
 
 def _save_sheet(data: AnyData, items: Sequence[Item], count: int, path: Path) -> None:

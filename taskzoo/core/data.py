@@ -2,8 +2,9 @@
 
 import gc
 import logging
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from itertools import compress
 from pathlib import Path
 from typing import Any, ClassVar, Generic
 
@@ -11,11 +12,17 @@ from torch import Tensor
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_BATCH
-from taskzoo.core.items import ItemT, choose_fold, choose_held_out, fingerprint
+from taskzoo.core.items import ItemT, fingerprint, with_source
 from taskzoo.core.loaders import Loaders
 from taskzoo.core.loading import BatchT
+from taskzoo.core.scored_samples import choose_scored
+from taskzoo.core.seen import Content, Digests, Seen, digests_of
+from taskzoo.core.split_names import SplitNames, refuse_doubtful, sort_by_folder
+from taskzoo.core.splits import Place, Splitter, are_like_trained, choose_held_out
 from taskzoo.errors import DataError, UserError, check_choice, check_within
+from taskzoo.io.files import file_hash
 from taskzoo.io.images import LATER_SUFFIXES
+from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +31,7 @@ PROBLEMS_SHOWN = 20
 MAX_WORKERS = 512
 MAX_FOLDS = 10_000
 #: Raised whenever a folder comes to list, pair or group its files otherwise.
-LISTING_RULES = 2
+LISTING_RULES = 3
 
 
 def _expanded(path: str | Path | None) -> Path | None:
@@ -44,6 +51,15 @@ def _check_folds(folds: int | None, fold: int, val_root: str | Path | None) -> N
         )
 
 
+def _only_other_splits(found: Mapping[str, Sequence[object]]) -> str:
+    if not any(found.values()):
+        return ""
+    return (
+        " All of it is named as validation or test data. To train on it all the same, name its folder as data.root, "
+        "or its name in data.train_on."
+    )
+
+
 class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, BatchT]):
     """A subclass says what is in a folder (`discover`) and how to read one item (`load`).
 
@@ -55,7 +71,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         root: the folder of the data, which may have splits of its own.
         val_root, test_root: folders of validation and test data.
         demo: use the bundled data where there is no `root`.
-        split: what `eval` scores: `auto`, `all`, `train`, `val` or `test`.
+        split: what `eval` scores: `auto`, `all`, `train`, `val` or `test`. Only `all` and `train` let a score
+            cover samples that were trained on, in validation too.
         val_fraction: the share of the sources that is held out where there is no validation data.
         split_seed: chooses those sources.
         batch_size, val_batch_size: per device.
@@ -64,16 +81,23 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         seed: for the order of samples and their augmentation.
         folds, fold: cross-validation. The training sources are dealt into `folds` parts by `split_seed`, and
             part `fold`, counted from 0, validates.
+        train_on: shell patterns of the folders and label files that are training data, whatever their names suggest.
     """
 
     batch_type: ClassVar[type]
     #: Arguments besides the paths that say where the data is. The others are preprocessing, which `eval` and
     #: `predict` take from the checkpoint.
-    locations: ClassVar[tuple[str, ...]] = ("demo", "format")
+    locations: ClassVar[tuple[str, ...]] = ("demo", "format", "train_on")
+    #: What a file in `contents` is known by.
+    file_hash = staticmethod(file_hash)
     #: Arguments besides the roots that name the user's own data. Giving one makes `preset=auto` choose `full`.
     sources: ClassVar[tuple[str, ...]] = ()
     #: A subclass's arguments that decide the split or what a sample means, which a resumed run cannot change.
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()
+    #: Arguments that fine-tuning takes from `weights=`, unless the experiment or the user sets them.
+    carried: ClassVar[tuple[str, ...]] = ()
+    #: Where the user gives one of these arguments, those listed with it do not come from `weights=` either.
+    belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {}
 
     def __init__(
         self,
@@ -91,6 +115,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         seed: int = 0,
         folds: int | None = None,
         fold: int = 0,
+        train_on: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         check_choice("data.split", split, ("auto", "all", *SPLITS))
@@ -118,9 +143,16 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         self.seed = seed
         self.folds = folds
         self.fold = fold
+        self.train_on = [str(name) for name in train_on or ()]
+        #: How many samples lie between a video's training and validation parts. None is the usual share.
+        self.val_gap: int | None = None
         self.items: dict[str, list[ItemT]] = {}
         self.problems: list[str] = []
         self.held_out: list[str] = []
+        #: What the weights have seen. Dividing the data adds what this run is about to see.
+        self.seen = Seen()
+        #: How many samples are kept out of the scores, because they were trained on.
+        self.already_trained = 0
         self.fingerprint = ""
         #: A resumed run keeps the rules that it began with, so that it goes on with the same samples.
         self.listing_rules = LISTING_RULES
@@ -129,6 +161,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         self.trained_on: dict[str, Any] = {}
         #: The names of the inputs that a stopped `predict` has done.
         self.predicted: frozenset[str] = frozenset()
+        self._containers: set[tuple[Path, ...]] = set()
+        self._doubtful: dict[tuple[Path, ...], str] = {}
 
     # What a subclass supplies.
 
@@ -149,6 +183,17 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     def load(self, item: ItemT, seed: int, train: bool) -> BatchT:
         """Read one sample, augmented if `train`. All randomness comes from `seed`."""
         raise NotImplementedError
+
+    def contents(self, item: ItemT) -> Sequence[Content]:
+        """Say what an item shows, so that it is known again in a copy or under another name.
+
+        By default that is its files' bytes. Override it for items without files, or that share one, as rows do.
+        """
+        return [item.files] if item.files and item.files not in self._containers else []
+
+    def places(self, items: Sequence[ItemT], held_out: Sequence[str]) -> list[Place]:
+        """Say which items belong together, and in what order. A run that has begun passes what it held out."""
+        return [Place(item.source, item.source) for item in items]
 
     def describe(self) -> dict[str, Any]:
         """Plain values read off the training data, for the model's and task's arguments of those names."""
@@ -197,11 +242,22 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
                     found["train"] = [item for item in found["train"] if item.files not in taken]
         return found
 
+    @property
+    def split_names(self) -> SplitNames:
+        return SplitNames(self.train_on, whole_words=self.listing_rules < 3)
+
+    def follows_folder_names(self, found: dict[str, list[ItemT]]) -> bool:
+        """Whether a training item in a folder such as `val2017` belongs to that split instead."""
+        return True
+
     def _discover(self, key: str, root: Path) -> dict[str, list[ItemT]]:
         if not root.is_dir():
             cause = "is a file" if root.exists() else "does not exist"
             raise UserError(f"{key}: {root} {cause}. Name the folder that holds your data.")
         found = self.discover(root)
+        if self.listing_rules > 2 and self.follows_folder_names(found):
+            found, doubtful = sort_by_folder(found, root, self.split_names)
+            self._doubtful |= doubtful
         if not any(found.values()) and not self.problems:
             raise UserError(f"{key}: {root} holds no data for this task. See its page in docs/tasks/.")
         return found
@@ -240,7 +296,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         later = self.skip_log.read_text(encoding="utf-8").splitlines() if self.skip_log and logged else []
         return list(dict.fromkeys([*self.problems, *later]))
 
-    def _find_usable(self) -> dict[str, list[ItemT]]:
+    def find_usable(self) -> dict[str, list[ItemT]]:
+        """List the data, without the items that fail `check`."""
         if self.listing_rules < LISTING_RULES and self.root is not None:
             log.info(
                 "The run began with an earlier taskzoo, so the data is listed and paired as it was then. "
@@ -257,46 +314,114 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
                 gc.enable()
         self.settle_problems()
         self.fingerprint = fingerprint(found.get("train", []))
+        sources = {item.files: item.source for items in found.values() for item in items}
+        self._containers = {
+            item.files for items in found.values() for item in items if sources[item.files] != item.source
+        }
         return found
 
     def _is_listed(self, item: ItemT) -> bool:
         return self.listing_rules > 1 or not any(file.suffix.lower() in LATER_SUFFIXES for file in item.files)
 
     def choose_sources(self, sources: Iterable[str]) -> list[str]:
-        """Return the sources that a new run holds out."""
-        if self.folds:
-            return choose_fold(sources, self.folds, self.fold, self.split_seed)
+        """Return those of two or more whole sources that a new run holds out."""
         return choose_held_out(sources, self.val_fraction, self.split_seed)
 
-    def _for_folds(self, found: dict[str, list[ItemT]]) -> dict[str, list[ItemT]]:
+    def for_folds(self, found: dict[str, list[ItemT]]) -> dict[str, list[ItemT]]:
+        """Return `found` without a validation split of its own, if folds take its place."""
         if self.folds and (own := found.pop("val", None)):
             log.warning(
                 "data.folds splits the training data, so its %d validation sample(s) are not used.", len(own)
             )
         return found
 
+    def digests(self, items: Sequence[ItemT]) -> list[Digests]:
+        return digests_of([self.contents(item) for item in items], self.file_hash)
+
+    @property
+    def may_score_trained(self) -> bool:
+        return self.split in ("all", "train")
+
     def divide(self, found: dict[str, list[ItemT]], held_out: Sequence[str] = ()) -> None:
         """Set `items`, holding sources out for validation where `found` has none."""
         train = found.get("train", [])
         if not train:
-            raise UserError(f"data.root: {self.root} holds no usable training data.")
-        if not found.get("val"):
-            if self.val_root is not None:
-                raise UserError(f"data.val_root: {self.val_root} holds no usable data.")
-            sources = (item.source for item in train)
-            self.held_out = list(held_out) or self.choose_sources(sources)
-            chosen = set(self.held_out)
-            found = found | {
-                "train": [item for item in train if item.source not in chosen],
-                "val": [item for item in train if item.source in chosen],
-            }
-            if not (found["train"] and found["val"]):
-                raise UserError(f"data.root: {self.root} no longer holds the files this run was split into.")
-        self.items = found
+            raise UserError(
+                f"data.root: {self.root} holds no usable training data.{_only_other_splits(found)}"
+            )
+        if not (found.get("val") or self.val_root is None):
+            raise UserError(f"data.val_root: {self.val_root} holds no usable data.")
+        digests = self.digests(train)
+        if val := found.get("val"):
+            self.seen = self.seen.after(trained=digests)
+            is_trained = self.are_like_trained(val, self.seen)
+        else:
+            train, val = self._hold_out(train, digests, held_out)
+            is_trained = self.seen.are_trained(self.digests(val))
+        if self.listing_rules > 2:
+            val = self.without_trained(val, is_trained, "validation")
+        elif any(is_trained):
+            message = "The run keeps its split, in which %d validation sample(s) are trained on. eval leaves them out."
+            log.warning(message, sum(is_trained))
+        self.seen = self.seen.after(held_out=self.digests(val))
+        self.items = found | {"train": train, "val": val}
+        if self.root is not None and train[0].files:
+            self._report_split()
+
+    def _report_split(self) -> None:
+        val, test = self.items["val"], self.items.get("test")
+        held_out = f"from {len(self.held_out):,} source(s) that are held out ({some(self.held_out)})"
+        tested = f" {len(test):,} more are kept for eval data.split=test." if test else ""
+        origin = held_out if self.held_out else f"such as {val[0].name}"
+        log.info("Validation has %s sample(s), %s.%s", f"{len(val):,}", origin, tested)
+
+    def _hold_out(
+        self, items: list[ItemT], digests: list[Digests], recorded: Sequence[str]
+    ) -> tuple[list[ItemT], list[ItemT]]:
+        """Return the items for training, which `seen` then counts as trained, and those for validation."""
+        seen = Seen() if self.may_score_trained and not recorded else self.seen
+        division = self._splitter().divide(self.places(items, recorded), digests, seen, recorded)
+        self.held_out, sources, is_training, is_validation = division
+        if not (any(is_training) and any(is_validation)):
+            raise UserError(f"data.root: {self.root} no longer holds the files this run was split into.")
+        self.seen = self.seen.after(trained=compress(digests, is_training), released=digests)
+        items = list(map(with_source, items, sources))
+        return list(compress(items, is_training)), list(compress(items, is_validation))
+
+    def are_like_trained(self, items: Sequence[ItemT], seen: Seen) -> list[bool]:
+        """Tell which items were trained on, or are too like one that was."""
+        digests = self.digests(items) if seen.trained else [()] * len(items)
+        if not any(is_trained := seen.are_trained(digests)):
+            return is_trained
+        return are_like_trained(self.places(items, ()), is_trained, seen.are_held_out(digests))
+
+    def _splitter(self) -> Splitter:
+        needs_gap = self.listing_rules > 2 and not self.may_score_trained
+        keys = (self.val_fraction, self.split_seed, self.folds, self.fold, self.val_gap)
+        return Splitter(*keys, needs_gap, self.choose_sources)
+
+    def without_trained(self, items: list[ItemT], is_trained: Sequence[bool], words: str) -> list[ItemT]:
+        """Return what may be scored of `items`, which are described by `words`, and count the rest."""
+        if self.may_score_trained or not any(is_trained):
+            return items
+        names = some([item.name for item in compress(items, is_trained)])
+        if all(is_trained):
+            raise UserError(
+                f"All {len(items):,} sample(s) of {words} are trained on, under these names or others: {names}. "
+                "Name other data, or score them all the same with data.split=all."
+            )
+        self.already_trained += sum(is_trained)
+        log.warning("%s sample(s) are trained on, and so are not scored: %s.", f"{sum(is_trained):,}", names)
+        return [item for item, trained in zip(items, is_trained, strict=True) if not trained]
 
     def prepare_training(self, held_out: Sequence[str] = ()) -> None:
         """Find, check and split the data. A resumed run passes the sources that it held out."""
-        self.divide(self._for_folds(self._find_usable()), held_out)
+        found = self.find_usable()
+        if self._doubtful:
+            folders = dict.fromkeys(self._doubtful.get(item.files) for item in found.get("train", []))
+            refuse_doubtful(list(filter(None, folders)))
+            self._doubtful = {}
+        self.divide(self.for_folds(found), held_out)
         if self.folds and not self.held_out:
             raise UserError(
                 "data.folds: this data is not split by source. Add sources, or leave the key out."
@@ -304,53 +429,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def prepare_scoring(self, trained_on: dict[str, Any] | None = None) -> str:
         """Choose what `eval` scores, given a checkpoint's `split_record`. Returns the choice in words."""
-        record = self.trained_on = trained_on or {}
-        # Other rules could put the run's training files among its held-out ones.
-        if self.split != "all" and self._may_be_data_of(record):
-            self.listing_rules = record.get("listing_rules", 1)
-        found = self._find_usable()
-        same_data = record.get("fingerprint") == self.fingerprint or (
-            self.root is not None and record.get("root") == str(self.root)
-        )
-        held_out = record.get("held_out", []) if same_data else []
-        is_own_fold = record.get("fold") == self._fold_record()
-        if is_own_fold and not same_data:
-            self.folds = None  # it came with the weights, and says nothing of other data
-        elif self.folds and not is_own_fold:
-            if same_data:
-                log.warning("These weights were trained on another split, and have seen files of this fold.")
-            held_out = []
-        split = self.split
-        if split == "auto":
-            named_test = self.test_root is not None and self.val_root is None
-            split = "test" if named_test else "val" if held_out or self.folds or found.get("val") else "all"
-        if split != "all":
-            found = self._for_folds(found)
-        if split == "all":
-            chosen = [item for items in found.values() for item in items]
-            words = "everything"
-        elif split == "test" or found.get("val"):
-            chosen = found.get(split, [])
-            words = f"the {split.replace('val', 'validation')} split"
-        else:
-            self.divide(found, held_out)
-            chosen = self.items[split]
-            chooser = f"data.fold={self.fold}" if self.folds else f"data.split_seed={self.split_seed}"
-            owner = "the run's" if held_out else f"{chooser}'s"
-            words = f"{owner} {'held-out' if split == 'val' else 'training'} files"
-        if not chosen:
-            raise UserError(
-                f"data.split={self.split}: there is no usable data in {words}. Try data.split=all."
-            )
-        self.items = {"val": chosen}
-        return words
-
-    def _may_be_data_of(self, record: dict[str, Any]) -> bool:
-        """Tell before listing it whether `root` is where a run's data was, or where it has moved."""
-        if self.root is None:
-            return False
-        has_held_out = any(os.path.exists(self.root / name) for name in record.get("held_out", [])[:1])
-        return has_held_out or record.get("root") == str(self.root)
+        self.trained_on = trained_on or {}
+        return choose_scored(self, self.trained_on)
 
     def prepare_predicting(self, inputs: Sequence[Path], count: int | None = None) -> None:
         """Find and check what `predict` works on."""
@@ -370,10 +450,12 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
             "counts": {split: len(items) for split, items in self.items.items()},
             "held_out": self.held_out,
             "listing_rules": self.listing_rules,
-            "fold": self._fold_record(),
+            "fold": self.fold_record(),
+            "already_trained": self.already_trained,
+            "seen": asdict(self.seen),
         }
 
-    def _fold_record(self) -> list[int] | None:
+    def fold_record(self) -> list[int] | None:
         return [self.fold, self.folds, self.split_seed] if self.folds else None
 
     def setup(self, stage: str) -> None:

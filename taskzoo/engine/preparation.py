@@ -10,6 +10,7 @@ from pytorch_lightning.loggers import Logger
 
 from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.core.data import AnyData
+from taskzoo.core.seen import Seen
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.weights import load_exactly
 from taskzoo.engine import build, hardware, idle, lora, optimization
@@ -26,6 +27,7 @@ from taskzoo.engine.distributed.listing import Listing
 from taskzoo.engine.distributed.strategies import strategy_class
 from taskzoo.engine.loggers.chosen import build_loggers, plan_loggers
 from taskzoo.engine.plan import Batching, Plan, limited, plan_batches, plan_monitor, plan_timing
+from taskzoo.engine.recall import split_record_of
 from taskzoo.engine.run import console
 from taskzoo.engine.run.folder import RunFolder
 from taskzoo.engine.run.progress import RunProgress
@@ -64,7 +66,7 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     batching = plan_batches(settings, cluster.world_size)
     monitor = plan_monitor(settings)
     data = build.build_data(settings, batch_size=batching.per_device)
-    _list_data(data, settings, batching, folder)
+    _list_data(data, invocation, batching, folder)
     idle.check_data(settings, data)
     data_has_changed = _has_changed(data, folder)
     timing = plan_timing(settings, batching, len(data.items["train"]))
@@ -75,6 +77,8 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     if is_new:
         settings.task.subclass_of(Task).review(settings.task.arguments, data)
     task, model = learn_from_data(settings, data, folder.path) if is_new else (settings.task, settings.model)
+    if is_new and invocation.weights and (earlier := invocation.weights.description.task):
+        task = task.with_values(**task.subclass_of(Task).adapt_arguments(task.arguments, earlier.args))
     checkpoint = files.newest_whole(folder.checkpoints)
     plan = Plan(
         run_dir=folder.path,
@@ -85,7 +89,7 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
         monitor=monitor,
         task=task,
         model=model,
-        loggers=plan_loggers(settings.logger, folder.path),
+        loggers=plan_loggers(settings.logger, folder.path, settings),
         callbacks=plan_callbacks(settings.callbacks, monitor),
         checkpoint=checkpoint.path if checkpoint else None,
     )
@@ -106,17 +110,21 @@ def follow(invocation: Invocation, plan: Plan, listing: Listing | None = None) -
     settings = invocation.settings
     data = build.build_data(settings, batch_size=plan.batching.per_device)
     if not (listing and listing.restore(data)):
-        _list_data(data, settings, plan.batching, RunFolder(plan.run_dir))
+        _list_data(data, invocation, plan.batching, RunFolder(plan.run_dir))
     checkpoint = files.read_checkpoint(plan.checkpoint) if plan.checkpoint else None
     prepared = _assemble(invocation, plan, data, checkpoint)
     prepared.task.baseline_state = plan.baseline
     return prepared
 
 
-def _list_data(data: AnyData, settings: Settings, batching: Batching, folder: RunFolder) -> None:
+def _list_data(data: AnyData, invocation: Invocation, batching: Batching, folder: RunFolder) -> None:
     """Find the samples, and split them as the run in `folder` has, if it has begun."""
+    settings = invocation.settings
     if split := _recorded_split(folder):
         data.listing_rules = split.get("listing_rules", 1)
+        data.seen = Seen.in_record(split)
+    elif invocation.weights is not None:
+        data.seen = Seen.in_record(split_record_of(invocation.weights, settings))
     data.prepare_training(split.get("held_out", []))
     data.skip_log = folder.path / "skipped.txt"
     if overfit := settings.trainer.overfit_batches:
@@ -153,7 +161,7 @@ def learn_from_data(settings: Settings, data: AnyData, folder: Path) -> tuple[Co
 
 
 def _fit_baseline(task: AnyTask, data: AnyData, cluster: Cluster) -> None:
-    if task.baseline_samples and not task.baseline_state:
+    if task.needs_baseline_fit:
         task.to(cluster.device)  # fitting may run a frozen network
         task.baseline_state = task.fit_baseline(data.plain_training_batches(task.baseline_samples))
 
@@ -188,7 +196,7 @@ def _assemble(invocation: Invocation, plan: Plan, data: AnyData, checkpoint: Che
         data,
         task,
         build_callbacks(plan.callbacks, plan.run_dir),
-        build_loggers(plan.loggers, plan.run_dir),
+        build_loggers(plan.loggers, plan.run_dir, settings),
         checkpoint,
         RunProgress(**checkpoint.progress) if checkpoint else RunProgress(),
     )

@@ -23,9 +23,10 @@ GREY = COLOUR[..., 0]
 
 
 def lay_out(root, *names, pixels=COLOUR):
-    for name in names:
+    """The first image is `pixels`. The others are shifted, since equal images would share a split."""
+    for shift, name in enumerate(names):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(root / name)
+        Image.fromarray(np.roll(pixels, shift, 1)).save(root / name)
     return root
 
 
@@ -180,8 +181,14 @@ def test_mnist_from_its_idx_files(tmp_path):
     data = DiffusionData(dataset="mnist", root=tmp_path, image_size=28, conditional=True)
     data.prepare_training()
     assert data.describe() == {"channels": 1, "classes": ["2", "7"], "num_classes": 2}
-    assert (len(data.items["train"]), len(data.items["val"])) == (3, 2)
-    sample = data.load(data.items["val"][1], 0, train=False)
+    assert data.split_record()["counts"] == {"train": 2, "val": 1, "test": 2}
+    assert data.items["val"][0].source_array == "train"  # the official test set picks no checkpoint
+    stored = DiffusionData(dataset="mnist", root=tmp_path)
+    stored.listing_rules = 2
+    stored.prepare_training()
+    assert stored.split_record()["counts"] == {"train": 3, "val": 2}
+    assert DiffusionData(dataset="mnist", root=tmp_path).prepare_scoring() == "the test split"
+    sample = data.load(data.items["test"][1], 0, train=False)
     assert sample.label == 0
     np.testing.assert_allclose(sample.image[0], pixels[1] / 127.5 - 1, atol=1e-6)
 

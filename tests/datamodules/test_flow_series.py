@@ -104,9 +104,15 @@ def test_eval_and_a_resumed_run_hold_out_the_same_times_after_the_series_has_gro
     assert steps_of(resumed, "train") == steps_of(run, "train")
 
 
-def test_a_series_too_short_for_a_gap_says_so(tmp_path, caplog):
+def test_a_series_too_short_for_a_gap_is_refused_unless_the_run_has_begun(tmp_path):
     write_steps(tmp_path / "a.nc", 3)
-    assert steps_of(prepared(tmp_path), "val") == [1, 2] and "share a frame" in caplog.text
+    with pytest.raises(UserError, match="too short for a gap.*data.split=all"):
+        prepared(tmp_path)
+    asked = prepared(tmp_path, split="all")
+    stored = FlowData(root=tmp_path)
+    stored.listing_rules = 2
+    stored.prepare_training(asked.held_out)
+    assert steps_of(asked, "val") == steps_of(stored, "val") == [1, 2] and steps_of(stored, "train") == [0, 1]
     with pytest.raises(UserError, match="data.val_gap=1 leaves none"):
         prepared(tmp_path, val_gap=1)
 

@@ -36,10 +36,10 @@ def save_flow(path, sign=1):
 
 
 def write_things(root, scenes=("TRAIN/A/0000", "TRAIN/B/0000", "TEST/A/0000")):
-    for scene in scenes:
+    for seed, scene in enumerate(scenes):
         for number in (6, 7, 8):
             for rendering in ("clean", "final"):
-                save_frame(root / f"frames_{rendering}pass/{scene}/left/{number:04}.png", number)
+                save_frame(root / f"frames_{rendering}pass/{scene}/left/{number:04}.png", number, 10 + seed)
             for direction, sign in (("Future", 1), ("Past", -1)):
                 name = f"into_{direction.lower()}/left/OpticalFlowInto{direction}_{number:04}_L.pfm"
                 save_flow(root / "optical_flow" / scene / name, sign)
@@ -56,7 +56,9 @@ def write_spring(root):
     for scene in ("train/0001", "train/0002", "test/0003"):
         for camera in ("left", "right"):
             for number in (1, 2, 3):
-                save_frame(root / f"{scene}/frame_{camera}/frame_{camera}_{number:04}.png", number)
+                save_frame(
+                    root / f"{scene}/frame_{camera}/frame_{camera}_{number:04}.png", number, int(scene[-1])
+                )
             for direction, sign, numbers in (("FW", 1, (1, 2)), ("BW", -1, (2, 3))) * ("train" in scene):
                 for number in numbers:
                     save_flow(
@@ -95,7 +97,7 @@ def test_every_pair_of_a_layout_has_the_flow_that_explains_it(tmp_path, write, w
 
 def test_a_run_of_the_first_release_does_not_see_the_later_layouts(tmp_path):
     write_hd1k(tmp_path)
-    write_scene(tmp_path / "a"), write_scene(tmp_path / "b")
+    write_scene(tmp_path / "a"), write_scene(tmp_path / "b", seed=1)
     with pytest.raises(UserError, match="middlebury and hd1k"):
         prepared(tmp_path)
     data = FlowData(root=tmp_path)
@@ -120,7 +122,7 @@ def test_a_bad_flo5_file_is_named(tmp_path):
 def test_a_mix_repeats_each_sets_training_pairs_with_its_own_zoom(tmp_path):
     write_things(tmp_path / "root/things", ["TRAIN/A/0000"])
     write_hd1k(tmp_path / "elsewhere")
-    write_scene(tmp_path / "root/own/val/a"), write_scene(tmp_path / "root/own/train/b")
+    write_scene(tmp_path / "root/own/val/a", seed=5), write_scene(tmp_path / "root/own/train/b")
     mix = {
         "things": {"sintel_pass": "clean", "zoom": [0, 0]},
         "hd1k": {"weight": 5, "folder": str(tmp_path / "elsewhere"), "zoom": [1, 1]},
@@ -153,7 +155,7 @@ def test_a_bad_mix_is_named(tmp_path, mix, message):
 
 
 def test_the_eraser_changes_only_the_second_frame_and_not_what_the_unsupervised_loss_sees(tmp_path):
-    write_scene(tmp_path / "a", size=(64, 64)), write_scene(tmp_path / "b", size=(64, 64))
+    write_scene(tmp_path / "a", size=(64, 64)), write_scene(tmp_path / "b", size=(64, 64), seed=1)
     plain, erased = (
         prepared(tmp_path, crop_size=40, eraser=chance, loss="unsupervised") for chance in (0, 1)
     )
@@ -185,7 +187,9 @@ def test_frames_without_flow_need_the_unsupervised_loss(tmp_path):
 
 def test_a_layout_keeps_its_truth_for_validation_and_its_pairs_that_have_none(tmp_path):
     for pair in ("train/00001", "train/00002", "val/00003"):
-        write_pair(tmp_path, *(f"{pair}_{end}" for end in ("img1.ppm", "img2.ppm", "flow.flo")))
+        write_pair(
+            tmp_path, *(f"{pair}_{end}" for end in ("img1.ppm", "img2.ppm", "flow.flo")), seed=int(pair[-1])
+        )
     (tmp_path / "train/00002_flow.flo").unlink()
     data = prepared(tmp_path, loss="unsupervised")
     assert counts(data) == {"train": 2, "val": 1} and data.dataset("val")[0].valid.all()
@@ -202,7 +206,7 @@ def test_videos_are_held_out_whole_and_a_single_one_by_time(tmp_path):
     sample = data.dataset("val")[0]
     for found, frame in zip((sample.first, sample.second), frames[10:], strict=True):
         assert np.abs(255 * found[0].numpy() - cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)).mean() < 2
-    save_video(tmp_path / "b.mp4", frames)
+    save_video(tmp_path / "b.mp4", frames[::-1])
     (tmp_path / "c.mp4").write_bytes(b"cut off")
     with pytest.raises(UserError, match="c.mp4"):
         prepared(tmp_path, loss="unsupervised")
@@ -222,8 +226,8 @@ def test_videos_are_held_out_whole_and_a_single_one_by_time(tmp_path):
 )
 def test_ab_pairs_go_by_their_letters_or_else_two_by_two(tmp_path, pairs):
     wanted = [tuple(tmp_path / f"{name}.tif" for name in pair) for pair in pairs]
-    for file in (file for pair in wanted for file in pair):
-        save_frame(file)
+    for number, file in enumerate(file for pair in wanted for file in pair):
+        save_frame(file, number)
     data = FlowData(pairing="ab")
     data.prepare_predicting([tmp_path])
     assert [item.files for item in data.items["predict"]] == wanted

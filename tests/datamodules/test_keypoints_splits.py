@@ -19,7 +19,7 @@ def write(root, names, **options):
     return coco_set(root, {name: [thing()] for name in names}, **options)
 
 
-def split(root, held_out=(), listing_rules=2, **arguments):
+def split(root, held_out=(), listing_rules=3, **arguments):
     """Return the DataModule, and the images of its training and validation splits."""
     data = KeypointData(root=root, **arguments)
     data.listing_rules = listing_rules
@@ -88,7 +88,7 @@ def test_frames_of_one_video_stay_together(tmp_path, pattern, field, caplog):
         data, train, val = split(tmp_path, val_fraction=0.25, split_seed=seed)
         assert len(val) == 3 and not {video_of[name] for name in train} & {video_of[name] for name in val}
         assert split(tmp_path, data.held_out)[1:] == (train, val)
-    assert "Validation holds out 1 of 4" in caplog.text and "data.group_by=file" in caplog.text
+    assert "The images form 4 " in caplog.text and "data.group_by=file" in caplog.text
     assert len(split(tmp_path, val_fraction=0.1, group_by="file")[2]) == 1
 
 
@@ -109,14 +109,24 @@ def test_unity_labels_in_folders_stay_together(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{}, {"neighbour_offset": 1}, {"group_by": "folder"}, {"group_by": "sequence"}]
+    ("stated", "arguments"),
+    [
+        ({"vid_id": 7}, {}),
+        ({}, {"neighbour_offset": 1}),
+        ({}, {"group_by": "folder"}),
+        ({}, {"group_by": "sequence"}),
+    ],
 )
-@pytest.mark.parametrize("stated", [{}, {"vid_id": 7}])
-def test_a_single_video_trains_and_is_warned_of(tmp_path, stated, arguments, caplog):
-    write(tmp_path, [f"clip/{frame}.png" for frame in range(10)], about=lambda name: stated)
+def test_of_a_single_video_the_end_is_held_out_after_a_gap(tmp_path, stated, arguments):
+    write(tmp_path, [f"a/{frame}.png" for frame in range(10)], about=lambda name: stated)
     data, train, val = split(tmp_path, **arguments)
-    assert (len(train), len(val)) == (9, 1) and "no second video" in caplog.text
-    assert split(tmp_path, data.held_out, **arguments)[2] == val
+    assert (train, val) == ({f"a/{frame}.png" for frame in range(8)}, {"a/9.png"})
+    assert split(tmp_path, data.held_out, **arguments)[1:] == (train, val)
+
+
+def test_numbered_photos_that_are_unrelated_need_no_gap(tmp_path):
+    write(tmp_path, [f"a/{frame}.png" for frame in range(10)])
+    assert [len(each) for each in split(tmp_path)[1:]] == [9, 1]
 
 
 def test_the_folder_with_most_of_the_data_is_trained_on(tmp_path):
@@ -128,7 +138,7 @@ def test_the_folder_with_most_of_the_data_is_trained_on(tmp_path):
 def test_an_old_run_keeps_its_held_out_images(tmp_path, caplog):
     videos(tmp_path, "{video}/{frame}.png")
     assert split(tmp_path, ["0/1.png", "2/0.png"], listing_rules=1)[2] == {"0/1.png", "2/0.png"}
-    assert "Their folders are also trained on" in caplog.text
+    assert "2 of the folders are in both training and validation" in caplog.text
 
 
 def test_an_own_split_that_parts_a_video_is_kept_and_warned_of(tmp_path, caplog):

@@ -79,7 +79,7 @@ def test_frames_with_bare_numbers_are_known_by_their_pictures(build, tmp_path):
     assert len(prepared(build(root=tmp_path, group_by="file"))[1]) == 2
 
 
-def test_numbered_photos_and_digits_of_one_class_are_no_videos(tmp_path, caplog):
+def test_numbered_digits_and_faces_lose_no_class_and_little_data(tmp_path):
     images, labels = load_digits()
     for index in range(200):
         save(
@@ -89,27 +89,33 @@ def test_numbered_photos_and_digits_of_one_class_are_no_videos(tmp_path, caplog)
         )
     for index, face in enumerate(skimage.data.lfw_subset()[:30]):
         save(tmp_path / "faces", f"IMG_{index:04}.png", np.uint8(255 * face))
-    for folder, count in (("digits", 20), ("faces", 3)):
-        assert len(prepared(DiffusionData(8, root=tmp_path / folder))[1]) == count
-    assert caplog.text.count("count as separate pictures") == 2
+    train, val = prepared(DiffusionData(8, root=tmp_path / "digits"))
+    assert len(val) == 20 and len(train) == 170 and videos_in(train) == videos_in(val) == set("0123456789")
+    train, val = prepared(DiffusionData(8, root=tmp_path / "faces"))
+    assert len(val) == 3 and len(train) >= 26
 
 
-def test_a_mix_of_frames_and_photos_is_pointed_out_and_the_key_settles_it(tmp_path, caplog):
+def test_numbered_photos_are_no_video(tmp_path, caplog):
+    for index in range(20):
+        save(tmp_path, f"IMG_{index:04}.png")
+    assert [len(each) for each in prepared(DiffusionData(root=tmp_path))] == [18, 2]
+    assert "count as separate pictures" in caplog.text
+
+
+@pytest.mark.parametrize("group_by", ["auto", "sequence", "folder"])
+def test_a_mix_of_frames_and_photos_is_split_as_frames(tmp_path, group_by):
     for video, frame in np.ndindex(4, 6):
         save(tmp_path, f"{video}/{frame}.png", pan(video, frame) if video < 2 else None)
-    prepared(DiffusionData(root=tmp_path))
-    assert re.search("4 of 8 numbered files .* data.group_by=sequence", caplog.text)
-    for group_by in ("sequence", "folder"):
-        train, val = prepared(DiffusionData(root=tmp_path, group_by=group_by))
-        assert videos_in(train).isdisjoint(videos_in(val))
+    train, val = prepared(DiffusionData(root=tmp_path, group_by=group_by))
+    assert videos_in(train).isdisjoint(videos_in(val))
 
 
 @every_module
-def test_of_a_single_video_the_end_is_held_out_with_a_warning(build, tmp_path, caplog):
+def test_of_a_single_video_the_end_is_held_out_after_a_gap(build, tmp_path):
     for name in ["cover.png", *(f"frame{index}.png" for index in range(30))]:
         save(tmp_path, name)
-    assert prepared(build(root=tmp_path))[1] == ["frame27.png", "frame28.png", "frame29.png"]
-    assert "flatters the scores" in caplog.text
+    train, val = prepared(build(root=tmp_path))
+    assert train[-1] == "frame25.png" and val == ["frame27.png", "frame28.png", "frame29.png"]
 
 
 def test_a_class_that_is_one_video_is_still_trained_on(tmp_path):
@@ -127,7 +133,7 @@ def test_a_run_keeps_the_split_that_it_recorded_however_it_was_grouped(build, gr
         save(tmp_path, f"video{video}/{frame}.png")
     first = build(root=tmp_path, group_by=group_by)
     splits = prepared(first)
-    assert prepared(build(root=tmp_path), first.held_out) == splits
+    assert prepared(build(root=tmp_path, group_by=group_by), first.held_out) == splits
     scorer = build(root=tmp_path)
     scorer.prepare_scoring(first.split_record())
     assert [item.name for item in scorer.items["val"]] == splits[1]
@@ -140,17 +146,6 @@ def test_flow_pairs_that_were_cut_from_videos_share_a_split(tmp_path):
         write_flow(tmp_path / f"{video}/{frame:05}_flow.flo", np.zeros((64, 64, 2), np.float32))
     train, val = prepared(FlowData(root=tmp_path))
     assert len(val) == 6 and videos_in(train).isdisjoint(videos_in(val))
-
-
-@every_module
-def test_test_data_that_would_be_trained_on_is_pointed_out(build, tmp_path, caplog):
-    for folder, name in np.ndindex(3, 4):
-        save(tmp_path, f"{('train2017', 'val2017', 'contest')[folder]}/{'abcd'[name]}.png")
-    prepared(build(root=tmp_path))
-    assert "suggest validation or test data: val2017/." in caplog.text
-    caplog.clear()
-    prepared(build(root=tmp_path, val_root=tmp_path / "val2017"))
-    assert "suggest" not in caplog.text
 
 
 @every_module

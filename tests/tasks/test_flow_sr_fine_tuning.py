@@ -24,3 +24,13 @@ def test_flow_is_fine_tuned_as_it_was_run_unless_a_recipe_says(recipe, frame_sca
 def test_a_restorer_is_fine_tuned_on_its_own_damage():
     data = config_from("sr", {"scale": 1}, {"degradation": "noise", "noise_sigma": 50.0})["data"]
     assert (data["degradation"], data["noise_sigma"]) == ("noise", 50)
+
+
+@pytest.mark.parametrize("command", ["eval", "train"])
+def test_another_degradation_drops_the_runs_sharpening(command):
+    def sharpens(*arguments):
+        saved = {"degradation": "real", "sharpen": True}
+        return config_from("sr", {}, saved, *arguments, command=command)["data"]["sharpen"]
+
+    assert sharpens() and sharpens("data.degradation=bicubic", "data.sharpen=true")
+    assert not sharpens("data.degradation=bicubic")

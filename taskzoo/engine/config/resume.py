@@ -43,6 +43,7 @@ FIXED_KEYS = (
     "data.split_seed",
     "data.folds",
     "data.fold",
+    "data.train_on",
 )
 FIXED_CLASSES = ("task", "model", "data", "optimizer")
 
