@@ -31,9 +31,7 @@ def wandb_among(loggers: Sequence[Component]) -> Component | None:
     return next((each for each in loggers if each.is_a(WandbLogger)), None)
 
 
-def plan_loggers(
-    loggers: Sequence[Component], run_dir: Path, settings: Settings | None = None
-) -> tuple[Component, ...]:
+def plan_loggers(loggers: Sequence[Component], run_dir: Path, settings: Settings) -> tuple[Component, ...]:
     """Give a W&B run its id and name now, so that a resumed run continues it."""
     return tuple(identified(each, run_dir, settings) if each.is_a(WandbLogger) else each for each in loggers)
 
@@ -44,9 +42,7 @@ def as_started(components: Sequence[Component], loggers: Sequence[Logger]) -> tu
     return tuple(placed_as(each, runs) for each in components)
 
 
-def build_loggers(
-    components: Sequence[Component], run_dir: Path, settings: Settings | None = None
-) -> list[Logger]:
+def build_loggers(components: Sequence[Component], run_dir: Path, settings: Settings) -> list[Logger]:
     """A logger that is given no `save_dir` writes into the run's folder."""
     loggers = []
     for component in components:

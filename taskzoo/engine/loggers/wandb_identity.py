@@ -63,8 +63,6 @@ def _default_names(run_dir: Path, settings: Settings, send_data: bool) -> dict[s
     def named_after(folder: Path, kind: str) -> str:
         return folder.name if send_data or TIME_STAMP.fullmatch(folder.name) else f"{kind}-{alias(folder)}"
 
-    if settings is None:
-        return {"name": named_after(run_dir, "run")}
     if (job := RunFolder(run_dir).read("job.json")) is None:
         return {"name": named_after(run_dir, settings.task.name)}
     swept = job["values"]

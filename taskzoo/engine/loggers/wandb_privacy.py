@@ -34,7 +34,7 @@ def sends_data(logger: Component, settings: Settings, run_dir: Path) -> bool:
     """`auto` is decided anew by each command, since a resumed demo may have been given other data."""
     asked = logger.get("send_data")
     if asked in (None, "auto"):
-        return settings is not None and is_bundled(settings, run_dir)
+        return is_bundled(settings, run_dir)
     if not isinstance(asked, bool):
         raise UserError(f"{logger.key}.send_data={asked} must be true, false or auto.")
     return asked
