@@ -51,7 +51,8 @@ def test_the_lab_trains_resumes_scores_predicts_and_exports(photos, cli, tmp_pat
     cli.run("export", LAB, weights, f"output={tmp_path / 'model.onnx'}")
     assert onnxruntime.InferenceSession(tmp_path / "model.onnx").get_outputs()[0].name == "upscaled"
     cli.run("export", LAB, weights, f"output={tmp_path / 'model.safetensors'}")
-    again = cli.run("eval", LAB, f"weights={tmp_path / 'model.safetensors'}", "trainer.accelerator=cpu")
+    exported = f"weights={tmp_path / 'model.safetensors'}"
+    again = cli.run("eval", LAB, exported, f"data.root={photos}", "trainer.accelerator=cpu")
     assert again.result["metrics"]["psnr"] == pytest.approx(scores["psnr"])
 
 
