@@ -9,6 +9,7 @@ under --scratch, which needs 0.5 GB.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -39,8 +40,6 @@ class Cost(NamedTuple):
 def write_folder(root: Path, task: str, count: int) -> None:
     """Write `count` PNG images in one folder, with the labels that `task` needs."""
     root.mkdir(parents=True)
-    pixels = np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), np.uint8)
-    image = cv2.imencode(".png", pixels)[1].tobytes()
     names = [f"{index:06d}.png" for index in range(count)]
     if task == "flow":
         names = [f"{index // 2:06d}_img{index % 2 + 1}.png" for index in range(count)]
@@ -50,8 +49,9 @@ def write_folder(root: Path, task: str, count: int) -> None:
     if task == "keypoints":
         labels = {"labels": {"apex": {"type": "point", "x": "10", "y": "20"}}}
         (root / "labels.json").write_text(json.dumps(dict.fromkeys(names, labels)))
+    random = np.random.default_rng(0)
     for name in names:
-        (root / name).write_bytes(image)
+        cv2.imwrite(str(root / name), random.integers(0, 256, (SIDE, SIDE, 3), np.uint8))
 
 
 def run_command(command: str, *arguments: str) -> Cost:
@@ -66,15 +66,25 @@ def run_command(command: str, *arguments: str) -> Cost:
     return Cost(time.perf_counter() - start, float(cpu_seconds), int(peak) * peak_unit)
 
 
-def measure(task: str, count: int, scratch: Path | None = None) -> Cost:
+def measure(task: str, count: int, scratch: Path | None = None) -> list[Cost]:
+    """Return the cost of a first start, which reads every file for its digest, and of a second."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         write_folder(Path(folder, "data"), task, count)
-        return run_command(
-            "train",
-            *(f"task={task}", "preset=tiny", f"data.root={folder}/data", f"run_dir={folder}/run"),
-            *("data.val_fraction=0.1", "trainer.max_steps=1", "trainer.limit_val_batches=1", "logger=none"),
-            *["task.conditional=false"] * (task == "diffusion"),
-        )
+        os.environ["TASKZOO_CACHE_DIR"] = f"{folder}/cache"
+        return [
+            run_command(
+                "train",
+                *(f"task={task}", "preset=tiny", f"data.root={folder}/data", f"run_dir={folder}/{start}"),
+                *(
+                    "data.val_fraction=0.1",
+                    "trainer.max_steps=1",
+                    "trainer.limit_val_batches=1",
+                    "logger=none",
+                ),
+                *["task.conditional=false"] * (task == "diffusion"),
+            )
+            for start in ("cold", "warm")
+        ]
 
 
 def main() -> None:
@@ -83,13 +93,14 @@ def main() -> None:
     parser.add_argument("--counts", nargs="+", type=int, default=[100, 10_000, 100_000])
     parser.add_argument("--scratch", type=Path)
     options = parser.parse_args()
-    print("| Task | Images | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|---|")
+    print(
+        "| Task | Images | First start, s | Later starts, s | CPU seconds | Peak MB |\n|---|---|---|---|---|---|"
+    )
     for task in options.task:
         for count in options.counts:
-            seconds, cpu_seconds, peak = measure(task, count, options.scratch)
-            print(
-                f"| {task} | {count:,} | {seconds:.1f} | {cpu_seconds:.1f} | {peak / 1e6:.0f} |", flush=True
-            )
+            cold, warm = measure(task, count, options.scratch)
+            figures = f"{cold.seconds:.1f} | {warm.seconds:.1f} | {warm.cpu_seconds:.1f} | {warm.peak_bytes / 1e6:.0f}"
+            print(f"| {task} | {count:,} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

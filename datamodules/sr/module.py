@@ -124,7 +124,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
 
     def discover(self, root: Path) -> dict[str, list[Pair]]:
         files = list_files(root, self.image_suffixes)
-        pairing = Pairing(root, self.scale, self.report, all_namings=self.listing_rules > 1)
+        pairing = Pairing(root, self.scale, self.report, self.listing_rules)
         if low_root := self.low_roots.get(root):
             if not low_root.is_dir():
                 raise UserError(f"data.lr_root: {low_root} is not a folder. Name the low-resolution images.")

@@ -87,14 +87,15 @@ class Pairing:
         root: the folder.
         scale: files and folders that state another scale are left out.
         report: takes each image that lacks its partner.
-        all_namings: false knows only HR, GT and LR folders and `x<scale>`, as runs with `listing_rules` 1 did.
+        listing_rules: the DataModule's. Those of 1 know only HR, GT and LR folders and `x<scale>`.
     """
 
-    def __init__(self, root: Path, scale: int, report: Report, all_namings: bool = True) -> None:
+    def __init__(self, root: Path, scale: int, report: Report, listing_rules: int) -> None:
         self.root = root
         self.scale = scale
         self.report = report
-        self.all_namings = all_namings
+        self.listing_rules = listing_rules
+        self.all_namings = listing_rules > 1
         self._accounted: set[Path] = set()
 
     def of_two_folders(self, highs: Sequence[Path], low_root: Path, lows: Sequence[Path]) -> list[Pair]:
@@ -186,7 +187,7 @@ class Pairing:
                 f"{lows[0].file.parent} looks like the low-resolution side of another folder, but none is named "
                 f"HR or GT. {NAME_THE_PAIR}. data.format=photos takes every image as truth."
             )
-        _warn_of_lows_as_truth([low.file for low in lows])
+        self._refuse_lows_as_truth([low.file for low in lows])
 
     def _by_marks(self, files: Sequence[Path]) -> dict[Group, Sides]:
         """Sort images that lie side by side, as `a_HR` or `a` beside `a_LR` or `a_x2`."""
@@ -206,7 +207,7 @@ class Pairing:
         if 2 * len(partnered) > len(sides[None]):
             return {(): Sides(sides[None], lows)}
         if sides["low"] or partnered:
-            _warn_of_lows_as_truth([low.file for low in lows])
+            self._refuse_lows_as_truth([low.file for low in lows])
         elif stated := [file for file in files if read_marks(file.stem).side == "low"]:
             raise UserError(
                 f"{stated[0]} is marked as low resolution, but not for task.scale={self.scale}. "
@@ -271,6 +272,14 @@ class Pairing:
             lows = [low for low in lows if low.suffix == high.suffix] or lows
         return lows
 
+    def _refuse_lows_as_truth(self, files: Sequence[Path]) -> None:
+        cause = (
+            f"{len(files):,} image(s) are named like low-resolution ones, but have no partner: {some(files)}."
+        )
+        if self.listing_rules > 2:
+            raise UserError(f"{cause} Move them out, or take every image as truth with data.format=photos.")
+        log.warning("%s The run goes on taking them as truth.", cause)
+
     def _refuse(self, file: Path, cause: str) -> None:
         self._accounted.add(file)
         self.report(DataError(f"{file} {cause}"))
@@ -295,11 +304,6 @@ def _subject(image: Located) -> tuple[tuple[str, ...], str]:
 def _share_a_name(highs: Sequence[Located], lows: Sequence[Located]) -> bool:
     subjects = {_subject(low)[1] for low in (lows if highs else ())}
     return bool(subjects) and any(_subject(high)[1] in subjects for high in highs)
-
-
-def _warn_of_lows_as_truth(files: Sequence[Path]) -> None:
-    message = "%s image(s) are named like low-resolution ones, but are taken as truth: %s. Move them out if they are."
-    log.warning(message, f"{len(files):,}", some(files))
 
 
 def _split_of(folders: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -59,6 +60,7 @@ def load_task(
     idle.check_task(settings, task)
     task.data_for_inputs = build.build_data(settings)
     task.data_for_inputs.trained_on = weights.description.split
+    task.description = replace(task.description, split=weights.description.split)  # for further training
     return task
 
 

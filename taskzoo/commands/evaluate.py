@@ -24,6 +24,7 @@ from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.distributed.listing import list_once
 from taskzoo.engine.loggers import chosen
 from taskzoo.engine.plan import plan_monitor
+from taskzoo.engine.recall import split_record_of
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted, explain
 from taskzoo.engine.run.folder import RunFolder, claimed_folder
@@ -118,10 +119,11 @@ def _prepared_sets(
     changes = {name: no_other_place | {"root": str(root)} for name, root in settings.sets.items()}
     if not changes or settings.data.get("root"):
         changes = {UNNAMED: {}} | changes
+    record = cluster.share(lambda: split_record_of(weights, settings))
     sets = {}
     for name, change in changes.items():
         data = build.build_data(settings, **change)
-        sets[name] = data, list_once(cluster, data, partial(data.prepare_scoring, weights.description.split))
+        sets[name] = data, list_once(cluster, data, partial(data.prepare_scoring, record))
     return sets
 
 
@@ -165,6 +167,7 @@ def _write_outputs(
             "skipped": len(sets[name][0].items["val"]) - len(each.rows) + len(sets[name][0].problems)
             if sets[name][0].on_error == "skip"
             else 0,
+            "already_trained": sets[name][0].already_trained,
             "metrics": each.metrics,
             "baseline": each.baseline,
             "baselines": each.baselines,

@@ -24,6 +24,7 @@ from taskzoo.engine.checkpoint.weights import Weights
 from taskzoo.engine.config.nested import leaves
 from taskzoo.engine.config.settings import ExportSettings
 from taskzoo.engine.configure import Invocation
+from taskzoo.engine.recall import split_record_of
 from taskzoo.engine.run import console
 from taskzoo.engine.run.sharing import public_description
 from taskzoo.errors import UserError, check_choice, import_extra
@@ -57,7 +58,9 @@ def export(invocation: Invocation[ExportSettings]) -> None:
         console.silence_libraries()
         write_folder(task, settings.format, output)
     else:
-        whole = replace(task.description, split=weights.description.split, step=weights.description.step)
+        whole = replace(
+            task.description, split=split_record_of(weights, settings), step=weights.description.step
+        )
         _write_file(task, settings, public_description(whole, settings), output)
     size = sum(file.stat().st_size for file in (output, *output.rglob("*")) if file.is_file())
     log.info("Wrote %s (%.1f MB)", output, size / 1e6)

@@ -229,6 +229,7 @@ class TrainingRun:
         result["monitor"] = asdict(self.plan.monitor)
         # For `compare`, since `config.yaml` does not resolve a seed from the environment.
         result["repeat"] = {key: select(self.settings.as_config(), key) for key in REPEAT_KEYS}
+        result["already_trained"] = self.prepared.data.already_trained
         result["skipped"] = len(self.prepared.data.skipped())
         result["scoring"] = describe_scoring(
             self.prepared.task, self.settings.task.arguments, self.val_fingerprint, self.progress

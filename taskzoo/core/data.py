@@ -2,9 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from itertools import compress
 from pathlib import Path
 from typing import Any, ClassVar, Generic
 
@@ -12,17 +11,18 @@ from torch import Tensor
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_BATCH
-from taskzoo.core.items import ItemT, fingerprint, with_source
+from taskzoo.core.checkpoint import Description
+from taskzoo.core.dividing import divided
+from taskzoo.core.items import ItemT, fingerprint
 from taskzoo.core.loaders import Loaders
 from taskzoo.core.loading import BatchT
 from taskzoo.core.scored_samples import choose_scored
 from taskzoo.core.seen import Content, Digests, Seen, digests_of
 from taskzoo.core.split_names import SplitNames, refuse_doubtful, sort_by_folder
-from taskzoo.core.splits import Place, Splitter, are_like_trained, choose_held_out
+from taskzoo.core.splits import Place, choose_held_out
 from taskzoo.errors import DataError, UserError, check_choice, check_within
 from taskzoo.io.files import file_hash
 from taskzoo.io.images import LATER_SUFFIXES
-from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
@@ -49,15 +49,6 @@ def _check_folds(folds: int | None, fold: int, val_root: str | Path | None) -> N
         raise UserError(
             "data.folds validates on a part of data.root. Leave data.val_root out, or data.folds."
         )
-
-
-def _only_other_splits(found: Mapping[str, Sequence[object]]) -> str:
-    if not any(found.values()):
-        return ""
-    return (
-        " All of it is named as validation or test data. To train on it all the same, name its folder as data.root, "
-        "or its name in data.train_on."
-    )
 
 
 class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, BatchT]):
@@ -344,75 +335,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def divide(self, found: dict[str, list[ItemT]], held_out: Sequence[str] = ()) -> None:
         """Set `items`, holding sources out for validation where `found` has none."""
-        train = found.get("train", [])
-        if not train:
-            raise UserError(
-                f"data.root: {self.root} holds no usable training data.{_only_other_splits(found)}"
-            )
-        if not (found.get("val") or self.val_root is None):
-            raise UserError(f"data.val_root: {self.val_root} holds no usable data.")
-        digests = self.digests(train)
-        if val := found.get("val"):
-            self.seen = self.seen.after(trained=digests)
-            is_trained = self.are_like_trained(val, self.seen)
-        else:
-            train, val = self._hold_out(train, digests, held_out)
-            is_trained = self.seen.are_trained(self.digests(val))
-        if self.listing_rules > 2:
-            val = self.without_trained(val, is_trained, "validation")
-        elif any(is_trained):
-            message = "The run keeps its split, in which %d validation sample(s) are trained on. eval leaves them out."
-            log.warning(message, sum(is_trained))
-        self.seen = self.seen.after(held_out=self.digests(val))
-        self.items = found | {"train": train, "val": val}
-        if self.root is not None and train[0].files:
-            self._report_split()
-
-    def _report_split(self) -> None:
-        val, test = self.items["val"], self.items.get("test")
-        held_out = f"from {len(self.held_out):,} source(s) that are held out ({some(self.held_out)})"
-        tested = f" {len(test):,} more are kept for eval data.split=test." if test else ""
-        origin = held_out if self.held_out else f"such as {val[0].name}"
-        log.info("Validation has %s sample(s), %s.%s", f"{len(val):,}", origin, tested)
-
-    def _hold_out(
-        self, items: list[ItemT], digests: list[Digests], recorded: Sequence[str]
-    ) -> tuple[list[ItemT], list[ItemT]]:
-        """Return the items for training, which `seen` then counts as trained, and those for validation."""
-        seen = Seen() if self.may_score_trained and not recorded else self.seen
-        division = self._splitter().divide(self.places(items, recorded), digests, seen, recorded)
-        self.held_out, sources, is_training, is_validation = division
-        if not (any(is_training) and any(is_validation)):
-            raise UserError(f"data.root: {self.root} no longer holds the files this run was split into.")
-        self.seen = self.seen.after(trained=compress(digests, is_training), released=digests)
-        items = list(map(with_source, items, sources))
-        return list(compress(items, is_training)), list(compress(items, is_validation))
-
-    def are_like_trained(self, items: Sequence[ItemT], seen: Seen) -> list[bool]:
-        """Tell which items were trained on, or are too like one that was."""
-        digests = self.digests(items) if seen.trained else [()] * len(items)
-        if not any(is_trained := seen.are_trained(digests)):
-            return is_trained
-        return are_like_trained(self.places(items, ()), is_trained, seen.are_held_out(digests))
-
-    def _splitter(self) -> Splitter:
-        needs_gap = self.listing_rules > 2 and not self.may_score_trained
-        keys = (self.val_fraction, self.split_seed, self.folds, self.fold, self.val_gap)
-        return Splitter(*keys, needs_gap, self.choose_sources)
-
-    def without_trained(self, items: list[ItemT], is_trained: Sequence[bool], words: str) -> list[ItemT]:
-        """Return what may be scored of `items`, which are described by `words`, and count the rest."""
-        if self.may_score_trained or not any(is_trained):
-            return items
-        names = some([item.name for item in compress(items, is_trained)])
-        if all(is_trained):
-            raise UserError(
-                f"All {len(items):,} sample(s) of {words} are trained on, under these names or others: {names}. "
-                "Name other data, or score them all the same with data.split=all."
-            )
-        self.already_trained += sum(is_trained)
-        log.warning("%s sample(s) are trained on, and so are not scored: %s.", f"{sum(is_trained):,}", names)
-        return [item for item, trained in zip(items, is_trained, strict=True) if not trained]
+        self.items = divided(self, found, held_out)
 
     def prepare_training(self, held_out: Sequence[str] = ()) -> None:
         """Find, check and split the data. A resumed run passes the sources that it held out."""
@@ -460,6 +383,10 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def setup(self, stage: str) -> None:
         if not self.items and stage != "predict":
+            # Under a user's own Trainer, a task that was loaded from weights says what those have seen.
+            description = getattr(self.trainer and self.trainer.lightning_module, "description", None)
+            if isinstance(description, Description):
+                self.seen = Seen.in_record(description.split)
             self.prepare_training()
 
 

@@ -1,16 +1,21 @@
 """Chooses what `eval` scores, from `data.split` and from what the weights have seen."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
+from taskzoo.core.dividing import find_trained, without_trained
 from taskzoo.core.items import Item
 from taskzoo.core.seen import Seen
 from taskzoo.errors import UserError
 
 if TYPE_CHECKING:
     from taskzoo.core.data import AnyData
+
+#: So many training items are kept, for weights whose baseline must still be fitted.
+BASELINE_SAMPLES = 2048
 
 Found = dict[str, list[Item]]
 
@@ -35,14 +40,17 @@ def choose_scored(data: "AnyData", record: Mapping[str, Any]) -> str:
         held_out = []
     else:
         data.seen = seen
-    chosen, words = _split(data, found, held_out)
+    # An export has no names, so its digests alone say what its run held out.
+    is_runs_split = bool(held_out) or (is_same_data and is_own_fold and "held_out" not in record)
+    chosen, words = _split(data, found, held_out, is_runs_split)
     if not chosen:
         raise UserError(f"data.split={data.split}: there is no usable data in {words}. Try data.split=all.")
     scored = set(map(id, chosen))
     train = [item for item in (data.items or found).get("train", []) if id(item) not in scored]
     if not data.may_score_trained:
-        chosen = data.without_trained(chosen, data.are_like_trained(chosen, seen), words)
-    data.items = {"val": chosen} | ({"train": train} if train else {})  # a baseline may be fitted on those
+        chosen = without_trained(data, chosen, find_trained(data, chosen, seen), words)
+    spread = train[:: math.ceil(len(train) / BASELINE_SAMPLES) or 1]
+    data.items = {"val": chosen} | ({"train": spread} if spread else {})
     return words
 
 
@@ -64,20 +72,22 @@ def seen_by_name(data: "AnyData", train: Sequence[Item], held_out: Sequence[str]
     return Seen().after(compress(digests, (not each for each in validates)), compress(digests, validates))
 
 
-def _split(data: "AnyData", found: Found, held_out: Sequence[str]) -> tuple[list[Item], str]:
+def _split(
+    data: "AnyData", found: Found, held_out: Sequence[str], is_runs_split: bool
+) -> tuple[list[Item], str]:
     """Return the items that `data.split` asks for, and what they are in words."""
     split = data.split
     if split == "auto":
         names_test = data.test_root is not None and data.val_root is None
-        has_val = held_out or data.folds or found.get("val")
+        has_val = is_runs_split or data.folds or found.get("val")
         split = "val" if has_val and not names_test else "test" if names_test or found.get("test") else "all"
     if split == "all":
         return [item for items in found.values() for item in items], "everything"
     found = data.for_folds(found)
-    is_whole_training_set = split == "train" and found.get("test") and not (held_out or data.folds)
+    is_whole_training_set = split == "train" and found.get("test") and not (is_runs_split or data.folds)
     if split == "test" or found.get("val") or is_whole_training_set:
         return found.get(split, []), f"the {split.replace('val', 'validation')} split"
     data.divide(found, held_out)
     chooser = f"data.fold={data.fold}" if data.folds else f"data.split_seed={data.split_seed}"
-    owner = "the run's" if held_out else f"{chooser}'s"
+    owner = "the run's" if is_runs_split else f"{chooser}'s"
     return data.items[split], f"{owner} {'held-out' if split == 'val' else 'training'} files"

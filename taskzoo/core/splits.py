@@ -113,51 +113,39 @@ class Splitter:
         is_trained = seen.are_trained(digests)
         is_held_out = seen.are_held_out(digests)
         touched = {place.source for place in compress(places, is_trained)}
-
-        def as_recorded(chosen: Iterable[Place]) -> set[str]:
-            return {place.frame if place.source in touched else place.source for place in chosen}
-
-        def among(candidates: Sequence[Place], names: Iterable[str]) -> set[str]:
-            wanted = set(names)
-            parts = (place for place in candidates if place.source in wanted)
-            return as_recorded(parts) | (wanted - {place.source for place in candidates})
-
-        inherited = as_recorded(compress(places, is_held_out))
-        if all(
-            place.is_among(inherited) for place in places
-        ):  # the user has named that very data to train on
+        inherited = _names(compress(places, is_held_out), touched)
+        if all(place.is_among(inherited) for place in places):
+            # The user has named that very data to train on.
             inherited, is_held_out = set(), [False] * len(places)
         too_like = are_like_trained(places, is_trained, is_held_out)
-        unseen = [place for place, is_like in zip(places, too_like, strict=True) if not is_like]
-        if not unseen:
+        candidates = [place for place, is_like in zip(places, too_like, strict=True) if not is_like]
+        if not candidates:
             raise UserError(
                 "weights: they have been trained on all of this data, so nothing is left to validate on. Add new "
                 f"data, or {OWN_VALIDATION}. data.split=all validates on trained samples."
             )
         if self.folds:
-            if touched and inherited == set(
-                self._dealt(places, original)
-            ):  # the weights come from this very fold
+            is_their_fold = touched and inherited == self._dealt(places, original)
+            if is_their_fold:
                 return sorted(inherited)
-            return sorted(among(unseen, self._dealt(unseen, original, are_some_trained=bool(touched))))
-        known = {place.source for place in compress(places, is_held_out)}
-        new = [place for place in unseen if place.source not in known]
-        # A few more samples, such as corrected frames, were added to be learnt.
-        if (
-            inherited
-            and 2 * len(new) <= len(places)
-            and self.fraction * len({each.source for each in new}) < 1
-        ):
-            return sorted(inherited)
-        chosen = self._share(new, original)
-        if not (chosen or inherited or touched):
-            raise UserError(
-                f"The data holds one source ({new[0].source}){' and copies of it' * (len(original) > 1)}, so none "
-                f"can be held out for validation. Add more, or {OWN_VALIDATION}."
-            )
-        return sorted(inherited | among(new, chosen) or as_recorded(new))
+            inherited = set()
+            chosen = self._dealt(candidates, original, are_some_trained=bool(touched))
+        else:
+            known = {place.source for place in compress(places, is_held_out)}
+            candidates = [place for place in candidates if place.source not in known]
+            # A few more samples, such as corrected frames, were added to be learnt.
+            sources = {place.source for place in candidates}
+            are_few = 2 * len(candidates) <= len(places) and self.fraction * len(sources) < 1
+            chosen = set() if inherited and are_few else self._share(candidates, original)
+        if not (chosen or inherited):
+            if not touched:
+                raise _one_source(places[0].source, has_copies=len(original) > 1)
+            chosen = {place.source for place in candidates}
+        frames = {place.frame for place in candidates if place.frame in chosen}
+        whole = _names((place for place in candidates if place.source in chosen), touched)
+        return sorted(inherited | frames | whole)
 
-    def _share(self, places: Sequence[Place], original: dict[str, str]) -> list[str]:
+    def _share(self, places: Sequence[Place], original: dict[str, str]) -> set[str]:
         """Hold out whole sources. Of a video that training cannot spare, hold out the end."""
         videos = _videos(places)
         cut = self._long_guesses(videos)
@@ -169,13 +157,22 @@ class Splitter:
             if sizes[first.kind, original[source]] > kinds[first.kind] / 2
         }
         spared = bulk | cut
-        others = [original[place.source] for place in places if place.source not in spared]
+        rest = [place for place in places if place.source not in spared]
+        # A class's only photo is held out only if every class has just one.
+        rest = [each for each in rest if sizes[each.kind, original[each.source]] < kinds[each.kind]] or rest
+        others = [original[place.source] for place in rest]
         if len(others) < self.fraction / 2 * len(places):
             cut = spared
             others = []
-        whole = self.pick(others) if len(set(others)) > 1 else others[:1] if bulk and not cut else []
+        whole = (
+            self.pick(others)
+            if len(set(others)) > 1
+            else others[:1]
+            if len(others) < len(places) and not cut
+            else []
+        )
         ends = (frame for source in cut for frame in self._end_of(videos[source]))
-        return [*_with_copies(whole, original), *ends]
+        return {*_with_copies(whole, original), *ends}
 
     def _end_of(self, video: Sequence[Place]) -> list[str]:
         positions = _positions(video)
@@ -183,7 +180,7 @@ class Splitter:
 
     def _dealt(
         self, places: Sequence[Place], original: dict[str, str], are_some_trained: bool = False
-    ) -> list[str]:
+    ) -> set[str]:
         """Deal whole sources round the folds. Where they are too few, each fold gets a stretch of every video."""
         assert self.folds
         videos = _videos(places)
@@ -203,7 +200,7 @@ class Splitter:
             positions = _positions(videos[source])
             first, stop = (len(positions) * fold // self.folds for fold in (self.fold, self.fold + 1))
             chosen += _frames_at(videos[source], positions[first:stop])
-        return sorted(chosen)
+        return set(chosen)
 
     def _long_guesses(self, videos: Videos) -> set[str]:
         least = self.folds or 1 / self.fraction
@@ -301,3 +298,15 @@ def _originals(places: Sequence[Place], digests: Sequence[Digests]) -> dict[str,
 def _with_copies(chosen: Iterable[str], original: dict[str, str]) -> list[str]:
     wanted = set(chosen)
     return [source for source, first in original.items() if first in wanted]
+
+
+def _names(places: Iterable[Place], touched: Collection[str]) -> set[str]:
+    """Name whole sources, but only single frames of those that are `touched` by training."""
+    return {place.frame if place.source in touched else place.source for place in places}
+
+
+def _one_source(source: str, has_copies: bool) -> UserError:
+    return UserError(
+        f"The data holds one source ({source}){' and copies of it' * has_copies}, so none can be held out for "
+        f"validation. Add more, or {OWN_VALIDATION}."
+    )

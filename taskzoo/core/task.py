@@ -93,10 +93,14 @@ class Task(
             task=known.task or part_of(self),
             model=known.model or part_of(self.model),
             data=known.data if self.under_engine else part_of(data) or known.data,
-            split=data.split_record() if data else {},
+            split=data.split_record() if data else {"seen": known.split.get("seen", {})},
             step=self.global_step,
         )
         Checkpoint(checkpoint).describe(description)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.description = replace(self.description, split=Checkpoint(checkpoint).description.split)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **keywords: Any) -> Self:

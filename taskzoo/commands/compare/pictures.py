@@ -17,6 +17,7 @@ from taskzoo.core.pictures import stacked
 from taskzoo.engine import build
 from taskzoo.engine.config.request import Request, quote
 from taskzoo.engine.configure import configure
+from taskzoo.engine.recall import split_record_of
 from taskzoo.errors import UserError
 from taskzoo.io.images import from_tensor
 
@@ -46,7 +47,7 @@ def draw_samples(run: Run, names: Sequence[str], config_dirs: Sequence[Path]) ->
     if weights.description.step != run.result["step"]:
         raise UserError(f"{run.weights} has been replaced since it was scored.")
     data = build.build_data(invocation.settings)
-    data.prepare_scoring(weights.description.split)
+    data.prepare_scoring(split_record_of(weights, invocation.settings))
     items = data.items["val"]
     if run.scoring.get("fingerprint") != fingerprint(items):
         raise UserError("its validation files are no longer those that it scored.")
