@@ -283,7 +283,7 @@ def _steps_alike_on_slices(optimizer: Component) -> bool:
             for weight, part in zip(weights, cut(gradient), strict=True):
                 weight.grad = part.clone()
             stepper.step()
-        return torch.cat([each.detach().flatten() for each in weights]) - start.flatten()
+        return torch.cat([each.detach().flatten() for each in weights]).sub(start.flatten())
 
     try:
         whole, sliced = (
