@@ -23,7 +23,7 @@ def refuse(settings: Settings, causes: Mapping[str, str]) -> None:
 
 
 def _declared(group: str, built: object) -> dict[str, str]:
-    arguments = getattr(built, "idle_arguments", dict)()
+    arguments: dict[str, str] = getattr(built, "idle_arguments", dict)()
     # Only the data can tell that some of the task's keys are idle.
     return {name if name.startswith("task.") else f"{group}.{name}": each for name, each in arguments.items()}
 

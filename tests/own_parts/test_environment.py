@@ -11,7 +11,7 @@ from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import PATH_KEYS
 from taskzoo.errors import UserError
 from tests.configs import settings_of
-from tests.runs import checkpoint, contents
+from tests.runs import ROOT, checkpoint, contents
 
 SECRET = "Zelda-Quimby"
 MODEL = """
@@ -82,6 +82,15 @@ def test_a_run_reads_the_environment_again(lab, small, photos, cli, tmp_path, mo
     lab({"model/licensed": "_target_: licensed.Licensed"})
     with pytest.raises(UserError, match=r"does not hold model\.token"):
         settings_of(weights, command="eval", config_dirs=[lab.folder])
+
+
+def test_a_saved_interpolation_cannot_name_code(tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/format2/run", tmp_path / "run")
+    saved = yaml.safe_load((run / "config.yaml").read_text())
+    saved["model"]["tail"] = "${oc.create:{_target_: os.getcwd}}"
+    (run / "config.yaml").write_text(yaml.safe_dump(saved | {"from_environment": {"model.tail": []}}))
+    with pytest.raises(UserError, match="may not name code"):
+        settings_of(f"resume={run}")
 
 
 @pytest.mark.parametrize("key", [*sorted(PATH_KEYS - {"sets"}), "sets.new", "data.root", "logger.save_dir"])

@@ -113,13 +113,13 @@ class Draft:
         return runtime_config(self.request, self.choices, run_dir or Path("runs").absolute())
 
     def named_folder(self) -> Path | None:
-        named = None if self.config.get("run_dir") is None else self._interpolated(None, "run_dir")
+        named = None if self.config.get("run_dir") is None else self.interpolated(None, "run_dir")
         return None if named is None else Path(absolute("run_dir", named))
 
     def resolved(self, run_dir: Path | None = None) -> Config:
         """Return the config with its interpolations filled in and its paths absolute."""
         run_dir = run_dir or self.named_folder()
-        config = cast(Config, self._interpolated(run_dir))
+        config = cast(Config, self.interpolated(run_dir))
         config["run_dir"] = run_dir and str(run_dir)
         for key in PATH_KEYS & config.keys():
             config[key] = absolute(key, config[key])
@@ -133,7 +133,7 @@ class Draft:
                     select(config, component.key)[name] = absolute(f"{component.key}.{name}", value, is_ours)
         return config
 
-    def _interpolated(self, run_dir: Path | None, only: str | None = None) -> Any:
+    def interpolated(self, run_dir: Path | None, only: str | None = None) -> Any:
         check_interpolations(self.config)
         runtime = self.hydra_runtime(run_dir)
         config = OmegaConf.create(self.config if only else self.config | {"run_dir": runtime.hydra.run.dir})

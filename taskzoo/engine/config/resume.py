@@ -128,6 +128,8 @@ def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folde
     config = with_typed_paths(overrides.apply(config, overrides.typed_values(fresh)), fresh)
     environment.check_still_set(config, record)
     draft = Draft(request, config, today.choices)
+    if record:  # an interpolation could build a `_target_`, as `oc.create` does
+        KnownCode(request, folder).vetted("", draft.interpolated(folder))
     if "run_dir" in record:
         reading = environment.Reading(old_folder, frozenset(record["run_dir"]))
         draft = replace(draft, earlier_readings={("run_dir",): reading})
