@@ -180,3 +180,22 @@ def test_a_journal_without_digests_resumes_and_guards_what_is_newer_than_it(tmp_
     os.utime(tmp_path / "in/a.png", (1, 1))
     with pytest.raises(UserError, match="other inputs"):
         journal().earlier(overwrite=False)
+
+
+def test_a_corrected_spacing_table_is_noticed(tmp_path):
+    inodes = []
+    for mm in (0.5, 0.5, 0.25):
+        (tmp_path / "mm.csv").write_text(f"FileHash,PhysicalDeltaX,PhysicalDeltaY\na,{mm},{mm}\nb,0.5,0.5\n")
+        run("data.spacing_file=mm.csv", "resume=auto")
+        inodes.append((tmp_path / "out/lengths.csv").stat().st_ino)
+    assert inodes[0] == inodes[1] != inodes[2]
+
+
+def test_a_shorter_series_leaves_no_results_for_its_lost_steps(tmp_path):
+    series = tmp_path / "winds.nc"
+    for steps in ("012", "0"):
+        series.write_text(steps)
+        journal = Journal(tmp_path / "out", {}, [Item(step, "winds", (series,)) for step in steps])
+        earlier = journal.earlier(overwrite=False)
+        journal.finish([write_result(journal, step) for step in steps], [], earlier)
+    assert list(visible(tmp_path / "out")) == ["0.txt"]
