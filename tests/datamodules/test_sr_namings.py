@@ -75,10 +75,13 @@ def test_photos_with_suggestive_names_stay_photos(names, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("names", ["a.png a_lr.png b.png c.png", "LR/a.png b.png"])
-def test_low_sides_that_pair_with_too_little_are_pointed_out(names, tmp_path, caplog):
+def test_low_sides_that_pair_with_too_little_are_not_taken_as_truth(names, tmp_path):
     lay_out(tmp_path, *names.split())
-    assert len(found(tmp_path)) == len(names.split())
-    assert "1 image(s) are named like low-resolution ones, but are taken as truth" in caplog.text
+    with pytest.raises(
+        UserError, match=r"1 image\(s\) are named like low-resolution ones.*data.format=photos"
+    ):
+        found(tmp_path)
+    assert len(found(tmp_path, format="photos")) == len(names.split())
 
 
 @pytest.mark.parametrize("names", ["originals/a.png LR/a.png", "a_HR.png a_LR4.png"])

@@ -56,10 +56,33 @@ def test_eval_scores_the_held_out_files_even_after_the_data_has_moved(run, photo
     done = cli.run("eval", weights, f"data.root={moved}", "log_to_run=true")
     assert len(held_out) == 3 and "the run's held-out files" in done.output
     assert [row["name"] for row in table(done.run_dir / "samples.csv")] == held_out
-    assert "test/moved/psnr" in json.dumps(wandb_records(run))
+    assert "test/data_" in json.dumps(wandb_records(run))
     assert cli.run("eval", weights, f"data.root={moved}", "data.split=all").result["samples"] == 10
     Image.new("RGB", (20, 20)).save(moved / "0.png")
-    assert "everything" in cli.run("eval", weights, f"data.root={moved}").output
+    changed = cli.run("eval", weights, f"data.root={moved}").result
+    assert changed["samples"] == len({*held_out, "0.png"}) == 10 - changed["already_trained"]
+
+
+def test_fine_tuning_an_export_keeps_what_the_run_held_out(run, photos, cli, tmp_path):
+    export = tmp_path / "first.safetensors"
+    cli.run("export", f"weights={run}/checkpoints/last.ckpt", f"output={export}")
+    keys = (f"data.root={shutil.copytree(photos, tmp_path / 'copy')}", "data.split_seed=5")
+    tuned = cli.run("train", *TINY, f"weights={export}", *keys, f"run_dir={tmp_path}/tuned").run_dir
+    assert [row["name"] for row in table(tuned / "samples.csv")] == json.loads(
+        (run / "split.json").read_text()
+    )["held_out"]
+
+
+def test_weights_without_a_record_of_their_samples_get_one_from_their_data(run, photos, cli, tmp_path):
+    contents = torch.load(run / "checkpoints/last.ckpt")
+    del contents["taskzoo"]["split"]["seen"]
+    contents["taskzoo"]["split"]["listing_rules"] = 2
+    torch.save(contents, tmp_path / "old.ckpt")
+    (tmp_path / "renamed").mkdir()
+    for file in photos.iterdir():
+        shutil.copy(file, tmp_path / "renamed" / f"{'abcdefghij'[int(file.stem)]}.png")
+    result = cli.run("eval", f"weights={tmp_path}/old.ckpt", f"data.root={tmp_path}/renamed").result
+    assert (result["samples"], result["already_trained"]) == (3, 7)
 
 
 def test_a_longer_run_recomputes_its_schedule(run, cli):

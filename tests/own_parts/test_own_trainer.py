@@ -101,3 +101,14 @@ def test_load_from_checkpoint_reads_the_engines_files():
     file = ROOT / "tests/fixtures/format1/sr.ckpt"
     loaded = SuperResolution.load_from_checkpoint(file).eval()
     torch.testing.assert_close(loaded.network.state_dict(), taskzoo.load_model(file).state_dict())
+
+
+def test_a_loaded_task_keeps_its_held_out_photos_under_another_split_seed(photos, tmp_path):
+    first = fit(SuperResolution(small_swinir()), photos, steps=1)
+    first.save_checkpoint(tmp_path / "first.ckpt")
+    for load in (taskzoo.load_task, SuperResolution.load_from_checkpoint):
+        for seed in (1, 2, 3):
+            data = SuperResolutionData(root=photos, patch_size=8, batch_size=2, split_seed=seed)
+            trainer = pl.Trainer(accelerator="cpu", max_steps=0, logger=False, enable_checkpointing=False)
+            trainer.fit(load(tmp_path / "first.ckpt").train(), datamodule=data)
+            assert data.held_out == first.datamodule.held_out
