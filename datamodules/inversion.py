@@ -75,6 +75,7 @@ class InversionData(FolderData[Item, InversionBatch]):
     """
 
     batch_type = InversionBatch
+    training_only = ("flip",)
 
     def __init__(
         self,

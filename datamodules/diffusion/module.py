@@ -53,6 +53,7 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
     """
 
     batch_type = DiffusionBatch
+    training_only = ("flip",)
     locations = (*FolderData.locations, "dataset", "download")
     #: Besides the roots, these arguments name the user's own data.
     sources = ("dataset",)

@@ -79,6 +79,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
     """
 
     batch_type = FlowBatch
+    training_only = ("augment", "zoom", "eraser", "flip")
     locations = (*FolderData.locations, "sintel_pass", "mix")
     sources = ("mix",)
     fixed_on_resume = (

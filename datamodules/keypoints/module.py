@@ -93,6 +93,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     """
 
     batch_type = KeypointBatch
+    training_only = ("train_size", "augment", "augmentation", "any_heading", "flip")
     file_hash = staticmethod(
         media.pixel_hash
     )  # the drafts of `predict` have a photo's pixels, but other bytes

@@ -71,6 +71,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
     """
 
     batch_type = SuperResolutionBatch
+    training_only = ("patch_size", "augment", "shuffle_colours")
     fixed_on_resume = (
         *FolderData.fixed_on_resume,
         "format",

@@ -70,6 +70,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
 
     model_protocol = protocol.FlowModel
     batch_type = FlowBatch
+    training_only = ("train_iterations",)
     lead_metric = "epe"
     higher_is_better = ("within_*",)
     optional_metrics: ClassVar[tuple[str, ...]] = ("errors", "rmsvd")  # they need true flow, and true winds

@@ -80,6 +80,15 @@ class Inversion(Predicting):
 
     model_protocol = Encoder
     batch_type = InversionBatch
+    training_only = (
+        "init",
+        "trunk_start",
+        "imagenet_file",
+        "progressive_start",
+        "progressive_every",
+        "discriminator_lr",
+        "r1_weight",
+    )
     lead_metric = "mse"
     higher_is_better = ("psnr", "ssim", "arcface_similarity")
     inherited = ("generator", "generator_hash", "image_size", "car_crop", "start_from_average")

@@ -33,26 +33,26 @@ class Scorer:
         self.border = scale if scale > 1 else 0  # the papers on restoration remove none
         self.alexnet_file = alexnet_file
         self.vgg16_file = vgg16_file
-        self.networks: dict[str, nn.Module] = {}
+        self.lpips: lpips.LPIPS | None = None
+        self.dists: DISTS | None = None
 
     def load(self) -> list[nn.Module]:
         """Load the networks of the perceptual scores, and return them."""
         if "lpips" in self.metrics:
-            self.networks["lpips"] = lpips.LPIPS.pretrained(
-                self.alexnet_file, without="take lpips out of task.metrics"
-            )
+            self.lpips = lpips.LPIPS.pretrained(self.alexnet_file, without="take lpips out of task.metrics")
         if "dists" in self.metrics:
-            self.networks["dists"] = DISTS.pretrained(self.vgg16_file)
-        return list(self.networks.values())
+            self.dists = DISTS.pretrained(self.vgg16_file)
+        return [network for network in (self.lpips, self.dists) if network is not None]
 
     def scores(self, prediction: Tensor, truth: Tensor) -> dict[str, Tensor]:
         scores = paper_scores(prediction, truth, self.border)
         if "psnr_rgb" in self.metrics:
             scores["psnr_rgb"] = rgb_psnr(prediction, truth, self.border)
-        if "lpips" in self.networks:
-            scores["lpips"] = self.networks["lpips"](_for_lpips(prediction), _for_lpips(truth))
-        if "dists" in self.networks:
-            scores["dists"] = self.networks["dists"](_as_saved(prediction), _as_saved(truth))
+        if self.lpips is not None:
+            scores[self.lpips.score_name] = self.lpips(_for_lpips(prediction), _for_lpips(truth))
+        if self.dists is not None:
+            name = "dists" if self.dists.is_published else "other_dists"
+            scores[name] = self.dists(_as_saved(prediction), _as_saved(truth))
         return scores
 
 

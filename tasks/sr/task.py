@@ -77,6 +77,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
 
     model_protocol = Upscaler
     batch_type = SuperResolutionBatch
+    training_only = ("discriminator_file", "discriminator_width", "discriminator_lr")
     lead_metric = "psnr"
     higher_is_better = ("psnr", "psnr_rgb", "ssim")
     inherited = ("scale", "channels")

@@ -61,8 +61,7 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
         task.inference_dtype = hardware.DTYPES[precision]
         sets = _prepared_sets(settings, weights, cluster)
         task.load_for("validate")
-        idle.check_task(settings, task)
-        idle.check_data(settings, *(data for data, _ in sets.values()))
+        idle.check_inference(settings, task, *(data for data, _ in sets.values()))
         callbacks = build_callbacks(plan_callbacks(settings.callbacks, plan_monitor(settings)))
         folder = cluster.share(lambda: _open_folder(settings, precision, weights, sets, cluster))
         # The default logger is for training runs: a score is logged only where that was asked for.

@@ -174,8 +174,7 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
         task.inference_dtype = hardware.DTYPES[precision]
         list_once(cluster, data, partial(data.prepare_predicting, inputs, settings.count))
         task.load_for("predict")
-        idle.check_task(settings, task)
-        idle.check_data(settings, data)
+        idle.check_inference(settings, task, data)
         items = data.items["predict"]
         folder = OutputFolder(output, settings.overwrite, (file for item in items for file in item.files))
         writer = task.writer(folder)

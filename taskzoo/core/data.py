@@ -87,6 +87,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()
     #: Arguments that fine-tuning takes from `weights=`, unless the experiment or the user sets them.
     carried: ClassVar[tuple[str, ...]] = ()
+    #: Arguments that `eval` and `predict` do not read.
+    training_only: ClassVar[tuple[str, ...]] = ()
     #: Where the user gives one of these arguments, those listed with it do not come from `weights=` either.
     belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {}
 

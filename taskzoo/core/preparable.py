@@ -20,6 +20,8 @@ class Preparable:
     carried: ClassVar[tuple[str, ...]] = ()
     #: Further arguments that say what the weights mean. A resumed run cannot change these, nor `inherited`.
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()
+    #: Arguments that `eval` and `predict` do not read.
+    training_only: ClassVar[tuple[str, ...]] = ()
     #: Arguments that name the user's own material. Giving one makes `preset=auto` choose `full`.
     sources: ClassVar[tuple[str, ...]] = ()
     #: The argument that names a file for `settings` to read. It counts as a source.

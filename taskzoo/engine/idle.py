@@ -7,16 +7,19 @@ from taskzoo.core.data import AnyData
 from taskzoo.core.schedules import OneCycle
 from taskzoo.core.task import AnyTask
 from taskzoo.engine.config.nested import is_same_value, is_under, select
-from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.config.settings import EvalSettings, PredictSettings, Settings
 from taskzoo.errors import UserError
 
 
 def refuse(settings: Settings, causes: Mapping[str, str]) -> None:
     """`causes` says of each key why it has no effect. Only those that the user gave are a mistake."""
+    # One recipe serves all commands, so those that use weights answer only for what was typed.
+    reads_files = not isinstance(settings, EvalSettings | PredictSettings)
     lines = [
         f"{given.in_words(key)} has no effect. {cause}"
         for key, given in settings.given.items()
-        if (cause := next((causes[each] for each in causes if is_under(key, each)), None))
+        if (reads_files or given.file is None)
+        and (cause := next((causes[each] for each in causes if is_under(key, each)), None))
     ]
     if lines:
         raise UserError("\n".join(lines))
@@ -49,6 +52,18 @@ def _of_any_data(settings: Settings, data: AnyData) -> Iterator[tuple[str, str]]
             yield key, "The data has its own samples to score, so nothing is held out. Leave it out."
     elif data.folds:
         yield "data.val_fraction", "data.folds decides how much is held out. Leave one of the two out."
+
+
+def check_inference(settings: Settings, task: AnyTask, *sets: AnyData) -> None:
+    """For `eval` and `predict`: ask the task and the data, and refuse the keys that only training reads."""
+    causes = {
+        f"data.{name}": "Set data.val_batch_size instead." for name in ("batch_size", "global_batch_size")
+    }
+    for group, built in (("task", task), ("data", sets[0])):
+        causes |= {f"{group}.{name}": "Only training reads it. Leave it out." for name in built.training_only}
+    refuse(settings, causes)
+    check_task(settings, task)
+    check_data(settings, *sets)
 
 
 def check_learnt(settings: Settings, learnt: Mapping[str, Any]) -> None:

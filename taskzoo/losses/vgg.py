@@ -11,6 +11,7 @@ from torchvision.models import VGG16_BN_Weights, VGG19_Weights, WeightsEnum, vgg
 
 from taskzoo.core.weights import load_exactly
 from taskzoo.io.downloads import fetch_url
+from taskzoo.io.files import file_hash
 from taskzoo.io.tensor_files import read_weights
 
 LAYER_WEIGHTS = {22: 5.0, 32: 15.0, 42: 2.0}
@@ -32,6 +33,8 @@ class VGGTrunk(nn.Module):
     published: ClassVar[WeightsEnum]
     purpose: ClassVar[str]
     advice: ClassVar[str]
+    #: Whether it holds those very weights, without which a score must not take its paper's name.
+    is_published = False
     mean: Tensor
     std: Tensor
 
@@ -46,7 +49,12 @@ class VGGTrunk(nn.Module):
         """Load torchvision's weights, from `file` or else by download."""
         source = file or fetch_url(cls.published.url, what=cls.purpose, advice=cls.advice)
         trunk = cls()  # type: ignore[call-arg]
-        tensors = read_weights(source).tensors("state_dict")
+        weights = read_weights(source)
+        # torchvision's file names end in the start of their SHA-256.
+        trunk.is_published = (
+            weights.path.is_file() and f"-{file_hash(weights.path)[:8]}." in cls.published.url
+        )
+        tensors = weights.tensors("state_dict")
         state = {key: value for key, value in tensors.items() if not key.startswith("classifier.")}
         load_exactly(trunk, state, source)
         return trunk

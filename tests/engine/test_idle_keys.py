@@ -1,6 +1,8 @@
 """A key that the user gives and that has no effect stops the command."""
 
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -220,3 +222,16 @@ def test_an_experiment_beats_what_is_only_carried(real_weights):
 def test_a_model_names_the_keys_that_it_does_not_use(arguments, key, waking):
     idle, awake = (settings_of(*words.split()).model.call() for words in (arguments, f"{arguments} {waking}"))
     assert key in idle.idle_arguments() and key not in awake.idle_arguments()
+
+
+@pytest.mark.parametrize(
+    ("key", "fix"),
+    [
+        ("data.patch_size=8", "Only training"),
+        ("task.discriminator_width=8", "Only training"),
+        ("data.batch_size=2", "val_batch_size"),
+    ],
+)
+def test_eval_refuses_keys_that_only_training_reads(key, fix, cli):
+    weights = Path(__file__).parents[1] / "fixtures/format2/sr.ckpt"
+    assert re.search(f"{key} has no effect.*{fix}", cli.fails("eval", f"weights={weights}", key))

@@ -132,10 +132,10 @@ def test_the_further_scores_agree_with_torchmetrics(tmp_path, monkeypatch):
     inner = [each[..., 2:-2, 2:-2] for each in (output, truth)]
     wanted = {
         "psnr_rgb": peak_signal_noise_ratio(*inner, 1.0, reduction="none", dim=(1, 2, 3)),
-        "lpips": lpips.learned_perceptual_image_patch_similarity(
+        "other_lpips": lpips.learned_perceptual_image_patch_similarity(
             output, truth, "alex", "none", normalize=True
         ),
-        "dists": dists.DISTSNetwork()(output, truth),
+        "other_dists": dists.DISTSNetwork()(output, truth),
     }
     for name, values in wanted.items():
         torch.testing.assert_close(scores[name].float(), values.flatten(), rtol=1e-3, atol=1e-6)
