@@ -255,6 +255,12 @@ class PredictSettings(Settings):
     count: Annotated[int, Field(ge=1, le=MAX_PREDICTIONS)] | None = None
     overwrite: bool
     resume: Literal["auto"] | None = None
+    # `PredictOptions` checks the ranges of these, also for `taskzoo.predict`.
+    frames: list[int] | None = None
+    frame_step: int = 1
+    overlay: bool = True
+    output_format: str = "auto"
+    video_quality: int = 67
 
 
 class ExportSettings(Settings):
