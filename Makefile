@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-slow test-gpu gpu-report bench bench-demos bench-quality bench-launches
+.PHONY: demo test lint test-slow test-gpu gpu-report bench bench-demos bench-quality
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -44,6 +44,3 @@ bench-demos: .venv/dev.installed
 
 bench-quality: .venv/dev.installed
 	$(BIN)/python -m benchmarks.time_to_score
-
-bench-launches: .venv/dev.installed
-	$(BIN)/python -m benchmarks.launches

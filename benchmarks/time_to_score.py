@@ -1,6 +1,6 @@
-"""How soon each demo reaches release 1's score: with release 1's recipe, and with `<task>_fast`.
+"""How soon each demo reaches its usual score: with the default recipe, and with `<task>_fast`.
 
-The target is the median, over three seeds, of the best score of release 1's recipe in this same run. A run reaches
+The target is the median, over three seeds, of the best score of the default recipe in this same run. A run reaches
 it at the first validation that is as good. Its time includes start-up. The two recipes take turns.
 """
 
@@ -18,7 +18,7 @@ from taskzoo.engine.run import console
 from taskzoo.engine.run.folder import new_folder
 
 SEEDS = (0, 1, 2)
-#: The length of each demo, which still has release 1's recipe, and that length cut as `<task>_fast` cuts its own.
+#: The length of each demo, and that length cut as `<task>_fast` cuts its own.
 STEPS = {
     "sr": (1750, 875),
     "keypoints": (800, 400),
@@ -89,16 +89,18 @@ def main() -> None:
     for task in tasks:
         steps, fewer = STEPS[task]
         recipes = {
-            "release_1": [f"task={task}", f"trainer.max_steps={steps}"],
+            "default": [f"task={task}", f"trainer.max_steps={steps}"],
             "fast": [f"experiment={task}_fast", "preset=demo", f"trainer.max_steps={fewer}"],
         }
         runs: dict[str, list[Run]] = {name: [] for name in recipes}
         for seed in SEEDS:
             for name, settings in recipes.items():
                 runs[name].append(run(parent / f"{task}_{name}_{seed}", *settings, f"seed={seed}"))
-        target = statistics.median(each.best for each in runs["release_1"])
-        old, new = (summary(task, each, target) for each in runs.values())
-        print(console.table([task, *recipes], [[name, old[name], new[name]] for name in old]), flush=True)
+        target = statistics.median(each.best for each in runs["default"])
+        default, fast = (summary(task, each, target) for each in runs.values())
+        print(
+            console.table([task, *recipes], [[name, default[name], fast[name]] for name in fast]), flush=True
+        )
     print(f"Runs and previews: {parent}")
 
 

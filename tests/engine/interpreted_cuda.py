@@ -7,6 +7,7 @@ import collections
 import os
 import sys
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import torch
@@ -14,7 +15,6 @@ import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from benchmarks.launches.counter import compile_without_driver
 from tests import simulated
 
 LIBDEVICE = (
@@ -32,6 +32,33 @@ LIBDEVICE = (
     "isnan",
     "pow",
 )
+
+
+def compile_without_driver():
+    """Answer what Inductor and its code would ask of the driver."""
+
+    def allocate(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+    card = torch.cuda.get_device_properties()
+    vars(card).update(
+        gcnArchName="", regs_per_multiprocessor=65536, max_threads_per_multi_processor=2048, warp_size=32
+    )
+    vars(import_module("torch.utils._triton")).update(
+        has_triton=lambda: True, triton_hash_with_backend=lambda: "simulated"
+    )
+    # Tracing would compute small constants on the real device.
+    import_module("torch._subclasses").FakeTensorMode.may_turn_const = lambda *_: False
+    vars(torch._C)["_cuda_getCurrentRawStream"] = lambda _: 0
+    vars(torch._C._dynamo.guards)["_empty_strided_cuda"] = allocate
+    settings = {
+        "compile_threads": 1,
+        "fx_graph_cache": False,
+        "shape_padding": False,  # it times each product on the GPU
+        "joint_graph_constant_folding": False,  # it computes on the real device
+        "alignment_asserts": False,
+    }
+    import_module("torch._inductor.config").load_config(settings)
 
 
 def by_torch(name):

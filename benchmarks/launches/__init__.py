@@ -1,1 +1,0 @@
-"""Counts what a full-size training step would launch on a GPU."""
