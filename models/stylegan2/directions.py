@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from taskzoo.errors import UserError
 from taskzoo.io.arrays import ARRAY_SUFFIXES, read_arrays
+from taskzoo.io.kinds import some
 from taskzoo.io.tensor_files import read_weights
 from taskzoo.models.stylegan2.generator import StyleGAN2
 
@@ -92,7 +93,7 @@ def read_directions(source: str | Path, generator: StyleGAN2) -> list[Direction]
         raise UserError(f"{source}: it holds values that are not finite.")
     if directions := _fitting(tensors, generator.n_styles, generator.style_dim):
         return directions
-    shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in list(tensors.items())[:4])
+    shapes = some([f"{name} {list(tensor.shape)}" for name, tensor in tensors.items()], 4)
     raise UserError(
         f"{source} holds no direction for this generator's {generator.n_styles} styles of {generator.style_dim} "
         f"(it has {shapes or 'no tensor'}). Directions belong to one generator: name a file of InterFaceGAN, "

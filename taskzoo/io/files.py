@@ -172,7 +172,7 @@ def name_inputs(
     """
     endings = tuple(suffixes)
     found: dict[str, tuple[str, str, Path]] = {}
-    for given in (Path(each).expanduser() for each in inputs):
+    for given in (each.expanduser() for each in inputs):
         if given.is_dir():
             base = given
             files = list_files(given, endings)

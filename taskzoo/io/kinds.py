@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 
 from PIL import AvifImagePlugin, GifImagePlugin
@@ -20,7 +21,6 @@ DATA_SUFFIXES = tuple(f".{ending}" for endings in _ENDINGS.values() for ending i
 VIDEO_SUFFIXES = tuple(f".{ending}" for ending in _ENDINGS["video"].split())
 #: How many of a file's first bytes `name_format` needs.
 START_BYTES = 512
-NAMES_SHOWN = 3
 
 _SIGNATURES = {
     rb"\x89PNG": "a PNG image",
@@ -78,7 +78,7 @@ def is_animation(path: str) -> bool:
         return False
 
 
-def some(names: Collection[object]) -> str:
-    """List the first few `names`, and count the rest."""
-    shown = [str(name) for name, _ in zip(names, range(NAMES_SHOWN), strict=False)]
-    return ", ".join(shown) + (f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else "")
+def some(names: Collection[object], count: int = 3, separator: str = ", ") -> str:
+    """List the first `count` of `names`, and count the rest."""
+    rest = f" and {len(names) - count:,} more" if len(names) > count else ""
+    return separator.join(map(str, islice(names, count))) + rest

@@ -126,8 +126,9 @@ def image_facts(path: str | Path | bytes, *, name: str | None = None) -> list[tu
 def _opened(source: str | Path | bytes, name: str | None) -> Iterator[Header]:
     """Yield the header of an image that may be decoded, and turn any failure into a DataError."""
     name = name or ("<bytes>" if isinstance(source, bytes) else str(source))
+    source = Path(source) if isinstance(source, str) else source
     try:
-        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
             header = read_header(file)
             check_pixels(name, header.height, header.width)
             if header.is_animated:
@@ -138,9 +139,7 @@ def _opened(source: str | Path | bytes, name: str | None) -> Iterator[Header]:
     except DataError:
         raise
     except Exception as error:  # on damaged data, decoders raise nearly anything
-        if (
-            isinstance(error, OSError) and error.errno
-        ):  # from the system, as the libraries' own have no number
+        if isinstance(error, OSError) and error.errno:  # the libraries' own errors have no number
             raise unreadable(name, error) from None
         raise DataError(f"{name}: {_explain(error)}.") from None
 
