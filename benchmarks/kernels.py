@@ -18,7 +18,6 @@ from benchmarks.sides import Contestant, Setting
 from benchmarks.steps import spread
 from taskzoo.engine import hardware
 from taskzoo.engine.run import console
-from taskzoo.models.cpu.processor import SLOW_WEIGHT_GRADIENT
 
 FLOAT32 = Setting(ours=True)
 BF16 = Setting(ours=True, precision="bf16")
@@ -30,20 +29,12 @@ class Kernel(NamedTuple):
     task: str
     #: The settings in which `train` uses it by default, on one processor or another.
     settings: tuple[Setting, ...]
-    #: It runs only where AVX2 is the widest instruction set.
-    needs_avx2: bool = False
 
 
 KERNELS = {
     "bias_lookup": Kernel("sr", (COMPILED_BF16,)),
-    "channels_first": Kernel("flow", (FLOAT32,), needs_avx2=True),
     "dropout": Kernel("diffusion", (FLOAT32, BF16)),
-    "encoder_layout": Kernel("inversion", (FLOAT32,)),
-    "halving_conv": Kernel("inversion", (FLOAT32, BF16)),
-    "small_attention": Kernel("diffusion", (BF16,)),
-    "weight_gradient": Kernel("keypoints", (FLOAT32,), needs_avx2=True),
     "window_attention": Kernel("sr", (FLOAT32, COMPILED_BF16)),
-    "winograd": Kernel("inversion", (FLOAT32,)),
 }
 
 
@@ -71,12 +62,10 @@ def _never(*_: Any) -> bool:
     return False
 
 
-def obstacle(kernel: Kernel, setting: Setting) -> str | None:
-    """Say why this machine cannot exercise `kernel` in `setting`, or return None if it can."""
+def obstacle(setting: Setting) -> str | None:
+    """Say why this machine cannot run in `setting`, or return None if it can."""
     if setting.precision == "bf16" and not hardware.has_bf16("cpu"):
         return "this processor has no bf16 arithmetic"
-    if kernel.needs_avx2 and not SLOW_WEIGHT_GRADIENT:
-        return "it only runs where AVX2 is the widest instruction set"
     if setting.compiled and (missing := hardware.missing_compiler("cpu")):
         return f"compiling needs {missing}"
     return None
@@ -116,7 +105,7 @@ def main() -> None:
         kernel = KERNELS[name]
         for setting in kernel.settings:
             label = setting.precision + (", compiled" if setting.compiled else "")
-            if reason := obstacle(kernel, setting):
+            if reason := obstacle(setting):
                 print(f"{name} ({label}) cannot be exercised here: {reason}.", flush=True)
                 continue
             print(f"Timing {name} ({label}).", flush=True)

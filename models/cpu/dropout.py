@@ -1,4 +1,7 @@
-"""Dropout that draws a quarter as many random numbers on a CPU, where torch draws them on one thread."""
+"""Dropout that draws a quarter as many random numbers on a CPU, where torch draws them on one thread.
+
+torch's dropout makes other masks from the same seed, so stored runs resume exactly only with this one.
+"""
 
 import torch
 from torch import Tensor, nn

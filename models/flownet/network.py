@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_WIDTH, Width, bounded
-from taskzoo.models.cpu.weight_gradient import Conv2d
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.flow_pyramid import cropped, enlarged, padded, pyramid_output
 from taskzoo.models.flownet import pretrained
@@ -38,7 +37,7 @@ class Stage(nn.Sequential):
     """Convolution, BatchNorm and leaky ReLU."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
-        conv = Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+        conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
         super().__init__(conv, nn.BatchNorm2d(outputs))
 
     def forward(self, features: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from torch.nn import functional
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import Depth, DepthOrZero, Width, bounded
 from taskzoo.errors import UserError
-from taskzoo.models.cpu.weight_gradient import Conv2d
 from taskzoo.models.folding import conv_norm
 from taskzoo.models.hrnet.fine_tuning import carry_over
 
@@ -24,7 +23,7 @@ EXPANSION = 4
 
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
-    return Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
 
 
 class ConvNorm(nn.Sequential):
@@ -165,7 +164,7 @@ class HRNet(nn.Module, RemembersArguments):
             self.add_module(f"stage{branch + 1}", nn.ModuleList(modules))
 
         self.final_layers = nn.ModuleList(
-            Conv2d(width, keypoint_count, 3, padding=1) for width in (widths[0], head_width)
+            nn.Conv2d(width, keypoint_count, 3, padding=1) for width in (widths[0], head_width)
         )
         upsample = nn.Sequential(
             nn.ConvTranspose2d(widths[0] + keypoint_count, head_width, 2, 2, bias=False),

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from taskzoo.core.bounds import Width, bounded
 from taskzoo.errors import check_choice
-from taskzoo.models.cpu.channels_first import fastest_layout
 from taskzoo.models.flow_pyramid import FINEST_STRIDE, enlarged
 from taskzoo.models.maskflownet import pretrained
 from taskzoo.models.maskflownet.layers import stretch
@@ -71,7 +71,7 @@ class MaskFlowNet(PyramidNetwork):
     def estimate(self, first: Tensor, second: Tensor) -> list[Tensor]:
         arithmetic = self.arithmetic
         mean = (first + second).mean((2, 3), keepdim=True) / 2 if arithmetic.centres else 0
-        frames = [(frame - mean).to(memory_format=fastest_layout(frame)) for frame in (first, second)]
+        frames = [(frame - mean).to(memory_format=torch.channels_last) for frame in (first, second)]
         earlier = self.first_stage(*frames)
         flows = self.second_stage(*frames, earlier) if self.second_stage else finest_first(earlier.flows)
         flows = [arithmetic.output_unit * flow for flow in flows]

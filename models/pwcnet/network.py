@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from taskzoo.core.bounds import Width, bounded
 from taskzoo.errors import check_choice
-from taskzoo.models.cpu.channels_first import fastest_layout
 from taskzoo.models.flow_pyramid import FINEST_STRIDE
 from taskzoo.models.pwcnet import layers, pretrained
 from taskzoo.models.pwcnet.arithmetic import Arithmetic, PyramidNetwork
@@ -84,8 +83,7 @@ class PWCNet(PyramidNetwork):
     def estimate(self, first: Tensor, second: Tensor) -> list[Tensor]:
         arithmetic = self.arithmetic
         count = first.shape[0]
-        frames = torch.cat([first, second])
-        pyramid = self.pyramid(frames.to(memory_format=fastest_layout(frames)))
+        pyramid = self.pyramid(torch.cat([first, second]).to(memory_format=torch.channels_last))
         coarsest = pyramid[LEVELS[0]]
         costs = layers.cost_volume(coarsest[:count], coarsest[count:], self.radius, arithmetic.averages)
         features, flow = self.estimators[str(LEVELS[0])](costs)

@@ -12,7 +12,6 @@ from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_STAGES, BelowOne, Width, bounded
 from taskzoo.errors import UserError, check_at_least, check_choice
-from taskzoo.models.cpu.channels_first import fastest_layout
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.raft import pretrained, sizes
 from taskzoo.models.raft.encoder import BLOCKS, NORMS, build_encoder, encoder_blocks
@@ -159,8 +158,7 @@ class RAFT(nn.Module, RemembersArguments):
         check_at_least("iterations", iterations)
         padding = EvenPadding(first, self.stride, self.levels)
         images = padding.add(torch.cat([first, second]))
-        layout = fastest_layout(images)
-        images = (2 * images - 1 if self.centre_input else images).to(memory_format=layout)
+        images = (2 * images - 1 if self.centre_input else images).to(memory_format=torch.channels_last)
 
         batch = first.shape[0]
         features = self.dropout(self.feature_encoder(images))
@@ -174,8 +172,8 @@ class RAFT(nn.Module, RemembersArguments):
         flow = correlation.pixels.new_zeros(batch, *features.shape[2:], 2).permute(0, 3, 1, 2)
         outputs = []
         for iteration in range(iterations):
-            flow = flow.detach().contiguous(memory_format=layout)
-            similarities = correlation.look_up(flow).contiguous(memory_format=layout)
+            flow = flow.detach().contiguous(memory_format=torch.channels_last)
+            similarities = correlation.look_up(flow).contiguous(memory_format=torch.channels_last)
             hidden, change = self.update_block(hidden, flow, similarities, *context_shares)
             flow = flow + change
             if self.matching_skip:

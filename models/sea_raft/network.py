@@ -12,7 +12,6 @@ from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import Depth, Width, bounded
 from taskzoo.errors import UserError, check_at_least
-from taskzoo.models.cpu.channels_first import fastest_layout
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.raft import sizes
 from taskzoo.models.raft.encoder import build_encoder, encoder_blocks
@@ -127,23 +126,21 @@ class SEARAFT(nn.Module, RemembersArguments):
         """Return the final flow or, with `all_outputs`, every estimate, followed by its two channels of mixture."""
         check_at_least("iterations", iterations)
         padding = EvenPadding(first, STRIDE, self.levels)
-        layout = fastest_layout(first)
         # Padded as one tensor, or an export would not know that the frames have one size.
         pair = 2 * padding.add(torch.cat([first, second], 1)) - 1
-        frames = [frame.contiguous(memory_format=layout) for frame in pair.chunk(2, 1)]
+        frames = [frame.contiguous(memory_format=torch.channels_last) for frame in pair.chunk(2, 1)]
         # Each frame has its own batch statistics, as the published weights had.
         own, other = map(self.feature_encoder, frames)
         correlation = Correlation(own, other, self.levels, self.radius)
-        hidden, context = self.init_conv(self.context_encoder(pair.to(memory_format=layout))).split(
-            self.context_split, 1
-        )
+        state = self.init_conv(self.context_encoder(pair.to(memory_format=torch.channels_last)))
+        hidden, context = state.split(self.context_split, 1)
 
         flow = torch.zeros_like(hidden[:, :2], dtype=torch.float32)
         outputs = []
         for iteration in range(iterations + 1):
             if iteration:
-                flow = flow.detach().contiguous(memory_format=layout)
-                similarities = correlation.look_up(flow).contiguous(memory_format=layout)
+                flow = flow.detach().contiguous(memory_format=torch.channels_last)
+                similarities = correlation.look_up(flow).contiguous(memory_format=torch.channels_last)
                 hidden = self.update_block(hidden, context, flow, similarities)
             change, wide, narrow, log_scale, _ = self.flow_head(hidden).float().split([2, 1, 1, 1, 1], 1)
             flow = flow + change

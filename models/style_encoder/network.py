@@ -17,8 +17,6 @@ from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import Depth, Width, bounded
 from taskzoo.errors import UserError, check_choice
 from taskzoo.models.arcface import DEPTHS, WIDTHS, ir_body, ir_stem
-from taskzoo.models.cpu.encoder_layout import fastest_layout
-from taskzoo.models.cpu.halving_conv import HalvingConv
 from taskzoo.models.style_encoder.trunks import TRUNK_STARTS
 from taskzoo.models.stylegan2.layers import EqualisedLinear
 
@@ -42,7 +40,7 @@ class StyleHead(nn.Module):
         super().__init__()
         self.convs = nn.Sequential()
         for _ in range(max(1, math.ceil(math.log2(side)))):
-            self.convs.extend([HalvingConv(width), nn.LeakyReLU(0.01)])
+            self.convs.extend([nn.Conv2d(width, width, 3, 2, 1), nn.LeakyReLU(0.01)])
         self.linear = EqualisedLinear(width, style_dim)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -130,7 +128,9 @@ class StyleEncoder(nn.Module, RemembersArguments):
                 f"This encoder takes N x {self.channels} x H x W images of at most {self.input_size} px a side "
                 f"(model.input_size), not {' x '.join(map(str, image.shape))}. Resize them first."
             )
-        image = image.contiguous(memory_format=fastest_layout(image))
+        # In float32 on a CPU, a narrow strided 1 x 1 convolution's backward corrupts memory in channels-last.
+        is_unsafe = image.is_cpu and not torch.is_autocast_enabled("cpu")
+        image = image.contiguous(memory_format=torch.contiguous_format if is_unsafe else torch.channels_last)
         features = (
             self.relu(self.bn1(self.conv1(image))) if self.trunk == "resnet" else self.input_layer(image)
         )

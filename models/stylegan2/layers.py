@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from taskzoo.models.cpu.winograd import conv3x3
-
 SLOPE = 0.2
 GAIN = math.sqrt(2)
 
@@ -99,7 +97,7 @@ class StyleLayer(nn.Module):
             features = functional.conv_transpose2d(features, weight.transpose(0, 1), stride=2)
             features = functional.conv2d(features, self.blur, padding=1, groups=len(self.blur))
         else:
-            features = conv3x3(features, weight)
+            features = functional.conv2d(features, weight, padding=1)
         features = features * gains.to(features.dtype)[:, :, None, None]
         # Adding float32 to half precision would copy the features to float32 and back.
         features += (GAIN * self.activate.get_parameter("bias")[:, None, None]).to(features.dtype)

@@ -12,8 +12,8 @@ from torch.nn import functional
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import BelowOne, Depth, Width, bounded
 from taskzoo.errors import UserError, check_choice
+from taskzoo.models.attention import fused_attention
 from taskzoo.models.cpu.dropout import Dropout
-from taskzoo.models.cpu.small_attention import attend
 from taskzoo.models.denoisers import ClassCount, TimeScale, adapt_optional_table, check_sides
 from taskzoo.models.unet.diffusers_layout import stock_unet
 
@@ -82,7 +82,7 @@ class Attention(nn.Module):
         packed = self.qkv(self.norm(features).permute(0, 2, 3, 1))
         packed = packed.reshape(batch, rows * columns, self.heads, 3, width // self.heads)
         query, key, value = (part.transpose(1, 2) for part in packed.unbind(3))
-        mixed = attend(query, key, value).transpose(1, 2)
+        mixed = fused_attention(query, key, value).transpose(1, 2)
         update: Tensor = self.out(mixed.reshape(batch, rows, columns, width))
         return features + update.permute(0, 3, 1, 2)
 

@@ -8,7 +8,6 @@ import torch
 
 from benchmarks.kernels import KERNELS, Switch
 from taskzoo.models import cpu
-from taskzoo.models.raft import RAFT
 from taskzoo.models.swinir import SwinIR
 
 
@@ -29,25 +28,11 @@ def traced_swinir():
     return model, inputs
 
 
-def raft():
-    model = RAFT(encoder_widths=[4] * 4, feature_width=8, levels=1, radius=1)
-    return model, [*torch.rand(2, 1, 3, 32, 32), 1]
-
-
-@pytest.mark.parametrize(
-    ("name", "build"),
-    [
-        ("bias_lookup", traced_swinir),
-        ("channels_first", raft),
-        ("window_attention", swinir),
-    ],
-)
-def test_a_model_computes_the_same_with_a_kernel_on_and_off(name, build, monkeypatch):
+@pytest.mark.parametrize(("name", "build"), [("bias_lookup", traced_swinir), ("window_attention", swinir)])
+def test_a_model_computes_the_same_with_a_kernel_on_and_off(name, build):
     torch.manual_seed(0)
     model, inputs = build()
     switch = Switch(name)
-    if KERNELS[name].needs_avx2:
-        monkeypatch.setattr(switch.module, "SLOW_WEIGHT_GRADIENT", True)
     results = []
     for on in (True, False):
         switch.has_run = False

@@ -12,7 +12,6 @@ from taskzoo.losses.identity import IdentityDistance, MoCoDistance
 from taskzoo.losses.lpips import LPIPS
 from taskzoo.losses.vgg import VGGFeatureLoss
 from taskzoo.models import attention
-from taskzoo.models.cpu.small_attention import attend
 from taskzoo.models.deterministic import average_by_products, gather_windows
 from taskzoo.models.raft.update import Correlation
 from taskzoo.models.swinir.attention import WindowAttention
@@ -118,7 +117,7 @@ def attend_in_parts():
     wanted = whole(*parts), whole(*parts, bias, scale=0.2)
     attention.GRID_LIMIT = 3
     functional.scaled_dot_product_attention = watched
-    found = attend(*parts.cuda()).cpu(), attention.fused_attention(*parts.cuda(), bias.cuda(), 0.2).cpu()
+    found = [attention.fused_attention(*parts.cuda(), *others).cpu() for others in ((), (bias.cuda(), 0.2))]
     torch.testing.assert_close(found, wanted)
     return max(max(shape) for shape in shapes)
 

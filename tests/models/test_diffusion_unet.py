@@ -7,7 +7,6 @@ from torch.nn import functional
 
 import taskzoo.conf
 from taskzoo.errors import UserError
-from taskzoo.models.cpu.small_attention import attend
 from taskzoo.models.unet.network import UNet, Upsample
 
 
@@ -92,9 +91,3 @@ def test_wrong_inputs_are_named():
         small()(torch.zeros(1, 1, 5, 4), torch.zeros(1))
     with pytest.raises(UserError, match="without classes"):
         small()(torch.zeros(1, 1, 4, 4), torch.zeros(1), torch.tensor([0]))
-
-
-def test_attention_in_bf16_equals_pytorchs():
-    query, key, value = torch.randn(3, 2, 2, 64, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
-    wanted = functional.scaled_dot_product_attention(query.float(), key.float(), value.float())
-    torch.testing.assert_close(attend(query, key, value).float(), wanted, atol=0.02, rtol=0)

@@ -1,10 +1,8 @@
 import pytest
 import torch
-from torch import nn
 
 from taskzoo.errors import UserError
 from taskzoo.models.arcface import ArcFace
-from taskzoo.models.cpu.halving_conv import HalvingConv
 from taskzoo.models.style_encoder.network import StyleEncoder
 from tests.inversion_files import small_encoder
 
@@ -40,12 +38,6 @@ def test_any_size_up_to_the_limit_gives_one_code_per_image(trunk, input_size, sh
     assert encoder(torch.zeros(3, 3, *shape)).shape == (3, 8, 8)
     with pytest.raises(UserError, match=f"at most {input_size} px"):
         encoder(torch.zeros(1, 3, 8, input_size + 1))
-
-
-@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 4), (7, 5), (16, 12)])
-def test_the_matrix_form_is_the_convolution(shape):
-    conv, features = HalvingConv(5), torch.randn(2, 5, *shape)
-    torch.testing.assert_close(conv(features), nn.Conv2d.forward(conv, features))
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from scipy import stats
-from torch.nn import functional
 
 from taskzoo.errors import UserError
-from taskzoo.models.cpu.winograd import FrozenConv, conv3x3
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.noise import seeded_normal
 from taskzoo.models.stylegan2.pretrained import hash_generator, read_generator
@@ -126,20 +124,3 @@ def test_noise_is_normal_and_depends_on_each_samples_seed_alone():
     rows = torch.cat([noise[:, 1:], noise[:, :-1]])
     assert (torch.corrcoef(rows) - torch.eye(8)).abs().max() < 0.02
     assert torch.equal(seeded_normal(seeds[2:3], 10, start=5), noise[2:3, 5:15])
-
-
-@pytest.mark.parametrize("shape", [(2, 3, 4, 4), (1, 5, 12, 8), (2, 2, 72, 64)])
-def test_winograd_equals_the_plain_convolution_and_its_gradient(shape):
-    torch.manual_seed(0)
-    features, weight = torch.randn(shape, requires_grad=True), torch.randn(4, shape[1], 3, 3) / 5
-    ours, plain = FrozenConv.apply(features, weight), functional.conv2d(features, weight, padding=1)
-    upstream = torch.randn_like(plain)
-    gradients = [torch.autograd.grad(each, features, upstream)[0] for each in (ours, plain)]
-    torch.testing.assert_close((ours, gradients[0]), (plain, gradients[1]), rtol=0, atol=5e-5)
-
-
-def test_a_trainable_wide_convolution_still_gets_its_gradient():
-    features, weight = torch.randn(1, 128, 32, 32, requires_grad=True), torch.randn(128, 128, 3, 3)
-    assert "FrozenConv" in conv3x3(features, weight).grad_fn.name()
-    conv3x3(features, weight.requires_grad_()).sum().backward()
-    assert weight.grad.abs().sum() > 0
