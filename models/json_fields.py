@@ -1,17 +1,18 @@
-"""Checked access to the JSON files that describe a published diffusion model."""
+"""Reads keys of the JSON files that describe a published diffusion model. pydantic checks their values."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from taskzoo.errors import UserError
 
-T = TypeVar("T")
-
-KINDS = {dict: "an object", list: "a list", bool: "true or false", float: "a number", str: "text"}
-#: Above any real width, side or schedule, and low enough that a damaged file cannot ask for all memory.
-LARGEST_COUNT = 1_000_000
+_NOT_BOOL = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
+Number = Annotated[float, Field(allow_inf_nan=False), _NOT_BOOL]
+#: The limit is above any real width, side or schedule, and keeps a damaged file from asking for all memory.
+Count = Annotated[int, Field(ge=1, le=1_000_000), _NOT_BOOL]
+Size = Count | Annotated[list[Count], Field(min_length=2, max_length=2)]
 
 
 class Fields:
@@ -23,54 +24,19 @@ class Fields:
         self.values = {**(defaults or {}), **values}
         self.file = file
 
-    def has(self, key: str) -> bool:
-        return self.values.get(key) is not None
-
-    def get(self, key: str, kind: type[T]) -> T:
+    def get(self, key: str, annotation: Any) -> Any:
+        """Return a value as `annotation` describes it. An absent one is None, and a number may be text."""
+        try:
+            return TypeAdapter(annotation).validate_python(self.values.get(key))
+        except ValidationError as error:
+            wanted = error.errors()[0]["msg"].removeprefix("Input ")
         if key not in self.values:
             raise UserError(f"{self.file} is not a whole diffusion configuration: it lacks the key {key}.")
-        value: Any = _as_number(self.values[key]) if kind is float else self.values[key]
-        if not isinstance(value, kind):
-            raise self._wrong(key, KINDS[kind])
-        return value
-
-    def section(self, key: str) -> "Fields":
-        return Fields(self.get(key, dict), self.file)
-
-    def count(self, key: str) -> int:
-        return self._as_count(key, self.get(key, float))
-
-    def counts(self, key: str) -> list[int]:
-        return [self._as_count(key, _as_number(value)) for value in self.get(key, list)]
+        raise UserError(f"{self.file}: {key} is {str(self.values[key])[:60]}, and {wanted}.")
 
     def choice(self, key: str, *options: Any) -> int:
         """Return which of `options` the file has."""
-        value = self.values.get(key)
-        if value not in options:
+        if (value := self.values.get(key)) not in options:
             readable = " or ".join(map(str, options))
             raise UserError(f"{self.file}: {key} is {str(value)[:80]}, and only {readable} can be read.")
         return options.index(value)
-
-    def size(self, key: str) -> int | list[int]:
-        if not isinstance(self.values.get(key), list):
-            return self.count(key)
-        sides = self.counts(key)
-        if len(sides) != 2:
-            raise self._wrong(key, "[height, width]")
-        return sides
-
-    def _as_count(self, key: str, value: float | None) -> int:
-        if value is None or not value.is_integer() or not 1 <= value <= LARGEST_COUNT:
-            raise self._wrong(key, f"made of whole numbers from 1 to {LARGEST_COUNT:,}")
-        return int(value)
-
-    def _wrong(self, key: str, expected: str) -> UserError:
-        return UserError(f"{self.file}: {key} is {str(self.values[key])[:60]}, and should be {expected}.")
-
-
-def _as_number(value: Any) -> float | None:
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return number if math.isfinite(number) else None

@@ -16,7 +16,7 @@ from taskzoo.errors import UserError
 from taskzoo.io.text import read_json
 from taskzoo.models.adapters.diffusers_dit import CLASS_TABLE, own_name
 from taskzoo.models.diffusers_folders import AUTOENCODER_LEVELS, first_file, read_config, read_tensors
-from taskzoo.models.json_fields import Fields
+from taskzoo.models.json_fields import Count, Fields, Number, Size
 from taskzoo.models.unet import diffusers_layout
 from taskzoo.models.unet.renaming import translate
 
@@ -61,7 +61,7 @@ def read_pipeline(root: Path, typed: Mapping[str, Any]) -> Imported | None:
     model_args = {
         "channels": task_args["channels"],
         "num_classes": len(task_args.get("classes", ())),
-        "time_scale": time_scale * notes.get("time_scale", float),
+        "time_scale": time_scale * notes.get("time_scale", Number),
     }
     return (_dit if is_dit else _unet)(network, tensors, model_args, task_args)
 
@@ -92,12 +92,12 @@ def _process_arguments(home: Path, typed: Mapping[str, Any]) -> tuple[dict[str, 
         )
     fields = _fields(file, SCHEDULE_DEFAULTS, FIXED_SCHEDULE)
     kind = str(fields.values.get("_class_name"))
-    timesteps = fields.count("num_train_timesteps")
+    timesteps = fields.get("num_train_timesteps", Count)
     if kind.startswith("EDM"):
         fields.choice("prediction_type", "epsilon")
-        return {"process": "edm", "sigma_data": fields.get("sigma_data", float), "clip": False}, 1
+        return {"process": "edm", "sigma_data": fields.get("sigma_data", Number), "clip": False}, 1
     if kind.startswith("FlowMatch"):
-        return {"process": "flow", "shift": fields.get("shift", float), "clip": False}, timesteps / 1000
+        return {"process": "flow", "shift": fields.get("shift", Number), "clip": False}, timesteps / 1000
     args: dict[str, Any] = {
         "process": "ddpm",
         "timesteps": timesteps,
@@ -106,8 +106,8 @@ def _process_arguments(home: Path, typed: Mapping[str, Any]) -> tuple[dict[str, 
         "clip": fields.get("clip_sample", bool),
     }
     if args["schedule"] == "linear":
-        first = fields.get("beta_start", float)
-        last = fields.get("beta_end", float)
+        first = fields.get("beta_start", Number)
+        last = fields.get("beta_end", Number)
         if not (math.isclose(first * timesteps, 0.1) and math.isclose(last * timesteps, 20)):
             args["beta_range"] = [first, last]
     return args, timesteps / 1000
@@ -115,14 +115,14 @@ def _process_arguments(home: Path, typed: Mapping[str, Any]) -> tuple[dict[str, 
 
 def _space_arguments(home: Path, network: Fields) -> dict[str, Any]:
     """Return the channels, the images' size, and any autoencoder."""
-    size = network.size("sample_size")
-    args: dict[str, Any] = {"channels": network.count("in_channels"), "image_size": size}
+    size = network.get("sample_size", Size)
+    args: dict[str, Any] = {"channels": network.get("in_channels", Count), "image_size": size}
     folder = next((home / name for name in ("vae", "vqvae") if (home / name).is_dir()), None)
     if folder is None:
         return args
     fields = Fields(read_json(folder / "config.json"), folder / "config.json")
     fields.choice("_class_name", *AUTOENCODER_LEVELS)
-    stride = 2 ** (len(fields.counts(AUTOENCODER_LEVELS[fields.values["_class_name"]])) - 1)
+    stride = 2 ** (len(fields.get(AUTOENCODER_LEVELS[fields.values["_class_name"]], list[Count])) - 1)
     size = [side * stride for side in size] if isinstance(size, list) else size * stride
     return args | {"image_size": size, "autoencoder": str(folder)}
 
@@ -136,9 +136,8 @@ def _settle_classes(
         return {}
     rows = len(tensors[tables[0]])
     args: dict[str, Any] = {}
-    if notes.has("classes"):
-        names = notes.get("classes", list)
-        args["label_dropout"] = notes.get("label_dropout", float)
+    if (names := notes.get("classes", list | None)) is not None:
+        args["label_dropout"] = notes.get("label_dropout", Number)
     else:
         # A DiT always has a row for no class. A UNet's config does not say whether it has.
         counts = [rows - 1] if tables[0].endswith(CLASS_TABLE) else [rows, rows - 1]
@@ -172,8 +171,8 @@ def _class_names(home: Path, count: int) -> list[str]:
 
 def _drop_variance(tensors: dict[str, Tensor], network: Fields, layer: str) -> None:
     """Cut a learned variance, which follows each pixel's channels, off the last layer."""
-    channels = network.count("in_channels")
-    if network.has("out_channels") and network.choice("out_channels", channels, 2 * channels):
+    channels = network.get("in_channels", Count)
+    if network.get("out_channels", Count | None) and network.choice("out_channels", channels, 2 * channels):
         log.info("The network's learned variance is left out. Only task.sampler=ddpm would have used it.")
         for key in tensors.keys() & {f"{layer}.weight", f"{layer}.bias"}:
             if len(tensors[key]) % (2 * channels) == 0:  # any other shape is reported on loading
@@ -202,7 +201,7 @@ def _dit(
     network: Fields, tensors: dict[str, Tensor], model_args: dict[str, Any], task_args: dict[str, Any]
 ) -> Imported:
     _drop_variance(tensors, network, "proj_out_2")
-    layers = network.count("num_layers")
+    layers = network.get("num_layers", Count)
     # A DiT that was converted from the paper's has one embedder, copied into each block.
     shared = {own_name(key, 1): tensor for key, tensor in tensors.items()}
     is_shared = all(torch.equal(shared[own_name(key, 1)], tensors[key]) for key in tensors if ".emb." in key)
@@ -211,14 +210,14 @@ def _dit(
             "This DiT was trained in diffusers, which never hides a label from all blocks: there is no guidance."
         )
         task_args["label_dropout"] = 0.0
-    heads = network.count("num_attention_heads")
+    heads = network.get("num_attention_heads", Count)
     model_args |= {
-        "width": heads * network.count("attention_head_dim"),
+        "width": heads * network.get("attention_head_dim", Count),
         "layers": layers,
         "heads": heads,
-        "patch_size": network.count("patch_size"),
-        "dropout": network.get("dropout", float),
-        "norm_eps": network.get("norm_eps", float),
+        "patch_size": network.get("patch_size", Count),
+        "dropout": network.get("dropout", Number),
+        "norm_eps": network.get("norm_eps", Number),
         "shared_embedder": is_shared,
     }
     state = shared if is_shared else {own_name(key, layers): tensor for key, tensor in tensors.items()}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from taskzoo.errors import UserError, import_extra
-from taskzoo.models.json_fields import Fields
+from taskzoo.models.json_fields import Count, Fields, Number
 
 #: Options that our UNet has only one value of, which is also diffusers' default.
 FIXED = {
@@ -72,12 +72,12 @@ def block_arguments(fields: Fields) -> dict[str, Any]:
     """Return the arguments of `block_config` that come nearest to a config file."""
     kinds = fields.get("down_block_types", list)
     return {
-        "widths": fields.counts("block_out_channels"),
-        "depth": fields.count("layers_per_block"),
+        "widths": fields.get("block_out_channels", list[Count]),
+        "depth": fields.get("layers_per_block", Count),
         "attention_levels": [level for level, kind in enumerate(kinds) if kind == "AttnDownBlock2D"],
-        "head_width": fields.count("attention_head_dim") if fields.has("attention_head_dim") else None,
-        "groups": fields.count("norm_num_groups"),
-        "dropout": fields.get("dropout", float),
+        "head_width": fields.get("attention_head_dim", Count | None),
+        "groups": fields.get("norm_num_groups", Count),
+        "dropout": fields.get("dropout", Number),
         "scale_shift": fields.values["resnet_time_scale_shift"] == "scale_shift",
     }
 
@@ -86,15 +86,15 @@ def own_arguments(fields: Fields) -> dict[str, Any] | None:
     """Return the arguments of our UNet for a config file, or None if that describes some other function."""
     blocks = block_arguments(fields)
     ours = FIXED | block_config(**blocks)
-    if not (blocks["scale_shift"] or fields.has("attn_norm_num_groups")):
+    if not (blocks["scale_shift"] or fields.values["attn_norm_num_groups"] is not None):
         ours["attn_norm_num_groups"] = None
     if any(fields.values.get(key) != value for key, value in ours.items()):
         return None
     return blocks | {
         "heads": 1,
-        "norm_eps": fields.get("norm_eps", float),
+        "norm_eps": fields.get("norm_eps", Number),
         "sin_first": not fields.get("flip_sin_to_cos", bool),
-        "frequency_shift": fields.get("freq_shift", float),
+        "frequency_shift": fields.get("freq_shift", Number),
         "symmetric_padding": bool(fields.choice("downsample_padding", 0, 1)),
     }
 

@@ -13,7 +13,7 @@ from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.io.tensor_names import under
 from taskzoo.io.text import read_json
-from taskzoo.models.json_fields import Fields
+from taskzoo.models.json_fields import Count, Fields, Number, Size
 from taskzoo.models.noise_schedules import make_betas
 from taskzoo.models.unet.renaming import translate
 
@@ -28,43 +28,38 @@ RESIDUAL = {
     "skip": "skip_connection",
 }
 ATTENTION = {"norm": "norm", "qkv": "qkv", "out": "proj_out"}
-#: Dotted keys of ours, by the optional key of theirs that sets them.
-RECIPE = {
-    "learning_rate": "optimizer.lr",
-    "grad_clip": "trainer.gradient_clip_val",
-    "ema_decay": "task.ema_decay",
-}
 
 
 def read_settings(file: str | Path) -> dict[str, Any]:
     """Return what a JSON configuration asks for, by our dotted keys."""
     file = Path(file).expanduser()
     top = Fields(read_json(file), file)
-    diffuser = top.section("diffuser")
-    unet = diffuser.section("unet")
-    multipliers = [1, *unet.counts("channel_mults")]
-    attends = unet.get("is_attn", list)
-    if len(attends) != len(multipliers) or not all(each in (True, False) for each in attends):
+    diffuser = Fields(top.get("diffuser", dict), file)
+    unet = Fields(diffuser.get("unet", dict), file)
+    multipliers = [1, *unet.get("channel_mults", list[Count])]
+    attends = unet.get("is_attn", list[bool])
+    if len(attends) != len(multipliers):
         raise UserError(
             f"{file}: is_attn needs true or false for each of {len(multipliers)} levels: the first, which "
             "channel_mults leaves out, and then those that it lists."
         )
     settings = {
-        "task.channels": top.count("num_channels"),
-        "task.image_size": top.size("image_size"),
-        "task.timesteps": diffuser.count("T"),
+        "task.channels": top.get("num_channels", Count),
+        "task.image_size": top.get("image_size", Size),
+        "task.timesteps": diffuser.get("T", Count),
         "task.schedule": "linear" if diffuser.get("linear", bool) else "cosine",
-        "model.widths": [unet.count("base_channels") * multiplier for multiplier in multipliers],
-        "model.depth": unet.count("num_res_attn_blocks"),
+        "model.widths": [unet.get("base_channels", Count) * multiplier for multiplier in multipliers],
+        "model.depth": unet.get("num_res_attn_blocks", Count),
         "model.attention_levels": [level for level, attend in enumerate(attends) if attend],
-        "model.heads": unet.count("num_heads"),
-        "model.dropout": unet.get("dropout", float),
+        "model.heads": unet.get("num_heads", Count),
+        "model.dropout": unet.get("dropout", Number),
         "model.scale_shift": unet.get("use_scale_shift_norm", bool),
+        "optimizer.lr": top.get("learning_rate", Number | None),
+        "trainer.gradient_clip_val": top.get("grad_clip", Number | None),
+        "task.ema_decay": top.get("ema_decay", Number | None),
+        "data.flip": top.get("horizontal_flip", bool | None),
     }
-    settings |= {ours: top.get(key, float) for key, ours in RECIPE.items() if top.has(key)}
-    if top.has("horizontal_flip"):
-        settings["data.flip"] = top.get("horizontal_flip", bool)
-    return settings
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def recognise(file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:

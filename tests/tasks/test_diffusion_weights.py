@@ -136,6 +136,22 @@ def test_a_damaged_configuration_gives_our_error_or_the_right_tensors(small_case
     assert refused > 80
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"num_channels": True}, "num_channels is True, and should be a valid integer"),
+        ({"image_size": 10**7}, "image_size is 10000000, and should be less than"),
+        ({"learning_rate": "nan"}, "learning_rate is nan, and should be a finite number"),
+        ({"diffuser": []}, r"diffuser is \[\], and should be a valid dictionary\."),
+        ({"diffuser": {"T": 5}}, "lacks the key unet"),
+    ],
+)
+def test_a_wrong_value_is_named_with_its_file_and_key(change, words, small_case, tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps(small_case.config | change))
+    with pytest.raises(UserError, match=rf"run\.json.*{words}"):
+        read_settings(tmp_path / "run.json")
+
+
 def test_the_json_alone_gives_the_recipe(reference, tmp_path):
     (tmp_path / "run.json").write_text(json.dumps(reference("diffusion_unet").config))
     settings = read_settings(tmp_path / "run.json")
