@@ -1,8 +1,7 @@
 """Reads images upright and in their own depth, whatever their name says, and writes them back."""
 
 from taskzoo.io.images.appearance import Appearance, fill_hidden
-from taskzoo.io.images.formats import IMAGE_SUFFIXES
-from taskzoo.io.images.later_formats import LATER_SUFFIXES
+from taskzoo.io.images.formats import IMAGE_SUFFIXES, LATER_SUFFIXES
 from taskzoo.io.images.orientation import orient_points
 from taskzoo.io.images.pixels import LUMA, Pixels, from_tensor, to_tensor, with_channels
 from taskzoo.io.images.reading import (

@@ -17,8 +17,7 @@ from torch import Tensor
 from taskzoo.errors import UserError
 from taskzoo.io.files import atomic_write
 from taskzoo.io.images.appearance import INCHES_PER_METRE, Appearance
-from taskzoo.io.images.formats import IMAGE_SUFFIXES
-from taskzoo.io.images.later_formats import LATER_SUFFIXES
+from taskzoo.io.images.formats import IMAGE_SUFFIXES, LATER_SUFFIXES
 from taskzoo.io.images.pixels import FLOAT32, UINT8, UINT16, Pixels, from_tensor
 
 _WRITTEN = frozenset(IMAGE_SUFFIXES) - {".pbm", *LATER_SUFFIXES}
