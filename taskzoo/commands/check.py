@@ -29,6 +29,7 @@ from taskzoo.engine.run import console
 from taskzoo.engine.run.folder import claimed_folder
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.images import write_image
+from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
@@ -186,7 +187,7 @@ def _values(counts: Counter[str]) -> str:
     if all(re.fullmatch(r"\d+ x \d+", value) for value in counts):
         by_area = sorted(counts, key=lambda size: math.prod(map(int, size.split(" x "))))
         extremes = f"from {by_area[0]} to {by_area[-1]}"
-    return f"{', '.join(shown[:3])} and {len(ranked) - 3:,} more; {extremes}"
+    return f"{some(shown)}; {extremes}"
 
 
 def _flag_trained_tests(data: AnyData, items: Sequence[Item]) -> None:
