@@ -17,6 +17,7 @@ from torchvision.models import alexnet
 
 from benchmarks.probes import storage_bytes
 from taskzoo.core.loading import collate
+from taskzoo.core.task.optional import as_in_a_run
 from taskzoo.core.trainable import total_loss
 from taskzoo.engine import build, preparation
 from taskzoo.engine.blocks import wrap_blocks
@@ -102,10 +103,10 @@ def measure(arguments: list[str], folder: Path) -> list[object]:
     wrap_blocks(task.model, compile_them=False, checkpoint_them=settings.activation_checkpointing)
     for parameter in task.model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    batch = task.as_in_a_run(collate([data.dataset("train")[0]]))
+    batch = as_in_a_run(task, collate([data.dataset("train")[0]]))
     with PeakOfNewTensors() as activations:
         torch.autograd.backward(total_loss(task.loss(batch)))
-    frozen = [each for network in task._frozen for each in network.parameters()]
+    frozen = [each for network in task.network_set.frozen for each in network.parameters()]
     state = storage_bytes([*task.parameters(), *frozen]) + (1 + OPTIMIZER_COPIES) * storage_bytes(
         task.model.parameters()
     )

@@ -99,7 +99,7 @@ class BareLoop(Probe):
         assert isinstance(task, Task)
         without_trainer = {id(trainer): None}
         self.copy = copy.deepcopy(task, without_trainer).to(trainer.strategy.root_device)
-        self.optimizer = task.make_optimizer(list(self.copy.model.parameters()))
+        self.optimizer = task.optimization.make_optimizer(list(self.copy.model.parameters()))
         self.ratios: dict[str, list[float]] = {}
         self.resumed = time.perf_counter()
 

@@ -15,10 +15,10 @@ from benchmarks.case import Case
 from benchmarks.worker import Worker
 from taskzoo.commands.benchmark import peak_memory
 from taskzoo.core.kernels import inference_kernels
+from taskzoo.core.step.gradients import clip_gradients, step_if_finite
 from taskzoo.core.trainable import total_loss
 from taskzoo.engine import hardware
 from taskzoo.engine.blocks import wrap_blocks
-from taskzoo.engine.distributed.precision import step_if_finite
 
 RATE = 1e-5
 AGREEMENT = 1e-3
@@ -111,7 +111,7 @@ class Contestant:
                 self.setting.compiled,
                 checkpoint_them=False,
                 accelerator=self.accelerator,
-                frozen=self.module.frozen_networks,
+                frozen=self.module.network_set.frozen,
             )
         elif self.setting.compiled:
             self.module.compile()
@@ -128,7 +128,7 @@ class Contestant:
         self.optimizer.zero_grad()
         torch.autograd.backward(loss)
         if self.setting.ours:
-            step_if_finite(self.optimizer, clip=None)
+            step_if_finite(self.optimizer, clip_gradients(self.optimizer, clip=None))
         else:
             self.optimizer.step()
 

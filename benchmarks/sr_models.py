@@ -31,7 +31,7 @@ def measure(model: str, batch_size: int, patch: int, side: int, repeats: int, de
     settings = configure(Request.of("train", [f"model={model}", f"task.scale={SCALE}"])).settings
     task = build.build_task(settings.task.with_values(ema_decay=None), settings.model, seed=0).to(device)
     task.load_for("fit")
-    optimizer = task.build_optimizer()
+    optimizer = task.optimization.build_optimizer()
     low, high = (torch.rand(batch_size, 3, each, each, device=device) for each in (patch, SCALE * patch))
     image = torch.rand(1, 3, side, side, device=device)
 

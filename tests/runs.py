@@ -45,17 +45,29 @@ def column(run, key):
     return {int(row["step"]): float(row[key]) for row in table(Path(run) / "metrics.csv") if row.get(key)}
 
 
+def on_each_batch(function):
+    """Give every later fit in this process a last callback, which calls `function(task)` before each micro-batch."""
+    from pytorch_lightning import Trainer
+    from pytorch_lightning.callbacks import LambdaCallback
+
+    fit = Trainer.fit
+
+    def fit_with_callback(trainer, *arguments, **options):
+        trainer.callbacks.append(LambdaCallback(on_train_batch_start=lambda _, task, *__: function(task)))
+        return fit(trainer, *arguments, **options)
+
+    Trainer.fit = fit_with_callback
+
+
 def during_step(step, action, rank=None, onwards=False):
     """Return a `patch` that runs `action` at the start of that step (counted from 1), with `task` in scope."""
     return f"""
 import os, signal, torch
-from taskzoo.core.trainable import Trainable
-original = Trainable.on_train_batch_start
-def hook(task, *arguments):
+from tests.runs import on_each_batch
+def fault(task):
     if task.global_step + 1 {">=" if onwards else "=="} {step} and {rank} in (None, task.global_rank):
         {action}
-    return original(task, *arguments)
-Trainable.on_train_batch_start = hook
+on_each_batch(fault)
 """
 
 

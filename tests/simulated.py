@@ -47,12 +47,11 @@ def record_waits(file):
     """Write down, as each micro-batch starts, where the host has waited since the one before."""
     import simcuda
 
-    from taskzoo.core.trainable import Trainable
+    from tests.runs import on_each_batch
 
-    original = Trainable.on_train_batch_start
     steps = []
 
-    def hook(task, *arguments):
+    def hook(task):
         if steps:
             with open(file, "a") as stream:
                 print(
@@ -62,9 +61,8 @@ def record_waits(file):
         is_last = task.global_step + 1 == task.trainer.max_steps
         simcuda.waited = (lambda _: None) if is_last else simcuda.count_wait
         steps.append(task.global_step + 1)
-        return original(task, *arguments)
 
-    Trainable.on_train_batch_start = hook
+    on_each_batch(hook)
 
 
 def _call(tool, count, connection, function, arguments):

@@ -15,7 +15,7 @@ from benchmarks.gpu_report import checks
 from benchmarks.gpu_report.machine import Machine
 from benchmarks.gpu_report.page import Outcome, Verdict
 from benchmarks.worker import Failed, OutOfTime, Worker
-from taskzoo.core.trainable import Trainable
+from taskzoo.core.task import Task
 from taskzoo.engine import hardware
 from tests.runs import ROOT
 
@@ -121,7 +121,7 @@ def resume_with_a_fault(folder):
         next(task.model.parameters()).data += 1e-3
 
     machine = Machine("cpu", "the CPU", "32", 1, 1, {})
-    with mock.patch.object(Trainable, "on_load_checkpoint", spoil), pytest.raises(Failed, match="differ"):
+    with mock.patch.object(Task, "on_load_checkpoint", spoil), pytest.raises(Failed, match="differ"):
         checks.Checks("sr", machine, folder).resumes()
 
 

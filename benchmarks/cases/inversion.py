@@ -111,7 +111,11 @@ def build_task(tiny: bool) -> Inversion:
         shape: dict[str, Any] = {"widths": (4, 8, 12, 16), "input_size": TINY_SIZE} if tiny else {}
         encoder = StyleEncoder(n_styles=generator.n_styles, style_dim=generator.style_dim, **shape)
         task = Inversion(
-            encoder, generator_file, image_size=generator.size, losses=LOSSES, alexnet_file=alexnet_file
+            encoder,
+            generator=generator_file,
+            image_size=generator.size,
+            losses=LOSSES,
+            alexnet_file=alexnet_file,
         )
         task.setup("fit")
     return task

@@ -79,7 +79,7 @@ def build_task(tiny: bool) -> Keypoints:
         {"widths": (8, 16), "stage_modules": (1,), "stem_width": 4, "head_width": 4} if tiny else {}
     )
     # With the default's tiny weights every output is the same in eval mode, and any two networks would agree.
-    return Keypoints(HRNet(len(NAMES), init_std=0.025, init_confidence=0.5, **shape), NAMES)
+    return Keypoints(HRNet(len(NAMES), init_std=0.025, init_confidence=0.5, **shape), keypoint_names=NAMES)
 
 
 def make_batch(side: int) -> KeypointBatch:

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.case import Case, Peer
+from taskzoo.core.published import published_layout
 from taskzoo.datamodules.sr import SuperResolutionBatch
 from taskzoo.models.swinir import SwinIR
 from taskzoo.tasks.sr import SuperResolution
@@ -20,7 +21,7 @@ def make_batch(side: int) -> SuperResolutionBatch:
 def make_peer(task: SuperResolution) -> Peer:
     from spandrel import MAIN_REGISTRY
 
-    network = MAIN_REGISTRY.load(task.published_layout()["params"]).model
+    network = MAIN_REGISTRY.load(published_layout(task.network)["params"]).model
     return Peer(
         network,
         loss=lambda batch: functional.l1_loss(network(batch.low), batch.high),

@@ -22,7 +22,7 @@ from PIL import Image
 from benchmarks import window_kernel
 from benchmarks.gpu_report.machine import START_METHOD, Machine
 from benchmarks.worker import Failed
-from taskzoo.core.trainable import Trainable
+from taskzoo.core.task import AnyTask, Task
 from taskzoo.engine.config import tree
 from taskzoo.engine.hardware import DTYPES
 from taskzoo.errors import UserError
@@ -56,14 +56,14 @@ def _command(name: str, arguments: Sequence[str], log: Path, hook: Hook | None) 
     os.dup2(descriptor, 2)
     torch.set_num_threads(1)  # several commands run at once
     sys.argv = [f"{name}.py", *arguments]
-    original = Trainable.on_train_batch_start
+    original = Task.on_train_batch_start
 
-    def start_batch(task: Trainable[Any, Any], batch: Any, index: int) -> None:
+    def start_batch(task: AnyTask, batch: Any, index: int) -> None:
         if hook:
             hook(task.global_step + 1)
         original(task, batch, index)
 
-    with mock.patch.object(Trainable, "on_train_batch_start", start_batch):
+    with mock.patch.object(Task, "on_train_batch_start", start_batch):
         importlib.import_module(f"taskzoo.cli.{name}").main()
 
 

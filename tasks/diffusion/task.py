@@ -14,6 +14,7 @@ from torchmetrics import Metric
 from taskzoo.core.bounds import FloatOrInfinity
 from taskzoo.core.data import AnyData
 from taskzoo.core.published import Imported, Signature
+from taskzoo.core.step.loop import datamodule_of
 from taskzoo.datamodules.diffusion import DiffusionBatch, DiffusionData
 from taskzoo.errors import UserError, check_within
 from taskzoo.io.tensor_files import WeightsFile
@@ -32,7 +33,7 @@ from taskzoo.tasks.diffusion.model_checks import check_classes, choose_shape, ru
 from taskzoo.tasks.diffusion.process import DDPM, Level, make_process
 from taskzoo.tasks.diffusion.protocol import Denoiser
 from taskzoo.tasks.diffusion.sampling import Sampler
-from taskzoo.tasks.diffusion.scores import Denoising, score, squared_error
+from taskzoo.tasks.diffusion.scores import Denoising, score
 from taskzoo.tasks.diffusion.spaces import Latents, Pixels, describe_autoencoder, open_autoencoder
 
 log = logging.getLogger(__name__)
@@ -94,11 +95,13 @@ class Diffusion(Generative):
     fixed_on_resume = ("classes",)
     baseline_name = PER_PIXEL
     baseline_samples = 2000
+    settings_argument = "config_file"
     folder_formats = ("diffusers",)
 
     def __init__(
         self,
         model: nn.Module,
+        *,
         image_size: int | Sequence[int] = 32,
         channels: int | None = None,
         schedule: str = "linear",
@@ -168,7 +171,7 @@ class Diffusion(Generative):
         self.distances = Distances(metrics, metric_samples, inception_file, dinov2_root)
 
     def idle_arguments(self) -> dict[str, str]:
-        return dict(idle_arguments(self, is_predicting="predict" in self._stages_loaded))
+        return dict(idle_arguments(self, is_predicting="predict" in self.network_set.stages_loaded))
 
     @property
     def space(self) -> Pixels:
@@ -186,7 +189,7 @@ class Diffusion(Generative):
                 self.keep_frozen(network)
 
     def setup(self, stage: str) -> None:
-        data = self.data_module
+        data = datamodule_of(self)
         if stage != "predict" and isinstance(self.space, Latents) and isinstance(data, DiffusionData):
             autoencoder = self.space.autoencoder.to(self.trainer.strategy.root_device)
             data.use_latents(autoencoder.encode, autoencoder.hash)
@@ -195,20 +198,24 @@ class Diffusion(Generative):
     # Training.
 
     def loss(self, batch: DiffusionBatch) -> dict[str, Tensor]:
-        clean, noise = self.space.clean_and_noise(batch)
+        """The network sees z = a x + b n, and is asked for p x + q n. Each process has its own a, b, p and q."""
+        x, n = self.space.clean_and_noise(batch)
         level = self.process.training_level(batch.time)
         labels = self.conditioning.training_labels(batch)
-        output = run_model(self.network, level.add_noise(clean, noise), level, labels)
-        return self._terms(output, level.target(clean, noise), level)
+        z = level.a * x + level.b * n
+        target = level.p * x + level.q * n
+        output = run_model(self.network, z, level, labels)
+        return self._terms(output, target, level)
+
+    def _terms(self, output: Tensor, target: Tensor, level: Level) -> dict[str, Tensor]:
+        weight = 1.0 if self.min_snr is None else level.min_snr_weight(self.min_snr)
+        loss = (weight * (output - target).square().mean((1, 2, 3), keepdim=True)).mean()
+        own = {"denoising": self.denoising_weight * loss}
+        return (own if self.denoising_weight else {}) | self.extra_terms(output, target)
 
     def as_in_a_run(self, batch: DiffusionBatch) -> DiffusionBatch:
         latent, noise = self.space.clean_and_noise(batch)
         return batch._replace(latent=latent, noise=noise)
-
-    def _terms(self, output: Tensor, target: Tensor, level: Level) -> dict[str, Tensor]:
-        weight = 1.0 if self.min_snr is None else level.min_snr_weight(self.min_snr)
-        own = {"denoising": self.denoising_weight * squared_error(output, target, weight).mean()}
-        return (own if self.denoising_weight else {}) | self.extra_terms(output, target)
 
     # Validation.
 
@@ -229,7 +236,7 @@ class Diffusion(Generative):
 
     def metric_definitions(self) -> dict[str, str]:
         # A resumed run would take a definition that it has not recorded for a change in its scores.
-        return {} if "fit" in self._stages_loaded else self.distances.definitions()
+        return {} if "fit" in self.network_set.stages_loaded else self.distances.definitions()
 
     def update_metrics(
         self, metrics: Mapping[str, Metric], batch: DiffusionBatch, prediction: Denoising
@@ -244,7 +251,7 @@ class Diffusion(Generative):
         return prediction.scores
 
     def fit_baseline(self, batches: Iterable[DiffusionBatch]) -> dict[str, Tensor]:
-        if self.autoencoder and self.data_module is None:
+        if self.autoencoder and datamodule_of(self) is None:
             return {}  # `setup` asks again, when the latents are cached
         labelled = ((self.space.clean_and_noise(batch)[0], batch.label) for batch in batches)
         return fit_statistics(labelled, len(self.classes))

@@ -96,11 +96,11 @@ class Objective:
         finest_first = output.stages[::-1]
         return {"multiscale": multiscale_loss(finest_first, *truth, self.distance, output.pyramid_stride)}
 
-    def unsupervised(self, output: FlowOutput, batch: FlowBatch, step: int) -> dict[str, Tensor]:
+    def unsupervised(self, output: FlowOutput, batch: FlowBatch, finds_hidden: bool) -> dict[str, Tensor]:
         """`output` is for the frames of `both_ways`. Of a pyramid, only the final flow is read."""
         first, second = both_ways(*plain_frames(batch))
         observed = observed_pixels(batch).repeat(2, 1, 1)[:, None]
-        visibility = VISIBILITIES[self.visibility if step >= self.visibility_from else "all"]
+        visibility = VISIBILITIES[self.visibility if finds_hidden else "all"]
         census = Census(first, second)
         mismatches = []
         roughnesses = []

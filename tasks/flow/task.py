@@ -1,7 +1,7 @@
 """The optical flow task."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import stacked
 from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
+from taskzoo.core.step.loop import datamodule_of
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling
 from taskzoo.datamodules.flow import FlowBatch, FlowInput
@@ -83,6 +84,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
     def __init__(
         self,
         model: nn.Module,
+        *,
         channels: int | None = None,
         iterations: int | None = 12,
         train_iterations: int | None = None,
@@ -125,6 +127,8 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         self.confidence = check_maps(confidence)
         self._is_iterative = protocol.opts_into(model, protocol.Iterative, "iterated_flow")
         self._is_staged = protocol.opts_into(model, protocol.Staged, "staged_flow")
+        self._adapts_weights = offers(model, protocol.AdaptsWeights)
+        self._finds_hidden_pixels = visibility_from == 0
 
     def idle_arguments(self) -> dict[str, str]:
         is_pyramid = isinstance(self.model, FlowNetS | PWCNet | MaskFlowNet)
@@ -153,10 +157,14 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
 
     # Training.
 
+    def set_phase(self, step: int) -> bool:
+        self._finds_hidden_pixels = step >= self.objective.visibility_from
+        return self._finds_hidden_pixels
+
     def loss(self, batch: FlowBatch) -> dict[str, Tensor]:
         if self.objective.is_unsupervised:
             output = self._whole_output(*both_ways(batch.first, batch.second), self.train_iterations)
-            terms = self.objective.unsupervised(output, batch, self.global_step)
+            terms = self.objective.unsupervised(output, batch, self._finds_hidden_pixels)
         else:
             output = self._whole_output(batch.first, batch.second, self.train_iterations)
             terms = self.objective.supervised(output, batch)
@@ -173,7 +181,9 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         return self.extra_terms(flow.where(weight > 0, 0), truth)
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
-        return self.model.adapt_weights(state) if offers(self.model, protocol.AdaptsWeights) else state
+        return (
+            cast(protocol.AdaptsWeights, self.model).adapt_weights(state) if self._adapts_weights else state
+        )
 
     # Scoring.
 
@@ -204,7 +214,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
 
     def has_fitted_baseline(self) -> bool:
         """Weights that were trained on photos have no mean wind, and those for winds no mean flow."""
-        if not (data := self.data_module):
+        if not (data := datamodule_of(self)):
             return super().has_fitted_baseline()
         return all(
             mean_name(isinstance(item, Window)) in self.baseline_state

@@ -24,7 +24,7 @@ from taskzoo.tasks.inversion.objective import Objective
 from taskzoo.tasks.inversion.protocol import StatesCodeShape
 from taskzoo.tasks.inversion.refinement import refine_codes
 from taskzoo.tasks.inversion.results import Result
-from taskzoo.tasks.inversion.tuning import Judge, Tuning
+from taskzoo.tasks.inversion.tuning import ImageLoss, Tuning
 
 
 class Draft(NamedTuple):
@@ -200,8 +200,8 @@ class WorksWithCodes(Task[InversionBatch, Result]):
                     f"not {tuple(target.shape)} and {tuple(pivot.shape)}."
                 )
             frame = partial(self._framed, pooled=pooled)
-            judge = Judge(frame, self._mean_terms, self.objective.weights.get("lpips", 0.0))
-            return replace(self.tuning, steps=steps).run(self.generator, pivot, target, judge)
+            loss = ImageLoss(frame, self._mean_terms, self.objective.weights.get("lpips", 0.0))
+            return replace(self.tuning, steps=steps).run(self.generator, pivot, target, loss)
 
 
 def _paired(image: Tensor, drawn: Tensor) -> Tensor:

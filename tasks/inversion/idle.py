@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from taskzoo.core.protocols import offers
 from taskzoo.tasks.inversion.demo import DEMO_STEM
-from taskzoo.tasks.inversion.protocol import HasDeltas, StartsFromAverage
+from taskzoo.tasks.inversion.protocol import StartsFromAverage
 
 if TYPE_CHECKING:
     from taskzoo.tasks.inversion.task import Inversion
@@ -25,7 +25,7 @@ def idle_arguments(task: "Inversion") -> Iterator[tuple[str, str]]:
     if not task.objective.adversarial_weight:
         for name in ("discriminator_lr", "r1_weight"):
             yield name, "There is no discriminator. Set task.losses.gan, or leave it out."
-    if not offers(task.model, HasDeltas):
+    if not task.has_deltas:
         for name in ("progressive_start", "progressive_every"):
             yield name, "This encoder has no stages. Choose model=e4e, or leave it out."
     if not task.refine_steps:
@@ -43,7 +43,7 @@ def _of_start(task: "Inversion") -> Iterator[tuple[str, str]]:
         yield "start_from_average", "The encoder has no method start_from(average). Add one, or leave it out."
     if start.trunk_start != "imagenet":
         yield "imagenet_file", "Add task.trunk_start=imagenet, or leave it out."
-    if task.is_fine_tuning:
+    if task.network_set.is_fine_tuning:
         asked = {
             "init": start.init != "none",
             "trunk_start": start.trunk_start != "random",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from taskzoo.core.kernels import plain_float32
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.inversion import InversionBatch, InversionInput, car_rows
 from taskzoo.datamodules.inversion_codes import SavedCodes
@@ -80,7 +81,7 @@ class Predicting(WorksWithCodes):
 
     def _find_directions(self) -> dict[str, Direction]:
         if self._directions is None:
-            with self.plain_float32():
+            with plain_float32(self.device):
                 self._directions = {
                     name: edit.direction(f"task.edits.{name}", self.generator)
                     for name, edit in self.edits.items()

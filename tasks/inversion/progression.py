@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from taskzoo.core.adversarial import Adversary
 from taskzoo.core.bounds import MAX_STEPS
-from taskzoo.core.protocols import offers, require
+from taskzoo.core.protocols import require
 from taskzoo.errors import check_within
 from taskzoo.models.style_encoder.e4e import LatentDiscriminator
 from taskzoo.tasks.inversion.protocol import HasDeltas, StatesStyleLength
@@ -30,9 +30,9 @@ class Progression:
         check_within("task.discriminator_lr", self.discriminator_lr, 1e-12, 1)
         check_within("task.r1_weight", self.r1_weight, 0, 10_000)
 
-    def advance(self, model: nn.Module, step: int, n_styles: int) -> None:
+    def advance(self, model: HasDeltas, step: int, n_styles: int) -> None:
         """Switch on the deltas that are due. None is ever switched off, so fine-tuning keeps those of its file."""
-        if offers(model, HasDeltas) and step >= self.progressive_start:
+        if step >= self.progressive_start:
             due = 1 + (step - self.progressive_start) // self.progressive_every
             model.active_deltas.clamp_(min=min(due, n_styles - 1))
 
@@ -47,11 +47,10 @@ class Progression:
         )
 
 
-def active_styles(model: nn.Module, codes: Tensor, seeds: Tensor) -> Tensor:
-    """Fill the shape of `codes` with their active styles, in turn from a random one on.
+def active_styles(codes: Tensor, count: Tensor | int, seeds: Tensor) -> Tensor:
+    """Fill the shape of `codes` with their first `count` styles, in turn from a random one on.
 
     All are then equally likely in each place, and their number never has to leave the device.
     """
-    count = model.active_deltas + 1 if offers(model, HasDeltas) else codes.shape[1]
     chosen = (seeds[:, None] % count + torch.arange(codes.shape[1], device=codes.device)) % count
     return codes.gather(1, chosen[:, :, None].expand_as(codes))

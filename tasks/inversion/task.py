@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -101,6 +101,7 @@ class Inversion(Predicting):
     def __init__(
         self,
         model: nn.Module,
+        *,
         generator: str | Path | None = None,
         generator_hash: str | None = None,
         image_size: int = 256,
@@ -146,7 +147,8 @@ class Inversion(Predicting):
             "imagenet_file": imagenet_file,
         }
         self.encoder_start = EncoderStart(model, init, trunk_start, start_from_average, files)
-        self.objective = Objective(losses, files, bool(self.extra_losses), offers(model, HasDeltas))
+        self.has_deltas = offers(model, HasDeltas)
+        self.objective = Objective(losses, files, bool(self.extra_losses), self.has_deltas)
         self.progression = Progression(progressive_start, progressive_every, discriminator_lr, r1_weight)
         self.tuning = Tuning(tune_steps, tune_lr, tune_until_lpips, tune_locality)
         self.edits = parse_edits(edits)
@@ -159,7 +161,6 @@ class Inversion(Predicting):
         self.image_height = len(range(image_size)[car_rows(image_size)]) if car_crop else image_size
         self.refine_steps = refine_steps
         self.refine_lr = refine_lr
-        self.is_fine_tuning = False
         self._cheap_encoders: CheapEncoders | None = None
 
     # Building.
@@ -222,10 +223,6 @@ class Inversion(Predicting):
             for network in self.objective.load_for_scoring(self.image_height, self.image_size, trunk_key):
                 self.keep_frozen(network)
 
-    def start_model(self, is_fine_tuning: bool = False) -> None:
-        self.is_fine_tuning |= is_fine_tuning
-        super().start_model(is_fine_tuning)
-
     def initialise_model(self) -> None:
         self.encoder_start.apply(self.model, self.generator.latent_avg)
 
@@ -235,6 +232,11 @@ class Inversion(Predicting):
 
     # Training and scoring.
 
+    def set_phase(self, step: int) -> None:
+        """Switch deltas on. Their count is a buffer on the device, so `loss` runs the same code at any count."""
+        if self.has_deltas:
+            self.progression.advance(cast(HasDeltas, self.model), step, self.generator.n_styles)
+
     def _draw_and_compare(
         self, codes: Tensor, target: Tensor, seeds: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -243,8 +245,6 @@ class Inversion(Predicting):
 
     def loss(self, batch: InversionBatch) -> dict[str, Tensor]:
         """The sum over the encoder's passes. No gradient goes from one pass to the one before."""
-        if self.training:
-            self.progression.advance(self.model, self.global_step, self.generator.n_styles)
         target = self._target(batch)
         passes = self.passes or 1
         sums: dict[str, Tensor] = {}
@@ -261,10 +261,11 @@ class Inversion(Predicting):
         return sums | self._discriminator_terms(drafts, batch.seed)
 
     def _discriminator_terms(self, drafts: list[Draft], seeds: Tensor) -> dict[str, Tensor]:
-        """Every pass pays for its active styles. The discriminator learns from one of the first pass's."""
+        """The encoder's term covers the active styles of all passes. The discriminator trains on one of the first."""
         if self.adversary is None or not self.training:
             return {}
-        styles = [active_styles(self.model, draft.codes, seeds) for draft in drafts]
+        count = cast(HasDeltas, self.model).active_deltas + 1 if self.has_deltas else self.generator.n_styles
+        styles = [active_styles(draft.codes, count, seeds) for draft in drafts]
         real = self.generator.draw_codes(seeds - 1)[:, 0]
         terms = self.adversarial_terms(torch.cat(styles).flatten(0, 1), real, shown=styles[0][:, 0])
         return {name: len(drafts) * term for name, term in terms.items()}

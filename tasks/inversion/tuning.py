@@ -18,7 +18,7 @@ NEIGHBOUR_DISTANCE = 30
 NEIGHBOUR_TRUNCATION = 0.5
 
 
-class Judge(NamedTuple):
+class ImageLoss(NamedTuple):
     """How a generator's images are compared with others."""
 
     frame: Callable[[Tensor], Tensor]  # pools and crops them to the target's shape
@@ -41,19 +41,19 @@ class Tuning:
         check_within("task.tune_until_lpips", self.until_lpips, 0, 1)
         check_within("task.tune_locality", self.locality, 0, 1000)
 
-    def run(self, original: StyleGAN2, pivot: Tensor, target: Tensor, judge: Judge) -> StyleGAN2:
+    def run(self, original: StyleGAN2, pivot: Tensor, target: Tensor, loss: ImageLoss) -> StyleGAN2:
         """Return a copy of `original` that draws `target` from `pivot`. Both are batches of one."""
         tuned = copy.deepcopy(original).requires_grad_()
         optimizer = torch.optim.Adam(tuned.parameters(), self.lr)
         # Steps this small would round away in 16 bits.
         with torch.autocast(pivot.device.type, enabled=False):
             for step in range(self.steps):
-                terms = judge.terms(judge.frame(tuned(pivot)), target)
-                if "lpips" in terms and terms["lpips"] <= judge.lpips_weight * self.until_lpips:
+                terms = loss.terms(loss.frame(tuned(pivot)), target)
+                if "lpips" in terms and terms["lpips"] <= loss.lpips_weight * self.until_lpips:
                     break
                 total_loss(terms).backward()
                 if self.locality:
-                    (self.locality * _drift(tuned, original, pivot, step, judge)).backward()
+                    (self.locality * _drift(tuned, original, pivot, step, loss)).backward()
                 optimizer.step()
                 optimizer.zero_grad()
         if not torch.stack([each.isfinite().all() for each in tuned.parameters()]).all():
@@ -61,9 +61,9 @@ class Tuning:
         return tuned.requires_grad_(False)
 
 
-def _drift(tuned: StyleGAN2, original: StyleGAN2, pivot: Tensor, step: int, judge: Judge) -> Tensor:
+def _drift(tuned: StyleGAN2, original: StyleGAN2, pivot: Tensor, step: int, loss: ImageLoss) -> Tensor:
     """Return how far the two generators' images have come apart at a random code near the pivot, without noise."""
     towards = original.draw_codes(torch.full((1,), step, device=pivot.device), NEIGHBOUR_TRUNCATION) - pivot
     neighbour = pivot + NEIGHBOUR_DISTANCE * towards / torch.linalg.vector_norm(towards)
     silence = [torch.zeros_like(noise) for noise in original.noises.buffers()]
-    return total_loss(judge.terms(*(judge.frame(each(neighbour, silence)) for each in (tuned, original))))
+    return total_loss(loss.terms(*(loss.frame(each(neighbour, silence)) for each in (tuned, original))))

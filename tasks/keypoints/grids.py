@@ -33,52 +33,80 @@ def fixed_size(model: nn.Module) -> Size | None:
     return model.fixed_input_size if offers(model, StatesInputSize) else None
 
 
-def run_model(model: nn.Module, image: Tensor, keypoint_count: int) -> Heatmaps:
-    """Return the model's heatmaps in float32, or say what is wrong with its output."""
-    size = (image.shape[2], image.shape[3])
-    if (wanted := fixed_size(model)) not in (None, size):
-        raise UserError(
-            f"model: {type(model).__name__} takes {shape_in_words(wanted or ())} px only, but got "
-            f"{shape_in_words(size)}. Use task.framing=fit or box with that data.crop_size, and no data.train_size."
+class ModelGrid:
+    """What a model says about its heatmaps. It is asked once, and holds for the model's EMA too."""
+
+    def __init__(self, model: nn.Module, keypoint_count: int) -> None:
+        self.keypoint_count = keypoint_count
+        self.fixed_size = fixed_size(model)
+        self.strides = _stated_strides(model) if offers(model, StatesStrides) else ()
+        self.places_cells = offers(model, PlacesCells)
+
+    def run(self, model: nn.Module, image: Tensor) -> Heatmaps:
+        """Return the model's heatmaps in float32, or say what is wrong with its output."""
+        size = (image.shape[2], image.shape[3])
+        if self.fixed_size is not None and self.fixed_size != size:
+            raise UserError(
+                f"model: {type(model).__name__} takes {shape_in_words(self.fixed_size)} px only, but got "
+                f"{shape_in_words(size)}. Use task.framing=fit or box with that data.crop_size, and no data.train_size."
+            )
+        outputs = self._by_stride(model, model(image), image.shape)
+        ours = (4, 2) if len(outputs) == 2 else (4,) if min(outputs) > 3 else (2,)
+        heatmaps = {}
+        for target, (stride, maps) in zip(ours, outputs.items(), strict=True):
+            rows, columns = self._axes(model, stride, size, maps)
+            maps = _resample(maps.float(), columns, target, size[1] // target)
+            heatmaps[target] = _resample(maps.mT, rows, target, size[0] // target).mT
+        return heatmaps
+
+    def _by_stride(self, model: nn.Module, output: Any, shape: Sequence[int]) -> dict[float, Tensor]:
+        parts = output if isinstance(output, tuple | list) else [output]
+        is_stated = bool(self.strides)
+        choices = [self.strides] if is_stated else UNSTATED_STRIDES
+
+        def wanted(stride: float) -> tuple[int, ...]:
+            return shape[0], self.keypoint_count, int(shape[2] / stride), int(shape[3] / stride)
+
+        def fits(part: Any, stride: float) -> bool:
+            if not (isinstance(part, Tensor) and part.ndim == 4 and part.shape[:2] == wanted(stride)[:2]):
+                return False
+            # A backbone whose patches do not divide the input pads it, which adds a few cells.
+            most = SIZE_MULTIPLE / stride if is_stated else 1
+            return all(0 <= part.shape[axis] - wanted(stride)[axis] < most for axis in (2, 3))
+
+        for strides in choices:
+            if len(parts) == len(strides) and all(map(fits, parts, strides)):
+                return dict(zip(strides, parts, strict=True))
+        named = [f"{shape_in_words(wanted(stride))} (stride {stride:g})" for stride in choices[0]]
+        words = " and ".join(named) if is_stated else f"{named[0]}, of {named[1]}, or both in that order"
+        advice = "" if is_stated else ". For other strides, give the model an attribute heatmap_strides"
+        raise wrong_output(
+            model,
+            output,
+            f"heatmaps of {words}, for {self.keypoint_count} keypoints in images of {shape_in_words(shape)}{advice}",
         )
-    outputs = _by_stride(model, model(image), image.shape, keypoint_count)
-    ours = (4, 2) if len(outputs) == 2 else (4,) if min(outputs) > 3 else (2,)
-    heatmaps = {}
-    for target, (stride, maps) in zip(ours, outputs.items(), strict=True):
-        rows, columns = _axes(model, stride, size, maps)
-        maps = _resample(maps.float(), columns, target, size[1] // target)
-        heatmaps[target] = _resample(maps.mT, rows, target, size[0] // target).mT
-    return heatmaps
 
+    def _axes(self, model: Any, stride: float, size: Size, maps: Tensor) -> list[Axis]:
+        if not self.places_cells:
+            return [Axis(0, stride)] * 2
+        return [Axis(*model.cell_grid(side, cells)) for side, cells in zip(size, maps.shape[2:], strict=True)]
 
-def _by_stride(
-    model: nn.Module, output: Any, shape: Sequence[int], keypoint_count: int
-) -> dict[float, Tensor]:
-    parts = output if isinstance(output, tuple | list) else [output]
-    is_stated = offers(model, StatesStrides)
-    choices = [_stated_strides(model)] if is_stated else UNSTATED_STRIDES
-
-    def wanted(stride: float) -> tuple[int, ...]:
-        return shape[0], keypoint_count, int(shape[2] / stride), int(shape[3] / stride)
-
-    def fits(part: Any, stride: float) -> bool:
-        if not (isinstance(part, Tensor) and part.ndim == 4 and part.shape[:2] == wanted(stride)[:2]):
-            return False
-        # A backbone whose patches do not divide the input pads it, which adds a few cells.
-        most = SIZE_MULTIPLE / stride if is_stated else 1
-        return all(0 <= part.shape[axis] - wanted(stride)[axis] < most for axis in (2, 3))
-
-    for strides in choices:
-        if len(parts) == len(strides) and all(map(fits, parts, strides)):
-            return dict(zip(strides, parts, strict=True))
-    named = [f"{shape_in_words(wanted(stride))} (stride {stride:g})" for stride in choices[0]]
-    words = " and ".join(named) if is_stated else f"{named[0]}, of {named[1]}, or both in that order"
-    advice = "" if is_stated else ". For other strides, give the model an attribute heatmap_strides"
-    raise wrong_output(
-        model,
-        output,
-        f"heatmaps of {words}, for {keypoint_count} keypoints in images of {shape_in_words(shape)}{advice}",
-    )
+    def signature(self, model: nn.Module, image: Tensor, names: Sequence[str]) -> Signature:
+        """Describe the model's own outputs, by running it on `image`."""
+        size = (image.shape[2], image.shape[3])
+        parts = self._by_stride(model, model(image), image.shape)
+        outputs = {}
+        for number, (stride, maps) in enumerate(parts.items()):
+            rows, columns = self._axes(model, stride, size, maps)
+            place = f"position {stride:g} i"
+            if not rows == columns == (0, stride):
+                place = f"x = {columns.first:g} + {columns.step:g} i and y = {rows.first:g} + {rows.step:g} i"
+            name = OUTPUT_NAMES[int(stride)] if stride in OUTPUT_NAMES else f"heatmaps_{number}"
+            outputs[name] = (
+                f"N x K x H/{stride:g} x W/{stride:g} with cell i at {place}, 0..1, channels: {', '.join(names)}"
+            )
+        inputs = {"image": f"N x {image.shape[1]} x H x W, pixel / 255 - 0.5"}
+        return Signature(inputs, outputs, None if self.fixed_size else SIZE_MULTIPLE)
 
 
 def _stated_strides(model: Any) -> tuple[float, ...]:
@@ -90,12 +118,6 @@ def _stated_strides(model: Any) -> tuple[float, ...]:
             f"numbers from 1 to {SIZE_MULTIPLE}, the coarsest first, as in (8,)."
         )
     return strides
-
-
-def _axes(model: nn.Module, stride: float, size: Size, maps: Tensor) -> list[Axis]:
-    if not offers(model, PlacesCells):
-        return [Axis(0, stride)] * 2
-    return [Axis(*model.cell_grid(side, cells)) for side, cells in zip(size, maps.shape[2:], strict=True)]
 
 
 def _resample(maps: Tensor, axis: Axis, stride: int, count: int) -> Tensor:
@@ -119,21 +141,3 @@ def with_flip_test(heatmaps: Heatmaps, of_mirrored: Heatmaps, partners: Tensor) 
         turned = of_mirrored[stride].index_select(1, partners).flip(3)
         averaged[stride] = (maps + torch.cat([maps[..., :1], turned[..., :-1]], 3)) / 2
     return averaged
-
-
-def signature_of(model: nn.Module, image: Tensor, names: Sequence[str]) -> Signature:
-    """Describe the model's own outputs, by running it on `image`."""
-    size = (image.shape[2], image.shape[3])
-    parts = _by_stride(model, model(image), image.shape, len(names))
-    outputs = {}
-    for number, (stride, maps) in enumerate(parts.items()):
-        rows, columns = _axes(model, stride, size, maps)
-        place = f"position {stride:g} i"
-        if not rows == columns == (0, stride):
-            place = f"x = {columns.first:g} + {columns.step:g} i and y = {rows.first:g} + {rows.step:g} i"
-        name = OUTPUT_NAMES[int(stride)] if stride in OUTPUT_NAMES else f"heatmaps_{number}"
-        outputs[name] = (
-            f"N x K x H/{stride:g} x W/{stride:g} with cell i at {place}, 0..1, channels: {', '.join(names)}"
-        )
-    inputs = {"image": f"N x {image.shape[1]} x H x W, pixel / 255 - 0.5"}
-    return Signature(inputs, outputs, None if fixed_size(model) else SIZE_MULTIPLE)

@@ -40,7 +40,7 @@ def score_names(lengths: Sequence[str], has_curves: bool) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Judge:
+class Scorer:
     """Builds and feeds the metrics. `ends` is always M x 2: the channels at the ends of each length."""
 
     names: Sequence[str]

@@ -38,7 +38,7 @@ from taskzoo.tasks.keypoints.outputs.writer import KeypointWriter, OutputSetting
 from taskzoo.tasks.keypoints.prediction import KeypointPrediction, joined
 from taskzoo.tasks.keypoints.previews import preview_row
 from taskzoo.tasks.keypoints.protocol import HeatmapModel
-from taskzoo.tasks.keypoints.scores import Judge, score_names
+from taskzoo.tasks.keypoints.scores import Scorer, score_names
 
 DEMO_FRAMES_SAVED = 6
 EXAMPLE_SIZE = (64, 96)
@@ -92,6 +92,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     def __init__(
         self,
         model: nn.Module,
+        *,
         keypoint_names: Sequence[str] | None = None,
         curve_names: Sequence[str] | None = None,
         colours: Mapping[str, Sequence[float]] | None = None,
@@ -130,6 +131,8 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         points = [name for name in names if name not in curves]
 
         self.keypoint_names = names
+        self.grid = grids.ModelGrid(model, len(names))
+        self._has_linear_output = checks.has_linear_output(model)
         self.framing = framing
         self.neighbour_offset = neighbour_offset
         self.style = build_settings(TargetStyle, "task.targets", targets)
@@ -143,7 +146,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         self.keeps_large_heatmaps = True
         self.finder = Finder(names, self.routes, self.style, min_confidence)
         scored = score_names(list(self.lengths), has_curves=bool(curves))
-        self.judge = Judge(names, curves, scored, min_confidence, pck_threshold, sigmas)
+        self.scorer = Scorer(names, curves, scored, min_confidence, pck_threshold, sigmas)
         self.colours = parse_colours(colours)
         palette = drawing.palette(names, self.colours)
         if skeleton is None:
@@ -168,7 +171,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         return found | idle.of_colours(self.namer, self.colours)
 
     def _heatmaps(self, image: Tensor) -> Heatmaps:
-        return grids.run_model(self.network, image, len(self.keypoint_names))
+        return self.grid.run(self.network, image)
 
     # Training.
 
@@ -200,10 +203,10 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
             points = torch.zeros_like(batch.points).index_copy_(1, channels, ends)
             confidence = torch.zeros_like(batch.points[..., 0]).index_copy_(1, channels, heights)
             found = with_lengths(batch, points, confidence, self.length_ends)
-        measured, errors = self.judge.length_errors(batch, found, self.length_ends)
-        for unit, rows in self.judge.by_unit(batch).items():
+        measured, errors = self.scorer.length_errors(batch, found, self.length_ends)
+        for unit, rows in self.scorer.by_unit(batch).items():
             means = errors.abs().where(measured & rows, math.nan).nanmean(0)
-            for name, mean in zip(self.judge.lengths, means, strict=True):
+            for name, mean in zip(self.scorer.lengths, means, strict=True):
                 self.report(f"{name}_error_{unit}", mean)
 
     # Predicting.
@@ -228,7 +231,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         heatmaps = self._heatmaps(image)
         if self.flip_test:
             heatmaps = grids.with_flip_test(heatmaps, self._heatmaps(image.flip(3)), self.partners)
-        if checks.has_linear_output(self.model):
+        if self._has_linear_output:
             heatmaps = {stride: maps.clamp(0, 1) for stride, maps in heatmaps.items()}
         return heatmaps
 
@@ -245,22 +248,22 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
 
     def build_metrics(self) -> dict[str, Metric]:
         logged = {f"loss_{name}": SampleMean() for name in self.objective.only_logged}
-        return self.judge.build_metrics() | logged
+        return self.scorer.build_metrics() | logged
 
     def update_metrics(
         self, metrics: Mapping[str, Metric], batch: KeypointBatch, prediction: KeypointPrediction
     ) -> None:
-        self.judge.update(metrics, batch, prediction, self.length_ends)
+        self.scorer.update(metrics, batch, prediction, self.length_ends)
         if prediction.heatmaps and self.objective.only_logged:
             losses = self.objective.losses(batch, by_stride(prediction.heatmaps, batch.image))
             for name in self.objective.only_logged:
                 metrics[f"loss_{name}"].update(losses[name])
 
     def sample_scores(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:
-        return self.judge.rows(batch, prediction, self.length_ends)
+        return self.scorer.rows(batch, prediction, self.length_ends)
 
     def metric_definitions(self) -> dict[str, str]:
-        return self.judge.definitions()
+        return self.scorer.definitions()
 
     def scored_inputs(self, batch: KeypointBatch) -> list[Tensor]:
         """Models may scale an image as they like, but one that is given the true box has an easier task."""
@@ -283,17 +286,17 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         return {"keypoints": stacked([preview_row(batch, prediction, index, self.namer) for index in shown])}
 
     def summary_pictures(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-        plot = plots.bland_altman(rows, self.judge.lengths)
+        plot = plots.bland_altman(rows, self.scorer.lengths)
         return {} if plot is None else {"bland_altman": to_tensor(plot)}
 
     # Weights and exports.
 
     def example_inputs(self, count: int) -> tuple[Tensor, ...]:
-        return (torch.rand(count, self.in_channels, *(grids.fixed_size(self.model) or EXAMPLE_SIZE)) - 0.5,)
+        return (torch.rand(count, self.in_channels, *(self.grid.fixed_size or EXAMPLE_SIZE)) - 0.5,)
 
     @torch.no_grad()
     def signature(self) -> Signature:
-        return grids.signature_of(
+        return self.grid.signature(
             self.network, self.example_inputs(1)[0].to(self.device), self.keypoint_names
         )
 

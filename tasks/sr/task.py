@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -88,6 +88,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
     def __init__(
         self,
         model: nn.Module,
+        *,
         scale: int = 2,
         channels: int = 3,
         losses: Mapping[str, float | None] | None = None,
@@ -120,6 +121,8 @@ class SuperResolution(Task[PairBatch, Tensor]):
         self.discriminator_file = discriminator_file
         self.discriminator_width = discriminator_width
         self.discriminator_lr = discriminator_lr
+        self._is_staged = offers(model, Staged)
+        self._window = model.window if offers(model, Windowed) else PAPER_WINDOW
 
     def idle_arguments(self) -> dict[str, str]:
         idle = {
@@ -142,8 +145,8 @@ class SuperResolution(Task[PairBatch, Tensor]):
     # Training.
 
     def load_frozen(self, stage: str) -> None:
-        if offers(self.model, Staged):
-            self.model.prepare_for(stage)
+        if self._is_staged:
+            cast(Staged, self.model).prepare_for(stage)
         if stage != "predict":
             for network in self.objective.load() + (self.scorer.load() if stage == "validate" else []):
                 self.keep_frozen(network)
@@ -186,8 +189,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
         if channels > self.channels:
             return torch.cat([self._enlarge(channel) for channel in low.split(1, 1)], 1)
         if self.padding == "paper":
-            window = self.network.window if offers(self.network, Windowed) else PAPER_WINDOW
-            low = _mirrored_to_next_multiple(low, window)
+            low = _mirrored_to_next_multiple(low, self._window)
         output = self.forward(low.expand(-1, self.channels, -1, -1))
         output = output[..., : height * self.scale, : width * self.scale]
         return output if channels == self.channels else output.mean(1, keepdim=True)

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from taskzoo.core.data import AnyData
 from taskzoo.core.loading import collate
 from taskzoo.core.task import AnyTask, Task
+from taskzoo.core.task.optional import HasStandIns, as_in_a_run
 from taskzoo.engine import preparation
 from taskzoo.engine.callbacks.clock import WARM_UP_STEPS, StepClock
 from taskzoo.engine.config.layers import names_data
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 class _Pace(Callback):
-    """Steers a run that neither validates nor saves. Each step waits for the GPU, so that its time is its own."""
+    """Controls a run that neither validates nor saves. Each step waits for the GPU, so that its time is its own."""
 
     def __init__(self, cluster: Cluster, seconds: float) -> None:
         self.cluster = cluster
@@ -54,7 +55,7 @@ class _Pace(Callback):
         if trainer.global_step == 1:  # which may have compiled
             self.deadline = time.monotonic() + self.seconds
         else:
-            trainer.should_stop = bool(self.cluster.largest([time.monotonic() > self.deadline])[0])
+            trainer.should_stop = bool(self.cluster.all_reduce_max([time.monotonic() > self.deadline])[0])
         return False
 
     def after_validation(self, trainer: Trainer) -> None:
@@ -79,7 +80,7 @@ def flops_per_sample(task: AnyTask, data: AnyData) -> int:
     """Count the matrix products and convolutions of one forward and backward pass."""
     count = min(2, data.batch_size)  # some networks normalise over the batch, and cannot train on one sample
     batch = collate([data.dataset("train")[0]] * count)
-    batch = task.as_in_a_run(task.transfer_batch_to_device(batch, task.device, 0))
+    batch = as_in_a_run(task, task.transfer_batch_to_device(batch, task.device, 0))
     with FlopCounterMode(display=False) as counter:
         torch.autograd.backward(task.step_loss(batch))
     task.zero_grad()
@@ -126,7 +127,8 @@ def _runnable(settings: BenchmarkSettings, scratch: Path) -> BenchmarkSettings:
         log.info(
             "No data was given, so the bundled data feeds the steps. Give data.root to time your loader too."
         )
-        stand_ins = settings.task.subclass_of(Task).stand_ins(settings.task.arguments, scratch)
+        task = settings.task.subclass_of(Task)
+        stand_ins = task.stand_ins(settings.task.arguments, scratch) if isinstance(task, HasStandIns) else {}
         changes["task"] = settings.task.with_known(stand_ins)
         changes["model"] = settings.model.with_known(stand_ins)
         changes["data"] = settings.data.with_known(stand_ins | {"demo": True})

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -17,8 +17,9 @@ from torch.nn import functional
 from taskzoo.commands.export_folder import output_folder, write_folder
 from taskzoo.core.checkpoint import Description, Export
 from taskzoo.core.protocols import offers
-from taskzoo.core.published import WrapsLibrary
+from taskzoo.core.published import WrapsLibrary, published_layout
 from taskzoo.core.task import AnyTask, Task
+from taskzoo.core.task.optional import Embeds, ExportsFolders
 from taskzoo.engine import build
 from taskzoo.engine.checkpoint.weights import Weights
 from taskzoo.engine.config.nested import leaves
@@ -56,7 +57,7 @@ def export(invocation: Invocation[ExportSettings]) -> None:
     console.announce(f"task {settings.task.name} | {weights.path} | to {output}")
     if is_folder:
         console.silence_libraries()
-        write_folder(task, settings.format, output)
+        write_folder(cast(ExportsFolders, task), settings.format, output)
     else:
         whole = replace(
             task.description, split=split_record_of(weights, settings), step=weights.description.step
@@ -78,7 +79,7 @@ def _write_file(task: AnyTask, settings: ExportSettings, description: Descriptio
                     with _blaming_the_library(task.model):
                         _write_onnx(task, settings.seed, description, temporary)
                 case _:
-                    torch.save(task.published_layout(), buffer := io.BytesIO())
+                    torch.save(published_layout(task.network), buffer := io.BytesIO())
                     temporary.write_bytes(buffer.getbuffer())
     except OSError as error:
         if error.errno and (error.filename is None or is_partial(Path(error.filename).name)):
@@ -123,7 +124,7 @@ def _output_file(settings: ExportSettings, weights: Weights, folder_formats: Seq
 
 def _as_safetensors(task: AnyTask, settings: ExportSettings, description: Description) -> bytes:
     assert description.task is not None
-    embedded = task.embeddable() if settings.embed else {}
+    embedded = task.embeddable() if settings.embed and isinstance(task, Embeds) else {}
     if settings.embed is True and not embedded:
         raise UserError(f"embed=true: task={settings.task.name} needs no other network. Leave the key out.")
     if settings.embed == "auto":  # a name on a hub is still there, but a path is gone

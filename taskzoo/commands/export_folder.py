@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from taskzoo.core.published import FOLDER_NOTES
-from taskzoo.core.task import AnyTask
+from taskzoo.core.task.optional import ExportsFolders
 from taskzoo.engine.config.settings import ExportSettings
 from taskzoo.errors import UserError
 from taskzoo.io.files import file_hash
@@ -37,7 +37,7 @@ def output_folder(settings: ExportSettings, weights: Path) -> Path:
     return output
 
 
-def write_folder(task: AnyTask, folder_format: str, output: Path) -> None:
+def write_folder(task: ExportsFolders, folder_format: str, output: Path) -> None:
     """Put the export in place once it is whole and checked. What a user has added to an earlier one stays."""
     output.parent.mkdir(parents=True, exist_ok=True)
     beside = output if output.is_dir() else output.parent  # on the same disk, so that moving is renaming

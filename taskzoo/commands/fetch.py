@@ -28,7 +28,7 @@ def fetch(invocation: Invocation) -> None:
                 *preparation.learn_from_data(settings, data, Path(scratch)), settings.seed
             )
         task.load_for("fit")
-        task.start_model()
+        task.network_set.start()
         task.load_for("validate")
         task.load_for("predict")
     log.info(

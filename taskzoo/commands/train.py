@@ -187,13 +187,12 @@ class TrainingRun:
         callbacks = [*self._first_callbacks(), clock, *self._users_callbacks(), self.reporter, supervisor]
         loggers = self._start_loggers()
         wandb = chosen.wandb_among(self.plan.loggers)
-        task.description = replace(
-            task.description,
-            data=self.settings.data.as_part(),
-            run_dir=str(plan.run_dir),
-            logger={key: wandb.get(key) for key in ("project", "entity", "name", "id")} if wandb else {},
-            recipe=optimization.recipe(self.settings),
-        )
+        run_facts = {
+            "data": self.settings.data.as_part(),
+            "run_dir": str(plan.run_dir),
+            "logger": {key: wandb.get(key) for key in ("project", "entity", "name", "id")} if wandb else {},
+            "recipe": optimization.recipe(self.settings),
+        }
         trainer = training_trainer(
             prepared,
             self.cluster,
@@ -202,6 +201,7 @@ class TrainingRun:
             loggers,
             self._validates_first(),
             lambda: self._amend_plan(compile=False),
+            run_facts,
         )
         trainer.fit(task, datamodule=prepared.data)
 

@@ -6,7 +6,7 @@ So neither network gets a gradient from the other's loss, and accumulation, the 
 
 import logging
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +66,8 @@ class Adversary(nn.Module):
         self.r1_every = r1_every
         self.file = file
         self._is_started = False
+        self._is_stepwise = offers(discriminator, Stepwise)
+        self._is_r1_step = bool(r1_weight)
 
     def start(self) -> None:
         """Read `file`, unless that is done or saved weights have been loaded."""
@@ -79,8 +81,13 @@ class Adversary(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
 
     def begin_step(self) -> None:
-        if offers(self.discriminator, Stepwise):
-            self.discriminator.begin_step()
+        if self._is_stepwise:
+            cast(Stepwise, self.discriminator).begin_step()
+
+    def set_phase(self, step: int) -> bool:
+        """Decide whether this step takes the R1 penalty, and return that."""
+        self._is_r1_step = bool(self.r1_weight) and step % self.r1_every == 0
+        return self._is_r1_step
 
     def trained_parameters(self) -> list[nn.Parameter]:
         return [each for each in self.parameters() if each.requires_grad]
@@ -91,7 +98,7 @@ class Adversary(nn.Module):
         logits = functional_call(self.discriminator, fixed, (fake,))
         return self.weight * functional.softplus(-logits.float()).mean()
 
-    def own_values(self, fake: Tensor, real: Tensor, step: int) -> dict[str, Tensor]:
+    def own_values(self, fake: Tensor, real: Tensor) -> dict[str, Tensor]:
         """Return the discriminator's `loss`, its mean logits for `real` and `fake`, and in some steps `r1`."""
         real_logits = self.discriminator(real.detach()).float()
         fake_logits = self.discriminator(fake.detach()).float()
@@ -100,7 +107,7 @@ class Adversary(nn.Module):
             "real": real_logits.mean(),
             "fake": fake_logits.mean(),
         }
-        if self.r1_weight and step % self.r1_every == 0:
+        if self._is_r1_step:
             values["r1"] = self._squared_gradient(real)
             values["loss"] = values["loss"] + self.r1_weight / 2 * self.r1_every * values["r1"]
         return values

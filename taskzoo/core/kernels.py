@@ -4,11 +4,15 @@ TF32 has an older and a newer set of switches, and reading the older raises whil
 either, and Lightning reads the older. So we read only the newer, and keep both in step when we write.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+ResultT = TypeVar("ResultT")
 
 _cublas: Any = torch.backends.cuda.matmul
 _cudnn: Any = torch.backends.cudnn
@@ -39,3 +43,27 @@ def inference_kernels() -> Iterator[None]:
     finally:
         set_tf32(*tf32)
         _cudnn.benchmark = searches
+
+
+@contextmanager
+def plain_float32(device: torch.device) -> Iterator[None]:
+    """No autocast and no TF32; nor compiling or tuning, which each new image size would repeat."""
+    with (
+        inference_kernels(),
+        torch.autocast(device.type, enabled=False),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield
+
+
+def run_in_dtype(function: Callable[[], ResultT], device: torch.device, dtype: torch.dtype) -> ResultT:
+    """Call `function` as under `plain_float32`, but with autocast to `dtype`. Its results come back in float32."""
+    with plain_float32(device):
+        if dtype == torch.float32:
+            return function()
+        with torch.autocast(device.type, dtype):
+            result = function()
+    widened: ResultT = tree_map_only(
+        Tensor, lambda each: each.float() if each.dtype == dtype else each, result
+    )
+    return widened

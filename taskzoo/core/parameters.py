@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from taskzoo.core.adversarial import GROUP, Adversary
 from taskzoo.core.protocols import HasBlocks, offers
 from taskzoo.errors import UserError
+from taskzoo.io.kinds import some
 
 #: Takes a list of parameters, or a list of groups as torch's optimizers do.
 OptimizerFactory = Callable[[list[Any]], Optimizer]
-NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class GroupRule:
     weight_decay: float | None = None
 
 
-class Treatment(NamedTuple):
+class GroupSettings(NamedTuple):
     """What the parameters of one group have in common."""
 
     name: str
@@ -68,7 +68,7 @@ class ParameterRules:
         norms = (each for each in model.modules() if isinstance(each, _NormBase) and each.affine)
         return [norm for norm in norms if frozen.issuperset(norm.parameters())]
 
-    def divide(self, model: nn.Module) -> dict[Treatment, list[nn.Parameter]]:
+    def divide(self, model: nn.Module) -> dict[GroupSettings, list[nn.Parameter]]:
         """Return the trained parameters by group. The first group has the optimizer's own rate, if any has."""
         trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
         if not trained:
@@ -76,7 +76,7 @@ class ParameterRules:
         rule_names = self._rule_names(list(trained))
         undecayed = self._undecayed(trained)
         from_top = _blocks_from_top(model) if self.layer_decay else {}
-        groups: dict[Treatment, list[nn.Parameter]] = {}
+        groups: dict[GroupSettings, list[nn.Parameter]] = {}
         for name, parameter in trained.items():
             label = rule_names.get(name, "default")
             rule = self.groups[label] if name in rule_names else GroupRule(())
@@ -88,7 +88,7 @@ class ParameterRules:
             if name in undecayed:
                 label += ".no_decay"
                 decay = 0.0
-            groups.setdefault(Treatment(label, factor, decay), []).append(parameter)
+            groups.setdefault(GroupSettings(label, factor, decay), []).append(parameter)
         return dict(sorted(groups.items(), key=lambda group: group[0].lr_factor != 1))
 
     def optimizer_for(
@@ -101,17 +101,17 @@ class ParameterRules:
                 raise UserError(
                     f"parameters.groups.{GROUP}: the discriminator has that name. Choose another."
                 )
-            groups[Treatment(GROUP, 1.0, None)] = adversary.trained_parameters()
+            groups[GroupSettings(GROUP, 1.0, None)] = adversary.trained_parameters()
         elif not (self.groups or self.no_decay or self.layer_decay):
             return make(*groups.values())
         optimizer = make([{"name": each.name, "params": members} for each, members in groups.items()])
-        for treatment, group in zip(groups, optimizer.param_groups, strict=True):
-            group["lr"] *= treatment.lr_factor
-            if treatment.weight_decay is None:
+        for settings, group in zip(groups, optimizer.param_groups, strict=True):
+            group["lr"] *= settings.lr_factor
+            if settings.weight_decay is None:
                 continue
             if "weight_decay" not in group:
                 raise UserError("parameters: this optimizer has no weight_decay to set. Leave that key out.")
-            group["weight_decay"] = treatment.weight_decay
+            group["weight_decay"] = settings.weight_decay
         if adversary is not None and adversary.lr is not None:
             optimizer.param_groups[-1]["lr"] = adversary.lr
         return optimizer
@@ -140,8 +140,7 @@ def _matching(key: str, patterns: Sequence[str], names: Sequence[str]) -> set[st
             starts = list(dict.fromkeys(name.partition(".")[0] + ".*" * ("." in name) for name in names))
             raise UserError(
                 f"{key}: {pattern} matches none of the parameters that it could apply to. "
-                f"Their names are like {names[0]}, and begin with {', '.join(starts[:NAMES_SHOWN])}"
-                f"{', ...' if len(starts) > NAMES_SHOWN else '.'}"
+                f"Their names are like {names[0]}, and begin with {some(starts, 8)}."
             )
         matched |= found
     return matched

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from taskzoo.core.protocols import offers
+from taskzoo.errors import UserError
 
 #: In a folder that `export` has written: its entries, and what their format has no place for.
 FOLDER_NOTES = "taskzoo.json"
@@ -26,6 +29,16 @@ class Publishable(Protocol):
 
     def published_layout(self) -> dict[str, Any]:
         """Return the weights as the network's authors save them."""
+
+
+def published_layout(network: nn.Module) -> dict[str, Any]:
+    """Return the network's weights as its authors save them, for tools that read their files."""
+    if not offers(network, Publishable):
+        raise UserError(
+            f"{type(network).__name__} has no method published_layout(), so it cannot be written in "
+            "its authors' layout. Use .safetensors or .onnx."
+        )
+    return network.published_layout()
 
 
 class WrapsLibrary(Protocol):

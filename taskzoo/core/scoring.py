@@ -69,7 +69,7 @@ class SampleMean(Metric):
         return self.total / self.count
 
 
-class Tally:
+class ScoreAccumulator:
     """What one rank has scored so far. `finish` is the only collective."""
 
     def __init__(self, fresh_metrics: Callable[[], dict[str, Metric]] = dict) -> None:

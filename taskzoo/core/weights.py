@@ -13,13 +13,13 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from taskzoo.core.annotations import check_kind
 from taskzoo.errors import UserError
+from taskzoo.io.kinds import some
 from taskzoo.io.tensor_files import WeightsFile, read_weights
 
 __all__ = ["WeightsFile", "load_exactly", "read_weights"]  # the first and last are released under this name
 
 log = logging.getLogger(__name__)
 
-NAMES_SHOWN = 5
 #: A network may have twice the tensors and numbers of its file, and these, before it is too large to just try.
 SPARE_TENSORS = 500
 SPARE_NUMBERS = 20_000_000
@@ -84,13 +84,8 @@ def _fitting(module: nn.Module, state: Mapping[str, Tensor], source: str | Path)
             if key in state and state[key].shape != value.shape
         ],
     }
-    lines = [f"  {len(keys)} {fault}: {_some(keys)}" for fault, keys in faults.items() if keys]
+    lines = [f"  {len(keys)} {fault}: {some(keys, 5, '; ')}" for fault, keys in faults.items() if keys]
     if lines:
         heading = f"{source}: its tensors do not fit this {type(module).__name__}."
         raise UserError("\n".join([heading, *lines, "Check that the file and the model's settings match."]))
     return state
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return "; ".join(names[:NAMES_SHOWN]) + more

@@ -17,10 +17,9 @@ from taskzoo.engine.config.components import Component, is_node
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.lora import merged_state
 from taskzoo.errors import UserError
+from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
-
-LAYERS_SHOWN = 12
 
 
 def build_data(settings: Settings, **changes: Any) -> AnyData:
@@ -111,7 +110,7 @@ def load_for_inference(settings: Settings, weights: Weights | None) -> AnyTask:
     task = _task_around(
         load_network(settings, weights), settings.task.with_values(ema_decay=None), settings.model
     )
-    task.model_started = True
+    task.network_set.is_started = True
     task.baseline_state = weights.baseline
     task.description = Description(settings.task.as_part(), settings.model.as_part(), settings.data.as_part())
     return task.eval()
@@ -156,6 +155,4 @@ def load_for_fine_tuning(task: AnyTask, weights: Weights) -> frozenset[str]:
 
 
 def _layers(keys: Iterable[str]) -> str:
-    layers = list(dict.fromkeys(key.rpartition(".")[0] or key for key in keys))
-    more = len(layers) - LAYERS_SHOWN
-    return ", ".join(layers[:LAYERS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    return some(dict.fromkeys(key.rpartition(".")[0] or key for key in keys), 12)

@@ -2,7 +2,7 @@
 
 import inspect
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from typing import Any, Protocol
 
@@ -10,8 +10,11 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import StochasticWeightAveraging
 from pytorch_lightning.plugins.precision import Precision
 from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy
+from torch import Tensor
 from torch.optim import Optimizer
 
+from taskzoo.core.step.loop import LoopPolicy
+from taskzoo.core.task import AnyTask
 from taskzoo.errors import UserError
 
 #: By the class that has them: methods that we call or override, and attributes that its constructor sets.
@@ -78,8 +81,10 @@ from pytorch_lightning.loops.fit_loop import _FitLoop  # noqa: E402
 from pytorch_lightning.loops.training_epoch_loop import _TrainingEpochLoop  # noqa: E402
 
 
-class Steering(Protocol):
-    """Is asked after all hooks have run, so that a checkpoint holds what every callback did."""
+class LoopController(Protocol):
+    """Decides when to validate, save and stop. It is asked after all hooks have run, so that a
+    checkpoint holds what every callback did.
+    """
 
     def after_step(self, trainer: Trainer) -> bool:
         """Return whether to validate now."""
@@ -113,8 +118,8 @@ class _Epochs:
         return getattr(vars(self).get("loader"), name)  # its `dataset`, say
 
 
-class _SteeredEpochLoop(_TrainingEpochLoop):
-    steering: Steering
+class _ControlledEpochLoop(_TrainingEpochLoop):
+    controller: LoopController
     batches_done = 0  # of the epoch in which a resumed run begins
     validation_pending = False
 
@@ -137,7 +142,7 @@ class _SteeredEpochLoop(_TrainingEpochLoop):
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         super().on_advance_end(data_fetcher)
-        if not self._should_accumulate() and self.steering.after_step(self.trainer):
+        if not self._should_accumulate() and self.controller.after_step(self.trainer):
             self.validate()
 
     def validate(self) -> None:
@@ -148,7 +153,7 @@ class _SteeredEpochLoop(_TrainingEpochLoop):
         self.val_loop.run()
         trainer.training = True
         trainer._logger_connector._first_loop_iter = position_in_epoch
-        self.steering.after_validation(trainer)
+        self.controller.after_validation(trainer)
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         return False
@@ -157,10 +162,21 @@ class _SteeredEpochLoop(_TrainingEpochLoop):
         """Lightning's would make the host wait for the GPU in every step."""
 
 
-class _SteeredFitLoop(_FitLoop):
-    epoch_loop: _SteeredEpochLoop
+class _ControlledFitLoop(_FitLoop, LoopPolicy):
+    epoch_loop: _ControlledEpochLoop
     batches_per_epoch: int
     is_in_resumed_epoch = False
+
+    def bind_schedule(self, task: AnyTask) -> None:
+        """The plan has bound it."""
+
+    def log_training(self, task: AnyTask, values: Mapping[str, Tensor]) -> None:
+        """Only callbacks get single batches. The loggers get the means of the step's sums, from `Reporter`."""
+        self.trainer.callback_metrics.update(values)
+
+    def log_validation(self, task: AnyTask, metrics: Mapping[str, float]) -> None:
+        """Only callbacks get these here. `Reporter` logs them, and `Supervisor` shows them to the schedule."""
+        task.log_dict({f"val/{name}": value for name, value in metrics.items()}, logger=False)
 
     def setup_data(self) -> None:
         if self._combined_loader is None:
@@ -185,7 +201,7 @@ class _SteeredFitLoop(_FitLoop):
     def on_run_end(self) -> None:
         self._epochs.batches = None  # which ends the loader's workers
         super().on_run_end()
-        if self.epoch_loop.steering.after_training(self.trainer):
+        if self.epoch_loop.controller.after_training(self.trainer):
             self.epoch_loop.validate()
 
 
@@ -194,17 +210,21 @@ def _count(tracker: Any, count: int) -> None:
         setattr(tracker, stage, count)
 
 
-def steer(
-    trainer: Trainer, steering: Steering, steps_per_epoch: int, step: int = 0, validate_first: bool = False
+def install_loops(
+    trainer: Trainer,
+    controller: LoopController,
+    steps_per_epoch: int,
+    step: int = 0,
+    validate_first: bool = False,
 ) -> None:
-    """Have `trainer` begin at `step`, and leave validating, saving and stopping to `steering`.
+    """Have `trainer` begin at `step`, and leave validating, saving and stopping to `controller`.
 
     Lightning's own resume counts micro-batches, which would tie a run to its device count.
     """
-    fit_loop = _SteeredFitLoop(trainer, trainer.min_epochs, trainer.max_epochs)
-    fit_loop.epoch_loop = epoch_loop = _SteeredEpochLoop(trainer, trainer.min_steps, trainer.max_steps)
+    fit_loop = _ControlledFitLoop(trainer, trainer.min_epochs, trainer.max_epochs)
+    fit_loop.epoch_loop = epoch_loop = _ControlledEpochLoop(trainer, trainer.min_steps, trainer.max_steps)
     trainer.fit_loop = fit_loop
-    epoch_loop.steering = steering
+    epoch_loop.controller = controller
     fit_loop.batches_per_epoch = steps_per_epoch * trainer.accumulate_grad_batches
     if step:
         epoch = (step - 1) // steps_per_epoch

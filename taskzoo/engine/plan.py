@@ -9,6 +9,7 @@ from torch import Tensor
 from taskzoo.core.bounds import MAX_GLOBAL_BATCH
 from taskzoo.core.schedules import Length, to_steps, whole_steps
 from taskzoo.core.task import AnyTask, Task
+from taskzoo.core.task.optional import lead_metric_of
 from taskzoo.engine.config.components import Component
 from taskzoo.engine.config.nested import Config, select
 from taskzoo.engine.config.settings import Compiling, Settings
@@ -144,7 +145,7 @@ def direction(key: str, mode: str, task: type[AnyTask], metric: str) -> str:
 
 def plan_monitor(settings: Settings) -> Monitor:
     task = settings.task.subclass_of(Task)
-    metric = (settings.checkpoint.monitor or task.lead_metric_for(settings.task.arguments)).removeprefix(
+    metric = (settings.checkpoint.monitor or lead_metric_of(task, settings.task.arguments)).removeprefix(
         "val/"
     )
     return Monitor(metric, direction("checkpoint.mode", settings.checkpoint.mode, task, metric))

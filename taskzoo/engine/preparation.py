@@ -12,6 +12,7 @@ from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.core.data import AnyData
 from taskzoo.core.seen import Seen
 from taskzoo.core.task import AnyTask, Task
+from taskzoo.core.task.optional import AdaptsArguments
 from taskzoo.core.weights import load_exactly
 from taskzoo.engine import build, hardware, idle, lora, optimization
 from taskzoo.engine.blocks import choose_compile
@@ -77,8 +78,9 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     if is_new:
         settings.task.subclass_of(Task).review(settings.task.arguments, data)
     task, model = learn_from_data(settings, data, folder.path) if is_new else (settings.task, settings.model)
-    if is_new and invocation.weights and (earlier := invocation.weights.description.task):
-        task = task.with_values(**task.subclass_of(Task).adapt_arguments(task.arguments, earlier.args))
+    earlier = invocation.weights.description.task if is_new and invocation.weights else None
+    if earlier and isinstance(task_class := task.subclass_of(Task), AdaptsArguments):
+        task = task.with_values(**task_class.adapt_arguments(task.arguments, earlier.args))
     checkpoint = files.newest_whole(folder.checkpoints)
     plan = Plan(
         run_dir=folder.path,
@@ -161,7 +163,7 @@ def learn_from_data(settings: Settings, data: AnyData, folder: Path) -> tuple[Co
 
 
 def _fit_baseline(task: AnyTask, data: AnyData, cluster: Cluster) -> None:
-    if task.needs_baseline_fit:
+    if task.validator.needs_baseline_fit:
         task.to(cluster.device)  # fitting may run a frozen network
         task.baseline_state = task.fit_baseline(data.plain_training_batches(task.baseline_samples))
 
@@ -169,7 +171,6 @@ def _fit_baseline(task: AnyTask, data: AnyData, cluster: Cluster) -> None:
 def _assemble(invocation: Invocation, plan: Plan, data: AnyData, checkpoint: Checkpoint | None) -> Prepared:
     settings = invocation.settings
     task = build.build_task(plan.task, plan.model, settings.seed, checkpoint)
-    task.under_engine = True
     schedule = optimization.build_schedule(settings, plan.timing)
     idle.check_training(settings, schedule)
     task.optimize_with(
@@ -177,7 +178,7 @@ def _assemble(invocation: Invocation, plan: Plan, data: AnyData, checkpoint: Che
     )
     task.load_for("fit")
     if checkpoint is None:
-        task.start_model(is_fine_tuning=bool(settings.weights))
+        task.network_set.start(is_fine_tuning=bool(settings.weights))
     task.load_for("validate")
     idle.check_task(settings, task)
     reset: frozenset[str] = frozenset()
@@ -186,7 +187,7 @@ def _assemble(invocation: Invocation, plan: Plan, data: AnyData, checkpoint: Che
         reset = build.load_for_fine_tuning(task, weights)
     if rank := settings.parameters.lora_rank:
         lora.add_adapters(task.model, rank, reset if checkpoint is None else lora.trained_whole(checkpoint))
-    task.restart_average()
+    task.network_set.restart_average()
     if checkpoint is not None:
         _load_checkpoint(task, checkpoint)
     _try_optimizer(task, settings)
@@ -229,9 +230,9 @@ def _try_optimizer(task: AnyTask, settings: Settings) -> None:
             type(task).__name__,
         )
         return
-    optimizer = task.build_optimizer()
-    if task.torch_scheduler is not None:
-        files.check_readable(task.torch_scheduler.make(optimizer).state_dict(), settings.scheduler.target)
+    optimizer = task.optimization.build_optimizer()
+    if (scheduler := task.optimization.torch_scheduler) is not None:
+        files.check_readable(scheduler.make(optimizer).state_dict(), settings.scheduler.target)
     if len(optimizer.param_groups) > 1 or not all(each.requires_grad for each in task.model.parameters()):
         sizes = [sum(each.numel() for each in group["params"]) for group in optimizer.param_groups]
         log.info("Training %s parameters, in %d group(s).", console.count(sum(sizes)), len(sizes))

@@ -10,6 +10,7 @@ from pytorch_lightning.loggers.logger import DummyLogger
 
 from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.core.scoring import Scores
+from taskzoo.core.task.optional import lead_metric_of
 from taskzoo.core.weights import load_exactly
 from taskzoo.engine.callbacks.monitors import check_monitors, watches_other_metrics
 from taskzoo.engine.callbacks.restorer import ChangedScores
@@ -105,7 +106,7 @@ def _changes(prepared: Prepared, scores: Scores, before: RunProgress) -> Changed
     moved = tuple(name for name in scores.metrics if name in before.best_metrics and has_changed(name))
     plan = prepared.plan
     # Other data moves all of these. A new definition of one score leaves the others.
-    telling = {"loss", plan.monitor.metric, prepared.task.lead_metric_for(plan.task.arguments)}
+    telling = {"loss", plan.monitor.metric, lead_metric_of(prepared.task, plan.task.arguments)}
     return ChangedScores(moved, len(scores.rows) != before.samples or telling <= set(moved))
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
@@ -21,7 +21,7 @@ from taskzoo.engine.distributed.batchnorm import synchronise_batchnorm
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.distributed.ddp import DataParallel
 from taskzoo.engine.distributed.strategies import strategy_class
-from taskzoo.engine.lightning_compat import Steering
+from taskzoo.engine.lightning_compat import LoopController
 from taskzoo.engine.preparation import Prepared
 from taskzoo.engine.run import console
 
@@ -29,15 +29,17 @@ from taskzoo.engine.run import console
 def training_trainer(
     prepared: Prepared,
     cluster: Cluster,
-    steering: Steering,
+    controller: LoopController,
     callbacks: Sequence[Callback],
     loggers: Sequence[Logger] = (),
     validate_first: bool = False,
     on_uncompiled: Callable[[], None] = lambda: None,
+    run_facts: Mapping[str, Any] | None = None,
 ) -> Trainer:
     """Ready the task and this process for training, and return the Trainer that runs the plan.
 
     `on_uncompiled` is called if the plan says to compile, and `compile=auto` then has to do without.
+    `run_facts` go into the description of every checkpoint.
     """
     settings = prepared.settings
     plan = prepared.plan
@@ -45,7 +47,7 @@ def training_trainer(
     step = prepared.progress.step
     hardware.tune_for_training(cluster.accelerator, bool(settings.trainer.deterministic))
     strategy = strategy_class(settings).for_training(task, settings, plan, cluster)
-    strategy.checkpoint_io = SafeCheckpointIO()
+    strategy.checkpoint_io = SafeCheckpointIO(run_facts or {})
     if settings.trainer.sync_batchnorm and cluster.world_size > 1:
         synchronise_batchnorm(task.model, cluster.accelerator)
         if task.adversary is not None:
@@ -62,7 +64,7 @@ def training_trainer(
         settings.activation_checkpointing,
         go_on_uncompiled,
         cluster.accelerator,
-        task.frozen_networks,
+        task.network_set.frozen,
     )
     if plan.compile == "graphs":
         callbacks = [*callbacks, GraphReplays()]
@@ -82,7 +84,7 @@ def training_trainer(
         check_val_every_n_epoch=None,
         num_sanity_val_steps=-1 if validate_first and step == 0 else 0,
     )
-    lightning_compat.steer(trainer, steering, plan.timing.steps_per_epoch, step, validate_first)
+    lightning_compat.install_loops(trainer, controller, plan.timing.steps_per_epoch, step, validate_first)
     return trainer
 
 

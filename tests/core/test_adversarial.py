@@ -95,7 +95,9 @@ def test_steps_equal_those_of_two_optimizers(batches, clip):
     torch.testing.assert_close(
         task.adversary.discriminator.state_dict(), critic.state_dict(), rtol=0, atol=1e-6
     )
-    assert task.reported["loss"] == task.reported["loss_l1"] + task.reported["loss_gan"]
+    assert (
+        task.stepper.reported["loss"] == task.stepper.reported["loss_l1"] + task.stepper.reported["loss_gan"]
+    )
 
 
 def test_only_training_has_the_term(batches):
@@ -112,7 +114,7 @@ def test_a_discriminators_infinite_gradient_skips_the_whole_step(batches):
     next(task.adversary.parameters()).register_hook(lambda gradient: gradient * torch.inf)
     before = copy.deepcopy(task.state_dict())
     fit(task, batches[:1])
-    assert task.gradient_norm.isnan()
+    assert task.stepper.gradient_norm.isnan()
     torch.testing.assert_close(task.state_dict(), before, rtol=0, atol=0)
 
 
@@ -131,7 +133,7 @@ def test_mistakes_are_named(batches, monkeypatch):
     task.load_for("fit")
     task.optimize_with(ADAM, parameters=ParameterRules(groups={"discriminator": GroupRule(["bias"])}))
     with pytest.raises(UserError, match="parameters.groups.discriminator"):
-        task.build_optimizer()
+        task.optimization.build_optimizer()
     monkeypatch.setattr(task, "adversarial_terms", lambda *_: {})
     with pytest.raises(UserError, match="does not use it"):
         task.step_loss(batches[0])

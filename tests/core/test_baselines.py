@@ -11,6 +11,7 @@ from taskzoo.core.data import DataModule
 from taskzoo.core.items import Item
 from taskzoo.core.scoring import SampleMean, strongest_first
 from taskzoo.core.task import Task
+from taskzoo.core.task.mistakes import has_unchecked_metrics
 from taskzoo.errors import UserError
 
 
@@ -109,7 +110,7 @@ def test_the_checksum_follows_the_inputs_and_not_their_order_or_batches():
 )
 def test_a_slip_is_an_error_unless_the_metric_is_optional(attributes, message):
     slipping = type("Slipping", (Guess,), attributes)
-    assert slipping.has_unchecked_metrics() and not Guess.has_unchecked_metrics()
+    assert has_unchecked_metrics(slipping) and not has_unchecked_metrics(Guess)
     with pytest.raises(UserError, match=message):
         scores_of(slipping(torch.nn.Linear(1, 1)), Numbers(val=[1]))
     excused = type("Excused", (slipping,), {"optional_metrics": ("eror", "ERROR", "dice")})

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from taskzoo.core.muon import Muon, orthogonalise
-from taskzoo.engine.distributed.precision import step_if_finite
+from taskzoo.core.step.gradients import clip_gradients, step_if_finite
 
 SHAPES = [(24, 16), (24, 16), (16, 40), (16, 4, 3, 3), (20,), (15, 5, 3, 3), (32, 1, 3, 3), ()]
 
@@ -26,7 +26,7 @@ def run(optimizers, parameters, steps, spoilt=None):
         if step == spoilt:
             parameters[0].grad[0, 0] = torch.nan
         for optimizer in optimizers:
-            step_if_finite(optimizer, None)
+            step_if_finite(optimizer, clip_gradients(optimizer, None))
 
 
 @pytest.mark.parametrize("shape", [(3, 16, 40), (3, 40, 16)])

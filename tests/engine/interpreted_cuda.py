@@ -121,14 +121,14 @@ def fill_zeros(task):
 if __name__ == "__main__":
     simulated.install(sys.argv.pop(1))  # before Inductor is imported, which keeps the functions that it finds
     from taskzoo.cli.train import main
-    from taskzoo.core.trainable import Trainable
+    from taskzoo.core.task import Task
     from taskzoo.engine import blocks
 
     compile_without_driver()
     launches = interpret_kernels()
     blocks.compiling_obstacle = lambda _: None
     torch.amp.GradScaler = partial(torch.amp.GradScaler, init_scale=256)  # so that the first step is taken
-    Trainable.on_train_start = fill_zeros
+    Task.on_train_start = fill_zeros
     main()
     print(f"merged kernels: {launches['merged']}", flush=True)
     os._exit(0)  # the simulation does not survive torch's destructors

@@ -4,8 +4,8 @@ import pytest
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
+from taskzoo.core.step.gradients import summed_at_once
 from taskzoo.engine.callbacks.graph_replays import GraphReplays
-from taskzoo.engine.distributed.precision import summed_at_once
 
 
 def test_summing_at_once_is_autograds_sum_also_for_parameters_that_a_pass_leaves_out():

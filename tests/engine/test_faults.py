@@ -229,9 +229,7 @@ def test_a_loss_that_stays_non_finite_stops_the_run(strategy, cli, tmp_path):
 
 
 def test_one_non_finite_step_is_skipped(cli, tmp_path):
-    patch = (
-        during_step(2, NAN_LOSS) + "\nhooks = {}\nexec('''" + during_step(3, "del task.loss") + "''', hooks)"
-    )
+    patch = during_step(2, NAN_LOSS) + during_step(3, "del task.loss")
     cli.run("train", *RUN, f"run_dir={tmp_path}", patch=patch)
     assert {
         float(state["step"]) for state in checkpoint(tmp_path)["optimizer_states"][0]["state"].values()

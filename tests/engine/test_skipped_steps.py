@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from taskzoo.core.step.gradients import clip_gradients, step_if_finite
 from taskzoo.engine.config import tree
-from taskzoo.engine.distributed.precision import step_if_finite
 from taskzoo.engine.optimization import optimizer_factory
 from tests.configs import settings_of
 from tests.runs import TINY, column, signal_in_step
@@ -27,7 +27,7 @@ def test_training_goes_on_as_if_it_had_not_happened(name):
         optimizer = make([weight])
         for gradient in gradients:
             weight.grad = torch.tensor([1.0, -2.0, gradient])
-            step_if_finite(optimizer, clip=1.0)
+            step_if_finite(optimizer, clip_gradients(optimizer, clip=1.0))
         return weight.detach()
 
     clean = weights_after(0.5, 3.0)

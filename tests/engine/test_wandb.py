@@ -205,7 +205,7 @@ def test_a_server_that_is_down_does_not_hold_a_signalled_job(moment, status, ser
     program += "from taskzoo.cli.train import main; main()"
     command = [sys.executable, "-c", program, *SHORT, f"run_dir={tmp_path}"]
     done = subprocess.run(
-        command, env=os.environ | server.variables, capture_output=True, text=True, timeout=300
+        command, env=os.environ | server.variables, cwd=ROOT, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == status and "W&B had not finished uploading" in done.stdout, done
     assert result(tmp_path)["status"] == ("interrupted" if status else "finished")

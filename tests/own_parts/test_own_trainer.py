@@ -72,7 +72,7 @@ def test_lightnings_own_resume_continues_the_schedule(photos, tmp_path):
 
 
 def test_its_checkpoint_is_read_by_weights_and_by_load_from_checkpoint(photos, cli, tmp_path):
-    task = SuperResolution(small_swinir(3), 3, tile=64, ema_decay=0.5)
+    task = SuperResolution(small_swinir(3), scale=3, tile=64, ema_decay=0.5)
     trainer = fit(task, photos)
     trainer.validate(task, datamodule=trainer.datamodule, verbose=False)
     trainer.save_checkpoint(file := tmp_path / "own.ckpt")

@@ -42,7 +42,12 @@ def recognise(folder, **typed):
 def build(network, classes=(), **args):
     model = NETWORKS[network](channels=2 if "autoencoder" in args else 1, num_classes=len(classes))
     task = Diffusion(
-        randomised(model, 0.05), 8, conditional=bool(classes), classes=classes, sampling_steps=2, **args
+        randomised(model, 0.05),
+        image_size=8,
+        conditional=bool(classes),
+        classes=classes,
+        sampling_steps=2,
+        **args,
     )
     return task.eval().requires_grad_(False)
 

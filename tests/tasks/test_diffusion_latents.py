@@ -50,7 +50,7 @@ def photos(tmp_path):
 
 
 def set_up(vae, photos, **args):
-    task = Diffusion(UNet(2, [8], 1, [], groups=2), 8, autoencoder=vae, preview_count=0)
+    task = Diffusion(UNet(2, [8], 1, [], groups=2), image_size=8, autoencoder=vae, preview_count=0)
     data = DiffusionData(8, root=photos, autoencoder=vae, **args)
     trainer = pl.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
     trainer.validate(task, datamodule=data, verbose=False)
@@ -143,4 +143,4 @@ def test_a_wrong_autoencoder_or_size_is_refused(vae, tmp_path):
         with pytest.raises(UserError, match=f"task.autoencoder.*{words}"):
             Autoencoder(source)
     with pytest.raises(UserError, match="and its autoencoder: sides must be multiples of 4"):
-        Diffusion(UNet(2, [8, 8], 1, [], groups=2), 6, autoencoder=vae).sample(1)
+        Diffusion(UNet(2, [8, 8], 1, [], groups=2), image_size=6, autoencoder=vae).sample(1)

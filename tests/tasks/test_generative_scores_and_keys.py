@@ -57,9 +57,9 @@ def test_on_digits_the_class_gives_the_strongest_baseline_and_older_weights_are_
     data.prepare_training()
     task = build(schedule="cosine")
     task.baseline_state = {"mean": torch.zeros(1, 8, 8), "variance": torch.ones(1, 8, 8)}
-    assert task.needs_baseline_fit
+    assert task.validator.needs_baseline_fit
     task.baseline_state = task.fit_baseline(data.plain_training_batches(2000))
-    assert not task.needs_baseline_fit
+    assert not task.validator.needs_baseline_fit
     batch = collate(list(map(data.dataset("val").__getitem__, range(100))))
     losses = {name: each.scores["loss"].mean() for name, each in task.baselines(batch).items()}
     assert losses["linear by class"] < 0.85 * losses["linear"] < 0.85**2 * losses["per-pixel linear"]

@@ -148,20 +148,19 @@ def test_each_pass_is_scored(tmp_path):
     assert "mse_pass_1" in scores and "mse_pass_3" not in scores
 
 
-def deltas_in_use(task, step, monkeypatch):
-    monkeypatch.setattr(Inversion, "global_step", step)
-    task.train().loss(batch_of(2))
+def deltas_in_use(task, step):
+    task.stepper.set_phase(step)
     codes = task.eval().encode(batch_of(1).image)[0]
     return [index for index in range(8) if not torch.equal(codes[index], codes[0])]
 
 
-def test_deltas_join_one_at_a_time_and_a_trained_encoder_keeps_its_own(tmp_path, monkeypatch):
+def test_deltas_join_one_at_a_time_and_a_trained_encoder_keeps_its_own(tmp_path):
     task = small_task(tmp_path, e4e())
     for step, count in ((0, 0), (19_999, 0), (20_000, 1), (21_999, 1), (22_000, 2), (10**6, 7)):
-        assert deltas_in_use(task, step, monkeypatch) == list(range(1, count + 1))
+        assert deltas_in_use(task, step) == list(range(1, count + 1))
     trained = e4e()
     trained.load_state_dict(task.model.state_dict())
-    assert len(deltas_in_use(small_task(tmp_path, trained), 0, monkeypatch)) == 7
+    assert len(deltas_in_use(small_task(tmp_path, trained), 0)) == 7
 
 
 def test_e4es_terms_are_as_its_authors_define_them(tmp_path):
@@ -187,7 +186,7 @@ def test_the_discriminator_is_shown_every_active_style_equally():
     encoder = e4e()
     encoder.active_deltas.fill_(2)
     codes = torch.arange(8.0)[None, :, None].expand(6, -1, 1)
-    chosen = active_styles(encoder, codes, 2**63 - 1 - torch.arange(6))
+    chosen = active_styles(codes, encoder.active_deltas + 1, 2**63 - 1 - torch.arange(6))
     assert all(place.flatten().long().bincount().tolist() == [2, 2, 2] for place in chosen.unbind(1))
 
 

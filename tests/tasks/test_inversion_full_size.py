@@ -26,11 +26,11 @@ def digest(network):
     return hashlib.sha256(b"".join(each.numpy().tobytes() for each in network.state_dict().values())).digest()
 
 def before(self):
-    self.digests = [digest(each) for each in (self.model.styles, *self._frozen)]
+    self.digests = [digest(each) for each in (self.model.styles, *self.network_set.frozen)]
 
 def after(self):
-    same = [digest(each) == old for each, old in zip((self.model.styles, *self._frozen), self.digests)]
-    assert all(each.grad is None for network in self._frozen for each in network.parameters())
+    same = [digest(each) == old for each, old in zip((self.model.styles, *self.network_set.frozen), self.digests)]
+    assert all(each.grad is None for network in self.network_set.frozen for each in network.parameters())
     print("unchanged:", same, flush=True)
 
 Inversion.on_train_start, Inversion.on_train_end = before, after

@@ -55,7 +55,7 @@ def test_fp16_refinement_keeps_a_small_gradient():
 
 
 def refine_on_the_gpu(file):
-    task = Inversion(small_encoder(), file, image_size=32).eval().cuda()
+    task = Inversion(small_encoder(), generator=file, image_size=32).eval().cuda()
     torch.manual_seed(0)
     images = torch.rand(2, 3, 32, 32)
     codes = task.encode(images)

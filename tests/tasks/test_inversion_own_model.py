@@ -18,7 +18,9 @@ def build(tmp_path):
 
     def make(encoder=None, **args):
         torch.manual_seed(0)
-        task = Inversion(OwnModel(8, 8) if encoder is None else encoder, file, image_size=32, **args)
+        task = Inversion(
+            OwnModel(8, 8) if encoder is None else encoder, generator=file, image_size=32, **args
+        )
         task.setup("fit")
         return task.eval()
 
@@ -71,7 +73,7 @@ def test_a_model_is_started_once_and_not_after_a_checkpoint(build):
 
     task = build(Starts(8, 8))
     task.setup("fit")
-    resumed = Inversion(Starts(8, 8), task.generator_file, image_size=32)
+    resumed = Inversion(Starts(8, 8), generator=task.generator_file, image_size=32)
     resumed.load_state_dict(task.state_dict())
     resumed.setup("fit")
     assert (task.model.starts, resumed.model.starts) == (1, 0)

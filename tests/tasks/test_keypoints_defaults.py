@@ -136,7 +136,9 @@ def test_millimetres_hold_only_inside_one_calibrated_region(tmp_path, ends, type
     data, (item,) = open_data(out, pixel_spacing=typed)
     assert data.load(item, 0, train=False).spacing.isfinite().all() == (unit == "mm")
     data.prepare_predicting([file])
-    task = Keypoints(FindsColours(), NAMES, lengths={"gap": NAMES}, targets={"dot_sd": 2}).eval()
+    task = Keypoints(
+        FindsColours(), keypoint_names=NAMES, lengths={"gap": NAMES}, targets={"dot_sd": 2}
+    ).eval()
     found = task.infer(collate([data.dataset("predict")[0]]))
     assert (found.lengths.item(), found.length_units) == (pytest.approx(value, abs=0.1), [[unit]])
 
@@ -257,7 +259,7 @@ def test_keys_that_the_data_leaves_without_effect(tmp_path, key, idle, acting):
 )
 def test_keys_that_the_task_leaves_without_effect(key, idle, acting):
     for arguments in (idle, acting):
-        task = Keypoints(HRNet(2, **SMALL), ["a", "b"], **arguments)
+        task = Keypoints(HRNet(2, **SMALL), keypoint_names=["a", "b"], **arguments)
         assert (key in task.idle_arguments()) == (arguments is idle)
 
 

@@ -47,7 +47,9 @@ def test_meaningless_numbers_are_refused(key):
         value = [1, value, 0] if name == "colours" else value
         argument = {name: {inner[0]: value} if inner else value}
         with pytest.raises(UserError, match=re.escape(key)):
-            KeypointData(**argument) if section == "data" else Keypoints(model, ["a", "b"], **argument)
+            KeypointData(**argument) if section == "data" else Keypoints(
+                model, keypoint_names=["a", "b"], **argument
+            )
 
 
 def test_the_largest_augmentation_gives_finite_samples(tmp_path):

@@ -58,7 +58,7 @@ def test_bands_give_the_answers_of_the_whole_maps(tmp_path, monkeypatch, strides
     for trial in range(6):
         file = picture(tmp_path / "a.png", rng)
         task = Keypoints(
-            Colours(strides), NAMES, tile=128, targets={"dot_sd": [4, 1.5, 20][trial % 3]}
+            Colours(strides), keypoint_names=NAMES, tile=128, targets={"dot_sd": [4, 1.5, 20][trial % 3]}
         ).eval()
         monkeypatch.setattr(framing, "MOST_WHOLE_PIXELS", 10**9)
         whole = task.predict(batch_of(file))
@@ -83,7 +83,7 @@ def test_a_broken_network_still_shows_in_bands(tmp_path, monkeypatch):
     torch.nn.init.constant_(model.conv1.weight, torch.nan)
     with torch.no_grad():
         found = (
-            Keypoints(model, NAMES, tile=128)
+            Keypoints(model, keypoint_names=NAMES, tile=128)
             .eval()
             .predict(batch_of(save_image(tmp_path / "a.png", 300, 64)))
         )
@@ -118,7 +118,7 @@ def test_shrinking_in_strips_changes_nothing(monkeypatch):
 
 
 def write_overlay(file, folder):
-    task = Keypoints(Colours((2,)), NAMES, min_confidence=1).eval()
+    task = Keypoints(Colours((2,)), keypoint_names=NAMES, min_confidence=1).eval()
     batch = batch_of(file)
     task.writer(OutputFolder(folder)).add(batch, task.predict(batch))
     return Image.open(folder / f"{file.stem}_overlay.png")

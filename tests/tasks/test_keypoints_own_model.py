@@ -43,7 +43,7 @@ def test_one_perfect_heatmap_tensor_is_decoded_at_its_stride(scene, field, strid
 
 @pytest.mark.parametrize(("stride", "name"), [(4, "heatmaps_quarter"), (2, "heatmaps_half")])
 def test_one_heatmap_tensor_is_tiled_and_named_by_its_stride(stride, name):
-    task = Keypoints(nn.AvgPool2d(stride), ["a", "b", "c"], tile=128)
+    task = Keypoints(nn.AvgPool2d(stride), keypoint_names=["a", "b", "c"], tile=128)
     image = torch.rand(1, 3, 160, 288)
     batch = KeypointInput(
         ["a"], None, image, torch.eye(3)[None, :2], torch.tensor([[288.0, 160]]), torch.ones(1, 2), []
@@ -75,11 +75,11 @@ def test_a_wrong_output_is_told_what_is_wanted(scene, output, words):
 
 def test_a_model_is_told_what_it_lacks():
     with pytest.raises(UserError, match=r"no method forward\(image\)"):
-        Keypoints(nn.Module(), ["a"])
+        Keypoints(nn.Module(), keypoint_names=["a"])
     with pytest.raises(UserError, match="task.keypoint_names=null.*no attribute keypoint_count"):
         Keypoints(OwnModel(2))
     with pytest.raises(UserError, match="2 different names"):
-        Keypoints(OwnModel(2), ["a", "a"])
+        Keypoints(OwnModel(2), keypoint_names=["a", "a"])
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,10 @@ def test_a_model_is_told_what_it_lacks():
 )
 def test_fine_tuning_warns_of_a_head_that_may_mean_other_keypoints(caplog, earlier, warning):
     state = OwnModel(2).state_dict()
-    assert Keypoints(OwnModel(2), ["a", "b"]).adapt_weights(state, {"keypoint_names": earlier}) == state
+    assert (
+        Keypoints(OwnModel(2), keypoint_names=["a", "b"]).adapt_weights(state, {"keypoint_names": earlier})
+        == state
+    )
     assert warning in caplog.text if warning else not caplog.text
 
 

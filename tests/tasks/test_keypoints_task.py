@@ -146,7 +146,7 @@ def test_a_loss_can_be_logged_or_limited_to_some_keypoints(tmp_path):
     assert name == "sum" and not others
     assert (task.model.final_layers[1].bias.grad != 0).tolist() == [False, True, False, True, False]
     with torch.no_grad():
-        assert score(task, batch)["loss_clamp"] == pytest.approx(task.reported["loss_clamp"].item())
+        assert score(task, batch)["loss_clamp"] == pytest.approx(task.stepper.reported["loss_clamp"].item())
 
 
 def test_lengths_are_logged_on_augmented_batches(tmp_path):
@@ -154,7 +154,7 @@ def test_lengths_are_logged_on_augmented_batches(tmp_path):
     data, (item,) = open_data(tmp_path, pixel_spacing=0.3, crop_size=128)
     task, batch = perfect(data, item, train=True, log_lengths=True)
     task.loss(batch)
-    assert task.reported["lvid_error_mm"] < 0.03 and task.reported["lvid_error_px"].isnan()
+    assert task.stepper.reported["lvid_error_mm"] < 0.03 and task.stepper.reported["lvid_error_px"].isnan()
 
 
 def test_the_baseline_is_the_mean_place(tmp_path):
@@ -186,4 +186,4 @@ def test_the_baseline_is_the_mean_place(tmp_path):
 )
 def test_bad_keys_are_named(arguments, message):
     with pytest.raises(UserError, match=message):
-        Keypoints(HRNet(2, **SMALL), ["apex", "base"], **arguments)
+        Keypoints(HRNet(2, **SMALL), keypoint_names=["apex", "base"], **arguments)

@@ -81,7 +81,7 @@ def test_the_discriminator_sees_the_photo_and_the_losses_its_sharpened_twin():
     task.load_for("fit")
     batch = SharpenedBatch([""], [0], torch.rand(1, 3, 4, 4), *torch.rand(2, 1, 3, 8, 8))
     assert task.loss(batch)["l1"] == functional.l1_loss(task.model(batch.low), batch.sharpened)
-    assert task.reported["discriminator_real"] == task.adversary.discriminator(batch.high).mean()
+    assert task.stepper.reported["discriminator_real"] == task.adversary.discriminator(batch.high).mean()
     with pytest.raises(UserError, match="data.patch_size"):
         task.loss(SharpenedBatch([""], [0], torch.rand(1, 3, 3, 3), *torch.rand(2, 1, 3, 6, 6)))
 

@@ -28,7 +28,9 @@ def listed(root, files, rules=3, **arguments):
 
 
 def scored(data):
-    task = SuperResolution(torch.nn.Upsample(scale_factor=data.scale), data.scale, data.channels)
+    task = SuperResolution(
+        torch.nn.Upsample(scale_factor=data.scale), scale=data.scale, channels=data.channels
+    )
     Trainer(accelerator="cpu", logger=False, enable_progress_bar=False).validate(task, data, verbose=False)
     return task.scores
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from taskzoo.core.published import published_layout
 from taskzoo.core.trainable import ExtraLoss
 from taskzoo.datamodules.sr import SuperResolutionBatch
 from taskzoo.errors import UserError
@@ -60,7 +61,7 @@ def test_a_wrong_output_is_named(method, answer, message, batch):
 
 def test_a_model_without_a_published_layout_is_told_so():
     with pytest.raises(UserError, match=r"Answering has no method published_layout\(\)"):
-        SuperResolution(Answering(doubled)).published_layout()
+        published_layout(Answering(doubled))
 
 
 def test_the_papers_padding_follows_the_models_window_if_it_has_one(batch):

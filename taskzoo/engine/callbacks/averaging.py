@@ -7,6 +7,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import StochasticWeightAveraging
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from taskzoo.core.step.loop import datamodule_of
 from taskzoo.core.task import AnyTask
 from taskzoo.engine.lightning_compat import skip_batchnorm_epoch
 from taskzoo.errors import UserError
@@ -36,17 +37,18 @@ class AveragingEnd(Callback):
         norms = [each for each in task.model.modules() if isinstance(each, _BatchNorm) and each.training]
         if norms:
             self._measure_statistics(trainer, task, norms)
-        task.restart_average()
+        task.network_set.restart_average()
 
     def _measure_statistics(self, trainer: Trainer, task: AnyTask, norms: list[_BatchNorm]) -> None:
-        assert task.data_module is not None
+        data = datamodule_of(task)
+        assert data is not None
         momenta = [norm.momentum for norm in norms]
         for norm in norms:
             norm.reset_running_stats()
             norm.momentum = None  # a plain mean over the epoch
-        torch.manual_seed(task.data_module.seed)
+        torch.manual_seed(data.seed)
         with torch.no_grad(), trainer.precision_plugin.train_step_context():
-            for batch in task.data_module.loader_for_steps(lambda: range(self.steps_per_epoch)):
+            for batch in data.loader_for_steps(lambda: range(self.steps_per_epoch)):
                 task.loss(task.transfer_batch_to_device(batch, task.device, 0))
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum

@@ -7,6 +7,8 @@ from pytorch_lightning import callbacks as stock
 
 from taskzoo.core.schedules import Plateau
 from taskzoo.core.task import AnyTask, Task
+from taskzoo.core.task.mistakes import has_unchecked_metrics
+from taskzoo.core.task.optional import lead_metric_of
 from taskzoo.engine.callbacks.early_stopping import EarlyStopping
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.plan import Monitor, Plan
@@ -18,8 +20,8 @@ def watches_other_metrics(settings: Settings, plan: Plan) -> bool:
     task = settings.task.subclass_of(Task)
     watchers = (settings.scheduler, *plan.callbacks)
     named = {plan.monitor.metric, *(str(each.get("monitor") or "loss") for each in watchers)}
-    certain = {"loss", task.lead_metric_for(settings.task.arguments)}
-    return task.has_unchecked_metrics() or not {name.removeprefix("val/") for name in named} <= certain
+    certain = {"loss", lead_metric_of(task, settings.task.arguments)}
+    return has_unchecked_metrics(task) or not {name.removeprefix("val/") for name in named} <= certain
 
 
 def check_monitors(
@@ -28,7 +30,8 @@ def check_monitors(
     """Check every monitor against a validation that ran without `callbacks`, and logged these names."""
     assert task.scores is not None
     watched = {"checkpoint.monitor": monitor.metric}
-    if scheduler := task.schedule if isinstance(task.schedule, Plateau) else task.torch_scheduler:
+    schedule = task.optimization.schedule
+    if scheduler := schedule if isinstance(schedule, Plateau) else task.optimization.torch_scheduler:
         watched["scheduler.monitor"] = scheduler.monitor.removeprefix("val/")
     for callback in callbacks:
         if isinstance(callback, EarlyStopping):

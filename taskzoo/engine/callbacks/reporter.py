@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.loggers import Logger
 from torch import Tensor
 
-from taskzoo.core.distributed import gather_objects
+from taskzoo.core.step.loop import datamodule_of
 from taskzoo.core.task import AnyTask
+from taskzoo.core.task.optional import lead_metric_of
 from taskzoo.engine.callbacks.clock import StepClock
 from taskzoo.engine.config.settings import TrainerSettings
 from taskzoo.engine.loggers import chosen
@@ -48,9 +48,7 @@ class Reporter(Callback):
         self.settings = settings
         self.clock = clock
         self.progress = progress
-        self._window: list[dict[str, Tensor]] = []  # on the device: reading a value would wait for it
-        #: The sum and count of each value since the last row, over all ranks, but for those still in the window.
-        self._sums: dict[str, tuple[float, int]] = {}
+        self.sums = task.stepper.sums
         self._steps_timed = 0
         self._bar = console.Progress(0, "step", shown=False)
         self._note = ""
@@ -70,43 +68,30 @@ class Reporter(Callback):
         self, trainer: Trainer, _task: LightningModule, _outputs: Any, _batch: Any, index: int
     ) -> None:
         task = self.task
-        self._window.append(task.reported)
-        if not task.ends_step(index):
+        if not task.stepper.ends_step(index):
             return
-        self._window.append({"grad_norm": task.gradient_norm})
         self._steps_timed += 1
         step = trainer.global_step
         if step % self.settings.log_every_n_steps == 0 or step == 1 or self.plan.timing.validates_at(step):
-            self._log_window(trainer, step)
-        elif task.device.type == "cpu":  # where reading it costs no wait, and steps are slow
-            self._note = f"loss {console.number(float(task.reported['loss']))}"
+            self._log_row(trainer, step)
+        elif task.device.type == "cpu":  # where reading it is no host sync, and steps are slow
+            self._note = f"loss {console.number(float(task.stepper.reported['loss']))}"
         self._bar.advance(1, self._note)
 
-    def sum_window(self) -> None:
+    def reduce_sums(self) -> None:
         """Call it on all ranks, also before saving, so that a resumed run's next row covers the steps so far."""
-        own = _finite_sums(self._window)
-        if steps := sum("grad_norm" in values for values in self._window):
-            self.progress.skipped_steps += steps - own["grad_norm"][1]  # the norm is the same on all ranks
-        for sums in gather_objects(own):
-            for name, (total, count) in sums.items():
-                earlier_total, earlier_count = self._sums.get(name, (0.0, 0))
-                self._sums[name] = (earlier_total + total, earlier_count + count)
-        self._window = []
+        self.progress.skipped_steps += self.sums.all_reduce()
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._sums)
+        return dict(self.sums.totals)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._sums = dict(state_dict)
+        self.sums.totals = dict(state_dict)
 
-    def _log_window(self, trainer: Trainer, step: int) -> None:
+    def _log_row(self, trainer: Trainer, step: int) -> None:
         seconds, waiting = self.clock.recent(self._steps_timed)
-        self.sum_window()
-        values = {
-            f"train/{name}": total / count if count else math.nan
-            for name, (total, count) in self._sums.items()
-        }
-        self._sums = {}
+        self.reduce_sums()
+        values = {f"train/{name}": mean for name, mean in self.sums.take_means().items()}
         self._steps_timed = 0
         values |= {
             "train/lr": self._rate,
@@ -117,7 +102,7 @@ class Reporter(Callback):
         }
         self._note = f"loss {console.number(values['train/loss'])}"
         self._write(trainer, values)
-        data = self.task.data_module
+        data = datamodule_of(self.task)
         if data and not data.demo:  # a demo's network is so small that loading always shows
             self._warn_of_slow_loader()
 
@@ -161,18 +146,8 @@ class Reporter(Callback):
         for baseline, scores in progress.baselines.items():
             summary |= {f"baselines/{baseline}/{name}": value for name, value in scores.items()}
         chosen.log_summary(loggers, summary)
-        lead = self.task.lead_metric_for(self.plan.task.arguments)
+        lead = lead_metric_of(self.task, self.plan.task.arguments)
         scored = self.task.scores.rows if self.task.scores else []
         rows = [row for row in scored if math.isfinite(row.get(lead, math.nan))]
         rows.sort(key=lambda row: row[lead], reverse=not self.task.maximises(lead))
         chosen.log_table(loggers, "val/worst_samples", rows[:WORST_SAMPLES], progress.step)
-
-
-def _finite_sums(window: list[dict[str, Tensor]]) -> dict[str, tuple[float, int]]:
-    """A skipped step's NaN stays out of its mean, unless there is nothing else."""
-    sums = {}
-    for name in dict.fromkeys(name for values in window for name in values):
-        stack = torch.stack([values[name].float() for values in window if name in values])
-        finite = stack[stack.isfinite()]
-        sums[name] = (float(finite.double().sum()), len(finite))
-    return sums

@@ -67,8 +67,7 @@ class Restorer(Callback):
         else:
             self._replay(trainer)
         _forget_plateaus(trainer, task, self.changed)
-        task.rates.resume_at(trainer.global_step)
-        task.set_rates(trainer.global_step)
+        task.optimization.resume()
         self.checkpoint.contents.clear()  # it is as large as the model and the optimizer together
 
     def _replay(self, trainer: Trainer) -> None:
@@ -82,8 +81,9 @@ class Restorer(Callback):
 
 
 def _forget_plateaus(trainer: Trainer, task: AnyTask, changed: ChangedScores) -> None:
-    if isinstance(task.schedule, Plateau) and changed.includes(task.schedule.monitor):
-        task.schedule.best = None
+    schedule = task.optimization.schedule
+    if isinstance(schedule, Plateau) and changed.includes(schedule.monitor):
+        schedule.best = None
     for config in trainer.lr_scheduler_configs:
         if isinstance(config.scheduler, ReduceLROnPlateau) and changed.includes(config.monitor):
             config.scheduler.best = config.scheduler.mode_worse

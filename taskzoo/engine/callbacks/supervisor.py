@@ -14,8 +14,8 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Timer
 
 from taskzoo.core.checkpoint import Checkpoint
-from taskzoo.core.ema import local_part
 from taskzoo.core.signals import stop_signals
+from taskzoo.core.step.ema import local_part
 from taskzoo.core.task import AnyTask
 from taskzoo.engine.callbacks.monitors import check_stock_monitors
 from taskzoo.engine.callbacks.reporter import Reporter
@@ -51,7 +51,7 @@ class StopRequest:
 
 
 class Supervisor(Callback):
-    """Steers Lightning's loop. It saves only after every hook of a step or a validation has run."""
+    """Controls the loops of `lightning_compat`. It saves only after every hook of a step or a validation has run."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Supervisor(Callback):
         timing = self.plan.timing
         minutes = self.settings.checkpoint.every_minutes or math.inf
         is_overdue = time.monotonic() - self._saved_at > 60 * minutes
-        signal_number, overdue, should_stop = self.cluster.largest(
+        signal_number, overdue, should_stop = self.cluster.all_reduce_max(
             [self.stop_request.number, is_overdue, trainer.should_stop]
         )
         trainer.should_stop = bool(should_stop)
@@ -98,8 +98,8 @@ class Supervisor(Callback):
             period and step % period == 0 for period in (timing.save_every, timing.keep_every)
         )
         validates = timing.validates_at(step) or self._stops_early(trainer)
-        self._bad_steps = (self._bad_steps + 1) * ~self.task.gradient_norm.isfinite()
-        # On a GPU, reading the count waits for it, so that is done only when something else does too.
+        self._bad_steps = (self._bad_steps + 1) * ~self.task.stepper.gradient_norm.isfinite()
+        # On a GPU, reading the count is a host sync, so it waits for a step that has one anyway.
         looks = self.cluster.accelerator == "cpu" or step % self.settings.trainer.log_every_n_steps == 0
         is_healthy = self._check_health(step) if looks or is_due or validates else True
         if signal_number:
@@ -119,13 +119,13 @@ class Supervisor(Callback):
         if step == self.plan.timing.max_steps and not finding_loss_scale:
             most = min(most, 2, step)
         if bad >= most:
-            self.reporter.sum_window()  # which counts them
+            self.reporter.reduce_sums()  # which counts them
             what = f"The loss or its gradient has been non-finite since step {step - bad + 1}; stopped at step {step}"
             raise UserError(files.non_finite_message(what))
         return bad == 0 or finding_loss_scale
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if signal_number := self.cluster.largest([self.stop_request.number])[0]:
+        if signal_number := self.cluster.all_reduce_max([self.stop_request.number])[0]:
             self._save_and_stop(trainer, signal_number)  # the resumed run begins with this validation
 
     def on_validation_end(self, trainer: Trainer, _task: LightningModule) -> None:
@@ -141,14 +141,14 @@ class Supervisor(Callback):
         progress.record(scores, self.plan.monitor.metric, self.plan.monitor.mode, self.task.maximises)
         # The validation at a run's end must not change how a longer run would go on.
         if progress.step % self.plan.timing.validate_every == 0 and not is_repeated:
-            self.task.observe_validation(scores.metrics)
+            self.task.optimization.observe(scores.metrics)
 
     def on_sanity_check_end(self, trainer: Trainer, _task: LightningModule) -> None:
         check_stock_monitors(trainer.callbacks, list(trainer.callback_metrics))  # type: ignore[attr-defined]
         self.after_validation(trainer)
 
     def after_validation(self, trainer: Trainer) -> None:
-        trainer.should_stop = bool(self.cluster.largest([trainer.should_stop])[0])
+        trainer.should_stop = bool(self.cluster.all_reduce_max([trainer.should_stop])[0])
         is_stopping = self._stops_early(trainer)
         is_out_of_time = is_stopping and self._is_out_of_time(trainer)
         self.progress.stopped_early_of = (
@@ -164,7 +164,7 @@ class Supervisor(Callback):
         """Lightning turns `trainer.max_time` into a Timer."""
         timers = [each for each in trainer.callbacks if isinstance(each, Timer)]  # type: ignore[attr-defined]
         is_up = any((left := each.time_remaining()) is not None and left <= 0 for each in timers)
-        return bool(self.cluster.largest([is_up])[0])
+        return bool(self.cluster.all_reduce_max([is_up])[0])
 
     def _is_best(self) -> bool:
         progress = self.progress
@@ -172,7 +172,7 @@ class Supervisor(Callback):
 
     def after_training(self, trainer: Trainer) -> bool:
         """A callback may have ended the run between two validations, or have changed the weights at its end."""
-        has_changed = self.cluster.largest([self._weights_checksum() != self._scored_weights])[0]
+        has_changed = self.cluster.all_reduce_max([self._weights_checksum() != self._scored_weights])[0]
         if has_changed or self.progress.validated_step != self.progress.step:
             return True
         if self._stops_early(trainer) and self.progress.stopped_early_of is None:
@@ -202,7 +202,7 @@ class Supervisor(Callback):
         if keep_every and step and step % keep_every == 0:
             copies.append(files.numbered(step))
         self.progress.seconds_per_step = self.clock.median_seconds() or self.progress.seconds_per_step
-        self.reporter.sum_window()
+        self.reporter.reduce_sums()
         trainer.save_checkpoint(self.plan.run_dir / "checkpoints" / files.LAST, False, storage_options=copies)
         self._saved_step = step
         self._saved_at = time.monotonic()

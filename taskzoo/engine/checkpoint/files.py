@@ -6,7 +6,8 @@ import os
 import pickle
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +34,22 @@ def numbered(step: int) -> str:
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
-    """Saves atomically. Lightning writes to the system's temporary folder, and a move from there may tear."""
+    """Saves atomically. Lightning writes to the system's temporary folder, and a move from there may tear.
+
+    Args:
+        run_facts: the fields of each checkpoint's `Description` that the run knows and its task does not.
+    """
+
+    def __init__(self, run_facts: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.run_facts = run_facts
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         """The run's own saves give `storage_options`: further names for the file. A user's callback gives none."""
         if tree_any_only(Tensor, lambda tensor: tensor.is_cuda, checkpoint):  # it must open without a GPU too
             checkpoint = tree_map_only(Tensor, Tensor.cpu, checkpoint)
         saved = Checkpoint(checkpoint)
+        saved.describe(replace(saved.description, **self.run_facts))
         floats = (each for each in saved.state.values() if each.is_floating_point())
         if not all(tensor.isfinite().all() for tensor in floats):
             raise UserError(non_finite_message(f"The weights are not finite at step {saved.step}"))

@@ -187,8 +187,8 @@ class Cluster:
             time.sleep(POLL_SECONDS)
         arrival.wait()
 
-    def largest(self, values: Sequence[int]) -> list[int]:
-        """Return each value's maximum over the ranks, without waiting for any GPU."""
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
+        """Return each value's maximum over the ranks, without a host sync."""
         if self.world_size == 1:
             return list(values)
         tensor = torch.tensor(values)

@@ -4,7 +4,6 @@ import copy
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +55,7 @@ class _Precision(DeepSpeedPrecision):
         zero: Any = model.trainer.optimizers[0]
         # DeepSpeed skips a step whose gradients are not finite, and calls that an overflow.
         norm = float("nan") if zero.overflow else zero._global_grad_norm
-        model.gradient_norm = torch.as_tensor(norm or 0.0, dtype=torch.float32, device=model.device)
+        model.stepper.gradient_norm = torch.as_tensor(norm or 0.0, dtype=torch.float32, device=model.device)
         return result
 
 
@@ -107,10 +106,7 @@ class OneFileDeepSpeed(PortableStrategy, DeepSpeedWithoutCudaCheck):
     ) -> PortableStrategy:
         stage = settings.strategy.stage or 2
         clip = settings.trainer.gradient_clip_val
-        strategy = cls(cluster, stage, plan.precision, clip, plan.batching.per_device, task)
-        if stage == 3:
-            task.gather_network = partial(strategy.whole_copy, _without_weights(task.model))
-        return strategy
+        return cls(cluster, stage, plan.precision, clip, plan.batching.per_device, task)
 
     def __init__(
         self,
@@ -151,6 +147,7 @@ class OneFileDeepSpeed(PortableStrategy, DeepSpeedWithoutCudaCheck):
             timeout=cluster.timeout,
         )
         self._shapes = {each: each.shape for each in parameters}  # stage 3 leaves empty shells
+        self._hollow_model = _without_weights(task.model) if stage == 3 else None
 
     def setup_distributed(self) -> None:
         if self.root_device.type == "cpu":  # or DeepSpeed builds a C++ operator that only inference uses
@@ -173,9 +170,11 @@ class OneFileDeepSpeed(PortableStrategy, DeepSpeedWithoutCudaCheck):
         state = self.lightning_module.state_dict(keep_vars=True)
         return {key: self._whole(value).cpu() for key, value in state.items()}
 
-    def whole_copy(self, hollow: nn.Module, network: nn.Module) -> nn.Module:
+    def whole_copy(self, network: nn.Module) -> nn.Module | None:
         """Return `network` with all its weights, so that ranks may run it unequally often, as tiling does."""
-        whole = copy.deepcopy(hollow).to(self.root_device)
+        if self._hollow_model is None:
+            return None
+        whole = copy.deepcopy(self._hollow_model).to(self.root_device)
         for target, source in zip(whole.parameters(), network.parameters(), strict=True):
             target.data = self._whole(source)
         for buffer, live in zip(whole.buffers(), network.buffers(), strict=True):

@@ -37,7 +37,7 @@ class PortableStrategy(Strategy):
     def for_training(
         cls, task: AnyTask, settings: Settings, plan: Plan, cluster: Cluster
     ) -> "PortableStrategy":
-        """Ready `task` for this strategy, and return the strategy."""
+        """Return the strategy that trains `task`."""
         raise NotImplementedError
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:

@@ -1,7 +1,6 @@
 """DDP with the optimizer's state divided among the ranks."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,41 +9,29 @@ from torch import nn
 
 from taskzoo.core.checkpoint import ParameterState
 from taskzoo.core.parameters import OptimizerFactory
-from taskzoo.core.task import AnyTask
-from taskzoo.engine.config.settings import Settings
-from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.distributed.ddp import DataParallel
-from taskzoo.engine.distributed.portable import PortableStrategy, load_states
-from taskzoo.engine.plan import Plan
+from taskzoo.engine.distributed.portable import load_states
 from taskzoo.errors import UserError
-
-
-def _sharded(make_optimizer: OptimizerFactory, parameters: list[Any]) -> torch.optim.Optimizer:
-    from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
-
-    def make_local(groups: list[Any], **_defaults: Any) -> torch.optim.Optimizer:
-        return make_optimizer(groups)
-
-    defaults = make_optimizer([nn.Parameter(torch.zeros(2, 2))]).defaults
-    return ZeroRedundancyOptimizer(parameters, make_local, **defaults)  # type: ignore[arg-type]
 
 
 class ShardedDDP(DataParallel):
     """`strategy=ddp_sharded`."""
 
-    @classmethod
-    def for_training(
-        cls, task: AnyTask, settings: Settings, plan: Plan, cluster: Cluster
-    ) -> PortableStrategy:
-        task.make_optimizer = partial(_sharded, task.make_optimizer)
-        return super().for_training(task, settings, plan, cluster)
+    def sharded_optimizer(self, make: OptimizerFactory, parameters: list[Any]) -> torch.optim.Optimizer:
+        from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
+
+        def make_local(groups: list[Any], **_defaults: Any) -> torch.optim.Optimizer:
+            return make(groups)
+
+        defaults = make([nn.Parameter(torch.zeros(2, 2))]).defaults
+        return ZeroRedundancyOptimizer(parameters, make_local, **defaults)  # type: ignore[arg-type]
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
         if not hasattr(self.optimizers[0], "optim"):
             raise UserError(
                 "strategy=ddp_sharded cannot shard an optimizer that the task's configure_optimizers builds by "
-                "itself. Build it with self.make_optimizer(parameters), or use strategy=ddp."
+                "itself. Build it with self.optimization.make_optimizer(parameters), or use strategy=ddp."
             )
 
     @property

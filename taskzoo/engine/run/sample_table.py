@@ -7,6 +7,7 @@ from typing import Any
 from taskzoo.core.items import Item
 from taskzoo.core.scoring import Scores
 from taskzoo.core.task import AnyTask
+from taskzoo.core.task.optional import lead_metric_of
 from taskzoo.engine.run.progress import RunProgress
 from taskzoo.io.text import write_records
 
@@ -33,7 +34,7 @@ def describe_scoring(
         "fingerprint": fingerprint,
         "inputs": scores.inputs,
         "definitions": scores.definitions,
-        "lead_metric": task.lead_metric_for(arguments),
+        "lead_metric": lead_metric_of(task, arguments),
         "higher_is_better": [name for name in scores.metrics if task.maximises(name)],
         "baseline_name": task.baseline_name,
         "baseline_is_fitted": task.baseline_samples > 0,

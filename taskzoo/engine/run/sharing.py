@@ -13,7 +13,7 @@ from typing import Any
 
 from taskzoo.core.checkpoint import Description, Part
 from taskzoo.core.data import DataModule
-from taskzoo.engine.config.components import RELEASED_PATH_NAME, Component, is_node
+from taskzoo.engine.config.components import Component, is_node
 from taskzoo.engine.config.environment import RECORD
 from taskzoo.engine.config.layers import data_sources, names_data
 from taskzoo.engine.config.nested import Config
@@ -91,13 +91,13 @@ def _public(value: Any, known: frozenset[str] | None, is_path: bool = False) -> 
             return WITHHELD
         known = known and known | _documented_words(component)
         return {
-            name: each if name == "_target_" else _public(each, known, name in paths)
+            name: each if name == "_target_" else _public(each, known, name in paths or _may_name_file(name))
             for name, each in value.items()
         }
     if isinstance(value, Mapping):
         return {
             name if is_node(each) or _passes(str(name), known) else f"<withheld {index}>": _public(
-                each, known, is_path or bool(RELEASED_PATH_NAME.fullmatch(str(name)))
+                each, known, is_path or _may_name_file(name)
             )
             for index, (name, each) in enumerate(value.items())
         }
@@ -110,6 +110,10 @@ def _public(value: Any, known: frozenset[str] | None, is_path: bool = False) -> 
         _VARIABLE.fullmatch(value) or (not is_path and _passes(value, known))
     )
     return value if is_public else WITHHELD
+
+
+def _may_name_file(key: object) -> bool:
+    return str(key).endswith(("root", "_file"))
 
 
 def _documented_words(component: Component) -> frozenset[str]:

@@ -1,0 +1,1 @@
+"""What a task is optimised with. Classes that configs and the docs name are in `core/` itself."""
