@@ -7,6 +7,7 @@ import contextlib
 import functools
 import logging
 import math
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -49,7 +50,8 @@ _FIELDS = (
         )
     ),
 )
-
+#: Warning filters and a logger's level belong to the process, so one thread at a time may change them.
+_QUIET = threading.RLock()
 
 #: Millimetres per pixel along x and y.
 Spacing = tuple[float, float]
@@ -146,10 +148,10 @@ def _quietly(path: str | Path) -> Iterator[Any]:
     """Yield pydicom, and replace its warnings and errors, which may quote a field's value."""
     pydicom = import_extra("pydicom", "dicom", f"Reading {path}")
     logger = logging.getLogger("pydicom")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL + 1)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _QUIET, warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as undo:
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL + 1)
             yield pydicom
     except UserError:
         raise
@@ -162,8 +164,6 @@ def _quietly(path: str | Path) -> Iterator[Any]:
         raise DataError(
             f"{path}: the DICOM file is damaged or cut off ({type(error).__name__}). Copy or export it again."
         ) from None
-    finally:
-        logger.setLevel(level)
 
 
 def _header(path: str | Path) -> Any:
