@@ -77,4 +77,3 @@ parameters: # shell patterns over the model's parameter names
 limits:
   max_pixels: null
   max_label_bytes: null
-  max_nesting: null

@@ -5,13 +5,14 @@ import math
 import os
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral, Real
 from pathlib import PurePath
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from taskzoo.errors import UserError
+from taskzoo.errors import UserError, check_choice
 
 #: By the type of pydantic's error.
 KINDS = {
@@ -44,11 +45,30 @@ def takes_path(annotation: Any) -> bool:
 
 
 def check_kind(key: str, value: Any, annotation: Any) -> None:
-    """Refuse text where a number belongs, one out of range, and the like. Other types are the constructor's."""
+    """Refuse a value of the wrong kind, out of range, or not among a Literal's. Objects are the constructor's."""
     # As JSON, because there a list is a valid tuple, and text a valid path.
-    faults = _faults(annotation, lambda adapter: adapter.validate_json(json.dumps(value), strict=True))
-    if faults := [each for each in faults if each["type"] in KINDS or _breaks_bound(each)]:
-        raise misfit(key, value, faults)
+    faults = _faults(
+        annotation, lambda adapter: adapter.validate_json(json.dumps(value, default=_plain), strict=True)
+    )
+    choices = [each for each in faults if each["type"] == "literal_error"]
+    if wrong := [each for each in faults if each["type"] in KINDS or _breaks_bound(each)]:
+        raise misfit(key, value, choices + wrong)
+    if faults and faults == choices:
+        check_choice(*locate(key, value, faults[0]["loc"]), _choices(annotation))
+
+
+def _plain(value: Any) -> Any:
+    """Return what a config would hold for one of NumPy's numbers, a range or a path."""
+    for kind, convert in ((Integral, int), (Real, float), (Sequence, list), (os.PathLike, os.fspath)):
+        if isinstance(value, kind):
+            return convert(value)
+    raise TypeError
+
+
+def _choices(annotation: Any) -> list[Any]:
+    inner = typing.get_args(annotation)
+    is_literal = typing.get_origin(annotation) is typing.Literal
+    return list(inner) if is_literal else [choice for each in inner for choice in _choices(each)]
 
 
 def check_bounds(key: str, value: Any, annotation: Any) -> None:
@@ -77,7 +97,10 @@ def _faults(annotation: Any, validate: Callable[[TypeAdapter[Any]], object]) -> 
         validate(TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)))
     except ValidationError as error:
         return error.errors()
-    except (PydanticUserError, TypeError):  # an annotation that pydantic cannot read
+    except (
+        PydanticUserError,
+        TypeError,
+    ):  # an annotation that pydantic cannot read, or a value that is an object
         pass
     return []
 

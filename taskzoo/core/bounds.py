@@ -7,7 +7,7 @@ from typing import Annotated, ParamSpec
 
 from pydantic import Field
 
-from taskzoo.core.annotations import INFINITY_ALLOWED, check_bounds
+from taskzoo.core.annotations import INFINITY_ALLOWED, check_finite, check_kind
 
 Arguments = ParamSpec("Arguments")
 
@@ -41,7 +41,8 @@ FloatOrInfinity = Annotated[float, INFINITY_ALLOWED]
 def bounded(section: str) -> Callable[[Callable[Arguments, None]], Callable[Arguments, None]]:
     """Make a constructor refuse what its annotations rule out, naming the key under `section`.
 
-    The engine checks annotations by itself. This adds the calls from Python, such as those of files' readers.
+    A range is `Annotated[int, Field(ge=1)]` and a choice is `Literal["a", "b"]`, also inside lists and unions.
+    The engine checks a config in the same way, so a call from Python gets the same message.
     """
 
     def decorate(constructor: Callable[Arguments, None]) -> Callable[Arguments, None]:
@@ -51,7 +52,8 @@ def bounded(section: str) -> Callable[[Callable[Arguments, None]], Callable[Argu
         def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
             given = dict(zip(parameters, args, strict=False)) | kwargs
             for name in (name for name in parameters if name in given and name != "self"):
-                check_bounds(f"{section}.{name}", given[name], parameters[name].annotation)
+                check_finite(f"{section}.{name}", given[name], parameters[name].annotation)
+                check_kind(f"{section}.{name}", given[name], parameters[name].annotation)
             constructor(*args, **kwargs)
 
         return checked

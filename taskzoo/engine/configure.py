@@ -1,5 +1,6 @@
-"""From a request to settings: reads the weights or the saved run that it names, and has the config layered."""
+"""From a request to settings: the weights or the saved run that it names, the options, and then the layers."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -8,11 +9,12 @@ from typing import TYPE_CHECKING, Generic
 
 from typing_extensions import TypeVar
 
-from taskzoo.engine.config import tree
-from taskzoo.engine.config.aliases import with_our_keys
-from taskzoo.engine.config.draft import Draft
+from taskzoo.core.checkpoint import Description
+from taskzoo.engine.config import layers, options, stored, tree, user_files
+from taskzoo.engine.config.draft import ConfigDraft
 from taskzoo.engine.config.hydra_session import running
-from taskzoo.engine.config.layers import new_draft
+from taskzoo.engine.config.nested import Config, assign
+from taskzoo.engine.config.overrides import refuse_unknown_keys
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.resume import Change, newly_typed, resumed_draft
 from taskzoo.engine.config.settings import Settings
@@ -23,6 +25,8 @@ from taskzoo.io.limits import set_limits
 if TYPE_CHECKING:
     from taskzoo.engine.checkpoint.weights import Weights
 
+log = logging.getLogger(__name__)
+
 SettingsT = TypeVar("SettingsT", bound=Settings, default=Settings, covariant=True)
 
 
@@ -31,7 +35,7 @@ class Invocation(Generic[SettingsT]):
     """All that a command is given."""
 
     settings: SettingsT
-    draft: Draft
+    draft: ConfigDraft
     weights: "Weights | None" = None
     #: Every override that the run has been given, in this command and in those that it resumes.
     overrides: tuple[str, ...] = ()
@@ -55,13 +59,15 @@ class Invocation(Generic[SettingsT]):
 
 def configure(request: Request) -> Invocation:
     """Return the checked settings of a command, and put its limits on files into force."""
-    request = with_our_keys(request)
+    request = request.with_our_keys()
     weights = None
     changes: dict[str, Change] = {}
     overrides = [each.text for each in request.without("resume", "run_dir").overrides]
     if (folder := _folder_to_resume(request)) is not None:
         earlier = folder.read("overrides.yaml", [])
-        draft, changes = resumed_draft(folder.read("config.yaml"), request, earlier, folder.path)
+        draft, changes = resumed_draft(
+            stored.migrated(folder.read("config.yaml")), request, earlier, folder.path
+        )
         overrides = earlier + [each.text for each in newly_typed(request, earlier).overrides]
     elif (named := _named_weights(request)) is not None:
         from taskzoo.engine.checkpoint.weights import read_named  # here, as it imports torch
@@ -71,15 +77,50 @@ def configure(request: Request) -> Invocation:
     else:
         draft = new_draft(request)
     settings = draft.settings()
+    _warn_of_unannotated_paths(settings)
     set_limits(**settings.limits.model_dump())
     return Invocation(settings, draft, weights, tuple(overrides), changes)
+
+
+def new_draft(request: Request, saved: Description | None = None, saved_in: Path = Path()) -> ConfigDraft:
+    """Compose the config, and layer it from the bottom up. `saved` describes the weights in the file `saved_in`."""
+    choices, preset = options.decide(request, saved, saved_in)
+    composition = tree.compose(request.command, choices, request.config_dirs)
+    if saved is None:  # early, so that a typo is answered before any class is imported
+        refuse_unknown_keys(request, composition.config)
+    draft = user_files.with_user_files(composition, request)
+    taken: Config = {}
+    if saved is not None:
+        draft, taken = layers.under_weights(draft, saved, saved_in, composition.files)
+        refuse_unknown_keys(request, draft.config)
+    draft = layers.with_typed_values(draft)
+    draft.config["preset"] = preset
+    if preset != "full":
+        assign(draft.config, "data.demo", True)
+    user_files.drop_inherited_keys(draft.config, composition, request, taken)
+    draft.check_extra_keys(composition.user_files)
+    draft.check_shared_keys()
+    return layers.for_inference(draft) if request.command in ("eval", "predict", "export") else draft
+
+
+def _warn_of_unannotated_paths(settings: Settings) -> None:
+    """Only an annotation makes an argument a path, and a missing one would go unnoticed."""
+    built = (settings.task, settings.model, settings.data, *settings.logger, *settings.callbacks)
+    for component in built:
+        for name, value in component.arguments.items():
+            looks_like_path = isinstance(value, str) and name.endswith(("root", "_file"))
+            if looks_like_path and name not in component.path_arguments():
+                log.warning(
+                    "%s.%s is passed as plain text: it is not made absolute, and does not count as your data. "
+                    "If it is a path, annotate it as Path in %s.",
+                    *(component.key, name, component.target),
+                )
 
 
 def _named_weights(request: Request) -> str | None:
     named = request.values.get("weights")
     if "weights" not in request.values or str(named).startswith("${"):
-        composition = tree.compose(request.command, tree.typed_choices(request), request.config_dirs)
-        named = named or composition.config["weights"]
+        named = named or tree.outline(request, tree.typed_choices(request)).values["weights"]
     if "${" in str(named) and not any(each.key == "weights" and each.verbatim for each in request.overrides):
         named = new_draft(request).resolved()["weights"]
     check_local("weights", named)

@@ -11,18 +11,15 @@ from taskzoo.errors import DataError, UserError
 DEFAULTS = {
     "max_pixels": 500_000_000,  # a geostationary full disk at 0.5 km is 22,000 x 22,000
     "max_label_bytes": 2**31,  # COCO's largest label file is under 0.5 GB
-    "max_nesting": 100,  # accepted as a released key; Python's own recursion limit bounds JSON
 }
 #: How many values a config may gain when its aliases or interpolations are written out.
 MAX_EXPANSION = 100_000
 CHARACTERS_PER_VALUE = 100
 
 
-def set_limits(
-    max_pixels: float | None = None, max_label_bytes: float | None = None, max_nesting: float | None = None
-) -> None:
+def set_limits(max_pixels: float | None = None, max_label_bytes: float | None = None) -> None:
     """Set the limits for this process and those it starts. None means the default."""
-    for name, value in zip(DEFAULTS, (max_pixels, max_label_bytes, max_nesting), strict=True):
+    for name, value in zip(DEFAULTS, (max_pixels, max_label_bytes), strict=True):
         if value is None:
             os.environ.pop(_variable(name), None)
         elif isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < 2**63:

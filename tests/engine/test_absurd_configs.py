@@ -5,9 +5,9 @@ import time
 import pytest
 import yaml
 
+from taskzoo.commands.sweep.size import check_sweep_size
 from taskzoo.engine.config.expansion import check_interpolations, read_yaml
 from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.sweep_size import check_sweep_size
 from taskzoo.errors import UserError
 from tests.configs import settings_of
 from tests.runs import TINY

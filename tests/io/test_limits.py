@@ -40,8 +40,8 @@ def test_each_limit_is_adjustable_and_names_its_key(tmp_path):
 
 @pytest.mark.parametrize("value", [0, -1, "many", True, float("nan")])
 def test_a_senseless_limit_is_refused(value):
-    with pytest.raises(UserError, match="limits.max_nesting"):
-        limits.set_limits(max_nesting=value)
+    with pytest.raises(UserError, match="limits.max_pixels"):
+        limits.set_limits(max_pixels=value)
 
 
 def test_limits_reach_spawned_workers():
@@ -72,9 +72,3 @@ def test_the_memory_gauge_sees_a_passing_allocation():
     with peak_growth() as growth:
         np.ones(150_000_000, np.uint8)
     assert growth.bytes > 100e6
-
-
-def test_the_released_nesting_key_is_accepted_and_bounds_nothing(tmp_path):
-    limits.set_limits(max_nesting=1)
-    (tmp_path / "deep.json").write_text("[[[1]]]")
-    assert read_json(tmp_path / "deep.json") == [[[1]]]

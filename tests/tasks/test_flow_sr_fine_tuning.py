@@ -3,8 +3,8 @@
 import pytest
 
 from taskzoo.core.checkpoint import Description, Part
-from taskzoo.engine.config.layers import new_draft
 from taskzoo.engine.config.request import Request
+from taskzoo.engine.configure import new_draft
 
 
 def config_from(name, task, data, *arguments, command="train"):

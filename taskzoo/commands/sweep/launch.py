@@ -12,14 +12,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from taskzoo.commands.sweep.folders import JOB_FILE
 from taskzoo.commands.sweep.job import Job
+from taskzoo.commands.sweep.size import check_sweep_size
 from taskzoo.commands.sweep.summary import OUTPUTS, summarise, why_weights_are_unranked
 from taskzoo.engine.config import tree
-from taskzoo.engine.config.aliases import with_our_keys
 from taskzoo.engine.config.draft import typed_folder
 from taskzoo.engine.config.hydra_session import JOB_NUMBER_VARIABLE, run_hydra_main, search_path
 from taskzoo.engine.config.request import Request, Typed, parse, quote
 from taskzoo.engine.config.settings import Settings
-from taskzoo.engine.config.sweep_size import check_sweep_size
 from taskzoo.engine.configure import configure
 from taskzoo.engine.distributed.processes import command_line
 from taskzoo.engine.run import console
@@ -37,7 +36,7 @@ PLUGINS = {
 def sweep(request: Request) -> None:
     if os.environ.pop("WANDB_RUN_ID", None):
         log.warning("WANDB_RUN_ID is not used, as each job of a sweep is a W&B run of its own.")
-    request = with_our_keys(request, sweep=True)
+    request = request.with_our_keys(sweep=True)
     for_hydra = [each for each in request.overrides if each.key.startswith("hydra")]
     own = [each for each in request.without("run_dir").overrides if each not in for_hydra]
     shared = [each for each in own if not each.sweeps]

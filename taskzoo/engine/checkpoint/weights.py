@@ -13,7 +13,7 @@ from taskzoo.core.checkpoint import Checkpoint, Description, Export, Part
 from taskzoo.core.published import Imported
 from taskzoo.core.task import Task
 from taskzoo.core.weights import check_described
-from taskzoo.engine.config import tree
+from taskzoo.engine.config import stored, tree
 from taskzoo.engine.config.components import Component, is_node, nodes_in
 from taskzoo.engine.config.draft import absolute
 from taskzoo.engine.config.nested import as_text, relocated
@@ -59,7 +59,7 @@ def read_named(named: str, request: Request) -> Weights:
             "--config-dir."
         )
     if (model := weights.description.model) is not None and "model" not in request.values:
-        check_model(_with_target(model, request), weights.state, weights.path)
+        check_model(stored.with_class(model), weights.state, weights.path)
     return weights
 
 
@@ -68,15 +68,6 @@ def check_model(model: Part, state: dict[str, Tensor], source: Path) -> None:
     names_code = any(nodes_in(as_text(model.args)))  # which the config vets, and alone may build
     if (network := our_model_class(model)) is not None and not names_code:
         check_described(network, model.args, state, source)
-
-
-def _with_target(model: Part, request: Request) -> Part:
-    """Where a file names only an option of ours, add that option's class."""
-    if model.target or our_model_class(model) or model.name not in tree.options("model"):
-        return model
-    return replace(
-        model, target=tree.compose(request.command, {"model": model.name}).config["model"]["_target_"]
-    )
 
 
 def _names_model(request: Request) -> bool:
@@ -126,7 +117,7 @@ def _readings(file: WeightsFile, request: Request) -> Iterator[tuple[str, Import
     typed = tree.typed_task(request)
     tasks = {}
     for name in sorted(tree.options("task", request.config_dirs), key=lambda name: name != typed):
-        node = tree.compose(request.command, {"task": name}, request.config_dirs).config["task"]
+        node = tree.outline(request, {"task": name}).values["task"]
         if is_node(node):  # and not a file that other task files only build on
             tasks[name] = Component.of("task", node)
             yield name, _recognise(tasks[name], file, request)
@@ -136,9 +127,7 @@ def _readings(file: WeightsFile, request: Request) -> Iterator[tuple[str, Import
 
 
 def _names_own_model(request: Request) -> bool:
-    model = tree.compose(request.command, tree.typed_choices(request), request.config_dirs).config.get(
-        "model"
-    )
+    model = tree.outline(request, tree.typed_choices(request)).values.get("model")
     target = request.values.get("model._target_") or (model["_target_"] if is_node(model) else "")
     return not str(target).startswith("taskzoo.")
 

@@ -4,7 +4,8 @@ import copy
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeGuard, TypeVar
@@ -53,6 +54,18 @@ def import_target(key: str, target: object) -> Callable[..., Any]:
     return found
 
 
+def is_same_class(part: Part, node: Any) -> bool:
+    """Whether a node builds what was saved. A part without a class is known by its option."""
+    if not is_node(node):
+        return False
+    if part.target is None:
+        return bool(node.get("name") == part.name)
+    if part.target.rpartition(".")[2] != node["_target_"].rpartition(".")[2]:
+        return False
+    factory = import_target("", node["_target_"])  # a class may have several import paths
+    return part.target in (node["_target_"], f"{factory.__module__}.{factory.__qualname__}")
+
+
 def parameters_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Return the arguments that it names, following a constructor's **kwargs to the base classes."""
     functions = [factory]
@@ -74,6 +87,10 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(function)
     except ValueError:  # written in C
         return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _is_ours(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("taskzoo.")
 
 
 def _takes_any_keyword(function: Callable[..., Any]) -> bool:
@@ -135,11 +152,20 @@ class Component:
         return factory
 
     def path_arguments(self) -> list[str]:
-        def is_path(name: str, annotation: Any) -> bool:
-            may_be_text = annotation in (inspect.Parameter.empty, Any) or "str" in str(annotation)
-            return takes_path(annotation) or (may_be_text and bool(RELEASED_PATH_NAME.fullmatch(name)))
+        """Return the arguments that it annotates as paths, or that a base class of ours does."""
+        ours = self._our_paths()
+        parameters = parameters_of(self.factory)
+        return [name for name, each in parameters.items() if name in ours or takes_path(each.annotation)]
 
-        return [name for name, each in parameters_of(self.factory).items() if is_path(name, each.annotation)]
+    def takes_only_path(self, name: str) -> bool:
+        """Where other code takes text or a path, the text may be a name on a model hub."""
+        return name in self._our_paths() or "str" not in str(parameters_of(self.factory)[name].annotation)
+
+    def _our_paths(self) -> set[str]:
+        factory = self.factory
+        owners = (each for each in getattr(factory, "__mro__", [factory]) if _is_ours(each))
+        parameters = (each for owner in owners for each in parameters_of(owner).values())
+        return {each.name for each in parameters if takes_path(each.annotation)}
 
     def with_values(self, **values: Any) -> "Component":
         return replace(self, _arguments=self.arguments | values)
@@ -199,18 +225,25 @@ class Component:
         except UserError:
             raise
         except Exception as error:
-            if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
-                if unknown[1] in named:
-                    raise self._unknown(unknown[1]) from None
-            elif (missing := re.search(r"missing \d+ required .*?'(\w+)'", str(error))) and self.takes(
-                missing[1]
-            ):
-                raise UserError(
-                    f"{self.key}.{missing[1]} is needed by {self.target}. Give it a value."
-                ) from None
+            if isinstance(error, TypeError):
+                self._check_binding((*positional, *listed), named | extra, error)
             if self.target.startswith(LIBRARIES):
                 raise UserError(f"{self.key}: {str(error).rstrip('.')}.") from None
             raise
+
+    def _check_binding(self, positional: Sequence[Any], named: Mapping[str, Any], error: TypeError) -> None:
+        """Name the key, if the call has failed because its arguments do not fit the signature."""
+        for name in self._arguments:
+            # No signature shows what **kwargs takes, so there only the error can point at a name.
+            if not self.takes(name) and repr(name) in str(error):
+                raise self._unknown(name) from None
+        signature = _signature(self.factory)
+        known = {name: each for name, each in named.items() if name in signature.parameters}
+        with suppress(TypeError):  # too many arguments, which the first error says better
+            bound = signature.bind_partial(*positional, **known)
+            bound.apply_defaults()
+            for name in (name for name in signature.parameters if name not in bound.arguments):
+                raise UserError(f"{self.key}.{name} is needed by {self.target}. Give it a value.") from None
 
     def _built_arguments(self) -> tuple[list[Any], dict[str, Any]]:
         self.check()

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from taskzoo.engine.config import tree
-from taskzoo.engine.config.components import RELEASED_PATH_NAME, Component, is_node, nodes_in
+from taskzoo.engine.config.components import Component, is_node, nodes_in
 from taskzoo.engine.config.environment import Readings, readings
 from taskzoo.engine.config.expansion import check_interpolations
 from taskzoo.engine.config.hydra_session import running, runtime_config
@@ -88,7 +88,7 @@ def absolute(key: str, value: Any, is_ours: bool = True) -> Any:
 
 
 @dataclass(frozen=True)
-class Draft:
+class ConfigDraft:
     """Its interpolations are still in place, because some may depend on a run folder that is not yet made."""
 
     request: Request
@@ -127,9 +127,11 @@ class Draft:
             for name in component.path_arguments():
                 value = component.get(name)
                 is_ours = component.target.startswith("taskzoo.")
-                # Where other code takes text or a path, the text may be a name on a model hub.
-                is_surely_path = is_ours or RELEASED_PATH_NAME.fullmatch(name)
-                if value is not None and not is_node(value) and (is_surely_path or _exists(value)):
+                if (
+                    value is not None
+                    and not is_node(value)
+                    and (_exists(value) or component.takes_only_path(name))
+                ):
                     select(config, component.key)[name] = absolute(f"{component.key}.{name}", value, is_ours)
         return config
 
@@ -163,7 +165,7 @@ class Draft:
                     f"follow. Set task.{name} instead."
                 )
 
-    def check_extra_keys(self, files: Iterable[tree.UserFile]) -> None:
+    def check_extra_keys(self, files: Iterable[tree.ConfigFile]) -> None:
         """A top-level key of the user's own may serve interpolation, even one that a typed value has replaced."""
         known = SCHEMAS[self.request.command].model_fields
         values = (
@@ -193,7 +195,7 @@ def typed_folder(request: Request) -> Path | None:
     """Return the typed `run_dir` of a sweep, which has no one config whose keys it could refer to."""
     typed = {each.key: each for each in request.overrides}.get("run_dir")
     named = typed and (as_text(typed.value) if typed.verbatim else typed.value)
-    return Draft(request, {"run_dir": named}, {}).named_folder()
+    return ConfigDraft(request, {"run_dir": named}, {}).named_folder()
 
 
 def _exists(value: object) -> bool:

@@ -7,14 +7,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import hydra
 import yaml
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.defaults_list import create_defaults_list
+from hydra._internal.utils import create_config_search_path
 from hydra.conf import HydraConf
+from hydra.core.default_element import ResultDefault
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
@@ -48,6 +53,8 @@ class UserFolder(FileConfigSource):
         file = Path(self.path, self._normalize_file_name(config_path))
         check_yaml(file)
         result = super().load_config(config_path)
+        if not OmegaConf.is_dict(result.config):
+            raise UserError(f"{file} holds a list. Write its entries as key: value.")
         check_interpolations(OmegaConf.to_container(result.config), str(file))
         return replace(result, header=result.header | {"package": declared_package(file)})
 
@@ -58,6 +65,44 @@ def search_path(config_dirs: Sequence[Path]) -> str:
     for folder in config_dirs:
         sys.path += [path for path in (str(folder), str(folder.parent)) if path not in sys.path]
     return f"hydra.searchpath=[{','.join(quote(f'folder://{folder}') for folder in config_dirs)}]"
+
+
+class _Repository(ConfigRepository):
+    """Parses each file once in a process, and one of the user's again if it has changed."""
+
+    _parsed: ClassVar[dict[tuple[str | bytes, ...], ConfigResult | None]] = {}
+
+    def __init__(self, config_dirs: Sequence[Path]) -> None:
+        search_path(config_dirs)
+        paths = create_config_search_path("pkg://taskzoo.conf")
+        for folder in config_dirs:
+            paths.prepend("user", f"folder://{folder}", anchor="schema")
+        super().__init__(paths)
+        self.config_dirs = config_dirs
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        file = find_file(config_path, self.config_dirs)
+        key = (config_path, file.read_bytes()) if file else (config_path,)
+        if key not in self._parsed:
+            self._parsed[key] = super().load_config(config_path)
+        return self._parsed[key]
+
+
+def find_file(name: str, folders: Sequence[Path]) -> Path | None:
+    files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
+    return next(filter(os.path.isfile, files), None)
+
+
+def defaults_list(
+    command: str, overrides: Sequence[str], config_dirs: Sequence[Path]
+) -> list[tuple[ResultDefault, Any]]:
+    """Return the files that Hydra would merge, in its order, each with its contents."""
+    with composing():
+        repository = _Repository(config_dirs)
+        parsed = OverridesParser.create().parse_overrides(list(overrides))
+        entries = create_defaults_list(repository, command, parsed, prepend_hydra=True, skip_missing=False)
+        loaded = ((each, repository.load_config(each.config_path or "")) for each in entries.defaults)
+        return [(each, file.config) for each, file in loaded if file]
 
 
 @contextmanager

@@ -1,22 +1,19 @@
-"""Has Hydra apply the typed values, after refusing the keys that no layer has."""
+"""Applies the typed values, after refusing the keys that no layer has."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
-import hydra
-from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.components import is_node
 from taskzoo.engine.config.expansion import check_interpolations
-from taskzoo.engine.config.hydra_session import composing
-from taskzoo.engine.config.nested import Config, as_text, assign, contains, leaves, map_text, select
-from taskzoo.engine.config.request import Request, Typed, quote
+from taskzoo.engine.config.nested import Config, as_text, contains, leaves, map_text, select
+from taskzoo.engine.config.request import Request, Typed
 from taskzoo.engine.config.settings import SET_BY_THE_ENGINE, TrainerSettings
 from taskzoo.errors import UserError, suggestion
 
-STORED_AS = "taskzoo_layers"
 #: Users name the entries of these themselves, so a new one needs no `+`.
 OPEN_SECTIONS = ("sets.", "parameters.groups.", "model.arguments.")
 
@@ -69,30 +66,23 @@ def _unknown_key(config: Config, key: str) -> str:
     return f"{key} is not a key{f' of {parent}={option}' if option else ''}. {advice}"
 
 
-def apply(config: Config, values: Sequence[Typed]) -> Config:
-    """Return `config` with `values` on top."""
-    # Hydra refuses to delete a key that is null, and null already means that it is not set.
-    values = [each for each in values if not each.deletes or select(config, each.key) is not None]
-    check_interpolations(config)  # Hydra resolves the one that a typed value replaces
-    ConfigStore.instance().store(STORED_AS, config)
-    with composing():
-        composed = hydra.compose(STORED_AS, [_for_hydra(each) for each in values])
-    result = cast(Config, OmegaConf.to_container(composed))
-    for each in values:
-        if not each.deletes and "???" in each.text and not each.verbatim:  # a name, since a user typed it
-            assign(result, each.key, _without_missing(select(result, each.key)))
-    return result
-
-
-def _for_hydra(typed: Typed) -> str:
-    """With `++`, since the keys have been checked, and `+` was always allowed on one that exists."""
-    if typed.deletes:
-        return typed.text
-    if not typed.verbatim:
-        return f"++{typed.key}={typed.raw}"
-    value = as_text(typed.value)
-    return f"++{typed.key}={'[' + ','.join(map(quote, value)) + ']' if isinstance(value, list) else quote(value)}"
-
-
-def _without_missing(value: Any) -> Any:
-    return map_text(value, lambda text: as_text(text) if text == "???" else text)
+def apply(config: Config, request: Request) -> Config:
+    """Return `config` with the typed values on top, as Hydra's `++` and `~` would."""
+    check_interpolations(config)  # OmegaConf resolves the one that a typed value replaces
+    result = OmegaConf.create(config)
+    for typed in typed_values(request):
+        parent, _, name = typed.key.rpartition(".")
+        try:
+            if not typed.deletes:
+                # A typed ??? is a name, such as a keypoint's, and not a missing value.
+                value = map_text(typed.value, lambda text: as_text(text) if text == "???" else text)
+                OmegaConf.update(
+                    result, typed.key, as_text(typed.value) if typed.verbatim else value, force_add=True
+                )
+            elif select(config, typed.key) is not None:  # null already means that it is not set
+                if typed.value is not None and typed.value != (found := OmegaConf.select(result, typed.key)):
+                    raise ValueError(f"its value is {found}")
+                del OmegaConf.select(result, parent)[name]
+        except (OmegaConfBaseException, ValueError, TypeError) as error:
+            raise UserError(f"Cannot apply {typed.text}: {str(error).splitlines()[0].rstrip('.')}.") from None
+    return cast(Config, OmegaConf.to_container(result))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -138,3 +139,29 @@ class Request:
 
     def without(self, *keys: str) -> "Request":
         return replace(self, overrides=tuple(each for each in self.overrides if each.key not in keys))
+
+    def with_our_keys(self, sweep: bool = False) -> "Request":
+        """Translate the keys that Hydra's and Lightning's users type by habit."""
+        return replace(self, overrides=tuple(_ours(each, self.command, sweep) for each in self.overrides))
+
+
+def _ours(typed: Typed, command: str, sweep: bool) -> Typed:
+    if typed.key == ("hydra.sweep.dir" if sweep else "hydra.run.dir"):
+        # In Hydra's own key, ${...} is an interpolation wherever it stands.
+        verbatim = "${" not in typed.raw
+        return replace(
+            typed, key="run_dir", text=f"run_dir={typed.raw}", verbatim=verbatim, value=str(typed.value)
+        )
+    if typed.key != "ckpt_path" or typed.sweeps:
+        return typed
+    if command != "train":
+        return parse(f"weights={typed.raw}")
+    if typed.value is None:
+        return parse("resume=null")
+    file = Path(typed.value).expanduser()
+    if file.name == "last.ckpt" and (file.parent.parent / "config.yaml").is_file():
+        return parse(f"resume={quote(str(file.parent.parent))}")
+    raise UserError(
+        f"ckpt_path: {file} is not a run's last.ckpt. To continue a run, use resume=RUN_DIR; "
+        f"to start a new one from this file, use {shlex.quote(f'weights={file}')}."
+    )

@@ -8,10 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from taskzoo.engine.config import environment, overrides, tree
+from taskzoo.engine.config import environment, overrides, stored, tree
 from taskzoo.engine.config.components import Component, parameters_of
-from taskzoo.engine.config.draft import Draft, with_typed_paths
-from taskzoo.engine.config.given import with_typed
+from taskzoo.engine.config.draft import ConfigDraft, with_typed_paths
 from taskzoo.engine.config.layers import yield_to_typed_amounts
 from taskzoo.engine.config.nested import (
     Config,
@@ -27,6 +26,7 @@ from taskzoo.engine.config.nested import (
 from taskzoo.engine.config.request import Request, Typed, parse
 from taskzoo.engine.config.settings import TrainSettings
 from taskzoo.engine.config.trust import KnownCode
+from taskzoo.engine.config.user_files import with_typed
 from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -59,22 +59,14 @@ class Change(NamedTuple):
         return _is_absolute(self.before) and _is_absolute(self.now)
 
 
-class Resumed(NamedTuple):
-    draft: Draft
-    changes: dict[str, Change]  # by key
-
-
 def newly_typed(request: Request, earlier: Sequence[str]) -> Request:
     """Drop the overrides that the run was already given, as a requeued job repeats them all."""
     known = {each.key: each for each in map(parse, earlier)}
     latest = {each.key: each for each in request.overrides}.values()
-    fresh = [each for each in latest if each.key not in known or not _same(known[each.key], each)]
+    fresh = [
+        each for each in latest if each.key not in known or not stored.is_repeated(known[each.key], each)
+    ]
     return replace(request, overrides=tuple(fresh)).without("resume", "run_dir")
-
-
-def _same(earlier: Typed, now: Typed) -> bool:
-    # Release 1 saved paths in quotes, so there 2024 is text.
-    return bool(earlier.value in (now.value, now.raw))
 
 
 def _is_absolute(value: object) -> bool:
@@ -92,7 +84,9 @@ def _leads_elsewhere(typed: Typed, saved: Config) -> bool:
     return parts[len(parts) - len(path.parts) :] == path.parts and path.absolute() != Path(before)
 
 
-def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folder: Path) -> Resumed:
+def resumed_draft(
+    saved: Config, request: Request, earlier: Sequence[str], folder: Path
+) -> tuple[ConfigDraft, dict[str, Change]]:
     """`request` is all that was typed now, and `earlier` all that the run was given before."""
     fresh = newly_typed(request, earlier)
     latest = {each.key: each for each in request.without("resume", "run_dir", *fresh.values).overrides}
@@ -107,27 +101,24 @@ def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folde
     # With the last two, a saved file could pull in other files.
     left_out = (*replaced, environment.RECORD, "defaults", "hydra")
     saved = KnownCode(request, folder).vetted("", {key: saved[key] for key in saved if key not in left_out})
-    today = _composed_today(saved, request, earlier, replaced)
-    defaults = tree.compose("train", {}).config
-    config = {key: _completed(key, defaults.get(key), value) for key, value in saved.items()}
-    config = environment.revived(config, record, ())
-    config = defaults | config | {"run_dir": as_text(str(folder)), "resume": None}
+    today = _outline_today(saved, request, earlier, replaced)
+    defaults = tree.outline(Request("train"), {}).values
+    config = stored.with_newer_keys(environment.revived(saved, record, ()), defaults)
+    config |= {"run_dir": as_text(str(folder)), "resume": None}
     for group, choice in replaced.items():  # the option alone, as the recipe was written for the old one
-        config[group] = tree.compose("train", {group: choice}, request.config_dirs).config[group]
-    links = {key: target for key, value in leaves(today.config) if (target := link_target(value))}
-    for (
-        key,
-        target,
-    ) in links.items():  # the saved config is resolved, but a newly typed value must still spread
+        config[group] = tree.outline(request, {group: choice}).values[group]
+    links = {key: target for key, value in leaves(today.values) if (target := link_target(value))}
+    # The saved config is resolved, but a newly typed value must still spread.
+    for key, target in links.items():
         if contains(config, key) and any(is_under(each, target) for each in fresh.values):
             assign(config, key, f"${{{target}}}")
     yield_to_typed_amounts(config, fresh.values, batch=False)
     if "checkpoint.monitor" in fresh.values:
         config["checkpoint"]["mode"] = "auto"
-    overrides.refuse_unknown_keys(fresh, config, {key: today.config[key] for key in FIXED_CLASSES})
-    config = with_typed_paths(overrides.apply(config, overrides.typed_values(fresh)), fresh)
+    overrides.refuse_unknown_keys(fresh, config, {key: today.values[key] for key in FIXED_CLASSES})
+    config = with_typed_paths(overrides.apply(config, fresh), fresh)
     environment.check_still_set(config, record)
-    draft = Draft(request, config, today.choices)
+    draft = ConfigDraft(request, config, today.choices)
     if record:  # an interpolation could build a `_target_`, as `oc.create` does
         KnownCode(request, folder).vetted("", draft.interpolated(folder))
     if "run_dir" in record:
@@ -142,13 +133,7 @@ def resumed_draft(saved: Config, request: Request, earlier: Sequence[str], folde
         if _is_fixed(key, fixed):
             raise UserError(_cannot_change(f"{key}={change.now}", folder))
     given = with_typed({}, (each for each in overrides.typed_values(fresh) if each.key in changes))
-    return Resumed(replace(draft, given=given), changes)
-
-
-def _completed(key: str, default: Any, saved: Any) -> Any:
-    """Add the engine's keys that came after the run began. For a class, its constructor's defaults stand in."""
-    is_section = key not in tree.GROUPS and isinstance(default, dict) and isinstance(saved, dict)
-    return default | saved if is_section else saved
+    return replace(draft, given=given), changes
 
 
 def _option(saved: Config, group: str) -> Any:
@@ -166,10 +151,10 @@ def _replaced_groups(saved: Config, fresh: Request, folder: Path) -> tree.Choice
     return replaced
 
 
-def _composed_today(
+def _outline_today(
     saved: Config, request: Request, earlier: Sequence[str], replaced: tree.Choices
-) -> tree.Composition:
-    """Compose the run's options as they are installed now. Only their links and key names are used."""
+) -> tree.Outline:
+    """Outline the run's options as they are installed now. Only their links and key names are used."""
     named = {group: select(saved, f"{group}.name") for group in ("task", "model", "data")}
     named |= {each.key: each.value for each in map(parse, earlier) if each.key in tree.GROUPS} | replaced
 
@@ -178,7 +163,7 @@ def _composed_today(
         return bool(wanted) and set(map(str, wanted)) <= set(tree.options(group, request.config_dirs))
 
     choices = {group: choice for group, choice in named.items() if is_installed(group, choice)}
-    return tree.compose("train", choices, request.config_dirs)
+    return tree.outline(request, choices)
 
 
 def _changed_values(config: Config, saved: Config, fresh: Request) -> dict[str, Change]:

@@ -165,7 +165,6 @@ class ParameterSettings(Section):
 class LimitSettings(Section):
     max_pixels: PositiveFloat | None = None
     max_label_bytes: PositiveFloat | None = None
-    max_nesting: PositiveFloat | None = None
 
 
 class BatchSettings(Section):

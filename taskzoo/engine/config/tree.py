@@ -1,23 +1,26 @@
-"""Composes the config groups. The Hydra tree is the only registry of tasks, models and the other options."""
+"""Finds and composes the files of the config groups. The Hydra tree is the only registry of options."""
 
 import copy
 import functools
-import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
-from hydra.core.global_hydra import GlobalHydra
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 import taskzoo.conf
 from taskzoo.engine.config.components import is_node
-from taskzoo.engine.config.hydra_session import composing, declared_package, search_path
-from taskzoo.engine.config.nested import Config, assign, leaves, merged
+from taskzoo.engine.config.hydra_session import (
+    composing,
+    declared_package,
+    defaults_list,
+    find_file,
+    search_path,
+)
+from taskzoo.engine.config.nested import Config, merged
 from taskzoo.engine.config.request import Request
 from taskzoo.errors import UserError, suggestion
 
@@ -33,11 +36,11 @@ Choices = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class UserFile:
-    """One of the user's own YAML files that went into a config."""
-
+class ConfigFile:
     name: str  # such as optimizer/lion
     values: Config  # under their places in the config
+    parent: str  # the file whose defaults list brings it in
+    is_users: bool
 
     @property
     def group(self) -> str:
@@ -49,20 +52,57 @@ class UserFile:
 
 
 @dataclass(frozen=True)
-class Composition:
-    config: Config  # with its interpolations still in place
-    #: The options of each group, whether they were typed or a file chose them.
-    chosen: dict[str, list[str]] = field(default_factory=dict)
-    #: A later one beats an earlier one.
-    user_files: list[UserFile] = field(default_factory=list)
-    #: The user's files that Hydra passed over, because one of ours has the same name.
-    shadowed: list[Path] = field(default_factory=list)
-    #: The keys that an experiment of ours sets.
-    experiment_keys: list[str] = field(default_factory=list)
+class Outline:
+    """The files that some options bring in. It answers what must be known before the config is composed."""
+
+    requested: Choices
+    files: list[ConfigFile]  # a later one beats an earlier one
+
+    @property
+    def user_files(self) -> list[ConfigFile]:
+        return [file for file in self.files if file.is_users]
 
     @property
     def choices(self) -> Choices:
-        return {group: options[-1] for group, options in self.chosen.items()}
+        """The option of each group, whether it was requested or a file chose it."""
+        return {file.group: file.name.partition("/")[2] for file in self._options()}
+
+    @functools.cached_property
+    def values(self) -> Config:
+        """What the files set, with the interpolations still in place."""
+        values: Config = functools.reduce(merged, (file.values for file in self.files), {})
+        return self.with_named_members({key: each for key, each in values.items() if key != "hydra"})
+
+    def with_named_members(self, config: Config) -> Config:
+        """Give each of several loggers or callbacks a node of its own, where Hydra merges them into one."""
+        config = dict(config)
+        for group in LISTS:
+            chosen = [file.name for file in self._options() if file.group == group]
+            if len(chosen) > 1 or (group == "callbacks" and is_node(config.get(group))):
+                members: Config = {}
+                for name in chosen:
+                    nodes = (file.values.get(group, {}) for file in self.files if self._serves(file, name))
+                    node: Config = functools.reduce(merged, nodes)
+                    members |= {name.rpartition("/")[2]: node} if is_node(node) else node
+                for file in self.user_files:
+                    if file.group != group:
+                        members = merged(members, _for_members(file.values.get(group) or {}, members))
+                config[group] = members
+        return copy.deepcopy(config)
+
+    def _options(self) -> list[ConfigFile]:
+        """Leave out the files that an option of the same group only builds on."""
+        grouped = (file for file in self.files if "/" in file.name and file.group != "hydra")
+        return [file for file in grouped if file.parent.partition("/")[0] != file.group]
+
+    def _serves(self, file: ConfigFile, option: str) -> bool:
+        parents = (each for each in self.files if each.name == file.parent != file.name)
+        return file.name == option or any(self._serves(each, option) for each in parents)
+
+
+@dataclass(frozen=True)
+class Composition(Outline):
+    config: Config  # with its interpolations still in place
 
 
 def options(group: str, config_dirs: Sequence[Path] = ()) -> list[str]:
@@ -80,8 +120,7 @@ def task_of(group: str, option: object, config_dirs: Sequence[Path] = ()) -> str
     """Return the task that an option is for, or None if it suits any."""
     if group == "data" and option in options("task", config_dirs):
         return str(option)
-    files = (root / group / f"{option}.yaml" for root in (ROOT, *config_dirs))
-    file = next(filter(os.path.isfile, files), None)
+    file = find_file(f"{group}/{option}", (ROOT, *config_dirs))
     match = file and _TASK_LINE.search(file.read_text(encoding="utf-8-sig", errors="replace"))
     return match[1] if match else None
 
@@ -131,28 +170,39 @@ def typed_choices(request: Request, implied_task: str | None = None) -> Choices:
     return choices
 
 
+def outline(request: Request, choices: Mapping[str, Any]) -> Outline:
+    """Return the files of these options, from Hydra's defaults list."""
+    experiment = find_file(f"experiment/{choices.get('experiment')}", request.config_dirs)
+    if experiment and declared_package(experiment) is None:
+        raise UserError(missing_header(str(experiment)))
+    files = []
+    for entry, contents in defaults_list(request.command, as_overrides(choices), request.config_dirs):
+        name = entry.config_path or ""
+        is_users = bool(find_file(name, request.config_dirs)) and not find_file(name, [ROOT])
+        if is_users or not name.startswith("hydra/"):
+            values = cast(Config, OmegaConf.to_container(contents))
+            for key in reversed(entry.package.split(".") if entry.package else ()):
+                values = {key: values}
+            files.append(ConfigFile(name, values, entry.parent or "", is_users))
+    return Outline(dict(choices), files)
+
+
 def compose(command: str, choices: Mapping[str, Any], config_dirs: Sequence[Path] = ()) -> Composition:
-    """Return the config for these options of the groups."""
-    _check_header(choices.get("experiment"), config_dirs)
-    composition = _compose(command, choices, config_dirs)
-    for group in LISTS:
-        chosen = composition.chosen.get(group, [])
-        # Hydra would merge the keys of several options into one node, unless each has a name of its own.
-        if len(chosen) > 1 or (group == "callbacks" and is_node(composition.config.get(group))):
-            members = _members(command, group, chosen, config_dirs)
-            for file in composition.user_files:
-                if file.group != group:
-                    members = merged(members, _for_members(file.values.get(group) or {}, members))
-            composition.config[group] = members
-    return composition
+    """Have Hydra compose the config for these options of the groups."""
+    found = outline(Request(command, config_dirs=tuple(config_dirs)), choices)
+    for file in found.files:
+        own, ours = find_file(file.name, config_dirs), find_file(file.name, [ROOT])
+        if own and ours and own.read_bytes() != ours.read_bytes():
+            raise UserError(f"{own} would not be used, because taskzoo has a file of that name. Rename it.")
+    config = _composed(command, (*as_overrides(choices), search_path(config_dirs)), repr(found.files))
+    return Composition(found.requested, found.files, found.with_named_members(config))
 
 
-def _members(command: str, group: str, chosen: Sequence[str], config_dirs: Sequence[Path]) -> Config:
-    members: Config = {}
-    for option in chosen:
-        node = _compose(command, {group: option}, config_dirs).config[group]
-        members |= {option.rpartition("/")[2]: node} if is_node(node) else node
-    return members
+@functools.lru_cache(maxsize=256)
+def _composed(command: str, overrides: tuple[str, ...], _contents: str) -> Config:
+    """The files' contents are part of the cache's key, as the user's may change while Python runs."""
+    with composing():
+        return cast(Config, OmegaConf.to_container(hydra.compose(command, list(overrides))))
 
 
 def _for_members(values: Config, members: Config) -> Config:
@@ -162,12 +212,6 @@ def _for_members(values: Config, members: Config) -> Config:
         owners = [name for name, member in members.items() if key in (member or ()) and key not in members]
         placed = merged(placed, {name: {key: value} for name in owners} or {key: value})
     return placed
-
-
-def _check_header(experiment: str | None, config_dirs: Sequence[Path]) -> None:
-    for file in (folder / "experiment" / f"{experiment}.yaml" for folder in config_dirs):
-        if file.is_file() and declared_package(file) is None:
-            raise UserError(missing_header(str(file)))
 
 
 def missing_header(file: str) -> str:
@@ -186,48 +230,3 @@ def as_overrides(choices: Mapping[str, Any]) -> tuple[str, ...]:
         else f"{group}={choices[group]}"
         for group in ordered
     )
-
-
-def _compose(command: str, choices: Mapping[str, Any], config_dirs: Sequence[Path]) -> Composition:
-    overrides = as_overrides(choices)
-    if config_dirs:  # not cached, as the user's files may change while Python runs
-        return _ask_hydra(command, (*overrides, search_path(config_dirs)), tuple(config_dirs))
-    return copy.deepcopy(_ask_hydra_once(command, overrides, ()))
-
-
-def _ask_hydra(command: str, overrides: tuple[str, ...], config_dirs: tuple[Path, ...]) -> Composition:
-    with composing():
-        config = cast(Config, OmegaConf.to_container(hydra.compose(command, list(overrides))))
-        loader = GlobalHydra.instance().config_loader()
-        entries = loader.compute_defaults_list(command, list(overrides), RunMode.RUN).defaults
-    composition = Composition(config)
-    for entry in entries:
-        name = entry.config_path or ""
-        group, _, option = name.partition("/")
-        if option and group != "hydra" and (entry.parent or "").partition("/")[0] != group:
-            composition.chosen.setdefault(group, []).append(
-                option
-            )  # and not just inherited by another option
-        file_name = name.removesuffix(".yaml") + ".yaml"
-        own = next((folder / file_name for folder in config_dirs if (folder / file_name).is_file()), None)
-        ours = ROOT / file_name
-        if own is not None and not ours.is_file():
-            composition.user_files.append(UserFile(name, _values_of(own, entry.package)))
-        elif own is not None and own.read_bytes() != ours.read_bytes():
-            composition.shadowed.append(own)
-        elif group == "experiment" and ours.is_file():
-            composition.experiment_keys.extend(key for key, _ in leaves(_values_of(ours, entry.package)))
-    return composition
-
-
-_ask_hydra_once = functools.cache(_ask_hydra)
-
-
-def _values_of(file: Path, package: str | None) -> Config:
-    values = cast(Config, OmegaConf.to_container(OmegaConf.load(file)))
-    values.pop("defaults", None)
-    if not package:
-        return values
-    placed: Config = {}
-    assign(placed, package, values)
-    return placed
