@@ -20,6 +20,7 @@ from taskzoo.engine.config.nested import as_text, relocated
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.lora import merged_state
 from taskzoo.errors import UserError
+from taskzoo.io.kinds import some
 from taskzoo.io.limits import expands_too_far
 from taskzoo.io.tensor_files import WeightsFile, read_weights, strip_prefixes
 
@@ -47,7 +48,7 @@ def read_named(named: str, request: Request) -> Weights:
     if weights is None and (tensors := file.tensors(*WRAPPERS)) and _names_model(request):
         weights = Weights(file.path, Description(), tensors)
     if weights is None:
-        keys = ", ".join(map(str, list(file.contents)[:3]))
+        keys = some(file.contents)
         raise UserError(
             f"weights: {file.path} is in no layout that taskzoo knows{f' (it begins with {keys})' if keys else ''}. "
             "Each page in docs/tasks/ lists the published weights that its task reads. "

@@ -113,7 +113,8 @@ class ConfigDraft:
         return runtime_config(self.request, self.choices, run_dir or Path("runs").absolute())
 
     def named_folder(self) -> Path | None:
-        named = None if self.config.get("run_dir") is None else self.interpolated(None, "run_dir")
+        named = self.config.get("run_dir")
+        named = self.interpolated(None, "run_dir") if "${" in str(named) else revealed(named)
         return None if named is None else Path(absolute("run_dir", named))
 
     def resolved(self, run_dir: Path | None = None) -> Config:

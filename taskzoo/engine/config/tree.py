@@ -30,6 +30,7 @@ LISTS = ("logger", "callbacks")
 ROOT = Path(taskzoo.conf.__file__).parent
 #: An option says which task it is for in a line `# @task NAME`, or by choosing that task in its defaults.
 _TASK_LINE = re.compile(r"(?:^#\s*@task\s|^[^#\n]*/task:)\s*([\w/-]+)", re.MULTILINE)
+_our_defaults_list = functools.cache(defaults_list)
 
 #: The option of each group. A group of the user's own keeps the `+` that it was typed with.
 Choices = dict[str, Any]
@@ -176,7 +177,9 @@ def outline(request: Request, choices: Mapping[str, Any]) -> Outline:
     if experiment and declared_package(experiment) is None:
         raise UserError(missing_header(str(experiment)))
     files = []
-    for entry, contents in defaults_list(request.command, as_overrides(choices), request.config_dirs):
+    # Ours alone can be cached, as the user's files may change while Python runs.
+    listed = defaults_list if request.config_dirs else _our_defaults_list
+    for entry, contents in listed(request.command, as_overrides(choices), request.config_dirs):
         name = entry.config_path or ""
         is_users = bool(find_file(name, request.config_dirs)) and not find_file(name, [ROOT])
         if is_users or not name.startswith("hydra/"):

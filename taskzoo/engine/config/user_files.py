@@ -105,10 +105,8 @@ def _spells_out_default(file: ConfigFile, key: str, config: Config, shipped: Con
     group, _, name = key.partition(".")
     if file.defines(group) and is_node(node := config.get(group)):
         parameter = parameters_of(Component.of(group, node).factory).get(name)
-        if parameter is not None and parameter.default in (
-            value,
-            tuple(value) if isinstance(value, list) else value,
-        ):
+        as_default = tuple(value) if isinstance(value, list) else value
+        if parameter is not None and parameter.default in (value, as_default):
             return True
     return bool(select(shipped, key) == value)
 
