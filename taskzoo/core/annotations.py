@@ -83,8 +83,9 @@ def check_finite(key: str, value: Any, annotation: Any = None) -> None:
     if isinstance(value, Mapping | list | tuple):
         for name, each in value.items() if isinstance(value, Mapping) else enumerate(value):
             check_finite(f"{key}.{name}", each, annotation)
-    is_allowed = value == math.inf and _allows_infinity(annotation)
-    if isinstance(value, float) and not (math.isfinite(value) or is_allowed):
+    elif isinstance(value, float) and not math.isfinite(value):
+        if value == math.inf and _allows_infinity(annotation):
+            return
         raise UserError(f"{key}={value} must be a finite number.")
 
 

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import pkgutil
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,8 +18,6 @@ BuiltT = TypeVar("BuiltT")
 
 #: Hydra's instructions, which are no arguments.
 INSTRUCTIONS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
-#: Release 1 knew a path by the ending of its argument's name, and users' classes may rely on that.
-RELEASED_PATH_NAME = re.compile(r".*(root|_file)")
 #: What a checkpoint has in the place of a secret.
 WITHHELD = "<from the environment>"
 LIBRARIES = ("torch.", "pytorch_lightning.")

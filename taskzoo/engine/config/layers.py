@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from taskzoo.core.checkpoint import Description, Part, without_extra_losses
 from taskzoo.engine.config import overrides
@@ -29,6 +29,7 @@ from taskzoo.errors import UserError
 if TYPE_CHECKING:
     from taskzoo.core.data import DataModule
     from taskzoo.core.task import Task
+    from taskzoo.core.task.optional import ReadsSettings
 
 NEW_RUN_COMMANDS = ("train", "benchmark", "check")
 #: The beginnings of the keys that only training reads.
@@ -229,11 +230,11 @@ def with_typed_values(draft: ConfigDraft) -> ConfigDraft:
     task = task_class(typed.config)
     key = f"task.{task.settings_argument}"
     # A checkpoint already holds what the file that it was trained from said.
-    if select(typed.config, key) is None or not (
-        request.command in NEW_RUN_COMMANDS or key in request.values
-    ):
+    is_unread = request.command in NEW_RUN_COMMANDS or key in request.values
+    if select(typed.config, key) is None or not is_unread:
         return typed
-    for name, value in task.settings(Component.of("task", typed.resolved()["task"]).arguments).items():
+    arguments = Component.of("task", typed.resolved()["task"]).arguments
+    for name, value in cast("ReadsSettings", task).settings(arguments).items():
         assign(below, link_target(select(below, name)) or name, as_text(value))
     return on_top()
 

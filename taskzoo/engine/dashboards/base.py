@@ -1,3 +1,0 @@
-from pytorch_lightning.loggers.logger import DummyLogger
-
-Dashboard = DummyLogger

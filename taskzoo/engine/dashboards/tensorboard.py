@@ -1,3 +1,0 @@
-from taskzoo.engine.loggers.tensorboard import RunTensorBoardLogger
-
-TensorBoardDashboard = RunTensorBoardLogger

@@ -1,3 +1,0 @@
-from taskzoo.engine.loggers.wandb import GuardedWandbLogger
-
-WandbDashboard = GuardedWandbLogger
