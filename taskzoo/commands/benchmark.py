@@ -128,7 +128,9 @@ def _runnable(settings: BenchmarkSettings, scratch: Path) -> BenchmarkSettings:
             "No data was given, so the bundled data feeds the steps. Give data.root to time your loader too."
         )
         task = settings.task.subclass_of(Task)
-        stand_ins = task.stand_ins(settings.task.arguments, scratch) if isinstance(task, HasStandIns) else {}
+        stand_ins: dict[str, Any] = {}
+        if isinstance(task, HasStandIns):
+            stand_ins = task.stand_ins(settings.task.arguments, scratch)
         changes["task"] = settings.task.with_known(stand_ins)
         changes["model"] = settings.model.with_known(stand_ins)
         changes["data"] = settings.data.with_known(stand_ins | {"demo": True})

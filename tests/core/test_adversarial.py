@@ -100,6 +100,17 @@ def test_steps_equal_those_of_two_optimizers(batches, clip):
     )
 
 
+def test_steps_with_the_r1_penalty_are_a_phase_of_their_own(batches):
+    task = Game()
+    task.load_for("fit")
+    seen = []
+    for step in range(4):
+        task.stepper.set_phase(step)
+        task.step_loss(batches[0])
+        seen.append((task.stepper.phase, "discriminator_r1" in task.stepper.reported))
+    assert seen == [((True,), True), ((False,), False)] * 2
+
+
 def test_only_training_has_the_term(batches):
     task = Game()
     assert task.loss(batches[0]).keys() == {"l1"}

@@ -115,8 +115,11 @@ def test_the_unsupervised_loss_reads_plain_frames_and_never_the_truth(tmp_path):
     assert task.loss(batch._replace(observed=batch.observed & False))["census"] == 0
     swapped = batch._replace(first=batch.second, second=batch.first, plain=batch.plain.flip(1))
     torch.testing.assert_close(task.loss(swapped), terms)
-    waiting = OpticalFlow(Brightening(), loss="unsupervised", visibility_from=1).loss(batch)
-    assert waiting == OpticalFlow(Brightening(), loss="unsupervised", visibility="all").loss(batch) != terms
+    waiting = OpticalFlow(Brightening(), loss="unsupervised", visibility_from=1)
+    of_all_pixels = OpticalFlow(Brightening(), loss="unsupervised", visibility="all").loss(batch)
+    assert waiting.loss(batch) == of_all_pixels != terms
+    waiting.stepper.set_phase(1)
+    assert waiting.loss(batch) == terms
 
 
 def test_a_video_trains_without_labels_is_scored_and_is_predicted_on(cli, tmp_path):

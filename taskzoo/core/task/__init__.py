@@ -84,6 +84,8 @@ class Task(LightningModule, RemembersArguments, Generic[BatchT, PredictionT, Mod
     carried: ClassVar[tuple[str, ...]] = ()
     #: Further arguments that say what the weights mean. A resumed run cannot change these, nor `inherited`.
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()
+    #: Arguments that `eval` and `predict` do not read.
+    training_only: ClassVar[tuple[str, ...]] = ()
     #: Arguments that name the user's own material. Giving one makes `preset=auto` choose `full`.
     sources: ClassVar[tuple[str, ...]] = ()
     #: The argument, if any, that names a file for `ReadsSettings.settings`. It counts as a source.
