@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import BelowOne, Width, bounded
-from taskzoo.errors import UserError, check_choice, parse_size
+from taskzoo.errors import UserError, parse_size
 from taskzoo.models.adapters.timm_backbone import create_backbone, pretrained_state
 from taskzoo.models.heatmap_heads import Doubling, FeaturePyramid
 from taskzoo.models.keypoint_rows import move_rows
@@ -58,7 +58,6 @@ class TimmHeatmaps(nn.Module, RemembersArguments):
         data_crop_size: int | Sequence[int] | Literal["auto"] = "auto",
     ) -> None:
         super().__init__()
-        check_choice("model.head", head, ("auto", "linear"))
         if in_channels % 3:
             raise UserError(f"model.in_channels={in_channels} must be 3 for each frame.")
         self.keypoint_count = keypoint_count

@@ -1,12 +1,12 @@
 """The MaskFlowNet network."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from taskzoo.core.bounds import Width, bounded
-from taskzoo.errors import check_choice
 from taskzoo.models.flow_pyramid import FINEST_STRIDE, enlarged
 from taskzoo.models.maskflownet import pretrained
 from taskzoo.models.maskflownet.layers import stretch
@@ -46,7 +46,7 @@ class MaskFlowNet(PyramidNetwork):
     def __init__(
         self,
         channels: Width = 3,
-        arithmetic: str = "corrected",
+        arithmetic: Literal["corrected", "windflow", "published"] = "corrected",
         second_stage: bool = True,
         pyramid_widths: SixWidths = (16, 32, 64, 96, 128, 196),
         estimator_widths: Widths = (128, 128, 96, 64, 32),
@@ -54,7 +54,6 @@ class MaskFlowNet(PyramidNetwork):
         radius: Radius = 4,
     ) -> None:
         super().__init__()
-        check_choice("model.arithmetic", arithmetic, ARITHMETICS)
         self.channels = channels
         self.arithmetic = ARITHMETICS[arithmetic]
         sizes = Sizes(channels, pyramid_widths, estimator_widths, dilated_widths)

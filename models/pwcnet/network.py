@@ -1,12 +1,12 @@
 """The PWC-Net network."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from taskzoo.core.bounds import Width, bounded
-from taskzoo.errors import check_choice
 from taskzoo.models.flow_pyramid import FINEST_STRIDE
 from taskzoo.models.pwcnet import layers, pretrained
 from taskzoo.models.pwcnet.arithmetic import Arithmetic, PyramidNetwork
@@ -48,14 +48,13 @@ class PWCNet(PyramidNetwork):
     def __init__(
         self,
         channels: Width = 3,
-        arithmetic: str = "corrected",
+        arithmetic: Literal["corrected", "windflow", "nvlabs", "sniklaus"] = "corrected",
         pyramid_widths: SixWidths = (16, 32, 64, 96, 128, 196),
         estimator_widths: Widths = (128, 128, 96, 64, 32),
         dilated_widths: SixWidths = (128, 128, 128, 96, 64, 32),
         radius: Radius = 4,
     ) -> None:
         super().__init__()
-        check_choice("model.arithmetic", arithmetic, ARITHMETICS)
         self.channels = channels
         self.arithmetic = ARITHMETICS[arithmetic]
         self.radius = radius

@@ -1,7 +1,7 @@
 """The RAFT network."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field
@@ -11,10 +11,10 @@ from torchvision.models.optical_flow.raft import FlowHead, MotionEncoder
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_STAGES, BelowOne, Width, bounded
-from taskzoo.errors import UserError, check_at_least, check_choice
+from taskzoo.errors import UserError, check_at_least
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.raft import pretrained, sizes
-from taskzoo.models.raft.encoder import BLOCKS, NORMS, build_encoder, encoder_blocks
+from taskzoo.models.raft.encoder import build_encoder, encoder_blocks
 from taskzoo.models.raft.padding import EvenPadding
 from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Update, gru_conv, upsample
 
@@ -55,10 +55,10 @@ class RAFT(nn.Module, RemembersArguments):
         self,
         channels: Width = 3,
         centre_input: bool = True,
-        stride: int = 8,
-        encoder_block: str = "residual",
+        stride: Literal[4, 8] = 8,
+        encoder_block: Literal["residual", "bottleneck"] = "residual",
         encoder_widths: Sequence[Width] = (64, 64, 96, 128),
-        context_norm: str = "batch",
+        context_norm: Literal["instance", "batch", "none"] = "batch",
         feature_width: Width = 256,
         context_width: Width = 128,
         hidden_width: Width = 128,
@@ -78,9 +78,6 @@ class RAFT(nn.Module, RemembersArguments):
         freeze_batch_norm: bool = False,
     ) -> None:
         super().__init__()
-        check_choice("model.stride", stride, (4, 8))
-        check_choice("model.encoder_block", encoder_block, BLOCKS)
-        check_choice("model.context_norm", context_norm, NORMS)
         sizes.check_encoder_widths(encoder_widths)
         if encoder_block == "bottleneck":  # which narrows to a quarter
             check_at_least("model.encoder_widths", min(encoder_widths), 4)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from taskzoo.core.bounds import Depth, Width
 from taskzoo.models.arcface import DEPTHS, WIDTHS
-from taskzoo.models.style_encoder.network import InputSize, StyleEncoder
+from taskzoo.models.style_encoder.network import InputSize, StyleEncoder, Trunk
 
 DISCRIMINATOR_WIDTH = 512
 
@@ -29,7 +29,7 @@ class E4E(StyleEncoder):
 
     def __init__(
         self,
-        trunk: str = "ir_se",
+        trunk: Trunk = "ir_se",
         widths: Sequence[Width] = WIDTHS,
         depths: Sequence[Depth] = DEPTHS,
         input_size: InputSize = 256,

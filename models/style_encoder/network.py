@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -15,13 +15,13 @@ from torchvision.models.resnet import BasicBlock
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import Depth, Width, bounded
-from taskzoo.errors import UserError, check_choice
+from taskzoo.errors import UserError
 from taskzoo.models.arcface import DEPTHS, WIDTHS, ir_body, ir_stem
 from taskzoo.models.style_encoder.trunks import TRUNK_STARTS
 from taskzoo.models.stylegan2.layers import EqualisedLinear
 
-TRUNKS = ("ir", "ir_se", "resnet")
 TRUNK_STRIDE = 16
+Trunk = Literal["ir", "ir_se", "resnet"]
 InputSize = Annotated[int, Field(ge=1, le=16_384)]
 
 INITIALISERS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -81,7 +81,7 @@ class StyleEncoder(nn.Module, RemembersArguments):
     @bounded("model")
     def __init__(
         self,
-        trunk: str = "ir",
+        trunk: Trunk = "ir",
         widths: Sequence[Width] = WIDTHS,
         depths: Sequence[Depth] = DEPTHS,
         input_size: InputSize = 256,
@@ -89,7 +89,6 @@ class StyleEncoder(nn.Module, RemembersArguments):
         style_dim: Width = 512,
     ) -> None:
         super().__init__()
-        check_choice("model.trunk", trunk, TRUNKS)
         for key, values in (("widths", widths), ("depths", depths)):
             if len(values) != 4:
                 raise UserError(f"model.{key}={list(values)} must be four positive numbers, one per stage.")

@@ -10,7 +10,7 @@ from torch import Tensor
 from taskzoo.core.bounds import MAX_STAGES, Depth, Width, bounded
 from taskzoo.models.arcface import DEPTHS, WIDTHS
 from taskzoo.models.style_encoder.e4e import add_deltas
-from taskzoo.models.style_encoder.network import InputSize, StyleEncoder
+from taskzoo.models.style_encoder.network import InputSize, StyleEncoder, Trunk
 
 PASSES = 5
 
@@ -32,7 +32,7 @@ class ReStyle(StyleEncoder):
     @bounded("model")
     def __init__(
         self,
-        trunk: str = "ir_se",
+        trunk: Trunk = "ir_se",
         widths: Sequence[Width] = WIDTHS,
         depths: Sequence[Depth] = DEPTHS,
         input_size: InputSize = 256,

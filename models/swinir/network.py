@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_STAGES, BelowOne, DepthOrZero, Width, bounded
-from taskzoo.errors import UserError, check_choice
+from taskzoo.errors import UserError
 from taskzoo.models.reflection import reflected_to
 from taskzoo.models.swinir import pretrained
 from taskzoo.models.swinir.blocks import SwinBlock
@@ -122,18 +122,17 @@ class SwinIR(nn.Module, RemembersArguments):
         heads: Width = 6,
         window: Annotated[int, Field(ge=2, le=64)] = 8,
         mlp_ratio: Annotated[float, Field(gt=0, le=64)] = 2.0,
-        tail: str = "pixelshuffledirect",
+        tail: Literal[
+            "pixelshuffledirect", "pixelshuffle", "nearest+conv", "residual"
+        ] = "pixelshuffledirect",
         tail_width: Width = 64,
-        group_conv: str = "1conv",
+        group_conv: Literal["1conv", "3conv"] = "1conv",
         drop_path: BelowOne = 0.1,
         img_range: Annotated[float, Field(ge=0.001, le=65_535)] = 1.0,
         bicubic_skip: bool = False,
-        gpu_attention: str = "torch",
+        gpu_attention: Literal["torch", "triton"] = "torch",
     ) -> None:
         super().__init__()
-        check_choice("model.tail", tail, TAIL_SCALES)
-        check_choice("model.group_conv", group_conv, ("1conv", "3conv"))
-        check_choice("model.gpu_attention", gpu_attention, ("torch", "triton"))
         if scale not in TAIL_SCALES[tail]:
             raise UserError(
                 f"task.scale={scale}: model.tail={tail} enlarges by {list(TAIL_SCALES[tail])} only."

@@ -3,12 +3,14 @@
 import logging
 from typing import Any, cast
 
+from pydantic import NonNegativeFloat, PositiveInt
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from taskzoo.core.bounds import bounded
 from taskzoo.core.task import AnyTask
 from taskzoo.engine.plan import direction
 from taskzoo.engine.run.progress import improves
-from taskzoo.errors import check_at_least, check_choice
+from taskzoo.errors import check_choice
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +25,10 @@ class EarlyStopping(Callback):
         min_delta: the least that counts as a gain.
     """
 
-    def __init__(self, monitor: str, mode: str = "auto", patience: int = 5, min_delta: float = 0.0) -> None:
-        check_at_least("callbacks.early_stopping.patience", patience)
-        check_at_least("callbacks.early_stopping.min_delta", min_delta, 0)
+    @bounded("callbacks.early_stopping")
+    def __init__(
+        self, monitor: str, mode: str = "auto", patience: PositiveInt = 5, min_delta: NonNegativeFloat = 0.0
+    ) -> None:
         self.monitor = monitor.removeprefix("val/")
         self.mode = mode
         self.patience = patience
