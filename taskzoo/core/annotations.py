@@ -59,10 +59,9 @@ def check_kind(key: str, value: Any, annotation: Any) -> None:
 
 def _plain(value: Any) -> Any:
     """Return what a config would hold for one of NumPy's numbers, a range or a path."""
-    for kind, convert in ((Integral, int), (Real, float), (Sequence, list), (os.PathLike, os.fspath)):
-        if isinstance(value, kind):
-            return convert(value)
-    raise TypeError
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return list(value) if isinstance(value, Sequence) else os.fspath(value)  # TypeError for any other object
 
 
 def _choices(annotation: Any) -> list[Any]:

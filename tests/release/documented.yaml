@@ -11,7 +11,7 @@ python:
     DataModule.draw, DataModule.fixed_on_resume, DataModule.load, DataModule.load_input, DataModule.predict_items,
     DataModule.report, DataModule.survey]
   taskzoo.core.errors: [DataError, UserError]
-  taskzoo.core.images: [probe_image, read_image, read_tensor, write_image]
+  taskzoo.core.images: [probe_image, read_image, read_pixels, read_tensor, write_image]
   taskzoo.core.items: [Item]
   taskzoo.core.outputs: [OutputFolder, OutputFolder.path, Writer, Writer.add]
   taskzoo.core.parameters: [ParameterRules]
