@@ -42,7 +42,7 @@ SLOW = pytest.mark.slow
 )
 def test_every_family_gives_heatmaps_and_a_gradient_to_all_that_it_trains(backbone, stride):
     model = TimmHeatmaps(3, backbone=backbone, head_width=8, coarsest_stride=16, data_crop_size=[64, 96])
-    (maps,) = grids.run_model(model, torch.rand(2, 3, 64, 96) - 0.5, 3).values()
+    (maps,) = grids.ModelGrid(model, 3).run(model, torch.rand(2, 3, 64, 96) - 0.5).values()
     assert model.heatmap_strides == (stride,) and maps.shape == (2, 3, 16, 24) and 0 < maps.min() < 1
     maps.sum().backward()
     assert [name for name, each in model.named_parameters() if each.requires_grad and each.grad is None] == []
@@ -68,7 +68,7 @@ def test_only_a_new_run_gets_the_published_weights(monkeypatch):
         (False, False, False),
     ]:
         task = Keypoints(TimmHeatmaps(2, backbone="test_resnet", pretrained=pretrained))
-        task.start_model(is_fine_tuning)
+        task.network_set.start(is_fine_tuning)
         assert (next(task.model.backbone.parameters()).mean() > 6) == is_loaded
 
 
@@ -225,7 +225,7 @@ def test_the_flip_test_swaps_the_sides_and_cancels_a_bias(tmp_path):
     }
     assert errors[2, False] > 1 and max(errors[0, False], errors[0, True], errors[2, True]) < 0.05
     with pytest.raises(UserError, match="task.flip_test needs"):
-        Keypoints(Spots(4), ["paw1LH", "nose"], flip_test=True)
+        Keypoints(Spots(4), keypoint_names=["paw1LH", "nose"], flip_test=True)
 
 
 def test_kl_is_a_softmaxs_cross_entropy_and_teaches_absence():

@@ -87,7 +87,7 @@ def test_files_that_do_not_fit_are_refused(tmp_path):
 
 def test_fine_tuning_moves_heads_by_name_and_says_what_it_reset(caplog):
     old = HRNet(3, **SMALL, init_std=0.2).eval()
-    new = Keypoints(HRNet(3, 9, **SMALL), ["c", "fresh", "a"], neighbour_offset=5).eval()
+    new = Keypoints(HRNet(3, 9, **SMALL), keypoint_names=["c", "fresh", "a"], neighbour_offset=5).eval()
     before = new.model.final_layers[0].weight[1].clone()
     new.model.load_state_dict(new.adapt_weights(old.state_dict(), {"keypoint_names": ["a", "b", "c"]}))
     frames = torch.rand(1, 9, 64, 64)
