@@ -68,7 +68,9 @@ def test_the_papers_padding_follows_the_models_window_if_it_has_one(batch):
     task = SuperResolution(Answering(doubled), padding="paper")
     assert torch.equal(task.predict(batch), doubled(batch.low))
     assert task.model.seen == (16, 16)
-    task.model.window = 3
+    windowed = Answering(doubled)
+    windowed.window = 3
+    task = SuperResolution(windowed, padding="paper")
     assert torch.equal(task.predict(batch), doubled(batch.low))
     assert task.model.seen == (9, 12)
 
