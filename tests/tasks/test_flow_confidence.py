@@ -103,7 +103,7 @@ def test_the_key_has_each_directions_colour_and_leaves_the_rest_of_the_picture()
 
 
 def test_the_unsupervised_loss_reads_plain_frames_and_never_the_truth(tmp_path):
-    write_scene(tmp_path / "a"), write_scene(tmp_path / "b")
+    write_scene(tmp_path / "a"), write_scene(tmp_path / "b", seed=1)
     data = FlowData(root=tmp_path, loss="unsupervised", channels=1)
     data.prepare_training()
     batch = collate([data.dataset("train")[0]])
