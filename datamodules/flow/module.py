@@ -211,6 +211,8 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         """A pair is known by its frames, in each rendering that the data has of them."""
         if isinstance(item, Window):
             return [(frame.file, frame.step) for frame in item.frames]
+        if item.format == "demo":  # its pairs are drawn anew from a photo
+            return [item.files[:1]]
         if isinstance(item, photos.VideoPair):
             return [(item.files[0], item.number + offset) for offset in (0, 1)]
         return [(file,) for frame in item.files[:2] for file in renderings_of(frame, item.format)]

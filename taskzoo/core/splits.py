@@ -121,7 +121,7 @@ class Splitter:
         candidates = [place for place, is_like in zip(places, too_like, strict=True) if not is_like]
         if not candidates:
             raise UserError(
-                "weights: they have been trained on all of this data, so nothing is left to validate on. Add new "
+                "The model has trained on all of this data, so nothing is left to validate on. Add new "
                 f"data, or {OWN_VALIDATION}. data.split=all validates on trained samples."
             )
         if self.folds:

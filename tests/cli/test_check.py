@@ -39,15 +39,18 @@ def test_counts_facts_and_identical_files(cli, tmp_path):
     # Same size and same middle as a training file, but other bytes.
     for split, last in (("train", b"a"), ("val", b"b")):
         (root / split / "near.png").write_bytes(GOOD["png-rgb-16"](photo(21, 99)).data + last)
-    shutil.copy(first, root / "val" / "copy.png")
+    (root / "test").mkdir()
+    for split in ("val", "test"):
+        shutil.copy(first, root / split / "copy.png")
     before = sorted(root.rglob("*"))
     output = cli.run("check", *SMALL, f"data.root={root}/", "data.num_workers=2", cwd=tmp_path).output
     for expected in (
         r"Training: 10 sample\(s\)\n  size .* and 7 more; from 40 x 20 to 99 x 21",
         r"depth +8 bits \(7\), 16 bits \(3\)",
         r"colour +RGB \(8\), grey \(2\)",
-        r"Validation: 4 sample\(s\)\n",
-        r"Warning: 1 validation file\(s\) are also trained on.*\n.*val/copy.png = .*train/png-rgb-8_0.png",
+        r"Validation: 3 sample\(s\), without 1 that are trained on\n",
+        r"Warning: 1 sample\(s\) are not scored.*: val/copy.png",
+        r"Warning: 1 test sample\(s\) are trained on.*\n.*test/copy.png",
         "sample 14/14",
     ):
         assert re.search(expected, output), output

@@ -67,7 +67,7 @@ def test_folds_that_cannot_work_are_refused(keys, message):
 
 def test_eval_scores_the_runs_own_fold_and_all_of_other_data(cli, tmp_path):
     LAYOUTS["sr"](tmp_path / "ours", {name: plain(seed=seed) for seed, name in enumerate("abcdef")})
-    LAYOUTS["sr"](tmp_path / "other", {name: plain(seed=seed) for seed, name in enumerate("ghij")})
+    LAYOUTS["sr"](tmp_path / "other", {name: plain(seed=seed) for seed, name in enumerate("ghij", 6)})
     keys = (f"data.root={tmp_path / 'ours'}", "data.folds=3", "data.fold=2", "trainer.max_steps=1")
     run = cli.run("train", *TINY, *keys, f"run_dir={tmp_path / 'run'}").run_dir
     weights = f"weights={run / 'checkpoints' / 'last.ckpt'}"
@@ -75,5 +75,5 @@ def test_eval_scores_the_runs_own_fold_and_all_of_other_data(cli, tmp_path):
     assert len(held_out) == 2
     assert table(cli.run("eval", weights).run_dir / "samples.csv") == held_out
     assert cli.run("eval", weights, f"data.root={tmp_path / 'other'}").result["samples"] == 4
-    assert "have seen files of this fold" in cli.run("eval", weights, "data.fold=0").output
+    assert "are trained on" in cli.fails("eval", weights, "data.fold=0")
     assert "cannot change it" in cli.fails("train", f"resume={run}", "data.fold=1")
