@@ -97,10 +97,12 @@ def new_draft(request: Request, saved: Description | None = None, saved_in: Path
     draft.config["preset"] = preset
     if preset != "full":
         assign(draft.config, "data.demo", True)
-    user_files.drop_inherited_keys(draft.config, composition, request, taken)
+    layers.drop_inherited_keys(draft.config, composition, request, taken)
+    if request.command in ("eval", "predict", "export"):
+        draft = layers.for_inference(draft)
     draft.check_extra_keys(composition.user_files)
     draft.check_shared_keys()
-    return layers.for_inference(draft) if request.command in ("eval", "predict", "export") else draft
+    return draft
 
 
 def _warn_of_unannotated_paths(settings: Settings) -> None:

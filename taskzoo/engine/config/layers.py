@@ -1,15 +1,16 @@
 """The layers above the composed files: the arguments that weights have saved, and then the typed values."""
 
 import copy
+import logging
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from taskzoo.core.checkpoint import Description, Part, without_extra_losses
-from taskzoo.engine.config import overrides
-from taskzoo.engine.config.components import INSTRUCTIONS, WITHHELD, Component, is_same_class
-from taskzoo.engine.config.draft import ConfigDraft, with_typed_paths
+from taskzoo.engine.config import overrides, tree
+from taskzoo.engine.config.components import INSTRUCTIONS, WITHHELD, Component, is_node, is_same_class
+from taskzoo.engine.config.draft import SINGLE, ConfigDraft, with_typed_paths
 from taskzoo.engine.config.nested import (
     Config,
     as_text,
@@ -21,7 +22,7 @@ from taskzoo.engine.config.nested import (
     select,
 )
 from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.tree import ConfigFile
+from taskzoo.engine.config.tree import Composition, ConfigFile
 from taskzoo.engine.config.trust import KnownCode
 from taskzoo.engine.config.user_files import is_given
 from taskzoo.errors import UserError
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from taskzoo.core.data import DataModule
     from taskzoo.core.task import Task
     from taskzoo.core.task.optional import ReadsSettings
+
+log = logging.getLogger(__name__)
 
 NEW_RUN_COMMANDS = ("train", "benchmark", "check")
 #: The beginnings of the keys that only training reads.
@@ -58,24 +61,29 @@ LOADER_KEYS = (
     "on_error",
     "seed",
 )
+#: The keys beside a node's arguments that the engine itself reads.
+ENGINE_KEYS = dict.fromkeys(SINGLE, ("name",)) | {
+    "data": ("name", "global_batch_size"),
+    "logger": ("backend",),
+}
 
 
-def task_class(config: Config) -> "type[Task[Any]]":
+def task_class(config: Config) -> "type[Task[Any, Any]]":
     from taskzoo.core.task import Task  # here, so that a typo is answered before torch is loaded
 
     return Component.of("task", config.get("task")).subclass_of(Task)
 
 
-def _data_class(config: Config) -> "type[DataModule[Any, Any]]":
+def _data_class(data: Component) -> "type[DataModule[Any, Any]]":
     from taskzoo.core.data import DataModule
 
-    return Component.of("data", config.get("data")).subclass_of(DataModule)
+    return data.subclass_of(DataModule)
 
 
 def data_sources(data: Component) -> list[str]:
     """Return the arguments by which a user names their own data."""
     roots = [name for name in data.path_arguments() if name.endswith("root")]
-    return [*roots, *_data_class({"data": {"_target_": data.target}}).sources]
+    return [*roots, *_data_class(data).sources]
 
 
 def names_data(data: Component) -> bool:
@@ -110,7 +118,8 @@ def under_weights(
         if request.command != "eval":
             taken["task"] = without_extra_losses(taken["task"])
     if saved.data is not None and is_new_run:
-        taken["data"] = _carried("data", _data_class(config), saved.data, chosen)
+        data = _data_class(Component.of("data", config.get("data")))
+        taken["data"] = _carried("data", data, saved.data, chosen)
     elif saved.data is not None:
         if "data" not in request.values and not names_recipe:
             _take_class(config, "data", saved.data, request, known)
@@ -199,11 +208,11 @@ def _preprocessing(config: Config, part: Part, request: Request, asked: Collecti
     data = Component.of("data", config.get("data"))
     sources = {f"data.{name}" for name in data_sources(data)}
     skipped = {*LOADER_KEYS, *(key for key, value in config["data"].items() if link_target(value))}
-    skipped |= _set_aside("data", _data_class(config), asked)
+    skipped |= _set_aside("data", _data_class(data), asked)
     if request.command == "predict" or any(
         key in sources or key.startswith("sets") for key in (*request.values, *asked)
     ):
-        skipped |= {*_data_class(config).locations, *data.path_arguments()}
+        skipped |= {*_data_class(data).locations, *data.path_arguments()}
     return {key: value for key, value in part.args.items() if key not in skipped}
 
 
@@ -237,6 +246,46 @@ def with_typed_values(draft: ConfigDraft) -> ConfigDraft:
     for name, value in cast("ReadsSettings", task).settings(arguments).items():
         assign(below, link_target(select(below, name)) or name, as_text(value))
     return on_top()
+
+
+# Keys that no longer apply.
+
+
+def drop_inherited_keys(config: Config, composition: Composition, request: Request, saved: Config) -> None:
+    """Remove what was written for another class, such as a recipe's `scheduler.pct_start` under `cosine`.
+
+    Keys that are typed or `saved` in a file of weights stay, so that a misspelt one is refused. So do those in
+    the user's files, but for the arguments of a class that has been replaced.
+    """
+    for group, engine_keys in ENGINE_KEYS.items():
+        if not is_node(node := config.get(group)):
+            continue
+        component = Component.of(group, node)
+        typed = {key.split(".")[1] for key in request.values if key.startswith(f"{group}.")}
+        for key in list(node):
+            if key in (*engine_keys, *INSTRUCTIONS, *typed, *saved.get(group, ())) or component.takes(key):
+                continue
+            writers = [file for file in composition.user_files if key in (file.values.get(group) or ())]
+            if all(_was_for_replaced_class(file, group, key, composition, request) for file in writers):
+                del node[key]
+                for file in writers[-1:]:
+                    reason = f"{component.target} has no such argument"
+                    log.info("%s.%s of %s.yaml is left out: %s.", group, key, file.name, reason)
+
+
+def _was_for_replaced_class(
+    file: ConfigFile, group: str, key: str, composition: Composition, request: Request
+) -> bool:
+    """Whether the group's class was chosen on top of this file, in place of one that takes `key`."""
+    on_top = {group, "experiment" if file.group == "task" else group} - {file.group}
+    is_chosen = group in request.values or (file.group == "task" and "experiment" in composition.choices)
+    if not (f"{group}._target_" in request.values or (is_chosen and file.group != group)):
+        return False
+    below = {
+        name: each for name, each in composition.requested.items() if name not in (*on_top, "demo", "tiny")
+    }
+    node = tree.outline(request, below).values.get(group)
+    return is_node(node) and Component.of(group, node).takes(key)
 
 
 def for_inference(draft: ConfigDraft) -> ConfigDraft:

@@ -24,7 +24,7 @@ def decide(request: Request, saved: Description | None, saved_in: Path) -> tuple
         choices = _choices_for(saved, saved_in, request, choices)
     full = tree.outline(request, choices)
     _check_recipe(full, request)
-    preset = request.values.get("preset", full.values["preset"])
+    preset = str(request.values.get("preset", full.values["preset"]))
     check_choice("preset", preset, PRESETS)
     if preset == "auto":
         preset = "demo" if saved is None and _wants_demo(full, request) else "full"

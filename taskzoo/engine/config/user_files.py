@@ -1,12 +1,11 @@
-"""What the user's own YAML files change: whose values win, which keys count as given, and which are dropped."""
+"""What the user's own YAML files change: whose values win, and which keys count as given."""
 
 import itertools
-import logging
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from taskzoo.engine.config import overrides, tree
-from taskzoo.engine.config.components import INSTRUCTIONS, Component, is_node, parameters_of
+from taskzoo.engine.config.components import Component, is_node, parameters_of
 from taskzoo.engine.config.draft import SINGLE, ConfigDraft
 from taskzoo.engine.config.nested import (
     Config,
@@ -23,16 +22,9 @@ from taskzoo.engine.config.settings import Given
 from taskzoo.engine.config.tree import Composition, ConfigFile
 from taskzoo.errors import UserError
 
-log = logging.getLogger(__name__)
-
 #: These ask for no particular value.
 UNSET: tuple[Any, ...] = (None, "auto", [], {})
 CHOSEN_BY_WEIGHTS = ("task", "model", "data", "model_recipe")
-#: The keys beside a node's arguments that the engine itself reads.
-ENGINE_KEYS = dict.fromkeys(SINGLE, ("name",)) | {
-    "data": ("name", "global_batch_size"),
-    "logger": ("backend",),
-}
 
 
 def with_user_files(composition: Composition, request: Request) -> ConfigDraft:
@@ -109,40 +101,3 @@ def _spells_out_default(file: ConfigFile, key: str, config: Config, shipped: Con
         if parameter is not None and parameter.default in (value, as_default):
             return True
     return bool(select(shipped, key) == value)
-
-
-def drop_inherited_keys(config: Config, composition: Composition, request: Request, saved: Config) -> None:
-    """Remove what was written for another class, such as a recipe's `scheduler.pct_start` under `cosine`.
-
-    Keys that are typed or `saved` in a file of weights stay, so that a misspelt one is refused. So do those in
-    the user's files, but for the arguments of a class that has been replaced.
-    """
-    for group, engine_keys in ENGINE_KEYS.items():
-        if not is_node(node := config.get(group)):
-            continue
-        component = Component.of(group, node)
-        typed = {key.split(".")[1] for key in request.values if key.startswith(f"{group}.")}
-        for key in list(node):
-            if key in (*engine_keys, *INSTRUCTIONS, *typed, *saved.get(group, ())) or component.takes(key):
-                continue
-            writers = [file for file in composition.user_files if key in (file.values.get(group) or ())]
-            if all(_was_for_replaced_class(file, group, key, composition, request) for file in writers):
-                del node[key]
-                for file in writers[-1:]:
-                    reason = f"{component.target} has no such argument"
-                    log.info("%s.%s of %s.yaml is left out: %s.", group, key, file.name, reason)
-
-
-def _was_for_replaced_class(
-    file: ConfigFile, group: str, key: str, composition: Composition, request: Request
-) -> bool:
-    """Whether the group's class was chosen on top of this file, in place of one that takes `key`."""
-    on_top = {group, "experiment" if file.group == "task" else group} - {file.group}
-    is_chosen = group in request.values or (file.group == "task" and "experiment" in composition.choices)
-    if not (f"{group}._target_" in request.values or (is_chosen and file.group != group)):
-        return False
-    below = {
-        name: each for name, each in composition.requested.items() if name not in (*on_top, "demo", "tiny")
-    }
-    node = tree.outline(request, below).values.get(group)
-    return is_node(node) and Component.of(group, node).takes(key)
