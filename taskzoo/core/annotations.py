@@ -70,13 +70,6 @@ def _choices(annotation: Any) -> list[Any]:
     return list(inner) if is_literal else [choice for each in inner for choice in _choices(each)]
 
 
-def check_bounds(key: str, value: Any, annotation: Any) -> None:
-    """Refuse only what is out of the annotation's range, so that NumPy's numbers and the like still pass."""
-    faults = _faults(annotation, lambda adapter: adapter.validate_python(value))
-    if faults := [each for each in faults if _breaks_bound(each)]:
-        raise misfit(key, value, faults)
-
-
 def check_finite(key: str, value: Any, annotation: Any = None) -> None:
     """Refuse NaN at any depth of `value`, and infinity unless the annotation allows it."""
     if isinstance(value, Mapping | list | tuple):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -64,9 +64,11 @@ class Schedule:
 
     @bounded("scheduler")
     def __init__(
-        self, warmup: Length = 0, warmup_shape: str = "linear", warmup_start: RateFactor = 0.01
+        self,
+        warmup: Length = 0,
+        warmup_shape: Literal["linear", "cosine", "constant"] = "linear",
+        warmup_start: RateFactor = 0.01,
     ) -> None:
-        check_choice("scheduler.warmup_shape", warmup_shape, ("linear", "cosine", "constant"))
         self.warmup = warmup
         self.warmup_shape = warmup_shape
         self.warmup_start = warmup_start
@@ -198,7 +200,7 @@ class OneCycle(Schedule):
     def __init__(
         self,
         pct_start: Fraction = 0.3,
-        shape: str = "cosine",
+        shape: Literal["cosine", "linear"] = "cosine",
         div_factor: Divisor = 25.0,
         final_div_factor: Divisor = 1e4,
         cycle_momentum: bool = True,
@@ -207,7 +209,6 @@ class OneCycle(Schedule):
         **warmup: Any,
     ) -> None:
         super().__init__(**warmup)
-        check_choice("scheduler.shape", shape, ("cosine", "linear"))
         self.pct_start = pct_start
         self.shape = shape
         self.cycle_momentum = cycle_momentum
@@ -240,7 +241,7 @@ class Plateau(Schedule):
     def __init__(
         self,
         monitor: str = "loss",
-        mode: str = "min",
+        mode: Literal["min", "max"] = "min",
         gamma: Annotated[float, Field(gt=0, le=1)] = 0.1,
         patience: Validations = 10,
         threshold: Fraction = 1e-4,
@@ -249,7 +250,6 @@ class Plateau(Schedule):
         **warmup: Any,
     ) -> None:
         super().__init__(**warmup)
-        check_choice("scheduler.mode", mode, ("min", "max"))
         self.monitor = monitor.removeprefix("val/")
         self.sign = 1 if mode == "min" else -1
         self.gamma = gamma

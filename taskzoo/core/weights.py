@@ -14,9 +14,6 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from taskzoo.core.annotations import check_kind
 from taskzoo.errors import UserError
 from taskzoo.io.kinds import some
-from taskzoo.io.tensor_files import WeightsFile, read_weights
-
-__all__ = ["WeightsFile", "load_exactly", "read_weights"]  # the first and last are released under this name
 
 log = logging.getLogger(__name__)
 

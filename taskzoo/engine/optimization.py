@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,28 +11,18 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from taskzoo.core.annotations import check_bounds
-from taskzoo.core.bounds import BelowOne, Betas, Epsilon, Fraction, LearningRate, WeightDecay
+from taskzoo.core.bounds import BelowOne, Betas, Epsilon, Fraction, LearningRate, WeightDecay, bounded
 from taskzoo.core.parameters import GroupRule, OptimizerFactory, ParameterRules
 from taskzoo.core.rates import TorchScheduler
 from taskzoo.core.schedules import Schedule
 from taskzoo.core.task import Task
-from taskzoo.engine.config.components import Component, is_node
+from taskzoo.engine.config.components import Component, is_node, nodes_in
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.plan import Timing, direction
 from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
-#: torch's optimizers state no ranges, and some of them take a wrong value and fail only at their first step.
-TORCH_RANGES = {
-    "lr": LearningRate,
-    "betas": Betas,
-    "eps": Epsilon,
-    "weight_decay": WeightDecay,
-    "momentum": BelowOne,
-    "dampening": Fraction,
-}
 #: Beside a torch scheduler's own arguments, these keys say when it is stepped.
 STEPPING_KEYS = ("interval", "monitor")
 
@@ -64,11 +55,25 @@ def optimizer_factory(optimizer: Component) -> OptimizerFactory:
     return make
 
 
+@bounded("optimizer")
+def _check_torch_arguments(
+    lr: LearningRate = 0,
+    betas: Betas = (0, 0),
+    eps: Epsilon | Sequence[Epsilon | None] = 1,
+    weight_decay: WeightDecay = 0,
+    momentum: BelowOne = 0,
+    dampening: Fraction = 0,
+    **others: object,
+) -> None:
+    """torch's optimizers state no ranges, and some of them take a wrong value and fail only at their first step."""
+
+
 def _within_ranges(optimizer: Component) -> Component:
     """Check one of torch's optimizers. Its betas become floats, as it refuses a mixture such as [0,0.99]."""
     optimizer.check()
-    for name, annotation in TORCH_RANGES.items():
-        check_bounds(f"{optimizer.key}.{name}", optimizer.get(name), annotation)
+    _check_torch_arguments(
+        **{name: each for name, each in optimizer.arguments.items() if not any(nodes_in(each))}
+    )
     betas = optimizer.get("betas")
     return optimizer.with_values(betas=list(map(float, betas))) if isinstance(betas, list) else optimizer
 
