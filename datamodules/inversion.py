@@ -40,7 +40,7 @@ ASPECT_TOLERANCE = 1.05
 class InversionBatch(NamedTuple):
     name: Any  # N strings
     seed: Any  # N integers
-    image: Tensor  # N x 3 x H x W in -1..1; N x 0 where the task is to draw it from the generator
+    image: Tensor | None  # N x 3 x H x W in -1..1; None where the task is to draw it from the generator
 
 
 class InversionInput(NamedTuple):
@@ -49,10 +49,10 @@ class InversionInput(NamedTuple):
     name: Any
     seed: Any
     image: Tensor  # as in InversionBatch
-    alpha: Any  # N x 1 x H x W in 0..1, or N times None for files without alpha
+    alpha: Tensor | None  # N x 1 x H x W in 0..1; None for files without alpha
     appearance: Any  # N profiles and resolutions, as `Appearance`
     size: Any  # N times the file's own height and width
-    original: Any = None  # for pivotal tuning, N x 3 x H x W in -1..1 at the file's own size
+    original: Tensor | None = None  # for pivotal tuning, N x 3 x H x W in -1..1 at the file's own size
 
 
 def car_rows(side: int) -> slice:
@@ -168,7 +168,7 @@ class InversionData(FolderData[Item, InversionBatch]):
         if item.files:
             image = self._resized(read_tensor(item.files[0]))
         elif item.name.startswith(GENERATED):
-            return InversionBatch(item.name, seed, torch.empty(0))
+            return InversionBatch(item.name, seed, None)
         else:
             image = self._resized(self.digits[int(item.name.partition("/")[2])], "bicubic")
         if train and self.flip and seed.bit_count() % 2:
@@ -201,7 +201,7 @@ class InversionData(FolderData[Item, InversionBatch]):
         return [fact for file in item.files for fact in image_facts(file)]
 
     def draw(self, sample: InversionBatch) -> Tensor | None:
-        return (sample.image + 1) / 2 if sample.image.numel() else None
+        return None if sample.image is None else (sample.image + 1) / 2
 
 
 def _for_encoder(image: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Saved codes as the input of inversion's `predict`, and the names of the files that it writes."""
 
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from taskzoo.core.items import Item
+from taskzoo.core.outputs import OUTPUT_FORMATS
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.arrays import ARRAY_SUFFIXES, read_arrays
 from taskzoo.io.files import OUTPUT_MARKER, name_inputs
@@ -26,7 +28,7 @@ class SavedCodes(NamedTuple):
     seed: Any
     codes: Tensor  # N x n_styles x style_dim, or N x 1 x style_dim for a single w
     file: Any  # N paths
-    tuned_file: Any  # N paths of the generators that were tuned for these codes, or None where there is none
+    tuned_file: Any  # N paths of the generators that were tuned for these codes, or None
     size: Any = None  # N times the height and width of the reconstruction beside the file, or None
 
 
@@ -105,8 +107,7 @@ def load_codes(item: Item, seed: int) -> SavedCodes:
 
 def _size_beside(codes: Path) -> tuple[int, int] | None:
     """Codes do not say what shape their photo had, but the reconstruction that was saved with them does."""
-    try:
-        info = probe_image(codes.with_suffix(".png"))
-    except DataError:
-        return None
-    return info.height, info.width
+    for suffix in OUTPUT_FORMATS:
+        with contextlib.suppress(DataError):
+            return probe_image(codes.with_suffix(f".{suffix}"))[:2]
+    return None

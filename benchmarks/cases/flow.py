@@ -40,7 +40,7 @@ def batch(count: int, side: int) -> FlowBatch:
         second=second,
         flow=5 * torch.randn(count, 2, side, side, generator=generator),
         valid=torch.rand(count, side, side, generator=generator) < 0.9,
-        wind_scale=torch.empty(count, 2, 0, 1),
+        wind_scale=None,
         per_image=torch.zeros(count, dtype=torch.bool),
     )
 

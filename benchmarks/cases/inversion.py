@@ -137,6 +137,7 @@ def build_peer(task: Inversion) -> Peer:
         theirs.copy_(ours)
 
     def loss(batch: InversionBatch) -> Tensor:
+        assert batch.image is not None
         image = plain_synthesis(generator, encoder(batch.image), fresh_noise=encoder.training)
         perceptual: Tensor = distance(image, batch.image).mean()
         return LOSSES["mse"] * functional.mse_loss(image, batch.image) + LOSSES["lpips"] * perceptual

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -55,9 +56,8 @@ def _encoded(run_dir: Path) -> tuple[Inversion, torch.Tensor]:
     assert isinstance(task, Inversion)
     data = InversionData(task.image_size, demo=True)
     data.prepare_training(json.loads((run_dir / "split.json").read_text())["held_out"])
-    return task, task.encode(
-        torch.stack([data.load(item, 0, train=False).image for item in data.items["val"]])
-    )
+    images: list[Any] = [data.load(item, 0, train=False).image for item in data.items["val"]]
+    return task, task.encode(torch.stack(images))
 
 
 def refinement(run_dir: Path) -> dict[str, float]:

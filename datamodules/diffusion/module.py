@@ -178,7 +178,7 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
         if item.class_name is None:
             raise DataError(f"{where} lies outside the class subfolders. Move it into one.")
         if item.class_name not in self.labels:
-            known = ", ".join(list(self.labels)[:10]) + (", ..." if len(self.labels) > 10 else "")
+            known = some(self.labels, 10)
             raise DataError(f"{where} has the class {item.class_name}, not one of the model's ({known}).")
         return self.labels[item.class_name]
 

@@ -27,11 +27,13 @@ class FlowBatch(NamedTuple):
     second: Tensor
     flow: Tensor  # N x 2 x H x W: along columns, then along rows; 0 where not valid
     valid: Tensor  # N x H x W, true where the flow is known
-    wind_scale: Tensor  # N x 2 x H x 1, each row's m/s per pixel of flow; no rows for photos or in training
+    wind_scale: (
+        Tensor | None
+    )  # N x 2 x H x 1, each row's m/s per pixel of flow; None for photos and in training
     per_image: Tensor  # N, true where the benchmark averages the end-point error by image
-    # The unsupervised loss reads the last two, and takes anything but a tensor to mean that there is no difference.
-    plain: Any = None  # N x 2 x C x H x W, both frames before they were recoloured or erased
-    observed: Any = None  # N x H x W, false where a frame is padded or has no value
+    # The unsupervised loss reads the last two. They are None where they would make no difference.
+    plain: Tensor | None = None  # N x 2 x C x H x W, both frames before they were recoloured or erased
+    observed: Tensor | None = None  # N x H x W, false where a frame is padded or has no value
 
 
 class FlowInput(NamedTuple):
@@ -41,9 +43,10 @@ class FlowInput(NamedTuple):
     seed: Any
     first: Tensor  # as in FlowBatch
     second: Tensor
-    wind_scale: Tensor
-    missing: Tensor  # N x H x W on the file's own grid, true where a NetCDF frame has no value
-    frame: Any  # each first frame's NetCDF `Frame`, or None for photos
+    # The rest is None for photos.
+    wind_scale: Tensor | None = None
+    missing: Tensor | None = None  # N x H x W on the file's own grid, true where a NetCDF frame has no value
+    frame: Any = None  # each first frame's NetCDF `Frame`
     seconds: Any = None  # between the NetCDF frames
 
 

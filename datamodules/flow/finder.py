@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from taskzoo.core.outputs import PredictOptions
 from taskzoo.datamodules.flow import abi
 from taskzoo.datamodules.flow.batch import CONFIDENCE_OUTPUTS, PHOTO_OUTPUTS, WIND_OUTPUTS, FlowItem
 from taskzoo.datamodules.flow.formats import FLO5, FLOW_SUFFIXES
@@ -45,6 +46,7 @@ class Finder:
     image_suffixes: Sequence[str]
     listing_rules: int
     report: Report
+    options: PredictOptions
 
     def samples(self, root: Path) -> dict[str, list[FlowItem]]:
         """List what can be trained on or scored, by split."""
@@ -108,7 +110,11 @@ class Finder:
 
     def _from_videos(self, named: Sequence[Named]) -> list[FlowItem]:
         videos = ((name, file) for name, file in named if is_video(file))
-        return [item for name, file in videos for item in video_pairs(name, file, self.pairing, self.report)]
+        return [
+            item
+            for name, file in videos
+            for item in video_pairs(name, file, self.pairing, self.report, self.options)
+        ]
 
     def inputs(self, paths: Sequence[Path]) -> list[FlowItem]:
         """List what `predict` works on. Files that are named one by one form a sequence in that order."""

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from taskzoo.core.bounds import MAX_STEPS
+from taskzoo.core.loaders import Clip
 from taskzoo.core.seen import Content
 from taskzoo.core.splits import Place, choose_held_out
 from taskzoo.datamodules.flow import demo, photos
@@ -30,6 +31,7 @@ from taskzoo.errors import UserError, check_choice, check_within, parse_size
 from taskzoo.io.images import Pixels
 from taskzoo.io.images.tiff import FLOAT_TOLERANCE
 from taskzoo.io.kinds import some
+from taskzoo.io.video import probe_video
 
 log = logging.getLogger(__name__)
 
@@ -176,7 +178,9 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
 
     def _finder(self, format: str | None = None, sintel_pass: str | None = None) -> Finder:
         choices = (format or self.format, sintel_pass or self.sintel_pass, self.pairing, self.input_frames)
-        return Finder(*choices, self.winds, self.image_suffixes, self.listing_rules, self.report)
+        return Finder(
+            *choices, self.winds, self.image_suffixes, self.listing_rules, self.report, self.predict_options
+        )
 
     def demo_items(self) -> dict[str, list[FlowItem]]:
         return demo.demo_items()
@@ -292,7 +296,14 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         return self._reader(item).crop_of(item, seed, augmentation)
 
     def load_input(self, item: FlowItem, seed: int) -> FlowInput:
-        return self._reader(item).frames(item, seed)
+        return self._reader(item).frames(item, seed, self.predict_options.frame_step)
+
+    def clip_of(self, item: FlowItem) -> Clip | None:
+        if not isinstance(item, photos.VideoPair):
+            return None
+        step = self.predict_options.frame_step
+        frames = range(item.number, item.number + step + 1, step)
+        return Clip(frames, probe_video(item.files[0]).seconds[frames].tolist(), is_streamed=False)
 
     def _reader(self, item: FlowItem) -> SampleReader:
         channels = self.channels or (1 if isinstance(item, Window) else 3)

@@ -4,6 +4,7 @@ In memory both coordinates always ascend, so rows run south to north; files keep
 """
 
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +38,10 @@ class Frame(NamedTuple):
     step: int
     seconds: float  # since EPOCH
     grid: Grid
+
+
+#: The NetCDF and HDF5 libraries crash if two threads call them at once, as a reader and a writer would.
+_LIBRARY_LOCK = threading.RLock()
 
 
 def is_netcdf(file: Path) -> bool:
@@ -146,7 +151,11 @@ def _library() -> Any:
 def _created(path: Path) -> Iterator[Any]:
     library = _library()
     try:
-        with atomic_write(path) as temporary, library.Dataset(temporary, "w", format="NETCDF4") as dataset:
+        with (
+            _LIBRARY_LOCK,
+            atomic_write(path) as temporary,
+            library.Dataset(temporary, "w", format="NETCDF4") as dataset,
+        ):
             yield dataset
     except (
         RuntimeError,
@@ -162,7 +171,7 @@ def _created(path: Path) -> Iterator[Any]:
 def _opened(path: Path) -> Iterator[Any]:
     library = _library()
     try:
-        with library.Dataset(path) as dataset:
+        with _LIBRARY_LOCK, library.Dataset(path) as dataset:
             if dataset.disk_format == "NETCDF3" and path.stat().st_size < _least_classic_size(dataset):
                 raise DataError(f"{path} is cut off. Copy it again from its source.")
             yield dataset

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from taskzoo.core.outputs import PredictOptions
 from taskzoo.datamodules.flow.augment import Size
 from taskzoo.datamodules.flow.batch import FlowItem, Pair
 from taskzoo.datamodules.flow.formats import probe_flow, read_flow
@@ -18,21 +19,24 @@ from taskzoo.io.video import probe_video, read_frame
 
 @dataclass(frozen=True, slots=True)
 class VideoPair(FlowItem):
-    """The frame `number` of the one file, and the next."""
+    """The frame `number` of the one file, and the next of those that are read."""
 
     number: int
 
 
-def video_pairs(name: str, file: Path, pairing: str, report: Report) -> list[FlowItem]:
+def video_pairs(
+    name: str, file: Path, pairing: str, report: Report, options: PredictOptions
+) -> list[FlowItem]:
     """List a video's pairs, each named by its first frame's number below `name`."""
     try:
-        frames = probe_video(file).frames
+        frames = options.frames_of(file, probe_video(file).frames)
     except DataError as problem:
         report(problem)
         return []
-    if frames < 2:
-        report(DataError(f"{file} has only one frame. Flow needs two or more."))
-    numbers = range(0, frames - 1, step_of(pairing))
+    if len(frames) < 2:
+        chosen = " among those chosen" if options.frames or options.frame_step > 1 else ""
+        report(DataError(f"{file} has only one frame{chosen}. Flow needs two or more."))
+    numbers = frames[: -1 : step_of(pairing)]
     return [VideoPair(f"{name}/{number:06}", name, (file,), "frames", number) for number in numbers]
 
 
@@ -49,10 +53,10 @@ def probe_size(item: FlowItem, probe: Callable[[Path], ImageInfo]) -> Size:
     return sizes[0]
 
 
-def read_frames(item: FlowItem, channels: int) -> list[Tensor]:
+def read_frames(item: FlowItem, channels: int, frame_step: int = 1) -> list[Tensor]:
     if not isinstance(item, VideoPair):
         return [read_tensor(file, channels) for file in item.files[:2]]
-    frames = (read_frame(item.files[0], item.number + offset) for offset in (0, 1))
+    frames = (read_frame(item.files[0], item.number + offset) for offset in (0, frame_step))
     return [to_tensor(with_channels(frame, channels)) for frame in frames]
 
 

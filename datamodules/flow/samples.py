@@ -62,11 +62,11 @@ class SampleReader:
         )
         return sample._replace(plain=torch.stack([plain.first, plain.second]), observed=plain.valid)
 
-    def frames(self, item: FlowItem, seed: int) -> FlowInput:
+    def frames(self, item: FlowItem, seed: int, frame_step: int) -> FlowInput:
         """Return a sample for `predict`."""
         if not isinstance(item, Window):
-            first, second = photos.read_frames(item, self.channels)
-            return FlowInput(item.name, seed, first, second, torch.empty(2, 0, 1), torch.empty(0, 0), None)
+            first, second = photos.read_frames(item, self.channels, frame_step)
+            return FlowInput(item.name, seed, first, second)
         images, missing = self.winds.unlabelled(item)
         first, second = (self._tensor(image[..., None]) for image in images)
         scale = torch.from_numpy(self.winds.wind_scale(item))
@@ -85,7 +85,7 @@ class SampleReader:
             self._tensor(pair.second),
             flow=torch.from_numpy(flow),
             valid=torch.from_numpy(valid),
-            wind_scale=torch.empty(2, 0, 1),
+            wind_scale=None,
             per_image=torch.tensor(item.format == "kitti"),
         )
 

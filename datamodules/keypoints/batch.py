@@ -1,6 +1,6 @@
 """What the keypoints task receives. Positions are (x, y) in pixels of the upright source image."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -39,12 +39,12 @@ class Canvas(Protocol):
     #: Height and width. Only samples that agree in `shape` are batched together.
     shape: tuple[int, int]
 
-    def window(self, top: int, left: int, size: tuple[int, int]) -> Tensor:
+    def window(self, rows: slice, columns: slice) -> Tensor:
         """Return that part of the input, as (3 or 9) x height x width in -0.5..0.5."""
 
 
 class KeypointInput(NamedTuple):
-    """An image without labels."""
+    """An image or a video's frame, without labels."""
 
     name: list[str]
     seed: Tensor
@@ -55,27 +55,8 @@ class KeypointInput(NamedTuple):
     frame_size: Tensor  # N x 2: the source image's width and height
     spacing: Tensor  # N x 2: mm per source pixel along x and y; NaN if unknown
     file: list[Path]
-    origin: Sequence[Origin | None] = ()  # None for a whole image
+    origin: Sequence[Origin | None] | None = None  # None for whole images
     regions: Sequence[Sequence[Region]] = ()  # an ultrasound frame's, which replace its `spacing`
-
-
-class Frames(Protocol):
-    """A stretch of video, which is decoded only as it is needed."""
-
-    def batches(self) -> Iterator[KeypointInput]:
-        """Yield its frames in order, a few at a time."""
-
-
-class KeypointClips(NamedTuple):
-    """Stretches of video. Their prediction has a row for each frame of each."""
-
-    name: list[str]
-    seed: Tensor
-    frames: list[Frames]
-    spacing: Tensor  # this and the next three as in KeypointInput
-    file: list[Path]
-    origin: Sequence[Origin | None]
-    regions: Sequence[Sequence[Region]] = ()
 
 
 class KeypointBatch(NamedTuple):

@@ -45,7 +45,8 @@ class Framer:
         """Return the whole view of `frames` as a sample for `predict`."""
         matrix, size = self.whole_view(scene)
         is_large = self.framing == "frame" and size[0] * size[1] > MOST_WHOLE_PIXELS
-        image = (samples.FrameCanvas if is_large else samples.network_input)(frames, matrix, size)
+        make = samples.fitted_input if self.framing == "fit" else samples.network_input
+        image = (samples.FrameCanvas if is_large else make)(frames, matrix, size)
         origin = item.origin
         if origin and origin.box and scene.annotation:  # the box has turned upright with its image
             origin = origin._replace(box=scene.annotation.box.tolist())

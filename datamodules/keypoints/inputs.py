@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from taskzoo.core.outputs import PredictOptions
 from taskzoo.datamodules.keypoints import media
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Origin
 from taskzoo.errors import DataError, Report, import_extra
@@ -22,20 +23,20 @@ LABELLED_VIDEO = "{}_overlay.mp4"
 LENGTHS_PLOT = "{}_lengths.png"
 OWN_FILES = (OVERLAY, LABELLED_VIDEO, LENGTHS_PLOT)
 TABLES = ("labels.json", "keypoints.csv", "lengths.csv")
-#: A video is predicted, shared among devices and resumed in stretches of this many frames.
+#: A video is shared among devices and resumed in stretches of this many frames.
 FRAMES_PER_ITEM = 32
 
 
-def list_inputs(inputs: Sequence[Path], report: Report) -> list[KeypointItem]:
+def list_inputs(inputs: Sequence[Path], report: Report, options: PredictOptions) -> list[KeypointItem]:
     """Return an item for each still, and one for each stretch of a video or cine."""
     items: list[KeypointItem] = []
     for stem, file in name_inputs(inputs, _endings(inputs), OWN_FILES, TABLES):
         try:
-            items += _items_of(stem, file)
+            items += _items_of(stem, file, options)
         except DataError as problem:
             report(problem)
     if stretches := [item.origin.frames for item in items if item.origin and item.origin.frames]:
-        frames = sum(stop - first for first, stop in stretches)
+        frames = sum(len(range(first, stop, options.frame_step)) for first, stop in stretches)
         log.info(
             "%s frames of video are predicted, and counted, in %d stretches.", f"{frames:,}", len(stretches)
         )
@@ -59,14 +60,17 @@ def _dicom_without_suffix(folder: Path) -> Iterator[str]:
                 yield name
 
 
-def _items_of(stem: str, file: Path) -> list[KeypointItem]:
+def _items_of(stem: str, file: Path, options: PredictOptions) -> list[KeypointItem]:
     seconds = None if media.is_plain_image(file) else media.probe(file).seconds
     if seconds is None:
         return [KeypointItem(stem, stem, (file,), labelled_as="upright")]
-    import_extra("av", "video", f"Writing the labelled video of {file}")
+    if options.overlay:
+        import_extra("av", "video", f"Writing the labelled video of {file}")
+    frames = options.frames_of(file, len(seconds))
     items = []
-    for first in range(0, len(seconds), FRAMES_PER_ITEM):
-        origin = Origin(stem, frames=(first, min(first + FRAMES_PER_ITEM, len(seconds))))
+    for start in range(0, len(frames), FRAMES_PER_ITEM):
+        stretch = frames[start : start + FRAMES_PER_ITEM]
+        origin = Origin(stem, frames=(stretch[0], stretch[-1] + 1))
         # No stem holds two slashes in a row, so this name is no other input's.
-        items.append(KeypointItem(f"{stem}//{first}", stem, (file,), origin=origin))
+        items.append(KeypointItem(f"{stem}//{stretch[0]}", stem, (file,), origin=origin))
     return items

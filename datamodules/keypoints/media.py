@@ -33,10 +33,16 @@ def probe(file: Path) -> Medium:
     return Medium((info.height, info.width), seconds=None if is_still else info.seconds)
 
 
-def read(file: Path, frame: int = 0) -> Picture:
+def times(video: Path) -> Array:
+    """Return when each frame of a video or cine is shown."""
+    return (probe_video(video) if is_video(video) else probe_dicom(video)).seconds
+
+
+def read(file: Path, frame: int = 0, reach: int = 0) -> Picture:
+    """`reach` is how far back in a video the next call may go."""
     if is_plain_image(file):
         return read_image(file)
-    return Picture(read_frame(file, frame) if is_video(file) else read_dicom(file, frame), None, 1)
+    return Picture(read_frame(file, frame, reach) if is_video(file) else read_dicom(file, frame), None, 1)
 
 
 def pixel_hash(file: Path) -> str:

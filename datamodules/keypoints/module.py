@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from taskzoo.core.data import DataModule
+from taskzoo.core.loaders import Clip
 from taskzoo.core.seen import Content
 from taskzoo.core.splits import Place
 from taskzoo.datamodules.keypoints import (
@@ -23,9 +24,8 @@ from taskzoo.datamodules.keypoints import (
     spacing,
 )
 from taskzoo.datamodules.keypoints.augmentation import Augmentation, faces_any_way
-from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointClips, KeypointInput
+from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.boxes import list_boxes
-from taskzoo.datamodules.keypoints.clips import ClipReader
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.framing import Framer, choose_framing, one_per_image, with_boxes
@@ -315,7 +315,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[KeypointItem]:
         self.framing = "frame" if self.framing == "auto" else self.framing
         if not any(path.suffix.lower() == ".json" for path in inputs):
-            items = list_inputs(inputs, self.report)
+            items = list_inputs(inputs, self.report, self.predict_options)
         elif len(inputs) == 1 and self.framing == "box":
             items = list_boxes(
                 inputs[0], self.root, self.labels_file, self.min_box_score, self.report, self.notes
@@ -390,10 +390,17 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             image = self.augmentation.degrade(image, rng)
         return self.labeller.sample(item, seed, image, scene, matrix, train)
 
-    def load_input(self, item: KeypointItem, seed: int) -> KeypointInput | KeypointClips:
-        if not item.is_clip:
-            return self.framer.whole_input(item, seed, *self.reader.read(item))
-        return ClipReader(item, self.framer, self.neighbour_offset, self.val_batch_size).as_sample(seed)
+    def load_input(self, item: KeypointItem, seed: int) -> KeypointInput:
+        return self.framer.whole_input(item, seed, *self.reader.read(item))
+
+    def clip_of(self, item: KeypointItem) -> Clip | None:
+        if not (item.origin and item.origin.frames):
+            return None
+        frames = range(*item.origin.frames, self.predict_options.frame_step)
+        return Clip(frames, media.times(item.files[0])[frames].tolist())
+
+    def load_frame(self, item: KeypointItem, seed: int, number: int) -> KeypointInput:
+        return self.framer.whole_input(item, seed, *self.reader.read_frame(item, number))
 
     # The check command.
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from taskzoo.datamodules.keypoints.targets import STRIDES, TargetStyle, render
 from taskzoo.errors import DataError
 from taskzoo.io.dicom import spacing_within
 from taskzoo.io.images import Pixels, orient_points
+from taskzoo.io.images.pixels import white
 
 FIRST_TRANSPOSED = 5  # EXIF orientations from here on swap width and height
 
@@ -160,6 +162,24 @@ def network_input(frames: Sequence[Pixels | None], matrix: Array, size: Size, ga
     return image.flatten(0, 1).sub_(0.5)
 
 
+def fitted_input(frames: Sequence[Pixels | None], matrix: Array, size: Size) -> Tensor:
+    """Do `network_input` for whole frames that are scaled to fit, at a video decoder's pace.
+
+    It differs by rounding, which before OpenCV 5 is to 1/32 px, so training does not use it.
+    """
+    if matrix[0, 0] <= 0.5:  # where pixels must first be averaged
+        return network_input(frames, matrix, size)
+    of_centres = (geometry.translation(-0.5, -0.5) @ matrix @ geometry.translation(0.5, 0.5))[:2]
+    image = np.empty((len(frames), 3, *size), np.float32)
+    for channels, pixels in zip(image, frames, strict=True):
+        pixels = np.zeros((1, 1, 1), np.uint8) if pixels is None else pixels
+        for plane, result in zip(cv2.split(pixels), channels, strict=False):
+            cv2.warpAffine(plane.astype(np.float32), of_centres, size[::-1], result)
+            cv2.addWeighted(result, 1 / white(pixels.dtype), result, 0, -0.5, result)
+        channels[pixels.shape[2] :] = channels[0]  # grey is shown three times
+    return torch.from_numpy(image).flatten(0, 1)
+
+
 class FrameCanvas:
     """The `Canvas` of frames that `matrix` only shifts by whole pixels.
 
@@ -171,9 +191,10 @@ class FrameCanvas:
         self.shift_x, self.shift_y = map(int, matrix[:2, 2])
         self.shape = size
 
-    def window(self, top: int, left: int, size: Size) -> Tensor:
-        x = left - self.shift_x
-        y = top - self.shift_y
+    def window(self, rows: slice, columns: slice) -> Tensor:
+        x = columns.start - self.shift_x
+        y = rows.start - self.shift_y
+        size = (rows.stop - rows.start, columns.stop - columns.start)
         # Frames that are cut at the window's corner are only padded, and not resampled.
         cut = [None if pixels is None else pixels[max(y, 0) :, max(x, 0) :] for pixels in self.frames]
         return network_input(cut, geometry.translation(max(-x, 0), max(-y, 0)), size)

@@ -57,6 +57,17 @@ class SceneReader:
             frames.append(other)
         return [*frames[:1], pixels, *frames[1:]], scene
 
+    def read_frame(self, item: KeypointItem, number: int) -> tuple[list[Pixels | None], Scene]:
+        """Do what `read` does, for one frame of a video."""
+        offset = self.neighbour_offset
+        count = len(media.times(item.files[0])) if offset else number + 1
+        frames = [
+            media.read(item.files[0], each, reach=2 * offset).pixels if 0 <= each < count else None
+            for each in ((number - offset, number, number + offset) if offset else (number,))
+        ]
+        height, width, _ = next(each for each in frames if each is not None).shape
+        return frames, upright_scene(item, (height, width), 1, "upright")
+
     def _scene(self, item: KeypointItem, size: Size, orientation: int) -> Scene:
         return upright_scene(item, size, orientation, self.exif_labels, self.allow_swapped_size)
 

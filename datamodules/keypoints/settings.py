@@ -9,6 +9,7 @@ from taskzoo.datamodules.keypoints.augmentation import Augmentation
 from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE, Size
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.errors import UserError, check_choice, check_within, parse_size, suggestion
+from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +59,8 @@ def check_names(wanted: Sequence[str], labelled: Sequence[str]) -> None:
     """Say where the network's keypoints and the labels' differ. They are matched by name."""
     if not set(wanted) & set(labelled):
         raise UserError(
-            f"The labels name none of the network's keypoints: it has {', '.join(wanted[:4])}, and they "
-            f"have {', '.join(labelled[:4])}. For published weights, put their keys.json beside them, or "
+            f"The labels name none of the network's keypoints: it has {some(wanted, 4)}, and they "
+            f"have {some(labelled, 4)}. For published weights, put their keys.json beside them, or "
             "list their names in channel order with task.keypoint_names=[a,b]."
         )
     if missing := [name for name in wanted if name not in labelled]:

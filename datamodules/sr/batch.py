@@ -26,20 +26,11 @@ PairBatch = SuperResolutionBatch | SharpenedBatch
 
 
 class UpscaleBatch(NamedTuple):
-    """An image to enlarge, with what its output must keep."""
+    """An image or a video's frame to enlarge, with what its output must keep."""
 
     name: Any
     seed: Any
-    low: Tensor  # N x (1 or 3, as in the file) x H x W, 0..1
-    alpha: Tensor  # N x 1 x H x W, 0..1; N x 0 x H x W for files without alpha
-    depth: Tensor  # N x 0. Its dtype is the files' own, which keeps other depths out of the batch
-    suffix: Any  # N suffixes of the files to write
-    appearance: Any = None  # N profiles and resolutions of those files, as `Appearance`
-
-
-class VideoBatch(NamedTuple):
-    """Videos to enlarge. The task decodes them as it goes."""
-
-    name: Any
-    seed: Any
+    low: Tensor  # N x (1 or 3) x H x W as in the file: uint8, uint16, or float32 in 0..1
+    alpha: Tensor | None  # N x 1 x H x W, of the same type
     file: Any  # N paths
+    appearance: Any = None  # N profiles and resolutions of the outputs, as `Appearance`; None for frames

@@ -5,14 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from taskzoo.datamodules.sr.batch import UpscaleBatch
+from taskzoo.errors import DataError
 from taskzoo.io.files import name_inputs
-from taskzoo.io.images import IMAGE_SUFFIXES, read_as_shown, to_tensor
-from taskzoo.io.video import VIDEO_SUFFIXES
+from taskzoo.io.images import IMAGE_SUFFIXES, ImageInfo, Pixels, read_as_shown
+from taskzoo.io.video import VIDEO_SUFFIXES, read_frame
 
 #: What `predict` may write for an input.
 OUTPUTS = ("{}.png", "{}.tif", "{}.tiff", "{}.mp4")
+LONGEST_SIDES = {"jpg": 65_500, "webp": 16_383}
 
 
 def named_inputs(inputs: Sequence[Path]) -> list[tuple[str, Path]]:
@@ -25,13 +28,30 @@ def named_inputs(inputs: Sequence[Path]) -> list[tuple[str, Path]]:
     return name_inputs(inputs, (*IMAGE_SUFFIXES, *(() if has_images else VIDEO_SUFFIXES)), OUTPUTS)
 
 
-def read_input(file: Path, name: str, seed: int, scale: int) -> UpscaleBatch:
-    picture, appearance = read_as_shown(file)
-    low = to_tensor(picture.pixels)
-    dtype = picture.pixels.dtype
-    alpha = torch.empty(0, *low.shape[1:]) if picture.alpha is None else to_tensor(picture.alpha[..., None])
-    suffix = file.suffix.lower()
-    if suffix not in (".tif", ".tiff"):
-        suffix = ".tif" if dtype.kind == "f" else ".png"
-    depth = torch.from_numpy(np.empty(0, dtype))
-    return UpscaleBatch(name, seed, low, alpha, depth, suffix, appearance.scaled(scale, scale))
+def check_format(file: Path, image: ImageInfo, scale: int, output_format: str) -> None:
+    """Refuse an image whose enlargement the format could not hold."""
+    if output_format in ("auto", "tiff"):
+        return
+    if image.dtype.itemsize > (2 if output_format == "png" else 1):
+        lost = f"its {image.dtype} pixels"
+    elif image.has_alpha and output_format == "jpg":
+        lost = "its transparency"
+    elif (side := scale * max(image.height, image.width)) > LONGEST_SIDES.get(output_format, side):
+        lost = f"a side of {side:,} px"
+    else:
+        return
+    raise DataError(f"{file}: output_format={output_format} cannot hold {lost}. Leave the key out.")
+
+
+def read_still(file: Path, name: str, seed: int, scale: int) -> UpscaleBatch:
+    (pixels, alpha, _), appearance = read_as_shown(file)
+    opacity = None if alpha is None else _planes(alpha[..., None])
+    return UpscaleBatch(name, seed, _planes(pixels), opacity, file, appearance.scaled(scale, scale))
+
+
+def read_video_frame(file: Path, name: str, seed: int, number: int) -> UpscaleBatch:
+    return UpscaleBatch(name, seed, _planes(read_frame(file, number)), None, file)
+
+
+def _planes(pixels: Pixels) -> Tensor:
+    return torch.from_numpy(np.array(pixels.transpose(2, 0, 1), order="C"))

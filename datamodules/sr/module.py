@@ -10,20 +10,15 @@ import numpy as np
 from torch import Tensor
 
 from taskzoo.core.bicubic import reduce_pixels
+from taskzoo.core.loaders import Clip
 from taskzoo.core.pictures import panels
 from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import split_images
 from taskzoo.datamodules.sr import crops
-from taskzoo.datamodules.sr.batch import (
-    PairBatch,
-    SharpenedBatch,
-    SuperResolutionBatch,
-    UpscaleBatch,
-    VideoBatch,
-)
+from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
 from taskzoo.datamodules.sr.degradations import Degradation, as_floats, is_reduction
-from taskzoo.datamodules.sr.inputs import named_inputs, read_input
+from taskzoo.datamodules.sr.inputs import check_format, named_inputs, read_still, read_video_frame
 from taskzoo.datamodules.sr.real_world import sharpened
 from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, make_pair
 from taskzoo.errors import DataError, UserError, check_choice, check_within
@@ -198,9 +193,10 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
 
     def check(self, item: Pair) -> None:
         if is_video(item.files[0]):  # only `predict` lists them
-            probe_video(item.files[0])
+            self.clip_of(item)
             return
         high, *others = map(self.probe, item.files)
+        check_format(item.files[0], high, self.scale, self.predict_options.output_format)
         self._stored_channels.update(info.channels for info in (high, *others))
         if min(high.height, high.width) < self.scale * self.patch_size:
             self._small.add(item.files[0])
@@ -250,7 +246,8 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
 
     def load(self, item: Pair, seed: int, train: bool) -> PairBatch:
         random = np.random.default_rng(seed)
-        if self._degrades and not item.files[1:]:
+        is_degraded_here = self._degrades and len(item.files) == 1
+        if is_degraded_here:
             images = self._degraded(self._surroundings(item, random) if train else self._high(item), random)
         else:
             images = self._cached_pair(item) if train else self._pair(item)
@@ -259,7 +256,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
             images = crops.turned(images, random) if self.augment else images
             images = crops.recoloured(images, random) if self.shuffle_colours else images
             images = [with_channels(pixels, self.channels) for pixels in images]
-        batch_type = SharpenedBatch if images[2:] else SuperResolutionBatch
+        batch_type = SharpenedBatch if is_degraded_here and self.sharpen else SuperResolutionBatch
         return batch_type(item.name, seed, *map(to_tensor, images))
 
     def _surroundings(self, item: Pair, random: np.random.Generator) -> Pixels:
@@ -308,13 +305,18 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[Pair]:
         return [Pair(name, name, (file,)) for name, file in named_inputs(inputs)]
 
-    def load_input(self, item: Pair, seed: int) -> UpscaleBatch | VideoBatch:
-        file = item.files[0]
-        return (
-            VideoBatch(item.name, seed, file)
-            if is_video(file)
-            else read_input(file, item.name, seed, self.scale)
-        )
+    def load_input(self, item: Pair, seed: int) -> UpscaleBatch:
+        return read_still(item.files[0], item.name, seed, self.scale)
+
+    def clip_of(self, item: Pair) -> Clip | None:
+        if not is_video(file := item.files[0]):
+            return None
+        video = probe_video(file)
+        frames = self.predict_options.frames_of(file, video.frames)
+        return Clip(frames, video.seconds[frames].tolist())
+
+    def load_frame(self, item: Pair, seed: int, number: int) -> UpscaleBatch:
+        return read_video_frame(item.files[0], item.name, seed, number)
 
     def survey(self, item: Pair) -> Iterable[tuple[str, str]]:
         yield from image_facts(item.files[0])

@@ -50,7 +50,7 @@ class Latents(Pixels):
         self.autoencoder = autoencoder
 
     def clean_and_noise(self, batch: DiffusionBatch) -> tuple[Tensor, Tensor]:
-        if isinstance(batch.latent, Tensor):
+        if batch.latent is not None:
             return batch.latent, batch.noise
         # Only outside a Trainer, or with a user's own DataModule, are there no cached latents.
         seeds = [derive_seed(seed, "latent") for seed in batch.seed.tolist()]

@@ -21,10 +21,14 @@ class Generated(NamedTuple):
 
 class SampleWriter(Writer):
     shared_files: ClassVar[tuple[str, ...]] = ("previews/grid.png",)
+    is_thread_safe = True
 
     def __init__(self, folder: OutputFolder, period: int = 0) -> None:
         super().__init__(folder)
         self.period = period
+
+    def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
+        return {"output_format"}
 
     def add(
         self, batch: SampleRequest | EditRequest, prediction: Generated
@@ -33,9 +37,10 @@ class SampleWriter(Writer):
         for index, (name, number) in enumerate(zip(batch.name, batch.number.tolist(), strict=True)):
             image = prediction.image[index].cpu()
             is_deep = isinstance(batch, EditRequest) and batch.is_deep[index]
-            write_image(self.folder.path(f"{name}.png"), image, np.uint16 if is_deep else np.uint8)
+            file = self.folder.options.image_name(f"{name}.png")
+            write_image(self.folder.path(file), image, np.uint16 if is_deep else np.uint8)
             class_name = prediction.class_name[index] if prediction.class_name else None
-            records.append((f"{name}.png", class_name, image.clone() if number < GRID_IMAGES else None))
+            records.append((file, class_name, image.clone() if number < GRID_IMAGES else None))
         return records
 
     def finish(self, records: list[Any]) -> None:

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.datamodules.flow import FlowBatch
-from taskzoo.tasks.flow.scores import has_winds
 
 #: DIS stops at the finest level of its pyramid that has at most this many pixels, which keeps it cheap.
 DIS_PIXELS = 2**19
@@ -21,9 +20,9 @@ def fit_means(batches: Iterable[FlowBatch]) -> dict[str, Tensor]:
     """Return the mean truth: of photos in pixels, and of winds in m/s. It is zero where none is known."""
     means: dict[str, list[Tensor]] = defaultdict(list)
     for batch in batches:
-        fields = batch.flow * batch.wind_scale if has_winds(batch) else batch.flow
+        fields = batch.flow if batch.wind_scale is None else batch.flow * batch.wind_scale
         samples = zip(fields.cpu(), batch.valid.cpu(), strict=True)
-        means[mean_name(has_winds(batch))] += [
+        means[mean_name(batch.wind_scale is not None)] += [
             field[:, known].mean(1) for field, known in samples if known.any()
         ]
     return {name: torch.stack(each or [torch.zeros(2)]).mean(0) for name, each in means.items()}
@@ -35,12 +34,12 @@ def mean_name(of_winds: bool) -> str:
 
 def steady_flow(means: Mapping[str, Tensor], batch: FlowBatch) -> Tensor | None:
     """Answer with the mean of `fit_means`, or None if it saw no truth of this kind."""
-    mean = means.get(mean_name(has_winds(batch)))
+    mean = means.get(mean_name(batch.wind_scale is not None))
     if mean is None or not mean.any():
         return None
     flow = mean.to(batch.flow)[:, None, None].expand_as(batch.flow)
     # One wind is more pixels towards the poles. At a pole, and on a projected grid, there is no such factor.
-    return (flow / batch.wind_scale).nan_to_num(0, 0, 0) if has_winds(batch) else flow
+    return flow if batch.wind_scale is None else (flow / batch.wind_scale).nan_to_num(0, 0, 0)
 
 
 def dis_flow(batch: FlowBatch) -> Tensor:

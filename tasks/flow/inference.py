@@ -11,7 +11,6 @@ from taskzoo.core.tiling import run_tiled
 from taskzoo.datamodules.flow import FlowBatch, FlowInput
 from taskzoo.datamodules.flow.winds import equalise
 from taskzoo.models.warping import resize_flow
-from taskzoo.tasks.flow.scores import has_winds
 
 #: From two frames to their flow, which further maps may follow as channels.
 Network = Callable[[Tensor, Tensor], Tensor]
@@ -21,7 +20,12 @@ FRAME_SCALES = (0.01, 4)
 
 
 def run_on_frames(
-    network: Network, batch: FlowBatch | FlowInput, tile: int | None, overlap: int, frame_scale: float
+    network: Network,
+    batch: FlowBatch | FlowInput,
+    tile: int | None,
+    overlap: int,
+    frame_scale: float,
+    batch_size: int,
 ) -> Tensor:
     """Return what `network` gives, at the size of the batch's frames."""
     height, width = batch.first.shape[2:]
@@ -30,7 +34,8 @@ def run_on_frames(
     if tile is None or size[0] * size[1] <= tile**2:
         maps = network(*frames)
     else:
-        maps = run_tiled(partial(_equalised, network) if has_winds(batch) else network, frames, tile, overlap)
+        on_tiles = network if batch.wind_scale is None else partial(_equalised, network)
+        maps = run_tiled(on_tiles, frames, tile, overlap, batch_size=batch_size)
     if size == (height, width):
         return maps
     others = [_resized(each[:, None], (height, width)) for each in maps.unbind(1)[2:]]

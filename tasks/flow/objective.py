@@ -132,8 +132,8 @@ def both_ways(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def plain_frames(batch: FlowBatch) -> tuple[Tensor, ...]:
-    return batch.plain.unbind(1) if isinstance(batch.plain, Tensor) else (batch.first, batch.second)
+    return (batch.first, batch.second) if batch.plain is None else batch.plain.unbind(1)
 
 
 def observed_pixels(batch: FlowBatch) -> Tensor:
-    return batch.observed if isinstance(batch.observed, Tensor) else torch.ones_like(batch.valid)
+    return torch.ones_like(batch.valid) if batch.observed is None else batch.observed

@@ -6,14 +6,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from taskzoo.core.scoring import SampleMean
-from taskzoo.datamodules.flow import FlowBatch, FlowInput
+from taskzoo.datamodules.flow import FlowBatch
 from taskzoo.metrics.flow import RATES, FlowErrors, WindError, error_sums, photometric_error, wind_sums
 from taskzoo.tasks.flow.objective import observed_pixels
-
-
-def has_winds(batch: FlowBatch | FlowInput) -> bool:
-    """Whether the batch holds whole NetCDF frames. Photos and training crops have no rows of `wind_scale`."""
-    return batch.wind_scale.numel() > 0
 
 
 def build_metrics(is_unsupervised: bool) -> dict[str, Metric]:
@@ -29,7 +24,7 @@ def update_metrics(
         if not batch.valid.any():
             return
     metrics["errors"].update(flow, batch.flow, batch.valid, batch.per_image)
-    if has_winds(batch):
+    if batch.wind_scale is not None:
         metrics["rmsvd"].update(flow, batch.flow, batch.valid, batch.wind_scale)
 
 
@@ -39,7 +34,7 @@ def sample_scores(batch: FlowBatch, flow: Tensor, is_unsupervised: bool) -> dict
         return scores
     sums, counts = error_sums(flow, batch.flow, batch.valid)
     scores.update(zip(("epe", *RATES), sums.T / counts, strict=True))
-    if has_winds(batch):
+    if batch.wind_scale is not None:
         squares, pixels = wind_sums(flow, batch.flow, batch.valid, batch.wind_scale)
         scores["rmsvd"] = (squares / pixels).sqrt()
     return scores

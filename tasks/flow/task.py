@@ -11,6 +11,7 @@ from torchmetrics import Metric
 from taskzoo.core.bounds import MAX_WIDTH, FloatOrInfinity
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import stacked
+from taskzoo.core.pipeline import batch_size_of
 from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.step.loop import datamodule_of
@@ -35,7 +36,7 @@ from taskzoo.models.sea_raft import pretrained as sea_raft
 from taskzoo.tasks.flow import protocol, scores
 from taskzoo.tasks.flow.baselines import dis_flow, fit_means, mean_name, steady_flow
 from taskzoo.tasks.flow.confidence import check_maps, occlusion, uncertainty
-from taskzoo.tasks.flow.inference import FRAME_SCALES, run_on_frames
+from taskzoo.tasks.flow.inference import FRAME_SCALES, Network, run_on_frames
 from taskzoo.tasks.flow.objective import TERMS, Objective, both_ways
 from taskzoo.tasks.flow.previews import preview_row
 from taskzoo.tasks.flow.writer import FlowWriter
@@ -80,6 +81,8 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
     baseline_name = "zero flow"
     baseline_samples = 16
     preview_titles = ("flow",)
+    prediction_units = dict.fromkeys(("flow", "uncertainty"), "px")
+    prediction_columns: ClassVar = {"flow": ["x", "y"]}
 
     def __init__(
         self,
@@ -192,7 +195,12 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         return "photometric" if args.get("loss") == UNSUPERVISED else cls.lead_metric
 
     def predict(self, batch: FlowBatch | FlowInput) -> Tensor:
-        return run_on_frames(self.forward, batch, self.tile, self.tile_overlap, self.frame_scale)
+        return self._run(self.forward, batch)
+
+    def _run(self, network: Network, batch: FlowBatch | FlowInput) -> Tensor:
+        return run_on_frames(
+            network, batch, self.tile, self.tile_overlap, self.frame_scale, batch_size_of(self)
+        )
 
     def validation_loss(self, batch: FlowBatch, prediction: Tensor) -> dict[str, Tensor]:
         return self.objective.of_final_flow(prediction, batch) | self._masked_extra_terms(prediction, batch)
@@ -207,7 +215,8 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         return scores.sample_scores(batch, prediction, self.objective.is_unsupervised)
 
     def scored_inputs(self, batch: FlowBatch) -> list[Tensor]:
-        return [batch.first, batch.second, batch.flow, batch.valid, batch.wind_scale]
+        inputs = [batch.first, batch.second, batch.flow, batch.valid, batch.wind_scale]
+        return [each for each in inputs if each is not None]
 
     def fit_baseline(self, batches: Iterable[FlowBatch]) -> dict[str, Tensor]:
         return fit_means(batches)
@@ -240,7 +249,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         if not self.confidence:
             return self.predict(batch)
         network = self._with_uncertainty if "uncertainty" in self.confidence else self.forward
-        answer = run_on_frames(network, batch, self.tile, self.tile_overlap, self.frame_scale)
+        answer = self._run(network, batch)
         flow = answer[:, :2]
         maps = {"uncertainty": answer[:, 2:]} if "uncertainty" in self.confidence else {}
         if "occlusion" in self.confidence:

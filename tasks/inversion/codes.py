@@ -27,7 +27,7 @@ from taskzoo.tasks.inversion.results import Result
 from taskzoo.tasks.inversion.tuning import ImageLoss, Tuning
 
 
-class Draft(NamedTuple):
+class PassResult(NamedTuple):
     """What one pass of the encoder leaves for the next."""
 
     codes: Tensor
@@ -76,7 +76,7 @@ class WorksWithCodes(Task[InversionBatch, Result]):
 
     # Encoding and drawing.
 
-    def _pass(self, image: Tensor, draft: Draft | None) -> Tensor:
+    def _pass(self, image: Tensor, draft: PassResult | None) -> Tensor:
         """Run the encoder once, and return its codes in float32 or say what is wrong with its output."""
         if self.passes is None:
             codes = self.network(image)
@@ -97,7 +97,7 @@ class WorksWithCodes(Task[InversionBatch, Result]):
         drafts = []
         for _ in range((self.passes or 1) - 1):
             drafts.append(self._render(codes))
-            codes = self._pass(image, Draft(codes, drafts[-1]))
+            codes = self._pass(image, PassResult(codes, drafts[-1]))
         return codes, drafts
 
     def _render(self, codes: Tensor, noise: Sequence[Tensor] | None = None, pooled: bool = True) -> Tensor:

@@ -31,7 +31,7 @@ class Predicting(WorksWithCodes):
     @torch.no_grad()
     def _target(self, batch: InversionBatch) -> Tensor:
         """Return the batch's images, or draw them from the generator where the data has none."""
-        if batch.image.numel():
+        if batch.image is not None:
             return batch.image
         # `loss` draws its noise from `batch.seed`. The target's must differ, as that of a photo would.
         seeds = batch.seed + 1
@@ -54,7 +54,7 @@ class Predicting(WorksWithCodes):
 
     def _tuning_targets(self, batch: InversionBatch | InversionInput, target: Tensor) -> Tensor:
         """Return the images at the size that is written, which without the face pool is the generator's."""
-        if self.face_pool or not (isinstance(batch, InversionInput) and isinstance(batch.original, Tensor)):
+        if self.face_pool or not isinstance(batch, InversionInput) or batch.original is None:
             return target
         side = self.generator.size
         height = len(range(side)[car_rows(side)]) if self.car_crop else side
@@ -100,9 +100,7 @@ class Predicting(WorksWithCodes):
                 f"takes {generator.n_styles} of {generator.style_dim}. Use the weights that made these codes."
             )
         codes = batch.codes.expand(-1, generator.n_styles, -1)
-        tuned = (
-            [file and self._read_tuned(file) for file in batch.tuned_file] if any(batch.tuned_file) else []
-        )
+        tuned = [file and self._read_tuned(file) for file in batch.tuned_file or ()]
         image = self._decode_each(codes, tuned)
         return Extended(image, codes, image, tuned=tuned)
 

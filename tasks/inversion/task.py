@@ -22,7 +22,7 @@ from taskzoo.models.style_encoder import pretrained as pretrained_encoders
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2 import pretrained as pretrained_generators
 from taskzoo.tasks.inversion.baseline import CheapEncoders
-from taskzoo.tasks.inversion.codes import Draft
+from taskzoo.tasks.inversion.codes import PassResult
 from taskzoo.tasks.inversion.demo import fit_demo_generator, free_demo_file
 from taskzoo.tasks.inversion.editing import parse_edits
 from taskzoo.tasks.inversion.framing import warn_of_framing
@@ -248,7 +248,7 @@ class Inversion(Predicting):
         target = self._target(batch)
         passes = self.passes or 1
         sums: dict[str, Tensor] = {}
-        drafts: list[Draft] = []
+        drafts: list[PassResult] = []
         for index in range(passes):
             codes = self._pass(target, drafts[-1] if drafts else None)
             arguments = (codes, target, batch.seed + 2 * index)  # odd offsets are the targets'
@@ -257,10 +257,10 @@ class Inversion(Predicting):
             else:
                 image, terms = self._draw_and_compare(*arguments)
             sums = {name: sums[name] + term for name, term in terms.items()} if sums else terms
-            drafts.append(Draft(codes, image))
+            drafts.append(PassResult(codes, image))
         return sums | self._discriminator_terms(drafts, batch.seed)
 
-    def _discriminator_terms(self, drafts: list[Draft], seeds: Tensor) -> dict[str, Tensor]:
+    def _discriminator_terms(self, drafts: list[PassResult], seeds: Tensor) -> dict[str, Tensor]:
         """The encoder's term covers the active styles of all passes. The discriminator trains on one of the first."""
         if self.adversary is None or not self.training:
             return {}

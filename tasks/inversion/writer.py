@@ -37,10 +37,15 @@ def side_by_side(result: Result, index: int, photo: Size | None = None) -> Tenso
 
 
 class InversionWriter(Writer):
+    is_thread_safe = True
+
+    def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
+        return {"output_format"}
+
     def add(self, batch: Inputs, prediction: Result) -> None:
         result = extended(prediction)
         for index, name in enumerate(batch.name):
-            photo = None if isinstance(batch, InversionBatch) else batch.size[index]
+            photo = None if isinstance(batch, InversionBatch) or batch.size is None else batch.size[index]
             image = _shown(result.image[index], photo)
             alpha, appearance = _kept_from_input(batch, index, image)
             on_sheets = appearance._replace(dpi=None)
@@ -66,7 +71,8 @@ class InversionWriter(Writer):
                 write_image(self._path(strip_output(edit), name), beside(strip), appearance=on_sheets)
 
     def _path(self, pattern: str, name: str) -> Path:
-        return self.folder.path(pattern.format(name))
+        file = pattern.format(name)
+        return self.folder.path(self.folder.options.image_name(file) if file.endswith(".png") else file)
 
 
 def _shown(image: Tensor, photo: Size | None) -> Tensor:
@@ -102,7 +108,6 @@ def _kept_from_input(batch: Inputs, index: int, image: Tensor) -> tuple[Tensor |
     """Return an input's transparency and appearance at the size of `image`, which may be the generator's."""
     if not isinstance(batch, InversionInput):
         return None, Appearance()
-    alpha = batch.alpha[index]
     height, width = batch.size[index]
     appearance = batch.appearance[index].scaled(image.shape[2] / width, image.shape[1] / height)
-    return None if alpha is None else _resized(alpha, image.shape[1:]), appearance
+    return None if batch.alpha is None else _resized(batch.alpha[index], image.shape[1:]), appearance

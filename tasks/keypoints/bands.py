@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from taskzoo.core.tiling import Window
 from taskzoo.datamodules.keypoints.batch import Canvas
 from taskzoo.tasks.keypoints import decoding
 from taskzoo.tasks.keypoints.heatmaps import COARSEST, Folding, Heatmaps
@@ -41,19 +42,21 @@ class BandDecoder:
     def stride(self) -> int:
         return min(self._folding.channels)
 
-    def run(self, network: Callable[[Tensor], Heatmaps], canvas: Canvas, tile: int, keep: bool) -> Heatmaps:
+    def run(
+        self, network: Callable[[Tensor], Heatmaps], canvas: Canvas, tile: int, batch_size: int, keep: bool
+    ) -> Heatmaps:
         """Run `network` over the canvas. Returns the whole heatmaps if `keep`, and otherwise none."""
         self._height = canvas.shape[0] // COARSEST
 
-        def run_window(top: int, left: int, size: tuple[int, int]) -> Heatmaps:
-            return network(canvas.window(top, left, size)[None].to(self.to_source.device))
+        def run_windows(windows: Sequence[Window]) -> Heatmaps:
+            return network(torch.stack([canvas.window(*each) for each in windows]).to(self.to_source.device))
 
         def take(rows: Tensor) -> Tensor:
             with torch.autocast(rows.device.type, enabled=False):
                 self._decode(rows)
             return rows if keep else rows[:, :0]
 
-        whole = self._folding.blend(run_window, canvas.shape, tile, take)
+        whole = self._folding.blend(run_windows, canvas.shape, tile, batch_size, take)
         return self._folding.unfold(whole) if keep else {}
 
     def points(self) -> tuple[Tensor, Tensor]:

@@ -30,7 +30,7 @@ class Shapes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Finder:
+class ShapeFinder:
     """`routes` has an entry for each keypoint that is a curve. The other fields are the task's."""
 
     names: Sequence[str]
@@ -38,12 +38,14 @@ class Finder:
     style: TargetStyle
     min_confidence: float
 
-    def find(self, network: Network, batch: AnyBatch, tile: int, keep_large_heatmaps: bool) -> Shapes:
+    def find(
+        self, network: Network, batch: AnyBatch, tile: int, batch_size: int, keep_large_heatmaps: bool
+    ) -> Shapes:
         """Return the shapes in each sample. Those of large frames may come without their heatmaps."""
         if isinstance(batch.image, Tensor):
-            return self._in_whole(run_in_tiles(network, batch.image, tile), batch)
+            return self._in_whole(run_in_tiles(network, batch.image, tile, batch_size), batch)
         found = [
-            self._in_bands(network, canvas, batch, index, tile, keep_large_heatmaps)
+            self._in_bands(network, canvas, batch, index, tile, batch_size, keep_large_heatmaps)
             for index, canvas in enumerate(batch.image)
         ]
         points, confidence, curves, heatmaps = zip(*found, strict=True)
@@ -80,12 +82,19 @@ class Finder:
         return Shapes(points, confidence, curves, tuple(heatmaps.values()))
 
     def _in_bands(
-        self, network: Network, canvas: Canvas, batch: AnyBatch, index: int, tile: int, keep: bool
+        self,
+        network: Network,
+        canvas: Canvas,
+        batch: AnyBatch,
+        index: int,
+        tile: int,
+        batch_size: int,
+        keep: bool,
     ) -> Shapes:
         to_source = batch.to_source[index]
         traced = list(self._traced.values())
         decoder = BandDecoder(to_source[None], batch.frame_size[index, None], self.style.dot_sd, traced)
-        heatmaps = decoder.run(network, canvas, tile, keep)
+        heatmaps = decoder.run(network, canvas, tile, batch_size, keep)
         points, confidence = decoder.points()
         maps = [decoder.curve_maps[channel].detach() for channel in traced]
         curves = self._trace(maps, decoder.stride, to_source, points[0], confidence[0]) if maps else {}

@@ -1,12 +1,12 @@
 """Gets heatmaps from a network whole or in tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.core.tiling import run_tiled
+from taskzoo.core.tiling import Window, blend_tiles, cut_tiles
 
 #: N x K x h x w maps by their stride, 4 or 2, the coarsest first. Cell i at stride s is position s * i.
 Heatmaps = dict[int, Tensor]
@@ -24,16 +24,16 @@ class Folding:
 
     def blend(
         self,
-        run_window: Callable[[int, int, tuple[int, int]], Heatmaps],
+        run_windows: Callable[[Sequence[Window]], Heatmaps],
         size: tuple[int, int],
         tile: int,
+        windows_per_call: int,
         finish: Callable[[Tensor], Tensor] = lambda rows: rows,
     ) -> Tensor:
-        """Return the folded maps of an input of `size`. `run_window` takes a tile's top, left and size."""
+        """Return the folded maps of an input of `size`. `run_windows` gets windows in its pixels."""
 
-        def run_folded(rows: Tensor, columns: Tensor) -> Tensor:
-            height, width = rows.shape
-            heatmaps = run_window(int(rows[0, 0]), int(columns[0, 0]), (height * COARSEST, width * COARSEST))
+        def run_folded(windows: Sequence[Window]) -> Tensor:
+            heatmaps = run_windows([(_in_pixels(rows), _in_pixels(columns)) for rows, columns in windows])
             folded = [
                 functional.pixel_unshuffle(maps, COARSEST // stride) for stride, maps in heatmaps.items()
             ]
@@ -41,10 +41,9 @@ class Folding:
             self.keypoint_count = heatmaps[min(heatmaps)].shape[1]
             return torch.cat(folded, 1)
 
-        # Each cell's place stands in for the image, which need not exist as a whole. These views take no memory.
-        places = torch.meshgrid(*(torch.arange(0, side, COARSEST) for side in size), indexing="ij")
+        cells = (size[0] // COARSEST, size[1] // COARSEST)
         side = tile // COARSEST
-        return run_tiled(run_folded, places, side, side // 4, finish=finish)
+        return blend_tiles(run_folded, cells, side, side // 4, 1, finish, windows_per_call)
 
     def unfold(self, folded: Tensor, keypoint: int | None = None) -> Heatmaps:
         """Return the maps of all keypoints, or of one, at their own strides."""
@@ -56,17 +55,19 @@ class Folding:
         return heatmaps
 
 
-def run_in_tiles(run: Callable[[Tensor], Heatmaps], image: Tensor, tile: int) -> Heatmaps:
+def _in_pixels(cells: slice) -> slice:
+    return slice(cells.start * COARSEST, cells.stop * COARSEST)
+
+
+def run_in_tiles(run: Callable[[Tensor], Heatmaps], image: Tensor, tile: int, batch_size: int) -> Heatmaps:
     """Return `run(image)`, blended from overlapping tiles if the image is larger than `tile`."""
     height, width = image.shape[-2:]
     if max(height, width) <= tile:
         return run(image)
-
-    def run_window(top: int, left: int, size: tuple[int, int]) -> Heatmaps:
-        return run(image[..., top : top + size[0], left : left + size[1]].contiguous())
-
     folding = Folding()
-    return folding.unfold(folding.blend(run_window, (height, width), tile))
+    per_call = max(1, batch_size // len(image))
+    folded = folding.blend(lambda windows: run(cut_tiles(image, windows)), (height, width), tile, per_call)
+    return folding.unfold(folded)
 
 
 def by_stride(heatmaps: tuple[Tensor, ...], image: Tensor) -> Heatmaps:

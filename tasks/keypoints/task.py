@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,10 +13,11 @@ from torchmetrics import Metric
 from taskzoo.core.data import DataModule
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import stacked
+from taskzoo.core.pipeline import batch_size_of
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.datamodules.keypoints import KeypointData, drawing
-from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointClips, KeypointInput
+from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.mirror import partners_for_flip_test
 from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
 from taskzoo.datamodules.keypoints.settings import build_settings, check_shared_keys, parse_colours
@@ -28,7 +29,7 @@ from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean
 from taskzoo.tasks.keypoints import anatomy, checks, decoding, fine_tuning, grids, idle, plots, published
 from taskzoo.tasks.keypoints.baseline import Baselines
-from taskzoo.tasks.keypoints.finder import Finder
+from taskzoo.tasks.keypoints.finder import ShapeFinder
 from taskzoo.tasks.keypoints.findings import Namer
 from taskzoo.tasks.keypoints.heatmaps import Heatmaps, by_stride
 from taskzoo.tasks.keypoints.lengths import units, with_lengths
@@ -85,6 +86,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     baseline_name = "training mean"
     baseline_samples = 256
     preview_titles = ("keypoints",)
+    prediction_units: ClassVar = {"points": "px", "lengths": "mm or px, as length_units says"}
 
     partners: Tensor
     length_ends: Tensor
@@ -139,12 +141,16 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         self.objective = Objective(weights, names, loss_keypoints)
         self.lengths = anatomy.choose_lengths(lengths, points)
         self.routes = anatomy.choose_routes(curve_anchors, curves, points)
+        self.prediction_columns = dict.fromkeys(("points", "confidence", "heatmaps"), list(names))
+        self.prediction_columns |= dict.fromkeys(
+            ("lengths", "length_confidence", "length_units"), list(self.lengths)
+        )
         self.log_lengths = log_lengths
         self.min_confidence = min_confidence
         self.tile = tile
         #: Whether a prediction for a large frame includes its heatmaps, which grow with the frame.
         self.keeps_large_heatmaps = True
-        self.finder = Finder(names, self.routes, self.style, min_confidence)
+        self.finder = ShapeFinder(names, self.routes, self.style, min_confidence)
         scored = score_names(list(self.lengths), has_curves=bool(curves))
         self.scorer = Scorer(names, curves, scored, min_confidence, pck_threshold, sigmas)
         self.colours = parse_colours(colours)
@@ -212,20 +218,20 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     # Predicting.
 
     def predict(self, batch: KeypointBatch | KeypointInput) -> KeypointPrediction:
-        shapes = self.finder.find(self._final_heatmaps, batch, self.tile, self.keeps_large_heatmaps)
+        shapes = self.finder.find(
+            self._final_heatmaps, batch, self.tile, batch_size_of(self), self.keeps_large_heatmaps
+        )
         found = with_lengths(batch, shapes.points, shapes.confidence, self.length_ends)
         length_units = units(batch, shapes.points, self.length_ends)
         return found._replace(curves=shapes.curves, heatmaps=shapes.heatmaps, length_units=length_units)
 
-    def infer(self, batch: KeypointInput | KeypointClips) -> KeypointPrediction:
-        if not isinstance(batch, KeypointClips):
-            return self.predict(batch)
-        parts = (
-            self.transfer_batch_to_device(each, self.device, 0)
-            for clip in batch.frames
-            for each in clip.batches()
-        )
-        return joined([self.predict(part)._replace(heatmaps=()) for part in parts])
+    def infer(self, batch: KeypointInput) -> KeypointPrediction:
+        prediction = self.predict(batch)
+        is_video = any(origin and origin.frames for origin in getattr(batch, "origin", None) or ())
+        return prediction._replace(heatmaps=()) if is_video else prediction
+
+    def join_frames(self, batches: Iterator[KeypointPrediction]) -> KeypointPrediction:
+        return joined(list(batches))
 
     def _final_heatmaps(self, image: Tensor) -> Heatmaps:
         heatmaps = self._heatmaps(image)

@@ -12,22 +12,15 @@ from taskzoo.core import bicubic
 from taskzoo.core.adversarial import Adversary
 from taskzoo.core.bounds import LearningRate, bounded
 from taskzoo.core.outputs import OutputFolder, Writer
+from taskzoo.core.pipeline import batch_size_of
 from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
-from taskzoo.datamodules.sr.batch import (
-    PairBatch,
-    SharpenedBatch,
-    SuperResolutionBatch,
-    UpscaleBatch,
-    VideoBatch,
-)
+from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
 from taskzoo.datamodules.sr.module import MAX_SCALE
 from taskzoo.errors import check_choice, check_within
-from taskzoo.io.images import to_tensor
 from taskzoo.io.tensor_files import WeightsFile
-from taskzoo.io.video import read_frames
 from taskzoo.models.adapters.spandrel import pretrained as spandrel
 from taskzoo.models.swinir import pretrained as swinir
 from taskzoo.models.unet_discriminator import UNetDiscriminator
@@ -36,7 +29,7 @@ from taskzoo.tasks.sr.objective import Objective
 from taskzoo.tasks.sr.previews import comparison
 from taskzoo.tasks.sr.protocol import Staged, Upscaler, Windowed, checked_output
 from taskzoo.tasks.sr.scores import Scorer
-from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos, UpscaledWriter, in_depth
+from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos, UpscaledWriter, as_floats, in_depth
 
 #: Validation images may have any size, so there the feature loss covers only a square of this side.
 FEATURE_LOSS_SIDE = 512
@@ -83,6 +76,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
     inherited = ("scale", "channels")
     baseline_name = "bicubic"
     preview_titles = ("comparison",)
+    prediction_units = dict.fromkeys(("image", "alpha", "frames"), "levels of the input's depth")
 
     @bounded("task")
     def __init__(
@@ -181,10 +175,14 @@ class SuperResolution(Task[PairBatch, Tensor]):
     ) -> Tensor:
         finish = (lambda rows: rows) if depth is None else partial(in_depth, depth=depth)
         tile = self.tile or max(low.shape[2:])
-        return run_tiled(enlarge, [low], tile, self.tile_overlap, self.scale, finish)
+
+        def run(tiles: Tensor) -> Tensor:
+            return enlarge(as_floats(tiles))
+
+        return run_tiled(run, [low], tile, self.tile_overlap, self.scale, finish, batch_size_of(self))
 
     def _enlarge(self, low: Tensor) -> Tensor:
-        """Run the model on one tile. A grey model takes colours one by one; a colour model takes grey thrice."""
+        """Run the model on tiles. A grey model takes colours one by one; a colour model takes grey thrice."""
         channels, height, width = low.shape[1:]
         if channels > self.channels:
             return torch.cat([self._enlarge(channel) for channel in low.split(1, 1)], 1)
@@ -220,20 +218,15 @@ class SuperResolution(Task[PairBatch, Tensor]):
 
     # Predicting and exporting.
 
-    def infer(self, batch: UpscaleBatch | VideoBatch) -> Upscaled | UpscaledVideos:
-        if isinstance(batch, VideoBatch):
-            return UpscaledVideos([self._enlarged_frames(file) for file in batch.file])
-        depth = batch.depth.dtype
+    def infer(self, batch: UpscaleBatch) -> Upscaled:
+        depth = batch.low.dtype
         alpha = None
-        if batch.alpha.shape[1] > 0:
+        if batch.alpha is not None:
             alpha = self._tiled(batch.alpha, partial(bicubic.resize, factor=self.scale), depth)
         return Upscaled(self._tiled(batch.low, self._enlarge, depth), alpha)
 
-    @torch.no_grad()
-    def _enlarged_frames(self, video: Path) -> Iterator[Tensor]:
-        for pixels in read_frames(video):
-            enlarge = partial(self._tiled, enlarge=self._enlarge, depth=getattr(torch, pixels.dtype.name))
-            yield self.run_inference(enlarge, to_tensor(pixels)[None].to(self.device))[0]
+    def join_frames(self, batches: Iterator[Upscaled]) -> UpscaledVideos:
+        return UpscaledVideos([(frame for batch in batches for frame in batch.image)])
 
     def writer(self, folder: OutputFolder) -> Writer:
         return UpscaledWriter(folder)

@@ -1,16 +1,16 @@
 """Writes enlarged images and videos like their inputs: in depth, channels, profile and print size, or in time."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from taskzoo.core.outputs import Writer
-from taskzoo.datamodules.sr.batch import UpscaleBatch, VideoBatch
-from taskzoo.io.images import write_pixels
-from taskzoo.io.video import probe_video, write_video
+from taskzoo.core.outputs import OutputFolder, Writer
+from taskzoo.datamodules.sr.batch import UpscaleBatch
+from taskzoo.io.images import Pixels, write_pixels
+from taskzoo.io.video import VideoWriter, probe_video
 
 
 class Upscaled(NamedTuple):
@@ -21,9 +21,13 @@ class Upscaled(NamedTuple):
 
 
 class UpscaledVideos(NamedTuple):
-    """Each frame is decoded and enlarged when it is asked for, so a video of any length fits in memory."""
+    """What `taskzoo.predict` gives for a video. Frames are enlarged as they are taken, so any length fits in memory."""
 
     frames: list[Iterator[Tensor]]  # for each of N videos: 3 x H x W, uint8 or uint16
+
+
+def as_floats(image: Tensor) -> Tensor:
+    return image if image.is_floating_point() else image.float().div_(torch.iinfo(image.dtype).max)
 
 
 def in_depth(image: Tensor, depth: torch.dtype) -> Tensor:
@@ -32,21 +36,42 @@ def in_depth(image: Tensor, depth: torch.dtype) -> Tensor:
 
 
 class UpscaledWriter(Writer):
-    def add(self, batch: Any, prediction: Upscaled | UpscaledVideos) -> None:
-        if isinstance(prediction, UpscaledVideos):
-            self._add_videos(batch, prediction)
-        else:
-            self._add_images(batch, prediction)
+    is_thread_safe = True
 
-    def _add_images(self, batch: UpscaleBatch, prediction: Upscaled) -> None:
-        for index, (name, suffix) in enumerate(zip(batch.name, batch.suffix, strict=True)):
+    def __init__(self, folder: OutputFolder) -> None:
+        super().__init__(folder)
+        self._videos: dict[str, VideoWriter] = {}
+
+    def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
+        return {key for key, acts in (("output_format", has_stills), ("video_quality", has_videos)) if acts}
+
+    def add(self, batch: UpscaleBatch, prediction: Upscaled) -> None:
+        for index, (name, file) in enumerate(zip(batch.name, batch.file, strict=True)):
             pixels = prediction.image[index].permute(1, 2, 0).numpy()
+            if batch.appearance is None:
+                self._video(name, file).write(pixels)
+                continue
             alpha = None if prediction.alpha is None else prediction.alpha[index, 0].numpy()
-            appearance = batch.appearance[index] if batch.appearance else None
-            write_pixels(self.folder.path(name + suffix), pixels, alpha, appearance)
+            path = self.folder.path(self.folder.options.image_name(name + _usual_suffix(file, pixels)))
+            write_pixels(path, pixels, alpha, batch.appearance[index])
 
-    def _add_videos(self, batch: VideoBatch, prediction: UpscaledVideos) -> None:
-        for name, file, frames in zip(batch.name, batch.file, prediction.frames, strict=True):
-            counted = tqdm(frames, name, probe_video(file).frames, unit="frame", disable=None, leave=False)
-            pixels = (frame.cpu().permute(1, 2, 0).numpy() for frame in counted)
-            write_video(self.folder.path(f"{name}.mp4"), pixels, source=file)
+    def _video(self, name: str, source: Path) -> VideoWriter:
+        if name not in self._videos:
+            options = self.folder.options
+            numbers = options.frames_of(source, probe_video(source).frames)
+            path = self.folder.path(f"{name}.mp4")
+            self._videos[name] = VideoWriter(path, source, crf=options.crf, numbers=numbers)
+        return self._videos[name]
+
+    def finish_video(self, name: str, records: list[None]) -> None:
+        self._videos.pop(name).finish()
+
+    def discard_videos(self) -> None:
+        while self._videos:
+            self._videos.popitem()[1].discard()
+
+
+def _usual_suffix(file: Path, pixels: Pixels) -> str:
+    if (suffix := file.suffix.lower()) in (".tif", ".tiff"):
+        return suffix
+    return ".tif" if pixels.dtype.kind == "f" else ".png"

@@ -1,45 +1,59 @@
 """The Python interface: `taskzoo.load_task`, `load_model` and `predict`."""
 
-import tempfile
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
-import torch
-from PIL import Image
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
-from taskzoo.commands.predict import input_paths
+from taskzoo.commands.api_inputs import as_paths
+from taskzoo.commands.predict import options_in
+from taskzoo.core.data import AnyData
+from taskzoo.core.items import Item
+from taskzoo.core.pipeline import predictions
 from taskzoo.core.task import AnyTask
 from taskzoo.engine import build, idle
 from taskzoo.engine.checkpoint.weights import Weights
 from taskzoo.engine.config.request import Request, quote
-from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.config.settings import PredictSettings
 from taskzoo.engine.configure import configure
 from taskzoo.errors import UserError
-from taskzoo.io.images import Pixels, write_pixels
 
 PathLike = str | Path
 
 
-@runtime_checkable
-class ChecksArrays(Protocol):
-    """A DataModule that reads some of its files otherwise than as pictures, which arrays cannot stand in for."""
+class Predictions(list[Any]):
+    """One prediction for each output, as a batch of one, with what says which is which."""
 
-    def check_arrays(self, arrays: Sequence[Pixels]) -> None:
-        """Raise UserError if these would not give the result of the files that they come from."""
+    #: Each one's name. An input in memory is named by its position, as 00000.
+    names: list[str]
+    #: The numbers of the video frames that each one covers, and their times. None for a still.
+    frames: list[range | None]
+    seconds: list[Sequence[float] | None]
+    #: By field of a prediction: its unit, and the names along its second axis.
+    units: dict[str, str]
+    columns: dict[str, list[str]]
+
+
+@runtime_checkable
+class JoinsFrames(Protocol):
+    """A task with a form of its own for a video's answer, which is otherwise the list of its batches."""
+
+    def join_frames(self, batches: Iterator[Any]) -> Any:
+        """The network runs as `batches` are taken."""
 
 
 def _configure(
     path: PathLike, overrides: Sequence[str], config_dir: PathLike | None
-) -> tuple[Settings, Weights]:
+) -> tuple[PredictSettings, Weights]:
     if isinstance(overrides, str):
         raise UserError(f"overrides must be a list, as in overrides=[{overrides!r}].")
     arguments = [*overrides, f"weights={quote(str(path))}"]
     invocation = configure(Request.of("predict", arguments, [] if config_dir is None else [config_dir]))
-    assert invocation.weights is not None
+    assert invocation.weights is not None and isinstance(invocation.settings, PredictSettings)
     return invocation.settings, invocation.weights
 
 
@@ -59,64 +73,82 @@ def load_task(
     task.load_for("predict")
     idle.check_task(settings, task)
     task.data_for_inputs = build.build_data(settings)
+    task.data_for_inputs.predict_options = options_in(settings)
     task.data_for_inputs.trained_on = weights.description.split
     task.description = replace(task.description, split=weights.description.split)  # for further training
     return task
 
 
-def predict(task: AnyTask | PathLike, *inputs: Any, count: int | None = None) -> list[Any]:
-    """Return what the `predict` command computes, without writing it: one entry per output, as a batch of one.
+def predict(
+    task: AnyTask | PathLike,
+    *inputs: Any,
+    count: int | None = None,
+    frames: Sequence[int] | None = None,
+    frame_step: int | None = None,
+) -> Predictions:
+    """Return what the `predict` command computes, without writing it.
 
-    `task` comes from `load_task`, or is a path for it. Each input is a file, a folder, a PIL image,
-    an H x W (x C) array, or a C x H x W tensor in 0..1.
+    `task` comes from `load_task`, or is a path for it. Each input is a file, a folder, an image file's bytes, a PIL
+    image, an H x W (x C) array, a C x H x W tensor in 0..1, a stack of N such arrays or tensors, or a list of inputs.
+    The keywords are the command's keys.
     """
     task = load_task(task) if isinstance(task, str | Path) else task
-    if (data := task.data_for_inputs) is None:
+    if task.data_for_inputs is None:
         raise UserError("predict needs a task from taskzoo.load_task, which knows how its inputs are read.")
-    sources = [each if isinstance(each, str | Path | Image.Image) else _as_pixels(each) for each in inputs]
-    if isinstance(data, ChecksArrays):
-        data.check_arrays([each for each in sources if isinstance(each, np.ndarray)])
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        # Through files, so that an image in memory is treated exactly as the command would treat it.
-        paths = [_as_file(each, Path(folder), f"{index:05d}") for index, each in enumerate(sources)]
-        data.problems = []
-        data.prepare_predicting(input_paths(paths), count)
-        data.val_batch_size = 1
-        batches = (batch for step in data.predict_dataloader() for batch in step)
-        return [
-            task.run_inference(task.infer, task.transfer_batch_to_device(each, task.device, 0))
-            for each in batches
-        ]
+    data = copy.copy(task.data_for_inputs)
+    data.items, data.problems = {}, []
+    keys = {"frames": frames, "frame_step": frame_step}
+    given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
+    data.predict_options = replace(data.predict_options, **given)
+    if not type(task).__module__.startswith("taskzoo."):
+        data.val_batch_size = 1  # how to take its predictions apart is unknown
+    with as_paths(inputs, data) as paths:
+        data.prepare_predicting(paths, count)
+        if given and not data.clips:
+            raise UserError(f"{min(given)} has no effect. No input is a video. Leave it out.")
+        found = _predict_all(task, data)
+    results = Predictions(prediction for _, prediction in found)
+    results.names = [name for name, _ in found]
+    clips = [data.clips.get(name) for name in results.names]
+    results.frames = [clip.frames if clip else None for clip in clips]
+    results.seconds = [clip.seconds if clip else None for clip in clips]
+    results.units = dict(getattr(task, "prediction_units", {}))
+    results.columns = dict(getattr(task, "prediction_columns", {}))
+    return results
 
 
-def _as_pixels(image: Any) -> Pixels:
-    if isinstance(image, Tensor):
-        image = image.detach().cpu()
-        image = image.float() if image.is_floating_point() else image
-        image = image.movedim(0, -1) if image.ndim == 3 else image
-    pixels = np.atleast_3d(np.asarray(image))
-    if (
-        pixels.ndim != 3
-        or pixels.shape[2] not in (1, 3)
-        or pixels.dtype.name not in ("uint8", "uint16", "float32", "float64")
-        or not pixels.size
-    ):
-        raise UserError(
-            f"Cannot read an input of shape {pixels.shape} and type {pixels.dtype}. Give a path, a PIL image, "
-            "an H x W x (1 or 3) array of uint8, uint16 or floats in 0..1, or a C x H x W tensor."
+def _predict_all(task: AnyTask, data: AnyData) -> list[tuple[str, Any]]:
+    """Return each input's name and prediction, in the order of the inputs."""
+    items = data.items["predict"]
+    videos = data.streamed
+    found = [
+        (name, _row(prediction, row) if len(batch.name) > 1 else prediction)
+        for batch, prediction in predictions(task, task.infer, data.inference_loader("predict", videos))
+        for row, name in enumerate(batch.name)
+    ]
+    found += [(item.name, _predict_video(task, data, item)) for item in items if item.name in videos]
+    positions = {item.name: position for position, item in enumerate(items)}
+    return sorted(found, key=lambda entry: positions.get(entry[0], 0))
+
+
+def _predict_video(task: AnyTask, data: AnyData, item: Item) -> Any:
+    """It has a loader of its own, so that a task may leave the frames to be computed as they are taken."""
+    alone = copy.copy(data)
+    alone.items, alone.clips = {"predict": [item]}, {item.name: data.clips[item.name]}
+    alone.num_workers = "auto" if data.num_workers else 0  # workers would start anew for each stretch
+    batches = (prediction for _, prediction in predictions(task, task.infer, alone.predict_dataloader()))
+    return task.join_frames(batches) if isinstance(task, JoinsFrames) else list(batches)
+
+
+def _row(prediction: Any, row: int) -> Any:
+    """Return one sample as a batch of one. Our tasks' tensors have a row for each, as have lists of other things."""
+
+    def has_rows(value: Any) -> bool:
+        is_plain_list = isinstance(value, list) and not any(
+            isinstance(each, Tensor | tuple) for each in value
         )
-    if np.ma.is_masked(image):
-        raise UserError(
-            "An input array has masked values, which a picture cannot. Fill them, or give its file."
-        )
-    return pixels.astype(np.float32) if pixels.dtype.kind == "f" else pixels
+        return is_plain_list or isinstance(value, Tensor)
 
-
-def _as_file(image: PathLike | Image.Image | Pixels, folder: Path, stem: str) -> Path:
-    if isinstance(image, str | Path):
-        return Path(image)
-    if isinstance(image, Image.Image):
-        image.save(file := folder / f"{stem}.tif", exif=image.getexif())
-        return file
-    write_pixels(file := folder / (stem + (".tif" if image.dtype.kind == "f" else ".png")), image)
-    return file
+    return tree_map(
+        lambda each: each[row : row + 1] if has_rows(each) else each, prediction, is_leaf=has_rows
+    )

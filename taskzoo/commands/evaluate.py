@@ -73,7 +73,7 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
             "weights": str(weights.path),
         }
         scores: dict[str, Scores] = {}
-        fits_baseline = task.needs_baseline_fit
+        fits_baseline = task.validator.needs_baseline_fit
         try:
             trainer = inference_trainer(
                 settings, cluster, [_ShowProgress(), *callbacks], loggers, default_root_dir=folder

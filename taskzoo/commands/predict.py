@@ -4,17 +4,19 @@ import contextlib
 import hashlib
 import logging
 import os
+from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch import Tensor
 
+from taskzoo.core.data import AnyData
 from taskzoo.core.distributed import gather_objects
-from taskzoo.core.outputs import OutputFolder, Writer
+from taskzoo.core.loading import cores_per_rank
+from taskzoo.core.outputs import OutputFolder, PredictOptions, Writer
+from taskzoo.core.pipeline import WriteQueue, Written
 from taskzoo.engine import build, hardware, idle
 from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
 from taskzoo.engine.checkpoint.weights import Weights
@@ -28,6 +30,7 @@ from taskzoo.engine.plan import plan_monitor
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted
 from taskzoo.engine.run.journal import Journal
+from taskzoo.engine.run.journal_parts import Step
 from taskzoo.engine.run.journal_review import Earlier
 from taskzoo.engine.trainer import inference_trainer
 from taskzoo.errors import UserError
@@ -36,57 +39,80 @@ from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
+MAX_WRITER_THREADS = 8
+#: Why each of `PredictOptions` may have no effect.
+IDLE_OPTIONS = {
+    "frames": "No input is a video.",
+    "frame_step": "No input is a video.",
+    "overlay": "This task draws no overlays.",
+    "output_format": "No image is written whose format can be chosen.",
+    "video_quality": "No video is written.",
+}
 
-class _WriteOutputs(Callback):
-    def __init__(self, writer: Writer, journal: Journal, earlier: Earlier, cluster: Cluster) -> None:
+
+class WriteOutputs(Callback):
+    """Passes each step to the writer, and what that has written to the journal. `ranks` share this node's cores."""
+
+    def __init__(
+        self, writer: Writer, data: AnyData, journal: Journal, earlier: Earlier, ranks: int = 1
+    ) -> None:
         self.writer = writer
         self.journal = journal
         self.earlier = earlier
-        self.world_size = cluster.world_size
-        # Rank zero stands in for the stopped command.
-        self.steps = list(earlier.steps) if cluster.rank == 0 else []
-        self.records = dict(earlier.records) if cluster.rank == 0 else {}
+        self.steps: list[Step] = []
+        self.records: dict[str, Any] = {}
         self.written = 0
-        self.bar = console.Progress(len(journal.items), "output", len(earlier.names), shown=cluster.rank == 0)
-        self._files: list[str] = []  # since the last step
-        writer.folder.on_claim = self._claim
+        videos = data.streamed
+        self.queue = WriteQueue(writer, videos, self._note, min(MAX_WRITER_THREADS, cores_per_rank(ranks)))
+        self._samples = {name: len(videos[name]) if name in videos else 1 for name in journal.items}
+        self._unit = "frame" if videos else "output"
+        writer.folder.on_claim = journal.claim
 
-    def _claim(self, relative: str) -> None:
-        self.journal.claim(relative)
-        self._files.append(relative)
+    def on_predict_start(self, trainer: Trainer, _task: LightningModule) -> None:
+        done = sum(self._samples[name] for name in self.earlier.names)
+        self.bar = console.Progress(sum(self._samples.values()), self._unit, done, trainer.is_global_zero)
+
+    def _note(self, written: Written) -> None:
+        self.steps.append(self.journal.add(written.names, written.files, written.records))
+        self.records.update(written.records)
 
     def on_predict_batch_end(
-        self, _trainer: Trainer, _task: LightningModule, outputs: Any, batches: Any, *_: Any
+        self, trainer: Trainer, _task: LightningModule, outputs: Any, batches: Any, *_: Any
     ) -> None:
-        names: list[str] = []
-        records: dict[str, Any] = {}
-        for pair in zip(batches, outputs, strict=True):
-            batch, prediction = apply_to_collection(
-                pair, Tensor, lambda each: each.detach().cpu(), allow_frozen=True
-            )
-            if (added := self.writer.add(batch, prediction)) is not None:
-                records.update(zip(batch.name, added, strict=True))
-            names += batch.name
-        if names:
-            self.steps.append(self.journal.add(names, self._files, records))
-            self.records |= records
-            self._files = []
-            self.bar.advance(len(names) * self.world_size)
+        self.queue.put(batches, outputs)
+        if batches:
+            self.bar.advance(sum(len(batch.name) for batch in batches) * trainer.world_size)
 
     def on_predict_end(self, trainer: Trainer, _task: LightningModule) -> None:
+        self.queue.wait()
         self.bar.close()
-        ranks = gather_objects((self.steps, self.records))
+        ranks = [(self.earlier.steps, self.earlier.records), *gather_objects((self.steps, self.records))]
         steps = [step for rank_steps, _ in ranks for step in rank_steps]
         records = {name: record for _, rank_records in ranks for name, record in rank_records.items()}
         self.written = sum(len(step.inputs) for step in steps)
         if trainer.is_global_zero and self.written:
-            self.writer.finish([records[name] for name in self.journal.items if name in records])
-            if removed := self.journal.finish(steps, self._files, self.earlier):
+            shared_files: list[str] = []
+            with self.writer.folder.recording(shared_files):
+                self.writer.finish([records[name] for name in self.journal.items if name in records])
+            if removed := self.journal.finish(steps, shared_files, self.earlier):
                 log.info(
                     "Removed %d result(s) for what the inputs no longer hold: %s.",
                     len(removed),
                     some(removed),
                 )
+
+
+def options_in(settings: PredictSettings) -> PredictOptions:
+    return PredictOptions(**{each.name: getattr(settings, each.name) for each in fields(PredictOptions)})
+
+
+def _refuse_idle_options(settings: PredictSettings, data: AnyData, writer: Writer) -> None:
+    has_stills = len(data.clips) < len(data.items["predict"])
+    in_use = writer.options_in_use(has_stills, bool(data.clips))
+    in_use |= {"frames", "frame_step"} if data.clips else set()
+    idle.refuse(
+        settings, {key: f"{why} Leave it out." for key, why in IDLE_OPTIONS.items() if key not in in_use}
+    )
 
 
 def input_paths(named: Any) -> list[Path]:
@@ -131,7 +157,12 @@ def _deciding_settings(settings: PredictSettings, weights: Weights, precision: s
         for component in (settings.task, settings.model, data)
         for name, value in component.arguments.items()
     }
-    return {"weights": digest.hexdigest(), "seed": settings.seed, "precision": precision} | arguments
+    # An option at its default is left out, as in the journals that were written before it existed.
+    defaults = asdict(PredictOptions())
+    options = {key: value for key, value in asdict(options_in(settings)).items() if value != defaults[key]}
+    return (
+        {"weights": digest.hexdigest(), "seed": settings.seed, "precision": precision} | arguments | options
+    )
 
 
 def _files_of_task(settings: PredictSettings) -> list[Path]:
@@ -166,18 +197,22 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
     weights = build.check_runnable(invocation.weights)
     inputs = input_paths(settings.input)
     output = _output_path(settings, inputs)
+    options = options_in(settings)
     with Cluster(settings, invocation.request) as cluster:
         precision = hardware.choose_precision(settings.precision, cluster.accelerator, training=False)
         task = build.load_for_inference(settings, weights)
         data = build.build_data(settings)
         data.trained_on = weights.description.split
+        data.predict_options = options
         task.inference_dtype = hardware.DTYPES[precision]
         list_once(cluster, data, partial(data.prepare_predicting, inputs, settings.count))
         task.load_for("predict")
         idle.check_inference(settings, task, data)
         items = data.items["predict"]
-        folder = OutputFolder(output, settings.overwrite, (file for item in items for file in item.files))
+        files = (file for item in items for file in item.files)
+        folder = OutputFolder(output, settings.overwrite, files, options)
         writer = task.writer(folder)
+        _refuse_idle_options(settings, data, writer)
         deciding = _deciding_settings(settings, weights, precision)
         journal = Journal(output, deciding, items, _files_of_task(settings))
         if settings.resume:
@@ -195,11 +230,12 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
             return
         folder.is_replaceable = partial(earlier.may_replace, output)
         data.predicted = earlier.names
-        writing = _WriteOutputs(writer, journal, earlier, cluster)
+        writing = WriteOutputs(writer, data, journal, earlier, len(cluster.devices))
         callbacks = build_callbacks(plan_callbacks(settings.callbacks, plan_monitor(settings)))
         trainer = inference_trainer(settings, cluster, [writing, *callbacks])
         try:
-            trainer.predict(task, datamodule=data, return_predictions=False)
+            with writing.queue:
+                trainer.predict(task, datamodule=data, return_predictions=False)
         except Interrupted:
             log.info("Interrupted. To go on, repeat the command with resume=auto.")
             raise

@@ -14,8 +14,9 @@ from taskzoo.core.bounds import MAX_BATCH
 from taskzoo.core.checkpoint import Description
 from taskzoo.core.dividing import divided
 from taskzoo.core.items import ItemT, fingerprint
-from taskzoo.core.loaders import Loaders
+from taskzoo.core.loaders import Clip, Loaders
 from taskzoo.core.loading import BatchT
+from taskzoo.core.outputs import PredictOptions
 from taskzoo.core.scored_samples import choose_scored
 from taskzoo.core.seen import Content, Digests, Seen, digests_of
 from taskzoo.core.split_names import SplitNames, refuse_doubtful, sort_by_folder
@@ -56,6 +57,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     A sample is a `batch_type` without the batch axis, whose first fields are `name` and `seed`.
     Tensors, arrays and numbers are stacked; anything else becomes a list with one entry per sample.
+    A field that is None in every sample stays None.
     Constructors read no files.
 
     Args:
@@ -67,7 +69,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         val_fraction: the share of the sources that is held out where there is no validation data.
         split_seed: chooses those sources.
         batch_size, val_batch_size: per device.
-        num_workers: loader processes per device; `auto` is up to 8 beside a GPU, and none on a CPU.
+        num_workers: loader processes per device; `auto` is up to 8 beside a GPU, and none on a CPU,
+            where `eval` and `predict` read in a thread.
         on_error: `stop` at a bad file, or `skip` and count it.
         seed: for the order of samples and their augmentation.
         folds, fold: cross-validation. The training sources are dealt into `folds` parts by `split_seed`, and
@@ -154,6 +157,9 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         self.trained_on: dict[str, Any] = {}
         #: The names of the inputs that a stopped `predict` has done.
         self.predicted: frozenset[str] = frozenset()
+        self.predict_options = PredictOptions()
+        #: The `clip_of` each input of `predict` that has one, by name.
+        self.clips: dict[str, Clip] = {}
         self._containers: set[tuple[Path, ...]] = set()
         self._doubtful: dict[tuple[Path, ...], str] = {}
 
@@ -199,6 +205,14 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     def load_input(self, item: ItemT, seed: int) -> Any:
         """Read one of `predict_items` as a NamedTuple for `Task.infer`."""
         return self.load(item, seed, train=False)
+
+    def clip_of(self, item: ItemT) -> Clip | None:
+        """Say which frames one of `predict_items` covers, if it is of a video. `predict_options` chooses them."""
+        return None
+
+    def load_frame(self, item: ItemT, seed: int, number: int) -> Any:
+        """Read one frame of an item with a clip, as `load_input` would a still. Its `name` is the item's."""
+        raise NotImplementedError
 
     def survey(self, item: ItemT) -> Iterable[tuple[str, str]]:
         """Read the whole item and yield facts for `check` to count, such as ("depth", "16 bits")."""
@@ -366,6 +380,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         if not items:
             raise UserError(f"input: nothing to predict on in {', '.join(map(str, inputs))}.")
         self.items["predict"] = items
+        self.clips = {item.name: clip for item in items if (clip := self.clip_of(item))}
 
     def split_record(self) -> dict[str, Any]:
         """What a run keeps of its split."""

@@ -1,24 +1,48 @@
 """The half of a DataModule that turns listed items into Lightning's loaders."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
 from taskzoo.core.items import ItemT
-from taskzoo.core.loading import BatchT, Samples, collate, collate_by_shape, cores_per_rank, start_worker
+from taskzoo.core.loading import (
+    BatchT,
+    Samples,
+    collate,
+    collate_by_shape,
+    cores_per_rank,
+    read_ahead,
+    start_worker,
+)
 from taskzoo.core.samplers import PaddedSampler, StepSampler
 from taskzoo.core.seeds import derive_seed
 from taskzoo.errors import UserError
 
 
+class Clip(NamedTuple):
+    """The part of a video that an input of `predict` covers."""
+
+    frames: range
+    seconds: Sequence[float]  # of each of these, from the video's first frame
+    #: Whether `load_frame` reads each frame as a sample. Otherwise `load_input` reads the input as one.
+    is_streamed: bool = True
+
+
+class _ReadAheadLoader(DataLoader[Any]):
+    """Reads the next step's samples in a thread. They are stacked outside it, as reading is often the slower part."""
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return map(collate_by_shape, read_ahead(super().__iter__()))
+
+
 class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
-    """`DataModule` sets these attributes, and documents them and the first two methods."""
+    """`DataModule` sets these attributes, and documents them and the first three methods."""
 
     items: dict[str, list[ItemT]]
     batch_size: int
@@ -28,12 +52,26 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
     seed: int
     skip_log: Path | None
     predicted: frozenset[str]
+    clips: dict[str, Clip]
 
     def load(self, item: ItemT, seed: int, train: bool) -> BatchT:
         raise NotImplementedError
 
     def load_input(self, item: ItemT, seed: int) -> Any:
         raise NotImplementedError
+
+    def load_frame(self, item: ItemT, seed: int, number: int) -> Any:
+        raise NotImplementedError
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the class is taskzoo's own, whose readers are known to work in a thread and on files in memory."""
+        return type(self).__module__.startswith("taskzoo.")
+
+    @property
+    def streamed(self) -> dict[str, range]:
+        """The frames of each input of `predict` that is read frame by frame."""
+        return {name: clip.frames for name, clip in self.clips.items() if clip.is_streamed}
 
     def dataset(self, split: str) -> Samples[ItemT, BatchT]:
         """Return the samples of `train`, `val`, `test` or `predict`."""
@@ -43,6 +81,7 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
         return Samples(
             self.items[split],
             read,
+            read_frame=self.load_frame,
             skip_errors=self.on_error == "skip",
             substitute=split == "train",
             skip_log=self.skip_log,
@@ -82,16 +121,16 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
         return self.batch_size * self.trainer.world_size * self.trainer.accumulate_grad_batches
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return self._once_through("val")
+        return self.inference_loader("val")
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return self._once_through("test")
+        return self.inference_loader("test")
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self._once_through("predict")
+        return self.inference_loader("predict", self.predicted)
 
-    def _once_through(self, split: str) -> DataLoader[Any]:
-        """Each step of this loader is a list of batches, since sizes may differ and padding is dropped."""
+    def inference_loader(self, split: str, left_out: Container[str] = ()) -> DataLoader[Any]:
+        """Go once through a split, without the names in `left_out`. Each step is a list with a batch per shape."""
         samples = self.dataset(split)
 
         def seed_of(index: int) -> int:
@@ -100,15 +139,26 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
                 return derive_seed(self.seed, "predict", index)
             return derive_seed("score", samples.items[index].name)
 
-        done = self.predicted if split == "predict" else ()
-        left_out = {index for index, item in enumerate(samples.items) if item.name in done}
-        sampler = PaddedSampler(len(samples), seed_of, *self._rank_and_world(), left_out)
-        return self._loader(samples, sampler, self.val_batch_size, collate_by_shape)
+        streamed = self.streamed if split == "predict" else {}
+        names = [item.name for item in samples.items]
+        videos = {index: streamed[name] for index, name in enumerate(names) if name in streamed}
+        skipped = {index for index, name in enumerate(names) if name in left_out}
+        size = self.val_batch_size
+        sampler = PaddedSampler(len(samples), seed_of, *self._rank_and_world(), size, videos, skipped)
+        is_training = self.trainer is not None and self.trainer.state.fn == "fit"
+        return self._loader(samples, sampler, size, collate_by_shape, self.is_built_in and not is_training)
 
     def _rank_and_world(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
-    def _loader(self, samples: Samples[ItemT, BatchT], sampler: Any, size: int, join: Any) -> DataLoader[Any]:
+    def _loader(
+        self,
+        samples: Samples[ItemT, BatchT],
+        sampler: Any,
+        size: int,
+        join: Any,
+        may_read_ahead: bool = False,
+    ) -> DataLoader[Any]:
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         if isinstance(self.num_workers, int):
             workers = self.num_workers
@@ -116,11 +166,12 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
             # Without a GPU the network needs every core, and a worker would only take them from it.
             devices = self.trainer.num_devices if self.trainer else 1
             workers = min(8, cores_per_rank(devices) - 1) if on_gpu else 0
-        return DataLoader(
+        in_thread = may_read_ahead and self.num_workers == "auto" and not workers
+        return (_ReadAheadLoader if in_thread else DataLoader)(
             samples,
             batch_size=size,
             sampler=sampler,
-            collate_fn=join,
+            collate_fn=list if in_thread else join,
             num_workers=max(0, min(workers, math.ceil(len(sampler) / size))),
             worker_init_fn=start_worker,
             pin_memory=on_gpu,

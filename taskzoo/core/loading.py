@@ -1,4 +1,4 @@
-"""The path from a sampler's draw to a batch, as it runs in loader workers."""
+"""The path from a sampler's draw to a batch, as it runs in loader workers or in a thread."""
 
 import logging
 import multiprocessing
@@ -6,7 +6,9 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -16,12 +18,13 @@ from torch.utils.data import Dataset, default_collate
 
 from taskzoo.core.items import ItemT
 from taskzoo.core.samplers import Draw
-from taskzoo.core.signals import stop_signals
+from taskzoo.core.signals import in_background, stop_signals
 from taskzoo.errors import DataError, UserError
 
 log = logging.getLogger(__name__)
 
 BatchT = TypeVar("BatchT")
+T = TypeVar("T")
 
 
 class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
@@ -32,12 +35,14 @@ class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
         items: Sequence[ItemT],
         read: Callable[[ItemT, int], BatchT],
         *,
+        read_frame: Callable[[ItemT, int, int], BatchT] | None = None,
         skip_errors: bool = False,
         substitute: bool = False,
         skip_log: Path | None = None,
     ) -> None:
         self.items = items
         self.read = read
+        self.read_frame = read_frame
         self.skip_errors = skip_errors
         self.substitute = substitute
         self.skip_log = skip_log
@@ -47,9 +52,11 @@ class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
         return len(self.items)
 
     def __getitem__(self, draw: Draw | int) -> BatchT | None:
-        first, seed, valid = draw if isinstance(draw, Draw) else Draw(draw, draw)
+        first, seed, valid, frame = draw if isinstance(draw, Draw) else Draw(draw, draw)
         if not valid:
             return None
+        if frame is not None and self.read_frame:  # never skipped, as that would leave a gap in the video
+            return self.read_frame(self.items[first], seed, frame)
         if not self.substitute:
             return self._try_read(first, seed)
         for offset in range(len(self.items)):
@@ -76,33 +83,55 @@ class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
 
 
 def collate(samples: Sequence[Any]) -> Any:
-    """Stack NamedTuples field by field: tensors, arrays and numbers into tensors, the rest into lists."""
-    fields = [
-        default_collate(list(values)) if _is_numeric(values[0]) else list(values)
-        for values in zip(*samples, strict=True)
-    ]
-    return type(samples[0])(*fields)
+    """Stack NamedTuples field by field: tensors, arrays and numbers into tensors, the rest into lists.
+
+    A field that is None in every sample stays None.
+    """
+    return type(samples[0])(*map(_stacked, zip(*samples, strict=True)))
+
+
+def _stacked(values: Sequence[Any]) -> Any:
+    if isinstance(values[0], torch.Tensor | np.ndarray | np.number | int | float):
+        return default_collate(list(values))
+    return None if all(value is None for value in values) else list(values)
 
 
 def collate_by_shape(samples: Sequence[Any]) -> list[Any]:
-    """Return one batch per run of equally shaped samples, without padding and skipped ones."""
-    runs: list[list[Any]] = []
+    """Return one batch for each shape among the samples, without padding and skipped ones."""
+    groups = defaultdict(list)
     for sample in samples:
-        if sample is None:
-            continue
-        if runs and _shapes(runs[-1][0]) == _shapes(sample):
-            runs[-1].append(sample)
-        else:
-            runs.append([sample])
-    return [collate(run) for run in runs]
+        if sample is not None:
+            groups[type(sample), *map(_shape, sample)].append(sample)
+    return [collate(group) for group in groups.values()]
 
 
-def _is_numeric(value: object) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray | np.number | int | float)
+def _shape(value: Any) -> tuple[object, ...]:
+    return value is None, getattr(value, "shape", None), getattr(value, "dtype", None)
 
 
-def _shapes(sample: Any) -> list[object]:
-    return [(getattr(value, "shape", None), getattr(value, "dtype", None)) for value in sample]
+def thread_pool(count: int) -> ThreadPoolExecutor:
+    """Return threads whose torch operations each use one core, and so leave the others to the network."""
+    usual = torch.get_num_threads()
+
+    def use_one_core() -> None:
+        if (
+            max(usual, torch.get_num_threads()) > 1
+        ):  # asking first keeps torch from setting this thread up later
+            torch.set_num_threads(1)
+            # That call is for this thread, but also sets what every new thread starts with.
+            in_background(lambda: torch.set_num_threads(usual)).result()
+
+    return ThreadPoolExecutor(count, initializer=use_one_core)
+
+
+def read_ahead(values: Iterable[T]) -> Iterator[T]:
+    """Yield `values`, which hold no None, while a thread makes the next one."""
+    iterator = iter(values)
+    with thread_pool(1) as pool:
+        coming = pool.submit(lambda: next(iterator, None))
+        while (value := coming.result()) is not None:
+            coming = pool.submit(lambda: next(iterator, None))
+            yield value
 
 
 def cores() -> int:

@@ -1,7 +1,7 @@
 """Stateless samplers: what a rank reads follows from the seed and the step alone."""
 
-import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,10 @@ class Draw(NamedTuple):
     item: int
     seed: int
     valid: bool = True
+    frame: int | None = None  # of an item that is read frame by frame
+
+
+PADDING = Draw(0, 0, valid=False)
 
 
 # Both derive from DistributedSampler so that Lightning leaves them in place.
@@ -52,9 +56,10 @@ class StepSampler(DistributedSampler[Draw]):
 
 
 class PaddedSampler(DistributedSampler[Draw]):
-    """Each sample once over all ranks, padded so that every rank runs the same number of batches.
+    """Each item once over all ranks, in steps of `batch_size`, padded so that every rank runs equally many.
 
-    The samples in `left_out` become padding too, so the others keep their seeds and their batches.
+    An item in `videos` gives a draw for each of its frames, in steps of its own. Leaving items out moves no other
+    to another step, so a resumed `predict` computes the batches that an unbroken one would.
     """
 
     def __init__(
@@ -63,18 +68,37 @@ class PaddedSampler(DistributedSampler[Draw]):
         seed_of: Callable[[int], int],
         rank: int,
         world_size: int,
+        batch_size: int = 1,
+        videos: Mapping[int, range] | None = None,
         left_out: Container[int] = (),
     ) -> None:
-        self.left_out = left_out
         self.size = size
         self.seed_of = seed_of
         self.rank = rank
         self.num_replicas = world_size
+        self.batch_size = batch_size
+        self.videos = videos or {}
+        self.left_out = left_out
+        self.steps = max(sum(1 for _ in self._steps_of(each)) for each in range(world_size))
 
     def __len__(self) -> int:
-        return math.ceil(self.size / self.num_replicas)
+        return self.steps * self.batch_size
 
     def __iter__(self) -> Iterator[Draw]:
-        for index in range(self.rank, len(self) * self.num_replicas, self.num_replicas):
-            is_wanted = index < self.size and index not in self.left_out
-            yield Draw(index, self.seed_of(index)) if is_wanted else Draw(0, 0, valid=False)
+        for step in islice(chain(self._steps_of(self.rank), repeat([])), self.steps):
+            yield from (Draw(index, self.seed_of(index), frame=frame) for index, frame in step)
+            yield from repeat(PADDING, self.batch_size - len(step))
+
+    def _steps_of(self, rank: int) -> Iterator[list[tuple[int, int | None]]]:
+        """Yield the item and the frame of each step's samples."""
+        indices = range(rank, self.size, self.num_replicas)
+        for start in range(0, len(indices), self.batch_size):
+            wanted = [
+                index for index in indices[start : start + self.batch_size] if index not in self.left_out
+            ]
+            if stills := [index for index in wanted if index not in self.videos]:
+                yield [(index, None) for index in stills]
+            for index in wanted:
+                frames = self.videos.get(index, ())
+                for first in range(0, len(frames), self.batch_size):
+                    yield [(index, frame) for frame in frames[first : first + self.batch_size]]

@@ -1,6 +1,6 @@
 """Runs an image-to-image function over large inputs in bounded memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,9 @@ from torch.nn import functional
 from taskzoo.errors import UserError, check_within
 
 MAX_TILE = 65_536
+
+#: A tile's rows and columns.
+Window = tuple[slice, slice]
 
 
 def check_tiling(tile: int | None, overlap: int) -> None:
@@ -53,18 +56,54 @@ def run_tiled(
     overlap: int,
     scale: int = 1,
     finish: Callable[[Tensor], Tensor] = lambda rows: rows,
+    batch_size: int = 1,
 ) -> Tensor:
     """Apply `function` to overlapping tiles of NCHW `inputs`, and blend its `scale` times larger results.
 
     Blended rows pass through `finish`, so a result that it narrows is never held whole in float32.
+    A call takes the same tile of all N images, and further tiles as long as it stays within `batch_size`.
     """
-    height, width = inputs[0].shape[-2:]
+    count, _, height, width = inputs[0].shape
     if height <= tile and width <= tile:
         return finish(function(*inputs))
+
+    def run(windows: Sequence[Window]) -> Tensor:
+        return function(*(cut_tiles(each, windows) for each in inputs))
+
+    return blend_tiles(run, (height, width), tile, overlap, scale, finish, max(1, batch_size // count))
+
+
+def cut_tiles(images: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Return one batch of these windows of all images, window by window."""
+    return torch.cat([images[..., rows, columns] for rows, columns in windows])
+
+
+def blend_tiles(
+    run: Callable[[Sequence[Window]], Tensor],
+    size: tuple[int, int],
+    tile: int,
+    overlap: int,
+    scale: int = 1,
+    finish: Callable[[Tensor], Tensor] = lambda rows: rows,
+    windows_per_call: int = 1,
+) -> Tensor:
+    """Do `run_tiled` for images of `size` that need not exist whole. `run` answers in the order of `cut_tiles`."""
+    height, width = size
     if not 0 <= overlap < tile:
         raise ValueError(f"The overlap ({overlap}) must be smaller than the tile ({tile}).")
     tops = tile_starts(height, tile, overlap)
     lefts = tile_starts(width, tile, overlap)
+
+    windows = [
+        (slice(top, min(top + tile, height)), slice(left, min(left + tile, width)))
+        for top in tops
+        for left in lefts
+    ]
+
+    def run_in_batches() -> Iterator[Tensor]:
+        for start in range(0, len(windows), windows_per_call):
+            batch = windows[start : start + windows_per_call]
+            yield from run(batch).float().chunk(len(batch))
 
     def weights_along(starts: list[int], length: int) -> list[Tensor]:
         return _blend_weights(
@@ -73,11 +112,12 @@ def run_tiled(
 
     row_weights = weights_along(tops, height)
     column_weights = weights_along(lefts, width)
+    parts = run_in_batches()
     band = None  # the row of tiles being blended
     result = None  # the finished rows
     for top, next_top, row_weight in zip(tops, [*tops[1:], height], row_weights, strict=True):
         for left, column_weight in zip(lefts, column_weights, strict=True):
-            part = function(*(each[..., top : top + tile, left : left + tile] for each in inputs)).float()
+            part = next(parts)
             band = part.new_zeros(*part.shape[:-1], width * scale) if band is None else band
             weights = torch.outer(row_weight, column_weight).to(part.device)
             band[..., left * scale : (left + tile) * scale].addcmul_(part, weights)

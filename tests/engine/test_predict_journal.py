@@ -24,13 +24,13 @@ PREDICT = (
 )
 STOP_IN_THIRD = """
 import os, signal
-from taskzoo.core.outputs import OutputFolder
-original = OutputFolder.path
-def path(folder, relative):
-    if relative.startswith("2"):
+from taskzoo.tasks.keypoints import Keypoints
+original = Keypoints.infer
+def infer(task, batch):
+    if batch.name == ["2"]:
         os.kill(os.getpid(), signal.SIGTERM)
-    return original(folder, relative)
-OutputFolder.path = path
+    return original(task, batch)
+Keypoints.infer = infer
 """
 
 

@@ -34,7 +34,7 @@ class Brightening(torch.nn.Module):
 
 
 def frames(first, second):
-    return FlowInput(["a"], None, first, second, torch.empty(1, 2, 0, 1), None, [None])
+    return FlowInput(["a"], None, first, second)
 
 
 def confident(**args):

@@ -46,7 +46,7 @@ class Counting(nn.Module):
 def batch():
     first, second = torch.rand(2, 2, 3, 8, 12)
     valid = torch.ones(2, 8, 12, dtype=torch.bool)
-    return FlowBatch(["a", "b"], None, first, second, 0 * ONES, valid, torch.empty(2, 2, 0, 1), None)
+    return FlowBatch(["a", "b"], None, first, second, 0 * ONES, valid, None, None)
 
 
 def test_a_model_that_lacks_something_is_told_what():

@@ -35,7 +35,7 @@ class Difference(torch.nn.Module):
 
 def frames(height, width, winds=False):
     first, second = torch.rand(2, 2, 1, height, width) * torch.linspace(0, 1, width) ** 2
-    return FlowInput(["a", "b"], None, first, second, torch.ones(2, 2, height * winds, 1), None, None)
+    return FlowInput(["a", "b"], None, first, second, torch.ones(2, 2, height, 1) if winds else None)
 
 
 @pytest.mark.parametrize("size, tiles", [((32, 32), 1), ((10, 100), 1), ((33, 32), 2), ((50, 75), 6)])

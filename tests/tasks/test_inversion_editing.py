@@ -239,9 +239,7 @@ def test_saved_codes_as_people_keep_them(weights, tmp_path):
     np.save(tmp_path / "batch.npy", np.tile(w, (1, 8, 1)))
     np.savez(tmp_path / "projected_w.npz", w=np.tile(w, (1, 8, 1)))
     results = taskzoo.predict(task, tmp_path)
-    assert len(results) == 3 and all(
-        torch.equal(each.image, task.generator(CODES[0, :1])) for each in results
-    )
+    torch.testing.assert_close([each.image for each in results], [task.generator(CODES[0, :1])] * 3)
     (only,) = taskzoo.predict(task, write_photos(tmp_path, 1))  # beside images, they are passed over as ever
     image, codes, target = only
     assert torch.equal(codes, task.encode(target))

@@ -61,7 +61,7 @@ def test_noise_follows_the_seeds_in_training_and_is_stored_otherwise(build):
 def test_generated_targets_follow_the_seeds(build):
     task = build()
     targets = [
-        task.predict(InversionBatch(["a", "b"], torch.tensor(seeds), torch.empty(2, 0))).target
+        task.predict(InversionBatch(["a", "b"], torch.tensor(seeds), None)).target
         for seeds in ([1, 2], [2, 3])
     ]
     torch.testing.assert_close(targets[0][1], targets[1][0])

@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 from torch import nn
 
-from taskzoo.core.outputs import OutputFolder
+from taskzoo.core.outputs import OutputFolder, PredictOptions
+from taskzoo.core.pipeline import WriteQueue, predictions
 from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.errors import UserError
 from taskzoo.io.video import probe_video, read_frames
@@ -41,17 +42,24 @@ def spots(*places, size=(64, 96)):
     return (255 * image.clip(0, 1)).round().astype(np.uint8)
 
 
-def predict(output, *inputs, data=(), **arguments):
+def predict(output, *inputs, data=(), options=(), **arguments):
     shared = {"framing": "frame", "neighbour_offset": 0} | arguments
     module = KeypointData(
         NAMES, None, shared["framing"], shared["neighbour_offset"], crop_size=64, **dict(data)
     )
     module.val_batch_size = 3
-    task = Keypoints(FindsColours(), NAMES, lengths={"gap": NAMES}, targets={"dot_sd": 2}, **shared).eval()
+    task = Keypoints(
+        FindsColours(), keypoint_names=NAMES, lengths={"gap": NAMES}, targets={"dot_sd": 2}, **shared
+    ).eval()
+    module.predict_options = PredictOptions(**dict(options))
     module.prepare_predicting(inputs)
-    writer = task.writer(OutputFolder(output))
-    batches = (batch for step in module.predict_dataloader() for batch in step)
-    writer.finish([record for batch in batches for record in writer.add(batch, task.infer(batch))])
+    writer = task.writer(OutputFolder(output, options=module.predict_options))
+    records = {}
+    with WriteQueue(writer, module.streamed, lambda written: records.update(written.records), 2) as queue:
+        for batch, prediction in predictions(task, task.infer, module.predict_dataloader()):
+            queue.put([batch], [prediction])
+        queue.wait()
+    writer.finish([records[item.name] for item in module.items["predict"]])
     return output
 
 
@@ -98,6 +106,24 @@ def test_a_video_gives_tables_by_frame_a_labelled_copy_and_a_plot(clip, tmp_path
     )
 
 
+def test_chosen_frames_keep_their_numbers_and_times(clip, tmp_path):
+    options = {"frames": [3, 68], "frame_step": 2}
+    out = predict(tmp_path / "out", clip, options=options, output_formats=["dlc"], frames_to_correct=1)
+    red = rows(out / "keypoints.csv", keypoint="red")
+    assert column(red, "frame") == list(range(3, 69, 2)) and column(red, "seconds")[3:5] == [0.9, 1.2]
+    assert column(red, "x") == pytest.approx(range(13, 79, 2), abs=0.05)
+    assert probe_video(out / "walk_overlay.mp4").seconds + 0.3 == pytest.approx(column(red, "seconds"))
+    (still,) = (out / "dlc/labeled-data/walk").glob("*.png")
+    assert np.array_equal(Image.open(still), list(read_frames(clip))[int(still.stem[3:])])
+    assert (out / "dlc/videos/walkDLC_taskzoo.csv").read_text().splitlines()[-1].startswith("67,76.5")
+
+
+def test_without_overlays_there_are_only_the_tables(clip, tmp_path):
+    Image.fromarray(spots((20, 20), (50, 20))).save(tmp_path / "still.png")
+    out = predict(tmp_path / "out", clip, tmp_path / "still.png", options={"overlay": False})
+    assert files(out) == ["keypoints.csv", "labels.json", "lengths.csv"]
+
+
 def test_smoothing_removes_a_jump_and_keeps_motion_and_gaps(clip, tmp_path):
     table = predict(tmp_path / "out", clip, smooth_frames=5) / "keypoints.csv"
     red = rows(table, keypoint="red")
@@ -109,7 +135,7 @@ def test_smoothing_removes_a_jump_and_keeps_motion_and_gaps(clip, tmp_path):
 def test_a_videos_neighbouring_frames_are_its_own(clip):
     data = KeypointData(NAMES, framing="frame", neighbour_offset=5, crop_size=64, val_batch_size=32)
     data.prepare_predicting([clip])
-    images = torch.cat([each.image for part in data.dataset("predict") for each in part.frames.batches()])
+    images = torch.cat([batch.image for step in data.predict_dataloader() for batch in step])
     assert torch.equal(images[5:, :3], images[:-5, 3:6]) and torch.equal(images[:-5, 6:], images[5:, 3:6])
     assert len(images) == 70 and images[:5, :3].max() == images[-5:, 6:].max() == -0.5
 

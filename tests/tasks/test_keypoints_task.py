@@ -131,7 +131,7 @@ def test_tiles_agree_with_the_whole_frame():
     image = torch.rand(1, 3, 160, 736) - 0.5
     with torch.no_grad():
         for tiled, whole in zip(
-            run_in_tiles(task._heatmaps, image, task.tile).values(), task(image), strict=True
+            run_in_tiles(task._heatmaps, image, task.tile, 2).values(), task(image), strict=True
         ):
             assert (tiled - whole).abs().max() < whole.std() / 100
 

@@ -26,7 +26,7 @@ JPEG_SUFFIXES = (".jpg", ".jpeg")
 
 
 class Still(NamedTuple):
-    """An image to correct. `rows` are the objects' rows in `result`, or a video's frame."""
+    """An image to correct. `rows` are the objects' rows in `result`, or that of a video's frame."""
 
     folder: str
     name: str
@@ -53,8 +53,8 @@ def choose_stills(results: Sequence[Result], frames_per_video: int) -> list[Stil
             continue
         confidence = result.peaks[..., 2].mean(1)
         for part in np.array_split(numbers, min(frames_per_video, len(numbers))):
-            frame = int(part[confidence[part].argmin()])
-            stills.append(Still(folder, f"img{frame:06d}.png", result, [frame]))
+            row = int(part[confidence[part].argmin()])
+            stills.append(Still(folder, f"img{result.frames[row]:06d}.png", result, [row]))
     return stills
 
 
@@ -77,7 +77,8 @@ def _write_image(path: Path, still: Still) -> None:
         with atomic_write(path, durable=False) as temporary:
             temporary.write_bytes(jpeg.without_metadata(file.read_bytes()))
         return
-    pixels, alpha, _ = picture = media.read(file, still.rows[0] if still.result.is_video else 0)
+    frame = still.result.frames[still.rows[0]] if still.result.is_video else 0
+    pixels, alpha, _ = picture = media.read(file, frame)
     if pixels.dtype.kind == "f":
         pixels, alpha = np.asarray(as_image(picture._replace(alpha=None))), None
     write_pixels(path, pixels, alpha, read_appearance(file) if media.is_plain_image(file) else Appearance())
@@ -151,7 +152,10 @@ def write_deeplabcut(folder: OutputFolder, stills: Sequence[Still], namer: Namer
         rows = (_label_row(still, namer.points, most) for still in members)
         _write_table(table, 3, individuals, namer.points, ("x", "y"), rows)
         if (result := members[0].result).is_video:
-            track = ([number, *_track_cells(each, namer.points)] for number, each in enumerate(result))
+            track = (
+                [number, *_track_cells(each, namer.points)]
+                for number, each in zip(result.frames, result, strict=True)
+            )
             table = folder.path(f"dlc/videos/{name}DLC_{SCORER}.csv")
             _write_table(table, 1, individuals[:1], namer.points, ("x", "y", "likelihood"), track)
     with atomic_write(folder.path("dlc/config.yaml")) as temporary:

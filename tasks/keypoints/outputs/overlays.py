@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from taskzoo.core.loading import read_ahead
 from taskzoo.datamodules.keypoints import media
 from taskzoo.datamodules.keypoints.drawing import as_image
 from taskzoo.io.images import Appearance, Pixels, read_appearance, write_pixels
@@ -22,17 +23,17 @@ def write_overlay(path: Path, result: Result) -> None:
     zoom = drawn.width / picture.pixels.shape[1]
     bands = np.asarray(drawn)
     drawn.close()
-    alpha = None if picture.alpha is None else bands[..., 3]
+    alpha = None if picture.alpha is None or path.suffix == ".jpg" else bands[..., 3]
     appearance = read_appearance(result.file) if media.is_plain_image(result.file) else Appearance()
     write_pixels(path, bands[..., :3], alpha, appearance.scaled(zoom, zoom))
 
 
-def write_labelled_video(path: Path, result: Result) -> None:
+def write_labelled_video(path: Path, result: Result, crf: int) -> None:
     def frames() -> Iterator[Pixels]:
-        for number, findings in enumerate(result):
+        for number, findings in zip(result.frames, result, strict=True):
             yield np.asarray(result.namer.draw(as_image(media.read(result.file, number)), [findings]))
 
-    seconds = result.medium.seconds
-    assert seconds is not None
-    rate = (len(seconds) - 1) / seconds[-1] if seconds[-1] > 0 else DEFAULT_RATE
-    write_video(path, frames(), result.file if is_video(result.file) else None, rate)
+    duration = result.seconds[-1] - result.seconds[0]
+    rate = (len(result.frames) - 1) / duration if duration > 0 else DEFAULT_RATE
+    source = result.file if is_video(result.file) else None
+    write_video(path, read_ahead(frames()), source, rate, crf, result.frames)

@@ -12,8 +12,9 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.keypoints import media
-from taskzoo.datamodules.keypoints.batch import KeypointClips, KeypointInput
+from taskzoo.datamodules.keypoints.batch import KeypointInput
 from taskzoo.datamodules.keypoints.labels import Array, Origin
 from taskzoo.io.dicom import Region
 from taskzoo.tasks.keypoints.findings import Findings, Namer
@@ -31,31 +32,33 @@ def place_of(file: Path, output: Path) -> str:
         return file.absolute().as_posix()
 
 
-def origin_of(batch: KeypointInput | KeypointClips, index: int) -> Origin:
-    return (batch.origin and batch.origin[index]) or Origin(batch.name[index])
-
-
-def record_of(
-    batch: KeypointInput | KeypointClips, index: int, place: str, prediction: KeypointPrediction, rows: slice
-) -> Record:
-    """Return the record of one input, whose answers are the `rows` of `prediction`."""
-    peaks = torch.cat([prediction.points[rows], prediction.confidence[rows, :, None]], 2)
-    curves = [
-        {
-            name: (torch.from_numpy(curve.points.copy()), float(curve.confidence))
-            for name, curve in each.items()
+def records_of(batch: KeypointInput, prediction: KeypointPrediction, output: Path) -> list[Record]:
+    """Return the record of each image or frame."""
+    peaks = torch.cat([prediction.points, prediction.confidence[..., None]], 2).float()
+    places = {file: place_of(file, output) for file in set(batch.file)}
+    records = []
+    for index, (name, file) in enumerate(zip(batch.name, batch.file, strict=True)):
+        curves = {
+            curve: (torch.from_numpy(points.copy()), float(confidence))
+            for curve, (points, confidence) in prediction.curves[index].items()
         }
-        for each in prediction.curves[rows]
-    ]
-    return {
-        "name": batch.name[index],
-        "place": place,
-        "origin": origin_of(batch, index)._asdict(),
-        "spacing": batch.spacing[index].tolist(),
-        "regions": [tuple(each) for each in batch.regions[index]] if batch.regions else [],
-        "peaks": peaks.float(),
-        "curves": curves if any(curves) else None,
-    }
+        record = {
+            "name": name,
+            "place": places[file],
+            "origin": ((batch.origin and batch.origin[index]) or Origin(name))._asdict(),
+            "spacing": batch.spacing[index].tolist(),
+            "regions": [tuple(each) for each in batch.regions[index]] if batch.regions else [],
+            "peaks": peaks[index, None].clone(),
+            "curves": [curves] if curves else None,
+        }
+        records.append(record)
+    return records
+
+
+def joined(records: Sequence[Record]) -> Record:
+    """Return one record with the rows of all."""
+    curves = [each for record in records for each in record["curves"]] if records[0]["curves"] else None
+    return records[0] | {"peaks": torch.cat([record["peaks"] for record in records]), "curves": curves}
 
 
 @dataclass(frozen=True)
@@ -69,17 +72,25 @@ class Result:
     peaks: NDArray[np.float32]  # rows x K x (x, y, confidence)
     curves: Sequence[dict[str, Any]] | None
     namer: Namer
+    frames: range  # a video's, one for each row
 
     @classmethod
-    def of(cls, records: Sequence[Record], namer: Namer, output: Path) -> "Result":
-        file = Path(os.path.abspath(output / records[0]["place"]))
-        peaks = torch.cat([record["peaks"] for record in records]).numpy()
-        curves = [each for record in records for each in record["curves"]] if records[0]["curves"] else None
-        return cls(records[0]["origin"]["stem"], file, media.probe(file), records, peaks, curves, namer)
+    def of(cls, records: Sequence[Record], namer: Namer, folder: OutputFolder) -> "Result":
+        whole = joined(records)
+        file = Path(os.path.abspath(folder.root / whole["place"]))
+        medium = media.probe(file)
+        frames = range(0) if medium.seconds is None else folder.options.frames_of(file, len(medium.seconds))
+        peaks = whole["peaks"].numpy()
+        return cls(whole["origin"]["stem"], file, medium, records, peaks, whole["curves"], namer, frames)
 
     @property
     def is_video(self) -> bool:
         return self.medium.seconds is not None
+
+    @property
+    def seconds(self) -> Array:
+        """When each of `frames` is shown."""
+        return np.empty(0) if self.medium.seconds is None else self.medium.seconds[self.frames]
 
     def origin(self, row: int) -> Origin:
         return Origin(**self.records[0 if self.is_video else row]["origin"])
@@ -113,9 +124,9 @@ class Result:
         return replace(self, peaks=peaks)
 
 
-def by_file(records: Sequence[Record], namer: Namer, output: Path) -> list[Result]:
+def by_file(records: Sequence[Record], namer: Namer, folder: OutputFolder) -> list[Result]:
     """Join the records of each file, which come in the order of the inputs."""
     groups = defaultdict(list)
     for record in records:
         groups[record["origin"]["stem"]].append(record)
-    return [Result.of(group, namer, output) for group in groups.values()]
+    return [Result.of(group, namer, folder) for group in groups.values()]

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.io.files import atomic_write
 from taskzoo.io.text import write_csv
@@ -13,6 +15,8 @@ from taskzoo.tasks.keypoints.findings import Findings, Length, Namer, decimals
 from taskzoo.tasks.keypoints.outputs.results import Result, place_of
 
 Row = list[Any]
+#: A peak's x and y are written with two decimals, and its confidence with three.
+PEAK_SCALES = np.array([100.0, 100, 1000])
 
 
 def write_tables(folder: OutputFolder, results: Sequence[Result], namer: Namer) -> None:
@@ -25,15 +29,15 @@ def write_tables(folder: OutputFolder, results: Sequence[Result], namer: Namer) 
     }
     write_json(folder.path("labels.json"), entries)
 
-    def write(name: str, header: Sequence[str], rows_of: Callable[[Findings], Iterable[Row]]) -> None:
+    def write(name: str, header: Sequence[str], rows_of: Callable[[Result, int], Iterable[Row]]) -> None:
         times = ("frame", "seconds") if has_video else ()
         write_csv(folder.path(name), ("image", *header, *times), _rows(results, rows_of, has_video))
 
     has_video = any(result.is_video for result in results)
-    write("keypoints.csv", ("keypoint", "x", "y", "confidence"), lambda each: _point_rows(each, namer.points))
+    write("keypoints.csv", ("keypoint", "x", "y", "confidence"), _point_rows)
     write("lengths.csv", ("length", "value", "unit", "confidence"), _length_rows)
     if has_video and namer.curves:
-        write("curves.csv", ("curve", "x", "y", "confidence"), lambda each: _point_rows(each, namer.curves))
+        write("curves.csv", ("curve", "x", "y", "confidence"), _curve_rows)
 
 
 def write_json(path: Path, contents: Any) -> None:
@@ -42,31 +46,36 @@ def write_json(path: Path, contents: Any) -> None:
 
 
 def _rows(
-    results: Sequence[Result], rows_of: Callable[[Findings], Iterable[Row]], timed: bool
+    results: Sequence[Result], rows_of: Callable[[Result, int], Iterable[Row]], timed: bool
 ) -> Iterator[Row]:
     for result in results:
-        seconds = result.medium.seconds
-        for number, findings in enumerate(result):
-            when = (
-                []
-                if not timed
-                else [None, None]
-                if seconds is None
-                else [number, rounded(seconds[number], 6)]
-            )
-            for row in rows_of(findings):
-                yield ["" if cell is None else cell for cell in (result.name(number), *row, *when)]
+        seconds = result.seconds.tolist()
+        for row in range(len(result.peaks)):
+            name = result.name(row)
+            when = [result.frames[row], rounded(seconds[row], 6)] if result.is_video else [None] * 2 * timed
+            for cells in rows_of(result, row):
+                yield [name, *cells, *when]
 
 
-def _point_rows(findings: Findings, names: Sequence[str]) -> Iterator[Row]:
-    for name in names:
-        points, confidence = findings.shapes[name]
+def _point_rows(result: Result, row: int) -> Iterator[Row]:
+    """Read the peaks themselves, since `findings` of each frame would take longer than decoding it."""
+    peaks = np.rint(result.peaks[row] * PEAK_SCALES) / PEAK_SCALES
+    for name, values in zip(result.namer.names, peaks.tolist(), strict=True):
+        if name not in result.namer.curves:
+            yield [name, *(None if math.isnan(value) else value for value in values)]
+
+
+def _curve_rows(result: Result, row: int) -> Iterator[Row]:
+    shapes = result.findings(row).shapes
+    for name in result.namer.curves:
+        points, confidence = shapes[name]
         for x, y in points.tolist():
             yield [name, rounded(x, 2), rounded(y, 2), rounded(confidence, 3)]
 
 
-def _length_rows(findings: Findings) -> Iterator[Row]:
-    return ([name, *_length_entry(length).values()] for name, length in findings.lengths.items())
+def _length_rows(result: Result, row: int) -> Iterator[Row]:
+    lengths = result.findings(row).lengths if result.namer.lengths else {}
+    return ([name, *_length_entry(length).values()] for name, length in lengths.items())
 
 
 def _entry(result: Result, findings: Findings, root: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.datamodules.keypoints.batch import KeypointClips, KeypointInput
+from taskzoo.datamodules.keypoints.batch import KeypointInput
 from taskzoo.datamodules.keypoints.inputs import LABELLED_VIDEO, LENGTHS_PLOT, OVERLAY, TABLES
 from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.io.images import write_pixels
@@ -49,6 +49,7 @@ class KeypointWriter(Writer):
     """Draws each plain image at once. What needs all of a file's boxes or frames waits for the end."""
 
     shared_files: tuple[str, ...]  # type: ignore[misc]  # they follow the settings
+    is_thread_safe = True
 
     def __init__(self, folder: OutputFolder, namer: Namer, settings: OutputSettings) -> None:
         super().__init__(folder)
@@ -63,40 +64,42 @@ class KeypointWriter(Writer):
         if self.formats and namer.curves:
             log.warning("task.output_formats: these formats hold points only, so they leave the curves out.")
 
-    def add(self, batch: KeypointInput | KeypointClips, prediction: KeypointPrediction) -> list[Record]:
-        records = []
-        start = 0
-        for index, (name, file) in enumerate(zip(batch.name, batch.file, strict=True)):
-            origin = results.origin_of(batch, index)
-            rows = slice(start, start + (origin.frames[1] - origin.frames[0] if origin.frames else 1))
-            start = rows.stop
-            place = results.place_of(file, self.folder.root)
-            records.append(results.record_of(batch, index, place, prediction, rows))
-            if not (origin.frames or origin.coco_fields):
-                result = Result.of(records[-1:], self.namer, self.folder.root)
-                overlays.write_overlay(self.folder.path(OVERLAY.format(name)), result)
-            elif origin.frames and origin.frames[0] == 0:  # a taken name must not show only after hours
-                self.folder.check(LABELLED_VIDEO.format(origin.stem))
+    def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
+        drawn = {key for key, acts in (("output_format", has_stills), ("video_quality", has_videos)) if acts}
+        return {"overlay", *(drawn if self.folder.options.overlay else ())}
+
+    def add(self, batch: KeypointInput, prediction: KeypointPrediction) -> list[Record]:
+        records = results.records_of(batch, prediction, self.folder.root)
+        for record in records if self.folder.options.overlay else ():
+            origin = record["origin"]
+            if not (origin["frames"] or origin["coco_fields"]):
+                self._draw_still(record["name"], Result.of([record], self.namer, self.folder))
         return records
 
+    def finish_video(self, name: str, records: list[Record]) -> Record:
+        if self.folder.options.overlay:  # a taken name must not show only after hours
+            self.folder.check(LABELLED_VIDEO.format(records[0]["origin"]["stem"]))
+        return results.joined(records)
+
     def finish(self, records: list[Record]) -> None:
-        found = results.by_file(records, self.namer, self.folder.root)
+        found = results.by_file(records, self.namer, self.folder)
         files = [each.smoothed(self.settings.smooth_frames) for each in found]
         tables.write_tables(self.folder, files, self.namer)
         for write, _ in self.formats:
             write(self.folder, label_sets.choose_stills(files, self.settings.frames_to_correct), self.namer)
-        for result in files:
+        for result in files if self.folder.options.overlay else ():
             if result.is_video:
-                self._show_video(result)
+                self._draw_video(result)
             elif result.origin(0).coco_fields:
-                overlays.write_overlay(self.folder.path(OVERLAY.format(result.stem)), result)
+                self._draw_still(result.stem, result)
 
-    def _show_video(self, result: Result) -> None:
-        seconds = result.medium.seconds
-        assert seconds is not None
+    def _draw_still(self, name: str, result: Result) -> None:
+        overlays.write_overlay(self.folder.path(self.folder.options.image_name(OVERLAY.format(name))), result)
+
+    def _draw_video(self, result: Result) -> None:
         if self.namer.lengths:
-            plot = plots.lengths_over_time(result, seconds, list(self.namer.lengths))
+            plot = plots.lengths_over_time(result, result.seconds, list(self.namer.lengths))
             write_pixels(self.folder.path(LENGTHS_PLOT.format(result.stem)), plot)
         path = self.folder.path(LABELLED_VIDEO.format(result.stem))
-        log.info("Drawing %s frames into %s", f"{len(seconds):,}", path)
-        overlays.write_labelled_video(path, result)
+        log.info("Drawing %s frames into %s", f"{len(result.frames):,}", path)
+        overlays.write_labelled_video(path, result, self.folder.options.crf)

@@ -12,8 +12,8 @@ from PIL import Image
 
 from taskzoo.commands.compare.runs import Run
 from taskzoo.core.items import fingerprint
-from taskzoo.core.loading import collate
 from taskzoo.core.pictures import stacked
+from taskzoo.core.pipeline import predictions
 from taskzoo.engine import build
 from taskzoo.engine.config.request import Request, quote
 from taskzoo.engine.configure import configure
@@ -52,17 +52,15 @@ def draw_samples(run: Run, names: Sequence[str], config_dirs: Sequence[Path]) ->
     if run.scoring.get("fingerprint") != fingerprint(items):
         raise UserError("its validation files are no longer those that it scored.")
     task.load_for("validate")
+    data.val_batch_size = 1  # a preview shows its whole batch
+    loader = data.inference_loader("val", left_out={item.name for item in items}.difference(names))
     pictures = {}
-    for index, item in enumerate(items):
-        if item.name in names and (sample := data.dataset("val")[index]) is not None:
-            with torch.no_grad():
-                batch = task.transfer_batch_to_device(collate([sample]), task.device, 0)
-                previews = task.preview(batch, task.run_inference(task.predict, batch))
-            if previews:
-                Image.fromarray(from_tensor(stacked(list(previews.values())))).save(
-                    png := io.BytesIO(), "PNG"
-                )
-                pictures[item.name] = embedded(png.getvalue())
+    for batch, prediction in predictions(task, task.predict, loader):
+        with torch.no_grad():
+            previews = list(task.preview(batch, prediction).values())
+        if previews:
+            Image.fromarray(from_tensor(stacked(previews))).save(png := io.BytesIO(), "PNG")
+            pictures[batch.name[0]] = embedded(png.getvalue())
     return pictures
 
 

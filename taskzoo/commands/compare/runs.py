@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from taskzoo.commands.sweep.folders import JOB_FILE
 from taskzoo.engine.config.environment import RECORD
 from taskzoo.engine.config.nested import leaves
+from taskzoo.engine.config.stored import migrated
 from taskzoo.engine.run.folder import RunFolder
 from taskzoo.engine.run.sample_table import SAMPLES_FILE
 from taskzoo.errors import UserError
@@ -104,7 +105,7 @@ class Run:
 
 
 def _flat_config(folder: Path) -> dict[str, Any]:
-    keys = dict(leaves(RunFolder(folder).read("config.yaml", {})))
+    keys = dict(leaves(migrated(RunFolder(folder).read("config.yaml", {}))))
     if keys:
         keys |= RunFolder(folder).read("result.json", {}).get("repeat", {})
     return {

@@ -277,10 +277,6 @@ class Task(LightningModule, RemembersArguments, Generic[BatchT, PredictionT, Mod
         """Whether `baseline_state` holds all that the baselines need. If not, `fit_baseline` replaces it."""
         return bool(self.baseline_state)
 
-    @property
-    def needs_baseline_fit(self) -> bool:
-        return self.validator.needs_baseline_fit
-
     def preview(self, batch: BatchT, prediction: PredictionT) -> dict[str, Tensor]:
         """Named pictures, 3 x H x W in 0..1, of at most `preview_samples` of the batch."""
         return {}

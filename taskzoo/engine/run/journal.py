@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import json
 import secrets
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -41,29 +42,33 @@ class Journal:
         self._file = output / FOLDER / f"{self.listing}.{secrets.token_hex(4)}.jsonl"
         #: The paths that were claimed and are not yet written, each with the version of what lay there.
         self._awaited: dict[str, tuple[int, ...]] = {}
+        self._lock = threading.RLock()  # the writer's threads claim files and add steps
 
     # Writing.
 
     def claim(self, relative: str) -> None:
         """Call it before writing a file."""
-        self.note_written()
-        self._append({"claim": relative})
-        self._awaited[relative] = self._version(relative)
+        with self._lock:
+            self.note_written()
+            self._append({"claim": relative})
+            self._awaited[relative] = self._version(relative)
 
     def note_written(self) -> None:
         """Note the files that have appeared. Their step may take hours, and be stopped after they were corrected."""
-        if names := [
-            name for name, before in self._awaited.items() if self._version(name) not in ((), before)
-        ]:
-            self._append({"written": {name: digest_of(self.output / name) for name in names}})
+        with self._lock:
+            names = [name for name, old in self._awaited.items() if self._version(name) not in ((), old)]
+            if names:
+                self._append({"written": {name: digest_of(self.output / name) for name in names}})
             for name in names:
                 del self._awaited[name]
 
-    def add(self, names: Iterable[str], files: Iterable[str], records: Mapping[str, Any]) -> Step:
+    def add(self, names: Iterable[str], files: Sequence[str], records: Mapping[str, Any]) -> Step:
         """Call it once these inputs' files are whole."""
         step = self._step(names, files, encoded(records))
-        self._append({"step": asdict(step)})
-        self._awaited.clear()
+        with self._lock:
+            self._append({"step": asdict(step)})
+            for name in files:
+                self._awaited.pop(name, None)
         return step
 
     def finish(
@@ -160,9 +165,11 @@ class Journal:
         return [part for path in paths if (part := read_part(path, self.output))]
 
     def _other_keys(self, part: Part) -> list[str]:
-        """Return the settings in which `part` differs. An earlier release knew other keys."""
+        """Return the settings in which `part` differs. In an earlier format, tasks and models had other keys."""
         ours, theirs = self.settings, part.settings
-        keys = ours.keys() | theirs.keys() if part.format == FORMAT else ours.keys() & theirs.keys()
+        keys = ours.keys() | theirs.keys()
+        if part.format != FORMAT:
+            keys = {key for key in keys if "." not in key or (key in ours and key in theirs)}
         return sorted(key for key in keys if ours.get(key) != theirs.get(key))
 
     def _remove_partial_files(self, part: Part) -> None:

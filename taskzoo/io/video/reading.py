@@ -4,8 +4,9 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import cv2
 import numpy as np
 
 from taskzoo.errors import DataError
@@ -15,6 +16,7 @@ from taskzoo.io.video.probing import VideoInfo, damaged, opened, probe_video
 
 if TYPE_CHECKING:
     from av import VideoFrame
+    from av.video.reformatter import VideoReformatter
 
 #: How many videos each process keeps open.
 OPEN_VIDEOS = 4
@@ -25,14 +27,16 @@ KEPT_FRAMES = 4
 def read_frames(path: str | Path) -> Iterator[Pixels]:
     """Yield every frame in order, holding only one at a time."""
     info = probe_video(path)
+    converter = _new_converter()
     for number, frame in _decode_from(path, info, 0):
-        yield _pixels(path, info, number, frame)
+        yield _pixels(path, info, number, frame, converter)
 
 
-def read_frame(path: str | Path, number: int) -> Pixels:
+def read_frame(path: str | Path, number: int, reach: int = 0) -> Pixels:
     """Return the frame with this `number`, counted from 0.
 
-    Rising numbers go on from the last call. Any other is decoded from the keyframe before it.
+    Rising numbers go on from the last call, and may step back by a few frames, or by `reach`. Any other is decoded
+    from the keyframe before it.
     """
     info = probe_video(path)
     if not 0 <= number < info.frames:
@@ -42,31 +46,41 @@ def read_frame(path: str | Path, number: int) -> Pixels:
     key = (os.getpid(), info)  # a forked worker must not move its parent's place in the file
     cursor = _cursors.pop(key, None)
     if cursor is None or not cursor.is_near(number):
-        cursor = _Cursor(path, info, number)
-    frame = cursor.frame(number)
-    _cursors[key] = cursor
-    if len(_cursors) > OPEN_VIDEOS:
-        del _cursors[next(iter(_cursors))]
-    return _pixels(path, info, number, frame)
+        cursor = _Cursor(path, info, number, max(KEPT_FRAMES, reach + 1))
+    pixels = cursor.pixels(number)
+    _cursors[key] = cursor  # only now, so that no other thread moves it meanwhile
+    for oldest in list(_cursors)[:-OPEN_VIDEOS]:
+        _cursors.pop(oldest, None)
+    return pixels.copy()  # the caller may draw on it
 
 
 class _Cursor:
     """An open video, and how far it has been decoded."""
 
-    def __init__(self, path: str | Path, info: VideoInfo, number: int) -> None:
+    def __init__(self, path: str | Path, info: VideoInfo, number: int, keep: int) -> None:
+        self.path = path
         self.info = info
+        self.keep = keep
         self.next = _keyframe_before(info, number)
         self.coming = _decode_from(path, info, self.next)
-        self.kept: deque[VideoFrame] = deque(maxlen=KEPT_FRAMES)
+        self.converter = _new_converter()
+        #: Converting costs more than decoding, so a frame is converted when it is first asked for.
+        self.kept: deque[VideoFrame | Pixels] = deque(maxlen=keep)
 
     def is_near(self, number: int) -> bool:
-        return number >= self.next - len(self.kept) and _keyframe_before(self.info, number) <= self.next
+        is_kept_or_coming = number >= self.next - len(self.kept)
+        return is_kept_or_coming and _keyframe_before(self.info, number) <= self.next + self.keep
 
-    def frame(self, number: int) -> "VideoFrame":
+    def pixels(self, number: int) -> Pixels:
         while self.next <= number:
             self.kept.append(next(self.coming)[1])
             self.next += 1
-        return self.kept[number - self.next]
+        frame = self.kept[number - self.next]
+        if not isinstance(frame, np.ndarray):
+            frame = self.kept[number - self.next] = _pixels(
+                self.path, self.info, number, frame, self.converter
+            )
+        return frame
 
 
 _cursors: dict[tuple[int, VideoInfo], _Cursor] = {}
@@ -94,13 +108,29 @@ def _decode_from(path: str | Path, info: VideoInfo, number: int) -> Generator[tu
     raise damaged(path, f"frame {number:,} cannot be decoded")
 
 
-def _pixels(path: str | Path, info: VideoInfo, number: int, frame: "VideoFrame") -> Pixels:
+def _new_converter() -> "VideoReformatter":
+    """Frames share one, as each would otherwise set FFmpeg's scaler up anew."""
+    from av.video.reformatter import VideoReformatter
+
+    return VideoReformatter()
+
+
+def _pixels(
+    path: str | Path, info: VideoInfo, number: int, frame: "VideoFrame", converter: "VideoReformatter"
+) -> Pixels:
     from av.video.reformatter import Interpolation
 
     # The default conversion is quicker, but darkens every frame by about one level.
     exact = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-    layout = "rgb24" if info.dtype == np.uint8 else "rgb48le"
-    pixels = upright(frame.to_ndarray(format=layout, interpolation=exact, threads=1), info.orientation)
+    if info.dtype == np.uint8:  # planes have the values of rgb24, and FFmpeg makes them twice as fast
+        planes: Any = converter.reformat(frame, format="gbrp", interpolation=exact, threads=1).planes
+        green, blue, red = (
+            np.frombuffer(each, np.uint8).reshape(each.height, -1)[:, : each.width] for each in planes
+        )
+        stored = cv2.merge([red, green, blue])
+    else:
+        stored = converter.reformat(frame, format="rgb48le", interpolation=exact, threads=1).to_ndarray()
+    pixels = upright(stored, info.orientation)
     if pixels.shape[:2] != (info.height, info.width):
         raise DataError(
             f"{path}: frame {number:,} is {pixels.shape[1]} x {pixels.shape[0]}, but the first is "

@@ -1,10 +1,10 @@
 """Writes an H.264 video frame by frame, with the timing and sound of the video that it was made from."""
 
-import itertools
+import contextlib
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -22,49 +22,95 @@ _TICK = Fraction(1, 90_000)
 _COPIED_SOUND = ("aac", "mp3", "mp3float", "ac3", "eac3", "alac")
 
 
-def write_video(
-    path: str | Path,
-    frames: Iterable[Pixels],
-    source: str | Path | None = None,
-    rate: float | Fraction = 25,
-    crf: int = 17,
-) -> None:
-    """Write `frames` (H x W x 1 or 3, of 8 or 16 bits) as an MP4 file, which is whole or absent.
+class VideoWriter:
+    """Writes frames (H x W x 1 or 3, of 8 or 16 bits) as an MP4 file, which is whole or absent.
 
     Args:
-        source: A video with as many frames, whose times, pixel aspect and sound are kept.
+        source: A video whose times, pixel aspect and sound are kept.
         rate: Frames a second, if there is no `source`.
         crf: x264's loss of quality, from 0 for none. At 17 it is hard to see.
+        numbers: The frames of `source` that will be written. None is all.
     """
-    av = import_extra("av", "video", f"Writing {path}")
-    info = probe_video(source) if source else None
-    rate = info.rate if info else Fraction(rate).limit_denominator(1001)
-    frames = iter(frames)
-    first = next(frames)
-    with (
-        atomic_write(path, durable=False) as temporary,
-        temporary.open("wb") as file,
-        av.open(file, "w", format="mp4") as output,
-    ):
-        stream = _add_pictures(output, first, rate, crf)
-        if info:
-            stream.codec_context.sample_aspect_ratio = info.pixel_aspect
-        tracks = _SoundTracks(source, output) if source else None
-        for number, pixels in enumerate(itertools.chain([first], frames)):
-            seconds = float(info.seconds[number] if info else number / rate)
-            layout = "rgb24" if pixels.dtype == np.uint8 else "rgb48le"
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(with_channels(pixels, 3)), layout)
-            frame = frame.reformat(
-                format=stream.pix_fmt, dst_colorspace="ITU709", dst_color_range="MPEG", threads=1
+
+    def __init__(
+        self,
+        path: str | Path,
+        source: str | Path | None = None,
+        rate: float | Fraction = 25,
+        crf: int = 17,
+        numbers: range | None = None,
+    ) -> None:
+        self._av = import_extra("av", "video", f"Writing {path}")
+        self._source = source
+        self._info = probe_video(source) if source else None
+        self._numbers = numbers or range(self._info.frames if self._info else 0)
+        self._rate = (
+            self._info.rate / self._numbers.step if self._info else Fraction(rate).limit_denominator(1001)
+        )
+        self._crf = crf
+        self._count = 0
+        self._sound: _SoundTracks | None = None
+        self._converter = self._av.video.reformatter.VideoReformatter()
+        with contextlib.ExitStack() as files:
+            temporary = files.enter_context(atomic_write(path, durable=False))
+            file = files.enter_context(temporary.open("wb"))
+            self._output = files.enter_context(self._av.open(file, "w", format="mp4"))
+            self._files = files.pop_all()
+
+    def write(self, pixels: Pixels) -> None:
+        if not self._count:
+            self._add_streams(pixels)
+        if self._info:
+            seconds = float(
+                self._info.seconds[self._numbers[self._count]] - self._info.seconds[self._numbers[0]]
             )
-            frame.pts = round(seconds / _TICK)
-            frame.time_base = _TICK
-            output.mux(stream.encode(frame))
-            if tracks:
-                tracks.copy_until(seconds)
-        output.mux(stream.encode())
-        if tracks:
-            tracks.finish()
+        else:
+            seconds = float(self._count / self._rate)
+        self._count += 1
+        layout = "rgb24" if pixels.dtype == np.uint8 else "rgb48le"
+        frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(with_channels(pixels, 3)), layout)
+        frame = self._converter.reformat(
+            frame, format=self._stream.pix_fmt, dst_colorspace="ITU709", dst_color_range="MPEG", threads=1
+        )
+        frame.pts = round(seconds / _TICK)
+        frame.time_base = _TICK
+        self._output.mux(self._stream.encode(frame))
+        if self._sound:
+            self._sound.copy_until(seconds)
+
+    def _add_streams(self, first: Pixels) -> None:
+        self._stream = _add_pictures(self._output, first, self._rate, self._crf)
+        if self._source and self._info:
+            self._stream.codec_context.sample_aspect_ratio = self._info.pixel_aspect
+            self._sound = _SoundTracks(self._source, self._output, self._numbers)
+
+    def finish(self) -> None:
+        """Give the file its name."""
+        with self._files:
+            self._output.mux(self._stream.encode())
+            if self._sound:
+                self._sound.finish()
+
+    def discard(self) -> None:
+        """Remove the unfinished file, which `atomic_write` does at an error."""
+        with contextlib.suppress(OSError), self._files:
+            raise InterruptedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error:
+            self.discard()
+        else:
+            self.finish()
+
+
+def write_video(path: str | Path, frames: Iterable[Pixels], *arguments: Any, **keywords: Any) -> None:
+    """Write all `frames` with a `VideoWriter` of these arguments."""
+    with VideoWriter(path, *arguments, **keywords) as video:
+        for pixels in frames:
+            video.write(pixels)
 
 
 def _add_pictures(output: "OutputContainer", first: Pixels, rate: Fraction, crf: int) -> "VideoStream":
@@ -84,8 +130,15 @@ def _add_pictures(output: "OutputContainer", first: Pixels, rate: Fraction, crf:
 class _SoundTracks:
     """Carries a source's sound over in step with the pictures, so that the muxer holds little of either."""
 
-    def __init__(self, source: str | Path, output: "OutputContainer") -> None:
+    def __init__(self, source: str | Path, output: "OutputContainer", numbers: range) -> None:
         self.output = output
+        info = probe_video(source)
+        skipped = float(info.seconds[numbers[0]])
+        after = numbers[-1] + numbers.step
+        self.start = info.start + skipped
+        # The sound of a part of the video is cut to that part.
+        self.earliest = 0 if skipped else -np.inf
+        self.end = float(info.seconds[after]) - skipped if after < info.frames else np.inf
         self.copied: dict[int, AudioStream] = {}
         self.encoded: dict[int, AudioStream] = {}
         with opened(source) as (container, _):
@@ -100,7 +153,7 @@ class _SoundTracks:
 
     def _read(self, source: str | Path) -> Iterator[tuple[int, Any]]:
         """Yield each track's number with a packet to copy or a frame to encode, timed from the first picture."""
-        start = probe_video(source).start
+        start = self.start
         positions: dict[int, int] = {}
         with opened(source) as (container, _):
             for packet in container.demux(*container.streams.audio):
@@ -122,6 +175,8 @@ class _SoundTracks:
         while self.reached < seconds and (coming := next(self.coming, None)):
             track, piece = coming
             self.reached = float(piece.pts * piece.time_base)
+            if self.reached < self.earliest:
+                continue
             if track in self.encoded:
                 self.output.mux(self.encoded[track].encode(piece))
             else:
@@ -129,6 +184,6 @@ class _SoundTracks:
                 self.output.mux(piece)
 
     def finish(self) -> None:
-        self.copy_until(np.inf)
+        self.copy_until(self.end)
         for track in self.encoded.values():
             self.output.mux(track.encode())
