@@ -2,7 +2,6 @@
 
 import math
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -58,16 +57,11 @@ def smooth(maps: Tensor, sd: float) -> Tensor:
     radius = math.ceil(2 * sd)
     channels = maps.shape[1]
     kernel = torch.exp(-((torch.arange(-radius, radius + 1, device=maps.device) / sd) ** 2) / 2)
-    kernel = kernel / kernel.sum()
-    if maps.device.type == "cpu":  # where torch's grouped convolution takes several times as long
-        blurred, taps = torch.empty(maps.shape), kernel.numpy()
-        for each, result in zip(
-            maps.detach().float().flatten(0, 1).numpy(), blurred.flatten(0, 1).numpy(), strict=True
-        ):
-            cv2.sepFilter2D(each, -1, taps, taps, result, borderType=cv2.BORDER_REPLICATE)
-        return blurred
-    kernel = kernel.repeat(channels, 1, 1, 1)
-    padded = functional.pad(maps, (radius,) * 4, mode="replicate")
+    kernel = (kernel / kernel.sum()).repeat(channels, 1, 1, 1)
+    # With the channels last, a CPU does these grouped convolutions several times as fast.
+    padded = functional.pad(maps, (radius,) * 4, mode="replicate").contiguous(
+        memory_format=torch.channels_last
+    )
     return functional.conv2d(functional.conv2d(padded, kernel, groups=channels), kernel.mT, groups=channels)
 
 

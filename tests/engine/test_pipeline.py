@@ -31,7 +31,6 @@ from taskzoo.io.video import probe_video
 from taskzoo.models.hrnet import HRNet
 from taskzoo.models.raft import RAFT
 from taskzoo.models.swinir import SwinIR
-from taskzoo.tasks.keypoints import decoding
 from taskzoo.tasks.sr import SuperResolution
 from tests.engine.test_predict_journal import WEIGHTS, visible
 from tests.videos import moving_frames, save_video
@@ -359,13 +358,3 @@ def test_predict_fits_frames_to_the_crop_as_validation_does(size, dtype):
     torch.testing.assert_close(
         samples.fitted_input(*view), samples.network_input(*view), atol=tolerance, rtol=0
     )
-
-
-@pytest.mark.parametrize("sd", [0.6, 10])
-def test_heatmaps_are_smoothed_on_the_cpu_as_a_convolution_would(sd):
-    maps = torch.rand(2, 3, 12, 17).mT
-    radius = int(np.ceil(2 * sd))
-    taps = torch.exp(-((torch.arange(-radius, radius + 1) / sd) ** 2) / 2)
-    padded = torch.nn.functional.pad(maps, (radius,) * 4, "replicate").flatten(0, 1)[:, None]
-    wanted = torch.conv2d(padded, torch.outer(taps, taps)[None, None] / taps.sum() ** 2)
-    torch.testing.assert_close(decoding.smooth(maps, sd), wanted.view(maps.shape))
