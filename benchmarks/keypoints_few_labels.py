@@ -1,4 +1,4 @@
-"""Scores the few-labels recipe over split seeds: `python -m benchmarks.keypoints_few_labels DATA [KEY=VALUE ...]`.
+"""Scores the few-labels recipe over seeds: `python -m benchmarks.keypoints_few_labels DATA [KEY=VALUE ...]`.
 
 With `--video FILE`, the first run's model then labels that video, and the same video four times over, which shows
 whether memory grows with its length.
@@ -23,14 +23,12 @@ REPEATS = 4
 
 
 def score(folder: Path, seed: int, keys: list[str]) -> float:
-    """Train on one split, and return the last step's mean error."""
-    seconds = train(
-        "experiment=keypoints_few_labels", *SHORT_RUN, *keys, f"data.split_seed={seed}", f"run_dir={folder}"
-    )
+    """Train with one seed, and return the last step's mean error."""
+    seconds = train("experiment=keypoints_few_labels", *SHORT_RUN, *keys, f"seed={seed}", f"run_dir={folder}")
     result = json.loads((folder / "result.json").read_text())
     metrics = result["metrics"]
     print(
-        f"split {seed}: mean {metrics['error_px']:.2f} px, median {metrics['error_px_median']:.2f}, "
+        f"seed {seed}: mean {metrics['error_px']:.2f} px, median {metrics['error_px_median']:.2f}, "
         f"baseline {result['baseline']['error_px']:.1f}, {seconds:.0f} s",
         flush=True,
     )
@@ -60,7 +58,7 @@ def main() -> None:
     parent = new_folder(Path("runs", "few_labels"))
     keys = [f"data.root={options.data}", *options.keys]
     errors = [score(parent / str(seed), seed, keys) for seed in range(options.seeds)]
-    print(f"mean over splits: {statistics.mean(errors):.2f} px")
+    print(f"mean over seeds: {statistics.mean(errors):.2f} px")
     if options.video:
         longer = parent / "longer.mp4"
         write_video(longer, itertools.chain.from_iterable(read_frames(options.video) for _ in range(REPEATS)))

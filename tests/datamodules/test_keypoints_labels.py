@@ -42,7 +42,7 @@ def coco_folder(root, change=None, file="labels.json", image="shots/a.png"):
     contents = coco_contents()
     if change:
         change(contents)
-    save_image(root / image)
+    save_image(root / image, seed=0)
     return save_json(root / file, contents)
 
 

@@ -87,8 +87,8 @@ def test_raft_small_gets_its_authors_score_and_opencv_reads_its_flow(cli, shared
 
 def test_windflow_weights_keep_their_conversion_through_fine_tuning(cli, reference, tmp_path):
     weights = reference("raft_windflow").save(tmp_path / "windflow.raft.pth.tar")
-    for split in ("train", "valid"):
-        write_series(tmp_path / "data" / split / "patch", south=60)
+    for split, minutes in (("train", (600, 630)), ("valid", (0, 30))):
+        write_series(tmp_path / "data" / split / "patch", minutes, south=60)
     recipe = [
         "task.iterations=1",
         "data.batch_size=1",
@@ -107,8 +107,8 @@ def test_windflow_weights_keep_their_conversion_through_fine_tuning(cli, referen
 
 
 def test_winds_are_written_on_the_input_grid_whatever_its_order_and_scale(cli, tmp_path):
-    for split in ("train", "valid"):
-        write_series(tmp_path / "data" / split)
+    for split, minutes in (("train", (0, 30)), ("valid", (600, 630))):
+        write_series(tmp_path / "data" / split, minutes)
     recipe = ["task=flow", "preset=tiny", "data.scale_input=0.5", f"data.root={tmp_path / 'data'}"]
     weights = cli.run("train", *recipe, f"run_dir={tmp_path / 'run'}").run_dir / "checkpoints/last.ckpt"
     with (cli.run("eval", f"weights={weights}", recipe[-1]).run_dir / "samples.csv").open() as file:

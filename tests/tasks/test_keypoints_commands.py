@@ -44,6 +44,7 @@ def test_fine_tuning_to_coco_then_scoring_on_two_ranks_and_predicting(cli, share
     coco = shared / "samples/coco_keypoints"
     options = [
         f"data.root={coco}",
+        "data.train_on=[test_coco.json]",
         "task.neighbour_offset=0",
         "task.framing=box",
         "data.crop_size=[96,64]",
@@ -119,6 +120,7 @@ def test_onnx_at_another_size(cli, published, tmp_path):
 def test_a_small_model_overfits_real_coco_images(cli, shared, tmp_path):
     coco = shared / "samples/coco_keypoints"
     options = [f"data.root={coco}", f"data.val_root={coco}", "data.augment=false", "data.batch_size=4"]
+    options += ["data.train_on=[test_coco.json]", "data.split=all"]
     options += ["data.crop_size=[128,96]", "trainer.max_steps=600", f"run_dir={tmp_path}"]
     result = cli.run("train", "task=keypoints", "preset=demo", *options).result
     print(result["metrics"]["error_px"], result["metrics"]["oks_ap"])

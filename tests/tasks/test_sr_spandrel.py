@@ -230,5 +230,13 @@ def test_trained_dctlsa_scores_as_in_spandrel_and_fine_tunes_from_there(shared, 
     tiled = cli.run("eval", weights, f"data.root={set5}", "task.tile=96").result["metrics"]
     assert 0 < abs(tiled["psnr"] - whole["psnr"]) < 0.02
     small = ["data.patch_size=16", "data.batch_size=2", "trainer.max_steps=1", "precision=32"]
-    cli.run("train", weights, f"data.root={set5}", f"data.val_root={set5}", *small, f"run_dir={tmp_path}")
+    cli.run(
+        "train",
+        weights,
+        f"data.root={set5}",
+        f"data.val_root={set5}",
+        "data.split=all",
+        *small,
+        f"run_dir={tmp_path}",
+    )
     assert round(column(tmp_path, "val/psnr")[0], 3) == 32.523
