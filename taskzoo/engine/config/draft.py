@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.components import Component, is_node, nodes_in
 from taskzoo.engine.config.environment import Readings, readings
 from taskzoo.engine.config.expansion import check_interpolations
-from taskzoo.engine.config.hydra_session import running, runtime_config
+from taskzoo.engine.config.hydra_session import Runtime, running
 from taskzoo.engine.config.nested import Config, as_text, assign, leaves, map_text, revealed, select
 from taskzoo.engine.config.overrides import typed_values
 from taskzoo.engine.config.request import Request
@@ -109,8 +109,8 @@ class ConfigDraft:
             parts[group] = tuple(each for each in found if each.key.partition(".")[0] == group)
         return SCHEMAS[self.request.command].checked(config, parts, self.given, read)
 
-    def hydra_runtime(self, run_dir: Path | None) -> DictConfig:
-        return runtime_config(self.request, self.choices, run_dir or Path("runs").absolute())
+    def hydra_runtime(self, run_dir: Path | None) -> Runtime:
+        return Runtime(self.request, self.choices, run_dir or Path("runs").absolute())
 
     def named_folder(self) -> Path | None:
         named = self.config.get("run_dir")
@@ -139,7 +139,7 @@ class ConfigDraft:
     def interpolated(self, run_dir: Path | None, only: str | None = None) -> Any:
         check_interpolations(self.config)
         runtime = self.hydra_runtime(run_dir)
-        config = OmegaConf.create(self.config if only else self.config | {"run_dir": runtime.hydra.run.dir})
+        config = OmegaConf.create(self.config | ({} if only else {"run_dir": as_text(str(runtime.run_dir))}))
         try:
             with running(runtime):
                 return revealed(

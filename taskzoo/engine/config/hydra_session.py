@@ -1,13 +1,14 @@
 """Hydra's process-wide state, borrowed for one call, and its view of the user's config folders."""
 
+import functools
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import hydra
 import yaml
@@ -100,7 +101,10 @@ def defaults_list(
     with composing():
         repository = _Repository(config_dirs)
         parsed = OverridesParser.create().parse_overrides(list(overrides))
-        entries = create_defaults_list(repository, command, parsed, prepend_hydra=True, skip_missing=False)
+        # Hydra's own files take as long as ours, and only a file of the user's can choose among them.
+        entries = create_defaults_list(
+            repository, command, parsed, prepend_hydra=bool(config_dirs), skip_missing=False
+        )
         loaded = ((each, repository.load_config(each.config_path or "")) for each in entries.defaults)
         return [(each, file.config) for each, file in loaded if file]
 
@@ -135,30 +139,38 @@ def run_hydra_main(function: Callable[[Any], Any], command: str, arguments: Sequ
         sys.argv = typed
 
 
-def runtime_config(request: Request, choices: Mapping[str, Any], run_dir: Path) -> DictConfig:
-    """Return what `${hydra:...}` and `HydraConfig.get()` tell of a command."""
-    texts = [each.text for each in request.without("run_dir", "resume").overrides]
-    job_number = os.environ.get(JOB_NUMBER_VARIABLE)
-    values = {
-        "mode": RunMode.RUN if job_number is None else RunMode.MULTIRUN,
-        "run": {"dir": str(run_dir)},
-        "overrides": {"task": texts},
-        "job": {
-            "name": request.command,
-            "config_name": request.command,
-            "override_dirname": ",".join(sorted(texts)),
+@dataclass(frozen=True)
+class Runtime:
+    """What `${hydra:...}` and `HydraConfig.get()` tell of a command. It is slow to build, and few commands ask."""
+
+    request: Request
+    choices: Mapping[str, Any]
+    run_dir: Path
+    cwd: str = field(default_factory=os.getcwd)
+
+    @functools.cached_property
+    def hydra(self) -> DictConfig:
+        command = self.request.command
+        texts = [each.text for each in self.request.without("run_dir", "resume").overrides]
+        job_number = os.environ.get(JOB_NUMBER_VARIABLE)
+        values = {
+            "mode": RunMode.RUN if job_number is None else RunMode.MULTIRUN,
+            "run": {"dir": str(self.run_dir)},
+            "overrides": {"task": texts},
+            "job": {"name": command, "config_name": command, "override_dirname": ",".join(sorted(texts))}
+            | ({} if job_number is None else {"num": int(job_number), "id": job_number}),
+            "runtime": {"cwd": self.cwd, "output_dir": str(self.run_dir), "version": hydra.__version__}
+            | {"choices": {group.lstrip("+"): choice for group, choice in self.choices.items()}},
         }
-        | ({} if job_number is None else {"num": int(job_number), "id": job_number}),
-        "runtime": {"cwd": os.getcwd(), "output_dir": str(run_dir), "version": hydra.__version__}
-        | {"choices": {group.lstrip("+"): choice for group, choice in choices.items()}},
-    }
-    return OmegaConf.create({"hydra": OmegaConf.merge(HydraConf, as_text(values))})
+        node: DictConfig = OmegaConf.create({"hydra": OmegaConf.merge(HydraConf, as_text(values))}).hydra
+        OmegaConf.set_readonly(node, True)
+        return node
 
 
 @contextmanager
-def running(runtime: DictConfig) -> Iterator[None]:
+def running(runtime: Runtime) -> Iterator[None]:
     callers = HydraConfig.instance().cfg
-    HydraConfig.instance().set_config(runtime)
+    HydraConfig.instance().cfg = cast(HydraConf, runtime)  # Hydra reads only its `hydra`
     try:
         yield
     finally:

@@ -105,7 +105,12 @@ def _plot(
     figure = Figure(figsize=(4.2 * columns, height))
     figure.subplots_adjust(0.075, (0.5 + legend_height) / height, 0.98, 1 - 0.35 / height, 0.3, 0.45)
     for index, key in enumerate(keys, start=1):
-        axes = figure.add_subplot(rows_of_panels, columns, index, title=printable(key), xlabel="step")
+        axes = figure.add_subplot(rows_of_panels, columns, index)
+        # Fixed places spare Matplotlib from measuring every tick label, which takes longer than drawing.
+        axes.set_title(printable(key), y=1)
+        axes.set_xlabel("step")
+        axes.xaxis.set_label_coords(0.5, -0.13)
+        axes.yaxis.set_label_coords(0, 0.5)
         axes.locator_params(nbins=4)
         for (label, rows), group in zip(runs.items(), groups, strict=True):
             steps, values = ([row[name] for row in rows if key in row] for name in ("step", key))
