@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -18,6 +19,11 @@ os.environ.update(
 )
 if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
     os.environ["GLOO_SOCKET_IFNAME"] = loopback
+gc.set_threshold(100_000)  # at the default of 700, collecting takes a tenth of the imports' time
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through every library
 
 
 @pytest.fixture(scope="session")
