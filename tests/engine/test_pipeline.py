@@ -224,6 +224,17 @@ def test_a_video_that_is_stopped_midway_leaves_no_file_and_resumes_to_the_same(t
     assert calls[6:] == [3, 3, 1] and visible(tmp_path / "out") == visible(tmp_path / "whole")
 
 
+def test_loader_workers_give_the_same_video_and_deep_tiles(tmp_path):
+    save_video(tmp_path / "clip.mp4", moving_frames(7))
+    deep = noise((40, 40)).astype(np.uint16) * 257
+    write_pixels("deep.png", deep, alpha=deep[..., 0] | 1)
+    keys = ("input=[deep.png,clip.mp4]", "data.val_batch_size=2", "task.tile=24", "task.tile_overlap=4")
+    run("sr", *keys, "data.num_workers=2")
+    run("sr", *keys, "data.num_workers=0", "output=serial")
+    assert visible(tmp_path / "out") == visible(tmp_path / "serial")
+    assert read_pixels("out/deep.png").dtype == np.uint16 and probe_video("out/clip.mp4").frames == 7
+
+
 def test_part_of_a_video_at_a_chosen_quality(tmp_path):
     import av
 
