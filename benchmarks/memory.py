@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torchvision.models import alexnet
 
 from benchmarks.probes import storage_bytes
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.core.task.optional import as_in_a_run
 from taskzoo.core.trainable import total_loss
 from taskzoo.engine import build, preparation

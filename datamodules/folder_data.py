@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from taskzoo.core.data import DataModule
+from taskzoo.core.data.samples import BatchT
+from taskzoo.core.data.seen import Content
+from taskzoo.core.data.splitter import Place
 from taskzoo.core.items import ItemT
-from taskzoo.core.loading import BatchT
-from taskzoo.core.seen import Content
-from taskzoo.core.splits import Place
 from taskzoo.datamodules.videos import Videos, find_videos, numbered_sequences, sequence_of, spans_in
 from taskzoo.errors import check_choice
 from taskzoo.io.images import IMAGE_SUFFIXES, LATER_SUFFIXES, ImageInfo, probe_image

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from taskzoo.core.data.split_names import SPLIT_WORDS
 from taskzoo.core.items import Item
-from taskzoo.core.split_names import SPLIT_WORDS
 from taskzoo.io.files import list_files, name_inputs, relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES
 from taskzoo.io.kinds import some

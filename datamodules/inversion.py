@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from taskzoo.core.data.seen import Content
 from taskzoo.core.items import Item
-from taskzoo.core.seen import Content
 from taskzoo.datamodules.demo.digits import load_digits
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import input_images, split_images

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.models.hrnet import HRNet
 from taskzoo.tasks.keypoints import Keypoints

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from benchmarks.case import Case, Peer
 from benchmarks.keypoints_targets import crowded_labels
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.keypoints.batch import KeypointBatch
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.samples import Labeller, Scene

@@ -6,7 +6,7 @@ import torch
 
 import taskzoo
 from benchmarks.demos import reference_folder
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.flow import FlowData
 
 

@@ -12,7 +12,7 @@ from importlib import metadata
 import psutil
 import torch
 
-from taskzoo.core.loading import cores
+from taskzoo.core.data.workers import cores
 from taskzoo.engine import hardware
 from taskzoo.engine.run.folder import environment
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from taskzoo.core.data import SPLITS
-from taskzoo.core.loading import Samples, collate_by_shape
+from taskzoo.core.data.samples import Samples, collate_by_shape
+from taskzoo.core.data.seen import Content
 from taskzoo.core.pictures import captioned, fit
-from taskzoo.core.seen import Content
 from taskzoo.datamodules.diffusion.arrays import DATASETS, Collection, demo_digits, torchvision_dataset
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch, EditRequest, ImageItem, SampleRequest
 from taskzoo.datamodules.diffusion.inputs import check_input, list_inputs, read_input

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from taskzoo.core.bounds import MAX_STEPS
-from taskzoo.core.loaders import Clip
-from taskzoo.core.seen import Content
-from taskzoo.core.splits import Place, choose_held_out
+from taskzoo.core.data.loaders import Clip
+from taskzoo.core.data.seen import Content
+from taskzoo.core.data.splitter import Place, choose_held_out
 from taskzoo.datamodules.flow import demo, photos
 from taskzoo.datamodules.flow.augment import ZOOM, Augmentation, Size
 from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch, FlowInput, FlowItem

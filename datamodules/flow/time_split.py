@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from taskzoo.core.splits import Place
+from taskzoo.core.data.splitter import Place
 from taskzoo.datamodules.flow.batch import FlowItem
 from taskzoo.datamodules.flow.series import Window
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from taskzoo.core.split_names import SplitNames
+from taskzoo.core.data.split_names import SplitNames
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.labels import Schema
 from taskzoo.datamodules.keypoints.notes import Notes

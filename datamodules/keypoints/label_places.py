@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from taskzoo.core.split_names import SPLIT_WORDS
+from taskzoo.core.data.split_names import SPLIT_WORDS
 from taskzoo.io.files import list_folders
 
 

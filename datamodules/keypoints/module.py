@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from taskzoo.core.data import DataModule
-from taskzoo.core.loaders import Clip
-from taskzoo.core.seen import Content
-from taskzoo.core.splits import Place
+from taskzoo.core.data.loaders import Clip
+from taskzoo.core.data.seen import Content
+from taskzoo.core.data.splitter import Place
 from taskzoo.datamodules.keypoints import (
     drawing,
     idle,

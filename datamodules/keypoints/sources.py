@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from taskzoo.core.splits import Place
+from taskzoo.core.data.splitter import Place
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.notes import printable
 from taskzoo.datamodules.videos import find_videos, numbered_sequences, spans_in

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from taskzoo.core.bicubic import reduce_pixels
-from taskzoo.core.loaders import Clip
+from taskzoo.core.data.loaders import Clip
 from taskzoo.core.pictures import panels
 from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.folder_data import FolderData

@@ -15,7 +15,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.utils.flop_counter import FlopCounterMode
 
 from taskzoo.core.data import AnyData
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.task.optional import HasStandIns, as_in_a_run
 from taskzoo.engine import preparation

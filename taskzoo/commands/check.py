@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from taskzoo.core import pictures
 from taskzoo.core.data import SPLITS, AnyData, DataModule
+from taskzoo.core.data.seen import Seen
+from taskzoo.core.data.workers import cores, start_worker
 from taskzoo.core.items import Item
-from taskzoo.core.loading import cores, start_worker
 from taskzoo.core.seeds import derive_seed
-from taskzoo.core.seen import Seen
 from taskzoo.core.task import Task
 from taskzoo.engine import build, idle
 from taskzoo.engine.config.settings import (

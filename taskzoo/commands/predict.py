@@ -13,8 +13,8 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from taskzoo.core.data import AnyData
+from taskzoo.core.data.workers import cores_per_rank
 from taskzoo.core.distributed import gather_objects
-from taskzoo.core.loading import cores_per_rank
 from taskzoo.core.outputs import OutputFolder, PredictOptions, Writer
 from taskzoo.core.pipeline import WriteQueue, Written
 from taskzoo.engine import build, hardware, idle

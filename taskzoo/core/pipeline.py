@@ -14,7 +14,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from taskzoo.core.loading import thread_pool
+from taskzoo.core.data.workers import thread_pool
 from taskzoo.core.outputs import Writer
 from taskzoo.core.step.loop import datamodule_of
 from taskzoo.core.task import AnyTask

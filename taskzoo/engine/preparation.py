@@ -10,7 +10,7 @@ from pytorch_lightning.loggers import Logger
 
 from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.core.data import AnyData
-from taskzoo.core.seen import Seen
+from taskzoo.core.data.seen import Seen
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.task.optional import AdaptsArguments
 from taskzoo.core.weights import load_exactly

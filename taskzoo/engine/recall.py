@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from taskzoo.core.data import AnyData, DataModule
-from taskzoo.core.scored_samples import seen_by_name
+from taskzoo.core.data.scored import seen_by_name
 from taskzoo.engine.checkpoint.weights import Weights
 from taskzoo.engine.config.components import nodes_in
 from taskzoo.engine.config.settings import Settings

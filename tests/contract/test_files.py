@@ -13,7 +13,7 @@ import torch
 
 import taskzoo
 from benchmarks import startup
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.engine.build import build_data
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.images import probe_image, read_image

@@ -6,7 +6,7 @@ import pytest
 import torch
 from pytorch_lightning import Trainer
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.core.task.optional import as_in_a_run
 from taskzoo.core.trainable import total_loss
 from tests.configs import settings_of, task_and_data

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from taskzoo.core.samplers import PaddedSampler, StepSampler
-from taskzoo.core.splits import choose_held_out
+from taskzoo.core.data.samplers import PaddedSampler, StepSampler
+from taskzoo.core.data.splitter import choose_held_out
 
 
 @pytest.mark.parametrize("seed", range(20))

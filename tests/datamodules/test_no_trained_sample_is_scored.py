@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from taskzoo.core.seen import Seen
-from taskzoo.core.split_names import DOUBTFUL, SplitNames
+from taskzoo.core.data.seen import Seen
+from taskzoo.core.data.split_names import DOUBTFUL, SplitNames
 from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.inversion import InversionData

@@ -17,9 +17,10 @@ import taskzoo
 from taskzoo.commands.evaluate import evaluate
 from taskzoo.commands.predict import predict
 from taskzoo.core import pipeline
-from taskzoo.core.loading import collate_by_shape, thread_pool
+from taskzoo.core.data.samplers import PaddedSampler
+from taskzoo.core.data.samples import collate_by_shape
+from taskzoo.core.data.workers import thread_pool
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.core.samplers import PaddedSampler
 from taskzoo.datamodules.flow.formats import read_flow
 from taskzoo.datamodules.keypoints import geometry, samples
 from taskzoo.engine.config.request import Request

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from taskzoo.core import loading
+from taskzoo.core.data import workers
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.configure import configure
 from taskzoo.engine.distributed.cluster import Cluster
@@ -194,8 +194,8 @@ def test_tasks_with_one_simulated_gpu_each_train_as_two_devices(strategy, two_de
 )
 def test_a_rank_gets_its_share_of_the_cores(variables, bound_to, ranks, cores, monkeypatch):
     monkeypatch.setattr(os, "environ", variables)
-    monkeypatch.setattr(loading, "cores", lambda: bound_to)
-    assert loading.cores_per_rank(ranks) == cores
+    monkeypatch.setattr(workers, "cores", lambda: bound_to)
+    assert workers.cores_per_rank(ranks) == cores
 
 
 def test_gpus_use_gloo_where_torch_has_no_nccl(place, monkeypatch):

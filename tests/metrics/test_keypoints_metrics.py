@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.metrics.keypoints import LengthErrors, curve_distance
 from taskzoo.tasks.keypoints.lengths import with_lengths
 from tests.keypoints_data import (

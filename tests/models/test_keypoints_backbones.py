@@ -9,7 +9,7 @@ from PIL import Image
 from torch import nn
 
 import taskzoo
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.errors import UserError
 from taskzoo.losses.heatmap import heatmap_losses
 from taskzoo.models.adapters import timm_heatmaps

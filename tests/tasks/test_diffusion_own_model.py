@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.core.trainable import ExtraLoss
 from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.errors import UserError

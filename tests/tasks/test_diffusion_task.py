@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.errors import UserError
 from taskzoo.models.unet import UNet

@@ -7,7 +7,7 @@ import pytest
 import tifffile
 import torch
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.flow import FlowBatch, FlowData, FlowInput
 from taskzoo.datamodules.flow.pictures import flow_colours, with_key

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.flow.netcdf import probe_frames, read_fields

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import taskzoo
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.flow import FlowData, FlowInput
 from taskzoo.datamodules.flow.pictures import flow_colours
 from taskzoo.errors import UserError

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.inversion import InversionData
 from taskzoo.engine.config import tree

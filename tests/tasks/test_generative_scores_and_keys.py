@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy import fft
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.engine import preparation
 from taskzoo.engine.config.request import Request

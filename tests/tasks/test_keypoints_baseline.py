@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.keypoints import KeypointData
 from tests.keypoints_data import coco_set, open_data, point, save_image, save_json, score, task_for, thing
 from tests.runs import ROOT

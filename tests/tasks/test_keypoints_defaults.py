@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.errors import UserError
 from taskzoo.io.images import jpeg

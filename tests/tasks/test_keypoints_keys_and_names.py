@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.datamodules.keypoints.augmentation import Augmentation

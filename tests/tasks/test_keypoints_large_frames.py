@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageCms
 from torch.nn import functional
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.keypoints import KeypointData, framing, geometry
 from taskzoo.metrics.keypoints import curve_distance

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.errors import UserError

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from taskzoo.core import bicubic
-from taskzoo.core.loading import collate
+from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.flow.formats import read_flow, write_flo

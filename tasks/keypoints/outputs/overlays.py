@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from taskzoo.core.loading import read_ahead
+from taskzoo.core.data.workers import read_ahead
 from taskzoo.datamodules.keypoints import media
 from taskzoo.datamodules.keypoints.drawing import as_image
 from taskzoo.io.images import Appearance, Pixels, read_appearance, write_pixels

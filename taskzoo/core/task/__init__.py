@@ -18,8 +18,8 @@ from taskzoo.core.adversarial import Adversary
 from taskzoo.core.arguments import RemembersArguments, saved_arguments
 from taskzoo.core.checkpoint import Checkpoint, Description
 from taskzoo.core.data import AnyData
+from taskzoo.core.data.samples import BatchT
 from taskzoo.core.kernels import run_in_dtype
-from taskzoo.core.loading import BatchT
 from taskzoo.core.optim.optimization import Optimization
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.parameters import OptimizerFactory, ParameterRules

@@ -18,7 +18,7 @@ from lightning_fabric.plugins.environments.cluster_environment import ClusterEnv
 from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 from pytorch_lightning.utilities import rank_zero_only
 
-from taskzoo.core.loading import cores_per_rank
+from taskzoo.core.data.workers import cores_per_rank
 from taskzoo.core.signals import SAVED_AND_STOPPED, in_background
 from taskzoo.engine import hardware
 from taskzoo.engine.config.request import Request

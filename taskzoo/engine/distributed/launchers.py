@@ -8,7 +8,7 @@ from lightning_fabric.plugins.environments.cluster_environment import ClusterEnv
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
-from taskzoo.core.loading import cores
+from taskzoo.core.data.workers import cores
 from taskzoo.engine.distributed import slurm
 from taskzoo.errors import UserError
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import NamedTuple
 
+from taskzoo.core.data.seen import Digests, Seen
 from taskzoo.core.seeds import derive_seed
-from taskzoo.core.seen import Digests, Seen
 from taskzoo.errors import UserError
 from taskzoo.io.kinds import some
 

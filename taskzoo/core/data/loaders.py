@@ -10,17 +10,10 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
+from taskzoo.core.data.samplers import PaddedSampler, StepSampler
+from taskzoo.core.data.samples import BatchT, Samples, collate, collate_by_shape
+from taskzoo.core.data.workers import cores_per_rank, read_ahead, start_worker
 from taskzoo.core.items import ItemT
-from taskzoo.core.loading import (
-    BatchT,
-    Samples,
-    collate,
-    collate_by_shape,
-    cores_per_rank,
-    read_ahead,
-    start_worker,
-)
-from taskzoo.core.samplers import PaddedSampler, StepSampler
 from taskzoo.core.seeds import derive_seed
 from taskzoo.errors import UserError
 

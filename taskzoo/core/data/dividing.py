@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import TYPE_CHECKING
 
+from taskzoo.core.data.seen import Seen
+from taskzoo.core.data.splitter import Splitter, are_like_trained
 from taskzoo.core.items import Item, ItemT, with_source
-from taskzoo.core.seen import Seen
-from taskzoo.core.splits import Splitter, are_like_trained
 from taskzoo.errors import UserError
 from taskzoo.io.kinds import some
 

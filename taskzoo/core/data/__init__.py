@@ -12,15 +12,15 @@ from torch import Tensor
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_BATCH
 from taskzoo.core.checkpoint import Description
-from taskzoo.core.dividing import divided
+from taskzoo.core.data.dividing import divided
+from taskzoo.core.data.loaders import Clip, Loaders
+from taskzoo.core.data.samples import BatchT
+from taskzoo.core.data.scored import choose_scored
+from taskzoo.core.data.seen import Content, Digests, Seen, digests_of
+from taskzoo.core.data.split_names import SplitNames, refuse_doubtful, sort_by_folder
+from taskzoo.core.data.splitter import Place, choose_held_out
 from taskzoo.core.items import ItemT, fingerprint
-from taskzoo.core.loaders import Clip, Loaders
-from taskzoo.core.loading import BatchT
 from taskzoo.core.outputs import PredictOptions
-from taskzoo.core.scored_samples import choose_scored
-from taskzoo.core.seen import Content, Digests, Seen, digests_of
-from taskzoo.core.split_names import SplitNames, refuse_doubtful, sort_by_folder
-from taskzoo.core.splits import Place, choose_held_out
 from taskzoo.errors import DataError, UserError, check_choice, check_within
 from taskzoo.io.files import file_hash
 from taskzoo.io.images import LATER_SUFFIXES

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-from taskzoo.core.dividing import find_trained, without_trained
+from taskzoo.core.data.dividing import find_trained, without_trained
+from taskzoo.core.data.seen import Seen
 from taskzoo.core.items import Item
-from taskzoo.core.seen import Seen
 from taskzoo.errors import UserError
 
 if TYPE_CHECKING:
