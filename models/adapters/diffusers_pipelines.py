@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from taskzoo.core.published import FOLDER_NOTES, Imported
+from taskzoo.core.published import FOLDER_NOTES, Imported, TypedArgs
 from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.io.text import read_json
 from taskzoo.models.adapters.diffusers_dit import CLASS_TABLE, own_name
 from taskzoo.models.diffusers_folders import AUTOENCODER_LEVELS, first_file, read_config, read_tensors
@@ -38,8 +39,11 @@ DIT_DEFAULTS = {"dropout": 0.0, "norm_eps": 1e-5}
 SCHEDULE_DEFAULTS = {"beta_schedule": "linear", "clip_sample": True, "prediction_type": "epsilon"}
 
 
-def read_pipeline(root: Path, typed: Mapping[str, Any]) -> Imported | None:
-    """Translate the folder if it is one of those. `typed` are the task's arguments that the user gave."""
+def recognise(file: WeightsFile, typed: TypedArgs) -> Imported | None:
+    """Translate a folder that holds a diffusers pipeline or network."""
+    root = file.path
+    if not root.is_dir():
+        return None
     unaveraged = "ema_decay" in typed and not typed["ema_decay"]
     folders = [root / name for name in (*NETWORK_FOLDERS, "") if not (unaveraged and name == "unet_ema")]
     folder = next((each for each in folders if (each / "config.json").is_file()), root)
@@ -81,7 +85,7 @@ def _pipeline_folder(network: Path) -> Path:
     return home.parent if is_checkpoint else home
 
 
-def _process_arguments(home: Path, typed: Mapping[str, Any]) -> tuple[dict[str, Any], float]:
+def _process_arguments(home: Path, typed: TypedArgs) -> tuple[dict[str, Any], float]:
     """Return the task's arguments for the scheduler, and its times over those that the task gives a model."""
     if (file := first_file(home, *SCHEDULER_FILES)) is None:
         if "prediction" in typed or typed.get("process") in ("edm", "flow"):
@@ -128,7 +132,7 @@ def _space_arguments(home: Path, network: Fields) -> dict[str, Any]:
 
 
 def _settle_classes(
-    tensors: dict[str, Tensor], home: Path, notes: Fields, typed: Mapping[str, Any]
+    tensors: dict[str, Tensor], home: Path, notes: Fields, typed: TypedArgs
 ) -> dict[str, Any]:
     """Give the tables in `tensors` a row for each class and a last one for none. Return the task's arguments."""
     tables = [key for key in tensors if key.endswith((CLASS_TABLE, "class_embedding.weight"))]

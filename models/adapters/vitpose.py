@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import BelowOne, Depth, DepthOrZero, Epsilon, Width, bounded
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.errors import UserError, import_extra, parse_size
 from taskzoo.io.tensor_files import WeightsFile, read_weights
 from taskzoo.io.text import read_json
@@ -143,7 +143,7 @@ class ViTPose(nn.Module, RemembersArguments):
         return heatmaps
 
 
-def recognise(file: WeightsFile) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Translate a folder that transformers has saved a ViTPose in, or the weights file inside it."""
     is_folder = file.path.is_dir()
     if not (is_folder or "backbone.embeddings.patch_embeddings.projection.weight" in file.contents):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.stems import adapt_stems
 
@@ -13,7 +13,7 @@ STEM = "conv1.0.weight"
 WINDFLOW_KEYS = {STEM, "conv1.1.running_mean", "conv6_1.0.weight", "predict_flow2.bias"}
 
 
-def recognise(file: WeightsFile) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Return the file's network if it is WindFlow's FlowNetS, which reads two grey frames."""
     state = file.tensors("model", "state_dict")
     if not state.keys() >= WINDFLOW_KEYS:

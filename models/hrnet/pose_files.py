@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.adapters.vitpose import IMAGENET_MEAN, IMAGENET_STD, PUBLISHED_SIZE
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 PREFIX = re.compile(r"^(backbone|head|keypoint_head)\.")
 
 
-def recognise(file: WeightsFile) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Translate `file` if it holds such a network."""
     state = {
         PREFIX.sub("", key): value for key, value in file.tensors("state_dict", "best_state_dict").items()

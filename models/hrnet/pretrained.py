@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.io.tensor_names import count_numbered
@@ -14,7 +14,7 @@ CODE_NAME = "HRNetV2M7"
 NEIGHBOUR_OFFSET = 5
 
 
-def recognise(file: WeightsFile) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Translate `file` if it holds a Unity HRNet. Its `keypoint_names` are None where the file has none."""
     extras = file.contents if isinstance(file.contents, Mapping) else {}
     code_name = extras.get("MODEL_CODE_NAME", CODE_NAME)

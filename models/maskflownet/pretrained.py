@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.pwcnet.layers import LEVELS
 from taskzoo.models.pwcnet.pretrained import authors_names, imported, renamed
@@ -18,7 +18,7 @@ SECOND_STEM = "second_stage.pyramid.0.0.weight"
 TELLTALE = "pred_mask6.weight"
 
 
-def recognise(file: WeightsFile) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Return the file's network if it is a MaskFlowNet, or only the first stage of one."""
     state = file.tensors("model", "state_dict")
     has_second_stage = FIRST_STAGE + TELLTALE in state

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.pwcnet.layers import LEVELS
 from taskzoo.models.stems import adapt_stems
@@ -15,7 +15,7 @@ STEM = "pyramid.0.0.weight"
 NUMBERS = ("One", "Two", "Thr", "Fou", "Fiv", "Six")
 
 
-def recognise(file: WeightsFile) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Return the file's network if it is a PWC-Net."""
     state = file.tensors("model", "state_dict")
     if state.keys() >= {"conv1aa.0.weight", "dc_conv7.weight"}:

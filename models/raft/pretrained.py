@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.io.tensor_names import renamed
 from taskzoo.models.stems import adapt_stems
@@ -35,7 +35,7 @@ _RENAMES = (
 )
 
 
-def recognise(file: WeightsFile) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Return the file's network if it is a RAFT."""
     state = file.tensors("model", "state_dict")
     has_authors_names = AUTHORS_STEM in state

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.io.tensor_files import WeightsFile, read_weights
 from taskzoo.io.tensor_names import renamed
 from taskzoo.models.adapters.timm_backbone import pretrained_state
@@ -28,7 +28,7 @@ _RENAMES = (
 )
 
 
-def recognise(file: WeightsFile) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Return the network of a file, or of a folder from the Hub, if it is a SEA-RAFT."""
     if (file.path / HUB_FILE).is_file():
         file = read_weights(file.path / HUB_FILE)

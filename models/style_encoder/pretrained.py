@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile, strip_prefixes
 from taskzoo.io.tensor_names import count_numbered, under
@@ -38,7 +38,7 @@ KINDS = {
 CAR_DATASETS = ("car", "cars", "cars_encode")
 
 
-def recognise(file: WeightsFile) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Translate `file` if it holds an encoder."""
     tensors = file.tensors("model", "state_dict")
     inside = strip_prefixes(under("encoder.", tensors))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.core.weights import check_described, load_exactly
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile, read_weights, strip_prefixes
@@ -83,7 +83,7 @@ def build_generator(file: WeightsFile, tensors: Mapping[str, Tensor]) -> StyleGA
     return generator.eval()
 
 
-def recognise(file: WeightsFile) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Translate `file` if it holds a generator, which `load_model` can return but no task trains."""
     state = find_generator(file)
     if state is None:

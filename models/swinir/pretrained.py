@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.swinir.attention import relative_positions
@@ -30,7 +30,7 @@ JPEG_WINDOW = 7
 WINDOWS_PER_PATCH_SIDE = 8
 
 
-def recognise(file: WeightsFile) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Return the file's network if it is a SwinIR, with the variant inferred from its tensors."""
     tensors = file.tensors("params_ema", "params", "state_dict")
     if "conv_first.weight" not in tensors or BIAS_TABLE not in tensors:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.io.tensor_names import under
@@ -62,7 +62,7 @@ def read_settings(file: str | Path) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def recognise(file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
+def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     """Take the averaged weights, unless the user turned the EMA off."""
     wrappers = ["ema_state_dict", "model_state_dict"]
     if "ema_decay" in args and not args["ema_decay"]:

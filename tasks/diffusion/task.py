@@ -13,14 +13,13 @@ from torchmetrics import Metric
 
 from taskzoo.core.bounds import FloatOrInfinity
 from taskzoo.core.data import AnyData
-from taskzoo.core.published import Imported, Signature
+from taskzoo.core.published import Signature
 from taskzoo.core.step.loop import datamodule_of
 from taskzoo.datamodules.diffusion import DiffusionBatch, DiffusionData
 from taskzoo.errors import UserError, check_within
-from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean
-from taskzoo.models.adapters.diffusers_pipelines import read_pipeline
+from taskzoo.models.adapters import diffusers_pipelines
 from taskzoo.models.unet import pretrained
 from taskzoo.tasks.diffusion.baseline import PER_PIXEL, answers, are_whole, fit_statistics
 from taskzoo.tasks.diffusion.conditioning import Conditioning
@@ -86,6 +85,7 @@ class Diffusion(Generative):
 
     model_protocol = Denoiser
     batch_type = DiffusionBatch
+    weight_readers = (diffusers_pipelines.recognise, pretrained.recognise)
     inherited = (
         *("image_size", "channels", "conditional", "autoencoder", "autoencoder_hash"),
         *("process", "schedule", "timesteps", "beta_range", "prediction", "sigma_data"),
@@ -290,10 +290,6 @@ class Diffusion(Generative):
 
     def embeddable(self) -> dict[str, dict[str, Tensor]]:
         return {"autoencoder": self.space.autoencoder.as_tensors()} if isinstance(self.space, Latents) else {}
-
-    @classmethod
-    def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        return read_pipeline(file.path, args) if file.path.is_dir() else pretrained.recognise(file, args)
 
     @classmethod
     def settings(cls, args: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import stacked
 from taskzoo.core.pipeline import batch_size_of
 from taskzoo.core.protocols import offers
-from taskzoo.core.published import Imported, Signature
+from taskzoo.core.published import Signature
 from taskzoo.core.step.loop import datamodule_of
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling
@@ -22,7 +22,6 @@ from taskzoo.datamodules.flow.batch import UNSUPERVISED
 from taskzoo.datamodules.flow.series import Window
 from taskzoo.datamodules.flow.winds import CONVERSIONS
 from taskzoo.errors import UserError, check_choice, check_within
-from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.flow import mask_truth
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.flownet import FlowNetS
@@ -76,6 +75,8 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
     lead_metric = "epe"
     higher_is_better = ("within_*",)
     optional_metrics: ClassVar[tuple[str, ...]] = ("errors", "rmsvd")  # they need true flow, and true winds
+    # SEA-RAFT comes before RAFT, because its files also have RAFT's tensor names.
+    weight_readers = tuple(family.recognise for family in (sea_raft, raft, flownet, pwcnet, maskflownet))
     inherited = ("channels", "wind_conversion")
     carried = ("iterations", "frame_scale", "tile", "tile_overlap")
     baseline_name = "zero flow"
@@ -275,9 +276,3 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         image = f"N x {self.channels} x H x W in 0..1" + (", RGB" if self.channels == 3 else "")
         flow = "N x 2 x H x W in pixels, x then y: first at p matches second at p + flow(p)"
         return Signature({"first": image, "second": image}, {"flow": flow}, size_multiple=1)
-
-    @classmethod
-    def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        # SEA-RAFT comes before RAFT, some of whose tensor names it has.
-        families = (sea_raft, raft, flownet, pwcnet, maskflownet)
-        return next(filter(None, (family.recognise(file) for family in families)), None)

@@ -13,10 +13,9 @@ from taskzoo.core.adversarial import Adversary
 from taskzoo.core.data import DataModule
 from taskzoo.core.pictures import stacked
 from taskzoo.core.protocols import offers
-from taskzoo.core.published import Imported, Signature
+from taskzoo.core.published import Signature
 from taskzoo.datamodules.inversion import InversionBatch, car_rows
 from taskzoo.errors import UserError, check_within
-from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.metrics.images import psnr, ssim
 from taskzoo.models.style_encoder import pretrained as pretrained_encoders
 from taskzoo.models.stylegan2 import StyleGAN2
@@ -91,6 +90,7 @@ class Inversion(Predicting):
     )
     lead_metric = "mse"
     higher_is_better = ("psnr", "ssim", "arcface_similarity")
+    weight_readers = (pretrained_encoders.recognise, pretrained_generators.recognise)
     inherited = ("generator", "generator_hash", "image_size", "car_crop", "start_from_average")
     carried = ("face_pool",)
     sources = ("generator",)
@@ -167,10 +167,6 @@ class Inversion(Predicting):
 
     def idle_arguments(self) -> dict[str, str]:
         return dict(idle_arguments(self))
-
-    @classmethod
-    def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        return pretrained_encoders.recognise(file) or pretrained_generators.recognise(file)
 
     @classmethod
     def prepare(cls, args: Mapping[str, Any], data: DataModule[Any, Any], run_dir: Path) -> dict[str, Any]:

@@ -1,10 +1,8 @@
 """Recognises the published files of the task's networks, and says how each was trained."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any
 
-from taskzoo.core.published import Imported
+from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.adapters import vitpose
@@ -22,11 +20,15 @@ PERSON_SKELETON = [
 ]
 
 
-def recognise(file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-    """Translate a Unity HRNet, an official HRNet pose file or a ViTPose. `args` are the typed ones of the task."""
-    if unity := pretrained.recognise(file):
-        return with_names(unity, file.path, args)
-    if not (found := pose_files.recognise(file) or vitpose.recognise(file)):
+def unity_network(file: WeightsFile, args: TypedArgs) -> Imported | None:
+    """Translate a Unity HRNet."""
+    found = pretrained.recognise(file, args)
+    return found and with_names(found, file.path, args)
+
+
+def pose_network(file: WeightsFile, args: TypedArgs) -> Imported | None:
+    """Translate an official HRNet pose file or a ViTPose."""
+    if not (found := pose_files.recognise(file, args) or vitpose.recognise(file, args)):
         return None
     found = with_names(found, file.path, args, COCO_NAMES)
     trained_with = {

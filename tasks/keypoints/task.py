@@ -14,7 +14,7 @@ from taskzoo.core.data import DataModule
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import stacked
 from taskzoo.core.pipeline import batch_size_of
-from taskzoo.core.published import Imported, Signature
+from taskzoo.core.published import Signature
 from taskzoo.core.task import Task
 from taskzoo.datamodules.keypoints import KeypointData, drawing
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
@@ -23,7 +23,6 @@ from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
 from taskzoo.datamodules.keypoints.settings import build_settings, check_shared_keys, parse_colours
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.io.images import to_tensor
-from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses import heatmap
 from taskzoo.losses.weights import loss_weights
 from taskzoo.metrics.images import SampleMean
@@ -80,6 +79,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     lead_metric = "error_px"
     higher_is_better = ("pck", "*detection_rate", "oks_*", "*_samples")
     optional_metrics: ClassVar[tuple[str, ...]] = ("oks",)  # only COCO's labels have the boxes that it needs
+    weight_readers = (published.unity_network, published.pose_network)
     inherited = ("neighbour_offset", "framing")
     carried = ("targets",)
     fixed_on_resume = ("keypoint_names", "curve_names")
@@ -305,10 +305,6 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         return self.grid.signature(
             self.network, self.example_inputs(1)[0].to(self.device), self.keypoint_names
         )
-
-    @classmethod
-    def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        return published.recognise(file, args)
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
         return match_by_name(self.model, state, args.get("keypoint_names"), self.keypoint_names)

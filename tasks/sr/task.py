@@ -73,6 +73,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
     training_only = ("discriminator_file", "discriminator_width", "discriminator_lr")
     lead_metric = "psnr"
     higher_is_better = ("psnr", "psnr_rgb", "ssim")
+    weight_readers = (swinir.recognise,)
     inherited = ("scale", "channels")
     baseline_name = "bicubic"
     preview_titles = ("comparison",)
@@ -240,10 +241,6 @@ class SuperResolution(Task[PairBatch, Tensor]):
             {"upscaled": f"N x {self.channels} x {self.scale}H x {self.scale}W, about 0..1, not clamped"},
             size_multiple=1,
         )
-
-    @classmethod
-    def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        return swinir.recognise(file)
 
     @classmethod
     def recognise_by_library(cls, file: WeightsFile) -> Imported | None:

@@ -1,5 +1,6 @@
 """How a task describes files that come from elsewhere, and graphs that go elsewhere."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from taskzoo.core.protocols import offers
 from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile
 
 #: In a folder that `export` has written: its entries, and what their format has no place for.
 FOLDER_NOTES = "taskzoo.json"
@@ -22,6 +24,12 @@ class Imported:
     task_args: dict[str, Any] = field(default_factory=dict)
     #: Set for a network that `load_model` can return but no task can run: what to tell who tries.
     not_a_task: str | None = None
+
+
+#: The task's arguments that the user typed.
+TypedArgs = Mapping[str, Any]
+#: Translates a file in one published layout, and returns None for any other.
+Reader = Callable[[WeightsFile, TypedArgs], Imported | None]
 
 
 class Publishable(Protocol):

@@ -24,7 +24,7 @@ from taskzoo.core.optim.optimization import Optimization
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.parameters import OptimizerFactory, ParameterRules
 from taskzoo.core.protocols import require
-from taskzoo.core.published import Imported, Signature
+from taskzoo.core.published import Imported, Reader, Signature
 from taskzoo.core.rates import TorchScheduler
 from taskzoo.core.schedules import Schedule
 from taskzoo.core.scoring import Scores
@@ -78,6 +78,8 @@ class Task(LightningModule, RemembersArguments, Generic[BatchT, PredictionT, Mod
     #: The keys of `preview`, for a saved W&B workspace.
     preview_titles: ClassVar[tuple[str, ...]] = ()
 
+    #: The published layouts that `weights=` takes, in the order in which they are tried.
+    weight_readers: ClassVar[tuple[Reader, ...]] = ()
     #: Arguments that describe the weights rather than the recipe, so fine-tuning takes them from `weights=`.
     inherited: ClassVar[tuple[str, ...]] = ()
     #: Arguments that fine-tuning takes from `weights=` too, unless the experiment or the user sets them.
@@ -313,8 +315,8 @@ class Task(LightningModule, RemembersArguments, Generic[BatchT, PredictionT, Mod
 
     @classmethod
     def recognise(cls, file: WeightsFile, args: Mapping[str, Any]) -> Imported | None:
-        """Translate a published layout, or return None. `args` holds only what the user typed."""
-        return None
+        """Return what the first of `weight_readers` that knows the file makes of it. `args` are those typed."""
+        return next(filter(None, (read(file, args) for read in cls.weight_readers)), None)
 
     @classmethod
     def recognise_by_library(cls, file: WeightsFile) -> Imported | None:
