@@ -18,7 +18,7 @@ def idle_arguments(task: "Diffusion", is_predicting: bool) -> Iterator[tuple[str
                     name,
                     f"It is for task.process={process}, and this is {task.process.name}. Leave it out.",
                 )
-    if not task.denoising_weight:
+    if not task.weighted.weights:
         yield "min_snr", "It weighs task.losses.denoising, which is 0. Leave it out."
     if task.autoencoder:
         yield "channels", "They are those of the autoencoder's latents. Leave it out."

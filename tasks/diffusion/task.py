@@ -17,7 +17,7 @@ from taskzoo.core.published import Signature
 from taskzoo.core.step.loop import datamodule_of
 from taskzoo.datamodules.diffusion import DiffusionBatch, DiffusionData
 from taskzoo.errors import UserError, check_within
-from taskzoo.losses.weights import loss_weights
+from taskzoo.losses.weighted_sum import WeightedSum
 from taskzoo.metrics.images import SampleMean
 from taskzoo.models.adapters import diffusers_pipelines
 from taskzoo.models.unet import pretrained
@@ -147,8 +147,7 @@ class Diffusion(Generative):
         self.autoencoder_hash = autoencoder_hash
         self._shape_at_stride = partial(choose_shape, channels=channels, image_size=image_size)
         self._space = None if autoencoder else Pixels(self._shape_at_stride(model))
-        weights = loss_weights(losses or None, ("denoising",), has_extra_losses=bool(self.extra_losses))
-        self.denoising_weight = weights.get("denoising", 0.0)
+        self.weighted = WeightedSum(losses or None, ("denoising",), bool(self.extra_losses))
         if min_snr not in (None, math.inf) and not 0 < (min_snr or 0) <= MAX_SNR:
             raise UserError(
                 f"task.min_snr={min_snr} must be above 0 and at most {MAX_SNR:,}, such as 5, or null."
@@ -210,8 +209,7 @@ class Diffusion(Generative):
     def _terms(self, output: Tensor, target: Tensor, level: Level) -> dict[str, Tensor]:
         weight = 1.0 if self.min_snr is None else level.min_snr_weight(self.min_snr)
         loss = (weight * (output - target).square().mean((1, 2, 3), keepdim=True)).mean()
-        own = {"denoising": self.denoising_weight * loss}
-        return (own if self.denoising_weight else {}) | self.extra_terms(output, target)
+        return self.weighted({"denoising": loss}) | self.extra_terms(output, target)
 
     def as_in_a_run(self, batch: DiffusionBatch) -> DiffusionBatch:
         latent, noise = self.space.clean_and_noise(batch)

@@ -8,7 +8,7 @@ from taskzoo.errors import UserError, check_choice
 from taskzoo.losses.unsupervised_flow import is_consistent
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.warping import share_inside
-from taskzoo.tasks.flow.objective import WITH_MIXTURES
+from taskzoo.tasks.flow.loss import WITH_MIXTURES
 
 MAPS = ("occlusion", "uncertainty")
 

@@ -8,7 +8,7 @@ from torchmetrics import Metric
 from taskzoo.core.scoring import SampleMean
 from taskzoo.datamodules.flow import FlowBatch
 from taskzoo.metrics.flow import RATES, FlowErrors, WindError, error_sums, photometric_error, wind_sums
-from taskzoo.tasks.flow.objective import observed_pixels
+from taskzoo.tasks.flow.loss import observed_pixels
 
 
 def build_metrics(is_unsupervised: bool) -> dict[str, Metric]:

@@ -36,7 +36,7 @@ from taskzoo.tasks.flow import protocol, scores
 from taskzoo.tasks.flow.baselines import dis_flow, fit_means, mean_name, steady_flow
 from taskzoo.tasks.flow.confidence import check_maps, occlusion, uncertainty
 from taskzoo.tasks.flow.inference import FRAME_SCALES, Network, run_on_frames
-from taskzoo.tasks.flow.objective import TERMS, Objective, both_ways
+from taskzoo.tasks.flow.loss import TERMS, FlowLoss, both_ways
 from taskzoo.tasks.flow.previews import preview_row
 from taskzoo.tasks.flow.writer import FlowWriter
 
@@ -121,7 +121,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
             raise UserError(
                 f"task.losses.{min(taken)} is the name of one of flow's own terms. Choose another."
             )
-        self.objective = Objective(
+        self.objective = FlowLoss(
             loss, gamma, max_flow, smoothness, smoothness_order, visibility, visibility_from
         )
         self.tile = tile

@@ -20,7 +20,7 @@ from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.directions import Direction
 from taskzoo.tasks.inversion.editing import Edit
 from taskzoo.tasks.inversion.generator import check_match, open_generator, pool
-from taskzoo.tasks.inversion.objective import Objective
+from taskzoo.tasks.inversion.loss import InversionLoss
 from taskzoo.tasks.inversion.protocol import StatesCodeShape
 from taskzoo.tasks.inversion.refinement import refine_codes
 from taskzoo.tasks.inversion.results import Result
@@ -40,7 +40,7 @@ class WorksWithCodes(Task[InversionBatch, Result]):
     Each public method takes a batch, or one item such as a saved .npy, and gives a batch.
     """
 
-    objective: Objective
+    objective: InversionLoss
     tuning: Tuning
     generator_file: str | Path | None
     generator_hash: str | None

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
+from taskzoo.core.paths import existing
 from taskzoo.errors import UserError, check_within
 from taskzoo.models.deterministic import adaptive_average
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.pretrained import hash_generator, read_generator
-from taskzoo.tasks.inversion.paths import existing
 
 LARGEST_SIDE = 8192
 #: The least and the most for each key of `task.demo_generator`, and for each of its widths.

@@ -7,11 +7,11 @@ from typing import cast
 
 from torch import Tensor, nn
 
+from taskzoo.core.paths import existing
 from taskzoo.core.protocols import offers, require
 from taskzoo.errors import check_choice
 from taskzoo.models.style_encoder.network import INITIALISERS
 from taskzoo.models.style_encoder.trunks import TRUNK_STARTS, WAY_OUT
-from taskzoo.tasks.inversion.paths import existing
 from taskzoo.tasks.inversion.protocol import (
     HasDeltas,
     Initialises,

@@ -27,7 +27,7 @@ from taskzoo.tasks.inversion.editing import parse_edits
 from taskzoo.tasks.inversion.framing import warn_of_framing
 from taskzoo.tasks.inversion.generator import LARGEST_SIDE, check_demo_generator, open_generator
 from taskzoo.tasks.inversion.idle import idle_arguments
-from taskzoo.tasks.inversion.objective import Objective
+from taskzoo.tasks.inversion.loss import InversionLoss
 from taskzoo.tasks.inversion.predicting import Predicting
 from taskzoo.tasks.inversion.progression import Progression, active_styles
 from taskzoo.tasks.inversion.protocol import Encoder, HasDeltas, Iterates, StatesInputSize
@@ -148,7 +148,7 @@ class Inversion(Predicting):
         }
         self.encoder_start = EncoderStart(model, init, trunk_start, start_from_average, files)
         self.has_deltas = offers(model, HasDeltas)
-        self.objective = Objective(losses, files, bool(self.extra_losses), self.has_deltas)
+        self.objective = InversionLoss(losses, files, bool(self.extra_losses), self.has_deltas)
         self.progression = Progression(progressive_start, progressive_every, discriminator_lr, r1_weight)
         self.tuning = Tuning(tune_steps, tune_lr, tune_until_lpips, tune_locality)
         self.edits = parse_edits(edits)
@@ -281,7 +281,7 @@ class Inversion(Predicting):
             scores[f"mse_pass_{number}"] = (draft.clamp(-1, 1).double() - target).square().mean((1, 2, 3))
         networks = self.objective.networks
         if "lpips" in networks:
-            scores[self.objective.lpips_name] = networks["lpips"](image, target)
+            scores[str(networks["lpips"].score_name)] = networks["lpips"](image, target)
         if "id" in networks:
             scores["arcface_similarity"] = 1 - networks["id"](image, target)
         return scores

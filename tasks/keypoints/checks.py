@@ -20,7 +20,7 @@ def has_linear_output(model: nn.Module) -> bool:
     return offers(model, StatesOutputRange) and model.has_linear_output
 
 
-def check_model(model: nn.Module, neighbour_offset: int, framing: str, losses: Mapping[str, float]) -> None:
+def check_model(model: nn.Module, neighbour_offset: int, framing: str, losses: Sequence[str]) -> None:
     if offers(model, StatesInputChannels) and model.in_channels != (9 if neighbour_offset else 3):
         raise UserError(
             f"task.neighbour_offset={neighbour_offset} does not fit a network with {model.in_channels} "

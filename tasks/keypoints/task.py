@@ -24,7 +24,7 @@ from taskzoo.datamodules.keypoints.settings import build_settings, check_shared_
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.io.images import to_tensor
 from taskzoo.losses import heatmap
-from taskzoo.losses.weights import loss_weights
+from taskzoo.losses.weighted_sum import WeightedSum
 from taskzoo.metrics.images import SampleMean
 from taskzoo.tasks.keypoints import anatomy, checks, decoding, fine_tuning, grids, idle, plots, published
 from taskzoo.tasks.keypoints.baseline import Baselines
@@ -32,8 +32,8 @@ from taskzoo.tasks.keypoints.finder import ShapeFinder
 from taskzoo.tasks.keypoints.findings import Namer
 from taskzoo.tasks.keypoints.heatmaps import Heatmaps, by_stride
 from taskzoo.tasks.keypoints.lengths import units, with_lengths
+from taskzoo.tasks.keypoints.loss import HeatmapLoss
 from taskzoo.tasks.keypoints.names import choose_names, match_by_name
-from taskzoo.tasks.keypoints.objective import Objective
 from taskzoo.tasks.keypoints.outputs.writer import KeypointWriter, OutputSettings
 from taskzoo.tasks.keypoints.prediction import KeypointPrediction, joined
 from taskzoo.tasks.keypoints.previews import preview_row
@@ -123,8 +123,9 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         check_shared_keys(framing, neighbour_offset)
         names = choose_names(keypoint_names, model)
         self.in_channels = 9 if neighbour_offset else 3
-        weights = loss_weights(losses, heatmap.TERMS, has_extra_losses=bool(self.extra_losses))
-        checks.check_model(model, neighbour_offset, framing, weights)
+        self.weighted = WeightedSum(losses, heatmap.TERMS, bool(self.extra_losses))
+        computed = [*self.weighted.weights, *self.weighted.unweighted]
+        checks.check_model(model, neighbour_offset, framing, computed)
         checks.check_thresholds(pck_threshold, min_confidence, tile)
         sigmas = checks.parse_sigmas(oks_sigmas, names)
         if curve_names is None:
@@ -138,7 +139,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         self.framing = framing
         self.neighbour_offset = neighbour_offset
         self.style = build_settings(TargetStyle, "task.targets", targets)
-        self.objective = Objective(weights, names, loss_keypoints)
+        self.objective = HeatmapLoss(computed, names, loss_keypoints)
         self.lengths = anatomy.choose_lengths(lengths, points)
         self.routes = anatomy.choose_routes(curve_anchors, curves, points)
         self.prediction_columns = dict.fromkeys(("points", "confidence", "heatmaps"), list(names))
@@ -169,7 +170,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         self.cheap_answers = Baselines(names, curves, ends, sees_box=framing in ("box", "auto"))
 
     def idle_arguments(self) -> dict[str, str]:
-        found = idle.of_targets(self.namer, "sum" in self.objective.weights)
+        found = idle.of_targets(self.namer, "sum" in self.objective.terms)
         if self.log_lengths and not self.lengths:
             found["log_lengths"] = "There are no lengths. Name them with task.lengths, or leave it out."
         if not self.outputs.output_formats:
@@ -183,18 +184,20 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
 
     def loss(self, batch: KeypointBatch) -> dict[str, Tensor]:
         heatmaps = self._heatmaps(batch.image)
-        losses = self.objective.losses(batch, heatmaps)
-        for name in self.objective.only_logged:
-            self.report(f"loss_{name}", losses[name].mean())
+        losses = self._mean_losses(batch, heatmaps)
+        for name in self.weighted.unweighted:
+            self.report(f"loss_{name}", losses[name])
         self.report("labels_cut_off", batch.cut.mean())
         if self.log_lengths and self.lengths:
             self._report_lengths(batch, heatmaps)
-        return self.objective.terms(losses) | self._extra_terms(batch, heatmaps)
+        return self.weighted(losses) | self._extra_terms(batch, heatmaps)
 
     def validation_loss(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:
         heatmaps = by_stride(prediction.heatmaps, batch.image)
-        losses = self.objective.losses(batch, heatmaps)
-        return self.objective.terms(losses) | self._extra_terms(batch, heatmaps)
+        return self.weighted(self._mean_losses(batch, heatmaps)) | self._extra_terms(batch, heatmaps)
+
+    def _mean_losses(self, batch: KeypointBatch, heatmaps: Heatmaps) -> dict[str, Tensor]:
+        return {name: each.mean() for name, each in self.objective.losses(batch, heatmaps).items()}
 
     def _extra_terms(self, batch: KeypointBatch, heatmaps: Heatmaps) -> dict[str, Tensor]:
         return self.extra_terms(*self.objective.finest_pair(batch, heatmaps)) if self.extra_losses else {}
@@ -253,16 +256,16 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         return super().maximises(metric) and not ERROR_SCORE.fullmatch(metric)
 
     def build_metrics(self) -> dict[str, Metric]:
-        logged = {f"loss_{name}": SampleMean() for name in self.objective.only_logged}
+        logged = {f"loss_{name}": SampleMean() for name in self.weighted.unweighted}
         return self.scorer.build_metrics() | logged
 
     def update_metrics(
         self, metrics: Mapping[str, Metric], batch: KeypointBatch, prediction: KeypointPrediction
     ) -> None:
         self.scorer.update(metrics, batch, prediction, self.length_ends)
-        if prediction.heatmaps and self.objective.only_logged:
+        if prediction.heatmaps and self.weighted.unweighted:
             losses = self.objective.losses(batch, by_stride(prediction.heatmaps, batch.image))
-            for name in self.objective.only_logged:
+            for name in self.weighted.unweighted:
                 metrics[f"loss_{name}"].update(losses[name])
 
     def sample_scores(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:

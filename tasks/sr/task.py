@@ -21,16 +21,19 @@ from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolut
 from taskzoo.datamodules.sr.module import MAX_SCALE
 from taskzoo.errors import check_choice, check_within
 from taskzoo.io.tensor_files import WeightsFile
+from taskzoo.losses.images import PERCEPTUAL, PIXEL_LOSSES, PerceptualNetworks
+from taskzoo.losses.weighted_sum import WeightedSum
 from taskzoo.models.adapters.spandrel import pretrained as spandrel
 from taskzoo.models.swinir import pretrained as swinir
 from taskzoo.models.unet_discriminator import UNetDiscriminator
 from taskzoo.tasks.sr.baselines import back_projected, filtered
-from taskzoo.tasks.sr.objective import Objective
-from taskzoo.tasks.sr.previews import comparison
+from taskzoo.tasks.sr.previews import centre, comparison
 from taskzoo.tasks.sr.protocol import Staged, Upscaler, Windowed, checked_output
-from taskzoo.tasks.sr.scores import Scorer
+from taskzoo.tasks.sr.scores import PERCEPTUAL_METRICS, MetricName, image_scores
 from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos, UpscaledWriter, as_floats, in_depth
 
+#: The terms of `losses`, besides `PIXEL_LOSSES` and `gan`.
+FEATURE_LOSSES = ("vgg", "vgg19")
 #: Validation images may have any size, so there the feature loss covers only a square of this side.
 FEATURE_LOSS_SIDE = 512
 #: The window to which SwinIR's test script pads, used for a model that names none of its own.
@@ -39,10 +42,8 @@ PAPER_WINDOW = 8
 MAX_CHANNELS = 1024
 MAX_DISCRIMINATOR_WIDTH = 512
 #: The arguments that only one term of `losses` reads.
-TERM_ARGUMENTS = {
-    "vgg": ("vgg_file",),
-    "vgg19": ("vgg19_file",),
-    "gan": ("discriminator_file", "discriminator_width", "discriminator_lr"),
+TERM_ARGUMENTS = {name: PERCEPTUAL[name].files for name in FEATURE_LOSSES} | {
+    "gan": ("discriminator_file", "discriminator_width", "discriminator_lr")
 }
 
 
@@ -95,7 +96,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
         discriminator_file: str | Path | None = None,
         discriminator_width: int = 64,
         discriminator_lr: LearningRate | None = None,
-        metrics: Sequence[str] = (),
+        metrics: Sequence[MetricName] = (),
         alexnet_file: str | Path | None = None,
         vgg16_file: str | Path | None = None,
         **shared: Any,
@@ -106,8 +107,11 @@ class SuperResolution(Task[PairBatch, Tensor]):
         check_choice("task.padding", padding, ("model", "paper"))
         check_tiling(tile, tile_overlap)
         check_within("task.discriminator_width", discriminator_width, 1, MAX_DISCRIMINATOR_WIDTH)
-        self.objective = Objective(losses, {"vgg": vgg_file, "vgg19": vgg19_file}, bool(self.extra_losses))
-        self.scorer = Scorer(metrics, scale, alexnet_file, vgg16_file)
+        self.weighted = WeightedSum(losses, (*PIXEL_LOSSES, *FEATURE_LOSSES, "gan"), bool(self.extra_losses))
+        self.perceptual = PerceptualNetworks(
+            dict(vgg_file=vgg_file, vgg19_file=vgg19_file, alexnet_file=alexnet_file, vgg16_file=vgg16_file)
+        )
+        self.further_metrics = metrics
         self.scale = scale
         self.channels = channels
         self.tile = tile
@@ -123,12 +127,12 @@ class SuperResolution(Task[PairBatch, Tensor]):
         idle = {
             name: f"task.losses.{term} is 0. Give it a weight, or leave this out."
             for term, names in TERM_ARGUMENTS.items()
-            if term not in self.objective.weights
+            if term not in self.weighted.weights
             for name in names
         }
-        for metric, name in (("lpips", "alexnet_file"), ("dists", "vgg16_file")):
-            if metric not in self.scorer.metrics:
-                idle[name] = f"Add {metric} to task.metrics, or leave it out."
+        for metric in PERCEPTUAL_METRICS:
+            if metric not in self.further_metrics:
+                idle[PERCEPTUAL[metric].files[0]] = f"Add {metric} to task.metrics, or leave it out."
         if self.tile is None:
             idle["tile_overlap"] = "task.tile=null runs whole images. Leave it out."
         return idle
@@ -142,12 +146,14 @@ class SuperResolution(Task[PairBatch, Tensor]):
     def load_frozen(self, stage: str) -> None:
         if self._is_staged:
             cast(Staged, self.model).prepare_for(stage)
-        if stage != "predict":
-            for network in self.objective.load() + (self.scorer.load() if stage == "validate" else []):
-                self.keep_frozen(network)
+        for name in (name for name in PERCEPTUAL if name not in self.perceptual.loaded):
+            if stage != "predict" and name in self.weighted.weights:
+                self.keep_frozen(self.perceptual.load(name, f"set task.losses.{name}=0"))
+            elif stage == "validate" and name in self.further_metrics:
+                self.keep_frozen(self.perceptual.load(name, f"take {name} out of task.metrics"))
 
     def build_adversary(self) -> Adversary | None:
-        if not (weight := self.objective.weights.get("gan")):
+        if not (weight := self.weighted.weights.get("gan")):
             return None
         discriminator = UNetDiscriminator(self.channels, self.discriminator_width)
         return Adversary(discriminator, weight, self.discriminator_lr, file=self.discriminator_file)
@@ -163,7 +169,12 @@ class SuperResolution(Task[PairBatch, Tensor]):
         target = batch.sharpened if isinstance(batch, SharpenedBatch) else batch.high
         if target.shape[1] == 1:  # grey data is validated as grey, but losses get the model's channels
             output, target = (each.expand(-1, self.channels, -1, -1) for each in (output, target))
-        return self.objective.terms(output, target, feature_side) | self.extra_terms(output, target)
+        weights = self.weighted.weights
+        values = {name: loss(output, target) for name, loss in PIXEL_LOSSES.items() if name in weights}
+        for name in (name for name in self.perceptual.loaded if name in weights):
+            squares = centre(output, feature_side), centre(target, feature_side)
+            values[name] = self.perceptual.distance(name, *squares).mean()
+        return self.weighted(values) | self.extra_terms(output, target)
 
     # Scoring.
 
@@ -208,7 +219,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
         return answers
 
     def sample_scores(self, batch: PairBatch, prediction: Tensor) -> dict[str, Tensor]:
-        return self.scorer.scores(prediction, batch.high)
+        return image_scores(prediction, batch.high, self.scale, self.further_metrics, self.perceptual)
 
     def scored_inputs(self, batch: PairBatch) -> list[Tensor]:
         return [batch.low, batch.high]

@@ -34,7 +34,7 @@ class DISTS(VGGTrunk):
 
     published = VGG16_Weights.IMAGENET1K_V1
     purpose = "VGG-16 for DISTS"
-    advice = "Name a copy with task.vgg16_file=FILE, or take dists out of task.metrics."
+    argument = "vgg16_file"
     alpha: Tensor
     beta: Tensor
 
@@ -47,6 +47,10 @@ class DISTS(VGGTrunk):
         total = heads["alpha"].sum() + heads["beta"].sum()
         for name in ("alpha", "beta"):
             self.register_buffer(name, heads[name].flatten() / total, persistent=False)
+
+    @property
+    def score_name(self) -> str:
+        return "dists" if self.is_published else "other_dists"
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         # Stage by stage, so that only one map of each image is held at a time.

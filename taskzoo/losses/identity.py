@@ -9,10 +9,11 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torchvision.models import resnet50
 
 from taskzoo.core.weights import load_exactly
+from taskzoo.errors import UserError
 from taskzoo.io.downloads import fetch_url
 from taskzoo.io.tensor_files import read_weights
 from taskzoo.losses.feature_distance import FeatureDistance
-from taskzoo.models.arcface import FACE_SIZE, ArcFace
+from taskzoo.models.arcface import ARCFACE_SOURCE, FACE_SIZE, ArcFace
 from taskzoo.models.deterministic import adaptive_average
 
 ALIGNED_SIZE = 256  # the side at which the face's box is given
@@ -28,8 +29,12 @@ class IdentityDistance(FeatureDistance):
         self.network = network
 
     @classmethod
-    def pretrained(cls, file: str | Path) -> "IdentityDistance":
+    def pretrained(cls, file: str | Path | None) -> "IdentityDistance":
         """Load `model_ir_se50.pth`."""
+        if not file:
+            raise UserError(
+                f"task.losses.id needs ArcFace. Download {ARCFACE_SOURCE}, and name it with task.arcface_file=FILE."
+            )
         network = ArcFace()
         load_exactly(network, read_weights(file).tensors("state_dict"), file)
         network.fold_batch_norms()
@@ -51,11 +56,7 @@ class MoCoDistance(FeatureDistance):
     @classmethod
     def pretrained(cls, file: str | Path | None = None) -> "MoCoDistance":
         """Load a MoCo checkpoint's query encoder, from `file` or else by downloading MoCo v2."""
-        file = file or fetch_url(
-            MOCO_URL,
-            what="MoCo v2",
-            advice="Or name a copy with task.moco_file=FILE, or turn the loss off with task.losses.moco=0.",
-        )
+        file = file or fetch_url(MOCO_URL, what="MoCo v2", advice="Or name a copy with task.moco_file=FILE.")
         tensors = read_weights(file).tensors("state_dict")
         query = {
             key.removeprefix("encoder_q."): tensors[key] for key in tensors if key.startswith("encoder_q.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torchvision.models import AlexNet, AlexNet_Weights
 
 from taskzoo.core.weights import load_exactly
@@ -19,6 +20,12 @@ SMALLEST_SIDE = 31
 HEADS = "functional/image/lpips_models/alex.pth"
 #: How the hashes of torchvision's AlexNet begin, in its present and its first file format.
 ALEXNET_HASHES = ("7be5be79", "4df8aa71")
+
+
+def as_input(image: Tensor) -> Tensor:
+    """Bring an image in 0..1 to -1..1, and pad it to the smallest size that AlexNet takes."""
+    below, right = (max(0, SMALLEST_SIDE - length) for length in image.shape[2:])
+    return functional.pad(2 * image - 1, (0, right, 0, below), "replicate")
 
 
 class LPIPS(FeatureDistance):
@@ -42,19 +49,13 @@ class LPIPS(FeatureDistance):
 
     @classmethod
     def pretrained(
-        cls,
-        alexnet_file: str | Path | None = None,
-        heads_file: str | Path | None = None,
-        without: str = "turn the loss off with task.losses.lpips=0",
+        cls, alexnet_file: str | Path | None = None, heads_file: str | Path | None = None
     ) -> "LPIPS":
-        """Load torchvision's AlexNet and the learned heads, each from its file or else its usual source.
-
-        `without` tells a user whose download fails how to do without LPIPS.
-        """
+        """Load torchvision's AlexNet and the learned heads, each from its file or else its usual source."""
         alexnet_file = alexnet_file or fetch_url(
             AlexNet_Weights.IMAGENET1K_V1.url,
             what="AlexNet for LPIPS",
-            advice=f"Or name a copy with task.alexnet_file=FILE, or {without}.",
+            advice="Or name a copy with task.alexnet_file=FILE.",
         )
         published_heads = str(files("torchmetrics") / HEADS)
         heads_file = heads_file or published_heads

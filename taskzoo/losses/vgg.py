@@ -29,11 +29,11 @@ def _gram(features: Tensor) -> Tensor:
 class VGGTrunk(nn.Module):
     """The first layers of one of torchvision's VGG networks, under their keys there."""
 
-    #: The weights that `pretrained` downloads, what they are for, and what to do if that fails.
+    #: The weights that `pretrained` downloads, what they are for, and the argument that names a copy.
     published: ClassVar[WeightsEnum]
     purpose: ClassVar[str]
-    advice: ClassVar[str]
-    #: Whether it holds those very weights, without which a score must not take its paper's name.
+    argument: ClassVar[str]
+    #: Whether it holds the published weights. Only then does a score take its paper's name.
     is_published = False
     mean: Tensor
     std: Tensor
@@ -47,7 +47,8 @@ class VGGTrunk(nn.Module):
     @classmethod
     def pretrained(cls, file: str | Path | None) -> Self:
         """Load torchvision's weights, from `file` or else by download."""
-        source = file or fetch_url(cls.published.url, what=cls.purpose, advice=cls.advice)
+        advice = f"Or name a copy with task.{cls.argument}=FILE."
+        source = file or fetch_url(cls.published.url, what=cls.purpose, advice=advice)
         trunk = cls()  # type: ignore[call-arg]
         weights = read_weights(source)
         # torchvision's file names end in the start of their SHA-256.
@@ -81,7 +82,7 @@ class VGGFeatureLoss(VGGTrunk):
 
     published = VGG16_BN_Weights.IMAGENET1K_V1
     purpose = "VGG-16 for the feature loss"
-    advice = "Name a copy with task.vgg_file=FILE, or turn the loss off with task.losses.vgg=0."
+    argument = "vgg_file"
 
     def __init__(self) -> None:
         super().__init__(vgg.make_layers(vgg.cfgs["D"], batch_norm=True)[: max(LAYER_WEIGHTS) + 1])
@@ -104,7 +105,7 @@ class VGG19Loss(VGGTrunk):
 
     published = VGG19_Weights.IMAGENET1K_V1
     purpose = "VGG-19 for the perceptual loss"
-    advice = "Name a copy with task.vgg19_file=FILE, or turn the loss off with task.losses.vgg19=0."
+    argument = "vgg19_file"
 
     def __init__(self) -> None:
         super().__init__(vgg.make_layers(vgg.cfgs["E"])[: max(VGG19_LAYER_WEIGHTS) + 1])

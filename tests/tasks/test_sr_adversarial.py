@@ -1,5 +1,7 @@
 """Real-ESRGAN's discriminator, perceptual loss and recipes, and the perceptual scores, beside their peers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torchvision
@@ -128,7 +130,7 @@ def test_the_further_scores_agree_with_torchmetrics(tmp_path, monkeypatch):
     # A tint that leaves Y nearly as it is, and in the second image noise.
     output = truth + torch.tensor([20, -12, 9]).view(3, 1, 1) / 255
     output[1] += torch.randint(-20, 20, (3, 33, 40)) / 255
-    scores = task.scorer.scores(output + 0.4 / 255, truth)
+    scores = task.sample_scores(SimpleNamespace(high=truth), output + 0.4 / 255)
     inner = [each[..., 2:-2, 2:-2] for each in (output, truth)]
     wanted = {
         "psnr_rgb": peak_signal_noise_ratio(*inner, 1.0, reduction="none", dim=(1, 2, 3)),
@@ -141,7 +143,9 @@ def test_the_further_scores_agree_with_torchmetrics(tmp_path, monkeypatch):
         torch.testing.assert_close(scores[name].float(), values.flatten(), rtol=1e-3, atol=1e-6)
     assert scores["psnr"][0] > 60 > 26 > scores["psnr_rgb"][0]
     assert [task.maximises(name) for name in wanted] == [True, False, False]
-    assert all(each.isfinite().all() for each in task.scorer.scores(*torch.rand(2, 1, 1, 3, 5)).values())
+    tiny, tiny_truth = torch.rand(2, 1, 1, 3, 5)
+    scores = task.sample_scores(SimpleNamespace(high=tiny_truth), tiny)
+    assert all(each.isfinite().all() for each in scores.values())
 
 
 def test_the_second_stage_builds_on_the_first():

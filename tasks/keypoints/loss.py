@@ -1,6 +1,6 @@
 """Compares a model's heatmaps with a batch's targets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,22 +12,20 @@ from taskzoo.tasks.keypoints import anatomy
 from taskzoo.tasks.keypoints.heatmaps import Heatmaps
 
 
-class Objective(nn.Module):
+class HeatmapLoss(nn.Module):
     """The task's own losses. It is a module only so that its list of channels follows the task's device.
 
     Args:
-        weights: each loss's weight. One of 0 is computed, but not trained on.
+        terms: the losses to compute.
         names: all keypoints, in channel order.
         trained: those that the losses cover. None is all.
     """
 
     channels: Tensor
 
-    def __init__(
-        self, weights: Mapping[str, float], names: Sequence[str], trained: Sequence[str] | None
-    ) -> None:
+    def __init__(self, terms: Sequence[str], names: Sequence[str], trained: Sequence[str] | None) -> None:
         super().__init__()
-        self.weights = weights
+        self.terms = terms
         self.trains_all = trained is None
         trained = names if trained is None else anatomy.named("task.loss_keypoints", trained, names)
         if not trained:
@@ -35,27 +33,19 @@ class Objective(nn.Module):
         channels = torch.tensor([names.index(name) for name in trained])
         self.register_buffer("channels", channels, persistent=False)
 
-    @property
-    def only_logged(self) -> list[str]:
-        return [name for name, weight in self.weights.items() if not weight]
-
     def losses(self, batch: KeypointBatch, heatmaps: Heatmaps) -> dict[str, Tensor]:
         """Return each sample's losses, summed over the strides."""
         fits = batch.known.shape[1] == len(self.channels)
-        if not fits or ("sum" in self.weights and not batch.weights_half.numel()):
+        if not fits or ("sum" in self.terms and not batch.weights_half.numel()):
             raise UserError(
                 "The data must get the same keypoint_names, losses and loss_keypoints as the task."
             )
         totals: dict[str, Tensor] = {}
         for stride, maps in heatmaps.items():
             targets, weights = _targets_and_weights(batch, stride)
-            losses = heatmap_losses(self.weights, self._trained(maps), targets, batch.known, weights)
+            losses = heatmap_losses(self.terms, self._trained(maps), targets, batch.known, weights)
             totals = {name: totals[name] + losses[name] for name in losses} if totals else losses
         return totals
-
-    def terms(self, losses: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the weighted means of those `losses` that are trained on."""
-        return {name: weight * losses[name].mean() for name, weight in self.weights.items() if weight}
 
     def finest_pair(self, batch: KeypointBatch, heatmaps: Heatmaps) -> tuple[Tensor, Tensor]:
         """Return the finest maps and their targets, for a user's loss. An unlabelled keypoint is zero in both."""

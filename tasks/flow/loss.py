@@ -34,7 +34,7 @@ MAX_SMOOTHNESS = 10**4
 
 
 @dataclass(frozen=True)
-class Objective:
+class FlowLoss:
     """Turns a model's output into named terms. The fields are the arguments of `OpticalFlow`."""
 
     loss: str

@@ -1,4 +1,4 @@
-"""Checks the files that the task's arguments name."""
+"""Checks the files that a task's arguments name."""
 
 from pathlib import Path
 
