@@ -8,12 +8,10 @@ from torch import Tensor, nn
 from taskzoo.core.protocols import offers
 from taskzoo.core.weights import warn_of_other_names
 from taskzoo.datamodules.diffusion import DiffusionBatch
-from taskzoo.errors import UserError, check_choice, check_within
+from taskzoo.errors import UserError, check_choice
 from taskzoo.tasks.diffusion.model_checks import run_model
 from taskzoo.tasks.diffusion.process import Level
 from taskzoo.tasks.diffusion.protocol import AdaptsClasses
-
-MAX_GUIDANCE = 1000
 
 
 class Conditioning:
@@ -30,9 +28,6 @@ class Conditioning:
         self.label_dropout = label_dropout
         self.guidance = guidance
         self.class_name = class_name
-        if not 0 <= label_dropout < 1:
-            raise UserError(f"task.label_dropout={label_dropout} must be at least 0 and below 1.")
-        check_within("task.guidance", guidance, 0, MAX_GUIDANCE)
         if guidance != 1 and not (classes and label_dropout):
             raise UserError(
                 f"task.guidance={guidance} needs a model that is trained with task.conditional=true and "

@@ -3,19 +3,19 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 from torch import Tensor
 from torchmetrics import Metric, SumMetric
 
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.diffusion import DiffusionBatch
-from taskzoo.datamodules.diffusion.module import MAX_COUNT
-from taskzoo.errors import check_choice, check_within
 from taskzoo.metrics.frechet import FrechetDistance, KernelDistance
 from taskzoo.models.image_features import Dinov2Features, ImageFeatures, InceptionFeatures
 
 log = logging.getLogger(__name__)
 
+DistanceName = Literal["fid", "kid", "fd_dinov2"]
 NETWORKS: dict[str, type[ImageFeatures]] = {
     "fid": InceptionFeatures,
     "kid": InceptionFeatures,
@@ -38,10 +38,6 @@ class Distances:
         dinov2_root: str | Path | None,
     ) -> None:
         self.names = list(dict.fromkeys([names] if isinstance(names, str) else names or ()))
-        for name in self.names:
-            check_choice("task.metrics", name, NETWORKS)
-        if samples is not None:
-            check_within("task.metric_samples", samples, 2, MAX_COUNT)
         self.samples = samples
         self.inception_file = inception_file
         self.dinov2_root = dinov2_root

@@ -4,20 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.errors import UserError, check_within
+from taskzoo.errors import UserError
 from taskzoo.tasks.diffusion.sampling import Denoise, Sampler
 
 USUAL_STRENGTH = 0.6
-MAX_REPAINTS = 100
 
 
 class Editing:
     """How `predict` changes the images that it is given. The task documents the arguments."""
 
     def __init__(self, strength: float | None, is_masked: bool, repaints: int) -> None:
-        if strength is not None and not 0 < strength <= 1:
-            raise UserError(f"task.strength={strength} must be above 0 and at most 1.")
-        check_within("task.repaints", repaints, 1, MAX_REPAINTS)
         self.is_masked = is_masked
         self.is_asked_for = strength is not None or is_masked
         self.strength = strength or (1.0 if is_masked else USUAL_STRENGTH)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from taskzoo.core.bounds import MAX_WIDTH
 from taskzoo.core.protocols import offers, require
 from taskzoo.datamodules.diffusion.module import MAX_SIDE
 from taskzoo.errors import UserError, check_within, parse_size
@@ -24,7 +23,6 @@ def choose_shape(
         raise UserError(f"task.channels={channels}, but the network has {model.channels}.")
     size = parse_size("task.image_size", image_size)
     check_within("task.image_size", max(size), 1, MAX_SIDE)
-    check_within("task.channels", channels, 1, MAX_WIDTH)
     multiple = stride * (size_multiple(model) or 1)
     if any(side % multiple for side in size):
         nearest = [max(1, (side + multiple // 2) // multiple) * multiple for side in size]

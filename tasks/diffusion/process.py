@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from taskzoo.errors import UserError, check_choice, check_within
+from taskzoo.errors import UserError
 from taskzoo.models.noise_schedules import make_betas
 
 MAX_TIMESTEPS = 100_000
@@ -117,8 +117,6 @@ class DDPM(NoiseProcess):
         prediction: str = "noise",
     ) -> None:
         super().__init__()
-        check_choice("task.prediction", prediction, ("noise", "v"))
-        check_within("task.timesteps", timesteps, 1, MAX_TIMESTEPS)
         self.betas = make_betas(schedule, timesteps, beta_range)
         kept = torch.cumprod(1 - self.betas, 0)
         if kept[0] == 1 or kept[-1] == 0:  # samplers divide by both the signal and the noise
@@ -238,9 +236,6 @@ def make_process(
     name: str, ddpm: DDPM, sigma_data: float, noise_draw: Sequence[float] | str, shift: float
 ) -> NoiseProcess:
     """Return the process that `task.process` names, and refuse keys that it would ignore."""
-    check_choice("task.process", name, ("ddpm", "edm", "flow"))
-    check_within("task.sigma_data", sigma_data, 0.001, 1000)
-    check_within("task.shift", shift, 0.01, 100)
     if shift != 1 and name != "flow":
         raise UserError(f"task.shift={shift} has no effect on {name}. It is for task.process=flow.")
     if name == "edm":

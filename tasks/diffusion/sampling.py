@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from taskzoo.errors import UserError, check_choice, check_within
+from taskzoo.errors import UserError, check_choice
 from taskzoo.tasks.diffusion.process import Level, NoiseProcess
 
 USUAL_STEPS = {"dpmpp_2m": 20, "euler": 50, "heun": 18, "ddim": 50, "ddpm": 1000}
 #: A multistep solver extrapolates, so it needs steps of similar length in log SNR. Heun's needs EDM's range.
 USUAL_SPACING = {"dpmpp_2m": "quadratic", "heun": "karras"}
-MAX_ETA = 10
 #: Heun's correction grows with the first sigma. The cosine schedule begins at 20,000, where it swamps the image.
 MAX_HEUN_SIGMA = 1000
 
@@ -63,9 +62,6 @@ class Sampler:
         variance: str = "small",
         clip: bool = True,
     ) -> None:
-        check_choice("task.sampler", method, USUAL_STEPS)
-        check_choice("task.variance", variance, ("small", "large"))
-        check_within("task.eta", eta, 0, MAX_ETA)
         if eta and method != "ddim":
             raise UserError(f"task.eta={eta} has no effect on {method}. Add task.sampler=ddim.")
         if variance == "large" and method != "ddpm":

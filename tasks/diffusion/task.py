@@ -5,18 +5,20 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from taskzoo.core.bounds import FloatOrInfinity
+from taskzoo.core.bounds import BelowOne, FloatOrInfinity, Width, bounded
 from taskzoo.core.data import AnyData
 from taskzoo.core.published import Signature
 from taskzoo.core.step.loop import datamodule_of
 from taskzoo.datamodules.diffusion import DiffusionBatch, DiffusionData
-from taskzoo.errors import UserError, check_within
+from taskzoo.datamodules.diffusion.module import MAX_COUNT
+from taskzoo.errors import UserError
 from taskzoo.losses.weighted_sum import WeightedSum
 from taskzoo.metrics.images import SampleMean
 from taskzoo.models.adapters import diffusers_pipelines
@@ -24,12 +26,12 @@ from taskzoo.models.unet import pretrained
 from taskzoo.tasks.diffusion.baseline import PER_PIXEL, answers, are_whole, fit_statistics
 from taskzoo.tasks.diffusion.conditioning import Conditioning
 from taskzoo.tasks.diffusion.diffusers_export import export_to_diffusers
-from taskzoo.tasks.diffusion.distances import Distances
+from taskzoo.tasks.diffusion.distances import DistanceName, Distances
 from taskzoo.tasks.diffusion.editing import Editing
 from taskzoo.tasks.diffusion.generative import Generative
 from taskzoo.tasks.diffusion.idle import idle_arguments
 from taskzoo.tasks.diffusion.model_checks import check_classes, choose_shape, run_model, size_multiple
-from taskzoo.tasks.diffusion.process import DDPM, Level, make_process
+from taskzoo.tasks.diffusion.process import DDPM, MAX_TIMESTEPS, Level, make_process
 from taskzoo.tasks.diffusion.protocol import Denoiser
 from taskzoo.tasks.diffusion.sampling import Sampler
 from taskzoo.tasks.diffusion.scores import Denoising, score
@@ -37,7 +39,6 @@ from taskzoo.tasks.diffusion.spaces import Latents, Pixels, describe_autoencoder
 
 log = logging.getLogger(__name__)
 
-MAX_PREVIEWS = 4096
 MAX_SNR = 10**6
 
 
@@ -98,44 +99,45 @@ class Diffusion(Generative):
     settings_argument = "config_file"
     folder_formats = ("diffusers",)
 
+    @bounded("task")
     def __init__(
         self,
         model: nn.Module,
         *,
         image_size: int | Sequence[int] = 32,
-        channels: int | None = None,
+        channels: Width | None = None,
         schedule: str = "linear",
-        timesteps: int = 1000,
+        timesteps: Annotated[int, Field(ge=1, le=MAX_TIMESTEPS)] = 1000,
         beta_range: Sequence[float] | None = None,
-        prediction: str = "noise",
+        prediction: Literal["noise", "v"] = "noise",
         min_snr: FloatOrInfinity | None = None,
         conditional: bool = False,
         classes: Sequence[str | int] | None = None,
-        label_dropout: float = 0.1,
-        sampler: str = "dpmpp_2m",
+        label_dropout: BelowOne = 0.1,
+        sampler: Literal["dpmpp_2m", "euler", "heun", "ddim", "ddpm"] = "dpmpp_2m",
         sampling_steps: int | None = None,
         spacing: str = "auto",
-        eta: float = 0.0,
-        variance: str = "small",
+        eta: Annotated[float, Field(ge=0, le=10)] = 0.0,
+        variance: Literal["small", "large"] = "small",
         clip: bool = True,
-        guidance: float = 1.0,
+        guidance: Annotated[float, Field(ge=0, le=1000)] = 1.0,
         class_name: str | int | None = None,
-        preview_count: int = 16,
-        metrics: Sequence[str] | str = (),
-        metric_samples: int | None = None,
+        preview_count: Annotated[int, Field(ge=0, le=4096)] = 16,
+        metrics: Sequence[DistanceName] | DistanceName = (),
+        metric_samples: Annotated[int, Field(ge=2, le=MAX_COUNT)] | None = None,
         inception_file: str | Path | None = None,
         dinov2_root: str | Path | None = None,
         config_file: str | Path | None = None,
         losses: Mapping[str, float | None] | None = None,
-        process: str = "ddpm",
+        process: Literal["ddpm", "edm", "flow"] = "ddpm",
         noise_draw: Sequence[float] | str = "auto",
-        sigma_data: float | None = None,
-        shift: float = 1.0,
+        sigma_data: Annotated[float, Field(ge=0.001, le=1000)] | None = None,
+        shift: Annotated[float, Field(ge=0.01, le=100)] = 1.0,
         autoencoder: str | Path | None = None,
         autoencoder_hash: str | None = None,
-        strength: float | None = None,
+        strength: Annotated[float, Field(gt=0, le=1)] | None = None,
         mask_file: str | Path | None = None,
-        repaints: int = 5,
+        repaints: Annotated[int, Field(ge=1, le=100)] = 5,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
@@ -161,7 +163,6 @@ class Diffusion(Generative):
         clip = clip and not autoencoder
         self.sampler = Sampler(self.process, sampler, sampling_steps, spacing, eta, variance, clip)
         self.editing = Editing(strength, mask_file is not None, repaints)
-        check_within("task.preview_count", preview_count, 0, MAX_PREVIEWS)
         self.preview_count = preview_count
         names = classes if conditional and classes else ()
         self.conditioning = Conditioning(names, label_dropout, guidance, class_name)

@@ -1,23 +1,12 @@
 """Maps that say where a predicted flow can be trusted. Each is N x 1 x H x W."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
-from taskzoo.errors import UserError, check_choice
+from taskzoo.errors import UserError
 from taskzoo.losses.unsupervised_flow import is_consistent
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.warping import share_inside
 from taskzoo.tasks.flow.loss import WITH_MIXTURES
-
-MAPS = ("occlusion", "uncertainty")
-
-
-def check_maps(names: Sequence[str]) -> tuple[str, ...]:
-    """Return the maps that `task.confidence` names."""
-    for name in names:
-        check_choice("task.confidence", name, MAPS)
-    return tuple(names)
 
 
 def occlusion(forward: Tensor, backward: Tensor) -> Tensor:

@@ -15,9 +15,6 @@ from taskzoo.models.warping import resize_flow
 #: From two frames to their flow, which further maps may follow as channels.
 Network = Callable[[Tensor, Tensor], Tensor]
 
-#: The least and the most `task.frame_scale`.
-FRAME_SCALES = (0.01, 4)
-
 
 def run_on_frames(
     network: Network,

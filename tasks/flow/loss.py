@@ -1,15 +1,13 @@
 """What flow is trained on: the distance from the truth or, without labels, how well it explains the frames."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from taskzoo.core.bounds import MAX_STEPS
 from taskzoo.datamodules.flow import FlowBatch
 from taskzoo.datamodules.flow.batch import UNSUPERVISED
-from taskzoo.errors import UserError, check_choice, check_within
+from taskzoo.errors import UserError
 from taskzoo.losses.flow import (
     DISTANCES,
     Distance,
@@ -27,10 +25,6 @@ WITH_MIXTURES = ("auto", "mixture")
 #: The names of the terms, which a user's own losses may not have.
 TERMS = frozenset({"sequence", "multiscale", "mixture", "final", "census", "smoothness"})
 UNSUPERVISED_FIELDS = ("smoothness", "smoothness_order", "visibility", "visibility_from")
-MAX_LENGTH = 10**9
-#: Above 1, earlier stages weigh more than the final flow.
-MAX_GAMMA = 2
-MAX_SMOOTHNESS = 10**4
 
 
 @dataclass(frozen=True)
@@ -44,18 +38,6 @@ class FlowLoss:
     smoothness_order: int
     visibility: str
     visibility_from: int
-
-    def __post_init__(self) -> None:
-        check_choice("task.loss", self.loss, (*WITH_MIXTURES, *DISTANCES, UNSUPERVISED))
-        check_within("task.gamma", self.gamma, 0, MAX_GAMMA)
-        if self.max_flow is not None and not self.max_flow > 0:
-            raise UserError(f"task.max_flow={self.max_flow} must be above 0 pixels; null keeps all flow.")
-        if self.max_flow is not None and self.max_flow != math.inf:
-            check_within("task.max_flow", self.max_flow, 0, MAX_LENGTH)
-        check_within("task.smoothness", self.smoothness, 0, MAX_SMOOTHNESS)
-        check_choice("task.smoothness_order", self.smoothness_order, (1, 2))
-        check_choice("task.visibility", self.visibility, VISIBILITIES)
-        check_within("task.visibility_from", self.visibility_from, 0, MAX_STEPS)
 
     @property
     def is_unsupervised(self) -> bool:

@@ -1,14 +1,16 @@
 """The optical flow task."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import Metric
 
-from taskzoo.core.bounds import MAX_WIDTH, FloatOrInfinity
+from taskzoo.core.bounds import MAX_STEPS, FloatOrInfinity, Width, bounded
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import stacked
 from taskzoo.core.pipeline import batch_size_of
@@ -20,8 +22,7 @@ from taskzoo.core.tiling import check_tiling
 from taskzoo.datamodules.flow import FlowBatch, FlowInput
 from taskzoo.datamodules.flow.batch import UNSUPERVISED
 from taskzoo.datamodules.flow.series import Window
-from taskzoo.datamodules.flow.winds import CONVERSIONS
-from taskzoo.errors import UserError, check_choice, check_within
+from taskzoo.errors import UserError, check_within
 from taskzoo.losses.flow import mask_truth
 from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.flownet import FlowNetS
@@ -34,13 +35,13 @@ from taskzoo.models.raft import pretrained as raft
 from taskzoo.models.sea_raft import pretrained as sea_raft
 from taskzoo.tasks.flow import protocol, scores
 from taskzoo.tasks.flow.baselines import dis_flow, fit_means, mean_name, steady_flow
-from taskzoo.tasks.flow.confidence import check_maps, occlusion, uncertainty
-from taskzoo.tasks.flow.inference import FRAME_SCALES, Network, run_on_frames
+from taskzoo.tasks.flow.confidence import occlusion, uncertainty
+from taskzoo.tasks.flow.inference import Network, run_on_frames
 from taskzoo.tasks.flow.loss import TERMS, FlowLoss, both_ways
 from taskzoo.tasks.flow.previews import preview_row
 from taskzoo.tasks.flow.writer import FlowWriter
 
-MAX_ITERATIONS = 1000
+Iterations = Annotated[int, Field(ge=1, le=1000)]
 
 
 class OpticalFlow(Task[FlowBatch, Tensor]):
@@ -85,25 +86,26 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
     prediction_units = dict.fromkeys(("flow", "uncertainty"), "px")
     prediction_columns: ClassVar = {"flow": ["x", "y"]}
 
+    @bounded("task")
     def __init__(
         self,
         model: nn.Module,
         *,
-        channels: int | None = None,
-        iterations: int | None = 12,
-        train_iterations: int | None = None,
-        loss: str = "l1",
-        gamma: float = 0.8,
-        max_flow: FloatOrInfinity | None = 400.0,
-        wind_conversion: str = "spherical",
+        channels: Width | None = None,
+        iterations: Iterations | None = 12,
+        train_iterations: Iterations | None = None,
+        loss: Literal["auto", "mixture", "l1", "l2", "charbonnier", "rmsvd", "unsupervised"] = "l1",
+        gamma: Annotated[float, Field(ge=0, le=2)] = 0.8,
+        max_flow: Annotated[FloatOrInfinity, Field(gt=0)] | None = 400.0,
+        wind_conversion: Literal["spherical", "windflow"] = "spherical",
         tile: int | None = 768,
         tile_overlap: int = 128,
-        frame_scale: float = 1.0,
-        smoothness: float = 2.5,
-        smoothness_order: int = 1,
-        visibility: str = "splat",
-        visibility_from: int = 0,
-        confidence: Sequence[str] = (),
+        frame_scale: Annotated[float, Field(ge=0.01, le=4)] = 1.0,
+        smoothness: Annotated[float, Field(ge=0, le=10_000)] = 2.5,
+        smoothness_order: Literal[1, 2] = 1,
+        visibility: Literal["splat", "consistency", "all"] = "splat",
+        visibility_from: Annotated[int, Field(ge=0, le=MAX_STEPS)] = 0,
+        confidence: Sequence[Literal["occlusion", "uncertainty"]] = (),
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
@@ -111,11 +113,8 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         usual_iterations = model.usual_iterations if offers(model, protocol.UsualIterations) else 12
         self.iterations = usual_iterations if iterations is None else iterations
         self.train_iterations = self.iterations if train_iterations is None else train_iterations
-        check_within("task.channels", self.channels, 1, MAX_WIDTH)
-        check_within("task.iterations", self.iterations, 1, MAX_ITERATIONS)
-        check_within("task.train_iterations", self.train_iterations, 1, MAX_ITERATIONS)
-        check_choice("task.wind_conversion", wind_conversion, CONVERSIONS)
-        check_within("task.frame_scale", frame_scale, *FRAME_SCALES)
+        if max_flow is not None and max_flow != math.inf:
+            check_within("task.max_flow", max_flow, 0, 10**9)
         check_tiling(tile, tile_overlap)
         if taken := self.extra_losses.keys() & TERMS:
             raise UserError(
@@ -128,7 +127,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         self.tile_overlap = tile_overlap
         self.frame_scale = frame_scale
         self.wind_conversion = wind_conversion
-        self.confidence = check_maps(confidence)
+        self.confidence = tuple(confidence)
         self._is_iterative = protocol.opts_into(model, protocol.Iterative, "iterated_flow")
         self._is_staged = protocol.opts_into(model, protocol.Staged, "staged_flow")
         self._adapts_weights = offers(model, protocol.AdaptsWeights)

@@ -2,39 +2,39 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
+from taskzoo.core.annotations import check_kind
 from taskzoo.core.paths import existing
-from taskzoo.errors import UserError, check_within
+from taskzoo.errors import UserError
 from taskzoo.models.deterministic import adaptive_average
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.pretrained import hash_generator, read_generator
 
-LARGEST_SIDE = 8192
-#: The least and the most for each key of `task.demo_generator`, and for each of its widths.
-DEMO_RANGES = {"widths": (1, 1024), "style_dim": (1, 1024), "steps": (0, 1_000_000)}
-MOST_DEMO_WIDTHS = 7  # 256 px; all its training images are held in memory
+DemoWidth = Annotated[int, Field(ge=1, le=1024)]
+#: The keys of `task.demo_generator`. Seven widths make 256 px, at which its training images still fit in memory.
+DEMO_KEYS = {
+    "widths": Annotated[Sequence[DemoWidth], Field(min_length=1, max_length=7)],
+    "style_dim": DemoWidth,
+    "steps": Annotated[int, Field(ge=0, le=1_000_000)],
+}
 
 
 def check_demo_generator(settings: Mapping[str, Any] | None) -> None:
     """Refuse a `task.demo_generator` that cannot be fitted."""
     if not settings:
         return
-    widths = settings.get("widths")
-    if settings.keys() != DEMO_RANGES.keys() or isinstance(widths, str) or not isinstance(widths, Sequence):
+    if settings.keys() != DEMO_KEYS.keys():
         raise UserError(
             f"task.demo_generator={dict(settings)} must have a list of widths, a style_dim and steps, "
             "as in {widths: [48, 32, 16], style_dim: 32, steps: 1000}."
         )
-    check_within("The length of task.demo_generator.widths", len(widths), 1, MOST_DEMO_WIDTHS)
-    for name, (least, most) in DEMO_RANGES.items():
-        for value in widths if name == "widths" else [settings[name]]:
-            if type(value) is not int:
-                raise UserError(f"task.demo_generator.{name}: {value} must be a whole number.")
-            check_within(f"task.demo_generator.{name}", value, least, most)
+    for name, annotation in DEMO_KEYS.items():
+        check_kind(f"task.demo_generator.{name}", settings[name], annotation)
 
 
 def open_generator(file: str | Path | None, expected_hash: str | None) -> StyleGAN2:

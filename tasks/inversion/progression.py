@@ -6,9 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from taskzoo.core.adversarial import Adversary
-from taskzoo.core.bounds import MAX_STEPS
 from taskzoo.core.protocols import require
-from taskzoo.errors import check_within
 from taskzoo.models.style_encoder.e4e import LatentDiscriminator
 from taskzoo.tasks.inversion.protocol import HasDeltas, StatesStyleLength
 
@@ -23,12 +21,6 @@ class Progression:
     progressive_every: int
     discriminator_lr: float
     r1_weight: float
-
-    def __post_init__(self) -> None:
-        check_within("task.progressive_start", self.progressive_start, 0, MAX_STEPS)
-        check_within("task.progressive_every", self.progressive_every, 1, MAX_STEPS)
-        check_within("task.discriminator_lr", self.discriminator_lr, 1e-12, 1)
-        check_within("task.r1_weight", self.r1_weight, 0, 10_000)
 
     def advance(self, model: HasDeltas, step: int, n_styles: int) -> None:
         """Switch on the deltas that are due. None is ever switched off, so fine-tuning keeps those of its file."""

@@ -6,16 +6,6 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from taskzoo.errors import check_within
-
-MOST_STEPS = 100_000
-
-
-def check_refinement(steps: int, rate: float) -> None:
-    """Refuse a `task.refine_steps` or `task.refine_lr` that cannot be meant."""
-    check_within("task.refine_steps", steps, 0, MOST_STEPS)
-    check_within("task.refine_lr", rate, 1e-8 if steps else 0, 10_000)
-
 
 def refine_codes(codes: Tensor, losses_of: Callable[[Tensor], Tensor], steps: int, rate: float) -> Tensor:
     """Take `steps` of Adam on `losses_of`, one loss for each image, and return each image's best codes."""

@@ -9,9 +9,7 @@ from torch import Tensor, nn
 
 from taskzoo.core.paths import existing
 from taskzoo.core.protocols import offers, require
-from taskzoo.errors import check_choice
-from taskzoo.models.style_encoder.network import INITIALISERS
-from taskzoo.models.style_encoder.trunks import TRUNK_STARTS, WAY_OUT
+from taskzoo.models.style_encoder.trunks import WAY_OUT
 from taskzoo.tasks.inversion.protocol import (
     HasDeltas,
     Initialises,
@@ -34,8 +32,6 @@ class EncoderStart:
         from_average: bool,
         files: Mapping[str, str | Path | None],
     ) -> None:
-        check_choice("task.init", init, ("none", *INITIALISERS))
-        check_choice("task.trunk_start", trunk_start, ("random", *TRUNK_STARTS))
         if init != "none":
             require(model, Initialises, f"task.init={init}")
         if trunk_start != "random":

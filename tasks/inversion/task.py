@@ -3,19 +3,21 @@
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from taskzoo.core.adversarial import Adversary
+from taskzoo.core.bounds import MAX_STEPS, Fraction, bounded
 from taskzoo.core.data import DataModule
 from taskzoo.core.pictures import stacked
 from taskzoo.core.protocols import offers
 from taskzoo.core.published import Signature
-from taskzoo.datamodules.inversion import InversionBatch, car_rows
-from taskzoo.errors import UserError, check_within
+from taskzoo.datamodules.inversion import MAX_SIDE, InversionBatch, car_rows
+from taskzoo.errors import UserError, check_at_least
 from taskzoo.metrics.images import psnr, ssim
 from taskzoo.models.style_encoder import pretrained as pretrained_encoders
 from taskzoo.models.stylegan2 import StyleGAN2
@@ -25,16 +27,15 @@ from taskzoo.tasks.inversion.codes import PassResult
 from taskzoo.tasks.inversion.demo import fit_demo_generator, free_demo_file
 from taskzoo.tasks.inversion.editing import parse_edits
 from taskzoo.tasks.inversion.framing import warn_of_framing
-from taskzoo.tasks.inversion.generator import LARGEST_SIDE, check_demo_generator, open_generator
+from taskzoo.tasks.inversion.generator import check_demo_generator, open_generator
 from taskzoo.tasks.inversion.idle import idle_arguments
 from taskzoo.tasks.inversion.loss import InversionLoss
 from taskzoo.tasks.inversion.predicting import Predicting
 from taskzoo.tasks.inversion.progression import Progression, active_styles
 from taskzoo.tasks.inversion.protocol import Encoder, HasDeltas, Iterates, StatesInputSize
-from taskzoo.tasks.inversion.refinement import check_refinement
 from taskzoo.tasks.inversion.results import Reconstruction, Result, extended
 from taskzoo.tasks.inversion.start import EncoderStart
-from taskzoo.tasks.inversion.tuning import Tuning
+from taskzoo.tasks.inversion.tuning import MOST_STEPS, Tuning
 from taskzoo.tasks.inversion.writer import side_by_side
 
 log = logging.getLogger(__name__)
@@ -98,13 +99,14 @@ class Inversion(Predicting):
     baseline_samples = 512
     preview_titles = ("reconstructions",)
 
+    @bounded("task")
     def __init__(
         self,
         model: nn.Module,
         *,
         generator: str | Path | None = None,
         generator_hash: str | None = None,
-        image_size: int = 256,
+        image_size: Annotated[int, Field(ge=1, le=MAX_SIDE)] = 256,
         face_pool: bool = True,
         car_crop: bool = False,
         losses: Mapping[str, float | Literal["auto"] | None] | None = None,
@@ -113,26 +115,26 @@ class Inversion(Predicting):
         arcface_file: str | Path | None = None,
         moco_file: str | Path | None = None,
         start_from_average: bool = True,
-        init: str = "none",
-        trunk_start: str = "random",
+        init: Literal["none", "normal", "xavier", "xavier_uniform", "kaiming", "orthogonal"] = "none",
+        trunk_start: Literal["random", "arcface", "imagenet"] = "random",
         imagenet_file: str | Path | None = None,
-        refine_steps: int = 0,
-        refine_lr: float = 0.02,
+        refine_steps: Annotated[int, Field(ge=0, le=MOST_STEPS)] = 0,
+        refine_lr: Annotated[float, Field(ge=0, le=10_000)] = 0.02,
         demo_generator: Mapping[str, Any] | None = None,
-        progressive_start: int = 20_000,
-        progressive_every: int = 2000,
-        discriminator_lr: float = 2e-5,
-        r1_weight: float = 10.0,
+        progressive_start: Annotated[int, Field(ge=0, le=MAX_STEPS)] = 20_000,
+        progressive_every: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 2000,
+        discriminator_lr: Annotated[float, Field(ge=1e-12, le=1)] = 2e-5,
+        r1_weight: Annotated[float, Field(ge=0, le=10_000)] = 10.0,
         tune_steps: int = 0,
         tune_lr: float = 3e-4,
-        tune_until_lpips: float = 0.06,
-        tune_locality: float = 0.0,
+        tune_until_lpips: Fraction = 0.06,
+        tune_locality: Annotated[float, Field(ge=0, le=1000)] = 0.0,
         edits: Mapping[str, Any] | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
-        check_within("task.image_size", image_size, 1, LARGEST_SIDE)
-        check_refinement(refine_steps, refine_lr)
+        if refine_steps:
+            check_at_least("task.refine_lr", refine_lr, 1e-8)
         check_demo_generator(demo_generator)
         if offers(model, StatesInputSize) and image_size > model.input_size:
             raise UserError(

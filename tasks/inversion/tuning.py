@@ -11,8 +11,8 @@ from torch import Tensor
 from taskzoo.core.trainable import total_loss
 from taskzoo.errors import UserError, check_within
 from taskzoo.models.stylegan2 import StyleGAN2
-from taskzoo.tasks.inversion.refinement import MOST_STEPS
 
+MOST_STEPS = 100_000
 #: The locality term looks this far from the pivot, towards a random code of this truncation.
 NEIGHBOUR_DISTANCE = 30
 NEIGHBOUR_TRUNCATION = 0.5
@@ -36,10 +36,9 @@ class Tuning:
     locality: float
 
     def __post_init__(self) -> None:
+        # `Inversion.tune` takes its own number of steps, so these two are checked here.
         check_within("task.tune_steps", self.steps, 0, MOST_STEPS)
         check_within("task.tune_lr", self.lr, 1e-8 if self.steps else 0, 1)
-        check_within("task.tune_until_lpips", self.until_lpips, 0, 1)
-        check_within("task.tune_locality", self.locality, 0, 1000)
 
     def run(self, original: StyleGAN2, pivot: Tensor, target: Tensor, loss: ImageLoss) -> StyleGAN2:
         """Return a copy of `original` that draws `target` from `pivot`. Both are batches of one."""

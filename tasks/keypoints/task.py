@@ -4,20 +4,24 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from taskzoo.core.bounds import Fraction, bounded
 from taskzoo.core.data import DataModule
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import stacked
 from taskzoo.core.pipeline import batch_size_of
 from taskzoo.core.published import Signature
 from taskzoo.core.task import Task
+from taskzoo.core.tiling import MAX_TILE
 from taskzoo.datamodules.keypoints import KeypointData, drawing
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
+from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE
 from taskzoo.datamodules.keypoints.mirror import partners_for_flip_test
 from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
 from taskzoo.datamodules.keypoints.settings import build_settings, check_shared_keys, parse_colours
@@ -42,6 +46,9 @@ from taskzoo.tasks.keypoints.scores import Scorer, score_names
 
 DEMO_FRAMES_SAVED = 6
 EXAMPLE_SIZE = (64, 96)
+TILE_STEP = 4 * SIZE_MULTIPLE
+#: A share of an object's size.
+Share = Annotated[float, Field(ge=1e-6, le=100)]
 ERROR_SCORE = re.compile(r"(curve_)?error_px/.*|.*_(error|bias|sd)_(mm|px)", re.DOTALL)
 
 
@@ -91,6 +98,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     partners: Tensor
     length_ends: Tensor
 
+    @bounded("task")
     def __init__(
         self,
         model: nn.Module,
@@ -106,15 +114,15 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         log_lengths: bool = False,
         lengths: Mapping[str, Sequence[str]] | None = None,
         curve_anchors: Mapping[str, Sequence[str]] | None = None,
-        min_confidence: float = 0.05,
-        pck_threshold: float = 0.05,
-        oks_sigmas: Mapping[str, float] | None = None,
-        tile: int = 1536,
+        min_confidence: Fraction = 0.05,
+        pck_threshold: Share = 0.05,
+        oks_sigmas: Mapping[str, Share] | None = None,
+        tile: Annotated[int, Field(ge=TILE_STEP, le=MAX_TILE, multiple_of=TILE_STEP)] = 1536,
         flip_test: bool = False,
         skeleton: Sequence[Sequence[str]] | None = None,
-        output_formats: Sequence[str] = (),
-        frames_to_correct: int = 20,
-        smooth_frames: int = 1,
+        output_formats: Sequence[Literal["coco", "dlc"]] = (),
+        frames_to_correct: Annotated[int, Field(ge=1, le=10**9)] = 20,
+        smooth_frames: Annotated[int, Field(ge=1, le=101)] = 1,
         data_skeleton: Sequence[Sequence[str]] | None = None,
         data_flip_pairs: Sequence[Sequence[str]] | None = None,
         **shared: Any,
@@ -126,8 +134,8 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         self.weighted = WeightedSum(losses, heatmap.TERMS, bool(self.extra_losses))
         computed = [*self.weighted.weights, *self.weighted.unweighted]
         checks.check_model(model, neighbour_offset, framing, computed)
-        checks.check_thresholds(pck_threshold, min_confidence, tile)
-        sigmas = checks.parse_sigmas(oks_sigmas, names)
+        sigmas = {str(name): sigma for name, sigma in (oks_sigmas or {}).items()}
+        anatomy.named("task.oks_sigmas", list(sigmas), names)
         if curve_names is None:
             curve_names = [name for name in names if name.startswith("curve-")]
         curves = anatomy.named("task.curve_names", curve_names, names)

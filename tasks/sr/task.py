@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Annotated, Any, Literal, cast
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from taskzoo.core import bicubic
@@ -19,7 +20,6 @@ from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
 from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
 from taskzoo.datamodules.sr.module import MAX_SCALE
-from taskzoo.errors import check_choice, check_within
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.images import PERCEPTUAL, PIXEL_LOSSES, PerceptualNetworks
 from taskzoo.losses.weighted_sum import WeightedSum
@@ -40,7 +40,6 @@ FEATURE_LOSS_SIDE = 512
 PAPER_WINDOW = 8
 #: Our DataModule gives 1 or 3, but one of the user's own may give more bands.
 MAX_CHANNELS = 1024
-MAX_DISCRIMINATOR_WIDTH = 512
 #: The arguments that only one term of `losses` reads.
 TERM_ARGUMENTS = {name: PERCEPTUAL[name].files for name in FEATURE_LOSSES} | {
     "gan": ("discriminator_file", "discriminator_width", "discriminator_lr")
@@ -85,16 +84,16 @@ class SuperResolution(Task[PairBatch, Tensor]):
         self,
         model: nn.Module,
         *,
-        scale: int = 2,
-        channels: int = 3,
+        scale: Annotated[int, Field(ge=1, le=MAX_SCALE)] = 2,
+        channels: Annotated[int, Field(ge=1, le=MAX_CHANNELS)] = 3,
         losses: Mapping[str, float | None] | None = None,
         vgg_file: str | Path | None = None,
         tile: int | None = 256,
         tile_overlap: int = 32,
-        padding: str = "model",
+        padding: Literal["model", "paper"] = "model",
         vgg19_file: str | Path | None = None,
         discriminator_file: str | Path | None = None,
-        discriminator_width: int = 64,
+        discriminator_width: Annotated[int, Field(ge=1, le=512)] = 64,
         discriminator_lr: LearningRate | None = None,
         metrics: Sequence[MetricName] = (),
         alexnet_file: str | Path | None = None,
@@ -102,11 +101,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
-        check_within("task.scale", scale, 1, MAX_SCALE)
-        check_within("task.channels", channels, 1, MAX_CHANNELS)
-        check_choice("task.padding", padding, ("model", "paper"))
         check_tiling(tile, tile_overlap)
-        check_within("task.discriminator_width", discriminator_width, 1, MAX_DISCRIMINATOR_WIDTH)
         self.weighted = WeightedSum(losses, (*PIXEL_LOSSES, *FEATURE_LOSSES, "gan"), bool(self.extra_losses))
         self.perceptual = PerceptualNetworks(
             dict(vgg_file=vgg_file, vgg19_file=vgg19_file, alexnet_file=alexnet_file, vgg16_file=vgg16_file)

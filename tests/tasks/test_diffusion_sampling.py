@@ -123,7 +123,6 @@ def test_an_images_noise_depends_on_all_of_its_seed_and_nothing_else():
     [
         ({"steps": 1001}, "nearest valid value is 1000"),
         ({"steps": 0}, "nearest valid value is 1"),
-        ({"method": "dim"}, "Did you mean ddim"),
         ({"eta": 0.5}, "task.sampler=ddim"),
         ({"variance": "large"}, "task.sampler=ddpm"),
     ],

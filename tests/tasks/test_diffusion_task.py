@@ -165,7 +165,8 @@ def test_fine_tuning_on_other_classes_starts_from_the_same_function(before, afte
         ({"process": "edm", "noise_draw": "uniform"}, "task.process=flow also takes uniform"),
         ({"process": "flow", "spacing": "quadratic"}, "task.spacing=quadratic is not an option"),
         ({"schedule": "cosine", "sampler": "heun", "spacing": "uniform"}, "Use task.spacing=auto"),
-        ({"strength": 0}, "task.strength=0 must be above 0"),
+        ({"strength": 0}, "task.strength=0 must be greater than 0"),
+        ({"sampler": "dim"}, "Did you mean ddim"),
         ({"metrics": ["fd_dino"]}, "Did you mean fd_dinov2"),
     ],
 )

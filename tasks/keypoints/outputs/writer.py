@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.keypoints.batch import KeypointInput
 from taskzoo.datamodules.keypoints.inputs import LABELLED_VIDEO, LENGTHS_PLOT, OVERLAY, TABLES
-from taskzoo.errors import UserError, check_choice, check_within
+from taskzoo.errors import UserError
 from taskzoo.io.images import write_pixels
 from taskzoo.tasks.keypoints import plots
 from taskzoo.tasks.keypoints.findings import Namer
@@ -33,14 +33,6 @@ class OutputSettings:
     smooth_frames: int
 
     def __post_init__(self) -> None:
-        if isinstance(self.output_formats, str):
-            raise UserError(
-                f"task.output_formats must be a list, as in 'task.output_formats=[{self.output_formats}]'."
-            )
-        for name in self.output_formats:
-            check_choice("task.output_formats", name, LABEL_FORMATS)
-        check_within("task.frames_to_correct", self.frames_to_correct, 1, 10**9)
-        check_within("task.smooth_frames", self.smooth_frames, 1, 101)
         if self.smooth_frames % 2 == 0:
             raise UserError(f"task.smooth_frames={self.smooth_frames} must be odd, to have a middle frame.")
 
