@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 DIT_NO_CLASS = 1000
 CHECK_STEPS = 3
 CHECK_GUIDANCE = 2.0
-#: Of a sample in 0..1: half a level of 8 bits.
+#: The largest difference allowed in a sample in 0..1: half an 8-bit level.
 TOLERANCE = 2e-3
 
 
@@ -79,7 +79,7 @@ class _Export:
         self.steps = min(CHECK_STEPS, task.process.timesteps)
         model = require(task.network, ConvertsToDiffusers, "format=diffusers")
         network, scale = model.to_diffusers(task.image_shape[1:])
-        #: The network's time over the scheduler's.
+        #: The network's time divided by the scheduler's.
         self.time_scale = scale * 1000 / task.process.timesteps if isinstance(task.process, DDPM) else scale
         self.is_dit = isinstance(network, self.diffusers.DiTTransformer2DModel)
         self.obstacle = self._obstacle()

@@ -234,7 +234,7 @@ class Diffusion(Generative):
         return {"loss": SampleMean(), "image_error": SampleMean(), **self.distances.metrics()}
 
     def metric_definitions(self) -> dict[str, str]:
-        # A resumed run would take a definition that it has not recorded for a change in its scores.
+        # Training records none: a resumed run would read a new definition as a change in its scores.
         return {} if "fit" in self.network_set.stages_loaded else self.distances.definitions()
 
     def update_metrics(

@@ -12,7 +12,7 @@ from taskzoo.datamodules.flow import FlowBatch
 
 #: DIS stops at the finest level of its pyramid that has at most this many pixels, which keeps it cheap.
 DIS_PIXELS = 2**19
-#: That level's least side. OpenCV crashes on frames with no room for its patches.
+#: The smallest side of that level. OpenCV crashes on frames with no room for its patches.
 DIS_SIDE = 32
 
 
@@ -38,7 +38,7 @@ def steady_flow(means: Mapping[str, Tensor], batch: FlowBatch) -> Tensor | None:
     if mean is None or not mean.any():
         return None
     flow = mean.to(batch.flow)[:, None, None].expand_as(batch.flow)
-    # One wind is more pixels towards the poles. At a pole, and on a projected grid, there is no such factor.
+    # The same wind moves more pixels towards the poles. That factor is undefined at a pole and on a projection.
     return flow if batch.wind_scale is None else (flow / batch.wind_scale).nan_to_num(0, 0, 0)
 
 

@@ -142,7 +142,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         if self.tile is None:
             idle["tile_overlap"] = "task.tile=null runs whole frames. Leave it out."
         if self.extra_losses:
-            idle.pop("max_flow", None)  # it masks what they are given
+            idle.pop("max_flow", None)  # it also masks the flows that the user's losses get
         return idle
 
     def forward(self, *frames: Tensor) -> Tensor:

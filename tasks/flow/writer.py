@@ -22,7 +22,7 @@ from taskzoo.models.flow_output import FlowOutput
 
 #: How many arrows go along a picture's longer side.
 ARROWS = 32
-#: At most this many cells of colour go along it.
+#: The most cells of colour along that side.
 CELLS = 1200
 _MATPLOTLIB_LOCK = threading.Lock()  # it is not thread-safe
 

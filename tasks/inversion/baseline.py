@@ -13,7 +13,7 @@ MOST_DRAWS = 512
 #: A CPU takes about a second for each image of 1024 px, so it draws only this many pixels, in at least 16 images.
 PIXELS_AT_ONCE = 2**22
 FEWEST_DRAWS = 16
-#: The penalty of the regression, over the thumbnails' mean squared distance from their mean.
+#: The ridge penalty, relative to the thumbnails' mean squared distance from their mean.
 RIDGE = 1.0
 
 

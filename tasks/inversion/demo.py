@@ -24,7 +24,7 @@ CODE_RATE = 0.1
 
 
 def free_demo_file(folder: Path) -> Path:
-    """Return a name for the generator that no file has. Other weights may need one that lies there."""
+    """Return an unused file name for the generator, since other weights may need an existing one."""
     endings = (f"_{number}" if number > 1 else "" for number in itertools.count(1))
     return next(file for ending in endings if not (file := folder / f"{DEMO_STEM}{ending}.pt").exists())
 

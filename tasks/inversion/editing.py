@@ -15,7 +15,7 @@ from taskzoo.models.stylegan2.directions import Direction, principal_components,
 
 METHODS = ("sefa", "pca")
 EXAMPLE = "{file: age.pt, amounts: [-3, 3]}"
-#: An edit's name becomes a folder's, on any system.
+#: An edit's name is used for a folder, so it must be valid on every system.
 NAME = re.compile(r'(?![. ])[^/\\:*?"<>|{}\x00-\x1f]{1,60}(?<![. ])')
 Amounts = Annotated[Sequence[Annotated[float, Field(ge=-1e4, le=1e4)]], Field(min_length=1, max_length=64)]
 

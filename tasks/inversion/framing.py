@@ -23,7 +23,7 @@ FEWEST_PHOTOS = 4
 SIDE = 32
 #: Below this agreement among its own images, a generator has no framing to speak of. Aligned faces have 0.25.
 LEAST_OWN_AGREEMENT = 0.15
-#: Photos are plainly unlike it if they stay below this share of that agreement by this many standard errors.
+#: Photos get a warning if their agreement is below this share of the generator's by this many standard errors.
 SHARE = 0.5
 STANDARD_ERRORS = 2
 
@@ -52,7 +52,7 @@ def edge_layout(images: Tensor) -> Tensor:
 
 
 def agreement(drawn: Tensor, photos: Tensor) -> Agreement:
-    """Compare two sets of layouts. Each drawn one is measured against the others, as it would flatter itself."""
+    """Compare two sets of layouts. A drawn one is left out of the mean that it is compared with."""
     total = drawn.sum(0)
     own = (drawn * functional.normalize(total - drawn)).sum(1)
     scores = photos @ functional.normalize(total, dim=0)

@@ -106,7 +106,7 @@ class Predicting(WorksWithCodes):
 
     def _read_tuned(self, file: Path) -> StyleGAN2:
         tuned = read_generator(file).to(self.device)
-        # Tuning never reaches the mapping network, which so tells whose copy this is.
+        # Tuning leaves the mapping network unchanged, so it identifies the generator that was copied.
         own = self.generator.style.state_dict().values()
         found = tuned.style.state_dict().values()
         if (

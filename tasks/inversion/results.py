@@ -23,7 +23,7 @@ class Edited(NamedTuple):
 
 
 class Extended(NamedTuple):
-    """A `Reconstruction` with what passes, tuning and edits add. That class stays as it is, as callers unpack it."""
+    """A `Reconstruction` with the results of passes, tuning and edits. It is separate, as callers unpack that one."""
 
     image: Tensor
     codes: Tensor

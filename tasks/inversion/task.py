@@ -40,7 +40,7 @@ from taskzoo.tasks.inversion.writer import side_by_side
 
 log = logging.getLogger(__name__)
 
-#: From this side on, the generator's activations fill most of the memory, so only one pass keeps them.
+#: From this side on, the generator's activations fill most of the memory, so earlier passes recompute them.
 RECOMPUTED_SIDE = 128
 
 
@@ -249,7 +249,7 @@ class Inversion(Predicting):
         drafts: list[PassResult] = []
         for index in range(passes):
             codes = self._pass(target, drafts[-1] if drafts else None)
-            arguments = (codes, target, batch.seed + 2 * index)  # odd offsets are the targets'
+            arguments = (codes, target, batch.seed + 2 * index)  # generated targets use odd offsets
             if index < passes - 1 and self.generator.size >= RECOMPUTED_SIDE:
                 image, terms = checkpoint(self._draw_and_compare, *arguments, use_reentrant=False)
             else:

@@ -22,9 +22,7 @@ from taskzoo.datamodules.inversion_codes import (
 from taskzoo.io.files import atomic_write
 from taskzoo.io.images import Appearance, write_image
 from taskzoo.models.stylegan2.pretrained import published_layout
-from taskzoo.tasks.inversion.results import Reconstruction, Result, extended
-
-__all__ = ["InversionWriter", "Reconstruction", "side_by_side"]  # the second is released under this name
+from taskzoo.tasks.inversion.results import Result, extended
 
 Inputs = InversionInput | InversionBatch | SavedCodes
 Size = tuple[int, int]
@@ -99,7 +97,7 @@ def _write_codes(path: Path, codes: Tensor) -> None:
 
 
 def _write(path: Path, contents: io.BytesIO) -> None:
-    """Python writes the bytes, since NumPy and torch overlook or disguise a full disk."""
+    """Write from a buffer, because NumPy and torch miss a full disk or report it as another error."""
     with atomic_write(path, durable=False) as partial:
         partial.write_bytes(contents.getbuffer())
 

@@ -47,7 +47,7 @@ STATISTICS = {
 
 @dataclass(frozen=True)
 class Baselines:
-    """Fits and gives the answers. They know no more than the network is told.
+    """Fits the baselines and gives their answers. They use only what the network is given.
 
     Args:
         names: all keypoints, in channel order.
@@ -141,7 +141,7 @@ class Baselines:
 
 
 def _typical_shape(lines: Sequence[Array], statistic: Statistic) -> Array:
-    """Return a curve's typical vertices, or a point's place as often. Without labels, it is the view's middle."""
+    """Return a curve's typical vertices, or a point's place repeated. Without labels, it is the view's middle."""
     # People draw a curve from either end.
     aligned = [min(each, each[::-1], key=lambda way: np.abs(way - lines[0]).sum()) for each in lines]
     return np.broadcast_to(statistic.of_places(np.stack(aligned)) if lines else 0.5, (len(VERTICES), 2))

@@ -102,5 +102,5 @@ class Namer(NamedTuple):
 
 
 def decimals(length: float) -> int:
-    """Two, or as many as keep three digits of a length under a microscope."""
+    """Return two decimals, or as many as give a very small length three significant digits."""
     return 2 - math.floor(math.log10(length)) if 0 < length < 1 else 2

@@ -1,4 +1,4 @@
-"""What a fine-tuning run keeps of what its weights were told about their keypoints."""
+"""The lengths, skeleton and other keypoint settings that a fine-tuning run takes over from its weights."""
 
 import logging
 from collections.abc import Mapping

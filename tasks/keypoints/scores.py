@@ -56,7 +56,7 @@ class Scorer:
         return "error_px" if len(self.curves) == len(self.names) else "curve_error_px"
 
     def definitions(self) -> dict[str, str]:
-        """Say what the scores mean that have been or can be defined otherwise, by shell patterns of their names."""
+        """Return the definitions of the scores that have several, by shell patterns of their names."""
         sigmas = [self.oks_sigmas.get(name) for name in self.names] if self.oks_sigmas else "as usual"
         of_lengths = ["*_mm", "*_samples", "*_bias_px", "*_sd_px"]
         of_lengths += [f"{glob.escape(name)}_error_px" for name in self.lengths]

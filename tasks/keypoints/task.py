@@ -174,7 +174,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         self.register_buffer("partners", torch.tensor(partners), persistent=False)
         ends = [[names.index(end) for end in pair] for pair in self.lengths.values()]
         self.register_buffer("length_ends", torch.tensor(ends).long().view(-1, 2), persistent=False)
-        # Without the engine, auto is still open. It is box wherever the labels have boxes.
+        # Outside the engine, auto is not resolved. It means box where the labels have boxes.
         self.cheap_answers = Baselines(names, curves, ends, sees_box=framing in ("box", "auto"))
 
     def idle_arguments(self) -> dict[str, str]:
@@ -253,7 +253,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         return heatmaps
 
     def writer(self, folder: OutputFolder) -> Writer:
-        self.keeps_large_heatmaps = False  # no file shows them
+        self.keeps_large_heatmaps = False  # the writer does not save heatmaps
         return KeypointWriter(folder, self.namer, self.outputs)
 
     # Scoring.

@@ -1,6 +1,6 @@
 """Single-image super-resolution."""
 
 from taskzoo.tasks.sr.task import SuperResolution
-from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos
+from taskzoo.tasks.sr.writer import UpscaledVideos
 
-__all__ = ["SuperResolution", "Upscaled", "UpscaledVideos"]
+__all__ = ["SuperResolution", "UpscaledVideos"]

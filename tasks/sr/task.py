@@ -209,7 +209,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
         answers = super().baselines(batch)
         if self.scale > 1:
             answers["back-projection"] = back_projected(batch.low, self.scale)
-        if batch.low.shape[1] in (1, 3):  # all that OpenCV filters
+        if batch.low.shape[1] in (1, 3):  # OpenCV filters only grey and colour images
             answers["bilateral filter"] = filtered(batch.low, batch.high, self.scale)
         return answers
 

@@ -22,7 +22,8 @@ from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.images import write_pixels
 from taskzoo.tasks.flow.writer import draw_winds
-from taskzoo.tasks.inversion.writer import InversionWriter, Reconstruction
+from taskzoo.tasks.inversion.results import Reconstruction
+from taskzoo.tasks.inversion.writer import InversionWriter
 from taskzoo.tasks.sr import SuperResolution
 from tests import image_forms as forms
 from tests.io.test_appearance import PROFILE

@@ -71,7 +71,7 @@ def _stays_jpeg(result: Result) -> bool:
 
 
 def _write_image(path: Path, still: Still) -> None:
-    """Write the pixels that the network saw, and how to show them. Drafts are passed on, so all else is left out."""
+    """Write the pixels that the network saw, and how to show them. Other metadata is dropped, as labels get shared."""
     file = still.result.file
     if path.suffix.lower() in JPEG_SUFFIXES:
         with atomic_write(path, durable=False) as temporary:
@@ -118,7 +118,7 @@ def write_coco(folder: OutputFolder, stills: Sequence[Still], namer: Namer) -> N
 
 
 def _area(box: Sequence[float] | None, findings: Findings) -> float:
-    """Estimate an object's area from its box, or else from its points. The whole image's would flatter OKS."""
+    """Estimate an object's area from its box, or else from its points. The image's area would inflate OKS."""
     lines = [line for each in findings.found.values() for line in each]
     sides = box[2:] if box else np.ptp(np.concatenate(lines), axis=0) if lines else (0, 0)
     return round(BOX_FILL * float(sides[0] * sides[1]), 2)

@@ -25,7 +25,7 @@ Record = dict[str, Any]
 
 
 def place_of(file: Path, output: Path) -> str:
-    """Return the way from the output folder to an input, which still holds when both are moved together."""
+    """Return an input's path relative to the output folder, so that both can be moved together."""
     try:
         return os.path.relpath(file, output).replace(os.sep, "/")
     except ValueError:  # on another Windows drive

@@ -69,7 +69,7 @@ class KeypointWriter(Writer):
         return records
 
     def finish_video(self, name: str, records: list[Record]) -> Record:
-        if self.folder.options.overlay:  # a taken name must not show only after hours
+        if self.folder.options.overlay:  # refuse a name that is taken now, not hours later
             self.folder.check(LABELLED_VIDEO.format(records[0]["origin"]["stem"]))
         return results.joined(records)
 
