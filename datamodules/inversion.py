@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from taskzoo.core.data.listing import Fact
 from taskzoo.core.data.seen import Content
 from taskzoo.core.items import Item
 from taskzoo.datamodules.demo.digits import load_digits
@@ -76,6 +77,9 @@ class InversionData(FolderData[Item, InversionBatch]):
 
     batch_type = InversionBatch
     training_only = ("flip",)
+
+    generates = Fact[bool]()
+    _reads_codes = Fact[bool]()
 
     def __init__(
         self,

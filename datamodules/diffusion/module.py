@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from taskzoo.core.data import SPLITS
+from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.samples import Samples, collate_by_shape
 from taskzoo.core.data.seen import Content
 from taskzoo.core.pictures import captioned, fit
@@ -59,6 +60,10 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
     sources = ("dataset",)
     fixed_on_resume = (*FolderData.fixed_on_resume, "dataset")
 
+    labels = Fact[dict[str, int]]()
+    _arrays = Fact[dict[str, Collection]]()
+    _has_colour = Fact[bool]()
+
     def __init__(
         self,
         image_size: int | Sequence[int] = 32,
@@ -87,7 +92,7 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
         self.dataset_name = dataset
         self.download = download
         self.labels = {str(name): label for label, name in enumerate(classes or ())}
-        self._arrays: dict[str, Collection] = {}
+        self._arrays = {}
         self._has_colour = False
         self.mask_file = None if mask_file is None else Path(mask_file).expanduser()
         self._latents: LatentCache | None = None
@@ -164,7 +169,8 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
             return
         for file in item.files:
             height, width, channels, *_ = self.probe(file)
-            self._has_colour |= channels == 3
+            if channels == 3 and not self._has_colour:
+                self._has_colour = True
             rows, columns = self.image_size
             if height < rows or width < columns:
                 self.remark(file, f"are smaller than {columns} x {rows}, and are enlarged")
@@ -185,9 +191,8 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
     def class_of(self, item: ImageItem) -> str | None:
         return item.class_name if self.conditional else None
 
-    def divide(self, found: dict[str, list[ImageItem]], held_out: Sequence[str] = ()) -> None:
-        super().divide(found, held_out)
-        if not self.items["train"][0].files:
+    def review_split(self, listing: Listing[ImageItem]) -> None:
+        if not listing.items["train"][0].files:
             return
         if self.channels is None:
             reason = (
@@ -195,10 +200,10 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
             )
             log.info("The model is %s. task.channels decides otherwise.", reason)
         if self.conditional:
-            self._report_classes()
+            self._report_classes(listing.items["train"])
 
-    def _report_classes(self) -> None:
-        counts = Counter(item.class_name for item in self.items["train"])
+    def _report_classes(self, train: Sequence[ImageItem]) -> None:
+        counts = Counter(item.class_name for item in train)
         sizes = [f"{name} ({counts[name]:,})" for name in self.labels]
         log.info("%d class(es), by subfolder, with their training images: %s.", len(sizes), some(sizes))
         if len(sizes) == 1:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from taskzoo.core.bounds import MAX_STEPS
+from taskzoo.core.data.listing import Fact
 from taskzoo.core.data.loaders import Clip
 from taskzoo.core.data.seen import Content
 from taskzoo.core.data.splitter import Place, choose_held_out
@@ -91,6 +92,9 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
     )
     carried = ("variable", "input_frames", "scale_input", "zoom")
     names_tell_videos = False  # a source such as `scene_2` is a whole scene here
+
+    channels = Fact[int | None]()
+    crop = Fact[Size | None]()
 
     def __init__(
         self,
@@ -243,13 +247,6 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
             source for part in parts for source in choose_held_out(part, self.val_fraction, self.split_seed)
         )
 
-    def divide(self, found: dict[str, list[FlowItem]], held_out: Sequence[str] = ()) -> None:
-        super().divide(found, held_out)
-        train = self.items["train"]
-        self.channels = self._reader(train[0]).channels
-        if train[0].format != "demo":
-            self._settle_crop(train)
-
     def _settle_crop(self, train: Sequence[FlowItem]) -> None:
         rows, columns = self._reader(train[0]).crop
         if self.crop is None:
@@ -271,13 +268,17 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
 
     def prepare_training(self, held_out: Sequence[str] = ()) -> None:
         super().prepare_training(held_out)
+        train = self.items["train"]
+        self.channels = self._reader(train[0]).channels
+        if train[0].format != "demo":
+            self._settle_crop(train)
         if self.mix:
-            train = [item for item in self.items["train"] for _ in range(self.mix[_set_of(item)].weight)]
+            train = [item for item in train for _ in range(self.mix[_set_of(item)].weight)]
             counts = Counter(map(_set_of, train))
             log.info(
                 "An epoch is %s.", ", ".join(f"{counts[name] / len(train):.1%} {name}" for name in self.mix)
             )
-            self.items["train"] = train
+            self.listing = self.listing.with_split("train", train)
 
     def describe(self) -> dict[str, Any]:
         return {"channels": self._reader(self.items["train"][0]).channels}

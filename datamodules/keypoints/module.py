@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from taskzoo.core.data import DataModule
+from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.loaders import Clip
 from taskzoo.core.data.seen import Content
 from taskzoo.core.data.splitter import Place
@@ -46,6 +47,7 @@ from taskzoo.datamodules.keypoints.settings import (
 )
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.errors import UserError, check_choice, check_within
+from taskzoo.io.digests import FileHash
 
 DEFAULT_CROPS = {"frame": (640, 640), "fit": (640, 640), "box": (256, 256)}
 LARGEST_PHANTOM = 192
@@ -94,12 +96,15 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
 
     batch_type = KeypointBatch
     training_only = ("train_size", "augment", "augmentation", "any_heading", "flip")
-    file_hash = staticmethod(
-        media.pixel_hash
-    )  # the drafts of `predict` have a photo's pixels, but other bytes
+    #: The drafts of `predict` have a photo's pixels, but other bytes.
+    file_hash: FileHash = staticmethod(media.pixel_hash)
     locations = (*DataModule.locations, "pixel_spacing", "exif_labels", "group_by", "allow_swapped_size")
     fixed_on_resume = ("group_by", "exif_labels", "image_is_box")
     carried = ("crop_size", "box_padding", "image_is_box")
+
+    schema = Fact[Schema]()
+    framing = Fact[str]()
+    any_heading = Fact[bool | str]()
 
     def __init__(
         self,
@@ -274,10 +279,9 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             self.group_by, held_out, reach
         )
 
-    def divide(self, found: dict[str, list[KeypointItem]], held_out: Sequence[str] = ()) -> None:
-        super().divide(found, held_out)
-        train, val = self.items["train"], self.items["val"]
-        if self.root is not None and (self._is_stored_run or not self.held_out):
+    def review_split(self, listing: Listing[KeypointItem]) -> None:
+        train, val = listing.items["train"], listing.items["val"]
+        if self.root is not None and (self._is_stored_run or not listing.held_out):
             groupings = sources.Groupings(train + val, self.root, self.neighbour_offset > 0)
             sources.warn_of_overlap(groupings, self.group_by, len(train), self.val_root is None)
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from taskzoo.core.bicubic import reduce_pixels
+from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.loaders import Clip
 from taskzoo.core.pictures import panels
 from taskzoo.datamodules.demo import photos
@@ -78,6 +79,8 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
     carried = ("degradation", "noise_sigma", "jpeg_quality", "sharpen")
     belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {"degradation": ("sharpen",)}
 
+    _stored_channels = Fact[frozenset[int]]()  # of the files that were checked
+
     def __init__(
         self,
         scale: int = 2,
@@ -108,7 +111,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         self.sharpen = sharpen
         self.shuffle_colours = shuffle_colours
         self._small: set[Path] = set()
-        self._stored_channels: set[int] = set()  # of the files that were checked
+        self._stored_channels = frozenset()
         self.low_roots: dict[Path, Path] = {}
         for key, high, low in (("val_", self.val_root, val_lr_root), ("", self.root, lr_root)):
             if low is not None and high is None:
@@ -197,7 +200,8 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
             return
         high, *others = map(self.probe, item.files)
         check_format(item.files[0], high, self.scale, self.predict_options.output_format)
-        self._stored_channels.update(info.channels for info in (high, *others))
+        if new := {info.channels for info in (high, *others)} - self._stored_channels:
+            self._stored_channels |= new
         if min(high.height, high.width) < self.scale * self.patch_size:
             self._small.add(item.files[0])
         for low in others:
@@ -208,9 +212,8 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
                     "Check the scale, or make that image again."
                 )
 
-    def divide(self, found: dict[str, list[Pair]], held_out: Sequence[str] = ()) -> None:
-        super().divide(found, held_out)
-        if small := [item.name for item in self.items["train"] if item.files[0] in self._small]:
+    def review_split(self, listing: Listing[Pair]) -> None:
+        if small := [item.name for item in listing.items["train"] if item.files[0] in self._small]:
             log.warning(
                 "%s image(s) are smaller than a training crop of %d px, and are mirrored up to it: %s.",
                 f"{len(small):,}",

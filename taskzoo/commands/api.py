@@ -96,7 +96,6 @@ def predict(
     if task.data_for_inputs is None:
         raise UserError("predict needs a task from taskzoo.load_task, which knows how its inputs are read.")
     data = copy.copy(task.data_for_inputs)
-    data.items, data.problems = {}, []
     keys = {"frames": frames, "frame_step": frame_step}
     given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
     data.predict_options = replace(data.predict_options, **given)

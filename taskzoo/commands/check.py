@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -89,7 +89,7 @@ def check(invocation: Invocation[CheckSettings]) -> None:
         _review(settings, data)
     if settings.count and "train" in splits:
         _save_sheet(data, splits["train"].items, settings.count, folder.path / "samples.png")
-    problems = list(dict.fromkeys(data.problems))
+    problems = data.problems
     if problems:
         log.info("\n%s", "\n  ".join([f"{len(problems):,} problem(s):", *problems]))
     log.info("\nThis report: %s", folder.path / "check.log")
@@ -107,7 +107,8 @@ def _prepare(settings: CheckSettings, data: AnyData) -> UserError | None:
         idle.check_learnt(settings, data.describe())
     except UserError as obstacle:
         if not data.items:
-            data.items = _found_again(data)
+            items = _found_again(data)
+            data.listing = replace(data.listing, items=items, seen=data.seen)
         return obstacle
     finally:
         quick_check.disabled = False
@@ -138,7 +139,7 @@ def _read_everything(data: AnyData) -> dict[str, Split]:
     jobs = [(split, item) for name, split in splits.items() for item in distinct[name]]
     for (split, item), reading in zip(jobs, _readings(data, [item for _, item in jobs]), strict=True):
         if reading.problem is not None:
-            data.problems.append(reading.problem)
+            data.report(DataError(reading.problem))
             continue
         split.items.append(item)
         for fact, value in reading.facts:
@@ -191,7 +192,7 @@ def _values(counts: Counter[str]) -> str:
 
 
 def _flag_trained_tests(data: AnyData, items: Sequence[Item]) -> None:
-    if trained := [item.name for item in compress(items, data.seen.are_trained(data.digests(items)))]:
+    if trained := [item.name for item in compress(items, data.listing.seen.are_trained(data.digests(items)))]:
         heading = (
             f"{len(trained):,} test sample(s) are trained on under other names, so eval will leave them out:"
         )

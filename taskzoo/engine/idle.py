@@ -45,13 +45,15 @@ def check_data(settings: Settings, *sets: AnyData) -> None:
 def _of_any_data(settings: Settings, data: AnyData) -> Iterator[tuple[str, str]]:
     if settings.data.get("seed") != settings.seed:
         yield "data.seed", "Set seed for the order of the samples, or data.split_seed for the split."
-    # Generated samples, and a user's own way of dividing, may follow these keys without holding out any source.
-    is_divided_by_us = data.root is not None and type(data).divide.__module__.startswith("taskzoo.")
-    if data.val_root is not None or (is_divided_by_us and not data.held_out):
+    # Generated samples follow these keys without holding out any source.
+    if data.val_root is not None or (data.root is not None and not data.held_out):
         for key in ("data.val_fraction", "data.split_seed"):
             yield key, "The data has its own samples to score, so nothing is held out. Leave it out."
-    elif data.folds:
+    elif data.listing.fold:
         yield "data.val_fraction", "data.folds decides how much is held out. Leave one of the two out."
+    if data.listing.ignores_seed:
+        cause = "Validation takes a stretch of a video, or what the weights have not trained on, and draws no source."
+        yield "data.split_seed", f"{cause} Vary seed, or data.fold with data.folds."
 
 
 def check_inference(settings: Settings, task: AnyTask, *sets: AnyData) -> None:

@@ -4,12 +4,14 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 
 from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.core.data import AnyData
+from taskzoo.core.data.listing import Listing
 from taskzoo.core.data.seen import Seen
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.task.optional import AdaptsArguments
@@ -24,7 +26,6 @@ from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
-from taskzoo.engine.distributed.listing import Listing
 from taskzoo.engine.distributed.strategies import strategy_class
 from taskzoo.engine.loggers.chosen import build_loggers, plan_loggers
 from taskzoo.engine.plan import Batching, Plan, limited, plan_batches, plan_monitor, plan_timing
@@ -35,6 +36,8 @@ from taskzoo.engine.run.progress import RunProgress
 from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
+
+SKIP_LOG = "skipped.txt"
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     batching = plan_batches(settings, cluster.world_size)
     monitor = plan_monitor(settings)
     data = build.build_data(settings, batch_size=batching.per_device)
+    data.skip_log = folder.path / SKIP_LOG
     _list_data(data, invocation, batching, folder)
     idle.check_data(settings, data)
     data_has_changed = _has_changed(data, folder)
@@ -107,11 +111,14 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     return replace(prepared, plan=plan, data_has_changed=data_has_changed)
 
 
-def follow(invocation: Invocation, plan: Plan, listing: Listing | None = None) -> Prepared:
+def follow(invocation: Invocation, plan: Plan, listing: Listing[Any] | None = None) -> Prepared:
     """Build on another rank what rank zero has built. `listing` is its data, where that could be sent."""
     settings = invocation.settings
     data = build.build_data(settings, batch_size=plan.batching.per_device)
-    if not (listing and listing.restore(data)):
+    data.skip_log = plan.run_dir / SKIP_LOG
+    if listing is not None:
+        data.listing = listing
+    else:
         _list_data(data, invocation, plan.batching, RunFolder(plan.run_dir))
     checkpoint = files.read_checkpoint(plan.checkpoint) if plan.checkpoint else None
     prepared = _assemble(invocation, plan, data, checkpoint)
@@ -128,10 +135,9 @@ def _list_data(data: AnyData, invocation: Invocation, batching: Batching, folder
     elif invocation.weights is not None:
         data.seen = Seen.in_record(split_record_of(invocation.weights, settings))
     data.prepare_training(split.get("held_out", []))
-    data.skip_log = folder.path / "skipped.txt"
     if overfit := settings.trainer.overfit_batches:
         steps = limited(overfit, math.ceil(len(data.items["train"]) / batching.total))
-        data.items["train"] = data.items["train"][: steps * batching.total]
+        data.listing = data.listing.with_split("train", data.items["train"][: steps * batching.total])
 
 
 def _recorded_split(folder: RunFolder) -> Config:
@@ -147,7 +153,7 @@ def _has_changed(data: AnyData, folder: RunFolder) -> bool:
             "The run's validation data is gone, and files held out now would be ones that it has trained on. "
             "Put it back, or name it with data.val_root."
         )
-    if split["fingerprint"] == data.fingerprint:
+    if split["fingerprint"] == data.listing.fingerprint:
         return False
     log.warning("The training files have changed since the run began, so it will not match an unbroken run.")
     return True

@@ -33,8 +33,9 @@ def split_record_of(weights: Weights, settings: Settings) -> dict[str, Any]:
     try:
         data: AnyData = component.build(DataModule)
         data.listing_rules = record.get("listing_rules", 1)
-        seen = seen_by_name(data, data.find_usable().get("train", []), record["held_out"])
-        is_found = not has_moved or data.fingerprint == record["fingerprint"]
+        listing = data.find_usable()
+        seen = seen_by_name(listing, data.split_keys, record["held_out"])
+        is_found = not has_moved or listing.fingerprint == record["fingerprint"]
     except UserError:
         is_found = False
     finally:

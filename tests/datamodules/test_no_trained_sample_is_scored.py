@@ -162,6 +162,13 @@ def test_a_video_too_short_for_a_gap_is_refused(build, tmp_path):
         trained(build(root=folder(tmp_path, video(0, 2))))
 
 
+def test_a_split_that_is_only_inherited_ignores_the_seed(tmp_path):
+    first = trained(InversionData(root=photos(tmp_path, range(10))))
+    again = trained(InversionData(root=tmp_path, split_seed=5), exported(first))
+    assert again.items == first.items
+    assert (first.listing.ignores_seed, again.listing.ignores_seed) == (False, True)
+
+
 def test_one_shared_title_frame_does_not_join_two_videos(tmp_path):
     titled = {f"video{each}/frame0.png": 999 for each in (1, 2)}
     run = trained(InversionData(root=folder(tmp_path, video(0, 6) | video(10, 6, "video2") | titled)))

@@ -17,6 +17,7 @@ from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.run.folder import RunFolder
 from taskzoo.errors import UserError
 from tests.configs import settings_of
+from tests.datamodules.test_no_trained_sample_is_scored import folder, video
 from tests.runs import ROOT
 
 SR = "task=sr preset=tiny"
@@ -80,6 +81,16 @@ def test_nothing_is_held_out_of_data_with_a_validation_split(decide, tmp_path):
     with pytest.raises(UserError, match=r"data\.split_seed=3 has no effect.*nothing is held out"):
         decide(f"{SR} data.root={tmp_path / 'photos'} data.split_seed=3")
     assert decide(f"{SR} data.root={tmp_path / 'photos/train'} data.split_seed=3").data.held_out
+
+
+def test_the_split_seed_is_refused_where_it_draws_no_source(decide, tmp_path):
+    one = folder(tmp_path / "one", video(0, 30))
+    for keys in ("", "data.folds=3"):
+        with pytest.raises(UserError, match=r"data\.split_seed=3 has no effect.*stretch of a video"):
+            decide(f"{SR} data.root={one} data.split_seed=3 {keys}")
+    three = folder(tmp_path / "three", video(0, 6) | video(10, 6, "video2") | video(20, 6, "video3"))
+    for keys in ("", "data.folds=3"):
+        assert decide(f"{SR} data.root={three} data.split_seed=3 {keys}").data.held_out
 
 
 def test_a_key_is_refused_whether_typed_or_in_a_file(decide, write, idle_noise):

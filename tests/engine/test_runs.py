@@ -66,7 +66,8 @@ def test_eval_scores_the_held_out_files_even_after_the_data_has_moved(run, photo
 def test_fine_tuning_an_export_keeps_what_the_run_held_out(run, photos, cli, tmp_path):
     export = tmp_path / "first.safetensors"
     cli.run("export", f"weights={run}/checkpoints/last.ckpt", f"output={export}")
-    keys = (f"data.root={shutil.copytree(photos, tmp_path / 'copy')}", "data.split_seed=5")
+    # By itself, a new run would hold out one photo at this fraction, and not the run's three.
+    keys = (f"data.root={shutil.copytree(photos, tmp_path / 'copy')}", "data.val_fraction=0.1")
     tuned = cli.run("train", *TINY, f"weights={export}", *keys, f"run_dir={tmp_path}/tuned").run_dir
     assert [row["name"] for row in table(tuned / "samples.csv")] == json.loads(
         (run / "split.json").read_text()

@@ -1,100 +1,98 @@
 """What several ranks do before the first step: list the data once, wait for that, and divide the cores."""
 
 import os
-import threading
-from functools import partial
+import pickle
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
 from taskzoo.core.data import DataModule
 from taskzoo.core.items import Item
+from taskzoo.datamodules.diffusion import DiffusionData
+from taskzoo.datamodules.flow import FlowData
+from taskzoo.datamodules.keypoints import KeypointData
+from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.engine import build
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.configure import configure
-from taskzoo.engine.distributed.listing import share_listing
+from taskzoo.engine.distributed.listing import list_once, share_listing
 from taskzoo.engine.run.failures import explain
+from tests.datamodules.test_no_trained_sample_is_scored import folder, photos, word
+from tests.flow_files import write_pair
 from tests.runs import ROOT, TINY
 from tests.slurm import srun, step, while_listing
 
 SHORT = (*TINY, "trainer.max_steps=2", "trainer.limit_val_batches=1", "trainer.accelerator=cpu")
-REGISTRY = {}
+RANK_ONE = SimpleNamespace(
+    rank=1, share=lambda decide: pickle.loads(pickle.dumps(decide())), wait_for_all=lambda: None
+)
 
 
 class OwnData(DataModule):
-    """`also` stands for whatever a user's `find` does beside returning the items."""
-
-    shared_labels = {}
-    also = staticmethod(lambda data: None)
-
     def find(self):
-        self.also(self)
-        files = (self.root,) if self.root else ()
-        return {"train": [Item(f"{index}", f"{index}", files) for index in range(40)]}
+        return {"train": [Item(f"{index}", f"{index}", ()) for index in range(40)]}
 
 
-def listed(action, monkeypatch, **arguments):
-    """Return the listing that another rank gets from a rank zero whose `find` also ran `action`."""
-    monkeypatch.setattr(OwnData, "also", staticmethod(action))
-    data = OwnData(**arguments)
-    data.prepare_training()
-    return received(data)
-
-
-def received(data):
-    return share_listing(SimpleNamespace(world_size=2, rank=1, share=lambda decide: decide()), data)
+def check_reads_the_same(build_data):
+    first, second = build_data(), build_data()
+    first.prepare_training()
+    second.listing = share_listing(RANK_ONE, first)
+    assert (second.split_record(), second.describe()) == (first.split_record(), first.describe())
+    for split in ("train", "val"):
+        ours, theirs = (list(filter(torch.is_tensor, each.dataset(split)[0])) for each in (first, second))
+        assert ours
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("task", tree.options("task"))
 def test_every_task_reads_the_same_samples_from_a_listing(task):
     settings = configure(Request.of("train", [f"task={task}", "preset=tiny"])).settings
-    first, second = build.build_data(settings), build.build_data(settings)
+    check_reads_the_same(lambda: build.build_data(settings))
+
+
+def test_what_is_learnt_from_a_folder_is_in_the_listing(tmp_path):
+    grey = folder(
+        tmp_path / "grey", {f"{'ab'[number % 2]}/{word(number)}.png": number for number in range(8)}
+    )
+    for pair in range(3):
+        write_pair(tmp_path / f"flow/{word(pair)}", "frame10.png", "frame11.png", "flow10.flo", seed=pair)
+    check_reads_the_same(lambda: SuperResolutionData(root=grey, patch_size=4))
+    check_reads_the_same(lambda: DiffusionData(root=grey, image_size=8, conditional=True))
+    check_reads_the_same(lambda: KeypointData(root=grey, crop_size=64, any_heading="auto"))
+    check_reads_the_same(lambda: FlowData(root=tmp_path / "flow"))
+
+
+@pytest.mark.parametrize("base", [OwnData, SuperResolutionData])
+def test_every_rank_lists_for_a_class_of_the_users(base):
+    class Learning(base):
+        def find(self):
+            self.classes = ["cat"]
+            return OwnData.find(self)
+
+        def check(self, item):
+            pass
+
+        def review_split(self, listing):
+            pass
+
+        places = DataModule.places
+
+    first, second = Learning(), Learning()
     first.prepare_training()
-    assert received(first).restore(second)
-    assert second.split_record() == first.split_record()
-    for split in ("train", "val"):
-        ours, theirs = (list(filter(torch.is_tensor, each.dataset(split)[1])) for each in (first, second))
-        assert ours
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    answers = iter([None, share_listing(RANK_ONE, first)])
+    cluster = SimpleNamespace(rank=1, share=lambda _: next(answers), wait_for_all=lambda: None)
+    list_once(cluster, second, second.prepare_training)
+    assert second.classes == ["cat"] and second.items == first.items
 
 
-def test_any_attribute_that_listing_sets_arrives(monkeypatch):
-    def action(data):
-        data.classes = {"cat": np.arange(3)}
-        data.reader = partial(data.load, train=True)
-
-    data = OwnData()
-    assert listed(action, monkeypatch).restore(data)
-    assert data.classes["cat"].tolist() == [0, 1, 2] and len(data.items["train"]) == 36
-    assert data.reader.func.__self__ is data
-
-
-@pytest.mark.parametrize("kind", ["lock", "lambda", "memmap"])
-def test_what_cannot_be_sent_is_listed_by_every_rank(kind, monkeypatch, tmp_path):
-    values = {
-        "lock": threading.Lock(),
-        "lambda": lambda: 0,
-        "memmap": np.memmap(tmp_path / "a", mode="w+", shape=4),
-    }
-    assert listed(lambda data: setattr(data, "held", [values[kind]]), monkeypatch) is None
-
-
-@pytest.mark.parametrize("place", [REGISTRY, OwnData.shared_labels], ids=["module", "class"])
-def test_listing_that_fills_a_variable_outside_the_object_is_repeated(place, monkeypatch):
-    listing = listed(lambda _: place.update(cat=0), monkeypatch)
-    place.clear()  # as in another process
-    data = OwnData()
-    assert not listing.restore(data) and not data.items
-
-
-def test_listing_that_unpacked_files_on_another_node_is_repeated(monkeypatch, tmp_path):
-    listing = listed(lambda data: data.root.touch(), monkeypatch, root=tmp_path / "unpacked")
-    assert listing.restore(OwnData())
-    (tmp_path / "unpacked").unlink()
-    assert not listing.restore(OwnData())
+def test_a_rank_that_lacks_the_listed_files_lists_for_itself(tmp_path):
+    data = SuperResolutionData(root=photos(tmp_path, range(2)), patch_size=4)
+    data.prepare_training()
+    assert share_listing(RANK_ONE, data) == data.listing
+    data.items["val"][0].files[0].unlink()
+    assert share_listing(RANK_ONE, data) is None
 
 
 def test_a_scan_that_outlasts_the_timeout_is_waited_for_and_done_once(cli, tmp_path):

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic
 
@@ -12,16 +12,18 @@ from torch import Tensor
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_BATCH
 from taskzoo.core.checkpoint import Description
-from taskzoo.core.data.dividing import divided
+from taskzoo.core.data.dividing import SplitKeys, divided, for_folds
+from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.loaders import Clip, Loaders
 from taskzoo.core.data.samples import BatchT
-from taskzoo.core.data.scored import choose_scored
+from taskzoo.core.data.scored import choose_scored, may_be_data_of
 from taskzoo.core.data.seen import Content, Digests, Seen, digests_of
 from taskzoo.core.data.split_names import SplitNames, refuse_doubtful, sort_by_folder
 from taskzoo.core.data.splitter import Place, choose_held_out
 from taskzoo.core.items import ItemT, fingerprint
 from taskzoo.core.outputs import PredictOptions
 from taskzoo.errors import DataError, UserError, check_choice, check_within
+from taskzoo.io.digests import FileHash
 from taskzoo.io.files import file_hash
 from taskzoo.io.images import LATER_SUFFIXES
 
@@ -58,7 +60,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     A sample is a `batch_type` without the batch axis, whose first fields are `name` and `seed`.
     Tensors, arrays and numbers are stacked; anything else becomes a list with one entry per sample.
     A field that is None in every sample stays None.
-    Constructors read no files.
+    Constructors read no files. Each `prepare_*` method leaves all that it has found in `listing`.
 
     Args:
         root: the folder of the data, which may have splits of its own.
@@ -83,7 +85,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     #: `predict` take from the checkpoint.
     locations: ClassVar[tuple[str, ...]] = ("demo", "format", "train_on")
     #: What a file in `contents` is known by.
-    file_hash = staticmethod(file_hash)
+    file_hash: FileHash = staticmethod(file_hash)
     #: Arguments besides the roots that name the user's own data. Giving one makes `preset=auto` choose `full`.
     sources: ClassVar[tuple[str, ...]] = ()
     #: A subclass's arguments that decide the split or what a sample means, which a resumed run cannot change.
@@ -94,6 +96,9 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     training_only: ClassVar[tuple[str, ...]] = ()
     #: Where the user gives one of these arguments, those listed with it do not come from `weights=` either.
     belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {}
+
+    #: A resumed run keeps the rules that it began with, so that it goes on with the same samples.
+    listing_rules = Fact[int]()
 
     def __init__(
         self,
@@ -142,24 +147,18 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         self.train_on = [str(name) for name in train_on or ()]
         #: How many samples lie between a video's training and validation parts. None is the usual share.
         self.val_gap: int | None = None
-        self.items: dict[str, list[ItemT]] = {}
-        self.problems: list[str] = []
-        self.held_out: list[str] = []
-        #: What the weights have seen. Dividing the data adds what this run is about to see.
-        self.seen = Seen()
-        #: How many samples are kept out of the scores, because they were trained on.
-        self.already_trained = 0
-        self.fingerprint = ""
-        #: A resumed run keeps the rules that it began with, so that it goes on with the same samples.
+        self.listing = Listing()
         self.listing_rules = LISTING_RULES
+        self.clips = {}
+        #: What the weights have seen before this run.
+        self.seen = Seen()
         self.skip_log: Path | None = None
         #: In `eval` and `predict`, the `split_record` of the run that the weights come from.
         self.trained_on: dict[str, Any] = {}
         #: The names of the inputs that a stopped `predict` has done.
         self.predicted: frozenset[str] = frozenset()
         self.predict_options = PredictOptions()
-        #: The `clip_of` each input of `predict` that has one, by name.
-        self.clips: dict[str, Clip] = {}
+        self._reported: list[str] = []
         self._containers: set[tuple[Path, ...]] = set()
         self._doubtful: dict[tuple[Path, ...], str] = {}
 
@@ -194,6 +193,9 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         """Say which items belong together, and in what order. A run that has begun passes what it held out."""
         return [Place(item.source, item.source) for item in items]
 
+    def review_split(self, listing: Listing[ItemT]) -> None:
+        """Warn about what is amiss in the `train` and `val` items that have just been chosen."""
+
     def describe(self) -> dict[str, Any]:
         """Plain values read off the training data, for the model's and task's arguments of those names."""
         return {}
@@ -225,9 +227,22 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def report(self, problem: DataError) -> None:
         """Note one unusable item."""
-        self.problems.append(str(problem))
+        self._reported.append(str(problem))
 
-    # Splits.
+    # The listing.
+
+    @property
+    def problems(self) -> list[str]:
+        """Those of the listing, and any that were reported since."""
+        return list(dict.fromkeys([*self.listing.problems, *self._reported]))
+
+    @property
+    def held_out(self) -> list[str]:
+        return self.listing.held_out
+
+    @property
+    def already_trained(self) -> int:
+        return self.listing.already_trained
 
     def find(self) -> dict[str, list[ItemT]]:
         """List the data as it lies on disk. Override it for data that is not under `root`."""
@@ -283,19 +298,19 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def settle_problems(self) -> None:
         """Stop on what was reported, or list it under `on_error=skip`."""
-        self.problems = list(dict.fromkeys(self.problems))
-        if not self.problems:
+        if not (problems := self.problems):
             return
-        lines = [f"  {problem}" for problem in self.problems[:PROBLEMS_SHOWN]]
-        if len(self.problems) > PROBLEMS_SHOWN:
-            lines.append(f"  ... and {len(self.problems) - PROBLEMS_SHOWN} more; `check` lists them all.")
-        listing = "\n".join(lines)
+        self.listing = replace(self.listing, problems=tuple(problems))
+        lines = [f"  {problem}" for problem in problems[:PROBLEMS_SHOWN]]
+        if len(problems) > PROBLEMS_SHOWN:
+            lines.append(f"  ... and {len(problems) - PROBLEMS_SHOWN} more; `check` lists them all.")
+        shown = "\n".join(lines)
         if self.on_error == "stop":
             raise UserError(
-                f"The data has {len(self.problems)} problem(s):\n{listing}\n"
+                f"The data has {len(problems)} problem(s):\n{shown}\n"
                 "Mend them, or leave these files out with data.on_error=skip."
             )
-        log.warning("Skipping %d bad file(s):\n%s", len(self.problems), listing)
+        log.warning("Skipping %d bad file(s):\n%s", len(problems), shown)
 
     def skipped(self) -> list[str]:
         """What was left out so far: at start-up, and by the loaders of every rank."""
@@ -303,8 +318,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         later = self.skip_log.read_text(encoding="utf-8").splitlines() if self.skip_log and logged else []
         return list(dict.fromkeys([*self.problems, *later]))
 
-    def find_usable(self) -> dict[str, list[ItemT]]:
-        """List the data, without the items that fail `check`."""
+    def find_usable(self) -> Listing[ItemT]:
+        """List the data, undivided and without the items that fail `check`."""
         if self.listing_rules < LISTING_RULES and self.root is not None:
             log.info(
                 "The run began with an earlier taskzoo, so the data is listed and paired as it was then. "
@@ -320,12 +335,18 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
             if collecting:
                 gc.enable()
         self.settle_problems()
-        self.fingerprint = fingerprint(found.get("train", []))
         sources = {item.files: item.source for items in found.values() for item in items}
         self._containers = {
             item.files for items in found.values() for item in items if sources[item.files] != item.source
         }
-        return found
+        return Listing(
+            found,
+            self.listing.facts,
+            self.listing.problems,
+            fingerprint(found.get("train", [])),
+            fold=self.split_keys.fold_record,
+            seen=self.seen,
+        )
 
     def _is_listed(self, item: ItemT) -> bool:
         return self.listing_rules > 1 or not any(file.suffix.lower() in LATER_SUFFIXES for file in item.files)
@@ -334,33 +355,21 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         """Return those of two or more whole sources that a new run holds out."""
         return choose_held_out(sources, self.val_fraction, self.split_seed)
 
-    def for_folds(self, found: dict[str, list[ItemT]]) -> dict[str, list[ItemT]]:
-        """Return `found` without a validation split of its own, if folds take its place."""
-        if self.folds and (own := found.pop("val", None)):
-            log.warning(
-                "data.folds splits the training data, so its %d validation sample(s) are not used.", len(own)
-            )
-        return found
-
     def digests(self, items: Sequence[ItemT]) -> list[Digests]:
         return digests_of([self.contents(item) for item in items], self.file_hash)
 
     @property
-    def may_score_trained(self) -> bool:
-        return self.split in ("all", "train")
-
-    def divide(self, found: dict[str, list[ItemT]], held_out: Sequence[str] = ()) -> None:
-        """Set `items`, holding sources out for validation where `found` has none."""
-        self.items = divided(self, found, held_out)
+    def split_keys(self) -> SplitKeys:
+        return SplitKeys(**{each.name: getattr(self, each.name) for each in fields(SplitKeys)})
 
     def prepare_training(self, held_out: Sequence[str] = ()) -> None:
         """Find, check and split the data. A resumed run passes the sources that it held out."""
         found = self.find_usable()
         if self._doubtful:
-            folders = dict.fromkeys(self._doubtful.get(item.files) for item in found.get("train", []))
+            folders = dict.fromkeys(self._doubtful.get(item.files) for item in found.items.get("train", []))
             refuse_doubtful(list(filter(None, folders)))
             self._doubtful = {}
-        self.divide(self.for_folds(found), held_out)
+        self.listing = divided(for_folds(found, self.split_keys), self.split_keys, held_out)
         if self.folds and not self.held_out:
             raise UserError(
                 "data.folds: this data is not split by source. Add sources, or leave the key out."
@@ -369,34 +378,28 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     def prepare_scoring(self, trained_on: dict[str, Any] | None = None) -> str:
         """Choose what `eval` scores, given a checkpoint's `split_record`. Returns the choice in words."""
         self.trained_on = trained_on or {}
-        return choose_scored(self, self.trained_on)
+        # Other rules could put the run's training files among its held-out ones.
+        if self.split != "all" and may_be_data_of(self.root, self.trained_on):
+            self.listing_rules = self.trained_on.get("listing_rules", 1)
+        self.listing, words = choose_scored(self.find_usable(), self.split_keys, self.trained_on)
+        return words
 
     def prepare_predicting(self, inputs: Sequence[Path], count: int | None = None) -> None:
         """Find and check what `predict` works on."""
+        self._reported = []  # a copy of this object must not report to the original
         items = self.usable(self.predict_items(inputs, count))
         self.settle_problems()
         if not items and not inputs:
             raise UserError("No input was given. Add input=FILE or input=DIR.")
         if not items:
             raise UserError(f"input: nothing to predict on in {', '.join(map(str, inputs))}.")
-        self.items["predict"] = items
+        self.listing = self.listing.with_split("predict", items)
         self.clips = {item.name: clip for item in items if (clip := self.clip_of(item))}
 
     def split_record(self) -> dict[str, Any]:
         """What a run keeps of its split."""
-        return {
-            "root": None if self.root is None else str(self.root),
-            "fingerprint": self.fingerprint,
-            "counts": {split: len(items) for split, items in self.items.items()},
-            "held_out": self.held_out,
-            "listing_rules": self.listing_rules,
-            "fold": self.fold_record(),
-            "already_trained": self.already_trained,
-            "seen": asdict(self.seen),
-        }
-
-    def fold_record(self) -> list[int] | None:
-        return [self.fold, self.folds, self.split_seed] if self.folds else None
+        root = None if self.root is None else str(self.root)
+        return {"root": root, "listing_rules": self.listing_rules, **self.listing.split_record()}
 
     def setup(self, stage: str) -> None:
         if not self.items and stage != "predict":

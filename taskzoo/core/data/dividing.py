@@ -1,108 +1,152 @@
-"""Divides a DataModule's items into training and validation, and keeps trained ones out of the scores."""
+"""Divides a listing into training and validation, and keeps trained items out of the scores."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any
 
-from taskzoo.core.data.seen import Seen
-from taskzoo.core.data.splitter import Splitter, are_like_trained
+from taskzoo.core.data.listing import Listing
+from taskzoo.core.data.seen import Digests, Seen
+from taskzoo.core.data.splitter import Place, Splitter, are_like_trained
 from taskzoo.core.items import Item, ItemT, with_source
 from taskzoo.errors import UserError
 from taskzoo.io.kinds import some
 
-if TYPE_CHECKING:
-    from taskzoo.core.data import AnyData
-
 log = logging.getLogger(__name__)
 
 
-def divided(
-    data: "AnyData", found: dict[str, list[ItemT]], held_out: Sequence[str]
-) -> dict[str, list[ItemT]]:
-    """Return `found` with a validation split, and add both splits to `data.seen`."""
-    if not (train := found.get("train")):
+@dataclass(frozen=True)
+class SplitKeys:
+    """What decides a split: a DataModule's attributes and methods of these names."""
+
+    root: Path | None
+    val_root: Path | None
+    test_root: Path | None
+    split: str
+    val_fraction: float
+    val_gap: int | None
+    split_seed: int
+    folds: int | None
+    fold: int
+    listing_rules: int
+    digests: Callable[[Sequence[Any]], list[Digests]]
+    places: Callable[[Sequence[Any], Sequence[str]], list[Place]]
+    choose_sources: Callable[[Iterable[str]], list[str]]
+    review_split: Callable[[Listing[Any]], None]
+
+    @property
+    def may_score_trained(self) -> bool:
+        return self.split in ("all", "train")
+
+    @property
+    def fold_record(self) -> list[int] | None:
+        return [self.fold, self.folds, self.split_seed] if self.folds else None
+
+
+def for_folds(listing: Listing[ItemT], keys: SplitKeys) -> Listing[ItemT]:
+    """Drop the data's own validation split, if folds take its place."""
+    if not keys.folds:
+        return listing
+    items = dict(listing.items)
+    if own := items.pop("val", None):
+        message = "data.folds splits the training data, so its %d validation sample(s) are not used."
+        log.warning(message, len(own))
+    return replace(listing, items=items)
+
+
+def divided(listing: Listing[ItemT], keys: SplitKeys, recorded: Sequence[str]) -> Listing[ItemT]:
+    """Give the listing a validation split, and count both splits as seen. A run that has begun has `recorded` it."""
+    if not (train := listing.items.get("train")):
         advice = (
             " All of it is named as validation or test data. To train on it all the same, name its folder as "
             "data.root, or its label file in data.train_on."
         )
         raise UserError(
-            f"data.root: {data.root} holds no usable training data.{advice * any(found.values())}"
+            f"data.root: {keys.root} holds no usable training data.{advice * any(listing.items.values())}"
         )
-    if val := found.get("val"):
-        data.seen = data.seen.after(trained=data.digests(train))
-        is_trained = find_trained(data, val, data.seen)
-    elif data.val_root is not None:
-        raise UserError(f"data.val_root: {data.val_root} holds no usable data.")
+    if val := listing.items.get("val"):
+        listing = replace(listing, seen=listing.seen.after(trained=keys.digests(train)))
+        is_trained = find_trained(val, keys, listing.seen)
+    elif keys.val_root is not None:
+        raise UserError(f"data.val_root: {keys.val_root} holds no usable data.")
     else:
-        train, val = _hold_out(data, train, held_out)
-        is_trained = data.seen.are_trained(data.digests(val))
-    if data.listing_rules > 2:
-        val = without_trained(data, val, is_trained, "validation")
+        listing = _hold_out(listing, keys, recorded)
+        is_trained = listing.seen.are_trained(keys.digests(listing.items["val"]))
+    if keys.listing_rules > 2:
+        listing = without_trained(listing, keys, is_trained, "validation")
     elif any(is_trained):
         message = (
             "The run keeps its split, in which %d validation sample(s) are trained on. eval leaves them out."
         )
         log.warning(message, sum(is_trained))
-    data.seen = data.seen.after(held_out=data.digests(val))
-    if data.root is not None and train[0].files:
-        _report(data.held_out, val, found.get("test", []))
-    return found | {"train": train, "val": val}
+    listing = replace(listing, seen=listing.seen.after(held_out=keys.digests(listing.items["val"])))
+    if keys.root is not None and listing.items["train"][0].files:
+        _report(listing)
+    keys.review_split(listing)
+    return listing
 
 
-def _hold_out(
-    data: "AnyData", items: list[ItemT], recorded: Sequence[str]
-) -> tuple[list[ItemT], list[ItemT]]:
-    """Return the items for training, which `data.seen` then counts as trained, and those for validation."""
+def _hold_out(listing: Listing[ItemT], keys: SplitKeys, recorded: Sequence[str]) -> Listing[ItemT]:
+    """Take a validation split from the training items, and count the rest as trained."""
     splitter = Splitter(
-        fraction=data.val_fraction,
-        seed=data.split_seed,
-        folds=data.folds,
-        fold=data.fold,
-        gap=data.val_gap,
-        needs_gap=data.listing_rules > 2 and not data.may_score_trained,
-        pick=data.choose_sources,
+        fraction=keys.val_fraction,
+        seed=keys.split_seed,
+        folds=keys.folds,
+        fold=keys.fold,
+        gap=keys.val_gap,
+        needs_gap=keys.listing_rules > 2 and not keys.may_score_trained,
+        pick=keys.choose_sources,
     )
-    digests = data.digests(items)
-    seen = Seen() if data.may_score_trained and not recorded else data.seen
-    division = splitter.divide(data.places(items, recorded), digests, seen, recorded)
-    data.held_out, sources, is_training, is_validation = division
-    if not (any(is_training) and any(is_validation)):
-        raise UserError(f"data.root: {data.root} no longer holds the files this run was split into.")
-    data.seen = data.seen.after(trained=compress(digests, is_training), released=digests)
-    items = list(map(with_source, items, sources))
-    return list(compress(items, is_training)), list(compress(items, is_validation))
+    items = listing.items["train"]
+    digests = keys.digests(items)
+    seen = Seen() if keys.may_score_trained and not recorded else listing.seen
+    division = splitter.divide(keys.places(items, recorded), digests, seen, recorded)
+    items = list(map(with_source, items, division.sources))
+    train, val = list(compress(items, division.is_training)), list(compress(items, division.is_validation))
+    if not (train and val):
+        raise UserError(f"data.root: {keys.root} no longer holds the files this run was split into.")
+    return replace(
+        listing,
+        items={**listing.items, "train": train, "val": val},
+        held_out=division.held_out,
+        ignores_seed=division.ignores_seed,
+        seen=listing.seen.after(trained=compress(digests, division.is_training), released=digests),
+    )
 
 
-def find_trained(data: "AnyData", items: Sequence[Item], seen: Seen) -> list[bool]:
+def find_trained(items: Sequence[Item], keys: SplitKeys, seen: Seen) -> list[bool]:
     """Tell which items were trained on, or are too like one that was."""
-    digests = data.digests(items) if seen.trained else [()] * len(items)
+    digests = keys.digests(items) if seen.trained else [()] * len(items)
     if not any(is_trained := seen.are_trained(digests)):
         return is_trained
-    return are_like_trained(data.places(items, ()), is_trained, seen.are_held_out(digests))
+    return are_like_trained(keys.places(items, ()), is_trained, seen.are_held_out(digests))
 
 
 def without_trained(
-    data: "AnyData", items: list[ItemT], is_trained: Sequence[bool], words: str
-) -> list[ItemT]:
-    """Return what may be scored of `items`, which `words` describe, and count the rest."""
-    if data.may_score_trained or not any(is_trained):
-        return items
+    listing: Listing[ItemT], keys: SplitKeys, is_trained: Sequence[bool], words: str
+) -> Listing[ItemT]:
+    """Keep what may be scored of the `val` items, which `words` describe, and count the rest."""
+    if keys.may_score_trained or not any(is_trained):
+        return listing
+    items = listing.items["val"]
     names = some([item.name for item in compress(items, is_trained)])
     if all(is_trained):
         raise UserError(
             f"All {len(items):,} sample(s) of {words} are trained on, under these names or others: {names}. "
             "Name other data, or score them all the same with data.split=all."
         )
-    data.already_trained += sum(is_trained)
     message = "%s sample(s) are not scored, as they or their neighbours in a video are trained on: %s."
     log.warning(message, f"{sum(is_trained):,}", names)
-    return [item for item, trained in zip(items, is_trained, strict=True) if not trained]
+    kept = [item for item, trained in zip(items, is_trained, strict=True) if not trained]
+    return replace(listing.with_split("val", kept), already_trained=listing.already_trained + sum(is_trained))
 
 
-def _report(held_out: Sequence[str], val: Sequence[Item], test: Sequence[Item]) -> None:
-    if held_out:
-        origin = f"from {len(held_out):,} source(s) that are held out ({some(held_out)})"
+def _report(listing: Listing[ItemT]) -> None:
+    val, test = listing.items["val"], listing.items.get("test")
+    if listing.held_out:
+        origin = f"from {len(listing.held_out):,} source(s) that are held out ({some(listing.held_out)})"
     else:
         origin = f"such as {val[0].name}"
     tested = f" {len(test):,} more are kept for eval data.split=test." if test else ""

@@ -1,7 +1,8 @@
 """The half of a DataModule that turns listed items into Lightning's loaders."""
 
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
+from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.samplers import PaddedSampler, StepSampler
 from taskzoo.core.data.samples import BatchT, Samples, collate, collate_by_shape
 from taskzoo.core.data.workers import cores_per_rank, read_ahead, start_worker
@@ -37,7 +39,7 @@ class _ReadAheadLoader(DataLoader[Any]):
 class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
     """`DataModule` sets these attributes, and documents them and the first three methods."""
 
-    items: dict[str, list[ItemT]]
+    listing: Listing[ItemT]
     batch_size: int
     val_batch_size: int
     num_workers: int | str
@@ -45,7 +47,8 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
     seed: int
     skip_log: Path | None
     predicted: frozenset[str]
-    clips: dict[str, Clip]
+    #: The `clip_of` each input of `predict` that has one, by name.
+    clips = Fact[dict[str, Clip]]()
 
     def load(self, item: ItemT, seed: int, train: bool) -> BatchT:
         raise NotImplementedError
@@ -57,8 +60,16 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
         raise NotImplementedError
 
     @property
+    def items(self) -> Mapping[str, list[ItemT]]:
+        return self.listing.items
+
+    @items.setter
+    def items(self, items: Mapping[str, list[ItemT]]) -> None:
+        self.listing = replace(self.listing, items=items)
+
+    @property
     def is_built_in(self) -> bool:
-        """Whether the class is taskzoo's own, whose readers are known to work in a thread and on files in memory."""
+        """Whether the class is taskzoo's own, which needs only its listing, and can read in a thread or from memory."""
         return type(self).__module__.startswith("taskzoo.")
 
     @property

@@ -81,7 +81,7 @@ def sort_by_folder(
 ) -> tuple[dict[str, list[ItemT]], dict[tuple[Path, ...], str]]:
     """Move training items to the split that their folders name. Also return the doubtful folder of any others."""
     splits = {split: [] if split == "train" else list(items) for split, items in found.items()}
-    doubtful = {}
+    doubtful: dict[tuple[Path, ...], str] = {}
     for parent, group in groupby(found.get("train", []), _parent):
         items = list(group)
         is_inside = parent and Path(parent).is_relative_to(root)

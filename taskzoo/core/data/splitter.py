@@ -50,6 +50,7 @@ class Division(NamedTuple):
     sources: list[str]  # of each sample; in a video that is cut, each frame is its own
     is_training: list[bool]
     is_validation: list[bool]
+    ignores_seed: bool  # the choice was made now, and the seed had no part in it
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Splitter:
         self, places: Sequence[Place], digests: Sequence[Digests], seen: Seen, recorded: Sequence[str]
     ) -> Division:
         """Hold out what a run has `recorded`, or else choose."""
-        held_out = list(recorded) or self._choose(places, digests, seen)
+        held_out, is_seeded = (list(recorded), True) if recorded else self._choose(places, digests, seen)
         chosen = set(held_out)
         is_validation = [place.is_among(chosen) for place in places]
         # What a series has gained since the run began stays out of it.
@@ -94,7 +95,7 @@ class Splitter:
         sources = [
             place.frame if place.frame in chosen or place.source in cut else place.source for place in places
         ]
-        return Division(held_out, sources, is_training, is_validation)
+        return Division(held_out, sources, is_training, is_validation, not is_seeded)
 
     def _refuse_short_video(self, places: Sequence[Place]) -> None:
         if self.gap:
@@ -107,8 +108,13 @@ class Splitter:
                 f"samples. Add more, or {OWN_VALIDATION}. data.split=all validates without the gap."
             )
 
-    def _choose(self, places: Sequence[Place], digests: Sequence[Digests], seen: Seen) -> list[str]:
-        """Return the sources and frames that the weights have held out, and a share of those that are new to them."""
+    def _choose(
+        self, places: Sequence[Place], digests: Sequence[Digests], seen: Seen
+    ) -> tuple[list[str], bool]:
+        """Return the sources and frames that the weights have held out, and a share of those that are new to them.
+
+        Like `_share` and `_dealt`, also tell whether the seed had a choice to make.
+        """
         original = _originals(places, digests)
         is_trained = seen.are_trained(digests)
         is_held_out = seen.are_held_out(digests)
@@ -125,27 +131,27 @@ class Splitter:
                 f"data, or {OWN_VALIDATION}. data.split=all validates on trained samples."
             )
         if self.folds:
-            is_their_fold = touched and inherited == self._dealt(places, original)
+            is_their_fold = touched and inherited == self._dealt(places, original)[0]
             if is_their_fold:
-                return sorted(inherited)
+                return sorted(inherited), True
             inherited = set()
-            chosen = self._dealt(candidates, original, are_some_trained=bool(touched))
+            chosen, is_seeded = self._dealt(candidates, original, are_some_trained=bool(touched))
         else:
             known = {place.source for place in compress(places, is_held_out)}
             candidates = [place for place in candidates if place.source not in known]
             # A few more samples, such as corrected frames, were added to be learnt.
             sources = {place.source for place in candidates}
             are_few = 2 * len(candidates) <= len(places) and self.fraction * len(sources) < 1
-            chosen = set() if inherited and are_few else self._share(candidates, original)
+            chosen, is_seeded = (set(), False) if inherited and are_few else self._share(candidates, original)
         if not (chosen or inherited):
             if not touched:
                 raise _one_source(places[0].source, has_copies=len(original) > 1)
             chosen = {place.source for place in candidates}
         frames = {place.frame for place in candidates if place.frame in chosen}
         whole = _names((place for place in candidates if place.source in chosen), touched)
-        return sorted(inherited | frames | whole)
+        return sorted(inherited | frames | whole), is_seeded
 
-    def _share(self, places: Sequence[Place], original: dict[str, str]) -> set[str]:
+    def _share(self, places: Sequence[Place], original: dict[str, str]) -> tuple[set[str], bool]:
         """Hold out whole sources. Of a video that training cannot spare, hold out the end."""
         videos = _videos(places)
         cut = self._long_guesses(videos)
@@ -164,15 +170,12 @@ class Splitter:
         if len(others) < self.fraction / 2 * len(places):
             cut = spared
             others = []
-        whole = (
-            self.pick(others)
-            if len(set(others)) > 1
-            else others[:1]
-            if len(others) < len(places) and not cut
-            else []
-        )
+        if is_seeded := len(set(others)) > 1:
+            whole = self.pick(others)
+        else:
+            whole = others[:1] if len(others) < len(places) and not cut else []
         ends = (frame for source in cut for frame in self._end_of(videos[source]))
-        return {*_with_copies(whole, original), *ends}
+        return {*_with_copies(whole, original), *ends}, is_seeded
 
     def _end_of(self, video: Sequence[Place]) -> list[str]:
         positions = _positions(video)
@@ -180,7 +183,7 @@ class Splitter:
 
     def _dealt(
         self, places: Sequence[Place], original: dict[str, str], are_some_trained: bool = False
-    ) -> set[str]:
+    ) -> tuple[set[str], bool]:
         """Deal whole sources round the folds. Where they are too few, each fold gets a stretch of every video."""
         assert self.folds
         videos = _videos(places)
@@ -200,7 +203,7 @@ class Splitter:
             positions = _positions(videos[source])
             first, stop = (len(positions) * fold // self.folds for fold in (self.fold, self.fold + 1))
             chosen += _frames_at(videos[source], positions[first:stop])
-        return set(chosen)
+        return set(chosen), len(ranked) > 1
 
     def _long_guesses(self, videos: Videos) -> set[str]:
         least = self.folds or 1 / self.fraction
