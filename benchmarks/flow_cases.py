@@ -11,7 +11,7 @@ from torch.nn import functional
 from benchmarks.case import Case, Peer
 from benchmarks.cases.flow import BATCH, SIDE, batch
 from benchmarks.plain_flow import Plain, PlainSEARAFT
-from taskzoo.datamodules.flow import FlowBatch
+from taskzoo.datamodules.flow.batch import FlowBatch
 from taskzoo.losses.flow import multiscale_loss
 from taskzoo.tasks.flow import OpticalFlow
 

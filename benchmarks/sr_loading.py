@@ -6,15 +6,16 @@ import time
 import torch
 
 from taskzoo.datamodules.sr import SuperResolutionData
+from taskzoo.datamodules.sr.degradations import DegradationKind
 from taskzoo.engine.run import console
 
 TARGET_SIDE = 256
 
 
-def pairs_per_second(degradation: str, scale: int, sharpen: bool, count: int) -> float:
+def pairs_per_second(degradation: DegradationKind, scale: int, sharpen: bool, count: int) -> float:
     """By the processor's time, on the demo's photos, once they are in the cache."""
     data = SuperResolutionData(
-        scale, patch_size=TARGET_SIDE // scale, degradation=degradation, sharpen=sharpen, demo=True
+        scale=scale, patch_size=TARGET_SIDE // scale, degradation=degradation, sharpen=sharpen, demo=True
     )
     data.prepare_training()
     items = data.items["train"]
@@ -31,7 +32,7 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=200)
     count = parser.parse_args().pairs
     torch.set_num_threads(1)
-    cases = [
+    cases: list[tuple[DegradationKind, int, bool]] = [
         ("bicubic", 4, False),
         ("real", 4, False),
         ("real", 4, True),

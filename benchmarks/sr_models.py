@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.sides import timed
 from taskzoo.core.trainable import total_loss
-from taskzoo.datamodules.sr import SuperResolutionBatch
+from taskzoo.datamodules.sr.batch import SuperResolutionBatch
 from taskzoo.engine import build, hardware
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.configure import configure

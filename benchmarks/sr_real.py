@@ -50,7 +50,7 @@ def edge_strength(image: Tensor) -> float:
 @torch.no_grad()
 def compare(runs: dict[str, Path], set5: Path, picture: Path) -> None:
     """Print each stage's scores on Set5, degraded as `eval` degrades it, and save the images side by side."""
-    data = SuperResolutionData(SCALE, root=set5, degradation="real")
+    data = SuperResolutionData(scale=SCALE, root=set5, degradation="real")
     data.prepare_scoring()
     models = {name: taskzoo.load_model(last_of(run)) for name, run in runs.items()}
     scores: dict[str, list[tuple[float, float]]] = {name: [] for name in ("bicubic", *models)}

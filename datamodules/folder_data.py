@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from taskzoo.core.bounds import bounded
 from taskzoo.core.data import DataModule
 from taskzoo.core.data.samples import BatchT
 from taskzoo.core.data.seen import Content
 from taskzoo.core.data.splitter import Place
 from taskzoo.core.items import ItemT
-from taskzoo.datamodules.videos import Videos, find_videos, numbered_sequences, sequence_of, spans_in
-from taskzoo.errors import check_choice
+from taskzoo.datamodules.videos import GroupBy, Videos, find_videos, numbered_sequences, sequence_of, spans_in
 from taskzoo.io.images import IMAGE_SUFFIXES, LATER_SUFFIXES, ImageInfo, probe_image
 from taskzoo.io.kinds import some
 
@@ -35,9 +35,9 @@ class FolderData(DataModule[ItemT, BatchT]):
     #: Whether a source with a name such as `frame_07` or `video2/07` is one frame of a video.
     names_tell_videos: ClassVar[bool] = True
 
-    def __init__(self, group_by: str = "auto", **shared: Any) -> None:
+    @bounded("data")
+    def __init__(self, *, group_by: GroupBy = "auto", **shared: Any) -> None:
         super().__init__(**shared)
-        check_choice("data.group_by", group_by, ("auto", "file", "sequence", "folder"))
         self.group_by = group_by
         self._remarks: dict[str, dict[Path, None]] = defaultdict(dict)
         self._predicting = False

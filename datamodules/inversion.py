@@ -4,12 +4,14 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
+from taskzoo.core.bounds import bounded
 from taskzoo.core.data.listing import Fact
 from taskzoo.core.data.seen import Content
 from taskzoo.core.items import Item
@@ -33,7 +35,6 @@ GENERATED_FOR_VALIDATION = 64
 #: Few, because the baseline is fitted before the generator has moved to the GPU.
 GENERATED_FOR_BASELINE = 32
 MAX_SIDE = 8192
-MAX_GENERATED = 2_000_000
 #: An image counts as distorted if resizing changes its aspect by more than this factor.
 ASPECT_TOLERANCE = 1.05
 
@@ -81,20 +82,21 @@ class InversionData(FolderData[Item, InversionBatch]):
     generates = Fact[bool]()
     _reads_codes = Fact[bool]()
 
+    @bounded("data")
     def __init__(
         self,
+        *,
         image_size: int = 256,
         car_crop: bool = False,
         flip: bool = True,
         generator_file: str | Path | None = None,
-        generated_samples: int = 50_000,
+        generated_samples: Annotated[int, Field(ge=0, le=2_000_000)] = 50_000,
         tune_steps: int = 0,
         edits: Mapping[str, Any] | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         check_within("task.image_size", image_size, 1, MAX_SIDE)
-        check_within("data.generated_samples", generated_samples, 0, MAX_GENERATED)
         self.shape = (len(range(image_size)[car_rows(image_size)]) if car_crop else image_size, image_size)
         self.flip = flip
         self.tunes = bool(tune_steps)

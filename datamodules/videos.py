@@ -6,7 +6,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -32,6 +32,9 @@ MORE_ALIKE = 0.15
 #: Unrelated photos score about 0.1, so above this, files may be frames that were picked far apart.
 SAME_SCENE = 0.22
 THUMBNAIL = 32
+
+#: What stays together when validation data is held out.
+GroupBy = Literal["auto", "file", "sequence", "folder"]
 
 
 def sequence_of(name: str) -> str | None:

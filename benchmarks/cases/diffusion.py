@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.case import Case, Peer
-from taskzoo.datamodules.diffusion import DiffusionBatch
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.io.tensor_files import read_weights
 from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import Diffusion

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision.models.optical_flow import raft_large
 
 from benchmarks.case import Case, Peer
-from taskzoo.datamodules.flow import FlowBatch
+from taskzoo.datamodules.flow.batch import FlowBatch
 from taskzoo.models.raft import RAFT
 from taskzoo.models.raft.pretrained import from_torchvision
 from taskzoo.tasks.flow import OpticalFlow

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from benchmarks.case import Case, Peer
 from taskzoo.core.published import published_layout
-from taskzoo.datamodules.sr import SuperResolutionBatch
+from taskzoo.datamodules.sr.batch import SuperResolutionBatch
 from taskzoo.models.swinir import SwinIR
 from taskzoo.tasks.sr import SuperResolution
 

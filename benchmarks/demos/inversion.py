@@ -54,7 +54,7 @@ def _encoded(run_dir: Path) -> tuple[Inversion, torch.Tensor]:
     """Return a run's task, and its codes for the held-out digits."""
     task = taskzoo.load_task(_weights(run_dir))
     assert isinstance(task, Inversion)
-    data = InversionData(task.image_size, demo=True)
+    data = InversionData(image_size=task.image_size, demo=True)
     data.prepare_training(json.loads((run_dir / "split.json").read_text())["held_out"])
     images: list[Any] = [data.load(item, 0, train=False).image for item in data.items["val"]]
     return task, task.encode(torch.stack(images))

@@ -5,18 +5,19 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from taskzoo.core.bounds import bounded
 from taskzoo.core.data import SPLITS
 from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.samples import Samples, collate_by_shape
 from taskzoo.core.data.seen import Content
 from taskzoo.core.pictures import captioned, fit
-from taskzoo.datamodules.diffusion.arrays import DATASETS, Collection, demo_digits, torchvision_dataset
+from taskzoo.datamodules.diffusion.arrays import Collection, demo_digits, torchvision_dataset
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch, EditRequest, ImageItem, SampleRequest
 from taskzoo.datamodules.diffusion.inputs import check_input, list_inputs, read_input
 from taskzoo.datamodules.diffusion.latents import Encode, LatentCache, Numbered
@@ -64,14 +65,16 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
     _arrays = Fact[dict[str, Collection]]()
     _has_colour = Fact[bool]()
 
+    @bounded("data")
     def __init__(
         self,
+        *,
         image_size: int | Sequence[int] = 32,
         channels: int | None = None,
         conditional: bool = False,
         classes: Sequence[str | int] | None = None,
         flip: bool = True,
-        dataset: str | None = None,
+        dataset: Literal["cifar10", "mnist"] | None = None,
         download: bool = False,
         autoencoder: str | Path | None = None,
         mask_file: str | Path | None = None,
@@ -82,8 +85,6 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
             channels = 3
         if channels is not None:
             check_choice("task.channels", channels, (1, 3))
-        if dataset is not None:
-            check_choice("data.dataset", dataset, DATASETS)
         self.image_size = parse_size("task.image_size", image_size)
         check_within("task.image_size", max(self.image_size), 1, MAX_SIDE)
         self.channels = channels

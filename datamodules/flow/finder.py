@@ -13,7 +13,7 @@ from taskzoo.datamodules.flow.formats import FLO5, FLOW_SUFFIXES
 from taskzoo.datamodules.flow.frame_pairs import (
     FIRST_LAYOUTS,
     LAYOUTS,
-    Listing,
+    FileIndex,
     find_pairs,
     layouts_in,
     split_of,
@@ -35,7 +35,7 @@ OUTPUTS = (*PHOTO_OUTPUTS, *CONFIDENCE_OUTPUTS.values())
 
 
 @dataclass(frozen=True)
-class Finder:
+class SampleFinder:
     """The first four fields are the arguments of `FlowData`."""
 
     format: str
@@ -54,10 +54,10 @@ class Finder:
         suffixes += [FLO5] if self.listing_rules > 1 else []
         suffixes += [] if self.winds.needs_truth else VIDEO_SUFFIXES
         files = list_files(root, suffixes)
-        listing = Listing(files)
-        layout = self._recognise(root, files, listing) if self.format == "auto" else self.format
+        index = FileIndex(files)
+        layout = self._recognise(root, files, index) if self.format == "auto" else self.format
         if layout in LAYOUTS:
-            found = find_pairs(root, listing, layout, self.sintel_pass, self.report, self.winds.needs_truth)
+            found = find_pairs(root, index, layout, self.sintel_pass, self.report, self.winds.needs_truth)
         else:
             found = defaultdict(list)
             for item in self._windows(root, files) if layout == "g5nr" else self._unlabelled(root, files):
@@ -73,10 +73,10 @@ class Finder:
         mention_unused(root, [file for file in files if file not in used], "are in no sample", advice)
         return dict(found)
 
-    def _recognise(self, root: Path, files: Sequence[Path], listing: Listing) -> str:
+    def _recognise(self, root: Path, files: Sequence[Path], index: FileIndex) -> str:
         known = LAYOUTS if self.listing_rules > 1 else FIRST_LAYOUTS
         # Where labels are optional, frames that merely have a benchmark's names are not in its layout.
-        formats = layouts_in(listing, known, with_truth=not self.winds.needs_truth)
+        formats = layouts_in(index, known, with_truth=not self.winds.needs_truth)
         formats += ["g5nr"] * any(map(is_netcdf, files))
         if len(formats) > 1:
             raise UserError(

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from taskzoo.datamodules.flow.batch import FlowItem
 from taskzoo.datamodules.flow.formats import FLO5, FLOW_SUFFIXES
@@ -22,11 +22,12 @@ log = logging.getLogger(__name__)
 
 
 SINTEL_PASSES = ("clean", "final")
+SintelPass = Literal["both", "clean", "final"]
 CHAIRS_SPLIT_FILE = "FlyingChairs_train_val.txt"
 _THINGS_PASS = re.compile(r"frames_(clean|final)pass(_webp)?")
 
 
-class Listing:
+class FileIndex:
     """A folder's files, by folder and lower-case stem."""
 
     def __init__(self, files: Sequence[Path]) -> None:
@@ -74,71 +75,71 @@ def _steps(numbers: Sequence[str], is_backward: bool) -> Iterator[tuple[str, str
         yield number, _next(number, -1 if is_backward else 1)
 
 
-def _sintel(listing: Listing) -> Iterator[Wanted]:
-    with_truth = {folder.parent.parent for folder in listing.folders if folder.parent.name == "flow"}
-    for scene in listing.folders:
+def _sintel(index: FileIndex) -> Iterator[Wanted]:
+    with_truth = {folder.parent.parent for folder in index.folders if folder.parent.name == "flow"}
+    for scene in index.folders:
         if scene.parent.name in SINTEL_PASSES and scene.parent.parent in with_truth:
             truth = scene.parent.parent / "flow" / scene.name
-            frames = _numbers(listing.images[scene], r"frame_(\d+)")
-            starts = {*(frames[:-1] or frames), *_numbers(listing.flows[truth], r"frame_(\d+)")}
+            frames = _numbers(index.images[scene], r"frame_(\d+)")
+            starts = {*(frames[:-1] or frames), *_numbers(index.flows[truth], r"frame_(\d+)")}
             for number in sorted(starts, key=int):
                 this = f"frame_{number}"
                 following = f"frame_{_next(number)}"
                 yield Wanted(truth, (scene, this), (scene, following), (truth, this), scene.parent.name)
 
 
-def _kitti(listing: Listing) -> Iterator[Wanted]:
-    for truth in listing.folders:
+def _kitti(index: FileIndex) -> Iterator[Wanted]:
+    for truth in index.folders:
         if truth.name == "flow_occ":
             cameras = [truth.with_name(name) for name in ("image_2", "colored_0", "image_0")]
-            frames = next((folder for folder in cameras if listing.images[folder]), cameras[0])
-            for number in _numbers(listing.images[frames] | listing.flows[truth], r"(\d+)_1[01]"):
+            frames = next((folder for folder in cameras if index.images[folder]), cameras[0])
+            for number in _numbers(index.images[frames] | index.flows[truth], r"(\d+)_1[01]"):
                 this = f"{number}_10"
                 yield Wanted(truth / number, (frames, this), (frames, f"{number}_11"), (truth, this))
 
 
-def _chairs(listing: Listing) -> Iterator[Wanted]:
-    for folder in listing.folders:
-        for number in _numbers(listing.images[folder] | listing.flows[folder], r"(\d+)_(img1|img2|flow)"):
+def _chairs(index: FileIndex) -> Iterator[Wanted]:
+    for folder in index.folders:
+        for number in _numbers(index.images[folder] | index.flows[folder], r"(\d+)_(img1|img2|flow)"):
             first, second, flow = ((folder, f"{number}_{end}") for end in ("img1", "img2", "flow"))
             yield Wanted(folder / number, first, second, flow)
 
 
-def _middlebury(listing: Listing) -> Iterator[Wanted]:
-    for scene in listing.folders:
+def _middlebury(index: FileIndex) -> Iterator[Wanted]:
+    for scene in index.folders:
         if scene.parent.name == "other-gt-flow":
             continue
         # The official download keeps the truth in a tree of its own, and only for some of the scenes.
         official = scene.parent.name.startswith(("other-data", "eval-data"))
         truth = scene.parent.with_name("other-gt-flow") / scene.name if official else scene
-        numbers = _numbers(listing.flows[truth], r"flow(\d+)")
+        numbers = _numbers(index.flows[truth], r"flow(\d+)")
         if official and not numbers:
             continue
-        for number in numbers or _numbers(listing.images[scene], r"frame(\d+)")[:1]:
+        for number in numbers or _numbers(index.images[scene], r"frame(\d+)")[:1]:
             first = (scene, f"frame{number}")
             second = (scene, f"frame{_next(number)}")
             yield Wanted(truth, first, second, (truth, f"flow{number}"))
 
 
-def _things(listing: Listing) -> Iterator[Wanted]:
+def _things(index: FileIndex) -> Iterator[Wanted]:
     """FlyingThings3D, as RAFT uses it: the left camera, forwards and backwards."""
-    for frames in listing.folders:
+    for frames in index.folders:
         # As in frames_cleanpass/TRAIN/A/0000/left.
         rendering = _THINGS_PASS.fullmatch(frames.parts[-5]) if len(frames.parts) >= 5 else None
         if rendering is None or frames.name != "left":
             continue
         scene = frames.parents[4].joinpath("optical_flow", *frames.parts[-4:-1])
         for is_backward, direction in ((False, "future"), (True, "past")):
-            for number, other in _steps(_numbers(listing.images[frames], r"(\d+)"), is_backward):
+            for number, other in _steps(_numbers(index.images[frames], r"(\d+)"), is_backward):
                 truth = (scene / f"into_{direction}" / "left", f"opticalflowinto{direction}_{number}_l")
                 yield Wanted(scene, (frames, number), (frames, other), truth, rendering[1], is_backward)
 
 
-def _hd1k(listing: Listing) -> Iterator[Wanted]:
-    for frames in listing.folders:
+def _hd1k(index: FileIndex) -> Iterator[Wanted]:
+    for frames in index.folders:
         if frames.parts[-2:] == ("hd1k_input", "image_2"):
             truth = frames.parents[1] / "hd1k_flow_gt" / "flow_occ"
-            matches = filter(None, map(re.compile(r"(\d+)_(\d+)").fullmatch, listing.images[frames]))
+            matches = filter(None, map(re.compile(r"(\d+)_(\d+)").fullmatch, index.images[frames]))
             for sequence, inside in groupby(matches, lambda match: match[1]):
                 for number, other in _steps([match[2] for match in inside], is_backward=False):
                     this = f"{sequence}_{number}"
@@ -147,15 +148,15 @@ def _hd1k(listing: Listing) -> Iterator[Wanted]:
                     )
 
 
-def _spring(listing: Listing) -> Iterator[Wanted]:
+def _spring(index: FileIndex) -> Iterator[Wanted]:
     """Both cameras, in each direction whose flow was downloaded."""
-    folders = set(listing.folders)
-    for frames in listing.folders:
+    folders = set(index.folders)
+    for frames in index.folders:
         if frames.name not in ("frame_left", "frame_right"):
             continue
         for is_backward, direction in ((False, "FW"), (True, "BW")):
             truth = frames.with_name(frames.name.replace("frame", f"flow_{direction}"))
-            numbers = _numbers(listing.images[frames], rf"{frames.name}_(\d+)") if truth in folders else []
+            numbers = _numbers(index.images[frames], rf"{frames.name}_(\d+)") if truth in folders else []
             for number, other in _steps(numbers, is_backward):
                 first, second = ((frames, f"{frames.name}_{each}") for each in (number, other))
                 yield Wanted(
@@ -178,13 +179,13 @@ def renderings_of(frame: Path, layout: str) -> list[Path]:
     return [file for file in files if file.exists()]
 
 
-def layouts_in(listing: Listing, names: Iterable[str], with_truth: bool) -> list[str]:
-    """Return those of the layouts `names` of which `listing` holds any part or, `with_truth`, any flow."""
+def layouts_in(index: FileIndex, names: Iterable[str], with_truth: bool) -> list[str]:
+    """Return those of the layouts `names` of which `index` holds any part or, `with_truth`, any flow."""
 
     def counts(wanted: Wanted) -> bool:
-        return not with_truth or wanted.flow[1] in listing.flows[wanted.flow[0]]
+        return not with_truth or wanted.flow[1] in index.flows[wanted.flow[0]]
 
-    return [name for name in names if any(map(counts, LAYOUTS[name](listing)))]
+    return [name for name in names if any(map(counts, LAYOUTS[name](index)))]
 
 
 def split_of(folder: Path, root: Path) -> str:
@@ -194,17 +195,17 @@ def split_of(folder: Path, root: Path) -> str:
 
 
 def find_pairs(
-    root: Path, listing: Listing, layout: str, sintel_pass: str, report: Report, needs_truth: bool
+    root: Path, index: FileIndex, layout: str, sintel_pass: str, report: Report, needs_truth: bool
 ) -> dict[str, list[FlowItem]]:
     """List the complete samples by split, and report those that lack a file."""
     chairs_split = _read_chairs_split(root) if layout == "chairs" else []
     found: dict[str, list[FlowItem]] = defaultdict(list)
     unlisted = []
-    for source, first, second, flow, rendering, is_backward in LAYOUTS[layout](listing):
+    for source, first, second, flow, rendering, is_backward in LAYOUTS[layout](index):
         if sintel_pass != "both" and rendering not in (None, sintel_pass):
             continue
         places = (first, second, flow)
-        kinds = (listing.images, listing.images, listing.flows)
+        kinds = (index.images, index.images, index.flows)
         files = [kind[folder].get(stem) for kind, (folder, stem) in zip(kinds, places, strict=True)]
         present = tuple(file for file in files if file)
         if None in (files if needs_truth else files[:2]):
@@ -214,8 +215,8 @@ def find_pairs(
             if present:
                 report(DataError(f"{present[0]} has no {lacks}: {folder / stem}.* is missing. {advice}"))
             continue
-        if twin := next((file for file in present[:2] if file in listing.namesakes), None):
-            report(DataError(f"{twin} and {listing.namesakes[twin].name} claim the same frame. Remove one."))
+        if twin := next((file for file in present[:2] if file in index.namesakes), None):
+            report(DataError(f"{twin} and {index.namesakes[twin].name} claim the same frame. Remove one."))
             continue
         split = split_of(first[0], root)
         if chairs_split and 1 <= int(source.name) <= len(chairs_split):

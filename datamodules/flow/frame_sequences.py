@@ -25,7 +25,6 @@ _DATE = re.compile(
     r"(?<!\d)((?:19|20)\d\d)\D?(\d\d)\D?(\d\d)(?:\D?(\d\d)(?:\D?(\d\d)(?:\D?(\d\d)(?:\.(\d+))?)?)?)?\D*$"
 )
 _ENDS_IN_LETTER = re.compile(r".*\d[\W_]?[ab]", re.IGNORECASE)
-PAIRINGS = ("consecutive", "ab")
 #: A step this many times the usual one is a gap.
 GAP_FACTOR = 1.5
 

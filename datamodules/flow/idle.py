@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from taskzoo.datamodules.flow.batch import FlowItem
-from taskzoo.datamodules.flow.mix import Part
+from taskzoo.datamodules.flow.mix import MixedSet
 
 FOR_NETCDF = ("variable", "wind_variables", "level", "input_frames", "scale_input", "task.wind_conversion")
 AUGMENTATIONS = ("zoom", "eraser", "flip")
 
 
 def idle_for(
-    items: Mapping[str, Sequence[FlowItem]], augments: bool, mix: Mapping[str, Part]
+    items: Mapping[str, Sequence[FlowItem]], augments: bool, mix: Mapping[str, MixedSet]
 ) -> dict[str, str]:
     """Return each such argument with the cause and the fix. `items` are by split."""
     formats = {item.format for split in items.values() for item in split}

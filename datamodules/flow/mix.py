@@ -2,49 +2,48 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from taskzoo.core.annotations import check_kind
 from taskzoo.datamodules.flow.finder import FORMATS
-from taskzoo.datamodules.flow.frame_pairs import SINTEL_PASSES
-from taskzoo.errors import UserError, check_choice, check_within, suggestion
+from taskzoo.datamodules.flow.frame_pairs import SintelPass
+from taskzoo.errors import UserError, check_choice, suggestion
 
-MAX_WEIGHT = 1000
 MAX_ZOOM_POWER = 3
 
 
 @dataclass(frozen=True)
-class Part:
+class MixedSet:
     """One data set. None leaves a choice to the key of that name in `data`."""
 
     #: Relative to `data.root`, or absolute.
     folder: str
     #: How often each of its pairs comes up in an epoch.
-    weight: int = 1
+    weight: Annotated[int, Field(ge=1, le=1000)] = 1
     format: str | None = None
-    sintel_pass: str | None = None
+    sintel_pass: SintelPass | None = None
     zoom: Sequence[float] | None = None
 
 
-def parse_mix(mix: Mapping[str, Any]) -> dict[str, Part]:
-    """Return the parts by name. An entry is a weight, a dict of `Part`'s fields, or None to leave it out."""
+def parse_mix(mix: Mapping[str, Any]) -> dict[str, MixedSet]:
+    """Return the parts by name. An entry is a weight, a dict of `MixedSet`'s fields, or None to leave it out."""
     return {str(name): _part(str(name), entry) for name, entry in mix.items() if entry is not None}
 
 
-def _part(name: str, entry: Any) -> Part:
+def _part(name: str, entry: Any) -> MixedSet:
     key = f"data.mix.{name}"
     if "/" in name:
         raise UserError(f"{key}: a name cannot hold a slash. Give the path as its folder.")
     values: dict[str, Any] = {"folder": name, **(entry if isinstance(entry, Mapping) else {"weight": entry})}
-    kinds = {field.name: field.type for field in fields(Part)}
+    kinds = {field.name: field.type for field in fields(MixedSet)}
     for field, value in values.items():
         if field not in kinds:
             raise UserError(f"{key}.{field} is not a key. {suggestion(field, kinds)}")
         check_kind(f"{key}.{field}", value, kinds[field])
-    part = Part(**values)
-    check_within(f"{key}.weight", part.weight, 1, MAX_WEIGHT)
+    part = MixedSet(**values)
     check_choice(f"{key}.format", part.format or "auto", FORMATS)
-    check_choice(f"{key}.sintel_pass", part.sintel_pass or "both", ("both", *SINTEL_PASSES))
     if part.zoom is not None:
         parse_zoom(f"{key}.zoom", part.zoom)
     return part

@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from torch import Tensor
 
-from taskzoo.core.bounds import MAX_STEPS
+from taskzoo.core.bounds import MAX_STEPS, Fraction, bounded
 from taskzoo.core.data.listing import Fact
 from taskzoo.core.data.loaders import Clip
 from taskzoo.core.data.seen import Content
@@ -17,9 +18,8 @@ from taskzoo.core.data.splitter import Place, choose_held_out
 from taskzoo.datamodules.flow import demo, photos
 from taskzoo.datamodules.flow.augment import ZOOM, Augmentation, Size
 from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch, FlowInput, FlowItem
-from taskzoo.datamodules.flow.finder import FORMATS, Finder
-from taskzoo.datamodules.flow.frame_pairs import SINTEL_PASSES, renderings_of
-from taskzoo.datamodules.flow.frame_sequences import PAIRINGS
+from taskzoo.datamodules.flow.finder import FORMATS, SampleFinder
+from taskzoo.datamodules.flow.frame_pairs import SintelPass, renderings_of
 from taskzoo.datamodules.flow.idle import idle_for
 from taskzoo.datamodules.flow.mix import parse_mix, parse_zoom
 from taskzoo.datamodules.flow.pictures import draw_sample
@@ -37,9 +37,6 @@ from taskzoo.io.video import probe_video
 log = logging.getLogger(__name__)
 
 MAX_CROP = 8192
-MAX_INPUT_FRAMES = 256
-#: The least and the most `scale_input`.
-GRID_FACTORS = (0.001, 16)
 #: The crops for `crop_size=auto`. Those of the benchmarks come from RAFT's and SEA-RAFT's training stages.
 USUAL_CROPS = {
     "g5nr": (512, 512),
@@ -73,7 +70,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         level: the vertical level of a NetCDF file that has several, in the file's own units.
         wind_variables: the names of the eastward and the northward wind. None finds U and V, or CF's names.
         pairing: `consecutive` pairs each frame with the next, and `ab` takes frames two by two, as in PIV.
-        mix: data sets under `root` by folder name, each with its weight or a dict of `mix.Part`'s fields.
+        mix: data sets under `root` by folder name, each with its weight or a dict of `mix.MixedSet`'s fields.
         val_gap: how many samples separate training from validation in a single series. None is a fiftieth.
         zoom: the least and the most power of two by which photos are zoomed.
         eraser: the chance that rectangles of a crop's second frame are painted over.
@@ -96,40 +93,34 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
     channels = Fact[int | None]()
     crop = Fact[Size | None]()
 
+    @bounded("data")
     def __init__(
         self,
+        *,
         format: str = "auto",
         channels: int | None = None,
         crop_size: int | Sequence[int] | str = "auto",
         augment: bool = True,
-        sintel_pass: str = "both",
+        sintel_pass: SintelPass = "both",
         variable: str = "QV",
-        input_frames: int = 2,
-        scale_input: float | None = None,
+        input_frames: Annotated[int, Field(ge=2, le=256)] = 2,
+        scale_input: Annotated[float, Field(ge=0.001, le=16)] | None = None,
         wind_conversion: str = "spherical",
         loss: str = "l1",
         level: float | None = None,
         wind_variables: Sequence[str] | None = None,
-        pairing: str = "consecutive",
+        pairing: Literal["consecutive", "ab"] = "consecutive",
         mix: Mapping[str, int | Mapping[str, Any] | None] | None = None,
-        val_gap: int | None = None,
+        val_gap: Annotated[int, Field(ge=0, le=MAX_STEPS)] | None = None,
         zoom: Sequence[float] = ZOOM,
-        eraser: float = 0.0,
-        flip: bool | str = True,
+        eraser: Fraction = 0.0,
+        flip: bool | Literal["auto"] = True,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         check_choice("data.format", format, FORMATS)
         check_choice("task.channels", channels, (None, 1, 3))
-        check_choice("data.sintel_pass", sintel_pass, ("both", *SINTEL_PASSES))
         check_choice("task.wind_conversion", wind_conversion, CONVERSIONS)
-        check_choice("data.pairing", pairing, PAIRINGS)
-        check_choice("data.flip", flip, ("auto", True, False))
-        check_within("data.input_frames", input_frames, 2, MAX_INPUT_FRAMES)
-        check_within("data.val_gap", val_gap or 0, 0, MAX_STEPS)
-        check_within("data.eraser", eraser, 0, 1)
-        if scale_input is not None:
-            check_within("data.scale_input", scale_input, *GRID_FACTORS)
         if wind_variables is not None and len(wind_variables) != 2:
             raise UserError(
                 f"data.wind_variables={wind_variables} must be two names, eastward first, as in [u,v]."
@@ -180,9 +171,9 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
                 ]
         return dict(found)
 
-    def _finder(self, format: str | None = None, sintel_pass: str | None = None) -> Finder:
+    def _finder(self, format: str | None = None, sintel_pass: str | None = None) -> SampleFinder:
         choices = (format or self.format, sintel_pass or self.sintel_pass, self.pairing, self.input_frames)
-        return Finder(
+        return SampleFinder(
             *choices, self.winds, self.image_suffixes, self.listing_rules, self.report, self.predict_options
         )
 

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 from torch import Tensor
 
+from taskzoo.core.bounds import Fraction, bounded
 from taskzoo.core.data import DataModule
 from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.loaders import Clip
@@ -46,13 +48,12 @@ from taskzoo.datamodules.keypoints.settings import (
     parse_crop,
 )
 from taskzoo.datamodules.keypoints.targets import TargetStyle
-from taskzoo.errors import UserError, check_choice, check_within
+from taskzoo.datamodules.videos import GroupBy
+from taskzoo.errors import UserError, check_choice
 from taskzoo.io.digests import FileHash
 
 DEFAULT_CROPS = {"frame": (640, 640), "fit": (640, 640), "box": (256, 256)}
 LARGEST_PHANTOM = 192
-MOST_PHANTOMS = 100_000
-MOST_PADDING = 100
 
 
 class KeypointData(DataModule[KeypointItem, KeypointBatch]):
@@ -106,8 +107,10 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     framing = Fact[str]()
     any_heading = Fact[bool | str]()
 
+    @bounded("data")
     def __init__(
         self,
+        *,
         keypoint_names: Sequence[str] | None = None,
         curve_names: Sequence[str] | None = None,
         framing: str = "auto",
@@ -119,33 +122,26 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         labels_file: str | Path | None = None,
         spacing_file: str | Path | None = None,
         pixel_spacing: float | Sequence[float] | None = None,
-        exif_labels: str = "auto",
+        exif_labels: Literal["auto", "stored", "upright"] = "auto",
         crop_size: int | Sequence[int] | str = "auto",
         train_size: int | Sequence[int] | None = None,
-        box_padding: float = 1.25,
+        box_padding: Annotated[float, Field(ge=1, le=100)] = 1.25,
         augment: bool = True,
         augmentation: Mapping[str, float] | None = None,
-        flip: bool | str = "auto",
+        flip: bool | Literal["auto"] = "auto",
         flip_pairs: Sequence[Sequence[str]] | None = None,
-        demo_count: int = 640,
-        group_by: str = "auto",
+        demo_count: Annotated[int, Field(ge=2, le=100_000)] = 640,
+        group_by: GroupBy = "auto",
         allow_swapped_size: bool = False,
         colours: Mapping[str, Sequence[float]] | None = None,
-        any_heading: bool | str = False,
-        min_box_score: float = 0.0,
+        any_heading: bool | Literal["auto"] = False,
+        min_box_score: Fraction = 0.0,
         image_is_box: bool = False,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         check_shared_keys(framing, neighbour_offset)
         check_choice("data.format", format, label_files.FORMATS)
-        check_choice("data.exif_labels", exif_labels, ("auto", "stored", "upright"))
-        check_choice("data.flip", flip, ("auto", True, False))
-        check_choice("data.any_heading", any_heading, ("auto", True, False))
-        check_within("data.min_box_score", min_box_score, 0, 1)
-        check_choice("data.group_by", group_by, sources.GROUP_BY)
-        check_within("data.box_padding", box_padding, 1, MOST_PADDING)
-        check_within("data.demo_count", demo_count, 2, MOST_PHANTOMS)
         if pixel_spacing is not None:
             spacing.parse_spacing(pixel_spacing)
         self.keypoint_names = None if keypoint_names is None else [str(name) for name in keypoint_names]

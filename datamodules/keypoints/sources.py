@@ -5,18 +5,16 @@ import posixpath
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from taskzoo.core.data.splitter import Place
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.notes import printable
-from taskzoo.datamodules.videos import find_videos, numbered_sequences, spans_in
+from taskzoo.datamodules.videos import GroupBy, find_videos, numbered_sequences, spans_in
 from taskzoo.io.files import relative_name
 from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
-
-GROUP_BY = ("auto", "file", "sequence", "folder")
 
 
 class Grouping(NamedTuple):
@@ -71,7 +69,7 @@ class Groupings:
     def matching(self, held_out: Sequence[str], group_by: str) -> Grouping:
         """Return the grouping whose sources a run has recorded, whatever would be chosen today."""
         groups = set(held_out) - set(self.by_image.sources)
-        options = (*map(self.chosen, dict.fromkeys((group_by, *GROUP_BY))), self.as_read)
+        options = (*map(self.chosen, dict.fromkeys((group_by, *get_args(GroupBy)))), self.as_read)
         return max(options, key=lambda each: len(groups.intersection(each.sources)))
 
     def places(self, group_by: str, held_out: Sequence[str], reach: int | None) -> list[Place]:

@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.random import Generator
 
 from taskzoo.core.bicubic import reduce_pixels
 from taskzoo.datamodules.sr import real_world
-from taskzoo.errors import check_choice, check_within
 from taskzoo.io.images import Pixels
 from taskzoo.io.images.pixels import white
 
 #: Each option, and how it is described to the user.
+DegradationKind = Literal["bicubic", "real", "noise", "jpeg"]
 KINDS = {
     "bicubic": "bicubic reduction",
     "real": "Real-ESRGAN's degradations",
@@ -40,15 +41,10 @@ def is_reduction(low: Pixels, high: Pixels, scale: int) -> bool:
 class Degradation:
     """`SuperResolutionData` documents the fields."""
 
-    kind: str
+    kind: DegradationKind
     scale: int
     noise_sigma: float
     jpeg_quality: int
-
-    def __post_init__(self) -> None:
-        check_choice("data.degradation", self.kind, KINDS)
-        check_within("data.noise_sigma", self.noise_sigma, 0.01, 255)
-        check_within("data.jpeg_quality", self.jpeg_quality, 1, 100)
 
     def __str__(self) -> str:
         is_reduced_first = self.kind in ("noise", "jpeg") and self.scale > 1

@@ -4,12 +4,14 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 from torch import Tensor
 
 from taskzoo.core.bicubic import reduce_pixels
+from taskzoo.core.bounds import bounded
 from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.loaders import Clip
 from taskzoo.core.pictures import panels
@@ -18,7 +20,7 @@ from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import split_images
 from taskzoo.datamodules.sr import crops
 from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
-from taskzoo.datamodules.sr.degradations import Degradation, as_floats, is_reduction
+from taskzoo.datamodules.sr.degradations import Degradation, DegradationKind, as_floats, is_reduction
 from taskzoo.datamodules.sr.inputs import check_format, named_inputs, read_still, read_video_frame
 from taskzoo.datamodules.sr.real_world import sharpened
 from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, make_pair
@@ -39,7 +41,6 @@ from taskzoo.io.video import is_video, probe_video
 log = logging.getLogger(__name__)
 
 MAX_SCALE = 64
-MAX_PATCH = 8192
 SMALL_FILE_BYTES = 32_000  # decoding such a file is about as quick as opening a cached copy
 DEMO_SQUARE = 144
 
@@ -81,27 +82,27 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
 
     _stored_channels = Fact[frozenset[int]]()  # of the files that were checked
 
+    @bounded("data")
     def __init__(
         self,
+        *,
         scale: int = 2,
         channels: int = 3,
-        patch_size: int = 64,
+        patch_size: Annotated[int, Field(ge=1, le=8192)] = 64,
         augment: bool = True,
-        format: str = "auto",
+        format: Literal["auto", "photos", "paired"] = "auto",
         lr_root: str | Path | None = None,
         val_lr_root: str | Path | None = None,
-        degradation: str = "bicubic",
-        noise_sigma: float = 15.0,
-        jpeg_quality: int = 40,
+        degradation: DegradationKind = "bicubic",
+        noise_sigma: Annotated[float, Field(ge=0.01, le=255)] = 15.0,
+        jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 40,
         sharpen: bool = False,
         shuffle_colours: bool = False,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        check_choice("data.format", format, ("auto", "photos", "paired"))
         check_choice("task.channels", channels, (1, 3))
         check_within("task.scale", scale, 1, MAX_SCALE)
-        check_within("data.patch_size", patch_size, 1, MAX_PATCH)
         self.scale = scale
         self.channels = channels
         self.patch_size = patch_size

@@ -55,7 +55,7 @@ def test_videos_of_any_length_stay_whole(name, tmp_path):
     [
         ({"fold": 1}, "Add data.folds"),
         ({"folds": 5, "fold": 5}, "data.fold=5 must be from 0 to 4"),
-        ({"folds": 1}, "data.folds=1 must be from 2"),
+        ({"folds": 1}, "data.folds=1 must be at least 2"),
         ({"folds": 9000}, "needs as many sources"),
         ({"folds": 2, "val_root": "elsewhere"}, "Leave data.val_root out"),
     ],

@@ -142,8 +142,8 @@ def test_a_mix_repeats_each_sets_training_pairs_with_its_own_zoom(tmp_path):
 @pytest.mark.parametrize(
     ("mix", "message"),
     [
-        ({"a": 0}, "data.mix.a.weight=0 must be from 1"),
-        ({"a": 0.5}, "data.mix.a.weight=0.5 must be a whole number"),
+        ({"a": 0}, "data.mix.a.weight=0 must be at least 1"),
+        ({"a": 0.5}, "data.mix.a=0.5 must be a whole number"),
         ({"a": {"wieght": 2}}, "Did you mean weight"),
         ({"a": {"zoom": [1, 0]}}, "data.mix.a.zoom"),
         ({"b": 1}, "data.mix.b: .* is not a folder"),

@@ -13,7 +13,7 @@ GREY = np.repeat(PIXELS[:, :, :1], 3, 2)
 
 
 def load(file, seed=0, train=False, **args):
-    return InversionData(32, **args).load(Item("a", "a", (file,)), seed, train).image
+    return InversionData(image_size=32, **args).load(Item("a", "a", (file,)), seed, train).image
 
 
 @pytest.mark.parametrize("car_crop", [False, True])

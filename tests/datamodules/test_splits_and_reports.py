@@ -89,9 +89,9 @@ def test_numbered_digits_and_faces_lose_no_class_and_little_data(tmp_path):
         )
     for index, face in enumerate(skimage.data.lfw_subset()[:30]):
         save(tmp_path / "faces", f"IMG_{index:04}.png", np.uint8(255 * face))
-    train, val = prepared(DiffusionData(8, root=tmp_path / "digits"))
+    train, val = prepared(DiffusionData(image_size=8, root=tmp_path / "digits"))
     assert len(val) == 20 and len(train) == 170 and videos_in(train) == videos_in(val) == set("0123456789")
-    train, val = prepared(DiffusionData(8, root=tmp_path / "faces"))
+    train, val = prepared(DiffusionData(image_size=8, root=tmp_path / "faces"))
     assert len(val) == 3 and len(train) >= 26
 
 

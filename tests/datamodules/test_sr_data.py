@@ -64,7 +64,9 @@ def test_layouts_pair_by_stem(layout, tmp_path):
 def test_crops_of_two_named_folders_stay_aligned(seed, tmp_path):
     scale, patch = np.random.default_rng(seed).integers([2, 1], [5, 16]).tolist()
     lay_out(tmp_path, ["target/a.png", "input/a.png"], scale)
-    data = SuperResolutionData(scale, patch_size=patch, root=tmp_path / "target", lr_root=tmp_path / "input")
+    data = SuperResolutionData(
+        scale=scale, patch_size=patch, root=tmp_path / "target", lr_root=tmp_path / "input"
+    )
     sample = data.load(data.find()["train"][0], seed, train=True)
     assert sample.low.shape == (3, patch, patch)
     assert_aligned(sample, scale)

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import taskzoo
-from taskzoo.datamodules.flow import FlowBatch
+from taskzoo.datamodules.flow.batch import FlowBatch
 from taskzoo.errors import UserError
 from taskzoo.io import tensor_files
 from taskzoo.losses.flow import DISTANCES, multiscale_loss

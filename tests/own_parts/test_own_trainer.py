@@ -41,7 +41,9 @@ def fit(task, photos, *callbacks, steps=4, **options):
         accelerator="cpu", max_steps=steps, callbacks=list(callbacks), num_sanity_val_steps=0, **quiet
     )
     trainer.fit(
-        task, datamodule=SuperResolutionData(task.scale, root=photos, patch_size=8, batch_size=2), **options
+        task,
+        datamodule=SuperResolutionData(scale=task.scale, root=photos, patch_size=8, batch_size=2),
+        **options,
     )
     return trainer
 

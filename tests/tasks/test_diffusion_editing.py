@@ -41,7 +41,7 @@ def edit(image, model=None, count=None, **args):
     model = model or randomised(UNet(2 if "autoencoder" in args else 1, [8], 1, [], groups=2))
     task = Diffusion(model, image_size=8, **{"sampling_steps": 3, "repaints": 2} | args).eval()
     shared = {key: args[key] for key in args.keys() & {"mask_file", "autoencoder"}}
-    task.data_for_inputs = DiffusionData(8, 1, **shared)
+    task.data_for_inputs = DiffusionData(image_size=8, channels=1, **shared)
     return torch.cat([each.image[:, 0] for each in taskzoo.predict(task, image, count=count)])
 
 
@@ -108,7 +108,7 @@ def test_unusable_masks_are_refused(mask, tmp_path):
         with pytest.raises(UserError, match=words):
             edit(image, mask_file=tmp_path / file)
     task = Diffusion(AllPixelsEqual(), image_size=8, mask_file=mask)
-    task.data_for_inputs = DiffusionData(8, 1)
+    task.data_for_inputs = DiffusionData(image_size=8, channels=1)
     with pytest.raises(UserError, match="Add input="):
         taskzoo.predict(task, count=1)
 

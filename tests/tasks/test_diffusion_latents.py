@@ -51,7 +51,7 @@ def photos(tmp_path):
 
 def set_up(vae, photos, **args):
     task = Diffusion(UNet(2, [8], 1, [], groups=2), image_size=8, autoencoder=vae, preview_count=0)
-    data = DiffusionData(8, root=photos, autoencoder=vae, **args)
+    data = DiffusionData(image_size=8, root=photos, autoencoder=vae, **args)
     trainer = pl.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
     trainer.validate(task, datamodule=data, verbose=False)
     return task, data

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import taskzoo
-from taskzoo.datamodules.diffusion import DiffusionBatch
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.errors import UserError
 from taskzoo.io.downloads import fetch_hub
 from taskzoo.io.tensor_files import read_weights

@@ -9,7 +9,8 @@ import torch
 
 from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
-from taskzoo.datamodules.flow import FlowBatch, FlowData, FlowInput
+from taskzoo.datamodules.flow import FlowData
+from taskzoo.datamodules.flow.batch import FlowBatch, FlowInput
 from taskzoo.datamodules.flow.pictures import flow_colours, with_key
 from taskzoo.errors import UserError
 from taskzoo.models.flow_output import FlowOutput

@@ -8,7 +8,8 @@ import torch
 from pytorch_lightning import Trainer
 
 import taskzoo
-from taskzoo.datamodules.flow import FlowBatch, FlowData, equalise
+from taskzoo.datamodules.flow import FlowData, equalise
+from taskzoo.datamodules.flow.batch import FlowBatch
 from taskzoo.datamodules.flow.frame_sequences import pair_frames
 from taskzoo.errors import UserError
 from taskzoo.models.flownet import FlowNetS

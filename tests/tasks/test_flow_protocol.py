@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from taskzoo.core.trainable import ExtraLoss
-from taskzoo.datamodules.flow import FlowBatch
+from taskzoo.datamodules.flow.batch import FlowBatch
 from taskzoo.errors import UserError
 from taskzoo.losses.flow import multiscale_loss
 from taskzoo.models.flow_output import FlowOutput

@@ -9,7 +9,8 @@ import torch
 
 import taskzoo
 from taskzoo.core.data.samples import collate
-from taskzoo.datamodules.flow import FlowData, FlowInput
+from taskzoo.datamodules.flow import FlowData
+from taskzoo.datamodules.flow.batch import FlowInput
 from taskzoo.datamodules.flow.pictures import flow_colours
 from taskzoo.errors import UserError
 from taskzoo.models.maskflownet import MaskFlowNet

@@ -47,7 +47,7 @@ def test_only_a_recipe_that_asks_for_it_flips(group, option, flips):
     ],
 )
 def test_a_reconstruction_has_the_shape_of_its_photo(tmp_path, photo, written):
-    data = InversionData(32)
+    data = InversionData(image_size=32)
     (item,) = data.predict_items([write_photos(tmp_path / "photos", 1, photo)], None)
     batch = collate([data.load_input(item, 0)])
     perfect = Reconstruction(batch.image, torch.zeros(1, 8, 8), batch.image)
@@ -61,7 +61,7 @@ def test_edits_of_saved_codes_keep_that_shape(tmp_path):
     task = small_task(tmp_path, stage="predict", edits=edits)
     given = write_photos(tmp_path / "photos", 1, (60, 120))
     for output in (tmp_path / "first", tmp_path / "second"):
-        data = InversionData(32, edits=edits)
+        data = InversionData(image_size=32, edits=edits)
         batch = collate([data.load_input(*data.predict_items([given], None), 0)])
         with torch.no_grad():
             task.writer(OutputFolder(output)).add(batch, task.infer(batch))

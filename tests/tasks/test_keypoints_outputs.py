@@ -45,7 +45,12 @@ def spots(*places, size=(64, 96)):
 def predict(output, *inputs, data=(), options=(), **arguments):
     shared = {"framing": "frame", "neighbour_offset": 0} | arguments
     module = KeypointData(
-        NAMES, None, shared["framing"], shared["neighbour_offset"], crop_size=64, **dict(data)
+        keypoint_names=NAMES,
+        curve_names=None,
+        framing=shared["framing"],
+        neighbour_offset=shared["neighbour_offset"],
+        crop_size=64,
+        **dict(data),
     )
     module.val_batch_size = 3
     task = Keypoints(
@@ -133,7 +138,9 @@ def test_smoothing_removes_a_jump_and_keeps_motion_and_gaps(clip, tmp_path):
 
 
 def test_a_videos_neighbouring_frames_are_its_own(clip):
-    data = KeypointData(NAMES, framing="frame", neighbour_offset=5, crop_size=64, val_batch_size=32)
+    data = KeypointData(
+        keypoint_names=NAMES, framing="frame", neighbour_offset=5, crop_size=64, val_batch_size=32
+    )
     data.prepare_predicting([clip])
     images = torch.cat([batch.image for step in data.predict_dataloader() for batch in step])
     assert torch.equal(images[5:, :3], images[:-5, 3:6]) and torch.equal(images[:-5, 6:], images[5:, 3:6])

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from taskzoo.core.published import published_layout
 from taskzoo.core.trainable import ExtraLoss
-from taskzoo.datamodules.sr import SuperResolutionBatch
+from taskzoo.datamodules.sr.batch import SuperResolutionBatch
 from taskzoo.errors import UserError
 from taskzoo.tasks.sr import SuperResolution
 

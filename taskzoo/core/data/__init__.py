@@ -5,12 +5,13 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic
+from typing import Annotated, Any, ClassVar, Generic, Literal
 
+from pydantic import Field
 from torch import Tensor
 
 from taskzoo.core.arguments import RemembersArguments
-from taskzoo.core.bounds import MAX_BATCH
+from taskzoo.core.bounds import MAX_BATCH, bounded
 from taskzoo.core.checkpoint import Description
 from taskzoo.core.data.dividing import SplitKeys, divided, for_folds
 from taskzoo.core.data.listing import Fact, Listing
@@ -22,7 +23,7 @@ from taskzoo.core.data.split_names import SplitNames, refuse_doubtful, sort_by_f
 from taskzoo.core.data.splitter import Place, choose_held_out
 from taskzoo.core.items import ItemT, fingerprint
 from taskzoo.core.outputs import PredictOptions
-from taskzoo.errors import DataError, UserError, check_choice, check_within
+from taskzoo.errors import DataError, UserError, check_within
 from taskzoo.io.digests import FileHash
 from taskzoo.io.files import file_hash
 from taskzoo.io.images import LATER_SUFFIXES
@@ -31,10 +32,10 @@ log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 PROBLEMS_SHOWN = 20
-MAX_WORKERS = 512
-MAX_FOLDS = 10_000
 #: Raised whenever a folder comes to list, pair or group its files otherwise.
 LISTING_RULES = 3
+
+BatchSize = Annotated[int, Field(ge=1, le=MAX_BATCH)]
 
 
 def _expanded(path: str | Path | None) -> Path | None:
@@ -46,7 +47,6 @@ def _check_folds(folds: int | None, fold: int, val_root: str | Path | None) -> N
         if fold:
             raise UserError(f"data.fold={fold} needs the number of folds. Add data.folds=5.")
         return
-    check_within("data.folds", folds, 2, MAX_FOLDS)
     check_within("data.fold", fold, 0, folds - 1)
     if val_root is not None:
         raise UserError(
@@ -100,35 +100,27 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     #: A resumed run keeps the rules that it began with, so that it goes on with the same samples.
     listing_rules = Fact[int]()
 
+    @bounded("data")
     def __init__(
         self,
+        *,
         root: str | Path | None = None,
         val_root: str | Path | None = None,
         test_root: str | Path | None = None,
         demo: bool = False,
-        split: str = "auto",
-        val_fraction: float = 0.1,
+        split: Literal["auto", "all", "train", "val", "test"] = "auto",
+        val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1,
         split_seed: int = 0,
-        batch_size: int = 8,
-        val_batch_size: int = 1,
-        num_workers: int | str = 0,
-        on_error: str = "stop",
+        batch_size: BatchSize = 8,
+        val_batch_size: BatchSize = 1,
+        num_workers: Annotated[int, Field(ge=0, le=512)] | Literal["auto"] = 0,
+        on_error: Literal["stop", "skip"] = "stop",
         seed: int = 0,
-        folds: int | None = None,
+        folds: Annotated[int, Field(ge=2, le=10_000)] | None = None,
         fold: int = 0,
         train_on: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        check_choice("data.split", split, ("auto", "all", *SPLITS))
-        check_choice("data.on_error", on_error, ("stop", "skip"))
-        check_within("data.batch_size", batch_size, 1, MAX_BATCH)
-        check_within("data.val_batch_size", val_batch_size, 1, MAX_BATCH)
-        if num_workers != "auto" and not (isinstance(num_workers, int) and 0 <= num_workers <= MAX_WORKERS):
-            raise UserError(
-                f"data.num_workers={num_workers} must be auto or a count from 0 to {MAX_WORKERS}."
-            )
-        if not 0 < val_fraction < 1:
-            raise UserError(f"data.val_fraction={val_fraction} must lie between 0 and 1, such as 0.1.")
         _check_folds(folds, fold, val_root)
         self.root = _expanded(root)
         self.val_root = _expanded(val_root)
