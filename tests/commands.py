@@ -7,7 +7,7 @@ message = cli.fails("eval", "weights=nowhere.pth")  # exits non-zero without a t
 
 import importlib
 import json
-import multiprocessing
+import multiprocessing.context
 import os
 import socket
 import sys
@@ -32,14 +32,37 @@ def _run_rank(command, arguments, environment, cwd, log, patch):
     os.environ.update(environment)
     os.chdir(cwd)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a real command
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
+    if log:
+        descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        os.dup2(descriptor, 1)
+        os.dup2(descriptor, 2)
     sys.argv = [f"{command}.py", *arguments]
     watch_deprecations()
     if patch:
         exec(patch, {})
     importlib.import_module(f"taskzoo.cli.{command}").main()
+
+
+class _ForkedJob(multiprocessing.context.ForkProcess):
+    """Stands in for the new interpreter that a sweep starts for each job."""
+
+    def __init__(self, command_line, **variables):
+        _, _, _, module, *arguments = command_line  # python -P -m taskzoo.cli.NAME ...
+        job = (module.rpartition(".")[2], arguments, os.environ | variables, ".", None, None)
+        super().__init__(target=_run_rank, args=job)
+        self.start()
+
+    def wait(self):
+        self.join()
+        return self.exitcode
+
+
+#: A `patch` that spares each job of a sweep the seconds of its imports.
+FORKED_JOBS = """
+from taskzoo.commands.sweep import job
+from tests.commands import _ForkedJob
+job.start_child = _ForkedJob
+"""
 
 
 @dataclass

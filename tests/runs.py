@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = ("task=sr", "preset=tiny")
@@ -34,6 +36,14 @@ def contents(folder):
     return {
         file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()
     }
+
+
+def picture_distance(first, second):
+    """Of two folders with the same names, the largest mean difference between two PNG files, in levels."""
+    assert contents(first).keys() == contents(second).keys()
+    names = [file.relative_to(first) for file in first.rglob("*.png")]
+    pairs = ([np.asarray(Image.open(folder / name), int) for folder in (first, second)] for name in names)
+    return max(np.abs(ours - theirs).mean() for ours, theirs in pairs)
 
 
 def table(file):

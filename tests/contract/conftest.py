@@ -17,7 +17,8 @@ NOT_FOR_VARIANTS = ("test_it_", "test_a_model_without_forward", "test_the_compar
 #: These take long or depend little on the task, so `make test` runs them for one.
 QUICK_FOR_ONE_TASK = re.compile(
     r"the_comparison_fails|without_forward|it_exports|lora_trains|muon|train_as_one.*(sharded|deepspeed)"
-    r"|onnx_matches|kills_at_random|mixed_precision_stays"
+    r"|onnx_matches|kills_at_random|mixed_precision_stays|on_three_processes"
+    r"|it_resumes|it_fine_tunes"
 )
 
 

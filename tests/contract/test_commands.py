@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from PIL import Image
+from torch.utils._pytree import tree_leaves
 
 import taskzoo
+from taskzoo.engine.plan import plan_batches
 from tests.configs import settings_of, task_and_data
-from tests.runs import checkpoint, column, table, wandb_records
+from tests.runs import checkpoint, column, contents, picture_distance, table, wandb_records
 
 
 def first_samples(count):
@@ -28,10 +29,6 @@ def prepare(data, *arguments):
     return words
 DataModule.prepare_scoring = prepare
 """
-
-
-def files_in(folder):
-    return {file.relative_to(folder): file for file in folder.rglob("*") if file.is_file()}
 
 
 def test_a_run_leaves_its_folder_and_says_what_it_did(task, trained, weights):
@@ -80,14 +77,25 @@ def test_eval_repeats_the_runs_scores(trained, weights, cli):
     assert len(table(done.run_dir / "samples.csv")) == done.result["samples"]
 
 
-def test_scores_do_not_depend_on_processes_or_batch_size(weights, cli):
-    score = partial(cli.run, "eval", f"weights={weights}", "trainer.accelerator=cpu")
-    alone = score("data.val_batch_size=5", patch=first_samples(5)).result
-    for ranks, size in ((2, 2), (3, 1)):
-        shared = score(f"data.val_batch_size={size}", ranks=ranks, patch=first_samples(5)).result
-        assert shared["samples"] == alone["samples"] == 5
-        for key in ("metrics", "baseline"):
-            assert shared[key] == pytest.approx(alone[key], rel=1e-5, abs=1e-7)
+@pytest.fixture(scope="session")
+def score(weights, cli):
+    return partial(cli.run, "eval", f"weights={weights}", "trainer.accelerator=cpu")
+
+
+@pytest.fixture(scope="session")
+def scored_alone(score):
+    return score("data.val_batch_size=5", patch=first_samples(5)).result
+
+
+@pytest.mark.parametrize(("ranks", "size"), [(2, 2), (3, 1)], ids=["on_two_processes", "on_three_processes"])
+def test_scores_do_not_depend_on_processes_or_batch_size(ranks, size, score, scored_alone):
+    shared = score(f"data.val_batch_size={size}", ranks=ranks, patch=first_samples(5)).result
+    assert shared["samples"] == scored_alone["samples"] == 5
+    for key in ("metrics", "baseline"):
+        assert shared[key] == pytest.approx(scored_alone[key], rel=1e-5, abs=1e-7)
+
+
+def test_a_process_without_a_sample_takes_part_in_scoring(score):
     assert score(ranks=2, patch=first_samples(1)).result["samples"] == 1
 
 
@@ -96,23 +104,25 @@ def test_fine_tuning_begins_with_the_files_scores(tiny, trained, weights, cli, t
     assert column(tmp_path, "val/loss")[0] == pytest.approx(trained.result["metrics"]["loss"], rel=1e-5)
 
 
+@pytest.fixture(scope="session")
+def predicted(weights, predict_arguments, cli, tmp_path_factory):
+    """The folder that `predict` wrote, and what it said."""
+    folder = tmp_path_factory.mktemp("predicted") / "out"
+    arguments = (f"weights={weights}", *predict_arguments, "trainer.accelerator=cpu", f"output={folder}")
+    return folder, cli.run("predict", *arguments).output
+
+
 def test_predict_writes_the_same_files_on_two_processes_and_from_an_export(
-    weights, predict_arguments, cli, tmp_path
+    weights, predict_arguments, predicted, cli, tmp_path
 ):
-    export, first, second = tmp_path / "model.safetensors", tmp_path / "first", tmp_path / "second"
+    export, first, second = tmp_path / "model.safetensors", predicted[0], tmp_path / "second"
     cli.run("export", f"weights={weights}", f"output={export}")
     settings = [*predict_arguments, "trainer.accelerator=cpu"]
-    cli.run("predict", f"weights={weights}", *settings, f"output={first}")
     cli.run("predict", f"weights={export}", *settings, f"output={second}", ranks=2)
-    assert files_in(first).keys() == files_in(second).keys()
-    pictures = [name for name in files_in(first) if name.suffix == ".png"]
-    assert pictures
-    for name in pictures:
-        ours, theirs = (np.asarray(Image.open(folder / name), int) for folder in (first, second))
-        assert np.abs(ours - theirs).mean() < 0.05
-    before = {name: file.read_bytes() for name, file in files_in(first).items()}
+    assert picture_distance(first, second) < 0.05
+    before = contents(first)
     assert "overwrite=true" in cli.fails("predict", f"weights={weights}", *settings, f"output={first}")
-    assert before == {name: file.read_bytes() for name, file in files_in(first).items()}
+    assert before == contents(first)
 
 
 def test_onnx_matches_pytorch(weights, refused, cli, tmp_path):
@@ -135,7 +145,7 @@ def test_onnx_matches_pytorch(weights, refused, cli, tmp_path):
     assert all(f"Input {name}" in done.output for name in feed)
 
 
-def test_python_loads_the_ema_and_predicts(trained, weights, predict_arguments):
+def test_python_loads_the_ema_and_predicts(trained, weights, predict_arguments, predicted):
     model, state = taskzoo.load_model(weights), checkpoint(trained.run_dir)["state_dict"]
     prefix = "ema." if any(key.startswith("ema.") for key in state) else "model."
     assert not model.training
@@ -145,7 +155,13 @@ def test_python_loads_the_ema_and_predicts(trained, weights, predict_arguments):
         [keys["input"]] if "input" in keys else [],
         int(keys["count"]) if "count" in keys else None,
     )
-    assert taskzoo.predict(taskzoo.load_task(weights), *inputs, count=count)
+    results = taskzoo.predict(taskzoo.load_task(weights), *inputs, count=count)
+    assert f"Wrote {len(results)} result" in predicted[1] and len(set(results.names)) == len(results)
+    first, second = (
+        torch.cat([each.flatten().float() for each in tree_leaves(result) if torch.is_tensor(each)])
+        for result in results[:2]
+    )
+    assert first.isfinite().any() and not torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -165,9 +181,15 @@ def test_a_users_own_trainer_works(tiny, tmp_path):
     assert any(not torch.equal(old, new) for old, new in zip(before, module.model.parameters(), strict=True))
 
 
-def test_benchmark_and_fetch_take_the_task(task, tiny, cli, tmp_path):
+def test_benchmark_and_fetch_take_the_task(task, tiny, weights, cli, tmp_path):
     result = cli.run("benchmark", *tiny, "steps=2", f"run_dir={tmp_path}").result
-    assert result["task"] == task and result["flops_per_second"] > 0
+    assert (result["task"], result["steps"]) == (task, 2)
+    assert 0 < result["fastest_step"] <= result["seconds_per_step"] <= result["slowest_step"]
+    batch = plan_batches(settings_of(*tiny), 1).total
+    assert result["samples_per_second"] * result["seconds_per_step"] == pytest.approx(batch)
+    # A sample's forward pass alone multiplies by each weight and adds.
+    parameters = sum(each.numel() for each in taskzoo.load_model(weights).parameters())
+    assert result["flops_per_second"] / result["samples_per_second"] > 2 * parameters
     assert (
         "Every network that this config uses loads" in cli.run("fetch", f"task={task}", "preset=tiny").output
     )

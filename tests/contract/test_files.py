@@ -287,7 +287,13 @@ def rewritten(contents, change):
     return {key: rewritten(value, change) for key, value in contents.items()}
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * name.startswith(("hrnet", "stylegan")))
+        for name in PUBLISHED
+    ],
+)
 def test_published_weights_load_alike_in_every_form_and_never_in_part(name, reference, tmp_path):
     case, file = reference(name), tmp_path / "published.pt"
     if name.startswith("diffusion"):

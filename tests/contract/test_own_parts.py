@@ -28,9 +28,12 @@ def own_weights(own_run):
     return f"weights={own_run.run_dir / 'checkpoints' / 'last.ckpt'}"
 
 
-def test_it_trains_with_the_users_loss_and_resumes(recipe, own_run, cli, tmp_path):
+def test_it_trains_with_the_users_loss(own_run):
     assert own_run.result["metrics"]["loss_huber"] > 0
     assert min(column(own_run.run_dir, "train/loss_huber").values()) > 0
+
+
+def test_it_resumes(recipe, own_run, cli, tmp_path):
     stopped = cli.start("train", *recipe, f"run_dir={tmp_path}", patch=signal_in_step(2)).wait()
     assert stopped.codes == [143], stopped.output
     cli.run("train", OWN, f"resume={tmp_path}")

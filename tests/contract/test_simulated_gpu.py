@@ -6,7 +6,7 @@ import torch
 from taskzoo.engine.config import tree
 from tests.contract.variants.keypoints import TINY_TIMM, TINY_VITPOSE
 from tests.flow_files import TINY_PYRAMID
-from tests.runs import column, distance, signal_in_step
+from tests.runs import column, distance, picture_distance, signal_in_step
 from tests.simulated import waits_by_step
 from tests.sr_networks import keys_for
 
@@ -39,7 +39,7 @@ def network_of(**choices):
 
 
 def models():
-    """The first option of each task's default network runs by default, and the others with the slow tests."""
+    """`make test` runs the first option of each task's default network, and resumes only that of sr."""
     known = {network_of(task=task): (task,) for task in tree.options("task")} | OTHER_NETWORKS
     seen = set(OTHER_NETWORKS)
     for model in sorted(tree.options("model")):
@@ -48,13 +48,18 @@ def models():
         if known[network]:
             task, *keys = known[network]
             keys += OPTION_KEYS.get(model, [])
-            marks = [pytest.mark.slow] if network in seen else []
-            yield pytest.param(task, [f"model={model}", *keys], id=f"{task}-{model}", marks=marks)
+            keys, name = [f"model={model}", *keys], f"{task}-{model}"
+            if network not in seen and task != "sr":
+                yield pytest.param(task, keys, False, id=f"{name}-unbroken")
+            marks = [pytest.mark.slow] if network in seen or task != "sr" else []
+            yield pytest.param(task, keys, True, id=name, marks=marks)
         seen.add(network)
 
 
-@pytest.mark.parametrize(("contract_case", "model"), list(models()), indirect=["contract_case"])
-def test_a_model_trains_resumes_evaluates_and_predicts(task, model, predict_arguments, gpu, tmp_path):
+@pytest.mark.parametrize(("contract_case", "model", "resumes"), list(models()), indirect=["contract_case"])
+def test_a_model_trains_resumes_evaluates_and_predicts(
+    task, model, resumes, predict_arguments, gpu, cli, tmp_path
+):
     mode = ["precision=bf16", "trainer.deterministic=true", "data.val_batch_size=2"]
     settings = [f"task={task}", "preset=tiny", *model, *mode, "trainer.max_steps=4", "task.ema_decay=0.9"]
     settings += ["data.batch_size=2", "data.global_batch_size=2", "trainer.gradient_clip_val=1"]
@@ -68,11 +73,12 @@ def test_a_model_trains_resumes_evaluates_and_predicts(task, model, predict_argu
     assert waits[1], "the first step is logged, which has to wait"
     assert [each for each in waits[2] | waits[3] if not each.startswith(KNOWN_WAITS)] == []
 
-    stopped = gpu.start("train", *settings, f"run_dir={parts}", patch=signal_in_step(2)).wait()
-    assert stopped.codes == [143], stopped.output
-    gpu.run("train", f"resume={parts}")
-    assert distance(parts, whole) == 0
-    assert column(parts, "val/loss") == column(whole, "val/loss")
+    if resumes:
+        stopped = gpu.start("train", *settings, f"run_dir={parts}", patch=signal_in_step(2)).wait()
+        assert stopped.codes == [143], stopped.output
+        gpu.run("train", f"resume={parts}")
+        assert distance(parts, whole) == 0
+        assert column(parts, "val/loss") == column(whole, "val/loss")
 
     weights = whole / "checkpoints" / "last.ckpt"
     places = set()
@@ -80,8 +86,10 @@ def test_a_model_trains_resumes_evaluates_and_predicts(task, model, predict_argu
     assert places == {"cpu"}
 
     scored = gpu.run("eval", f"weights={weights}", *mode, "trainer.limit_val_batches=1")
-    assert scored.result["metrics"]["loss"] == pytest.approx(done.result["metrics"]["loss"], rel=0.1)
+    assert scored.result["metrics"]["loss"] == pytest.approx(done.result["metrics"]["loss"], rel=0.02)
     output = tmp_path / "output"
     predicted = gpu.run("predict", f"weights={weights}", *mode, *predict_arguments, f"output={output}")
     assert "1 GPU" in predicted.output.splitlines()[0]
-    assert any(output.rglob("*.png"))
+    on_cpu = [f"weights={weights}", *mode, *predict_arguments, "trainer.accelerator=cpu"]
+    cli.run("predict", *on_cpu, f"output={tmp_path / 'cpu'}")
+    assert picture_distance(output, tmp_path / "cpu") < 1

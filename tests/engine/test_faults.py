@@ -183,8 +183,8 @@ def test_a_dead_rank_ends_the_other_and_leaves_no_lock(rank, launch, cli, tmp_pa
 
 
 def test_a_stuck_rank_times_out(cli, tmp_path):
-    patch = during_step(2, "__import__('time').sleep(14); os._exit(9)", rank=1)
-    done = cli.start("train", *RUN, "strategy.timeout=10", f"run_dir={tmp_path}", ranks=2, patch=patch).wait()
+    patch = during_step(2, "__import__('time').sleep(9); os._exit(9)", rank=1)
+    done = cli.start("train", *RUN, "strategy.timeout=6", f"run_dir={tmp_path}", ranks=2, patch=patch).wait()
     assert done.codes == [1, 9] and "strategy.timeout" in done.output
 
 

@@ -6,18 +6,20 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
-from tests.commands import free_port
+from tests.commands import FORKED_JOBS, free_port
 from tests.runs import TINY, column, distance, result, script, table, wandb_records
 
 SHORT = (*TINY, "trainer.max_steps=3", "trainer.limit_val_batches=2", "trainer.accelerator=cpu")
 
 
 def test_a_sweep_survives_a_failed_job_and_never_repeats_or_relabels_a_finished_one(cli, tmp_path):
+    runs, fails = (partial(each, "train", patch=FORKED_JOBS) for each in (cli.run, cli.fails))
     sweep = ["-m", *SHORT, "optimizer.lr=-1,1e-3", "logger=wandb", "resume=auto", f"run_dir={tmp_path}"]
-    assert "1 of 2 jobs did not finish" in cli.fails("train", *sweep)
+    assert "1 of 2 jobs did not finish" in fails(*sweep)
     good, bad = table(tmp_path / "summary.csv")
     assert (good["status"], bad["status"]) == ("finished", "failed")
     refused = result(tmp_path / bad["folder"])
@@ -28,13 +30,13 @@ def test_a_sweep_survives_a_failed_job_and_never_repeats_or_relabels_a_finished_
     job = tmp_path / good["folder"]
     assert float(good["psnr"]) == result(job)["best"]["metrics"]["psnr"]
     assert (tmp_path / "comparison.png").is_file()
-    assert "holds another sweep" in cli.fails("train", *(each for each in sweep if each != "resume=auto"))
+    assert "holds another sweep" in fails(*(each for each in sweep if each != "resume=auto"))
     saved = (job / "checkpoints" / "last.ckpt").stat().st_mtime_ns
     fewer = [each.replace("lr=-1,1e-3", "lr=1e-3") for each in sweep]  # the finished job gets another number
-    assert "This run has finished" in cli.run("train", *fewer).output
+    assert "This run has finished" in runs(*fewer).output
     assert [row["folder"] for row in table(tmp_path / "summary.csv")] == [good["folder"]]
     config = (job / "config.yaml").read_bytes()
-    assert "seed=5 would train nothing" in cli.fails("train", *fewer, "seed=5")
+    assert "seed=5 would train nothing" in fails(*fewer, "seed=5")
     assert [(row["status"], row["psnr"]) for row in table(tmp_path / "summary.csv")] == [("failed", "")]
     assert (job / "config.yaml").read_bytes() == config
     assert (job / "checkpoints" / "last.ckpt").stat().st_mtime_ns == saved

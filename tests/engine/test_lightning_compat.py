@@ -1,9 +1,12 @@
 """Lightning's private names are used in one file, which notices when one goes."""
 
-import subprocess
-import sys
+import runpy
+
+import pytest
+from pytorch_lightning.plugins.precision import Precision
 
 from taskzoo.engine import lightning_compat
+from taskzoo.errors import UserError
 from tests.runs import ROOT
 
 
@@ -25,11 +28,7 @@ def test_no_other_file_uses_them():
     assert users == {"lightning_compat.py"}
 
 
-def test_importing_it_fails_loudly_without_one():
-    program = """
-from pytorch_lightning.plugins.precision import Precision
-del Precision._after_closure
-import taskzoo.engine.lightning_compat
-"""
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "lacks plugins.precision.Precision._after_closure" in ended.stderr
+def test_importing_it_fails_loudly_without_one(monkeypatch):
+    monkeypatch.delattr(Precision, "_after_closure")
+    with pytest.raises(UserError, match="lacks plugins.precision.Precision._after_closure"):
+        runpy.run_path(lightning_compat.__file__)

@@ -253,7 +253,7 @@ def published():
     return diffusers, diffusers.UNet2DModel.from_pretrained(folder, low_cpu_mem_usage=False).eval()
 
 
-@pytest.mark.parametrize("sampler", ["ddim", "dpmpp_2m"])
+@pytest.mark.parametrize("sampler", ["ddim", pytest.param("dpmpp_2m", marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_trajectories_of_the_published_model_match_diffusers(published, sampler):
     diffusers, unet = published

@@ -42,8 +42,9 @@ def test_generator_reference(reference, scratch):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("name", ["encoder_ir50", "encoder_resnet"])
+@pytest.mark.parametrize("name", [pytest.param("encoder_ir50", marks=pytest.mark.slow), "encoder_resnet"])
 def test_encoder_reference(reference, scratch, name):
+    """The next test holds the first case to the same codes, through a pSp file."""
     case = reference(name)
     codes = taskzoo.load_model(case.save(scratch / "e.pt"))(case["image"] / 127.5 - 1)
     torch.testing.assert_close(codes, case["codes"], rtol=0, atol=case.tolerance)
