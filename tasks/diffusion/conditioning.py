@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from taskzoo.core.protocols import offers
 from taskzoo.core.weights import warn_of_other_names
-from taskzoo.datamodules.diffusion import DiffusionBatch
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.errors import UserError, check_choice
 from taskzoo.tasks.diffusion.model_checks import run_model
 from taskzoo.tasks.diffusion.process import Level

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric, SumMetric
 
 from taskzoo.core.seeds import derive_seed
-from taskzoo.datamodules.diffusion import DiffusionBatch
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.metrics.frechet import FrechetDistance, KernelDistance
 from taskzoo.models.image_features import Dinov2Features, ImageFeatures, InceptionFeatures
 

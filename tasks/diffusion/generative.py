@@ -11,7 +11,7 @@ from tqdm import tqdm
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.seeds import derive_seed
 from taskzoo.core.task import Task
-from taskzoo.datamodules.diffusion import DiffusionBatch, EditRequest, SampleRequest
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch, EditRequest, SampleRequest
 from taskzoo.errors import UserError, check_at_least
 from taskzoo.tasks.diffusion.conditioning import Conditioning
 from taskzoo.tasks.diffusion.editing import Editing

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from taskzoo.core.seeds import derive_seed
-from taskzoo.datamodules.diffusion import DiffusionBatch
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.tasks.diffusion.process import Level, NoiseProcess
 from taskzoo.tasks.diffusion.sampling import SeededNoise
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from taskzoo.core.seeds import derive_seed
-from taskzoo.datamodules.diffusion import DiffusionBatch
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.errors import UserError
 from taskzoo.models.adapters.diffusers_autoencoder import Autoencoder
 from taskzoo.tasks.diffusion.sampling import SeededNoise

@@ -16,7 +16,8 @@ from taskzoo.core.bounds import BelowOne, FloatOrInfinity, Width, bounded
 from taskzoo.core.data import AnyData
 from taskzoo.core.published import Signature
 from taskzoo.core.step.loop import datamodule_of
-from taskzoo.datamodules.diffusion import DiffusionBatch, DiffusionData
+from taskzoo.datamodules.diffusion import DiffusionData
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.datamodules.diffusion.module import MAX_COUNT
 from taskzoo.errors import UserError
 from taskzoo.losses.weighted_sum import WeightedSum

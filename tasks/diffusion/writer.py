@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.datamodules.diffusion import EditRequest, SampleRequest
+from taskzoo.datamodules.diffusion.batch import EditRequest, SampleRequest
 from taskzoo.io.images import write_image
 from taskzoo.io.text import write_csv
 from taskzoo.tasks.diffusion.pictures import sample_grid

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.datamodules.flow import FlowBatch
+from taskzoo.datamodules.flow.batch import FlowBatch
 
 #: DIS stops at the finest level of its pyramid that has at most this many pixels, which keeps it cheap.
 DIS_PIXELS = 2**19

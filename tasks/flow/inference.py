@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.core.tiling import run_tiled
-from taskzoo.datamodules.flow import FlowBatch, FlowInput
+from taskzoo.datamodules.flow.batch import FlowBatch, FlowInput
 from taskzoo.datamodules.flow.winds import equalise
 from taskzoo.models.warping import resize_flow
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from taskzoo.datamodules.flow import FlowBatch
-from taskzoo.datamodules.flow.batch import UNSUPERVISED
+from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch
 from taskzoo.errors import UserError
 from taskzoo.losses.flow import (
     DISTANCES,

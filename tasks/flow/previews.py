@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from taskzoo.core.pictures import fit, panels
-from taskzoo.datamodules.flow import FlowBatch
+from taskzoo.datamodules.flow.batch import FlowBatch
 from taskzoo.datamodules.flow.pictures import flow_colours, longest, with_key
 from taskzoo.models.warping import warp
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from taskzoo.core.scoring import SampleMean
-from taskzoo.datamodules.flow import FlowBatch
+from taskzoo.datamodules.flow.batch import FlowBatch
 from taskzoo.metrics.flow import RATES, FlowErrors, WindError, error_sums, photometric_error, wind_sums
 from taskzoo.tasks.flow.loss import observed_pixels
 

@@ -19,8 +19,7 @@ from taskzoo.core.published import Signature
 from taskzoo.core.step.loop import datamodule_of
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling
-from taskzoo.datamodules.flow import FlowBatch, FlowInput
-from taskzoo.datamodules.flow.batch import UNSUPERVISED
+from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch, FlowInput
 from taskzoo.datamodules.flow.series import Window
 from taskzoo.errors import UserError, check_within
 from taskzoo.losses.flow import mask_truth

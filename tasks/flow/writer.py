@@ -10,8 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.datamodules.flow import FlowInput
-from taskzoo.datamodules.flow.batch import CONFIDENCE_OUTPUTS, PHOTO_OUTPUTS, WIND_OUTPUTS, Floats
+from taskzoo.datamodules.flow.batch import CONFIDENCE_OUTPUTS, PHOTO_OUTPUTS, WIND_OUTPUTS, Floats, FlowInput
 from taskzoo.datamodules.flow.formats import write_flo
 from taskzoo.datamodules.flow.netcdf import read_mapping, write_winds
 from taskzoo.datamodules.flow.pictures import flow_colours, longest, with_key

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 from torchvision.models import vgg
 
-from taskzoo.datamodules.sr import SharpenedBatch
+from taskzoo.datamodules.sr.batch import SharpenedBatch
 from taskzoo.errors import UserError
 from taskzoo.losses.vgg import VGG19Loss
 from taskzoo.models.unet_discriminator import SpectralConv, UNetDiscriminator
