@@ -102,6 +102,17 @@ def test_a_scan_that_outlasts_the_timeout_is_waited_for_and_done_once(cli, tmp_p
 
 
 @pytest.mark.slow
+def test_a_users_task_trains_and_scores_on_two_ranks_that_each_list(cli, tmp_path):
+    example = ("--config-dir", ROOT / "examples/denoise/conf", "trainer.accelerator=cpu")
+    keys = ("task=denoise", f"data.root={photos(tmp_path / 'photos', range(6))}", "trainer.max_steps=2")
+    options = {"ranks": 2, "patch": while_listing("print('LISTING', flush=True)")}
+    trained = cli.run("train", *example, *keys, f"run_dir={tmp_path}/run", **options)
+    scored = cli.run("eval", *example, f"weights={tmp_path}/run/checkpoints/last.ckpt", **options)
+    assert trained.output.count("LISTING") == scored.output.count("LISTING") == 2
+    assert scored.result["samples"] == trained.result["samples"]
+
+
+@pytest.mark.slow
 def test_eval_and_predict_list_once(cli, tmp_path):
     weights = (
         f"weights={cli.run('train', *SHORT, f'run_dir={tmp_path}').run_dir / 'checkpoints' / 'last.ckpt'}"
