@@ -1,6 +1,5 @@
 """Images with landmark and contour labels, in Unity's and COCO's formats."""
 
-from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.module import KeypointData
 
-__all__ = ["KeypointBatch", "KeypointData", "KeypointInput"]
+__all__ = ["KeypointData"]
