@@ -19,6 +19,7 @@ from pathlib import Path
 from tests.deprecations import watch_deprecations
 
 WARM = ["tests.warm"]
+NO_CURVES = "import taskzoo.commands.train\ntaskzoo.commands.train.plot_curves = lambda *_: None\n"
 
 
 def free_port():
@@ -111,11 +112,16 @@ class Commands:
                 process.kill()
         self.scratch.cleanup()
 
-    def start(self, command, *arguments, ranks=1, cwd=None, env=None, patch=None, quiet_logger=True):
+    def start(
+        self, command, *arguments, ranks=1, cwd=None, env=None, patch=None, quiet_logger=True, curves=False
+    ):
         """Start a command. `patch` is Python source that each rank runs first, to inject a fault.
 
-        A new run gets `logger=none`, unless it names a logger or `quiet_logger` is off.
+        A new run gets `logger=none`, unless it names a logger or `quiet_logger` is off. It draws curves.png only
+        with `curves`, as that is a quarter of a tiny run's time.
         """
+        if not curves:
+            patch = NO_CURVES + (patch or "")
         arguments = [str(argument) for argument in arguments]
         keys = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
         if (
@@ -152,7 +158,7 @@ class Commands:
         return done
 
     def fails(self, command, *arguments, **options):
-        done = self.start(command, *arguments, **options).wait()
+        done = self.start(command, *arguments, curves=True, **options).wait()  # failures leave odd histories
         assert all(done.codes), f"should have failed:\n{done.output}"
         assert "Traceback" not in done.output, done.output
         return done.output

@@ -74,7 +74,7 @@ def trained(tiny, cli, tmp_path_factory):
     """A finished run that logged to W&B."""
     folder = tmp_path_factory.mktemp("trained") / "run"
     length = ["trainer.max_steps=4", "trainer.val_check_interval=2", "trainer.log_every_n_steps=1"]
-    return cli.run("train", *tiny, *length, "logger=wandb", f"run_dir={folder}")
+    return cli.run("train", *tiny, *length, "logger=wandb", f"run_dir={folder}", curves=True)
 
 
 @pytest.fixture(scope="session")

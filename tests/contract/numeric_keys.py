@@ -80,12 +80,17 @@ class Case:
         return " ".join([self.command, f"task={self.task}", *self.options, self.override])
 
 
-def all_cases(only=None):
-    """Return the whole grid, or `only` one task's part. Options that share a class share their cases."""
+def all_cases(only=None, option_count=None):
+    """Return the whole grid, or `only` one task's part. Options that share a class share their cases.
+
+    With `option_count`, the seed draws that many options of the config groups, as each must be composed.
+    """
+    setups = [setup for setup in _setups() if only in (None, setup[1])]
+    if option_count:
+        drawn = random.Random(SEED).sample([setup for setup in setups if setup[2]], option_count)
+        setups = [setup for setup in setups if not setup[2]] + drawn
     cases = {}
-    for command, task, options, sections in _setups():
-        if only not in (None, task):
-            continue
+    for command, task, options, sections in setups:
         invocation = configure(Request.of(command, [f"task={task}", "preset=tiny", *options]))
         for owner, name, value, annotation in _keys(invocation, sections):
             for case in _cases(command, task, options, name, value, annotation, invocation):

@@ -53,7 +53,7 @@ def through_all_commands(cli, folder, training, predicting):
     run = cli.run("train", *SHORT, "data.root=data", *training, cwd=folder).run_dir
     columns = list(table(run / "metrics.csv")[0])
     options = [each for each in training if each.startswith("--")]
-    resumed = cli.run("train", f"resume={run}", "trainer.max_steps=2", *options, cwd=folder)
+    resumed = cli.run("train", f"resume={run}", "trainer.max_steps=2", *options, cwd=folder, curves=True)
     assert "has changed" not in resumed.output and (run / "curves.png").is_file()
     rows = table(run / "metrics.csv")
     assert [row["step"] for row in rows] == ["1", "2"] and list(rows[0]) == columns

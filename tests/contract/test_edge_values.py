@@ -37,7 +37,7 @@ def test_the_whole_grid(name, cli, tmp_path):
 
 
 def test_a_seeded_sample(cli, tmp_path):
-    cases = all_cases(numeric_keys.ENGINE_TASK)
+    cases = all_cases(numeric_keys.ENGINE_TASK, option_count=8)
     assert wrong_among(random.Random(numeric_keys.SEED).sample(cases, SAMPLE), cli, tmp_path) == {}
 
 

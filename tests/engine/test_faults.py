@@ -95,7 +95,9 @@ def launch(tmp_path):
     [("SIGTERM", 143, 3), ("SIGINT", 130, 4), ("SIGUSR1", 143, 6), ("SIGUSR2", 143, 1)],
 )
 def test_a_signal_saves_and_the_resumed_run_repeats_no_row(name, code, step, unbroken, cli, tmp_path):
-    stopped = cli.start("train", *RUN, f"run_dir={tmp_path}", patch=signal_in_step(step, name)).wait()
+    stopped = cli.start(
+        "train", *RUN, f"run_dir={tmp_path}", patch=signal_in_step(step, name), curves=True
+    ).wait()
     assert stopped.codes == [code], stopped.output
     assert (stopped.result["status"], stopped.result["step"]) == ("interrupted", step)
     resumed = cli.run("train", *RUN, f"run_dir={tmp_path}", "resume=auto").result
@@ -166,13 +168,18 @@ def test_a_signal_to_the_whole_group_saves(name, code, launch, cli, tmp_path):
 
 
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
-def test_a_dead_rank_ends_the_other_and_leaves_no_lock(rank, launch, cli, tmp_path):
-    first = launch()
+def test_a_dead_rank_ends_the_other_and_leaves_no_lock(rank, cli, tmp_path):
+    running = cli.start(
+        "train", *ENDLESS, "trainer.devices=2", "trainer.accelerator=cpu", f"run_dir={tmp_path}"
+    )
+    first = psutil.Process(running.processes[0].pid)  # which starts the other itself
+    wait_for(lambda: (tmp_path / "checkpoints" / "last.ckpt").exists() or has_ended(first))
+    assert not has_ended(first), running.output
     ranks = [first, *first.children()]
     ranks[rank].kill()
     wait_for(lambda: all(map(has_ended, ranks)), 60)
-    output = first.communicate()[0]
-    assert first.returncode and "Traceback" not in output, output
+    done = running.wait()
+    assert all(done.codes) and "Traceback" not in done.output, done.output
     steps = checkpoint(tmp_path)["global_step"] + 1
     assert (
         cli.run("train", f"resume={tmp_path}", "trainer.devices=1", f"trainer.max_steps={steps}").result[
@@ -230,7 +237,7 @@ def test_a_loss_that_stays_non_finite_stops_the_run(strategy, cli, tmp_path):
 
 def test_one_non_finite_step_is_skipped(cli, tmp_path):
     patch = during_step(2, NAN_LOSS) + during_step(3, "del task.loss")
-    cli.run("train", *RUN, f"run_dir={tmp_path}", patch=patch)
+    cli.run("train", *RUN, f"run_dir={tmp_path}", patch=patch, curves=True)
     assert {
         float(state["step"]) for state in checkpoint(tmp_path)["optimizer_states"][0]["state"].values()
     } == {5}

@@ -27,7 +27,7 @@ def test_commands_write_no_other_names_and_leave_the_users_files(cli, tmp_path):
         (tmp_path / command / "export").mkdir(parents=True)
         for name, data in mine.items():
             (tmp_path / command / name).write_bytes(data)
-        cli.run(command, *keys, f"run_dir={tmp_path / command}")
+        cli.run(command, *keys, f"run_dir={tmp_path / command}", curves=True)
         found = contents(tmp_path / command)
         assert mine.items() < found.items()
         written = {name.partition("/")[0] for name in found.keys() - mine.keys()}
