@@ -8,6 +8,8 @@ import argparse
 import functools
 import itertools
 import logging
+import os
+import sys
 import tempfile
 import time
 import warnings
@@ -30,9 +32,11 @@ from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.inversion import InversionData
 from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.datamodules.sr import SuperResolutionData
+from taskzoo.engine.hardware import tune_for_inference
 from taskzoo.engine.run import console
 from taskzoo.engine.run.journal import Journal
 from taskzoo.engine.run.journal_review import Earlier
+from taskzoo.engine.spinning import limit_spinning
 from taskzoo.io.images import read_image, read_pixels, write_pixels
 from taskzoo.io.video import read_frames, write_video
 from taskzoo.io.video.probing import opened
@@ -164,6 +168,11 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the rows whose titles hold this, and bare decoding")
     parser.add_argument("--repeats", type=int, default=3, help="the quickest counts")
     arguments = parser.parse_args()
+    before = dict(os.environ)
+    limit_spinning()
+    if os.environ != before:  # the commands choose this before torch is imported, which reads it once
+        os.execv(sys.executable, sys.orig_argv)
+    tune_for_inference("cpu")
     console.silence_libraries()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
