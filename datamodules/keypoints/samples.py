@@ -173,9 +173,9 @@ def fitted_input(frames: Sequence[Pixels | None], matrix: Array, size: Size) -> 
     image = np.empty((len(frames), 3, *size), np.float32)
     for channels, pixels in zip(image, frames, strict=True):
         pixels = np.zeros((1, 1, 1), np.uint8) if pixels is None else pixels
-        for plane, result in zip(cv2.split(pixels), channels, strict=False):
-            cv2.warpAffine(plane.astype(np.float32), of_centres, size[::-1], result)
-            cv2.addWeighted(result, 1 / white(pixels.dtype), result, 0, -0.5, result)
+        warped = cv2.warpAffine(pixels.astype(np.float32), of_centres, size[::-1])
+        cv2.addWeighted(warped, 1 / white(pixels.dtype), warped, 0, -0.5, warped)
+        cv2.split(warped, list(channels[: pixels.shape[2]]))
         channels[pixels.shape[2] :] = channels[0]  # grey is shown three times
     return torch.from_numpy(image).flatten(0, 1)
 
