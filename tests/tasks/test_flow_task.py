@@ -160,11 +160,15 @@ def test_era5_as_downloaded_is_scored_and_fine_tuned_on(cli, shared, tmp_path):
     assert scored["baselines"]["zero flow"]["rmsvd"] == pytest.approx(21.09, abs=0.01)
     assert scored["baselines"]["mean flow"]["rmsvd"] == pytest.approx(12.9, abs=0.1)
     assert scored["baseline"]["rmsvd"] < 8
-    done = cli.run("train", *keys, "trainer.max_steps=2", "data.batch_size=1", f"run_dir={tmp_path / 'run'}")
-    again = cli.run("eval", f"weights={done.run_dir / 'checkpoints/last.ckpt'}").result
-    assert again["samples"] == 1 and again["metrics"]["rmsvd"] == pytest.approx(
-        done.result["metrics"]["rmsvd"]
-    )
+    keys += ["trainer.max_steps=2", "data.batch_size=1", f"run_dir={tmp_path / 'run'}"]
+    assert "too short for a gap" in cli.fails("train", *keys)  # its two pairs share a frame
+    done = cli.run("train", *keys, "data.split=all")
+    weights = f"weights={done.run_dir / 'checkpoints/last.ckpt'}"
+    assert "are trained on" in cli.fails("eval", weights)
+    again = cli.run("eval", weights, "data.split=all")
+    with (again.run_dir / "samples.csv").open() as file:
+        held_out = list(csv.DictReader(file))[-1]
+    assert float(held_out["rmsvd"]) == pytest.approx(done.result["metrics"]["rmsvd"], rel=1e-4)
 
 
 @pytest.mark.slow
@@ -205,7 +209,7 @@ def test_onnx_matches_pytorch_at_small_and_odd_sizes(cli, shared, reference, tmp
     weights = (
         shared / "samples/weights" / name if "." in name else reference(name).save(tmp_path / "weights.pth")
     )
-    overrides = [] if "." in name else ["task.iterations=2"]  # the trained one as users export it
+    overrides = ["task.iterations=2"] * (name == "raft_princeton")  # the trained one as users export it
     cli.run("export", f"weights={weights}", f"output={tmp_path / 'flow.onnx'}", *overrides)
     task = taskzoo.load_task(weights, overrides=overrides)
     session = onnxruntime.InferenceSession(tmp_path / "flow.onnx")
