@@ -32,6 +32,7 @@ KEYPOINT = "lv-ivs-top"
 EXAMPLES = {
     "task.beta_range": [0.0001, 0.02],
     "task.classes": None,
+    "frames": [0, 1],
     "task.noise_draw": [-1.2, 1.2],
     "data.mix": {"photos": 2},
     "task.losses": {"denoising": 1.0},

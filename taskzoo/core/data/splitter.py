@@ -12,7 +12,6 @@ from typing import NamedTuple
 from taskzoo.core.data.seen import Digests, Seen
 from taskzoo.core.seeds import derive_seed
 from taskzoo.errors import UserError
-from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +89,9 @@ class Splitter:
         if cut := {place.source for place in places if place.span and place.frame in chosen}:
             gap = len(places) - sum(is_training) - sum(is_validation)
             log.info(
-                "Validation takes a stretch of %s, beside a gap of %d sample(s).", some(sorted(cut)), gap
+                "Validation takes a stretch of %d video(s) or series, beside a gap of %d sample(s).",
+                len(cut),
+                gap,
             )
         sources = [
             place.frame if place.frame in chosen or place.source in cut else place.source for place in places
@@ -104,7 +105,7 @@ class Splitter:
             )
         if self.needs_gap:
             raise UserError(
-                f"{places[0].source} is too short for a gap between training and validation, with {len(places):,} "
+                f"The video or series is too short for a gap between training and validation, with {len(places):,} "
                 f"samples. Add more, or {OWN_VALIDATION}. data.split=all validates without the gap."
             )
 
