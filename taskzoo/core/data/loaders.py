@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.samplers import PaddedSampler, StepSampler
 from taskzoo.core.data.samples import BatchT, Samples, collate, collate_by_shape
-from taskzoo.core.data.workers import cores_per_rank, read_ahead, start_worker
+from taskzoo.core.data.workers import WorkerLoader, cores_per_rank, read_ahead, start_worker
 from taskzoo.core.items import ItemT
 from taskzoo.core.seeds import derive_seed
 from taskzoo.errors import UserError
@@ -171,7 +171,7 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
             devices = self.trainer.num_devices if self.trainer else 1
             workers = min(8, cores_per_rank(devices) - 1) if on_gpu else 0
         in_thread = may_read_ahead and self.num_workers == "auto" and not workers
-        return (_ReadAheadLoader if in_thread else DataLoader)(
+        return (_ReadAheadLoader if in_thread else WorkerLoader)(
             samples,
             batch_size=size,
             sampler=sampler,

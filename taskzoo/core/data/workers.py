@@ -7,9 +7,10 @@ import signal
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import DataLoader
 
 from taskzoo.core.signals import in_background, stop_signals
 
@@ -55,6 +56,19 @@ def cores_per_rank(ranks: int) -> int:
         # srun may have bound the task to its share already, or have left it the whole machine.
         of_task = min(cores(), int(os.environ.get("SLURM_CPUS_ON_NODE", cores())) // tasks)
     return max(1, of_task // max(1, ranks // tasks))
+
+
+class WorkerLoader(DataLoader[Any]):
+    """Starts its workers with the stop signals blocked, since one that came before `start_worker` would kill them."""
+
+    def __iter__(self) -> Any:
+        if not (self.num_workers and hasattr(signal, "sigwaitinfo")):
+            return super().__iter__()
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
+        try:
+            return super().__iter__()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def start_worker(_worker_id: int) -> None:
