@@ -19,6 +19,16 @@ class HasBlocks(Protocol):
         """Return them from the input to the output."""
 
 
+class HasKernels(Protocol):
+    """A model with fused GPU kernels of its own. They are off until the engine turns them on."""
+
+    def use_kernels(self, on: bool) -> bool:
+        """Switch them for training and inference, and return whether this network has any to use.
+
+        Deep copies keep the switch. Scores must not depend on it.
+        """
+
+
 class HasPretrainedParts(Protocol):
     """A model that starts from published weights, which its constructor must not need."""
 
