@@ -1,0 +1,1 @@
+"""Fast paths, and the trials that prove them on the machine where they will run."""
