@@ -21,7 +21,9 @@ from_scratch: false
 run_dir: null
 seed: 0
 precision: auto # auto, 32, bf16 or 16
-compile: auto # auto, true, false or graphs
+compile: auto # auto, true, false or graphs; auto keeps what a trial shows to be right and faster
+kernels: auto # a model's own fused kernels: auto, true or false
+trial_seconds: 600 # the most that the trial of one fast path may take
 activation_checkpointing: false
 
 task:

@@ -33,6 +33,7 @@ INCIDENTAL_KEYS = (
     "compile",
     "data.num_workers",
     "data.val_batch_size",
+    "kernels",
     "limits*",
     "logger*",
     "strategy*",
@@ -44,6 +45,7 @@ INCIDENTAL_KEYS = (
     "trainer.max_steps",
     "trainer.max_time*",
     "trainer.num_nodes",
+    "trial_seconds",
 )
 #: Other hardware or another device count moves a score by less than this share of it.
 SAME_SCORE = 1e-4

@@ -185,6 +185,8 @@ class Settings(Section):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)]
     precision: str | int
     compile: bool | Literal["auto", "graphs"]
+    kernels: bool | Literal["auto"]
+    trial_seconds: Annotated[float, Field(gt=0, le=6 * 3600)]
     activation_checkpointing: bool
     trainer: TrainerSettings
     checkpoint: CheckpointSettings

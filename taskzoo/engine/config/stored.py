@@ -33,7 +33,7 @@ def migrated(saved: Config, prefix: str = "") -> Config:
 
 def with_newer_keys(saved: Config, defaults: Config) -> Config:
     """Add the engine's keys that came after the run began. For a class, its constructor's defaults stand in."""
-    config = defaults | saved
+    config = defaults | {"kernels": False} | saved  # a run without that key has computed without them
     for key in (defaults.keys() & saved.keys()) - set(tree.GROUPS):
         if isinstance(defaults[key], dict) and isinstance(saved[key], dict):
             config[key] = defaults[key] | saved[key]

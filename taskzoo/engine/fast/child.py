@@ -17,7 +17,7 @@ from taskzoo.engine.distributed.processes import PARENT_VARIABLE, end_with_paren
 T = TypeVar("T")
 
 
-class ChildFailed(Exception):  # noqa: N818
+class ChildFailed(Exception):
     """Its text completes a sentence about the trial's subject, as in "the kernels crashed"."""
 
 
