@@ -251,7 +251,13 @@ class Inversion(Predicting):
             codes = self._pass(target, drafts[-1] if drafts else None)
             arguments = (codes, target, batch.seed + 2 * index)  # generated targets use odd offsets
             if index < passes - 1 and self.generator.size >= RECOMPUTED_SIDE:
-                image, terms = checkpoint(self._draw_and_compare, *arguments, use_reentrant=False)
+                # Only a user's loss could draw random numbers, and a recording may not rewind them.
+                image, terms = checkpoint(
+                    self._draw_and_compare,
+                    *arguments,
+                    use_reentrant=False,
+                    preserve_rng_state=bool(self.extra_losses),
+                )
             else:
                 image, terms = self._draw_and_compare(*arguments)
             sums = {name: sums[name] + term for name, term in terms.items()} if sums else terms

@@ -29,6 +29,16 @@ class HasPhases(Protocol):
         """Set what `loss` reads in this step. Return a value that is equal wherever `loss` runs the same code."""
 
 
+class Recorder(Protocol):
+    """Replays `Stepper.loss` from recordings."""
+
+    def loss(self, batch: Any) -> Tensor:
+        """Give the same result, gradients and `reported`."""
+
+    def release(self) -> None:
+        """Free the recordings' memory, until a step needs them again."""
+
+
 class Stepper:
     """Runs a task's training steps. Nothing here syncs with the host, unless the optimizer is not fused."""
 
@@ -37,6 +47,7 @@ class Stepper:
         self._phased = task if isinstance(task, HasPhases) else None
         #: Micro-batches of one phase and one shape run the same operations in `loss`.
         self.phase: Hashable = None
+        self.recorder: Recorder | None = None
         #: What the last micro-batch logs, by name.
         self.reported: dict[str, Tensor] = {}
         self.discriminator_losses: list[Tensor] = []

@@ -218,7 +218,7 @@ class Task(LightningModule, RemembersArguments, Generic[BatchT, PredictionT, Mod
 
     def step_loss(self, batch: BatchT) -> Tensor:
         """Return what a step differentiates: the sum of `loss`, and any discriminator's."""
-        return self.stepper.loss(batch)
+        return (self.stepper.recorder or self.stepper).loss(batch)
 
     def optimize_with(
         self,

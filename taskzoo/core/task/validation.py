@@ -40,6 +40,8 @@ class Validator:
 
     def begin(self) -> None:
         task = self.task
+        if task.stepper.recorder is not None:
+            task.stepper.recorder.release()  # scoring could not use that memory
         task.network_set.begin_inference()
         # Within one fit neither the inputs nor the baselines' scores can change.
         self._scores_baselines = task.scores is None or task.trainer.state.fn != "fit"
