@@ -46,7 +46,7 @@ class SeededNoise:
 
     def __call__(self) -> Tensor:
         draws = [stream.standard_normal(self.shape, dtype=np.float32) for stream in self.streams]
-        return torch.from_numpy(np.stack(draws)).to(self.device)
+        return torch.from_numpy(np.stack(draws)).to(self.device, non_blocking=True)
 
 
 class Sampler:

@@ -36,6 +36,10 @@ class FlowWriter(Writer):
     def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
         return {"overlay", "output_format"} if self.folder.options.overlay else {"overlay"}
 
+    def needed(self, batch: Any, prediction: Any) -> tuple[Any, Any]:
+        unstaged = prediction._replace(stages=[]) if isinstance(prediction, FlowOutput) else prediction
+        return batch._replace(first=None, second=None), unstaged
+
     def add(self, batch: FlowInput, prediction: Tensor | FlowOutput) -> None:
         output = prediction if isinstance(prediction, FlowOutput) else FlowOutput(prediction, stages=[])
         for index, name in enumerate(batch.name):
@@ -48,7 +52,7 @@ class FlowWriter(Writer):
 
     def _write_flow(self, name: str, flow: Tensor, maps: Mapping[str, Tensor]) -> None:
         flo, picture = (output.format(name) for output in PHOTO_OUTPUTS)
-        write_flo(self.folder.path(flo), flow.permute(1, 2, 0).numpy())
+        write_flo(self.folder.path(flo), np.dstack(list(flow.numpy())))
         if self.folder.options.overlay:
             write_image(self._picture_path(picture), with_key(flow_colours(flow), longest(flow)))
         for kind, values in maps.items():

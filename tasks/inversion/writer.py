@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,6 +40,10 @@ class InversionWriter(Writer):
 
     def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
         return {"output_format"}
+
+    def needed(self, batch: Any, prediction: Result) -> tuple[Any, Result]:
+        is_photo = isinstance(batch, InversionInput)
+        return batch._replace(image=None, original=None) if is_photo else batch, prediction
 
     def add(self, batch: Inputs, prediction: Result) -> None:
         result = extended(prediction)

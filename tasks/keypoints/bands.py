@@ -26,8 +26,8 @@ class BandDecoder:
         self.frame_size = frame_size
         self.sd = sd
         self.traced = traced
-        #: h x w on the CPU, by channel. They are zero off the image.
-        self.curve_maps: dict[int, Tensor] = {}
+        #: One h x w map for each of `traced`, which is zero off the image.
+        self.curve_maps = to_source.new_empty(0)
         self._folding = Folding()
         # Rows are counted at the coarsest stride.
         self._halo = math.ceil(2 * sd) + 2  # a peak's smoothing and its fit read no further
@@ -49,7 +49,8 @@ class BandDecoder:
         self._height = canvas.shape[0] // COARSEST
 
         def run_windows(windows: Sequence[Window]) -> Heatmaps:
-            return network(torch.stack([canvas.window(*each) for each in windows]).to(self.to_source.device))
+            tiles = torch.stack([canvas.window(*each) for each in windows])
+            return network(tiles.to(self.to_source.device, non_blocking=True))
 
         def take(rows: Tensor) -> Tensor:
             with torch.autocast(rows.device.type, enabled=False):
@@ -86,6 +87,8 @@ class BandDecoder:
         allowed = decoding.cells_in_frame(size, band_to_source, self.frame_size, self.stride)
         allowed[:, :, : own.start] = False
         allowed[:, :, own.stop :] = False
+        if not self._decoded:
+            self.curve_maps = band.new_empty(len(self.traced), zoom * self._height, size[1])
         for channel in range(self._folding.keypoint_count):
             maps = self._folding.unfold(band, channel)
             fused = decoding.fuse(*maps.values())
@@ -96,6 +99,5 @@ class BandDecoder:
             best = self._best.get(channel, peak)
             self._best[channel] = peak.where((peak[0] > best[0]) | peak[0].isnan(), best)
             if channel in self.traced:
-                if channel not in self.curve_maps:
-                    self.curve_maps[channel] = torch.empty(zoom * self._height, size[1])
-                self.curve_maps[channel][zoom * self._decoded : zoom * stop] = (fused * allowed)[0, 0, own]
+                kept = self.curve_maps[self.traced.index(channel)]
+                kept[zoom * self._decoded : zoom * stop] = (fused * allowed)[0, 0, own]

@@ -58,10 +58,9 @@ def smooth(maps: Tensor, sd: float) -> Tensor:
     channels = maps.shape[1]
     kernel = torch.exp(-((torch.arange(-radius, radius + 1, device=maps.device) / sd) ** 2) / 2)
     kernel = (kernel / kernel.sum()).repeat(channels, 1, 1, 1)
-    # With the channels last, a CPU does these grouped convolutions several times as fast.
-    padded = functional.pad(maps, (radius,) * 4, mode="replicate").contiguous(
-        memory_format=torch.channels_last
-    )
+    # With the channels last, a CPU pads and does these grouped convolutions several times as fast.
+    maps = maps.contiguous(memory_format=torch.channels_last)
+    padded = functional.pad(maps, (radius,) * 4, mode="replicate")
     return functional.conv2d(functional.conv2d(padded, kernel, groups=channels), kernel.mT, groups=channels)
 
 

@@ -1,7 +1,8 @@
 """Turns a batch into points and curves: runs the network in tiles, decodes its peaks and traces its ridges."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from taskzoo.tasks.keypoints import decoding
 from taskzoo.tasks.keypoints.anatomy import Route
 from taskzoo.tasks.keypoints.bands import BandDecoder
 from taskzoo.tasks.keypoints.heatmaps import Heatmaps, run_in_tiles
-from taskzoo.tasks.keypoints.prediction import Curve
+from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction, Ridges
 
 Network = Callable[[Tensor], Heatmaps]
 AnyBatch = KeypointBatch | KeypointInput
@@ -25,7 +26,7 @@ class Shapes(NamedTuple):
 
     points: Tensor
     confidence: Tensor
-    curves: list[dict[str, Curve]]
+    ridges: Sequence[Ridges]
     heatmaps: tuple[Tensor, ...]
 
 
@@ -41,16 +42,16 @@ class ShapeFinder:
     def find(
         self, network: Network, batch: AnyBatch, tile: int, batch_size: int, keep_large_heatmaps: bool
     ) -> Shapes:
-        """Return the shapes in each sample. Those of large frames may come without their heatmaps."""
+        """Return the shapes in each sample, without a host sync. Large frames may come without their heatmaps."""
         if isinstance(batch.image, Tensor):
             return self._in_whole(run_in_tiles(network, batch.image, tile, batch_size), batch)
         found = [
             self._in_bands(network, canvas, batch, index, tile, batch_size, keep_large_heatmaps)
             for index, canvas in enumerate(batch.image)
         ]
-        points, confidence, curves, heatmaps = zip(*found, strict=True)
+        points, confidence, ridges, heatmaps = zip(*found, strict=True)
         stacked = tuple(torch.cat(maps) for maps in zip(*heatmaps, strict=True))
-        return Shapes(torch.cat(points), torch.cat(confidence), [only for (only,) in curves], stacked)
+        return Shapes(torch.cat(points), torch.cat(confidence), list(chain(*ridges)), stacked)
 
     def peaks(self, batch: AnyBatch, heatmaps: Heatmaps, fused: Tensor) -> tuple[Tensor, Tensor]:
         """Return each heatmap's peak on the source image, and its height."""
@@ -69,17 +70,13 @@ class ShapeFinder:
     def _in_whole(self, heatmaps: Heatmaps, batch: AnyBatch) -> Shapes:
         fused = decoding.fuse(*heatmaps.values())
         points, confidence = self.peaks(batch, heatmaps, fused)
-        curves: list[dict[str, Curve]] = [{} for _ in batch.name]
+        ridges = []
         if self.routes:
             stride = min(heatmaps)
             allowed = decoding.cells_in_frame(fused.shape[-2:], batch.to_source, batch.frame_size, stride)
-            for index, to_source in enumerate(batch.to_source):
-                maps = (fused[index, list(self._traced.values())] * allowed[index]).detach().cpu()
-                labelled = batch.truth[index].shapes if isinstance(batch, KeypointBatch) else {}
-                curves[index] = self._trace(
-                    list(maps), stride, to_source, points[index], confidence[index], labelled
-                )
-        return Shapes(points, confidence, curves, tuple(heatmaps.values()))
+            traced = torch.stack([fused[:, channel] for channel in self._traced.values()], 1)
+            ridges = [Ridges(maps, stride) for maps in traced * allowed]
+        return Shapes(points, confidence, ridges, tuple(heatmaps.values()))
 
     def _in_bands(
         self,
@@ -96,30 +93,27 @@ class ShapeFinder:
         decoder = BandDecoder(to_source[None], batch.frame_size[index, None], self.style.dot_sd, traced)
         heatmaps = decoder.run(network, canvas, tile, batch_size, keep)
         points, confidence = decoder.points()
-        maps = [decoder.curve_maps[channel].detach() for channel in traced]
-        curves = self._trace(maps, decoder.stride, to_source, points[0], confidence[0]) if maps else {}
-        return Shapes(points, confidence, [curves], tuple(heatmaps.values()))
+        ridges = [Ridges(decoder.curve_maps, decoder.stride)] if self.routes else []
+        return Shapes(points, confidence, ridges, tuple(heatmaps.values()))
 
-    def _trace(
-        self,
-        maps: Sequence[Tensor],
-        stride: int,
-        to_source: Tensor,
-        points: Tensor,
-        confidence: Tensor,
-        labelled: Collection[str] = (),
-    ) -> dict[str, Curve]:
-        """Trace one sample's curves that show at all, and those that have a label to be scored against."""
+    def trace(self, batch: AnyBatch, found: Shapes | KeypointPrediction) -> list[dict[str, Curve]]:
+        """On the host, trace each sample's curves that show at all, and those with a label to be scored against."""
+        if not self.routes:
+            return [{} for _ in batch.name]
         from taskzoo.tasks.keypoints.tracing import CurveTracer  # SciPy and scikit-image are slow to import
 
-        tracer = CurveTracer(
-            {name: each.numpy() for name, each in zip(self._traced, maps, strict=True)},
-            dict(zip(self.names, points.double().tolist(), strict=True)),
-            dict(zip(self.names, confidence.tolist(), strict=True)),
-            decoding.as_square_matrix(to_source) @ np.diag([stride, stride, 1]),
-            self.style.curve_sd,
-        )
-        return {
-            name: tracer.trace(name, route, 0 if name in labelled else self.min_confidence)
-            for name, route in self.routes.items()
-        }
+        curves = []
+        for index, (maps, stride) in enumerate(found.ridges):
+            tracer = CurveTracer(
+                dict(zip(self._traced, maps.detach().cpu().numpy(), strict=True)),
+                dict(zip(self.names, found.points[index].double().tolist(), strict=True)),
+                dict(zip(self.names, found.confidence[index].tolist(), strict=True)),
+                decoding.as_square_matrix(batch.to_source[index]) @ np.diag([stride, stride, 1]),
+                self.style.curve_sd,
+            )
+            labelled = batch.truth[index].shapes if isinstance(batch, KeypointBatch) else {}
+            least = {name: 0 if name in labelled else self.min_confidence for name in self.routes}
+            curves.append(
+                {name: tracer.trace(name, route, least[name]) for name, route in self.routes.items()}
+            )
+        return curves

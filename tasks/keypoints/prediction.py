@@ -14,6 +14,13 @@ class Curve(NamedTuple):
     confidence: float
 
 
+class Ridges(NamedTuple):
+    """The fused heatmaps of one sample that its curves are traced in. They are zero off the image."""
+
+    maps: Tensor
+    stride: int
+
+
 class KeypointPrediction(NamedTuple):
     points: Tensor  # N x K x 2: each heatmap's peak, however weak
     confidence: Tensor  # N x K in 0..1
@@ -21,9 +28,10 @@ class KeypointPrediction(NamedTuple):
     length_confidence: Tensor  # N x M: that of the weaker end
     curves: list[dict[str, Curve]]  # for each sample, those that were traced
     heatmaps: tuple[Tensor, ...]  # the model's, at stride 4, 2 or both in that order; a baseline has none
-    length_units: Sequence[
-        Sequence[str]
-    ] = ()  # N x M: mm where the spacing between the ends is known, else px
+    #: N x M: mm where the spacing between the ends is known, else px.
+    length_units: Sequence[Sequence[str]] = ()
+    #: In the `predict` command these stand in for `curves` and the lengths, which the writer's threads work out.
+    ridges: Sequence[Ridges] = ()
 
 
 def joined(parts: Sequence[KeypointPrediction]) -> KeypointPrediction:

@@ -157,8 +157,8 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         self.log_lengths = log_lengths
         self.min_confidence = min_confidence
         self.tile = tile
-        #: Whether a prediction for a large frame includes its heatmaps, which grow with the frame.
-        self.keeps_large_heatmaps = True
+        #: Once there is a writer, `predict` leaves to it all that would make the host wait for the device.
+        self.has_writer = False
         self.finder = ShapeFinder(names, self.routes, self.style, min_confidence)
         scored = score_names(list(self.lengths), has_curves=bool(curves))
         self.scorer = Scorer(names, curves, scored, min_confidence, pck_threshold, sigmas)
@@ -230,11 +230,17 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
 
     def predict(self, batch: KeypointBatch | KeypointInput) -> KeypointPrediction:
         shapes = self.finder.find(
-            self._final_heatmaps, batch, self.tile, batch_size_of(self), self.keeps_large_heatmaps
+            self._final_heatmaps, batch, self.tile, batch_size_of(self), not self.has_writer
         )
+        if self.has_writer:
+            no_lengths = shapes.confidence[:, :0]
+            return KeypointPrediction(
+                shapes.points, shapes.confidence, no_lengths, no_lengths, [], (), ridges=shapes.ridges
+            )
         found = with_lengths(batch, shapes.points, shapes.confidence, self.length_ends)
         length_units = units(batch, shapes.points, self.length_ends)
-        return found._replace(curves=shapes.curves, heatmaps=shapes.heatmaps, length_units=length_units)
+        curves = self.finder.trace(batch, shapes)
+        return found._replace(curves=curves, heatmaps=shapes.heatmaps, length_units=length_units)
 
     def infer(self, batch: KeypointInput) -> KeypointPrediction:
         prediction = self.predict(batch)
@@ -253,8 +259,8 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         return heatmaps
 
     def writer(self, folder: OutputFolder) -> Writer:
-        self.keeps_large_heatmaps = False  # the writer does not save heatmaps
-        return KeypointWriter(folder, self.namer, self.outputs)
+        self.has_writer = True
+        return KeypointWriter(folder, self.finder, self.namer, self.outputs)
 
     # Scoring.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +44,9 @@ class UpscaledWriter(Writer):
 
     def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
         return {key for key, acts in (("output_format", has_stills), ("video_quality", has_videos)) if acts}
+
+    def needed(self, batch: Any, prediction: Upscaled) -> tuple[Any, Upscaled]:
+        return batch._replace(low=None, alpha=None), prediction
 
     def add(self, batch: UpscaleBatch, prediction: Upscaled) -> None:
         for index, (name, file) in enumerate(zip(batch.name, batch.file, strict=True)):

@@ -133,6 +133,10 @@ class Writer:
         """Return which of `overlay`, `output_format` and `video_quality` it follows. The others are refused."""
         return set()
 
+    def needed(self, batch: Any, prediction: Any) -> tuple[Any, Any]:
+        """Return both without the tensors that `add` does not read, which then stay on the device."""
+        return batch, prediction
+
     def add(self, batch: Any, prediction: Any) -> Sequence[Any] | None:
         """Write each sample's own files. Return one small record per sample if `finish` needs any.
 

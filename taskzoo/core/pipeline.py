@@ -3,6 +3,7 @@
 A loader's step is a list of batches, one for each shape. It holds whole inputs, or some frames of one video.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,7 +13,6 @@ from typing import Any, Self
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from taskzoo.core.data.workers import thread_pool
 from taskzoo.core.outputs import Writer
@@ -21,6 +21,7 @@ from taskzoo.core.task import AnyTask
 
 #: The network waits while the results that are not yet written take more memory than this.
 MAX_QUEUED_BYTES = 256 * 2**20
+POLL_SECONDS = 0.0005
 
 
 def batch_size_of(task: AnyTask) -> int:
@@ -38,6 +39,32 @@ def predictions(
             batch = task.transfer_batch_to_device(batch, task.device, 0)
             prediction = task.run_inference(function, batch)
         yield batch, prediction
+
+
+class HostCopy:
+    """Starts to copy the tensors in `value` to pinned memory, without waiting for the device."""
+
+    def __init__(self, value: Any) -> None:
+        self.nbytes = 0
+        self._device: torch.device | None = None
+        self._value = apply_to_collection(value, Tensor, self._start, allow_frozen=True)
+        self._arrival = None if self._device is None else torch.Event(self._device)
+        if self._arrival is not None:
+            self._arrival.record()
+
+    def _start(self, tensor: Tensor) -> Tensor:
+        self.nbytes += tensor.nbytes
+        # Pinned memory is never given back, and the network would wait for so large a result anyway.
+        if not tensor.is_cuda or tensor.nbytes > MAX_QUEUED_BYTES:
+            return tensor.detach().cpu()
+        self._device = tensor.device
+        return tensor.detach().to("cpu", non_blocking=True)
+
+    def result(self) -> Any:
+        """Wait for the copy, in any thread."""
+        while self._arrival is not None and not self._arrival.query():
+            time.sleep(POLL_SECONDS)  # `synchronize` would spin on a core that the loader needs
+        return self._value
 
 
 @dataclass
@@ -75,21 +102,20 @@ class WriteQueue:
         self._video_so_far: Future[Written] | None = None
 
     def put(self, batches: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Copy a step to the host and queue it. An error of an earlier step is raised here."""
+        """Queue a step, whose copy to the host the writer waits for. An error of an earlier step is raised here."""
         if not batches:
             return
-        pairs = list(zip(batches, outputs, strict=True))
-        pairs = apply_to_collection(pairs, Tensor, lambda each: each.detach().cpu(), allow_frozen=True)
+        step = HostCopy([self.writer.needed(*pair) for pair in zip(batches, outputs, strict=True)])
         if (name := batches[0].name[0]) in self._frames_left:
             self._frames_left[name] -= sum(len(batch.name) for batch in batches)
         is_whole = not self._frames_left.get(name)
         if self.writer.is_thread_safe:
-            job = self._pool.submit(self._write, pairs, self._video_so_far, is_whole)
+            job = self._pool.submit(self._write, step, self._video_so_far, is_whole)
         else:
             job = Future()
-            job.set_result(self._write(pairs, self._video_so_far, is_whole))
+            job.set_result(self._write(step, self._video_so_far, is_whole))
         self._video_so_far = None if is_whole else job
-        self._queued.append((job, sum(each.nbytes for each in tree_leaves(pairs) if type(each) is Tensor)))
+        self._queued.append((job, step.nbytes))
         while self._queued and (self._queued[0][0].done() or self._is_full()):
             self._queued.popleft()[0].result()
 
@@ -109,8 +135,9 @@ class WriteQueue:
         queued_bytes = sum(size for _, size in self._queued)
         return len(self._queued) > self.threads + 1 or queued_bytes > MAX_QUEUED_BYTES
 
-    def _write(self, pairs: list[Any], earlier_frames: Future[Written] | None, is_whole: bool) -> Written:
+    def _write(self, step: HostCopy, earlier_frames: Future[Written] | None, is_whole: bool) -> Written:
         written = earlier_frames.result() if earlier_frames else Written()  # which keeps the frames in order
+        pairs = step.result()
         name = pairs[0][0].name[0]
         is_video = name in self._frames_left
         with self.writer.folder.recording(written.files):

@@ -1,6 +1,7 @@
 """Runs an image-to-image function over large inputs in bounded memory."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -31,15 +32,15 @@ def tile_starts(length: int, tile: int, overlap: int) -> list[int]:
     return [*range(0, length - tile, tile - overlap), length - tile]
 
 
-def _blend_weights(starts: list[int], tile: int, length: int, overlap: int) -> list[Tensor]:
-    """Return each tile's weights along one axis. They sum to 1, and vanish smoothly at inner edges."""
+def _blend_weights(starts: list[int], tile: int, length: int, overlap: int) -> Tensor:
+    """Return a row of weights for each tile along one axis. They sum to 1, and vanish smoothly at inner edges."""
     side = min(tile, length)
     distance = torch.minimum(torch.arange(side), torch.arange(side).flip(0)) + 0.5
     ramp = torch.sin((distance / max(overlap, 1)).clamp(max=1) * torch.pi / 2) ** 4
     total = torch.zeros(length)
     for start in starts:
         total[start : start + side] += ramp
-    return [ramp / total[start : start + side] for start in starts]
+    return torch.stack([ramp / total[start : start + side] for start in starts])
 
 
 def _empty_image(rows: Tensor, height: int, width: int) -> Tensor:
@@ -105,28 +106,29 @@ def blend_tiles(
             batch = windows[start : start + windows_per_call]
             yield from run(batch).float().chunk(len(batch))
 
-    def weights_along(starts: list[int], length: int) -> list[Tensor]:
-        return _blend_weights(
-            [start * scale for start in starts], tile * scale, length * scale, overlap * scale
-        )
+    def weights_along(starts: list[int], length: int) -> Tensor:
+        scaled = [start * scale for start in starts]
+        weights = _blend_weights(scaled, tile * scale, length * scale, overlap * scale)
+        return weights.to(band.device, non_blocking=True)
 
+    parts = run_in_batches()
+    part = next(parts)
+    parts = chain(iter([part]), parts)  # an iterator, which lets go of the tile once it is blended
+    band = part.new_zeros(*part.shape[:-1], width * scale)  # the row of tiles being blended
     row_weights = weights_along(tops, height)
     column_weights = weights_along(lefts, width)
-    parts = run_in_batches()
-    band = None  # the row of tiles being blended
     result = None  # the finished rows
     for top, next_top, row_weight in zip(tops, [*tops[1:], height], row_weights, strict=True):
         for left, column_weight in zip(lefts, column_weights, strict=True):
             part = next(parts)
-            band = part.new_zeros(*part.shape[:-1], width * scale) if band is None else band
-            weights = torch.outer(row_weight, column_weight).to(part.device)
+            weights = torch.outer(row_weight, column_weight)
             band[..., left * scale : (left + tile) * scale].addcmul_(part, weights)
-        assert band is not None
         settled = (next_top - top) * scale
         rows = finish(band[..., :settled, :])
         if result is None:
             result = _empty_image(rows, height * scale, width * scale)
         result[..., top * scale : next_top * scale, :] = rows
-        band = functional.pad(band[..., settled:, :], (0, 0, 0, settled))
+        if next_top < height:
+            band = functional.pad(band[..., settled:, :], (0, 0, 0, settled))
     assert result is not None
     return result

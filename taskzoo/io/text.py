@@ -1,6 +1,7 @@
 """Label files and tables, as editors and spreadsheets really save them."""
 
 import csv
+import functools
 import io
 import itertools
 import json
@@ -216,7 +217,11 @@ def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[o
         atomic_write(path) as temporary,
         tempfile.TemporaryFile("w+", dir=temporary.parent, **as_text) as body,
     ):
-        csv.writer(body).writerows(map(_guarded, row) for row in itertools.chain([header], rows))
+        guarded = functools.lru_cache(4096)(_guarded)  # names recur in every row
+        csv.writer(body).writerows(
+            [guarded(cell) if isinstance(cell, str) else cell for cell in row]
+            for row in itertools.chain([header], rows)
+        )
         body.seek(0)
         is_ascii = all(line.isascii() for line in body)
         body.seek(0)
@@ -237,8 +242,8 @@ def read_records(path: str | Path) -> list[dict[str, str]]:
     return [dict(zip(map(_unguarded, header), map(_unguarded, row), strict=False)) for row in rows]
 
 
-def _guarded(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and _NOT_TEXT.match(cell) else cell
+def _guarded(cell: str) -> str:
+    return f"'{cell}" if _NOT_TEXT.match(cell) else cell
 
 
 def _unguarded(cell: str) -> str:

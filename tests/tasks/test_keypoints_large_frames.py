@@ -72,8 +72,9 @@ def test_bands_give_the_answers_of_the_whole_maps(tmp_path, monkeypatch, strides
         assert banded.heatmaps == () and whole.confidence.min() > 0.5
         torch.testing.assert_close(banded.points[:, :2], whole.points[:, :2], atol=1e-3, rtol=0)
         torch.testing.assert_close(banded.confidence[:, :2], whole.confidence[:, :2])
+        traced = task.finder.trace(batch, banded)
         np.testing.assert_allclose(
-            *(each.curves[0]["curve-blue"].points for each in (banded, whole)), atol=1e-3
+            *(each[0]["curve-blue"].points for each in (traced, whole.curves)), atol=1e-3
         )
 
 

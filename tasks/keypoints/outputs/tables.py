@@ -60,9 +60,11 @@ def _rows(
 def _point_rows(result: Result, row: int) -> Iterator[Row]:
     """Read the peaks themselves, since `findings` of each frame would take longer than decoding it."""
     peaks = np.rint(result.peaks[row] * PEAK_SCALES) / PEAK_SCALES
-    for name, values in zip(result.namer.names, peaks.tolist(), strict=True):
+    cells = peaks.astype(object)
+    cells[np.isnan(peaks)] = None
+    for name, values in zip(result.namer.names, cells.tolist(), strict=True):
         if name not in result.namer.curves:
-            yield [name, *(None if math.isnan(value) else value for value in values)]
+            yield [name, *values]
 
 
 def _curve_rows(result: Result, row: int) -> Iterator[Row]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.keypoints.batch import KeypointInput
@@ -10,6 +11,7 @@ from taskzoo.datamodules.keypoints.inputs import LABELLED_VIDEO, LENGTHS_PLOT, O
 from taskzoo.errors import UserError
 from taskzoo.io.images import write_pixels
 from taskzoo.tasks.keypoints import plots
+from taskzoo.tasks.keypoints.finder import ShapeFinder
 from taskzoo.tasks.keypoints.findings import Namer
 from taskzoo.tasks.keypoints.outputs import label_sets, overlays, results, tables
 from taskzoo.tasks.keypoints.outputs.results import Record, Result
@@ -43,8 +45,11 @@ class KeypointWriter(Writer):
     shared_files: tuple[str, ...]  # type: ignore[misc]  # they follow the settings
     is_thread_safe = True
 
-    def __init__(self, folder: OutputFolder, namer: Namer, settings: OutputSettings) -> None:
+    def __init__(
+        self, folder: OutputFolder, finder: ShapeFinder, namer: Namer, settings: OutputSettings
+    ) -> None:
         super().__init__(folder)
+        self.finder = finder
         self.namer = namer
         self.settings = settings
         self.formats = [LABEL_FORMATS[name] for name in dict.fromkeys(settings.output_formats)]
@@ -60,8 +65,12 @@ class KeypointWriter(Writer):
         drawn = {key for key, acts in (("output_format", has_stills), ("video_quality", has_videos)) if acts}
         return {"overlay", *(drawn if self.folder.options.overlay else ())}
 
+    def needed(self, batch: Any, prediction: KeypointPrediction) -> tuple[Any, KeypointPrediction]:
+        return batch._replace(image=None), prediction
+
     def add(self, batch: KeypointInput, prediction: KeypointPrediction) -> list[Record]:
-        records = results.records_of(batch, prediction, self.folder.root)
+        traced = prediction._replace(curves=prediction.curves or self.finder.trace(batch, prediction))
+        records = results.records_of(batch, traced, self.folder.root)
         for record in records if self.folder.options.overlay else ():
             origin = record["origin"]
             if not (origin["frames"] or origin["coco_fields"]):
