@@ -14,7 +14,7 @@ from torch import Tensor
 from taskzoo.core.bounds import bounded
 from taskzoo.core.data import SPLITS
 from taskzoo.core.data.listing import Fact, Listing
-from taskzoo.core.data.samples import Samples, collate_by_shape
+from taskzoo.core.data.samples import Samples
 from taskzoo.core.data.seen import Content
 from taskzoo.core.pictures import captioned, fit
 from taskzoo.datamodules.diffusion.arrays import Collection, demo_digits, torchvision_dataset
@@ -242,7 +242,7 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
         samples: Samples[ImageItem, Any] = Samples(
             missing, self._load_to_encode, skip_errors=self.on_error == "skip"
         )
-        loader = self._loader(samples, range(len(missing)), self.val_batch_size, collate_by_shape)
+        loader = self._loader(samples, range(len(missing)), self.val_batch_size)
         self._latents.fill(missing, loader, encode, self.trainer.strategy.root_device)
         self.trainer.strategy.barrier()
 

@@ -32,8 +32,8 @@ log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 PROBLEMS_SHOWN = 20
-#: Raised whenever a folder comes to list, pair or group its files otherwise.
-LISTING_RULES = 3
+#: Raised whenever a folder comes to list, pair or group its files otherwise, or a seed to give another sample.
+LISTING_RULES = 4
 
 BatchSize = Annotated[int, Field(ge=1, le=MAX_BATCH)]
 
@@ -154,7 +154,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         self._containers: set[tuple[Path, ...]] = set()
         self._doubtful: dict[tuple[Path, ...], str] = {}
 
-    # What a subclass supplies.
+    # What a subclass supplies, besides the methods of `Loaders` that read a sample.
 
     def discover(self, root: Path) -> dict[str, list[ItemT]]:
         """List the items under `root` in a fixed order: `train`, and `val` or `test` if it has them.
@@ -169,10 +169,6 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def check(self, item: ItemT) -> None:
         """Raise DataError for an item that cannot be used. Runs on all items at start-up: headers only."""
-
-    def load(self, item: ItemT, seed: int, train: bool) -> BatchT:
-        """Read one sample, augmented if `train`. All randomness comes from `seed`."""
-        raise NotImplementedError
 
     def contents(self, item: ItemT) -> Sequence[Content]:
         """Say what an item shows, so that it is known again in a copy or under another name.
@@ -196,17 +192,9 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         """List what `predict` works on, given its `input` and `count` keys."""
         raise UserError("This task's DataModule does not define predict_items.")
 
-    def load_input(self, item: ItemT, seed: int) -> Any:
-        """Read one of `predict_items` as a NamedTuple for `Task.infer`."""
-        return self.load(item, seed, train=False)
-
     def clip_of(self, item: ItemT) -> Clip | None:
         """Say which frames one of `predict_items` covers, if it is of a video. `predict_options` chooses them."""
         return None
-
-    def load_frame(self, item: ItemT, seed: int, number: int) -> Any:
-        """Read one frame of an item with a clip, as `load_input` would a still. Its `name` is the item's."""
-        raise NotImplementedError
 
     def survey(self, item: ItemT) -> Iterable[tuple[str, str]]:
         """Read the whole item and yield facts for `check` to count, such as ("depth", "16 bits")."""
@@ -312,7 +300,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def find_usable(self) -> Listing[ItemT]:
         """List the data, undivided and without the items that fail `check`."""
-        if self.listing_rules < LISTING_RULES and self.root is not None:
+        if self.listing_rules < 3 and self.root is not None:
             log.info(
                 "The run began with an earlier taskzoo, so the data is listed and paired as it was then. "
                 "A new run, and eval with data.split=all, know more file types and namings."

@@ -1,15 +1,18 @@
 """The path from a sampler's draw to a batch, as it runs in loader workers or in a thread."""
 
+import copy
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
+from taskzoo.core.data.packed import Packed, is_packed
 from taskzoo.core.data.samplers import Draw
 from taskzoo.core.items import ItemT
 from taskzoo.errors import DataError, UserError
@@ -25,9 +28,9 @@ class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
     def __init__(
         self,
         items: Sequence[ItemT],
-        read: Callable[[ItemT, int], BatchT],
+        read: Callable[[ItemT, int], BatchT | Packed[BatchT]],
         *,
-        read_frame: Callable[[ItemT, int, int], BatchT] | None = None,
+        read_frame: Callable[[ItemT, int, int], BatchT | Packed[BatchT]] | None = None,
         skip_errors: bool = False,
         substitute: bool = False,
         skip_log: Path | None = None,
@@ -39,12 +42,23 @@ class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
         self.substitute = substitute
         self.skip_log = skip_log
         self._unreadable: set[int] = set()
+        self._unpacks = True
+
+    def left_packed(self) -> Self:
+        """Return the same samples for a loader, which unpacks whole batches."""
+        samples = copy.copy(self)
+        samples._unpacks = False
+        return samples
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, draw: Draw | int) -> BatchT | None:
-        first, seed, valid, frame = draw if isinstance(draw, Draw) else Draw(draw, draw)
+        sample = self._read_draw(draw if isinstance(draw, Draw) else Draw(draw, draw))
+        return cast("BatchT | None", unpacked(sample) if self._unpacks else sample)
+
+    def _read_draw(self, draw: Draw) -> BatchT | Packed[BatchT] | None:
+        first, seed, valid, frame = draw
         if not valid:
             return None
         if frame is not None and self.read_frame:  # never skipped, as that would leave a gap in the video
@@ -57,7 +71,7 @@ class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
                 return sample
         raise UserError("No training sample can be read. Run the check command to see why.")
 
-    def _try_read(self, index: int, seed: int) -> BatchT | None:
+    def _try_read(self, index: int, seed: int) -> BatchT | Packed[BatchT] | None:
         if index in self._unreadable:
             return None
         try:
@@ -74,6 +88,18 @@ class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
             return None
 
 
+def unpacked(sample: BatchT | Packed[BatchT]) -> BatchT:
+    """Return one sample, unpacked on the CPU if it is packed."""
+    if not is_packed(sample):
+        return cast(BatchT, sample)
+    stack = collate([sample])
+    batch = stack.unpack()
+    # A field that passes through, such as the seed, keeps its type.
+    passed = dict(zip(map(id, stack), cast(Any, sample), strict=True))
+    values = (None if field is None else passed.get(id(field), field[0]) for field in batch)
+    return cast(BatchT, type(batch)(*values))
+
+
 def collate(samples: Sequence[Any]) -> Any:
     """Stack NamedTuples field by field: tensors, arrays and numbers into tensors, the rest into lists.
 
@@ -88,14 +114,22 @@ def _stacked(values: Sequence[Any]) -> Any:
     return None if all(value is None for value in values) else list(values)
 
 
+def collate_in_order(samples: Sequence[Any]) -> list[Any]:
+    """Return the stacks of one training batch. There are several where its samples are packed in different forms."""
+    if not any(map(is_packed, samples)):
+        return [collate(samples)]
+    return [collate(list(alike)) for _, alike in groupby(samples, _form)]
+
+
 def collate_by_shape(samples: Sequence[Any]) -> list[Any]:
     """Return one batch for each shape among the samples, without padding and skipped ones."""
     groups = defaultdict(list)
     for sample in samples:
         if sample is not None:
-            groups[type(sample), *map(_shape, sample)].append(sample)
+            groups[_form(sample)].append(sample)
     return [collate(group) for group in groups.values()]
 
 
-def _shape(value: Any) -> tuple[object, ...]:
-    return value is None, getattr(value, "shape", None), getattr(value, "dtype", None)
+def _form(sample: Any) -> tuple[object, ...]:
+    fields = ((each is None, getattr(each, "shape", None), getattr(each, "dtype", None)) for each in sample)
+    return type(sample), *fields
