@@ -25,6 +25,11 @@ class SharpenedBatch(NamedTuple):
 PairBatch = SuperResolutionBatch | SharpenedBatch
 
 
+def pair_batch(name: Any, seed: Any, *images: Tensor) -> PairBatch:
+    """Take the low, the high and, if there is one, the sharpened side."""
+    return (SharpenedBatch if images[2:] else SuperResolutionBatch)(name, seed, *images)
+
+
 class UpscaleBatch(NamedTuple):
     """An image or a video's frame to enlarge, with what its output must keep."""
 

@@ -1,6 +1,7 @@
 """Cuts aligned squares out of images that show one scene at different zooms."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import Generator
@@ -17,29 +18,28 @@ def mirror_up_to(pixels: Pixels, side: int) -> Pixels:
     return np.pad(pixels, [*missing, (0, 0)], "symmetric") if min(pixels.shape[:2]) < side else pixels
 
 
-def draw_corner(pixels: Pixels, side: int, random: Generator) -> tuple[int, int]:
-    top, left = (int(random.integers(max(1, length - side + 1))) for length in pixels.shape[:2])
+def draw_corner(size: Sequence[int], side: int, random: Generator) -> tuple[int, int]:
+    top, left = (int(random.integers(max(1, length - side + 1))) for length in size[:2])
     return top, left
 
 
-def cut(images: Sequence[Pixels], corner: tuple[int, int], side: int) -> list[Pixels]:
-    """Return the same square of each image. `corner` and `side` are in pixels of the first, the smallest."""
-    top, left = corner
-    crops = []
-    for pixels in images:
-        zoom = len(pixels) // len(images[0])
-        crop = pixels[top * zoom : (top + side) * zoom, left * zoom : (left + side) * zoom]
-        crops.append(mirror_up_to(crop, side * zoom))
-    return crops
+@dataclass(frozen=True)
+class Crop:
+    """A training crop. `corner` and `side` are in pixels of the smallest image."""
 
+    corner: tuple[int, int]
+    side: int
+    orientation: int  # twice the number of right angles, plus one for a flip
+    colours: tuple[int, ...]  # the channel that each of the crop's is taken from
 
-def turned(images: Sequence[Pixels], random: Generator) -> list[Pixels]:
-    """Flip the images and turn them by right angles, all alike."""
-    turns, flip = divmod(int(random.integers(8)), 2)
-    return [np.rot90(pixels[:, ::-1] if flip else pixels, turns) for pixels in images]
+    def placed(self, pixels: Pixels, zoom: int) -> Pixels:
+        """Return the square, flipped and turned, of an image that is `zoom` times as large as the smallest."""
+        rows, columns = (slice(start * zoom, (start + self.side) * zoom) for start in self.corner)
+        square = mirror_up_to(pixels[rows, columns], self.side * zoom)
+        turns, flip = divmod(self.orientation, 2)
+        return np.rot90(square[:, ::-1] if flip else square, turns)
 
-
-def recoloured(images: Sequence[Pixels], random: Generator) -> list[Pixels]:
-    """Put the images' channels in a random order, all alike."""
-    order = random.permutation(images[0].shape[2])
-    return [pixels[..., order] for pixels in images]
+    def planes(self, images: Sequence[Pixels]) -> list[Pixels]:
+        """Return the crop of each H x W x C image as a new C x H x W array. The smallest comes first."""
+        squares = (self.placed(pixels, len(pixels) // len(images[0])) for pixels in images)
+        return [np.array([square[..., colour] for colour in self.colours]) for square in squares]

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.random import Generator
 
 from taskzoo.core.bicubic import reduce_pixels
-from taskzoo.datamodules.sr import real_world
+from taskzoo.datamodules.sr.real_world import single
+from taskzoo.datamodules.sr.real_world.drawing import Ranges, draw_damage
 from taskzoo.io.images import Pixels
 from taskzoo.io.images.pixels import white
 
@@ -39,12 +40,13 @@ def is_reduction(low: Pixels, high: Pixels, scale: int) -> bool:
 
 @dataclass(frozen=True)
 class Degradation:
-    """`SuperResolutionData` documents the fields."""
+    """`ranges` are those of `real`. `SuperResolutionData` documents the other fields."""
 
     kind: DegradationKind
     scale: int
     noise_sigma: float
     jpeg_quality: int
+    ranges: Ranges = Ranges()
 
     def __str__(self) -> str:
         is_reduced_first = self.kind in ("noise", "jpeg") and self.scale > 1
@@ -70,10 +72,11 @@ class Degradation:
     def apply(self, high: Pixels, random: Generator) -> Pixels:
         """Return the input for a photo whose sides are multiples of the scale."""
         if self.kind == "real":
-            return real_world.degrade(as_floats(high), self.scale, random)
+            damage = draw_damage(self.ranges, high.shape, self.scale, random, keyed_noise=False)
+            return single.damaged(as_floats(high), damage)
         low = high if self.scale == 1 else reduce_pixels(high, self.scale)
         if self.kind == "jpeg":
-            return real_world.compressed(as_floats(low), self.jpeg_quality)
+            return single.compressed(as_floats(low), self.jpeg_quality)
         if self.kind == "noise":
             # Neither clipped nor rounded, as in the papers.
             noise: Pixels = random.standard_normal(low.shape, np.float32) * (self.noise_sigma / 255)

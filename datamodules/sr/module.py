@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -14,27 +15,23 @@ from taskzoo.core.bicubic import reduce_pixels
 from taskzoo.core.bounds import bounded
 from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.loaders import Clip
+from taskzoo.core.data.packed import Packed
 from taskzoo.core.pictures import panels
 from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import split_images
 from taskzoo.datamodules.sr import crops
-from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
+from taskzoo.datamodules.sr.batch import PairBatch, SuperResolutionBatch, UpscaleBatch, pair_batch
 from taskzoo.datamodules.sr.degradations import Degradation, DegradationKind, as_floats, is_reduction
 from taskzoo.datamodules.sr.inputs import check_format, named_inputs, read_still, read_video_frame
-from taskzoo.datamodules.sr.real_world import sharpened
+from taskzoo.datamodules.sr.packed import Order, PackedPair, PackedPhoto, on_canvas
+from taskzoo.datamodules.sr.real_world.drawing import draw_damage
+from taskzoo.datamodules.sr.real_world.single import sharpened
 from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, make_pair
 from taskzoo.errors import DataError, UserError, check_choice, check_within
 from taskzoo.io.cache import cached_array
 from taskzoo.io.files import list_files
-from taskzoo.io.images import (
-    Pixels,
-    image_facts,
-    read_image,
-    read_pixels,
-    to_tensor,
-    with_channels,
-)
+from taskzoo.io.images import Pixels, image_facts, read_image, read_pixels, to_tensor
 from taskzoo.io.kinds import some
 from taskzoo.io.video import is_video, probe_video
 
@@ -174,7 +171,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         found = super().find()
         # A subclass with a `load` of its own may spoil the input itself, as for denoising.
         copies = self.scale == 1 and not self.degradation.is_random
-        if copies and self.listing_rules > 1 and type(self).load is SuperResolutionData.load:
+        if copies and self.listing_rules > 1 and not self.overrides("load"):
             alone = next((item for items in found.values() for item in items if not item.files[1:]), None)
             if alone is not None:
                 raise UserError(
@@ -248,26 +245,47 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         """
         return 1 if self._stored_channels == {1} and self.listing_rules > 2 else self.channels
 
-    def load(self, item: Pair, seed: int, train: bool) -> PairBatch:
+    def load_packed(self, item: Pair, seed: int, train: bool) -> PairBatch | Packed[PairBatch]:
         random = np.random.default_rng(seed)
         is_degraded_here = self._degrades and len(item.files) == 1
-        if is_degraded_here:
-            images = self._degraded(self._surroundings(item, random) if train else self._high(item), random)
+        if not train:
+            images = self._degraded(self._high(item), random) if is_degraded_here else self._pair(item)
+            return pair_batch(item.name, seed, *map(to_tensor, images))
+        if not is_degraded_here:
+            images = self._cached_pair(item)
+        elif self.degradation.kind == "real" and self.listing_rules > 3:  # earlier runs keep their noise
+            return self._to_damage(item, seed, random)
         else:
-            images = self._cached_pair(item) if train else self._pair(item)
-        if train:
-            images = crops.cut(images, crops.draw_corner(images[0], self.patch_size, random), self.patch_size)
-            images = crops.turned(images, random) if self.augment else images
-            images = crops.recoloured(images, random) if self.shuffle_colours else images
-            images = [with_channels(pixels, self.channels) for pixels in images]
-        batch_type = SharpenedBatch if is_degraded_here and self.sharpen else SuperResolutionBatch
-        return batch_type(item.name, seed, *map(to_tensor, images))
+            images = self._degraded(self._surroundings(item, random), random)
+        crop = self._draw_crop(images[0].shape, random)
+        return PackedPair(item.name, seed, *map(torch.from_numpy, crop.planes(images)))
+
+    def _to_damage(self, item: Pair, seed: int, random: np.random.Generator) -> PackedPhoto:
+        photo = self._surroundings(item, random)
+        ranges = self.degradation.ranges
+        damage = draw_damage(ranges, photo.shape, self.scale, random, keyed_noise=True)
+        crop = self._draw_crop((*damage.finish.resize.size, photo.shape[2]), random)
+        order = Order(ranges, self.scale, self.sharpen, damage, crop)
+        return PackedPhoto(item.name, seed, on_canvas(photo, self._context_side), order)
+
+    def _draw_crop(self, low_shape: tuple[int, ...], random: np.random.Generator) -> crops.Crop:
+        corner = crops.draw_corner(low_shape, self.patch_size, random)
+        orientation = int(random.integers(8)) if self.augment else 0
+        colours = random.permutation(low_shape[2]).tolist() if self.shuffle_colours else range(low_shape[2])
+        # Grey data gives each of a colour model's channels its only one.
+        return crops.Crop(
+            corner, self.patch_size, orientation, tuple(colours) * (self.channels // len(colours))
+        )
+
+    @property
+    def _context_side(self) -> int:
+        return self.degradation.context(self.patch_size) * self.scale
 
     def _surroundings(self, item: Pair, random: np.random.Generator) -> Pixels:
         """Return a part of the photo that holds a training crop, as degrading all of it would be wasted."""
         high = self._cached(item, "high", lambda: self._high(item))
-        side = self.degradation.context(self.patch_size) * self.scale
-        top, left = crops.draw_corner(high, side, random)
+        side = self._context_side
+        top, left = crops.draw_corner(high.shape, side, random)
         return high[top : top + side, left : left + side]
 
     def _degraded(self, high: Pixels, random: np.random.Generator) -> list[Pixels]:

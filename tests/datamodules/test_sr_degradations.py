@@ -10,7 +10,8 @@ from PIL import Image
 from scipy import ndimage, stats
 
 from taskzoo.core.bicubic import reduce_pixels
-from taskzoo.datamodules.sr import SuperResolutionData, real_world
+from taskzoo.datamodules.sr import SuperResolutionData
+from taskzoo.datamodules.sr.real_world import drawing, single
 from taskzoo.errors import UserError
 from taskzoo.io.images import to_tensor, write_pixels
 
@@ -59,6 +60,19 @@ def test_the_damaged_crop_lies_on_its_truth(degradation, tmp_path):
     assert abs((low - truth).mean()) < 0.003
 
 
+def test_stored_runs_keep_their_training_samples_and_all_runs_their_validation(tmp_path):
+    """The figures are release 2's: the mean level of a corner of the input, for each of eight seeds."""
+    arguments = {"degradation": "real", "sharpen": True, "shuffle_colours": True, "patch_size": 16}
+    data, item = data_of(tmp_path, smooth_photo(90, 120), **arguments)
+
+    def corners(train):
+        return [float(data.load(item, seed, train).low[0, :4, :4].mean() * 255) for seed in range(8)]
+
+    assert corners(False) == pytest.approx([110.8, 132.7, 120.3, 122.1, 110.6, 113.6, 113.8, 109.7], abs=0.5)
+    data.listing_rules = 2
+    assert corners(True) == pytest.approx([144.8, 115.0, 136.2, 112.8, 123.4, 135.7, 118.6, 107.6], abs=0.5)
+
+
 def test_noise_is_neither_clipped_nor_rounded(tmp_path):
     data, item = data_of(
         tmp_path, np.zeros((64, 64, 3), np.uint8), scale=1, degradation="noise", noise_sigma=25
@@ -79,7 +93,7 @@ def test_jpeg_is_what_pillow_saves_of_the_reduced_photo(channels, tmp_path):
 
 def test_kernels_keep_brightness_and_place():
     random = np.random.default_rng(0)
-    kernels = [real_world.draw_kernel((0.2, 3.0), random) for _ in range(600)]
+    kernels = [drawing.draw_kernel(drawing.PassRanges(), random) for _ in range(600)]
     for kernel in kernels:
         assert len(kernel) % 2 and len(kernel) <= 21
         assert kernel.sum() == pytest.approx(1, abs=1e-5)
@@ -90,15 +104,17 @@ def test_kernels_keep_brightness_and_place():
 
 
 def test_a_sinc_passes_only_what_is_below_its_cutoff():
-    response = np.abs(np.fft.fft2(real_world.sinc_kernel(21, math.pi / 2), (64, 64)))[0]
+    response = np.abs(np.fft.fft2(drawing.sinc_kernel(21, math.pi / 2), (64, 64)))[0]
     assert response[:13].min() > 0.85
     assert response[20:33].max() < 0.1
 
 
-def test_noise_on_a_flat_crop_has_the_strength_that_was_drawn():
-    ranges = real_world.FIRST._replace(noise_sigma=(5, 5), poisson_scale=(2, 2))
+@pytest.mark.parametrize("keyed", [False, True])
+def test_noise_on_a_flat_crop_has_the_strength_that_was_drawn(keyed):
+    ranges = drawing.PassRanges(noise_sigma=(5, 5), poisson_scale=(2, 2))
     flat = np.full((96, 96, 3), 64 / 255, np.float32)
-    noises = [real_world.draw_noise(flat, ranges, np.random.default_rng(seed)) for seed in range(30)]
+    drawn = [drawing.draw_noise(ranges, flat.shape, np.random.default_rng(seed), keyed) for seed in range(30)]
+    noises = [single.noise_for(flat, each) for each in drawn]
     shot = 2 * math.sqrt(64 / 255 / 256)
     assert {round(float(each.std()), 2) for each in noises} == {round(5 / 255, 2), round(shot, 2)}
     assert {each.shape[2] for each in noises} == {1, 3}
