@@ -30,8 +30,8 @@ OPTION_KEYS = {name.lower(): keys_for(name) for name in ("SPAN", "RealPLKSR", "E
     "compact": [*keys_for("Compact"), "task.losses.gan=0.1"],
     "spandrel": keys_for("Swin2SR"),
 }
-#: spandrel's own files build these networks' masks on the CPU in every step. docs/tasks/sr.md says so.
-KNOWN_WAITS = ("blocking copy to the GPU at HAT.py", "blocking copy to the GPU at Swin2SR.py")
+#: spandrel's own file copies a constant from the CPU in every step. docs/tasks/sr.md says so.
+KNOWN_WAITS = ("blocking copy to the GPU at Swin2SR.py",)
 
 
 def network_of(**choices):

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import Width, bounded
@@ -126,6 +127,8 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
     def prepare_for(self, stage: str) -> None:
         if stage == "fit":
             self._freeze_unused()
+            for layer in (each for each in self.network.modules() if hasattr(each, "calculate_mask")):
+                layer.calculate_mask = partial(_mask_beside_weights, layer)  # type: ignore[assignment]
         if stage == "predict":
             for layer in (each for each in self.network.modules() if hasattr(each, "update_params")):
                 # SPAN folds its branches into one kernel at each call, which an export cannot trace.
@@ -195,6 +198,26 @@ def check_purpose(descriptor: Any, source: str) -> None:
             f"{source} turns {descriptor.input_channels} channel(s) into {descriptor.output_channels}, but "
             "super-resolution keeps an image's channels."
         )
+
+
+class _ZerosOn(TorchFunctionMode):
+    """As `with torch.device(...)`, which would split a compiled block."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        placed = {"device": self.device} if func is torch.zeros else {}
+        return func(*args, **{**(kwargs or {}), **placed})
+
+
+def _mask_beside_weights(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """HAT and its kin build a mask on the CPU in each step. Copying it would make the host wait for the GPU."""
+    with _ZerosOn(next(layer.parameters()).device):
+        return type(layer).calculate_mask(layer, *args, **kwargs)
 
 
 def _unless_exporting(function: Callable[[nn.Module], None], layer: nn.Module) -> None:
