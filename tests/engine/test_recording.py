@@ -173,7 +173,7 @@ def test_a_recorded_fit_is_the_plain_one(device, precision, accumulate):
     plain = fit()
     assert_same(fit(count_and_record), plain, device)
     assert not plain[0]["model.late"].eq(1).any()
-    assert len(passes) == 4 * 3 + 2  # three for each of four phases, and one for each that comes back
+    assert len(passes) == 4 * 4 + 2  # four for each of four phases, and one for each that comes back
 
 
 @pytest.mark.parametrize("seed", range(2))

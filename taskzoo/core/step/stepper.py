@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @runtime_checkable
 class HasPhases(Protocol):
-    """A task whose loss depends on the step. Reading `global_step` in `loss` would compile it anew each step."""
+    """A task whose loss depends on the step. A recording would freeze what `loss` reads from `global_step`."""
 
     def set_phase(self, step: int) -> Hashable:
         """Set what `loss` reads in this step. Return a value that is equal wherever `loss` runs the same code."""

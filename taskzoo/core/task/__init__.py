@@ -217,7 +217,7 @@ class Task(LightningModule, RemembersArguments, Generic[BatchT, PredictionT, Mod
         return {"gan": term}
 
     def step_loss(self, batch: BatchT) -> Tensor:
-        """Return what a step differentiates: the sum of `loss`, and any discriminator's."""
+        """Return what a step differentiates: the sum of `loss`, and any discriminator's. It may be a replay."""
         return (self.stepper.recorder or self.stepper).loss(batch)
 
     def optimize_with(

@@ -18,6 +18,7 @@ from taskzoo.errors import UserError
 class Unrecordable(UserError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"compile=graphs cannot work, because {cause}. Set compile=true.")
+        self.cause = cause
 
 
 # The batch.

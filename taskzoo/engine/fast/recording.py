@@ -150,6 +150,7 @@ class StepRecorder:
         if other is None:
             recording.warm_up()
         if is_new:
+            recording.warm_up()  # a block that has filled a cache is compiled once more
             recording.rehearse()
         recording.capture(beside=other)
         self.recordings[kind] = recording
