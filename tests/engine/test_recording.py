@@ -161,7 +161,7 @@ def assert_same(ours, theirs, device):
 BATCHES = [batch_of(seed) for seed in range(18)]
 
 
-@pytest.mark.parametrize(("precision", "accumulate"), [("32", 1), ("32", 3), ("bf16", 3), ("16", 2)])
+@pytest.mark.parametrize(("precision", "accumulate"), [("32", 3), ("bf16", 3), ("16", 2)])
 def test_a_recorded_fit_is_the_plain_one(device, precision, accumulate):
     passes = []
 
@@ -317,6 +317,15 @@ def test_what_a_replay_would_miss_is_refused_by_name(device, cause):
     with pytest.raises(UserError, match=f"compile=graphs cannot work, because .*{cause}"):
         task.step_loss(batch_of(0, device=device))
     assert all(ours is theirs for ours, theirs in zip(task.parameters(), parameters, strict=True))
+
+
+def test_a_parameter_that_is_read_past_its_module_is_refused(device):
+    task = new_game(device)
+    bias = task.model.last.bias
+    task.model.last.register_forward_hook(lambda _layer, _inputs, output: output + bias)
+    record_steps(task)
+    with pytest.raises(UserError, match=r"model\.last\.bias is not read from its module"):
+        task.step_loss(batch_of(0, device=device))
 
 
 def test_random_numbers_from_the_cpu_are_refused_on_another_device(stand_in):

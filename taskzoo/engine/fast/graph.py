@@ -57,7 +57,12 @@ class Recording:
             self._run(aliases)
 
     def rehearse(self) -> None:
-        """Refuse a step that cannot be replayed. A failed capture could spoil the process's CUDA state."""
+        """Warm up, and refuse a step that cannot be replayed. A failed capture could spoil the CUDA state."""
+        with self._without_trace() as aliases:
+            unaliased = self._run({each: each for each in aliases}).gradients.keys()
+        if names := [name for name, each in self.task.named_parameters() if each in unaliased]:
+            raise freezing.Unrecordable(f"{names[0]} is not read from its module, so it would not be trained")
+        self.warm_up()  # second, since a block that has just filled a cache is compiled once more
         with self._without_trace() as aliases, freezing.refusing_host_work(self.modules, self.task.device):
             self._run(aliases)
 

@@ -105,7 +105,7 @@ class StepRecorder:
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        return torch.cuda.Stream()
 
     @cached_property
     def _loss_gradient(self) -> Tensor:
@@ -147,11 +147,10 @@ class StepRecorder:
         self._modules = _modules_of(self.task)
         recording = Recording(self.task, self._modules, batch, self._loss_gradient, self._stream)
         other = next(iter(self.recordings.values()), None)
-        if other is None:
-            recording.warm_up()
         if is_new:
-            recording.warm_up()  # a block that has filled a cache is compiled once more
             recording.rehearse()
+        elif other is None:
+            recording.warm_up()
         recording.capture(beside=other)
         self.recordings[kind] = recording
         self._seen.add(kind)
