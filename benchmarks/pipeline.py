@@ -32,6 +32,7 @@ from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.inversion import InversionData
 from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.datamodules.sr import SuperResolutionData
+from taskzoo.engine.fast.predictor import FastPaths, Predictor
 from taskzoo.engine.hardware import tune_for_inference
 from taskzoo.engine.run import console
 from taskzoo.engine.run.journal import Journal
@@ -121,7 +122,9 @@ def predict(name: str, source: Path, options: PredictOptions, **loader: Any) -> 
     items = data.items["predict"]
     with tempfile.TemporaryDirectory() as output:
         writer = task.writer(OutputFolder(Path(output), options=options))
-        writing = WriteOutputs(writer, data, Journal(Path(output), {}, items), Earlier())
+        writing = WriteOutputs(
+            Predictor(task, FastPaths()), writer, data, Journal(Path(output), {}, items), Earlier()
+        )
         quiet: dict[str, Any] = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
         with writing.queue:
             Trainer(accelerator="cpu", callbacks=[writing], inference_mode=False, **quiet).predict(

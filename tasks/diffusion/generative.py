@@ -11,6 +11,7 @@ from tqdm import tqdm
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.seeds import derive_seed
 from taskzoo.core.task import Task
+from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch, EditRequest, SampleRequest
 from taskzoo.errors import UserError, check_at_least
 from taskzoo.tasks.diffusion.conditioning import Conditioning
@@ -99,6 +100,9 @@ class Generative(Task[DiffusionBatch, Denoising]):
             labels = self.conditioning.sample_labels(batch.number)
             images = self.generate(batch.seed.tolist(), labels)
         return Generated((images + 1) / 2, self.conditioning.names(labels))
+
+    def limited_results(self, batch: SampleRequest | EditRequest) -> list[Limited]:
+        return [Limited.image(self.infer(batch).image)]
 
     def _edit(self, batch: EditRequest, labels: Tensor | None) -> Tensor:
         denoise = partial(self.denoise, labels=labels)

@@ -19,6 +19,7 @@ from taskzoo.core.published import Signature
 from taskzoo.core.step.loop import datamodule_of
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling
+from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch, FlowInput
 from taskzoo.datamodules.flow.series import Window
 from taskzoo.errors import UserError, check_within
@@ -255,6 +256,14 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
             backward = self.predict(batch._replace(first=batch.second, second=batch.first))
             maps["occlusion"] = occlusion(flow, backward)
         return FlowOutput(flow, stages=[flow], extras=maps)
+
+    def limited_results(self, batch: FlowInput) -> list[Limited]:
+        """Occlusion is a threshold on the flows both ways, so those are limited in its place."""
+        network = self._with_uncertainty if "uncertainty" in self.confidence else self.forward
+        answers = [self._run(network, batch)]
+        if "occlusion" in self.confidence:
+            answers.append(self.predict(batch._replace(first=batch.second, second=batch.first)))
+        return list(map(Limited.positions, answers))
 
     def _with_uncertainty(self, first: Tensor, second: Tensor) -> Tensor:
         output = self._whole_output(first, second, self.iterations)

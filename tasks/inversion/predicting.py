@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from taskzoo.core.kernels import plain_float32
 from taskzoo.core.outputs import OutputFolder, Writer
+from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.inversion import InversionBatch, InversionInput, car_rows
 from taskzoo.datamodules.inversion_codes import SavedCodes
 from taskzoo.errors import UserError
@@ -78,6 +79,11 @@ class Predicting(WorksWithCodes):
                 for amount, codes in moved.items()
             ]
         return result._replace(edits=edits)
+
+    def limited_results(self, batch: InversionBatch | SavedCodes) -> list[Limited]:
+        result = extended(self.infer(batch))
+        edited = (step.image for steps in (result.edits or {}).values() for step in steps)
+        return [Limited.image((image + 1) / 2) for image in (result.image, *edited)]
 
     def _find_directions(self) -> dict[str, Direction]:
         if self._directions is None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.keypoints.batch import Canvas, KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.tasks.keypoints import decoding
@@ -19,6 +20,9 @@ from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction, Ridges
 
 Network = Callable[[Tensor], Heatmaps]
 AnyBatch = KeypointBatch | KeypointInput
+
+#: How far a fast path may move a heatmap's height.
+CONFIDENCE_LIMIT = 0.005
 
 
 class Shapes(NamedTuple):
@@ -60,6 +64,16 @@ class ShapeFinder:
             return decoding.decode_points(
                 fused, heatmaps[stride], batch.to_source, batch.frame_size, self.style.dot_sd, stride
             )
+
+    def limited(self, shapes: Shapes) -> list[Limited]:
+        """The place of a weak peak is arbitrary, as is that of the peak along a ridge."""
+        is_point = shapes.points.new_tensor([name not in self.routes for name in self.names]).bool()
+        is_found = is_point & (shapes.confidence >= self.min_confidence)
+        heights = (shapes.confidence, *(each.maps for each in shapes.ridges))
+        return [
+            Limited.positions(shapes.points, is_found[..., None]),
+            *(Limited(each, CONFIDENCE_LIMIT, "in confidence") for each in heights),
+        ]
 
     @property
     def _traced(self) -> dict[str, int]:

@@ -19,6 +19,7 @@ from taskzoo.core.pipeline import batch_size_of
 from taskzoo.core.published import Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import MAX_TILE
+from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.keypoints import KeypointData, drawing
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE
@@ -246,6 +247,10 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         prediction = self.predict(batch)
         is_video = any(origin and origin.frames for origin in getattr(batch, "origin", None) or ())
         return prediction._replace(heatmaps=()) if is_video else prediction
+
+    def limited_results(self, batch: KeypointInput) -> list[Limited]:
+        shapes = self.finder.find(self._final_heatmaps, batch, self.tile, batch_size_of(self), False)
+        return self.finder.limited(shapes)
 
     def join_frames(self, batches: Iterator[KeypointPrediction]) -> KeypointPrediction:
         return joined(list(batches))

@@ -18,6 +18,7 @@ from taskzoo.core.protocols import offers
 from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
+from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
 from taskzoo.datamodules.sr.module import MAX_SCALE
 from taskzoo.io.tensor_files import WeightsFile
@@ -231,6 +232,9 @@ class SuperResolution(Task[PairBatch, Tensor]):
         if batch.alpha is not None:
             alpha = self._tiled(batch.alpha, partial(bicubic.resize, factor=self.scale), depth)
         return Upscaled(self._tiled(batch.low, self._enlarge, depth), alpha)
+
+    def limited_results(self, batch: UpscaleBatch) -> list[Limited]:
+        return [Limited.image(self.upscale(batch.low))]
 
     def join_frames(self, batches: Iterator[Upscaled]) -> UpscaledVideos:
         return UpscaledVideos([(frame for batch in batches for frame in batch.image)])

@@ -17,7 +17,8 @@ from taskzoo.core.data.workers import cores_per_rank
 from taskzoo.core.distributed import gather_objects
 from taskzoo.core.outputs import OutputFolder, PredictOptions, Writer
 from taskzoo.core.pipeline import WriteQueue, Written
-from taskzoo.engine import build, hardware, idle
+from taskzoo.core.task import AnyTask
+from taskzoo.engine import build, idle
 from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
 from taskzoo.engine.checkpoint.weights import Weights
 from taskzoo.engine.config.layers import LOADER_KEYS
@@ -26,6 +27,8 @@ from taskzoo.engine.config.settings import PredictSettings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.distributed.listing import list_once
+from taskzoo.engine.fast.inference import Trial, asked_paths, first_steps
+from taskzoo.engine.fast.predictor import Predictor
 from taskzoo.engine.plan import plan_monitor
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted
@@ -54,8 +57,15 @@ class WriteOutputs(Callback):
     """Passes each step to the writer, and what that has written to the journal. `ranks` share this node's cores."""
 
     def __init__(
-        self, writer: Writer, data: AnyData, journal: Journal, earlier: Earlier, ranks: int = 1
+        self,
+        predictor: Predictor,
+        writer: Writer,
+        data: AnyData,
+        journal: Journal,
+        earlier: Earlier,
+        ranks: int = 1,
     ) -> None:
+        self.predictor = predictor
         self.writer = writer
         self.journal = journal
         self.earlier = earlier
@@ -79,13 +89,18 @@ class WriteOutputs(Callback):
     def on_predict_batch_end(
         self, trainer: Trainer, _task: LightningModule, outputs: Any, batches: Any, *_: Any
     ) -> None:
-        self.queue.put(batches, outputs)
+        for step in self.predictor.checked(batches, outputs):
+            self.queue.put(*step)
         if batches:
             self.bar.advance(sum(len(batch.name) for batch in batches) * trainer.world_size)
 
     def on_predict_end(self, trainer: Trainer, _task: LightningModule) -> None:
+        for step in self.predictor.release():
+            self.queue.put(*step)
         self.queue.wait()
         self.bar.close()
+        if overflows := sum(gather_objects(self.predictor.overflows)):
+            log.info("%d batch(es) overflowed in float16, and were computed again in float32.", overflows)
         ranks = [(self.earlier.steps, self.earlier.records), *gather_objects((self.steps, self.records))]
         steps = [step for rank_steps, _ in ranks for step in rank_steps]
         records = {name: record for _, rank_records in ranks for name, record in rank_records.items()}
@@ -146,8 +161,8 @@ def _output_path(settings: PredictSettings, inputs: list[Path]) -> Path:
     return output
 
 
-def _deciding_settings(settings: PredictSettings, weights: Weights, precision: str) -> dict[str, Any]:
-    """Return all that decides the results, besides the inputs."""
+def _deciding_settings(settings: PredictSettings, weights: Weights) -> dict[str, Any]:
+    """Return all that decides the results, besides the inputs and the fast paths."""
     digest = hashlib.sha256()
     for tensor in weights.state.values():
         digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
@@ -160,9 +175,7 @@ def _deciding_settings(settings: PredictSettings, weights: Weights, precision: s
     # An option at its default is left out, as in the journals that were written before it existed.
     defaults = asdict(PredictOptions())
     options = {key: value for key, value in asdict(options_in(settings)).items() if value != defaults[key]}
-    return (
-        {"weights": digest.hexdigest(), "seed": settings.seed, "precision": precision} | arguments | options
-    )
+    return {"weights": digest.hexdigest(), "seed": settings.seed} | arguments | options
 
 
 def _files_of_task(settings: PredictSettings) -> list[Path]:
@@ -192,6 +205,15 @@ def _open_output(settings: PredictSettings, writer: Writer, journal: Journal) ->
     return earlier
 
 
+def _trial_task(settings: PredictSettings, weights: Weights) -> AnyTask:
+    """Build the task in a trial's child as `predict` has it. Its writer is given nothing."""
+    task = build.load_for_inference(settings, weights)
+    task.load_for("predict")
+    task.data_for_inputs = build.build_data(settings)
+    task.writer(OutputFolder(Path()))
+    return task
+
+
 def predict(invocation: Invocation[PredictSettings]) -> None:
     settings = invocation.settings
     weights = build.check_runnable(invocation.weights)
@@ -199,12 +221,11 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
     output = _output_path(settings, inputs)
     options = options_in(settings)
     with Cluster(settings, invocation.request) as cluster:
-        precision = hardware.choose_precision(settings.precision, cluster.accelerator, training=False)
         task = build.load_for_inference(settings, weights)
-        data = build.build_data(settings)
+        paths, undecided = asked_paths(settings, task, cluster.accelerator)
+        data = task.data_for_inputs = build.build_data(settings)
         data.trained_on = weights.description.split
         data.predict_options = options
-        task.inference_dtype = hardware.DTYPES[precision]
         list_once(cluster, data, partial(data.prepare_predicting, inputs, settings.count))
         task.load_for("predict")
         idle.check_inference(settings, task, data)
@@ -213,8 +234,13 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
         folder = OutputFolder(output, settings.overwrite, files, options)
         writer = task.writer(folder)
         _refuse_idle_options(settings, data, writer)
-        deciding = _deciding_settings(settings, weights, precision)
-        journal = Journal(output, deciding, items, _files_of_task(settings))
+
+        deciding = _deciding_settings(settings, weights)
+        journal = Journal(output, deciding | paths.as_keys(), items, _files_of_task(settings))
+        if undecided and (recorded := cluster.share(partial(journal.recorded, undecided))) is not None:
+            journal.change(recorded)  # what that command has written is then this one's own
+            if settings.resume:
+                paths, undecided = paths._replace(**recorded), []
         if settings.resume:
             folder.advice = f"It is not what predict wrote for just these inputs. {folder.advice}"
         elif journal.has_stopped_before():
@@ -223,16 +249,27 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
             )
         earlier = cluster.share(lambda: _open_output(settings, writer, journal))
         parts = [f"task {settings.task.name}", str(weights.path), f"{len(items):,} to predict"]
-        console.announce(" | ".join([*parts, cluster.in_words(), f"precision {precision}"]))
+        console.announce(" | ".join([*parts, cluster.in_words(), *paths.for_first_line()]))
         if earlier.steps:
             log.info("%s has %d of them from an earlier predict.", output, len(earlier.names))
         if earlier.is_finished:
             return
         folder.is_replaceable = partial(earlier.may_replace, output)
         data.predicted = earlier.names
-        writing = WriteOutputs(writer, data, journal, earlier, len(cluster.devices))
+
+        if undecided and not settings.trainer.deterministic:  # a choice by the clock may differ next time
+            trial = Trial(
+                partial(_trial_task, settings, weights), cluster.device, settings.trial_seconds, deciding
+            )
+            paths = cluster.share(partial(trial.choose, task, data, cluster.world_size, paths, undecided))
+        journal.change(dict.fromkeys(undecided) | paths.as_keys())
         callbacks = build_callbacks(plan_callbacks(settings.callbacks, plan_monitor(settings)))
+        # The user's callbacks must not see an overflow either.
+        predictor = Predictor(task, paths, checks_at_once=bool(callbacks))
+        writing = WriteOutputs(predictor, writer, data, journal, earlier, len(cluster.devices))
         trainer = inference_trainer(settings, cluster, [writing, *callbacks])
+        if paths.compile:  # only now, as compiled code holds for the settings that a Trainer makes
+            predictor.compile_for(first_steps(data), cluster.device)
         try:
             with writing.queue:
                 trainer.predict(task, datamodule=data, return_predictions=False)

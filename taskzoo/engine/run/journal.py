@@ -44,6 +44,11 @@ class Journal:
         self._awaited: dict[str, tuple[int, ...]] = {}
         self._lock = threading.RLock()  # the writer's threads claim files and add steps
 
+    def change(self, settings: Mapping[str, Any]) -> None:
+        """Before anything is written, replace some of the settings. None removes one."""
+        kept = {key: value for key, value in self.settings.items() if key not in settings}
+        self.settings = kept | {key: value for key, value in settings.items() if value is not None}
+
     # Writing.
 
     def claim(self, relative: str) -> None:
@@ -130,6 +135,13 @@ class Journal:
 
     def has_stopped_before(self) -> bool:
         return bool(self._unfinished())
+
+    def recorded(self, keys: Sequence[str]) -> dict[str, Any] | None:
+        """Return those of `keys` that an earlier command on these inputs has set, if it differs in no others."""
+        alike = [part for part in self._parts() if set(self._other_keys(part)) <= set(keys)]
+        own = [part for part in alike if any(self.items.keys() & step.inputs for step in part.steps)]
+        found = own or [part for part in alike if part.listing == self.listing]
+        return {key: value for key, value in found[0].settings.items() if key in keys} if found else None
 
     def begin_again(self) -> Earlier:
         """Drop what earlier commands on these inputs have noted, as their files are to be replaced."""
