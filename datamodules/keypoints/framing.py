@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from taskzoo.datamodules.keypoints import geometry, samples
 from taskzoo.datamodules.keypoints.batch import KeypointInput
@@ -13,6 +14,7 @@ from taskzoo.datamodules.keypoints.geometry import Distortion, Size
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem
 from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.datamodules.keypoints.samples import Scene
+from taskzoo.datamodules.keypoints.video_frames import PackedFrames
 from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io.images import Pixels
 
@@ -44,15 +46,38 @@ class Framer:
     ) -> KeypointInput:
         """Return the whole view of `frames` as a sample for `predict`."""
         matrix, size = self.whole_view(scene)
-        is_large = self.framing == "frame" and size[0] * size[1] > MOST_WHOLE_PIXELS
         make = samples.fitted_input if self.framing == "fit" else samples.network_input
-        image = (samples.FrameCanvas if is_large else make)(frames, matrix, size)
+        image = (samples.FrameCanvas if self._is_large(size) else make)(frames, matrix, size)
         origin = item.origin
         if origin and origin.box and scene.annotation:  # the box has turned upright with its image
             origin = origin._replace(box=scene.annotation.box.tolist())
         view = samples.view_fields(scene, matrix)
         fields: list[Any] = [item.name, seed, image, *view, item.files[0], origin, item.regions]
         return KeypointInput(*fields)
+
+    def video_input(
+        self, item: KeypointItem, seed: int, frames: Sequence[Pixels | None], scene: Scene
+    ) -> KeypointInput | PackedFrames:
+        """Do `whole_input` for a video. Frames far larger than the input are better shrunk before they are sent."""
+        matrix, size = self.whole_view(scene)
+        shown = frames[len(frames) // 2]
+        assert shown is not None
+        if (
+            self.framing == "box"
+            or self._is_large(size)
+            or samples.must_average(matrix)
+            or shown.dtype != np.uint8
+        ):
+            return self.whole_input(item, seed, frames, scene)
+        filled = [np.zeros_like(shown) if each is None else each for each in frames]
+        pixels = torch.from_numpy(np.stack(filled))
+        view = samples.view_fields(scene, matrix)
+        return PackedFrames(
+            item.name, seed, pixels, *view, item.files[0], item.origin, item.regions, (matrix, size)
+        )
+
+    def _is_large(self, size: Size) -> bool:
+        return self.framing == "frame" and size[0] * size[1] > MOST_WHOLE_PIXELS
 
     def training_view(
         self, scene: Scene, distortion: Distortion, rng: np.random.Generator | None = None

@@ -48,6 +48,7 @@ from taskzoo.datamodules.keypoints.settings import (
     parse_crop,
 )
 from taskzoo.datamodules.keypoints.targets import TargetStyle
+from taskzoo.datamodules.keypoints.video_frames import PackedFrames
 from taskzoo.datamodules.videos import GroupBy
 from taskzoo.errors import UserError, check_choice
 from taskzoo.io.digests import FileHash
@@ -399,8 +400,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         frames = range(*item.origin.frames, self.predict_options.frame_step)
         return Clip(frames, media.times(item.files[0])[frames].tolist())
 
-    def load_frame(self, item: KeypointItem, seed: int, number: int) -> KeypointInput:
-        return self.framer.whole_input(item, seed, *self.reader.read_frame(item, number))
+    def load_frame(self, item: KeypointItem, seed: int, number: int) -> KeypointInput | PackedFrames:
+        return self.framer.video_input(item, seed, *self.reader.read_frame(item, number))
 
     # The check command.
 

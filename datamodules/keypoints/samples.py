@@ -162,22 +162,31 @@ def network_input(frames: Sequence[Pixels | None], matrix: Array, size: Size, ga
     return image.flatten(0, 1).sub_(0.5)
 
 
+def must_average(matrix: Array) -> bool:
+    """Whether a view shrinks so much that bilinear sampling alone would skip pixels."""
+    return bool(matrix[0, 0] <= 0.5)
+
+
 def fitted_input(frames: Sequence[Pixels | None], matrix: Array, size: Size) -> Tensor:
     """Do `network_input` for whole frames that are scaled to fit, at a video decoder's pace.
 
     It differs by rounding, which before OpenCV 5 is to 1/32 px, so training does not use it.
     """
-    if matrix[0, 0] <= 0.5:  # where pixels must first be averaged
+    if must_average(matrix):
         return network_input(frames, matrix, size)
-    of_centres = (geometry.translation(-0.5, -0.5) @ matrix @ geometry.translation(0.5, 0.5))[:2]
     image = np.empty((len(frames), 3, *size), np.float32)
     for channels, pixels in zip(image, frames, strict=True):
-        pixels = np.zeros((1, 1, 1), np.uint8) if pixels is None else pixels
-        warped = cv2.warpAffine(pixels.astype(np.float32), of_centres, size[::-1])
-        cv2.addWeighted(warped, 1 / white(pixels.dtype), warped, 0, -0.5, warped)
-        cv2.split(warped, list(channels[: pixels.shape[2]]))
-        channels[pixels.shape[2] :] = channels[0]  # grey is shown three times
+        fit_into(channels, np.zeros((1, 1, 1), np.uint8) if pixels is None else pixels, matrix)
     return torch.from_numpy(image).flatten(0, 1)
+
+
+def fit_into(channels: Pixels, pixels: Pixels, matrix: Array) -> None:
+    """Fill 3 x height x width `channels` with one frame of `fitted_input`."""
+    of_centres = (geometry.translation(-0.5, -0.5) @ matrix @ geometry.translation(0.5, 0.5))[:2]
+    warped = cv2.warpAffine(pixels.astype(np.float32), of_centres, channels.shape[:0:-1])
+    cv2.addWeighted(warped, 1 / white(pixels.dtype), warped, 0, -0.5, warped)
+    cv2.split(warped, list(channels[: pixels.shape[2]]))
+    channels[pixels.shape[2] :] = channels[0]  # grey is shown three times
 
 
 class FrameCanvas:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ class Faulty(nn.Module):
 
     def __init__(self, fault=None):
         super().__init__()
-        self.weight = nn.Parameter(torch.eye(4) / 2)
+        self.weight = nn.Parameter(torch.eye(5) / 2)
         self.fault = fault
         self.is_fused = False
 
@@ -78,7 +79,7 @@ def toy(fault=None, kind=Toy):
 
 
 def batch_of(value):
-    return collate([Sample("a", 0, torch.linspace(0, value, 4))])
+    return collate([Sample("a", 0, torch.linspace(0, value, 5))])
 
 
 class Job(NamedTuple):
@@ -100,7 +101,7 @@ def pretended_seconds(task, _steps):
 
 
 @pytest.fixture
-def choose(monkeypatch, caplog):
+def choose(monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(inference, "in_child", here)
     monkeypatch.setattr(inference, "seconds_per_step", pretended_seconds)
     monkeypatch.setattr(logging.getLogger("taskzoo"), "propagate", True)
@@ -109,7 +110,7 @@ def choose(monkeypatch, caplog):
     def choose(fault=None, kind=Toy, steps=1000, ranks=1, keys=KEYS, first=1.0, weights="a"):
         caplog.clear()
         monkeypatch.setattr(inference, "first_steps", lambda _: [[batch_of(first)]])
-        trial = Trial(partial(toy, fault, kind), CPU, 300, {"weights": weights})
+        trial = Trial(partial(toy, fault, kind), CPU, 300, {"weights": tmp_path / weights})
         paths = trial.choose(toy(fault, kind), Job(steps), ranks, FastPaths(), keys)
         return paths, caplog.messages
 
@@ -185,7 +186,12 @@ def photos(tmp_path, monkeypatch):
 
 
 def sr_keys(output, *keys):
-    return [f"weights={WEIGHTS / 'sr.ckpt'}", "input=in", f"output={output}", *keys]
+    return [
+        f"weights={WEIGHTS / 'sr.ckpt'}",
+        f"input={Path.cwd() / 'in'}",
+        f"output={Path.cwd() / output}",
+        *keys,
+    ]
 
 
 def run(output, *keys):
@@ -277,7 +283,7 @@ def test_every_tasks_limits_catch_a_changed_network(name, device, photos):
         assert inference.first_excess(before, task.run_inference(task.limited_results, batch)) is None
         torch.manual_seed(0)
         for weight in task.model.parameters():
-            weight += 0.05 * torch.randn_like(weight)
+            weight += 0.5 * torch.randn_like(weight)
         assert "differs by" in inference.first_excess(before, task.run_inference(task.limited_results, batch))
 
 

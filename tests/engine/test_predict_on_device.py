@@ -1,16 +1,22 @@
 """`infer` never makes the host wait, and only what is written comes back. A simulated GPU is not a GPU."""
 
+from itertools import product
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+from taskzoo.core.data.packed import unpack_on
+from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.core.pipeline import HostCopy
 from taskzoo.datamodules.flow import FlowData
-from taskzoo.datamodules.keypoints import KeypointData, framing
+from taskzoo.datamodules.keypoints import KeypointData, framing, samples
+from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.tasks.flow import OpticalFlow
 from taskzoo.tasks.keypoints import Keypoints
@@ -78,6 +84,43 @@ def test_nothing_waits_and_no_input_comes_back(gpu, frames):
     assert waits == ([], [], [], [])
     written = [320 * 320, 160 * 160 * (2 * 4 + 1), 80 * 80 * 4, 80 * 80 * 4]
     assert sizes == pytest.approx(written, abs=200)
+
+
+def largest_framing_error(device):
+    """Compare packed frames with what the loader makes of stills, over random sizes."""
+    rng = np.random.default_rng(0)
+    item = KeypointItem("a", "a", (Path("a.mp4"),))
+    largest = 0.0
+    for kind, channels, has_neighbours in product(("fit", "frame"), (1, 3), (False, True)):
+        framer = framing.Framer(kind, (64, 96), (64, 96), 1)
+        size = tuple(map(int, rng.integers(20, 120, 2)))
+        scene = samples.upright_scene(item, size, 1, "upright")
+        clips = rng.integers(0, 256, (2, 2, *size, channels), np.uint8)
+        clips = [[None, *clip] if has_neighbours else [clip[0]] for clip in clips]
+        found = unpack_on(collate([framer.video_input(item, 0, clip, scene) for clip in clips]), device)
+        expected = collate([framer.whole_input(item, 0, clip, scene) for clip in clips])
+        assert found.image.device.type == device.type and found.image.shape == expected.image.shape
+        assert torch.equal(found.to_source.cpu(), expected.to_source)
+        largest = max(largest, (found.image.cpu() - expected.image).abs().max().item())
+    return largest
+
+
+#: Before version 5, OpenCV rounds positions to 1/32 px.
+ROUNDING = 1e-4 if cv2.getVersionMajor() > 4 else 0.04
+
+
+def test_packed_frames_are_framed_as_stills_are(gpu):
+    assert gpu.call(largest_framing_error, torch.device("cuda", 0)) < ROUNDING
+
+
+def test_packing_changes_nothing_on_a_cpu():
+    assert largest_framing_error(torch.device("cpu")) == 0
+
+
+@pytest.mark.gpu
+@NEEDS_GPU
+def test_a_gpu_frames_packed_frames():
+    assert largest_framing_error(torch.device("cuda", 0)) < ROUNDING
 
 
 @pytest.mark.gpu
