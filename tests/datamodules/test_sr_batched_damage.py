@@ -180,6 +180,7 @@ def test_a_pair_does_not_depend_on_its_batch(photo, tmp_path):
     assert_alike_in_any_batch(stack.canvas, stack.order)
 
 
+@pytest.mark.slow
 def test_a_batchs_damage_is_as_strong_as_validations(photo):
     """Validation draws its noise from NumPy's generator, and does all else with OpenCV."""
     image, ranges = as_floats(photo[100:144, 200:244]), drawing.Ranges()
