@@ -51,7 +51,7 @@ def noise_for(image: Pixels, noise: Noise) -> Pixels:
         image = with_channels(image, 1)
     quantiles = noise.values
     if quantiles is None:
-        row, column, channel = np.indices(image.shape, np.int32, sparse=True)
+        row, column, channel = np.ix_(*(np.arange(length, dtype=np.int32) for length in image.shape))
         quantiles = hashed_quantiles(noise.key, row, column, channel)
     rows = GAUSSIAN_ROW if noise.is_gaussian else eight_bits(image)
     added: Pixels = quantile_table().take(rows * np.int32(QUANTILES) + quantiles) * noise.strength
