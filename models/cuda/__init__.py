@@ -1,1 +1,1 @@
-"""Kernels that only a GPU runs. Each is opt-in until a real GPU has shown it to be right and faster."""
+"""Triton kernels for GPUs. They are off until a model's `use_kernels` switches them on."""

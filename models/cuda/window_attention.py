@@ -1,4 +1,4 @@
-"""Window attention by our Triton kernels, as an operator that autograd and `torch.compile` know."""
+"""Window attention for blocks too wide to fuse whole, as an operator that autograd and `torch.compile` know."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from taskzoo.errors import UserError
+from taskzoo.models.cuda.launching import launch
 
 #: A window's logits and a head's channels must fit in registers.
 MAX_TOKENS = 64
@@ -16,7 +16,7 @@ WINDOWS_PER_PROGRAM = 8
 SMALLEST_BLOCK = 16
 
 
-def constants(heads: int, depth: int, tokens: int, shifted: bool) -> dict[str, int]:
+def _constants(heads: int, depth: int, tokens: int, shifted: bool) -> dict[str, int]:
     """Return what the kernels are compiled for."""
     return {
         "HEADS": heads,
@@ -38,19 +38,11 @@ def _programs(qkv: Tensor) -> int:
 
 
 def _launch(name: str, qkv: Tensor, bias: Tensor, mask: Tensor | None, *tensors: Tensor) -> None:
-    try:
-        from taskzoo.models.cuda import window_kernels
-    except ImportError as error:  # torch brings Triton only in its CUDA builds for Linux
-        raise UserError(
-            f"model.gpu_attention=triton needs Triton ({error}). Use model.gpu_attention=torch."
-        ) from None
-
     count, tokens, _, heads, depth = qkv.shape
     inputs = (qkv.contiguous(), bias.contiguous(), bias if mask is None else mask.contiguous())
     numbers = (count, 1 if mask is None else len(mask), depth**-0.5)
-    kernel = getattr(window_kernels, name)[_programs(qkv), heads]
-    with torch.cuda.device_of(qkv):
-        kernel(*inputs, *tensors, *numbers, **constants(heads, depth, tokens, mask is not None))
+    compiled_for = _constants(heads, depth, tokens, mask is not None)
+    launch(f"window_kernels.{name}", (_programs(qkv), heads), *inputs, *tensors, *numbers, **compiled_for)
 
 
 @torch.library.custom_op("taskzoo::window_attention", mutates_args=())

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from taskzoo.errors import UserError
 from taskzoo.models.attention import fused_attention
 from taskzoo.models.cpu import bias_lookup, window_attention
 from taskzoo.models.cuda import window_attention as by_triton
+from taskzoo.models.cuda.launching import may_launch
 
 
 def relative_positions(window: int) -> Tensor:
@@ -27,6 +27,7 @@ class WindowAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.window = window
+        self.fits_triton = window**2 <= by_triton.MAX_TOKENS and width // heads <= by_triton.MAX_DEPTH
         self.uses_triton = False
         self.relative_position_bias_table = nn.Parameter(torch.empty((2 * window - 1) ** 2, heads))
         nn.init.trunc_normal_(self.relative_position_bias_table, std=0.02)
@@ -34,20 +35,11 @@ class WindowAttention(nn.Module):
         self.proj = nn.Linear(width, width)
         self.register_buffer("positions", relative_positions(window).flatten(), persistent=False)
 
-    def use_triton(self) -> None:
-        """From now on, attend by our own kernel on a GPU."""
-        if self.window**2 > by_triton.MAX_TOKENS or self.proj.in_features > by_triton.MAX_DEPTH * self.heads:
-            raise UserError(
-                f"model.gpu_attention=triton takes up to {by_triton.MAX_TOKENS} pixels a window and "
-                f"{by_triton.MAX_DEPTH} channels a head. Use model.gpu_attention=torch."
-            )
-        self.uses_triton = True
-
     def forward(self, windows: Tensor, mask: Tensor | None) -> Tensor:
+        if self.uses_triton and may_launch(self, windows):
+            return self.triton(windows, mask)
         if window_attention.applies(windows):
             return window_attention.attend(windows, self.qkv, self.proj, self._bias(windows.shape[1]), mask)
-        if self.uses_triton and windows.is_cuda:
-            return self.triton(windows, mask)
         return self.fused(windows, mask)
 
     def triton(self, windows: Tensor, mask: Tensor | None) -> Tensor:

@@ -12,9 +12,12 @@ from torch.nn import functional
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_STAGES, BelowOne, DepthOrZero, Width, bounded
 from taskzoo.errors import UserError
+from taskzoo.models.cuda.launching import HAS_TRITON, may_launch
 from taskzoo.models.reflection import reflected_to
 from taskzoo.models.swinir import pretrained
+from taskzoo.models.swinir.attention import WindowAttention
 from taskzoo.models.swinir.blocks import SwinBlock
+from taskzoo.models.swinir.fused import FusedGroups
 from taskzoo.models.swinir.windows import Windows, plan_windows
 
 RGB_MEAN = (0.4488, 0.4371, 0.4040)
@@ -105,7 +108,7 @@ class SwinIR(nn.Module, RemembersArguments):
         img_range: The factor by which centred pixels are scaled inside the network.
         bicubic_skip: Whether a bicubic enlargement of the input is added to the output. The published
             models lack this.
-        gpu_attention: What attends on a GPU: `torch`'s fused kernels, or ours in `triton`.
+        gpu_attention: `triton` keeps our GPU kernels on, with no trial. `torch` leaves them to `use_kernels`.
     """
 
     mean: Tensor
@@ -151,6 +154,7 @@ class SwinIR(nn.Module, RemembersArguments):
         self.drop_path = drop_path
         self.img_range = img_range
         self.bicubic_skip = bicubic_skip
+        self.gpu_attention = gpu_attention
         mean = torch.tensor(RGB_MEAN) if channels == 3 else torch.zeros(channels)
         self.register_buffer("mean", mean.view(1, -1, 1, 1), persistent=False)
         survival = 1 - torch.linspace(0, drop_path, sum(depths))
@@ -172,12 +176,17 @@ class SwinIR(nn.Module, RemembersArguments):
             if isinstance(module, nn.Linear):
                 nn.init.trunc_normal_(module.weight, std=0.02)
                 nn.init.zeros_(module.bias)
-            elif isinstance(module, SwinBlock) and gpu_attention == "triton":
-                module.attn.use_triton()
         if bicubic_skip:
             # With a small last layer, training starts from the bicubic enlargement.
             for parameter in last.parameters():
                 parameter.data.mul_(0.01)
+        self._fused = FusedGroups(self.layers)
+        self._is_fused = False
+        if gpu_attention == "triton" and not self._switch_kernels(True):
+            raise UserError(
+                "model.gpu_attention=triton takes windows of up to 8 x 8 pixels, and up to 64 channels a head. "
+                "Use model.gpu_attention=torch."
+            )
 
     def _build_tail(self, width: int, tail_width: int, channels: int) -> nn.Module:
         """Add the tail's layers, and return the last."""
@@ -211,6 +220,20 @@ class SwinIR(nn.Module, RemembersArguments):
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, SwinBlock)]
 
+    def use_kernels(self, on: bool) -> bool:
+        """Switch our GPU kernels, and return whether there are any to switch. `may_launch` says when they run."""
+        return self.gpu_attention == "torch" and HAS_TRITON and self._switch_kernels(on)
+
+    def _switch_kernels(self, on: bool) -> bool:
+        """A light network fuses whole blocks, and any other only its attention."""
+        if self._fused.fit:
+            self._is_fused = on
+            return self._fused.stand_for(self.layers)
+        layers = [each for each in self.modules() if isinstance(each, WindowAttention) and each.fits_triton]
+        for layer in layers:
+            layer.uses_triton = on
+        return bool(layers)
+
     def published_layout(self) -> dict[str, Any]:
         """Return the weights as SwinIR's authors save them."""
         return pretrained.export(
@@ -223,12 +246,7 @@ class SwinIR(nn.Module, RemembersArguments):
         centred = (reflected_to(image, *sides) - self.mean) * self.img_range
         shallow = _unrounded(self.conv_first, centred.contiguous(memory_format=torch.channels_last))
         # The residual stream stays in float32 under autocast, on the CPU as on a GPU.
-        tokens = self.patch_embed.norm(shallow.permute(0, 2, 3, 1))
-        windows = [plan_windows(tokens, self.window, shifted) for shifted in (False, True)]
-        keeps = self._draw_depth(image.shape[0])
-        for group, depth in zip(self.layers, self.depths, strict=True):
-            tokens = group(tokens, windows, keeps[:depth])
-            keeps = keeps[depth:]
+        tokens = self._through_groups(self.patch_embed.norm(shallow.permute(0, 2, 3, 1)))
         features = shallow + self.conv_after_body(self.norm(tokens).permute(0, 3, 1, 2))
         output = self._enlarge(features)[..., : height * self.scale, : width * self.scale] / self.img_range
         if self.tail == "residual":
@@ -236,6 +254,17 @@ class SwinIR(nn.Module, RemembersArguments):
         if self.bicubic_skip:
             return output + functional.interpolate(image, scale_factor=self.scale, mode="bicubic")
         return output + self.mean
+
+    def _through_groups(self, tokens: Tensor) -> Tensor:
+        keeps = self._draw_depth(tokens.shape[0])
+        may_fuse = self._is_fused and tokens.dtype == torch.float32 and may_launch(self, tokens)
+        if may_fuse and self._fused.stand_for(self.layers):
+            return self._fused(tokens, keeps)
+        windows = [plan_windows(tokens, self.window, shifted) for shifted in (False, True)]
+        for group, depth in zip(self.layers, self.depths, strict=True):
+            tokens = group(tokens, windows, keeps[:depth])
+            keeps = keeps[depth:]
+        return tokens
 
     def _draw_depth(self, batch: int) -> Sequence[Tensor | None]:
         """Return each block's factors for stochastic depth, or None where nothing is dropped.
