@@ -40,7 +40,7 @@ data:
   folds: null # cross-validation by source
   fold: 0
   train_on: null # folders or label files that are training data, whatever their names suggest
-  batch_size: 8
+  batch_size: 8 # on one device, or auto. On a GPU, a full recipe that has a global batch takes auto
   global_batch_size: null
   val_batch_size: 1
   num_workers: auto

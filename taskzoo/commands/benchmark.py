@@ -28,6 +28,8 @@ from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.distributed.listing import share_listing
 from taskzoo.engine.distributed.strategies import always_connects
+from taskzoo.engine.fast import paths, trial
+from taskzoo.engine.fast.batch_size import fitted
 from taskzoo.engine.plan import Plan
 from taskzoo.engine.preparation import Prepared
 from taskzoo.engine.run import console
@@ -100,9 +102,12 @@ def benchmark(invocation: Invocation[BenchmarkSettings]) -> None:
                 with claimed_folder(asked.run_dir, asked.task.name):
                     pass
             settings = _runnable(asked, Path(scratch))
-            own.append(
-                preparation.decide(replace(invocation, settings=settings), cluster, RunFolder(Path(scratch)))
-            )
+            runnable = replace(invocation, settings=settings)
+            decided = preparation.decide(runnable, cluster, RunFolder(Path(scratch)))
+            own.append(fitted(paths.checked(decided, cluster), cluster, invocation.request))
+            console.announce(preparation.headline(own[0], cluster))
+            if untried := trial.candidates(own[0], cluster):
+                own[0] = replace(own[0], plan=trial.run_trial(runnable, own[0], cluster, untried))
             return settings, own[0].plan
 
         settings, plan = cluster.share(decide)
@@ -110,7 +115,6 @@ def benchmark(invocation: Invocation[BenchmarkSettings]) -> None:
         prepared = (
             own[0] if own else preparation.follow(replace(invocation, settings=settings), plan, listing)
         )
-        console.announce(preparation.headline(prepared, cluster))
         result = _measure(prepared, settings, cluster)
         if cluster.rank == 0:
             _print(result)

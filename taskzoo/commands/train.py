@@ -26,12 +26,14 @@ from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.distributed.listing import share_listing
 from taskzoo.engine.distributed.strategies import always_connects
+from taskzoo.engine.fast import paths, trial
+from taskzoo.engine.fast.batch_size import fitted, out_of_memory
 from taskzoo.engine.loggers import chosen
 from taskzoo.engine.loggers.metrics_file import MetricsFile
 from taskzoo.engine.plan import Plan, recorded_config
 from taskzoo.engine.preparation import Prepared
 from taskzoo.engine.run import console
-from taskzoo.engine.run.failures import Interrupted, explain
+from taskzoo.engine.run.failures import Interrupted, explain, is_out_of_memory
 from taskzoo.engine.run.folder import RunFolder, claimed_folder, environment
 from taskzoo.engine.run.history import History, plot_curves
 from taskzoo.engine.run.sample_table import SAMPLES_FILE, describe_scoring, with_sources, write_samples
@@ -77,7 +79,8 @@ def _decide(invocation: Invocation, cluster: Cluster) -> Prepared:
     with claimed_folder(settings.run_dir, settings.task.name, is_resuming, advice=advice) as folder:
         invocation = invocation.in_folder(folder.path)
         with invocation.hydra_runtime():
-            return preparation.decide(invocation, cluster, folder)
+            prepared = paths.checked(preparation.decide(invocation, cluster, folder), cluster)
+            return fitted(prepared, cluster, invocation.request)
 
 
 class TrainingRun:
@@ -98,6 +101,7 @@ class TrainingRun:
         self.val_fingerprint = ""
         self.is_done = False
         self.changed_scores = ChangedScores()
+        self.untried: list[paths.FastPath] = []
 
     def open(self, invocation: Invocation) -> None:
         """Say what will run. A finished run's record stays as it is."""
@@ -105,6 +109,7 @@ class TrainingRun:
         self.overrides = invocation.overrides
         self.val_fingerprint = fingerprint(self.prepared.data.items["val"])
         self.is_done = self._has_finished()
+        self.untried = [] if self.is_done else trial.candidates(self.prepared, self.cluster)
         if self.is_done:
             resuming.refuse_idle_changes(self.prepared, invocation.changes)
         elif self.prepared.checkpoint is None:
@@ -119,6 +124,10 @@ class TrainingRun:
             log.info("Resuming %s at step %d.", self.folder.path, step)
             for key, change in invocation.changes.items():
                 log.info("From here on %s=%s, which was %s.", key, change.now, change.before)
+        if self.untried:
+            self.plan = trial.run_trial(invocation, self.prepared, self.cluster, self.untried)
+            self.prepared = replace(self.prepared, plan=self.plan)
+            self.untried = []
 
     def _record(self) -> None:
         """Write down what is about to run."""
@@ -143,6 +152,7 @@ class TrainingRun:
     def _recorded_config(self) -> Config:
         config = recorded_config(self.settings, self.plan)
         config["trainer"] |= {"devices": self.cluster.asked_devices, "num_nodes": self.cluster.nodes}
+        config |= {path.key: "auto" for path in self.untried}  # for a run that is stopped during its trial
         return config
 
     def _amend_plan(self, **changes: Any) -> None:
@@ -203,7 +213,12 @@ class TrainingRun:
             lambda: self._amend_plan(compile=False),
             run_facts,
         )
-        trainer.fit(task, datamodule=prepared.data)
+        try:
+            trainer.fit(task, datamodule=prepared.data)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise out_of_memory(self.plan, task.training) from error
+            raise
 
     def _start_loggers(self) -> list[Logger]:
         loggers = [*self.prepared.loggers, MetricsFile(self.plan.run_dir, self.history)]

@@ -1,12 +1,11 @@
 """Compiles and checkpoints a network block by block, in place, so that its keys stay as they are."""
 
-import logging
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,57 +14,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from taskzoo.core.protocols import HasBlocks, offers
-from taskzoo.engine.config.settings import Compiling, Settings
 from taskzoo.engine.hardware import missing_compiler
 from taskzoo.engine.run import console
-from taskzoo.errors import UserError
-
-log = logging.getLogger(__name__)
+from taskzoo.engine.run.failures import in_short
 
 Forward = Callable[..., Any]
 
-STEPS_THAT_REPAY_COMPILING = 2000
 SHAPES_PER_BLOCK_CLASS = 64
 #: torch still calls its merged kernels experimental. tests/engine/test_cuda_code.py has checked them from here on.
 FIRST_TORCH_THAT_MERGES = "2.14"
-
-
-def choose_compile(
-    settings: Settings, accelerator: str, precision: str, steps: int, shards_weights: bool
-) -> Compiling:
-    """Decide `compile`. Where it is wanted, a trial shows whether this machine can do it."""
-    asked = settings.compile
-    if asked == "graphs":
-        _check_graphs(settings, accelerator)
-    if asked is True and shards_weights:
-        raise UserError("compile=true cannot work with strategy.stage=3. Use stage 2, or compile=false.")
-    repays = settings.preset == "full" and steps >= STEPS_THAT_REPAY_COMPILING
-    helps = compiling_helps(settings.model.factory, accelerator, precision) and not shards_weights
-    chosen = repays and helps if asked == "auto" else asked
-    if chosen and (obstacle := compiling_obstacle(accelerator)):
-        give_up_compiling(obstacle, asked)
-        return False
-    return chosen
-
-
-def _check_graphs(settings: Settings, accelerator: str) -> None:
-    obstacles = {
-        "without an NVIDIA GPU": accelerator != "cuda",
-        "with strategy=deepspeed": settings.strategy.name == "deepspeed",
-        "with activation_checkpointing=true": settings.activation_checkpointing,
-    }
-    for obstacle, is_there in obstacles.items():
-        if is_there:
-            raise UserError(f"compile=graphs cannot work {obstacle}. Set compile=auto.")
-
-
-def give_up_compiling(cause: str, asked: Compiling | Literal["auto"], level: int = logging.WARNING) -> None:
-    """Say that the run goes on uncompiled, or stop it if compiling was asked for."""
-    if asked != "auto":
-        raise UserError(
-            f"compile={str(asked).lower()} cannot work, because {cause}. Mend that, or set compile=false."
-        )
-    log.log(level, "compile=auto: running uncompiled, because %s.", cause)
 
 
 def compiling_obstacle(accelerator: str) -> str | None:
@@ -78,14 +35,8 @@ def compiling_obstacle(accelerator: str) -> str | None:
     except Exception as error:
         if not Path(sysconfig.get_path("include"), "Python.h").is_file():
             return "compiling needs Python.h, which comes with a package such as python3-dev"
-        return f"a trial kernel did not compile ({_in_short(error)})"
+        return f"a trial kernel did not compile ({in_short(error)})"
     return None
-
-
-def _in_short(error: Exception) -> str:
-    error = getattr(error, "inner_exception", error)  # torch wraps what its backend raised
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:300]}"
 
 
 def compiling_helps(model: object, accelerator: str, precision: str) -> bool:
@@ -93,19 +44,18 @@ def compiling_helps(model: object, accelerator: str, precision: str) -> bool:
     return accelerator == "cuda" or (precision != "32" and getattr(model, "compiles_well_on_cpu", False))
 
 
-def _inductor_options(compiling: Compiling, accelerator: str) -> dict[str, Any] | None:
-    if accelerator != "cuda":
-        return None
+def _inductor_options(accelerator: str) -> dict[str, Any]:
     return {
+        # Compiled blocks draw the random numbers that plain ones would, so that a trial can compare the two.
+        "fallback_random": True,
         # Kernels that do not depend on each other, such as the casts of a block's weights, become one launch.
-        "combo_kernels": torch.__version__ >= FIRST_TORCH_THAT_MERGES,
-        "triton.cudagraphs": compiling == "graphs",
+        "combo_kernels": accelerator == "cuda" and torch.__version__ >= FIRST_TORCH_THAT_MERGES,
     }
 
 
 def wrap_blocks(
     model: nn.Module,
-    compile_them: Compiling,
+    compile_them: bool,
     checkpoint_them: bool,
     on_failure: Callable[[str], None] | None = None,
     accelerator: str = "cpu",
@@ -136,7 +86,7 @@ def wrap_blocks(
         except Exception as error:
             if on_failure is None or isinstance(error, torch.OutOfMemoryError):
                 raise
-            cause = f"{type(args[0]).__name__} did not compile ({_in_short(error)})"
+            cause = f"{type(args[0]).__name__} did not compile ({in_short(error)})"
         output = eager(*args, **kwargs)  # first, since a mistake in the block itself is not the compiler's
         failures.append(cause)
         on_failure(cause)
@@ -145,7 +95,7 @@ def wrap_blocks(
     blocks = list(model.blocks()) if offers(model, HasBlocks) else [model]
     if compile_them and accelerator == "cuda":
         blocks += [block for network in frozen if offers(network, HasBlocks) for block in network.blocks()]
-    options = _inductor_options(compile_them, accelerator)
+    options = _inductor_options(accelerator)
     for block in blocks:
         forward = type(block).forward
         run = wrapped(forward)

@@ -54,7 +54,9 @@ class Plan:
 
     run_dir: Path
     precision: str
+    #: These two are off where they are `auto`, until the trial has decided.
     compile: Compiling
+    kernels: bool
     batching: Batching
     timing: Timing
     monitor: Monitor
@@ -66,6 +68,7 @@ class Plan:
     callbacks: tuple[Component, ...]
     checkpoint: Path | None = None  # to resume from
     baseline: dict[str, Tensor] = field(default_factory=dict)
+    is_batch_fitted: bool = False  # to the device's memory
 
 
 def plan_batches(settings: Settings, world_size: int) -> Batching:
@@ -73,6 +76,12 @@ def plan_batches(settings: Settings, world_size: int) -> Batching:
     size = settings.batch.batch_size
     total = settings.batch.global_batch_size
     accumulate = settings.trainer.accumulate_grad_batches
+    if size == "auto":
+        if total is None:
+            raise UserError(
+                "data.batch_size=auto needs data.global_batch_size, which it never changes. Set both."
+            )
+        size = 1  # until it is fitted
     if total is None:
         total = size * accumulate * world_size
         if total > MAX_GLOBAL_BATCH:
@@ -159,6 +168,7 @@ def recorded_config(settings: Settings, plan: Plan) -> Config:
         "resume": None,
         "precision": plan.precision,
         "compile": plan.compile,
+        "kernels": plan.kernels,
     }
     config["checkpoint"] |= {"monitor": plan.monitor.metric, "mode": plan.monitor.mode}
     config["trainer"] |= {
@@ -167,7 +177,7 @@ def recorded_config(settings: Settings, plan: Plan) -> Config:
         "accumulate_grad_batches": 1,
     }
     config["data"]["global_batch_size"] = plan.batching.total
-    if settings.trainer.accumulate_grad_batches > 1:
+    if settings.trainer.accumulate_grad_batches > 1 or plan.is_batch_fitted:
         config["data"]["batch_size"] = plan.batching.per_device
     for component in (plan.task, plan.model, *plan.loggers, *plan.callbacks):
         select(config, component.key).update(component.arguments)

@@ -17,7 +17,6 @@ from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.task.optional import AdaptsArguments
 from taskzoo.core.weights import load_exactly
 from taskzoo.engine import build, hardware, idle, lora, optimization
-from taskzoo.engine.blocks import choose_compile
 from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
 from taskzoo.engine.checkpoint import files
 from taskzoo.engine.checkpoint.weights import read_named
@@ -75,9 +74,6 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     idle.check_data(settings, data)
     data_has_changed = _has_changed(data, folder)
     timing = plan_timing(settings, batching, len(data.items["train"]))
-    compiles = choose_compile(
-        settings, cluster.accelerator, precision, timing.max_steps, strategy.shards_weights(settings)
-    )
     optimization.optimizer_factory(settings.optimizer)  # before `prepare`, which may take minutes
     if is_new:
         settings.task.subclass_of(Task).review(settings.task.arguments, data)
@@ -89,7 +85,8 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     plan = Plan(
         run_dir=folder.path,
         precision=precision,
-        compile=compiles,
+        compile=False if settings.compile == "auto" else settings.compile,
+        kernels=settings.kernels is True,
         batching=batching,
         timing=timing,
         monitor=monitor,
@@ -174,7 +171,8 @@ def _fit_baseline(task: AnyTask, data: AnyData, cluster: Cluster) -> None:
         task.baseline_state = task.fit_baseline(data.plain_training_batches(task.baseline_samples))
 
 
-def _assemble(invocation: Invocation, plan: Plan, data: AnyData, checkpoint: Checkpoint | None) -> Prepared:
+def ready_task(invocation: Invocation, plan: Plan, checkpoint: Checkpoint | None) -> AnyTask:
+    """Build the task, with the weights that its first step will find."""
     settings = invocation.settings
     task = build.build_task(plan.task, plan.model, settings.seed, checkpoint)
     schedule = optimization.build_schedule(settings, plan.timing)
@@ -196,6 +194,12 @@ def _assemble(invocation: Invocation, plan: Plan, data: AnyData, checkpoint: Che
     task.network_set.restart_average()
     if checkpoint is not None:
         _load_checkpoint(task, checkpoint)
+    return task
+
+
+def _assemble(invocation: Invocation, plan: Plan, data: AnyData, checkpoint: Checkpoint | None) -> Prepared:
+    settings = invocation.settings
+    task = ready_task(invocation, plan, checkpoint)
     _try_optimizer(task, settings)
     return Prepared(
         settings,

@@ -11,8 +11,6 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.profilers import Profiler
 
 from taskzoo.engine import hardware, lightning_compat
-from taskzoo.engine.blocks import give_up_compiling, wrap_blocks
-from taskzoo.engine.callbacks.graph_replays import GraphReplays
 from taskzoo.engine.callbacks.validation_share import ValidationShare
 from taskzoo.engine.checkpoint.files import SafeCheckpointIO
 from taskzoo.engine.config.components import Component
@@ -21,9 +19,13 @@ from taskzoo.engine.distributed.batchnorm import synchronise_batchnorm
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.distributed.ddp import DataParallel
 from taskzoo.engine.distributed.strategies import strategy_class
+from taskzoo.engine.fast import paths
 from taskzoo.engine.lightning_compat import LoopController
 from taskzoo.engine.preparation import Prepared
 from taskzoo.engine.run import console
+from taskzoo.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def training_trainer(
@@ -54,20 +56,14 @@ def training_trainer(
             synchronise_batchnorm(task.adversary, cluster.accelerator)
 
     def go_on_uncompiled(cause: str) -> None:
+        if "compile" in settings.given:
+            asked = str(settings.compile).lower()
+            raise UserError(f"compile={asked} cannot work, because {cause}. Mend that, or set compile=false.")
         level = logging.ERROR if cluster.rank else logging.WARNING  # other ranks show only errors
-        give_up_compiling(cause, settings.compile, level)
+        log.log(level, "compile=auto: running uncompiled, because %s.", cause)
         on_uncompiled()
 
-    wrap_blocks(
-        task.model,
-        plan.compile,
-        settings.activation_checkpointing,
-        go_on_uncompiled,
-        cluster.accelerator,
-        task.network_set.frozen,
-    )
-    if plan.compile == "graphs":
-        callbacks = [*callbacks, GraphReplays()]
+    paths.apply(task, settings, plan, cluster.accelerator, go_on_uncompiled)
     trainer = _trainer(
         settings,
         cluster,

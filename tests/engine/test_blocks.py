@@ -4,69 +4,15 @@ import pytest
 import torch
 
 from taskzoo.engine import blocks
-from taskzoo.engine.distributed.strategies import strategy_class
-from taskzoo.errors import UserError
 from taskzoo.models.swinir import SwinIR
-from tests.configs import settings_of
 
 
-def choose(task, *arguments, accelerator="cpu", precision="bf16", steps=2000):
-    settings = settings_of(f"task={task}", "preset=full", *arguments)
-    shards_weights = strategy_class(settings).shards_weights(settings)
-    return blocks.choose_compile(settings, accelerator, precision, steps, shards_weights)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "options", "compiles"),
-    [
-        ("sr", {}, True),
-        ("sr", {"steps": 1999}, False),
-        ("sr preset=demo", {}, False),
-        ("sr", {"precision": "32"}, False),
-        ("keypoints", {}, False),
-        ("keypoints compile=true", {"steps": 1}, True),
-        ("keypoints", {"precision": "32", "accelerator": "cuda"}, True),
-        ("keypoints compile=false", {"accelerator": "cuda"}, False),
-        ("keypoints strategy=deepspeed strategy.stage=3", {"accelerator": "cuda"}, False),
-    ],
-)
-def test_compiling_is_chosen_where_it_pays(arguments, options, compiles, monkeypatch):
-    monkeypatch.setattr(blocks, "compiling_obstacle", lambda _: None)
-    assert choose(*arguments.split(), **options) is compiles
-
-
-def test_a_missing_compiler_is_reported(monkeypatch, caplog):
-    monkeypatch.setattr(blocks, "missing_compiler", lambda _: "a C++ compiler")
-    with pytest.raises(UserError, match="compile=false"):
-        choose("sr", "compile=true")
-    with caplog.at_level("INFO", blocks.log.name):
-        assert not choose("sr")
-    assert "running uncompiled" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("arguments", "accelerator", "obstacle"),
-    [
-        ([], "cpu", "without an NVIDIA GPU"),
-        (["strategy=deepspeed"], "cuda", "with strategy=deepspeed"),
-        (["activation_checkpointing=true"], "cuda", "with activation_checkpointing=true"),
-    ],
-)
-def test_graphs_are_refused_where_they_cannot_work(arguments, accelerator, obstacle):
-    with pytest.raises(UserError, match=f"compile=graphs cannot work {obstacle}"):
-        choose("sr", "compile=graphs", *arguments, accelerator=accelerator)
-
-
-@pytest.mark.parametrize("asked", ["auto", "graphs"])
-def test_only_graphs_asks_torch_for_cuda_graphs_and_frozen_blocks_follow(asked, monkeypatch):
+def test_frozen_blocks_are_compiled_too_with_options_that_torch_knows(monkeypatch):
     requests = []
-    monkeypatch.setattr(blocks, "compiling_obstacle", lambda _: None)
     monkeypatch.setattr(torch, "compile", lambda forward, **given: requests.append(given["options"]))
     model, frozen = (SwinIR(width=4, depths=[depth], heads=1, window=4) for depth in (1, 2))
-    chosen = choose("sr", f"compile={asked}", accelerator="cuda")
-    blocks.wrap_blocks(model, chosen, False, accelerator="cuda", frozen=[frozen, torch.nn.ReLU()])
+    blocks.wrap_blocks(model, True, False, accelerator="cuda", frozen=[frozen, torch.nn.ReLU()])
     assert len(requests) == len([*model.blocks(), *frozen.blocks()])
-    assert {options["triton.cudagraphs"] for options in requests} == {asked == "graphs"}
     assert requests[0].keys() <= set(torch._inductor.list_options())
 
 

@@ -9,24 +9,21 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from taskzoo.engine import blocks
-from taskzoo.errors import UserError
-from tests.configs import settings_of
 from tests.runs import distance
 
-#: Makes the tiny preset worth compiling, and has the compiler fail on a graph of more than `{nodes}` nodes.
+#: Has the compiler fail on a graph of more than ten nodes, after a trial that it passed.
 BROKEN_COMPILER = """
 import functools, torch
-from taskzoo.engine import blocks, preparation
-def backend(graph, _inputs):
-    if len(graph.graph.nodes) > {nodes}:
+from taskzoo.engine import blocks
+from taskzoo.engine.fast import trial
+def backend(graph, _inputs, **_):
+    if len(graph.graph.nodes) > 10:
         raise OSError("the compiler broke")
     return graph.forward
 torch.compile = functools.partial(torch.compile, backend=backend)
 blocks.missing_compiler = lambda _: None
-blocks.compiling_helps = lambda *_: True
-def choose(settings, accelerator, precision, _steps, shards):
-    return blocks.choose_compile(settings.model_copy(update=dict(preset="full")), accelerator, precision, 10**6, shards)
-preparation.choose_compile = choose
+trial.is_long = trial.compiling_helps = lambda *_: True
+trial.verdicts.remembered = lambda *_, **__: {"gain": 2.0}
 """
 SHORT = (
     "task=sr",
@@ -42,19 +39,16 @@ def uncompiled(cli, tmp_path_factory):
     return cli.run("train", *SHORT, "compile=false", f"run_dir={tmp_path_factory.mktemp('eager')}").run_dir
 
 
-@pytest.mark.parametrize(("nodes", "what"), [(0, "compile"), (10, "SwinBlock did not compile")])
-def test_auto_goes_on_uncompiled_and_records_that(nodes, what, uncompiled, cli, tmp_path):
-    done = cli.run("train", *SHORT, f"run_dir={tmp_path}", patch=BROKEN_COMPILER.format(nodes=nodes))
+def test_auto_goes_on_uncompiled_and_records_that(uncompiled, cli, tmp_path):
+    done = cli.run("train", *SHORT, f"run_dir={tmp_path}", patch=BROKEN_COMPILER)
     (warning,) = [line for line in done.output.splitlines() if "running uncompiled" in line]
-    assert what in warning
-    assert ("compiled" in done.output.splitlines()[0].split()) == bool(nodes)
+    assert "SwinBlock did not compile" in warning
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["compile"] is False
     assert distance(tmp_path, uncompiled) == 0
 
 
 def test_compile_true_stops_with_the_cause(cli, tmp_path):
-    patch = BROKEN_COMPILER.format(nodes=10)
-    message = cli.fails("train", *SHORT, "compile=true", f"run_dir={tmp_path}", patch=patch)
+    message = cli.fails("train", *SHORT, "compile=true", f"run_dir={tmp_path}", patch=BROKEN_COMPILER)
     assert "the compiler broke" in message and "compile=false" in message
 
 
@@ -65,8 +59,7 @@ def test_a_missing_python_header_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(torch, "compile", broken)
     monkeypatch.setattr(blocks, "missing_compiler", lambda _: None)
     monkeypatch.setattr(blocks.sysconfig, "get_path", lambda _: tmp_path)
-    with pytest.raises(UserError, match="Python.h.*python3-dev"):
-        blocks.choose_compile(settings_of("task=sr", "compile=true"), "cpu", "32", 1, shards_weights=False)
+    assert "python3-dev" in blocks.compiling_obstacle("cpu")
 
 
 class Block(nn.Linear):

@@ -105,6 +105,8 @@ class ConfigDraft:
         found = [_with_secrets(each, read) for each in components(config)]
         parts: dict[str, Any] = {each.key: each for each in found if each.key in SINGLE}
         parts["data"] = parts["data"].without("global_batch_size")
+        if parts["data"].get("batch_size") == "auto":  # the plan gives the number
+            parts["data"] = parts["data"].without("batch_size")
         for group in tree.LISTS:
             parts[group] = tuple(each for each in found if each.key.partition(".")[0] == group)
         return SCHEMAS[self.request.command].checked(config, parts, self.given, read)

@@ -224,7 +224,9 @@ def yield_to_typed_amounts(config: Config, typed: Mapping[str, Any], batch: bool
     for given, other in (("max_steps", "max_epochs"), ("max_epochs", "max_steps")):
         if typed.get(f"trainer.{given}") is not None:
             assign(config, f"trainer.{other}", None)
-    if batch and typed.keys() & {"data.batch_size", "trainer.accumulate_grad_batches"}:
+    if batch and (
+        typed.get("data.batch_size", "auto") != "auto" or "trainer.accumulate_grad_batches" in typed
+    ):
         assign(config, "data.global_batch_size", None)
 
 
@@ -233,7 +235,11 @@ def with_typed_values(draft: ConfigDraft) -> ConfigDraft:
 
     def on_top() -> ConfigDraft:
         yield_to_typed_amounts(below, request.values)
-        return replace(draft, config=with_typed_paths(overrides.apply(below, request), request))
+        size = select(below, "data.batch_size")
+        config = with_typed_paths(overrides.apply(below, request), request)
+        if select(config, "data.batch_size") == "auto" and select(config, "data.global_batch_size") is None:
+            assign(config, "data.batch_size", size)  # it makes the global batch, and is fitted later
+        return replace(draft, config=config)
 
     typed = on_top()
     task = task_class(typed.config)

@@ -170,7 +170,7 @@ class LimitSettings(Section):
 class BatchSettings(Section):
     """The keys under `data` that the plan reads."""
 
-    batch_size: BatchCount
+    batch_size: BatchCount | Literal["auto"]
     global_batch_size: Annotated[int, Field(ge=1, le=MAX_GLOBAL_BATCH)] | None = None
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import psutil
 
 from taskzoo.engine.distributed.processes import PARENT_VARIABLE, end_with_parent
+from taskzoo.engine.run.failures import in_short
 
 T = TypeVar("T")
 
@@ -84,9 +85,3 @@ def _results(job: Path) -> Iterator[Any]:
         yield from function(*args)
     except Exception as error:
         yield ChildFailed(f"failed ({in_short(error)})")
-
-
-def in_short(error: Exception) -> str:
-    error = getattr(error, "inner_exception", error)  # torch wraps what its compiler raised
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:300]}"

@@ -7,9 +7,8 @@ from taskzoo.core.signals import exit_status
 from taskzoo.errors import UserError
 
 OUT_OF_MEMORY = (
-    "Out of memory. Lower data.batch_size (with data.global_batch_size set, accumulation makes up for it) "
-    "or the crop size, or set activation_checkpointing=true. In validation or prediction, lower "
-    "data.val_batch_size or the task's tile size."
+    "Out of memory. For eval and predict, set data.val_batch_size=1 or a smaller task.tile. For training, set "
+    "data.batch_size=auto or activation_checkpointing=true."
 )
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS)
 BAD_PATHS: dict[int | None, str] = {
@@ -28,6 +27,17 @@ class Interrupted(SystemExit):
         super().__init__(exit_status(signal_number))
 
 
+def in_short(error: Exception) -> str:
+    error = getattr(error, "inner_exception", error)  # torch wraps what its compiler raised
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    pattern = r"out of memory|can't allocate memory|bad_alloc"
+    return isinstance(error, MemoryError) or re.search(pattern, str(error)) is not None
+
+
 def explain(error: BaseException) -> str | None:
     """Return the message for a known failure, or None for one that deserves its traceback."""
     text = str(error)
@@ -36,7 +46,7 @@ def explain(error: BaseException) -> str | None:
         return re.split(r"^taskzoo\.errors\.\w+: ", text, flags=re.MULTILINE)[-1].strip()
     if type(error).__name__ == "MisconfigurationException":  # by name, as Lightning may not be imported
         return f"Lightning refuses this setting: {text}"
-    if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory|bad_alloc", text):
+    if is_out_of_memory(error):
         return OUT_OF_MEMORY
     if re.search(r"DataLoader worker .* (is killed|exited unexpectedly)", text):
         return "A loader worker died, most often for lack of (shared) memory. Lower data.num_workers."
