@@ -81,7 +81,6 @@ def annotate(
         picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.BILINEAR)
     pen = ImageDraw.Draw(picture)
     unit = max(1, round(max(picture.size) / 500))
-    font = ImageFont.load_default(13 * unit)
 
     def vertices(line: Array) -> list[tuple[float, float]]:
         return [(x, y) for x, y in (line * zoom - 0.5).round().tolist()]
@@ -101,6 +100,9 @@ def annotate(
             x, y = vertices(line)[0]
             radius = 3 * unit
             pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colours[name], outline="black")
+    if not lengths:  # a video would load the font for every frame
+        return picture
+    font = ImageFont.load_default(13 * unit)
     for caption, ends in lengths:
         x, y = vertices(ends.mean(0, keepdims=True))[0]
         room = picture.width - font.getlength(caption)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from taskzoo.core import bicubic
 from taskzoo.core.adversarial import Adversary
 from taskzoo.core.bounds import LearningRate, bounded
+from taskzoo.core.data.packed import to_unit
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pipeline import batch_size_of
 from taskzoo.core.protocols import offers
@@ -31,7 +32,7 @@ from taskzoo.tasks.sr.baselines import back_projected, filtered
 from taskzoo.tasks.sr.previews import centre, comparison
 from taskzoo.tasks.sr.protocol import Staged, Upscaler, Windowed, checked_output
 from taskzoo.tasks.sr.scores import PERCEPTUAL_METRICS, MetricName, image_scores
-from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos, UpscaledWriter, as_floats, in_depth
+from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos, UpscaledWriter, in_depth
 
 #: The terms of `losses`, besides `PIXEL_LOSSES` and `gan`.
 FEATURE_LOSSES = ("vgg", "vgg19")
@@ -185,7 +186,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
         tile = self.tile or max(low.shape[2:])
 
         def run(tiles: Tensor) -> Tensor:
-            return enlarge(as_floats(tiles))
+            return enlarge(to_unit(tiles))
 
         return run_tiled(run, [low], tile, self.tile_overlap, self.scale, finish, batch_size_of(self))
 

@@ -26,10 +26,6 @@ class UpscaledVideos(NamedTuple):
     frames: list[Iterator[Tensor]]  # for each of N videos: 3 x H x W, uint8 or uint16
 
 
-def as_floats(image: Tensor) -> Tensor:
-    return image if image.is_floating_point() else image.float().div_(torch.iinfo(image.dtype).max)
-
-
 def in_depth(image: Tensor, depth: torch.dtype) -> Tensor:
     image = image.float().clamp(0, 1)
     return image if depth.is_floating_point else image.mul_(torch.iinfo(depth).max).round_().to(depth)
