@@ -208,9 +208,12 @@ def test_the_command_writes_no_overflow(photos, monkeypatch):
     assert visible(photos / "half") == visible(photos / "plain")
 
 
-def test_graphs_are_refused(photos):
-    with pytest.raises(UserError, match="predict has none"):
-        run("out", "compile=graphs")
+@pytest.mark.parametrize(
+    ("key", "words"), [("compile=graphs", "predict has none"), ("kernels=true", "no effect")]
+)
+def test_a_path_that_cannot_act_is_refused(photos, key, words):
+    with pytest.raises(UserError, match=words):
+        run("out", key)
 
 
 @pytest.mark.slow
@@ -291,9 +294,14 @@ def test_every_tasks_limits_catch_a_changed_network(name, device, photos):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_tries_every_path_and_keeps_the_limits(photos, cli):
     patch = "from taskzoo.engine.fast import inference as i; i.STEPS_THAT_REPAY = i.LEAST_SPEEDUP = 0\n"
-    patch += "i.SECONDS_THAT_REPAY = dict.fromkeys(i.SECONDS_THAT_REPAY, 0)"
+    patch += "i.SECONDS_THAT_REPAY = dict.fromkeys(i.SECONDS_THAT_REPAY, 0); i.LEAST_CHILD_SECONDS = 600"
     output = cli.run("predict", *sr_keys("fast", "trainer.accelerator=gpu"), patch=patch).output
-    assert "compile=true: the network is" in output and "crashed" not in output and "failed" not in output
+    assert (
+        "compile=true" in output
+        and "the network is" in output
+        and "crashed" not in output
+        and "failed" not in output
+    )
     run("plain")
     for file in (photos / "plain").glob("*.png"):
         assert np.abs(read_pixels(file).astype(int) - read_pixels(photos / "fast" / file.name)).max() <= 1

@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -37,6 +37,8 @@ TRIAL_STEPS = 2
 STEPS_THAT_REPAY = 100
 #: How long the network must take over the whole job on one device.
 SECONDS_THAT_REPAY = {"precision": 120, "kernels": 120, "compile": 600}
+#: A child that hangs may cost a quarter of the job, or this long, within `trial_seconds`.
+LEAST_CHILD_SECONDS = 60
 LEAST_SPEEDUP = 1.05
 TIMED_SECONDS = 0.5
 
@@ -65,6 +67,10 @@ def asked_paths(settings: Settings, task: AnyTask, accelerator: str) -> tuple[Fa
             raise UserError("kernels=true has no effect. This model has no kernels to switch. Leave it out.")
         asked["kernels"] = False
     precision = hardware.choose_precision(settings.precision, accelerator, training=False)
+    if asked["kernels"] is True and precision == "32":
+        raise UserError(
+            "kernels=true has no effect on predictions in float32. Add precision=16, or leave it out."
+        )
     paths = FastPaths(precision, asked["kernels"] is True, asked["compile"] is True)
     return paths, [key for key, value in asked.items() if value == "auto" and accelerator == "cuda"]
 
@@ -97,9 +103,10 @@ class Trial:
             return asked
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # the child needs as much
+        in_time = replace(self, seconds=min(self.seconds, max(LEAST_CHILD_SECONDS, job_seconds / 4)))
         facts = {"predict": [asked, keys, code_digest(task), _digest(steps)], **self.facts}
         verdict = remembered(
-            facts, partial(self.decide, steps, asked, keys), self.device, lambda it: it["has_failed"]
+            facts, partial(in_time.decide, steps, asked, keys), self.device, lambda it: it["has_failed"]
         )
         chosen = FastPaths(**verdict["paths"])
         gain = f"with {chosen.in_words()}: the network is {verdict['speedup']:.1f} times as fast"

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -67,7 +67,7 @@ class Predictor:
         self.overflows = 0
         self._may_overflow = paths.precision == "16"
         self._lag = int(self._may_overflow and not checks_at_once)
-        self._stance = "force_eager"
+        self._stance: Literal["force_eager", "default", "eager_on_recompile"] = "force_eager"
         self._sums: list[Tensor] = []  # of what the networks have given for this batch
         self._is_finite: dict[int, HostCopy] = {}  # by the id of each batch of this step
         self._held: deque[tuple[Step, dict[int, HostCopy]]] = deque()
