@@ -1,24 +1,19 @@
-"""What the engine itself costs: `python -m benchmarks.engine [overhead] [loading] [start] [strategies] [busy]`."""
+"""What the engine itself costs: `python -m benchmarks.engine [overhead] [start] [strategies] [busy]`."""
 
 import argparse
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import psutil
-import torch
 from PIL import Image
 
 from benchmarks.probes import BareLoop, HeldMemory, probe, train
 from taskzoo.datamodules.demo import photos
-from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.engine.run import console
 
 DIV2K_SIZE = (2040, 1356)
-CROPS = 5000
 FIRST_STEP = """
 import os, sys, time
 import taskzoo.cli.train, taskzoo.commands.train, taskzoo.tasks.sr, wandb
@@ -44,26 +39,6 @@ def overhead(folder: Path) -> None:
         found = probe(BareLoop, *settings)
         for part, extra in found.items():
             print(f"epochs of {steps} step(s), {part}: train takes {extra:+.1%} beside a bare loop")
-
-
-def loading(folder: Path) -> None:
-    torch.set_num_threads(1)
-    write_photos(folder, 16)
-    data = SuperResolutionData(root=folder)
-    items = data.find()["train"]
-    start = time.perf_counter()
-    for item in items:
-        data.load(item, 0, train=True)
-    first = (time.perf_counter() - start) / len(items)
-    memory = psutil.Process().memory_info().rss
-    start = time.perf_counter()
-    for seed in range(CROPS):
-        data.load(items[seed % len(items)], seed, train=True)
-    rate = CROPS / (time.perf_counter() - start)
-    growth = psutil.Process().memory_info().rss - memory
-    print(
-        f"{first:.2f} s for a photo's first crop, then {rate:.0f} crops/s; memory grew by {growth / 1e6:.0f} MB"
-    )
 
 
 def start(folder: Path) -> None:
@@ -107,7 +82,7 @@ def busy(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (overhead, start, strategies, busy, loading)}
+    parts = {each.__name__: each for each in (overhead, start, strategies, busy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     for name in parser.parse_args().parts:

@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.sides import Contestant, Setting
+from benchmarks.sides import Contestant, Setting, load_case
 from benchmarks.steps import spread
 from taskzoo.engine import hardware
 from taskzoo.engine.run import console
@@ -75,7 +75,7 @@ def time_in_turns(name: str, setting: Setting, warm_up: int, rounds: int) -> tup
     """Return the seconds of `rounds` steps with the kernel on, and of as many with it off."""
     torch.compiler.reset()
     switch = Switch(name)
-    contestant = Contestant(KERNELS[name].task, setting, "cpu")
+    contestant = Contestant(load_case(KERNELS[name].task), setting)
     contestant.begin_training()
     times: dict[bool, list[float]] = {True: [], False: []}
     for index in range(warm_up + rounds):

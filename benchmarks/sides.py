@@ -1,18 +1,16 @@
-"""One contestant of a benchmark, in a process of its own: its allocator settings and memory are its own."""
+"""One side of a comparison of training steps: ours, or the peer."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.case import Case
-from benchmarks.worker import Worker
 from taskzoo.commands.benchmark import peak_memory
 from taskzoo.core.kernels import inference_kernels
 from taskzoo.core.step.gradients import clip_gradients, step_if_finite
@@ -22,6 +20,8 @@ from taskzoo.engine.blocks import wrap_blocks
 
 RATE = 1e-5
 AGREEMENT = 1e-3
+
+BatchT = TypeVar("BatchT")
 
 
 class Answer(NamedTuple):
@@ -36,7 +36,7 @@ class Setting:
     compiled: bool = False
 
     def __str__(self) -> str:
-        return f"{'ours' if self.ours else 'peer'}, {self.precision}{', compiled' * self.compiled}"
+        return f"{'float32' if self.precision == '32' else self.precision}{', compiled' * self.compiled}"
 
 
 def load_case(task: str, tiny: bool = False) -> Case:
@@ -52,44 +52,64 @@ def timed(work: Callable[[], object], accelerator: str) -> float:
     return time.perf_counter() - start
 
 
+def matmul_peak(accelerator: str, precision: str, side: int) -> float:
+    """The best FLOP/s of a large matrix product, as torch's BLAS and as a 1 x 1 convolution runs it."""
+    matrix = torch.randn(side, side, device=accelerator, dtype=hardware.DTYPES[precision])
+    pixels, kernel = matrix.view(1, 64, -1, side).permute(0, 3, 1, 2), matrix[:, :, None, None]
+    routes = (lambda: matrix @ matrix, lambda: torch.conv2d(pixels, kernel))
+    return 2 * side**3 / min(timed(route, accelerator) for route in routes for _ in range(5))
+
+
+def autocast(accelerator: str, precision: str) -> torch.autocast:
+    return torch.autocast(accelerator, hardware.DTYPES[precision], enabled=precision != "32")
+
+
+def on_device(batch: BatchT, accelerator: str) -> BatchT:
+    moved: BatchT = tree_map_only(torch.Tensor, lambda tensor: tensor.to(accelerator), batch)
+    return moved
+
+
+def count_flops(loss: Callable[[], torch.Tensor]) -> int:
+    """Count the matrix products and convolutions of `loss` and its backward pass, which leaves gradients."""
+    with FlopCounterMode(display=False) as counter:
+        torch.autograd.backward(loss())
+    return int(counter.get_total_flops())
+
+
 class Contestant:
-    def __init__(self, task_name: str, setting: Setting, accelerator: str, tiny: bool = False) -> None:
+    def __init__(self, case: Case, setting: Setting, accelerator: str = "cpu") -> None:
         torch.manual_seed(0)
-        self.case = load_case(task_name, tiny)
+        self.case = case
         self.setting = setting
         self.accelerator = accelerator
-        self.last_loss = torch.tensor(torch.nan)
-        task = self.case.task()
+        task = case.task()
         self.loss: Callable[[Any], torch.Tensor]
         self.infer: Callable[[Any], Any]
         self.batch = self._fresh_batch()
         if setting.ours:
             self.module: Any = task.to(accelerator)
             self.loss = lambda batch: total_loss(task.loss(batch))
-            self.infer = lambda batch: self.case.infer and self.case.infer(task, batch)
+            self.infer = lambda batch: case.infer and case.infer(task, batch)
             trained = [each for each in task.model.parameters() if each.requires_grad]
         else:
-            peer = self.case.peer(task)
+            peer = case.peer(task)
             for frozen in peer.frozen:
                 frozen.to(accelerator)
-            self.module, self.loss = peer.trained.to(accelerator), peer.loss
-            self.infer = lambda batch: peer.infer and peer.infer(batch)
+            self.module, self.loss, self.infer = peer.trained.to(accelerator), peer.loss, peer.infer
             trained = list(peer.trained.parameters())
         self.optimizer = torch.optim.Adam(trained, RATE, fused=True if setting.ours else None)
 
     def _fresh_batch(self) -> Any:
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.accelerator), self.case.batch())
+        return on_device(self.case.batch(self.case.shape), self.accelerator)
 
     def answer(self) -> Answer:
         """The loss and the output in eval mode and true float32, by which the sides are seen to agree."""
         self.module.eval()
         with torch.no_grad(), inference_kernels():
-            output = self.infer(self.batch)
-            sample = [] if output is None else output.flatten()[::97].tolist()
+            sample = self.infer(self.batch).flatten()[::97].tolist() if self.case.infer else []
             return Answer(float(self.loss(self.batch)), sample)
 
     def time_inference(self) -> float:
-        self.module.eval()
         if self.setting.ours:
             hardware.tune_for_inference(self.accelerator)
         with torch.no_grad():
@@ -97,10 +117,7 @@ class Contestant:
 
     def count_flops(self) -> int:
         self.module.train()
-        with FlopCounterMode(display=False) as counter:
-            torch.autograd.backward(self.loss(self.batch))
-        self.optimizer.zero_grad()
-        return int(counter.get_total_flops())
+        return count_flops(lambda: self._loss(self.batch))
 
     def begin_training(self) -> None:
         self.module.train()
@@ -113,18 +130,16 @@ class Contestant:
                 accelerator=self.accelerator,
                 frozen=self.module.network_set.frozen,
             )
-        elif self.setting.compiled:
-            self.module.compile()
 
     def time_step(self) -> float:
         return timed(self._step, self.accelerator)
 
+    def _loss(self, batch: Any) -> torch.Tensor:
+        with autocast(self.accelerator, self.setting.precision):
+            return self.loss(batch)
+
     def _step(self) -> None:
-        batch = self._fresh_batch() if self.case.fresh_batches else self.batch
-        precision = self.setting.precision
-        with torch.autocast(self.accelerator, hardware.DTYPES[precision], enabled=precision != "32"):
-            loss = self.loss(batch)
-        self.last_loss = loss.detach()
+        loss = self._loss(self._fresh_batch() if self.case.fresh_batches else self.batch)
         self.optimizer.zero_grad()
         torch.autograd.backward(loss)
         if self.setting.ours:
@@ -134,11 +149,6 @@ class Contestant:
 
     def peak_memory(self) -> int:
         return peak_memory(self.accelerator)
-
-
-def start_side(task: str, setting: Setting, accelerator: str) -> Worker:
-    """Return a Contestant in a process of its own."""
-    return Worker(partial(Contestant, task, setting, accelerator))
 
 
 def disagreement(ours: Answer, theirs: Answer) -> str | None:

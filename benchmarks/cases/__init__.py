@@ -1,1 +1,1 @@
-"""One module for each task, and `<task>_<model>` for its further models. Each defines `make_case`."""
+"""One module for each task. Each defines `make_case`."""

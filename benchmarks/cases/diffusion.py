@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.case import Case, Peer
+from benchmarks.case import Case, Peer, Shape
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.io.tensor_files import read_weights
 from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import Diffusion
 
-BATCH = 16
 WIDTHS = (128, 256, 256, 256)
 TINY_WIDTHS = (64, 64, 64, 64)
 HEADS = 4
+SAMPLING_STEPS = 20  # as in the recipe
 
 
 def _diffusers_unet(widths: Sequence[int]) -> Any:
@@ -52,18 +52,19 @@ def task(widths: Sequence[int]) -> Diffusion:
     return Diffusion(model)
 
 
-def batch() -> DiffusionBatch:
+def batch(shape: Shape) -> DiffusionBatch:
+    count, *sides = shape
     generator = torch.Generator().manual_seed(0)
-    numbers = torch.arange(BATCH)
+    numbers = torch.arange(count)
     return DiffusionBatch(
-        name=[str(number) for number in range(BATCH)],
+        name=[str(number) for number in range(count)],
         seed=numbers,
-        image=torch.rand(BATCH, 3, 32, 32, generator=generator) * 2 - 1,
+        image=torch.rand(count, 3, *sides, generator=generator) * 2 - 1,
         label=torch.zeros_like(numbers),
-        noise=torch.randn(BATCH, 3, 32, 32, generator=generator),
-        time=torch.rand(BATCH, generator=generator),
-        label_draw=torch.ones(BATCH),
-        place=torch.stack([numbers, torch.full_like(numbers, BATCH)], 1),
+        noise=torch.randn(count, 3, *sides, generator=generator),
+        time=torch.rand(count, generator=generator),
+        label_draw=torch.ones(count),
+        place=torch.stack([numbers, torch.full_like(numbers, count)], 1),
     )
 
 
@@ -78,19 +79,23 @@ def peer(widths: Sequence[int], _ours: Diffusion) -> Peer:
         output = network(scheduler.add_noise(batch.image, batch.noise, steps), steps).sample
         return functional.mse_loss(output.float(), batch.noise)
 
-    return Peer(network, loss)
+    def denoise(batch: DiffusionBatch) -> Tensor:
+        output: Tensor = network(batch.noise, (batch.time * 1000).long()).sample
+        return output
+
+    return Peer(network, loss, denoise, calls_per_result=2 if widths == TINY_WIDTHS else SAMPLING_STEPS)
 
 
 def make_case(tiny: bool) -> Case:
     widths = TINY_WIDTHS if tiny else WIDTHS
     return Case(
-        title="CIFAR-10 UNet, batch 16",
+        title="CIFAR-10 UNet",
         peer_name="diffusers UNet2DModel",
         model=UNet,
         task=partial(task, widths),
         batch=batch,
+        shape=Shape(2, 8, 8) if tiny else Shape(16, 32, 32),
         peer=partial(peer, widths),
-        target_default=1.6,
-        target_float32=1.0,
+        targets=(1.0, 1.6),
         peer_package="diffusers",
     )

@@ -6,14 +6,12 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.optical_flow import raft_large
 
-from benchmarks.case import Case, Peer
+from benchmarks.case import Case, Peer, Shape
 from taskzoo.datamodules.flow.batch import FlowBatch
 from taskzoo.models.raft import RAFT
 from taskzoo.models.raft.pretrained import from_torchvision
 from taskzoo.tasks.flow import OpticalFlow
 
-BATCH = 2
-SIDE = 256
 ITERATIONS = 12
 
 
@@ -30,16 +28,17 @@ def task(iterations: int) -> OpticalFlow:
     return OpticalFlow(model, iterations=iterations)
 
 
-def batch(count: int, side: int) -> FlowBatch:
+def batch(shape: Shape) -> FlowBatch:
+    count, *sides = shape
     generator = torch.Generator().manual_seed(0)
-    first, second = torch.rand(2, count, 3, side, side, generator=generator)
+    first, second = torch.rand(2, count, 3, *sides, generator=generator)
     return FlowBatch(
         name=[str(index) for index in range(count)],
         seed=torch.arange(count),
         first=first,
         second=second,
-        flow=5 * torch.randn(count, 2, side, side, generator=generator),
-        valid=torch.rand(count, side, side, generator=generator) < 0.9,
+        flow=5 * torch.randn(count, 2, *sides, generator=generator),
+        valid=torch.rand(count, *sides, generator=generator) < 0.9,
         wind_scale=None,
         per_image=torch.zeros(count, dtype=torch.bool),
     )
@@ -62,13 +61,13 @@ def peer(ours: OpticalFlow) -> Peer:
 
 def make_case(tiny: bool) -> Case:
     return Case(
-        title=f"RAFT, {BATCH} x {SIDE} x {SIDE}, {ITERATIONS} iterations",
+        title=f"RAFT, {ITERATIONS} iterations",
         peer_name="torchvision raft_large",
         model=RAFT,
         task=partial(task, 2 if tiny else ITERATIONS),
-        batch=partial(batch, 1, 128) if tiny else partial(batch, BATCH, SIDE),
+        batch=batch,
+        shape=Shape(1, 128, 128) if tiny else Shape(2, 256, 256),
         peer=peer,
-        target_default=1.8,
-        target_float32=1.1,
+        targets=(1.1, 1.8),
         infer=lambda ours, batch: ours.predict(batch),
     )

@@ -1,8 +1,9 @@
-"""IR-50 against a 256 px generator, on MSE and LPIPS, beside the same step written as pSp writes it."""
+"""IR-50 against a StyleGAN2, on MSE and LPIPS, beside the same step written as pSp writes it."""
 
 import copy
 import math
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.case import Case, Peer
+from benchmarks.case import Case, Peer, Shape
 from taskzoo.datamodules.inversion import InversionBatch
 from taskzoo.losses.lpips import LPIPS
 from taskzoo.models.style_encoder import StyleEncoder
@@ -20,8 +21,8 @@ from taskzoo.tasks.inversion import Inversion
 
 SIZE = 256
 TINY_SIZE = 32
-BATCH = 2
-WIDTHS = (512, 512, 512, 512, 512, 256, 128)
+#: Of a 1024 px generator. `make bench` takes the first seven, which make 256 px.
+WIDTHS = (512, 512, 512, 512, 512, 256, 128, 64, 32)
 LOSSES = {"mse": 1.0, "lpips": 0.8}
 
 
@@ -67,7 +68,7 @@ def per_sample_conv(
         )
     else:
         joined = functional.conv2d(joined, weight.flatten(0, 1), padding=weight.shape[-1] // 2, groups=count)
-    return joined.view(count, -1, *joined.shape[2:])
+    return joined.reshape(count, -1, *joined.shape[2:])
 
 
 def plain_synthesis(generator: Any, codes: Tensor, fresh_noise: bool) -> Tensor:
@@ -96,34 +97,34 @@ def plain_synthesis(generator: Any, codes: Tensor, fresh_noise: bool) -> Tensor:
     return rendered.pop()
 
 
-def build_task(tiny: bool) -> Inversion:
-    torch.manual_seed(0)
-    generator = StyleGAN2((8, 8, 8, 8), style_dim=8) if tiny else StyleGAN2(WIDTHS)
+def write_networks(folder: Path, generator: StyleGAN2) -> dict[str, Any]:
+    """Save `generator` and a random AlexNet. Return the task's arguments that name them."""
     alexnet = LPIPS().features
     for layer in alexnet:
         if isinstance(layer, nn.Conv2d):
             layer.reset_parameters()
+    files = {"generator": folder / "generator.pt", "alexnet_file": folder / "alexnet.pth"}
+    torch.save({"g_ema": generator.state_dict()}, files["generator"])
+    torch.save(alexnet.state_dict(prefix="features."), files["alexnet_file"])
+    return files
+
+
+def build_task(tiny: bool, widths: Sequence[int]) -> Inversion:
+    torch.manual_seed(0)
+    generator = StyleGAN2((8, 8, 8, 8), style_dim=8) if tiny else StyleGAN2(widths)
     with tempfile.TemporaryDirectory() as folder:
-        generator_file = Path(folder, "generator.pt")
-        alexnet_file = Path(folder, "alexnet.pth")
-        torch.save({"g_ema": generator.state_dict()}, generator_file)
-        torch.save(alexnet.state_dict(prefix="features."), alexnet_file)
+        files = write_networks(Path(folder), generator)
         shape: dict[str, Any] = {"widths": (4, 8, 12, 16), "input_size": TINY_SIZE} if tiny else {}
         encoder = StyleEncoder(n_styles=generator.n_styles, style_dim=generator.style_dim, **shape)
-        task = Inversion(
-            encoder,
-            generator=generator_file,
-            image_size=generator.size,
-            losses=LOSSES,
-            alexnet_file=alexnet_file,
-        )
+        task = Inversion(encoder, image_size=min(SIZE, generator.size), losses=LOSSES, **files)
         task.setup("fit")
     return task
 
 
-def build_batch(side: int) -> InversionBatch:
-    image = torch.rand(BATCH, 3, side, side, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return InversionBatch([str(index) for index in range(BATCH)], torch.arange(BATCH), image)
+def build_batch(shape: Shape) -> InversionBatch:
+    count, *sides = shape
+    image = torch.rand(count, 3, *sides, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return InversionBatch([str(index) for index in range(count)], torch.arange(count), image)
 
 
 def build_peer(task: Inversion) -> Peer:
@@ -136,24 +137,28 @@ def build_peer(task: Inversion) -> Peer:
     for theirs, ours in zip(distance.net.parameters(), backbone.parameters(), strict=True):
         theirs.copy_(ours)
 
+    def reconstruct(batch: InversionBatch) -> Tensor:
+        image = plain_synthesis(generator, encoder(batch.image), fresh_noise=encoder.training)
+        return functional.adaptive_avg_pool2d(image, SIZE) if generator.size > SIZE else image
+
     def loss(batch: InversionBatch) -> Tensor:
         assert batch.image is not None
-        image = plain_synthesis(generator, encoder(batch.image), fresh_noise=encoder.training)
+        image = reconstruct(batch)
         perceptual: Tensor = distance(image, batch.image).mean()
         return LOSSES["mse"] * functional.mse_loss(image, batch.image) + LOSSES["lpips"] * perceptual
 
-    return Peer(encoder, loss, frozen=(generator, distance))
+    return Peer(encoder, loss, reconstruct, frozen=(generator, distance))
 
 
-def make_case(tiny: bool) -> Case:
+def make_case(tiny: bool, widths: Sequence[int] = WIDTHS[:7]) -> Case:
     return Case(
-        title="IR-50, 256 px generator, batch 2",
-        peer_name="plain loop, per-sample weights, unfrozen generator",
+        title=f"IR-50 with a {2 ** (len(widths) + 1)} px generator",
+        peer_name="a plain loop with per-sample weights",
         model=StyleEncoder,
-        task=partial(build_task, tiny),
-        batch=partial(build_batch, TINY_SIZE if tiny else SIZE),
+        task=partial(build_task, tiny, widths),
+        batch=build_batch,
+        shape=Shape(2, TINY_SIZE, TINY_SIZE) if tiny else Shape(2, SIZE, SIZE),
         peer=build_peer,
-        target_default=2.0,
-        target_float32=1.2,
+        targets=(1.2, 2.0),
         peer_package="lpips",
     )

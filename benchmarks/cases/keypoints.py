@@ -1,4 +1,4 @@
-"""The full-size HRNet on 2 x 320 x 320, targets included, beside the same network written plainly."""
+"""The full-size HRNet beside the same network written plainly."""
 
 import copy
 import itertools
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.case import Case, Peer
+from benchmarks.case import Case, Peer, Shape
 from benchmarks.keypoints_targets import crowded_labels
 from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.keypoints.batch import KeypointBatch
@@ -20,7 +20,6 @@ from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.models.hrnet import HRNet
 from taskzoo.tasks.keypoints import Keypoints
 
-SIDE = 320
 NAMES = [f"point-{number}" for number in range(30)] + [f"curve-{number}" for number in range(7)]
 _seeds = itertools.count()
 
@@ -82,10 +81,11 @@ def build_task(tiny: bool) -> Keypoints:
     return Keypoints(HRNet(len(NAMES), init_std=0.025, init_confidence=0.5, **shape), keypoint_names=NAMES)
 
 
-def make_batch(side: int) -> KeypointBatch:
+def make_batch(shape: Shape) -> KeypointBatch:
+    count, side, _ = shape
     labeller = Labeller(NAMES, frozenset(NAMES[30:]), NAMES, TargetStyle(), weighted=False)
     samples = []
-    for seed in itertools.islice(_seeds, 2):
+    for seed in itertools.islice(_seeds, count):
         rng = np.random.default_rng(seed)
         labels = dict(zip(NAMES, ((stroke,) for stroke in crowded_labels(rng, side)), strict=True))
         scene = Scene((side, side), dict(labels), None, (), (1.0, 1.0))
@@ -108,14 +108,14 @@ def build_peer(task: Keypoints) -> Peer:
 
 def make_case(tiny: bool) -> Case:
     return Case(
-        title="HRNet, 2 x 320 x 320, targets included",
+        title="HRNet",
         peer_name="plain NCHW loop",
         model=HRNet,
         task=partial(build_task, tiny),
-        batch=partial(make_batch, 128 if tiny else SIDE),
+        batch=make_batch,
+        shape=Shape(2, 128, 128) if tiny else Shape(2, 320, 320),
         peer=build_peer,
-        target_default=2.0,
-        target_float32=1.0,
+        targets=(1.0, 2.0),
         fresh_batches=True,
         infer=lambda task, batch: task(batch.image)[1],
     )

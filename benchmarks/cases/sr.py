@@ -1,21 +1,24 @@
-"""Lightweight SwinIR beside its authors' architecture, as spandrel ships it."""
+"""Lightweight SwinIR, and Real-ESRGAN's network, beside their authors' architectures as spandrel ships them."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch.nn import functional
 
-from benchmarks.case import Case, Peer
+from benchmarks.case import Case, Peer, Shape
 from taskzoo.core.published import published_layout
 from taskzoo.datamodules.sr.batch import SuperResolutionBatch
+from taskzoo.models.adapters.spandrel import SpandrelNetwork
 from taskzoo.models.swinir import SwinIR
 from taskzoo.tasks.sr import SuperResolution
 
 
-def make_batch(side: int) -> SuperResolutionBatch:
+def make_batch(scale: int, shape: Shape) -> SuperResolutionBatch:
     random = torch.Generator().manual_seed(0)
-    low, high = (torch.rand(4, 3, each, each, generator=random) for each in (side, 2 * side))
-    return SuperResolutionBatch([""] * 4, torch.arange(4), low, high)
+    count, height, width = shape
+    low, high = (torch.rand(count, 3, each * height, each * width, generator=random) for each in (1, scale))
+    return SuperResolutionBatch([""] * count, torch.arange(count), low, high)
 
 
 def make_peer(task: SuperResolution) -> Peer:
@@ -31,14 +34,26 @@ def make_peer(task: SuperResolution) -> Peer:
 
 def make_case(tiny: bool) -> Case:
     return Case(
-        title="lightweight SwinIR, 4 x 64 x 64",
+        title="lightweight SwinIR",
         peer_name="spandrel's SwinIR",
         model=SwinIR,
         task=lambda: SuperResolution(SwinIR(width=12, depths=[2], heads=2) if tiny else SwinIR()),
-        batch=partial(make_batch, 16 if tiny else 64),
+        batch=partial(make_batch, 2),
+        shape=Shape(4, 16, 16) if tiny else Shape(4, 64, 64),
         peer=make_peer,
-        target_default=3.0,
-        target_float32=1.3,
+        targets=(1.3, 3.0),
         infer=lambda task, batch: task.predict(batch),
         peer_package="spandrel",
+    )
+
+
+def make_real_case(tiny: bool) -> Case:
+    arguments = {"num_filters": 8, "num_blocks": 1} if tiny else {}
+    return replace(
+        make_case(tiny),
+        title="ESRGAN",
+        peer_name="spandrel's ESRGAN",
+        model=SpandrelNetwork,
+        task=lambda: SuperResolution(SpandrelNetwork("ESRGAN", 4, arguments=arguments), scale=4),
+        batch=partial(make_batch, 4),
     )

@@ -9,47 +9,43 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import psutil
 
-from benchmarks.gpu_report.checks import TITLES, Checks
+from benchmarks.gpu_report.commands import LOG
+from benchmarks.gpu_report.jobs import PARTS, Job, stages
 from benchmarks.gpu_report.machine import START_METHOD, Machine, Probe, prepare_forking, software
-from benchmarks.gpu_report.page import Outcome, Page, Verdict
-from benchmarks.gpu_report.timing import Timer
-from benchmarks.sides import Setting, load_case
+from benchmarks.gpu_report.meter import Pace
+from benchmarks.gpu_report.page import Outcome, Page, Row, Verdict
+from benchmarks.gpu_report.recipes import RECIPES
 from benchmarks.worker import Failed, OutOfTime, Worker, answering
-from taskzoo.engine import hardware
-from taskzoo.engine.config import tree
 
-DEFAULT_SECONDS = 530  # which leaves 10 of 9 minutes for ending
-#: The shares of the time limit by whose end each stage must be done. Compiling gets what is left.
-FIRST_CHECKS_END = 0.4
-EAGER_STEPS_END = 0.65
-LATER_CHECKS_END = 0.75
-SHARE_FOR_ONE_TASK = 0.15  # of the uncompiled steps, so that one that hangs leaves time for the others
-#: These have the most graphs to compile, so they go last where not all tasks can compile at once.
-SLOW_TO_COMPILE = ("diffusion", "keypoints")
-
-Check = tuple[str, str]  # a task, and a method of `Checks`
+DEFAULT_SECONDS = 525  # which leaves 15 of 9 minutes for ending
 
 
 def _options() -> argparse.Namespace:
-    known = tree.options("task")
+    known = ", ".join(RECIPES)
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_report", description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=known, help=f"of {', '.join(known)}; by default, all")
+    parser.add_argument("recipes", nargs="*", default=list(RECIPES), help=f"of {known}; by default, all")
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS, default=PARTS, help="peers goes with train or predict"
+    )
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"), help="default: %(default)s")
     parser.add_argument(
         "--seconds", type=int, default=DEFAULT_SECONDS, help="time limit; default: %(default)s"
     )
-    parser.add_argument("--jobs", type=int, help="processes on the GPU at once; by default, as many as fit")
+    parser.add_argument("--jobs", type=int, help="checks on the GPU at once; by default, as many as fit")
     parser.add_argument("--tiny", action="store_true", help="time tiny networks, only to try the report out")
     parser.add_argument("--cpu", action="store_true", help="do that on the CPU")
     options = parser.parse_args()
-    if unknown := set(options.tasks) - set(known):
-        parser.error(f"{min(unknown)} is not a task. Choose from: {', '.join(known)}.")
+    if unknown := set(options.recipes) - set(RECIPES):
+        parser.error(f"{min(unknown)} is not a recipe. Choose from: {known}.")
+    if set(options.only) == {"peers"}:
+        parser.error("--only peers needs train or predict beside it.")
     if options.seconds < 1 or (options.jobs is not None and options.jobs < 1):
         parser.error("--seconds and --jobs must be at least 1.")
     if options.output.is_dir() or not os.access(options.output.parent, os.W_OK):
@@ -57,116 +53,56 @@ def _options() -> argparse.Namespace:
     return options
 
 
-class Report:
-    def __init__(self, page: Page, machine: Machine, options: argparse.Namespace, scratch: Path) -> None:
-        self.page = page
-        self.machine = machine
-        self.tasks: list[str] = list(dict.fromkeys(options.tasks))
-        self.seconds: int = options.seconds
-        self.scratch = scratch
-        self.timer = Timer(page, machine, options.tiny or options.cpu)
+def run_jobs(page: Page, jobs: Sequence[Job], at_once: int, deadline: float) -> None:
+    queue = [job for job in jobs if not job.obstacle]
+    running: dict[Worker, Job] = {}
+    try:
+        while (queue or running) and time.monotonic() < deadline:
+            while queue and len(running) < at_once:
+                job = queue.pop(0)
+                running[worker := Worker(partial(copy, job), START_METHOD)] = job
+                worker.ask("run")
+            for worker in answering(running, deadline):
+                _finish(page, worker, running.pop(worker))
+    finally:
+        for worker, job in running.items():
+            _finish(page, worker, job)
 
-    def run(self) -> None:
-        """Note every row as waiting, and then work through them in the order of their importance."""
-        first = self._list_checks(["trains", "resumes", "never_waits"], [("sr", "many_windows")])
-        later = self._list_checks(["other_precisions"], [("keypoints", "two_devices"), ("sr", "graphs")])
-        timed = self._list_checks([], [("sr", "window_kernel")])
-        ours, peer = (Setting(is_ours, self.machine.precision) for is_ours in (True, False))
-        compiled = [replace(each, compiled=True) for each in (ours, peer)]
-        self._list_timings([ours, compiled[0], peer, compiled[1]])
-        self._run_checks(first, self._deadline(FIRST_CHECKS_END))
-        for task in self.tasks:
-            deadline = min(
-                self._deadline(EAGER_STEPS_END), time.monotonic() + SHARE_FOR_ONE_TASK * self.seconds
-            )
-            self.timer.time([(task, ours), (task, peer)], deadline)
-        self._run_checks(later, self._deadline(LATER_CHECKS_END))
-        self._run_checks(timed, self._deadline(1))  # with the device to itself
-        quick_first = sorted(self.tasks, key=lambda task: task in SLOW_TO_COMPILE)
-        for setting in compiled:
-            self.timer.time([(task, setting) for task in quick_first], self._deadline(1))
 
-    def _deadline(self, share: float) -> float:
-        return self.page.started + share * self.seconds
-
-    def _list_checks(self, of_every_task: Sequence[str], single: Sequence[Check]) -> list[Check]:
-        """Put these checks on the page, and return those that this machine can run."""
-        checks = [(task, name) for name in of_every_task for task in self.tasks]
-        checks += [check for check in single if check[0] in self.tasks]
-        obstacles = {
-            "never_waits": "it needs a GPU" if self.machine.accelerator == "cpu" else None,
-            "window_kernel": self._kernel_obstacle(),
-            "graphs": self._kernel_obstacle(),
-            "two_devices": "it needs two GPUs" if self.machine.devices < 2 else None,
-        }
-        for task, name in checks:
-            self._list(task, TITLES[name], obstacles.get(name))
-        return [(task, name) for task, name in checks if not obstacles.get(name)]
-
-    def _kernel_obstacle(self) -> str | None:
-        if self.machine.accelerator == "cpu":
-            return "it needs a GPU"
-        missing = hardware.missing_compiler(self.machine.accelerator)
-        return missing and f"it needs {missing}"
-
-    def _list_timings(self, settings: Sequence[Setting]) -> None:
-        for task in self.tasks:
-            case = load_case(task)
-            title = "a tiny network" if self.timer.tiny else case.title
-            self.page.cases[task] = f"{title}, beside {case.peer_name}"
-            for setting in settings:
-                self._list(task, setting, self.timer.obstacle(task, setting))
-
-    def _list(self, task: str, what: str | Setting, obstacle: str | None) -> None:
-        self.page.note(
-            task, what, Outcome(Verdict.SKIPPED, obstacle) if obstacle else Outcome(Verdict.WAITING)
-        )
-
-    def _run_checks(self, checks: Sequence[Check], deadline: float) -> None:
-        queue = list(checks)
-        running: dict[Worker, Check] = {}
+def _finish(page: Page, worker: Worker, job: Job) -> None:
+    with worker:
         try:
-            while (queue or running) and time.monotonic() < deadline:
-                while queue and len(running) < self.machine.jobs:
-                    task, name = queue.pop(0)
-                    build = partial(Checks, task, self.machine, self.scratch / f"{task}_{name}")
-                    running[worker := Worker(build, START_METHOD)] = task, name
-                    worker.ask(name)
-                for worker in answering(running, deadline):
-                    self._finish(worker, *running.pop(worker))
-        finally:
-            for worker, check in running.items():
-                self._finish(worker, *check)
-
-    def _finish(self, worker: Worker, task: str, name: str) -> None:
-        with worker:
-            try:
-                outcome = Outcome(Verdict.PASSED, worker.answer(deadline=0))
-            except (Failed, OutOfTime) as error:
-                outcome = Outcome.of(error)
-        self.page.note(task, TITLES[name], outcome)
+            outcome = Outcome(Verdict.PASSED, worker.answer(deadline=0))
+        except Failed as error:
+            outcome = Outcome(Verdict.FAILED, str(error))
+        except OutOfTime:
+            log = job.folder / LOG
+            outcome = Outcome(Verdict.OUT_OF_TIME, log.read_text(errors="replace") if log.exists() else "")
+    page.note(job.row, replace(outcome, pace=Pace.read(job.folder)))
 
 
 def _fill(page: Page, options: argparse.Namespace) -> None:
+    end = page.started + options.seconds
     try:
-        with Worker(partial(Probe, "cpu" if options.cpu else "cuda"), START_METHOD) as probe:
-            machine: Machine = probe.call("machine", page.started + options.seconds)
+        with Worker(partial(Probe, options.cpu, options.tiny), START_METHOD) as probe:
+            machine: Machine = probe.call("machine", end)
     except (Failed, OutOfTime) as error:
         cause = str(error).partition("\nTo run on the CPU")[0] or "It did not answer within the time limit."
-        page.note("machine", "Has a usable device", Outcome(Verdict.FAILED, cause))
+        page.note(Row("machine", "Has a usable device"), Outcome(Verdict.FAILED, cause))
         print(f"{cause}\nWithout a GPU, --cpu tries the report out.", file=sys.stderr)
         return
-    machine = replace(machine, jobs=options.jobs or machine.jobs)
-    page.heading = f"taskzoo on {machine.name}"
-    page.facts = machine.facts | {"Processes at once": str(machine.jobs)}
-    if options.cpu:
-        page.caveat = "This is a trial with `--cpu`, on tiny networks. It says nothing about any GPU."
-    elif options.tiny:
-        page.caveat = "This is a trial with `--tiny`, so its times say nothing about the real networks."
+    page.describe(machine)
     prepare_forking()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         os.environ.update(HF_HUB_OFFLINE="1", TASKZOO_CACHE_DIR=str(Path(scratch, "cache")))
-        Report(page, machine, options, Path(scratch)).run()
+        planned = list(stages(list(dict.fromkeys(options.recipes)), options.only, machine, Path(scratch)))
+        for job in (job for jobs, _ in planned for job in jobs):
+            page.note(
+                job.row, Outcome(Verdict.SKIPPED if job.obstacle else Verdict.WAITING, job.obstacle or "")
+            )
+        for number, (jobs, share) in enumerate(planned, 1):
+            deadline = end if number == len(planned) else min(end, time.monotonic() + share * options.seconds)
+            run_jobs(page, jobs, options.jobs or machine.jobs, deadline)
     page.give_up_on_the_rest()
 
 
@@ -183,7 +119,7 @@ def main() -> None:
         page.state = "Interrupted"
     page.write()
     print(f"{page.summary()} The report is in {page.file}")
-    verdicts = {outcome.verdict for _, outcome in page.rows()}
+    verdicts = {outcome.verdict for outcome in page.outcomes.values()}
     is_good = page.state == "Finished" and Verdict.PASSED in verdicts and Verdict.FAILED not in verdicts
     sys.exit(0 if is_good else 1)
 

@@ -2,60 +2,80 @@
 
 import contextlib
 import csv
-import importlib
 import json
 import math
-import multiprocessing
-import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks import window_kernel
-from benchmarks.gpu_report.machine import START_METHOD, Machine
+from benchmarks import swin_kernels
+from benchmarks.gpu_report import commands
+from benchmarks.gpu_report.commands import STOPPED_AND_SAVED, weights_of
+from benchmarks.gpu_report.machine import Machine
+from benchmarks.gpu_report.ours import chosen_by
+from benchmarks.gpu_report.recipes import write_photos
 from benchmarks.worker import Failed
+from taskzoo.core.kernels import set_tf32
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.engine.config import tree
-from taskzoo.engine.hardware import DTYPES
 from taskzoo.errors import UserError
 from taskzoo.models.swinir.attention import WindowAttention
 
 STEPS = 4
 UNLOGGED_STEPS = (2, 3)
-STOPPED_AND_SAVED = 143
 LOSS_TOLERANCE = 0.05
 WEIGHT_TOLERANCE = 1e-3  # TF32 at best
+EXACT_TOLERANCE = 1e-4  # without TF32
+GREY_LEVELS = 1.0  # the mean difference that half precision may make in a picture
+#: One stage of light SwinIR, which has the fused kernels. A batch of 64 such crops needs several times `MEMORY_CAP`.
+LIGHT_SWINIR = ("model.width=60", "model.heads=6", "model.window=8", "model.depths=[6]", "data.patch_size=64")
+MEMORY_CAP = 2e9
 
-#: The methods of `Checks`.
-TITLES = {
-    "trains": "Trains, evaluates and predicts",
-    "resumes": "Resumes exactly",
-    "never_waits": "Never waits for the GPU",
-    "other_precisions": "Trains in other precisions",
-    "two_devices": "Two devices train as one",
-    "graphs": "Trains alike compiled, and with CUDA graphs",
-    "many_windows": "Attends over a large image",
-    "window_kernel": "Attends by our Triton kernel",
-}
+
+class Check(NamedTuple):
+    method: str  # of `Checks`
+    title: str
+    tasks: tuple[str, ...] = tuple(tree.options("task"))
+    needs: tuple[str, ...] = ()  # keys of `Machine.lacks`
+
+
+COMPILING_GPU = ("gpu", "compiler")
+FAST_PATHS = (
+    Check("graphs", "Trains alike with its step recorded", needs=COMPILING_GPU),
+    Check("kernels", "Trains alike with fused kernels", ("sr",), COMPILING_GPU),
+    Check("exact_kernels", "The fused kernels match the formulas", ("sr",), COMPILING_GPU),
+    Check("fits_batch", "Fits its batch to the memory", ("sr",), ("gpu",)),
+    Check("damage", "Damages photos on the device", ("sr",)),
+    Check("predicts_fast", "Predicts alike in half precision, compiled", needs=("compiler",)),
+)
+OTHERS = (
+    Check("trains", "Trains, evaluates and predicts"),
+    Check("resumes", "Resumes exactly"),
+    Check("never_waits", "Never waits for the GPU", needs=("gpu",)),
+    Check("many_windows", "Attends over a large image", ("sr",)),
+    Check("other_precisions", "Trains in other precisions"),
+    Check("two_devices", "Two devices train as one", ("keypoints",), ("two devices",)),
+)
 
 #: Called with the step's number, from 1, as each step starts.
 Hook = Callable[[int], None]
 
 
-def _command(name: str, arguments: Sequence[str], log: Path, hook: Hook | None) -> None:
-    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
+def _prepare(hook: Hook | None, is_capped: bool) -> None:
     torch.set_num_threads(1)  # several commands run at once
-    sys.argv = [f"{name}.py", *arguments]
+    if is_capped:
+        torch.cuda.set_per_process_memory_fraction(
+            MEMORY_CAP / torch.cuda.get_device_properties(0).total_memory
+        )
     original = Task.on_train_batch_start
 
     def start_batch(task: AnyTask, batch: Any, index: int) -> None:
@@ -63,13 +83,16 @@ def _command(name: str, arguments: Sequence[str], log: Path, hook: Hook | None) 
             hook(task.global_step + 1)
         original(task, batch, index)
 
-    with mock.patch.object(Task, "on_train_batch_start", start_batch):
-        importlib.import_module(f"taskzoo.cli.{name}").main()
+    mock.patch.object(Task, "on_train_batch_start", start_batch).start()
 
 
 def _stop_in_second_step(step: int) -> None:
     if step == 2:
         signal.raise_signal(signal.SIGTERM)
+
+
+def _without_tf32(_step: int) -> None:
+    set_tf32("ieee", "ieee")
 
 
 def _forbid_waits(step: int) -> None:
@@ -87,13 +110,9 @@ def _first_loss(run: Path) -> float:
         return next(float(row["train/loss"]) for row in csv.DictReader(stream) if row.get("train/loss"))
 
 
-def _weights(run: Path) -> Path:
-    return run / "checkpoints" / "last.ckpt"
-
-
 def _distance(*runs: Path) -> float:
     """The largest difference between two runs' weights, EMA and BatchNorm statistics."""
-    ours, theirs = (torch.load(_weights(run), weights_only=True)["state_dict"] for run in runs)
+    ours, theirs = (torch.load(weights_of(run), weights_only=True)["state_dict"] for run in runs)
     return float(torch.cat([(ours[key] - theirs[key]).flatten().double() for key in ours]).abs().max())
 
 
@@ -104,9 +123,9 @@ def _require_close(what: str, found: float, wanted: float) -> str:
     return finding
 
 
-def _require_same_weights(gaps: dict[str, float]) -> str:
+def _require_same_weights(gaps: dict[str, float], tolerance: float = WEIGHT_TOLERANCE) -> str:
     finding = "the weights differ by " + ", ".join(f"{gap:.1e} under {name}" for name, gap in gaps.items())
-    if not all(gap < WEIGHT_TOLERANCE for gap in gaps.values()):
+    if not all(gap < tolerance for gap in gaps.values()):
         raise Failed(finding)
     return finding
 
@@ -118,7 +137,6 @@ class Checks:
     """
 
     def __init__(self, task: str, machine: Machine, folder: Path) -> None:
-        folder.mkdir()
         self.task = task
         self.machine = machine
         self.folder = folder
@@ -129,16 +147,16 @@ class Checks:
         #: With Adam's usual eps, a wrongly scaled gradient would not show.
         self.revealing = [*self.no_dropout, "precision=32", "optimizer.eps=1e-2", "optimizer.lr=2e-3"]
 
-    def _run(self, command: str, *arguments: str, hook: Hook | None = None, status: int = 0) -> None:
-        log = self.folder / "output.txt"
+    def _run(
+        self,
+        command: str,
+        *arguments: str,
+        hook: Hook | None = None,
+        status: int = 0,
+        is_capped: bool = False,
+    ) -> str:
         words = [*arguments, "data.num_workers=1"]
-        context: Any = multiprocessing.get_context(START_METHOD)
-        process = context.Process(target=_command, args=(command, words, log, hook))
-        process.start()
-        process.join()
-        if process.exitcode != status:
-            heading = f"{command} {' '.join(words)} ended with status {process.exitcode}."
-            raise Failed(f"{heading}\n{log.read_text(errors='replace')}")
+        return commands.run(command, words, self.folder, status, partial(_prepare, hook, is_capped))
 
     def _settings(self, name: str, *more: str) -> list[str]:
         length = [f"trainer.max_steps={STEPS}", f"trainer.val_check_interval={STEPS}"]
@@ -155,17 +173,75 @@ class Checks:
         self._run("train", *self._settings(name, *more), hook=hook, status=status)
         return self.folder / name
 
-    def _compare_training(self, precision: str) -> str:
+    def _compare_training(self, precision: str, *more: str, hook: Hook | None = None) -> str:
         reference = self.folder / "cpu"
         if not reference.exists():
-            self._train("cpu", *self.no_dropout, "trainer.accelerator=cpu", "precision=32")
-        run = self._train(precision, *self.no_dropout, f"precision={precision}")
+            self._train("cpu", *self.no_dropout, *more, "trainer.accelerator=cpu", "precision=32")
+        run = self._train(precision, *self.no_dropout, *more, f"precision={precision}", hook=hook)
         return _require_close(f"precision {precision}: first loss", _first_loss(run), _first_loss(reference))
+
+    def _compare_with_plain(self, key: str, value: str, *more: str) -> str:
+        # With two micro-batches, a replay could overwrite the gradients of the one before.
+        revealing = [*self.revealing, "data.batch_size=2", *more]
+        plain = self._train("plain", *revealing, f"{key}=false", hook=_without_tf32)
+        fast = self._train("fast", *revealing, f"{key}={value}", hook=_without_tf32)
+        if (recorded := str(chosen_by(fast)[0][key]).lower()) != value:
+            raise Failed(f"{key}={value} was asked for, but the run records {recorded}")
+        return _require_same_weights({f"{key}={value}": _distance(fast, plain)}, EXACT_TOLERANCE)
+
+    def graphs(self) -> str:
+        return self._compare_with_plain("compile", "graphs")
+
+    def kernels(self) -> str:
+        return self._compare_with_plain("kernels", "true", *LIGHT_SWINIR)
+
+    def exact_kernels(self) -> str:
+        dtypes = [torch.float32, torch.float16, *[torch.bfloat16] * (self.machine.precision == "bf16")]
+        agree, findings = zip(*map(swin_kernels.check, dtypes), strict=True)
+        if not all(agree):
+            raise Failed("; ".join(findings))
+        return "; ".join(findings)
+
+    def fits_batch(self) -> str:
+        large = [*LIGHT_SWINIR, "precision=32", "data.global_batch_size=64"]
+        self._run("train", *self._settings("auto", *large, "data.batch_size=auto"), is_capped=True)
+        batch = chosen_by(self.folder / "auto")[1]
+        finding = (
+            f"within {MEMORY_CAP / 1e9:g} GB, a batch of 64 is {batch['per_device']} x {batch['accumulate']}"
+        )
+        if batch["total"] != 64 or not 1 < batch["per_device"] < 64:
+            raise Failed(finding)
+        whole = self._settings("whole", *large, "data.batch_size=64")
+        if "data.batch_size=32" not in (output := self._run("train", *whole, status=1, is_capped=True)):
+            raise Failed(f"Running out of memory did not say what to type.\n{output}")
+        return f"{finding}; asked for all at once, the run says what to type"
+
+    def damage(self) -> str:
+        real = ("data.degradation=real", "data.sharpen=true", "data.patch_size=32")
+        return self._compare_training(
+            "32", *real, hook=None if "gpu" in self.machine.lacks else _forbid_waits
+        )
+
+    def predicts_fast(self) -> str:
+        has_kernels = self.task == "sr" and "gpu" not in self.machine.lacks
+        run = self._train("run", *LIGHT_SWINIR * has_kernels)
+        job = [f"weights={weights_of(run)}", self.on_device, self._inputs()]
+        fast = ["precision=16", "compile=true", *["kernels=true"] * has_kernels]
+        pictures = []
+        for name, keys in {"plain": ["precision=32"], "fast": fast}.items():
+            self._run("predict", *job, *keys, f"output={self.folder / name}")
+            files = sorted((self.folder / name).rglob("*.png"))
+            pictures.append(np.concatenate([np.asarray(Image.open(file), float).ravel() for file in files]))
+        gap = np.abs(pictures[0] - pictures[1]).mean()
+        finding = f"under {' '.join(fast)}, the pictures differ by {gap:.2g} grey levels on average"
+        if not gap < GREY_LEVELS:
+            raise Failed(finding)
+        return finding
 
     def trains(self) -> str:
         finding = self._compare_training(self.machine.precision)
         run = self.folder / self.machine.precision
-        weights = f"weights={_weights(run)}"
+        weights = f"weights={weights_of(run)}"
         losses = []
         for index, accelerator in enumerate((self.machine.accelerator, "cpu")):
             scores = self.folder / f"scores{index}"
@@ -183,8 +259,7 @@ class Checks:
         if self.task == "diffusion":
             return "count=2"
         (frames := self.folder / "frames").mkdir()
-        for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (2, 70, 90, 3), np.uint8)):
-            Image.fromarray(pixels).save(frames / f"frame_{index:04d}.png")
+        write_photos([frames / f"frame_{index:04d}.png" for index in range(2)], (70, 90))
         return f"input={frames}"
 
     def resumes(self) -> str:
@@ -218,16 +293,6 @@ class Checks:
             gaps[strategy] = _distance(self.folder / strategy, alone)
         return _require_same_weights(gaps)
 
-    def graphs(self) -> str:
-        # With two micro-batches, a replay could overwrite the gradients of the one before.
-        revealing = [*self.revealing, "data.batch_size=2"]
-        eager = self._train("eager", *revealing, "compile=false")
-        gaps = {
-            mode: _distance(self._train(mode, *revealing, f"compile={mode}"), eager)
-            for mode in ("true", "graphs")
-        }
-        return _require_same_weights({f"compile={mode}": gap for mode, gap in gaps.items()})
-
     def many_windows(self) -> str:
         torch.manual_seed(0)
         layer = WindowAttention(width=12, heads=6, window=4)
@@ -242,17 +307,3 @@ class Checks:
         if not gap < WEIGHT_TOLERANCE:
             raise Failed(finding)
         return finding
-
-    def window_kernel(self) -> str:
-        findings = []
-        for dtype, tolerance in window_kernel.TOLERANCES.items():
-            if dtype == torch.bfloat16 and self.machine.precision != "bf16":
-                continue
-            error = max(
-                window_kernel.largest_error(8, 6, 10, shifted, dtype, "cuda") for shifted in (False, True)
-            )
-            findings.append(f"error {error:.1e} in {str(dtype).removeprefix('torch.')}")
-            if not error < tolerance:
-                raise Failed(findings[-1])
-        ours, fused = window_kernel.milliseconds(DTYPES[self.machine.precision])
-        return f"{', '.join(findings)}; a layer's forward and backward take {ours:.2f} ms, and {fused:.2f} with torch's"

@@ -12,13 +12,14 @@ from importlib import metadata
 import psutil
 import torch
 
+from benchmarks.sides import matmul_peak
 from taskzoo.core.data.workers import cores
 from taskzoo.engine import hardware
 from taskzoo.engine.run.folder import environment
 
 #: Forking saves each of some eighty processes its imports.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
-MOST_JOBS = 5
+MOST_JOBS = 10
 GPU_BYTES_PER_JOB = 3.5e9
 
 
@@ -27,35 +28,50 @@ class Machine:
     accelerator: str
     name: str
     precision: str  # what `precision=auto` trains in
-    devices: int  # on the CPU, processes
-    jobs: int  # how many processes may use the device at once
+    is_tiny: bool  # whether tiny networks are timed
+    jobs: int  # how many checks may use the device at once
+    peak: float  # FLOP/s of a large matrix product in `precision`
     facts: dict[str, str]
+    lacks: dict[str, str]  # why a row that needs a "gpu", a "compiler" or "two devices" is skipped
+
+    @property
+    def stretch_seconds(self) -> float:
+        """For how long steps warm up, and then for how long they are timed."""
+        return 0.1 if self.is_tiny else 4.0
 
 
 class Probe:
     """Asks the device, in a worker."""
 
-    def __init__(self, asked: str) -> None:
-        self.asked = asked
+    def __init__(self, on_cpu: bool, is_tiny: bool) -> None:
+        self.accelerator = hardware.choose_accelerator("cpu" if on_cpu else "cuda")
+        self.is_tiny = is_tiny or on_cpu
 
     def machine(self) -> Machine:
-        accelerator = hardware.choose_accelerator(self.asked)
-        jobs = min(MOST_JOBS, cores())
-        facts = software()
-        if accelerator == "cpu":
-            return Machine("cpu", "the CPU", "32", 2, jobs, facts)
-        hardware.select_gpu(torch.device("cuda", 0))
-        card = torch.cuda.get_device_properties(0)
-        count = torch.cuda.device_count()
-        driver = _ask_driver()
-        gpu = {
-            "GPU": f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB",
-            "GPUs visible": str(count),
-            "Driver, compute mode": driver,
-        }
-        room = 1 if "Exclusive" in driver else max(1, int(card.total_memory / GPU_BYTES_PER_JOB))
-        precision = hardware.choose_precision("auto", "cuda", training=True)
-        return Machine("cuda", card.name, precision, count, min(jobs, room), gpu | facts)
+        accelerator = self.accelerator
+        name, jobs, facts = "the CPU", min(MOST_JOBS, cores()), software()
+        lacks = {"gpu": "it needs a GPU"}
+        if accelerator == "cuda":
+            hardware.select_gpu(torch.device("cuda", 0))
+            card = torch.cuda.get_device_properties(0)
+            count = torch.cuda.device_count()
+            driver = _ask_driver()
+            name = card.name
+            jobs = min(
+                jobs, 1 if "Exclusive" in driver else max(1, int(card.total_memory / GPU_BYTES_PER_JOB))
+            )
+            facts |= {
+                "GPU": f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB",
+                "GPUs visible": str(count),
+                "Driver, compute mode": driver,
+            }
+            lacks = {"two devices": "it needs two GPUs"} if count < 2 else {}
+        if missing := hardware.missing_compiler(accelerator):
+            lacks["compiler"] = f"compiling needs {missing}"
+        precision = hardware.choose_precision("auto", accelerator, training=True)
+        peak = matmul_peak(accelerator, precision, 512 if self.is_tiny else 8192)
+        facts["Matmul peak"] = f"{peak / 1e12:.3g} TFLOP/s, measured with precision={precision}"
+        return Machine(accelerator, name, precision, self.is_tiny, jobs, peak, facts, lacks)
 
 
 def software() -> dict[str, str]:
