@@ -12,7 +12,7 @@ from taskzoo.engine.fast.recording import record_steps
 from taskzoo.models.adapters.spandrel import SpandrelNetwork
 from tests import graph_stand_in
 from tests.configs import settings_of, task_and_data
-from tests.runs import column, distance, during_step, signal_in_step
+from tests.runs import TINY, column, distance, during_step, signal_in_step
 from tests.sr_networks import NETWORKS
 
 #: A change of phase in the third step. e4e's tiny preset adds a delta in each, and takes R1 only in the first.
@@ -77,6 +77,13 @@ def test_replays_are_plain_steps(contract_case, tiny, tmp_path, monkeypatch):
 @pytest.mark.parametrize("keys", OPTIONS, ids=" ".join)
 def test_replays_are_plain_steps_under_other_options(keys, tmp_path, monkeypatch):
     assert_replays_are_plain_steps(["preset=tiny", *keys], tmp_path, monkeypatch)
+
+
+@pytest.mark.slow
+def test_replays_are_plain_steps_where_restyle_recomputes_its_passes(tmp_path, monkeypatch):
+    monkeypatch.setattr("taskzoo.tasks.inversion.task.RECOMPUTED_SIDE", 1)
+    keys = ["task=inversion", "preset=tiny", "model=restyle", "model.passes=2"]
+    assert_replays_are_plain_steps(keys, tmp_path, monkeypatch)
 
 
 def rehearse_spandrel():
@@ -180,3 +187,14 @@ def test_real_graphs_train_as_compiled_blocks_do(ranks, precision, settings, cli
     assert stopped.codes == [143] * ranks, stopped.output
     cli.run("train", f"resume={parts}", ranks=ranks, patch=HAS_REPLAYED)
     assert_same_run(parts, plain, tolerance=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_real_graphs_hold_fused_kernels(cli, tmp_path):
+    keys = [*TINY, "model.width=60", "model.heads=6", "model.window=8", "kernels=true"]
+    keys.append("trainer.log_every_n_steps=1")
+    cli.run("train", *keys, "compile=false", f"run_dir={tmp_path / 'plain'}")
+    cli.run("train", *keys, "compile=graphs", f"run_dir={tmp_path / 'recorded'}", patch=HAS_REPLAYED)
+    for key in ("train/loss", "train/grad_norm"):
+        assert column(tmp_path / "recorded", key) == pytest.approx(column(tmp_path / "plain", key), rel=1e-2)
