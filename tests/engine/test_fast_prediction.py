@@ -240,6 +240,21 @@ def test_only_the_first_steps_shapes_are_compiled(photos, monkeypatch):
     assert visible(photos / "all") == visible(photos / "plain")
 
 
+@pytest.mark.slow
+def test_a_child_rebuilds_the_commands_task(photos, monkeypatch):
+    verdicts = []
+    monkeypatch.setattr("taskzoo.commands.predict.asked_paths", lambda *_: (FastPaths(), ["precision"]))
+    monkeypatch.setattr(
+        inference, "remembered", lambda _, decide, *__: verdicts.append(decide()) or verdicts[0]
+    )
+    monkeypatch.setattr(inference, "seconds_per_step", lambda *_: 1000)
+    monkeypatch.setattr(inference, "STEPS_THAT_REPAY", 1)
+    run("out")
+    (verdict,) = verdicts
+    assert not verdict["has_failed"], verdict
+    assert recorded(photos / "out") == {verdict["paths"]["precision"]}
+
+
 def recorded(folder):
     headers = [json.loads(file.read_text().splitlines()[0]) for file in (folder / FOLDER).glob("*.jsonl")]
     return {header["settings"]["precision"] for header in headers}
