@@ -13,12 +13,15 @@ import torch
 import yaml
 
 from taskzoo.engine import blocks
-from taskzoo.engine.fast import measuring, paths, trial, verdicts
+from taskzoo.engine.fast import freezing, measuring, paths, trial, verdicts
 from taskzoo.engine.fast.child import ChildFailed, in_child
 from taskzoo.errors import UserError
+from tests import graph_stand_in
 from tests.configs import decided
 from tests.engine import child_jobs, planted
 from tests.runs import distance, signal_in_step
+
+TASKS = ["sr", "keypoints", "inversion", "flow", "diffusion"]
 
 
 @pytest.fixture(autouse=True)
@@ -243,19 +246,41 @@ def test_all_ranks_take_a_sound_path_and_a_resumed_run_keeps_it(cli, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32", "bf16"])
-@pytest.mark.parametrize("task", ["sr", "keypoints", "inversion", "flow", "diffusion"])
+@pytest.mark.parametrize("task", TASKS)
 def test_each_tasks_compiled_blocks_agree(task, precision, tmp_path):
-    tiny = (f"task={task}", "preset=tiny", "trainer.accelerator=cpu", f"precision={precision}")
-    invocation, cluster, prepared = decided(tmp_path, *tiny)
     if obstacle := blocks.compiling_obstacle("cpu"):
         pytest.skip(obstacle)
-    batches = trial.two_batches(prepared)
-    bench = measuring.Bench(invocation, prepared.plan, batches, cluster.device)
-    assert bench.disagreement(paths.COMPILED.added_to(prepared.plan)) is None
+    bench = tiny_bench(task, precision, tmp_path)
+    assert bench.disagreement(paths.COMPILED.added_to(bench.plan)) is None
+
+
+def tiny_bench(task, precision, folder):
+    tiny = (f"task={task}", "preset=tiny", "trainer.accelerator=cpu", f"precision={precision}")
+    invocation, cluster, prepared = decided(folder, *tiny)
+    return measuring.Bench(invocation, prepared.plan, trial.two_batches(prepared), cluster.device)
+
+
+def recorded_steps_disagree(task, precision, folder, is_stale):
+    graph_stand_in.install()
+    if is_stale:
+        freezing.refill = lambda *_: None
+    bench = tiny_bench(task, precision, folder)
+    return bench.disagreement(paths.GRAPHS.added_to(bench.plan))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "is_stale"), [("32", False), ("16", False), ("bf16", True)])
+@pytest.mark.parametrize("task", TASKS)
+def test_each_tasks_recorded_step_agrees_unless_its_inputs_are_stale(
+    task, precision, is_stale, cli, tmp_path
+):
+    with cli.context.Pool(1) as pool:
+        fault = pool.apply(recorded_steps_disagree, (task, precision, tmp_path, is_stale))
+    assert "off by" in fault if is_stale else fault is None
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("task", ["sr", "keypoints", "inversion", "flow", "diffusion"])
+@pytest.mark.parametrize("task", TASKS)
 def test_every_path_agrees_on_a_gpu(task, cli, tmp_path):
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
