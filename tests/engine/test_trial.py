@@ -239,8 +239,8 @@ def test_all_ranks_take_a_sound_path_and_a_resumed_run_keeps_it(cli, tmp_path):
     plain = train(cli, tmp_path / "plain", "none", "compile=false", ranks=2)
     stopped = train(cli, tmp_path, "none", patch=signal_in_step(2), ranks=2)
     assert "Trial: chose fused kernels" in stopped.output and recorded(stopped) is True
-    resumed = cli.run("train", f"resume={stopped.run_dir}", patch=planted.TRIES_KERNELS, ranks=2)
-    assert "Trial" not in resumed.output
+    resumed = train(cli, tmp_path, "none", "resume=auto", ranks=2)
+    assert "Resuming" in resumed.output and "Trial" not in resumed.output
     assert distance(stopped.run_dir, forced.run_dir) == 0 < distance(stopped.run_dir, plain.run_dir)
 
 
