@@ -15,9 +15,10 @@ NETWORKS: dict[str, dict[str, Any]] = {"fused blocks": {}, "the attention kernel
 
 
 def network(**arguments: Any) -> SwinIR:
-    """Return a short SwinIR with no weight at 0 or 1, since those would hide mistakes."""
+    """Return a short SwinIR with no weight at 0 or 1 and no skipped branch, which would hide mistakes."""
     torch.manual_seed(0)
-    model = SwinIR(**{"depths": [2], "drop_path": 0.5} | arguments)
+    defaults: dict[str, Any] = {"depths": [2], "drop_path": 0}
+    model = SwinIR(**defaults | arguments)
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     return model
@@ -52,7 +53,7 @@ def largest_error(model: SwinIR, shape: tuple[int, ...], dtype: torch.dtype = to
 def check(dtype: torch.dtype, device: str = "cuda") -> tuple[bool, str]:
     """Return whether both kinds of kernel agree with the plain network, and a line with their errors."""
     errors = {
-        name: largest_error(network(**arguments).to(device), (3, 3, 13, 22), dtype)
+        name: largest_error(network(**arguments, drop_path=0.3).to(device), (3, 3, 13, 22), dtype)
         for name, arguments in NETWORKS.items()
     }
     finding = " and ".join(f"{error:.1e} by {name}" for name, error in errors.items())

@@ -24,10 +24,10 @@ def may_launch(module: nn.Module, inputs: Tensor) -> bool:
     return module.training or torch.is_autocast_enabled(inputs.device.type)
 
 
-def launch(name: str, grid: tuple[int, ...], first: Tensor, *others: Any, **options: Any) -> None:
+def launch(name: str, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Run the kernel `name`, such as `block_kernels.forward`, on the device of its first argument."""
     if not HAS_TRITON:
         raise UserError("SwinIR's kernels need Triton. Set kernels=false and model.gpu_attention=torch.")
     file, kernel = name.split(".")
-    with torch.cuda.device_of(first):
-        getattr(import_module(f"taskzoo.models.cuda.{file}"), kernel)[grid](first, *others, **options)
+    with torch.cuda.device_of(arguments[0]):
+        getattr(import_module(f"taskzoo.models.cuda.{file}"), kernel)[grid](*arguments, **options)

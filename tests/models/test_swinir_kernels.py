@@ -186,7 +186,7 @@ def test_a_block_saves_as_much_as_a_checkpoint_and_nothing_without_gradients():
 
 @pytest.mark.usefixtures("launched")
 def test_a_step_neither_reads_a_value_nor_makes_a_tensor_on_the_host():
-    model = switched_on()
+    model = switched_on(drop_path=0.3)
     with Operations() as operations:
         model(torch.rand(2, 3, 9, 9)).sum().backward()
     names = {name for name, _ in operations.seen}
@@ -242,7 +242,10 @@ def interpreted(*words):
 
 
 def test_a_small_network_matches_in_the_interpreter():
-    script = "from benchmarks.swin_kernels import *; print(largest_error(network(width=12, heads=2), (2, 3, 5, 7)))"
+    script = """
+from benchmarks.swin_kernels import largest_error, network
+print(largest_error(network(width=12, heads=2, drop_path=0.5), (4, 3, 5, 7)))
+"""
     assert 0 < float(interpreted("-c", script)) < 1e-5
 
 

@@ -48,8 +48,8 @@ def test_light_and_wide_networks_match_the_plain_ones(dtype):
         (NARROW, (1, 3, 1, 1)),
         (NARROW, (1, 3, 8, 8)),
         (NARROW, (1, 3, 25, 3)),
-        (NARROW | {"depths": [3, 0, 1], "bicubic_skip": True, "scale": 3}, (5, 3, 6, 8)),
-        (NARROW | {"tail": "pixelshuffle", "scale": 4, "drop_path": 0}, (2, 3, 7, 9)),
+        (NARROW | {"depths": [3, 0, 1], "drop_path": 0.6, "bicubic_skip": True, "scale": 3}, (5, 3, 6, 8)),
+        (NARROW | {"tail": "pixelshuffle", "scale": 4}, (2, 3, 7, 9)),
         (NARROW | {"tail": "nearest+conv", "group_conv": "3conv"}, (2, 3, 9, 7)),
         (NARROW | {"tail": "residual", "scale": 1, "channels": 1, "img_range": 255}, (2, 1, 8, 9)),
         ({"width": 63, "heads": 7, "mlp_ratio": 127 / 63}, (1, 3, 8, 9)),
@@ -93,7 +93,7 @@ def test_a_copy_predicts_with_its_own_weights(dtype):
 @pytest.mark.parametrize("arguments", BOTH_KINDS, ids=NETWORKS)
 def test_deterministic_steps_repeat_exactly_also_with_checkpointing(arguments, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    model, shape = switched_on(**arguments), (8, 3, 64, 64) if HAS_GPU else (2, 3, 8, 8)
+    model, shape = switched_on(**arguments, drop_path=0.3), (8, 3, 64, 64) if HAS_GPU else (2, 3, 8, 8)
     torch.use_deterministic_algorithms(True)  # which also fills new memory with NaN
     try:
         first = results(model, shape)
@@ -105,7 +105,7 @@ def test_deterministic_steps_repeat_exactly_also_with_checkpointing(arguments, m
 
 @pytest.mark.parametrize("arguments", BOTH_KINDS, ids=NETWORKS)
 def test_the_network_traces_as_one_graph(arguments):
-    model = switched_on(**arguments, drop_path=0)
+    model = switched_on(**arguments)
     eager = results(model, (2, 3, 8, 9))
     model.compile(backend="inductor" if HAS_GPU else "aot_eager", fullgraph=True)
     compiled = results(model, (2, 3, 8, 9))
@@ -115,7 +115,7 @@ def test_the_network_traces_as_one_graph(arguments):
 @only_on_gpu
 @pytest.mark.parametrize("arguments", NETWORKS.values(), ids=NETWORKS)
 def test_a_cuda_graph_follows_new_inputs_and_weights(arguments):
-    model, image = switched_on(**arguments, drop_path=0), torch.rand(4, 3, 21, 32, device=DEVICE)
+    model, image = switched_on(**arguments), torch.rand(4, 3, 21, 32, device=DEVICE)
 
     def step():
         with torch.autocast(DEVICE, torch.float16, cache_enabled=False):
