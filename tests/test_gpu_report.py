@@ -226,7 +226,9 @@ def simulate_sync_debug_mode():
     hardware.missing_compiler = lambda _: "a real GPU"
     torch.cuda.memory_reserved = lambda: 0
     jobs.FAST_PATHS = [each for each in checks.FAST_PATHS if each.method != "fits_batch"]  # it has no memory
-    RECIPES["sr"] = replace(RECIPES["sr"], tiny_keys="preset=tiny")  # a trial's child would not be simulated
+    # Both jobs are too small for a trial, whose child would not be simulated.
+    RECIPES["sr"] = replace(RECIPES["sr"], tiny_keys="preset=tiny")
+    ours.TINY_INPUTS = 90
 
 
 @pytest.mark.slow

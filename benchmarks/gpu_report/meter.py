@@ -13,8 +13,7 @@ from typing import Any, Self
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile, supported_activities
+from torch.profiler import DeviceType, ProfilerActivity, profile, supported_activities
 from torch.utils._pytree import tree_map_only
 
 from benchmarks.sides import autocast, count_flops
