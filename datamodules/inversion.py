@@ -1,11 +1,13 @@
 """Images to invert: a folder, the bundled digits, or draws from the generator itself."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -13,6 +15,7 @@ from torch.nn import functional
 
 from taskzoo.core.bounds import bounded
 from taskzoo.core.data.listing import Fact
+from taskzoo.core.data.packed import to_unit
 from taskzoo.core.data.seen import Content
 from taskzoo.core.items import Item
 from taskzoo.datamodules.demo.digits import load_digits
@@ -20,9 +23,13 @@ from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import input_images, split_images
 from taskzoo.datamodules.inversion_codes import SavedCodes, all_outputs, are_codes, code_items, load_codes
 from taskzoo.errors import check_within
+from taskzoo.io.cache import cached_array
 from taskzoo.io.files import list_files
 from taskzoo.io.images import (
+    Pixels,
+    from_tensor,
     image_facts,
+    probe_image,
     read_as_shown,
     read_tensor,
     to_tensor,
@@ -35,6 +42,8 @@ GENERATED_FOR_VALIDATION = 64
 #: Few, because the baseline is fitted before the generator has moved to the GPU.
 GENERATED_FOR_BASELINE = 32
 MAX_SIDE = 8192
+#: Smaller images decode so quickly that caching them gains nothing.
+LEAST_CACHED_PIXELS = 256**2
 #: An image counts as distorted if resizing changes its aspect by more than this factor.
 ASPECT_TOLERANCE = 1.05
 
@@ -43,6 +52,15 @@ class InversionBatch(NamedTuple):
     name: Any  # N strings
     seed: Any  # N integers
     image: Tensor | None  # N x 3 x H x W in -1..1; None where the task is to draw it from the generator
+
+
+class PackedImage(NamedTuple):
+    name: Any
+    seed: Any
+    planes: Any  # N x (1 or 3) x H x W, in any depth
+
+    def unpack(self) -> InversionBatch:
+        return InversionBatch(self.name, self.seed, _for_encoder(to_unit(self.planes)).contiguous())
 
 
 class InversionInput(NamedTuple):
@@ -156,7 +174,7 @@ class InversionData(FolderData[Item, InversionBatch]):
     @property
     def _reads_own_files(self) -> bool:
         """A subclass with a `load` of its own may read other kinds of file."""
-        return type(self).load is InversionData.load
+        return not self.overrides("load")
 
     def check(self, item: Item) -> None:
         if self._reads_codes:
@@ -170,16 +188,28 @@ class InversionData(FolderData[Item, InversionBatch]):
             if height < rows and width < columns:
                 self.remark(file, f"are smaller than {columns} x {rows}, and are enlarged")
 
-    def load(self, item: Item, seed: int, train: bool) -> InversionBatch:
+    def load_packed(self, item: Item, seed: int, train: bool) -> InversionBatch | PackedImage:
         if item.files:
-            image = self._resized(read_tensor(item.files[0]))
+            planes = self._planes(item.files[0], train)
         elif item.name.startswith(GENERATED):
             return InversionBatch(item.name, seed, None)
         else:
-            image = self._resized(self.digits[int(item.name.partition("/")[2])], "bicubic")
-        if train and self.flip and seed.bit_count() % 2:
-            image = image.flip(2)
-        return InversionBatch(item.name, seed, _for_encoder(image))
+            planes = self._resized(self.digits[int(item.name.partition("/")[2])], "bicubic").numpy()
+        mirrored = train and self.flip and seed.bit_count() % 2
+        return PackedImage(item.name, seed, planes[..., :: -1 if mirrored else 1].copy())
+
+    def _planes(self, file: Path, train: bool) -> Pixels:
+        """Return 3 x H x W at the encoder's size. A large training image is resized once, and kept in the cache."""
+        # In 16 bits FFHQ fits the cache's default size. A run that began on floats goes on with them.
+        dtype = np.dtype(np.uint16 if self.listing_rules > 3 else np.float32)
+
+        def resized() -> Tensor:
+            return self._resized(read_tensor(file))
+
+        if not train or math.prod(probe_image(file)[:2]) < max(LEAST_CACHED_PIXELS, math.prod(self.shape)):
+            return resized().numpy()
+        tag = f"inversion-{self.shape}-{dtype}"
+        return cached_array([file], tag, lambda: from_tensor(resized(), dtype).transpose(2, 0, 1))
 
     def load_input(self, item: Item, seed: int) -> InversionInput | InversionBatch | SavedCodes:
         if self._reads_codes:
@@ -211,7 +241,7 @@ class InversionData(FolderData[Item, InversionBatch]):
 
 
 def _for_encoder(image: Tensor) -> Tensor:
-    return image.clamp(0, 1).mul_(2).sub_(1).expand(3, -1, -1)
+    return image.clamp(0, 1).mul_(2).sub_(1).expand(*image.shape[:-3], 3, -1, -1)
 
 
 def _numbered(kind: str, count: int) -> list[Item]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from taskzoo.core.data.packed import to_unit
 from taskzoo.core.items import Item
 
 
@@ -20,6 +21,14 @@ class DiffusionBatch(NamedTuple):
     label_draw: Any  # B, uniform in 0..1: the label is hidden where this is below `label_dropout`
     place: Tensor  # B x 2: the sample's position in its split, and the split's length
     latent: Any = None  # a draw of each image's cached latent, where the task has an autoencoder
+
+
+class PackedImages(DiffusionBatch):
+    """Its `image` is still in the file's depth, or in 0..1."""
+
+    def unpack(self) -> DiffusionBatch:
+        image: Any = None if self.image is None else to_unit(self.image) * 2 - 1
+        return DiffusionBatch(*self)._replace(image=image)
 
 
 class SampleRequest(NamedTuple):

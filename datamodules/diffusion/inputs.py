@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.datamodules.diffusion.batch import EditRequest, ImageItem
-from taskzoo.datamodules.diffusion.resizing import central_region, read_at_size
+from taskzoo.datamodules.diffusion.resizing import central_region, in_range, read_at_size
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.files import list_files, name_inputs, relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES, probe_image, read_tensor
@@ -81,7 +81,7 @@ def check_input(item: ImageItem) -> None:
 
 def read_input(item: ImageItem, seed: int, channels: int, size: tuple[int, int]) -> EditRequest:
     file, *masks = item.files
-    image = read_at_size(file, channels, size, keep=False) * 2 - 1
+    image = in_range(read_at_size(file, channels, size, keep=False))
     hole = _read_hole(masks[0], size) if masks else torch.ones(1, *size, dtype=torch.bool)
     return EditRequest(item.name, seed, item.row, image, hole, probe_image(file).dtype != np.uint8)
 

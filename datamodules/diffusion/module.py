@@ -18,15 +18,21 @@ from taskzoo.core.data.samples import Samples
 from taskzoo.core.data.seen import Content
 from taskzoo.core.pictures import captioned, fit
 from taskzoo.datamodules.diffusion.arrays import Collection, demo_digits, torchvision_dataset
-from taskzoo.datamodules.diffusion.batch import DiffusionBatch, EditRequest, ImageItem, SampleRequest
+from taskzoo.datamodules.diffusion.batch import (
+    DiffusionBatch,
+    EditRequest,
+    ImageItem,
+    PackedImages,
+    SampleRequest,
+)
 from taskzoo.datamodules.diffusion.inputs import check_input, list_inputs, read_input
 from taskzoo.datamodules.diffusion.latents import Encode, LatentCache, Numbered
-from taskzoo.datamodules.diffusion.resizing import array_at_size, read_at_size
+from taskzoo.datamodules.diffusion.resizing import array_at_size, in_range, read_at_size
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, split_images
 from taskzoo.errors import DataError, UserError, check_choice, check_within, parse_size
 from taskzoo.io.files import list_files, natural_key
-from taskzoo.io.images import image_facts
+from taskzoo.io.images import Pixels, image_facts
 from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
@@ -247,19 +253,18 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
         self.trainer.strategy.barrier()
 
     def _load_to_encode(self, item: ImageItem, index: int) -> Numbered:
-        return Numbered(index, self._read(item, keep=False) * 2 - 1)
+        return Numbered(index, in_range(self._read(item, keep=False)))
 
-    def load(self, item: ImageItem, seed: int, train: bool) -> DiffusionBatch:
+    def load_packed(self, item: ImageItem, seed: int, train: bool) -> PackedImages:
         random = np.random.default_rng(seed)
         time, label_draw, flip_draw = random.random(3).tolist()
         mirrored = train and self.flip and flip_draw < 0.5
         latent = None if self._latents is None else self._latents.draw(item, mirrored, random, self._read)
         image: Any = None
         if latent is None or not train:
-            image = self._read(item) * 2 - 1
-            image = image.flip(2) if mirrored else image
+            image = torch.from_numpy(self._read(item)[..., :: -1 if mirrored else 1].copy())
         shape = tuple((image if latent is None else latent).shape)
-        return DiffusionBatch(
+        return PackedImages(
             item.name,
             seed,
             image,
@@ -271,7 +276,7 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
             latent,
         )
 
-    def _read(self, item: ImageItem, keep: bool = True) -> Tensor:
+    def _read(self, item: ImageItem, keep: bool = True) -> Pixels:
         if item.files:
             return read_at_size(item.files[0], self._channels(), self.image_size, keep)
         return array_at_size(

@@ -1,18 +1,14 @@
 """Brings images to the size and the channels of the model."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.io.cache import cached_array
-from taskzoo.io.images import LUMA, read_tensor, to_tensor
-
-#: Smaller files decode so quickly that caching them gains nothing.
-CACHE_ABOVE_BYTES = 256 * 1024
+from taskzoo.io.images import LUMA, Pixels, read_pixels, to_tensor
+from taskzoo.io.images.kept import CACHE_ABOVE_BYTES, bytes_in
 
 
 def central_region(image: Tensor, size: tuple[int, int]) -> Tensor:
@@ -33,27 +29,27 @@ def resize_and_crop(image: Tensor, size: tuple[int, int]) -> Tensor:
     return functional.interpolate(region, size, mode="bicubic", antialias=True)[0].clamp(0, 1)
 
 
-def array_at_size(pixels: NDArray[Any], channels: int, size: tuple[int, int]) -> Tensor:
+def array_at_size(pixels: Pixels, channels: int, size: tuple[int, int]) -> Pixels:
+    """Return C x H x W: in the pixels' own depth if they need no change, and otherwise in 0..1."""
+    if pixels.shape == (*size, channels):
+        return pixels.transpose(2, 0, 1)
     image = resize_and_crop(to_tensor(pixels), size)
     if len(image) > channels:
-        return (torch.tensor(LUMA).view(3, 1, 1) * image).sum(0, keepdim=True)
-    return image.expand(channels, -1, -1)
+        image = (torch.tensor(LUMA).view(3, 1, 1) * image).sum(0, keepdim=True)
+    return image.expand(channels, -1, -1).numpy()
 
 
-def read_at_size(file: Path, channels: int, size: tuple[int, int], keep: bool) -> Tensor:
-    """Read an image in 0..1. With `keep`, a large file is decoded only once, and then read from the cache."""
+def read_at_size(file: Path, channels: int, size: tuple[int, int], keep: bool) -> Pixels:
+    """Do `array_at_size` for a file. With `keep`, a large one is decoded only once, and then read from the cache."""
 
-    def decode() -> Tensor:
-        return resize_and_crop(read_tensor(file, channels), size)
+    def decode() -> Pixels:
+        return array_at_size(read_pixels(file, channels), channels, size)
 
-    if not keep or _bytes_in(file) < max(CACHE_ABOVE_BYTES, 4 * channels * size[0] * size[1]):
+    if not keep or bytes_in(file) < max(CACHE_ABOVE_BYTES, 4 * channels * size[0] * size[1]):
         return decode()
-    tag = f"diffusion-{channels}x{size[0]}x{size[1]}"
-    return torch.tensor(cached_array([file], tag, lambda: decode().contiguous().numpy()))
+    return cached_array([file], f"diffusion-{channels}x{size[0]}x{size[1]}", decode)
 
 
-def _bytes_in(file: Path) -> int:
-    try:
-        return file.stat().st_size
-    except OSError:
-        return 0  # reading the file will then report the error
+def in_range(planes: Pixels) -> Tensor:
+    """Return what `array_at_size` gave as floats in -1..1."""
+    return to_tensor(planes.transpose(1, 2, 0)) * 2 - 1

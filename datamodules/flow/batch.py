@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from taskzoo.core.items import Item
+from taskzoo.io.images import Pixels
 
 Floats = NDArray[np.float32]
 
@@ -51,10 +52,10 @@ class FlowInput(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """One sample as H x W x C arrays. Unknown flow is NaN."""
+    """One sample as H x W x C arrays. The frames have one depth, and unknown flow is NaN."""
 
-    first: Floats
-    second: Floats
+    first: Pixels
+    second: Pixels
     flow: Floats
 
 

@@ -66,6 +66,8 @@ def read_flow(path: Path) -> Floats:
     else:
         stored = np.fromfile(path, raster.dtype, offset=raster.offset).reshape(raster[:3])
         flow = np.ascontiguousarray(stored[:: -1 if raster.bottom_up else 1, :, :2], np.float32)
+        if flow.min() >= -UNKNOWN_ABOVE and flow.max() <= UNKNOWN_ABOVE:  # far quicker than a mask
+            return flow
         known = (np.abs(flow[..., 0]) <= UNKNOWN_ABOVE) & (np.abs(flow[..., 1]) <= UNKNOWN_ABOVE)
     flow[~known] = np.nan
     return flow
@@ -74,7 +76,7 @@ def read_flow(path: Path) -> Floats:
 def write_flo(path: Path, flow: Floats) -> None:
     """Write H x W x 2 flow in Middlebury's format."""
     height, width, _ = flow.shape
-    with atomic_write(path) as temporary, temporary.open("wb") as file:
+    with atomic_write(path, durable=False) as temporary, temporary.open("wb") as file:
         file.write(FLO_MAGIC + struct.pack("<ii", width, height))
         # NumPy's own `tofile` can overlook a full disk.
         file.write(np.ascontiguousarray(np.where(np.isfinite(flow), flow, 10 * UNKNOWN_ABOVE), "<f4").data)

@@ -22,6 +22,7 @@ from taskzoo.datamodules.flow.finder import FORMATS, SampleFinder
 from taskzoo.datamodules.flow.frame_pairs import SintelPass, renderings_of
 from taskzoo.datamodules.flow.idle import idle_for
 from taskzoo.datamodules.flow.mix import parse_mix, parse_zoom
+from taskzoo.datamodules.flow.packed import PackedCrop, PackedFrames
 from taskzoo.datamodules.flow.pictures import draw_sample
 from taskzoo.datamodules.flow.samples import SampleReader, facts_of
 from taskzoo.datamodules.flow.series import Window, WindReader
@@ -279,7 +280,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
 
     # Reading.
 
-    def load(self, item: FlowItem, seed: int, train: bool) -> FlowBatch:
+    def load_packed(self, item: FlowItem, seed: int, train: bool) -> FlowBatch | PackedCrop:
         if not train:
             return self._reader(item).whole(item, seed)
         augmentation = self.augmentation
@@ -287,7 +288,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
             augmentation = replace(augmentation, zoom=parse_zoom("data.mix", part.zoom))
         return self._reader(item).crop_of(item, seed, augmentation)
 
-    def load_input(self, item: FlowItem, seed: int) -> FlowInput:
+    def load_packed_input(self, item: FlowItem, seed: int) -> FlowInput | PackedFrames:
         return self._reader(item).frames(item, seed, self.predict_options.frame_step)
 
     def clip_of(self, item: FlowItem) -> Clip | None:

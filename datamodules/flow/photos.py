@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from taskzoo.core.outputs import PredictOptions
 from taskzoo.datamodules.flow.augment import Size
@@ -13,7 +12,8 @@ from taskzoo.datamodules.flow.batch import FlowItem, Pair
 from taskzoo.datamodules.flow.formats import probe_flow, read_flow
 from taskzoo.datamodules.flow.frame_sequences import step_of
 from taskzoo.errors import DataError, Report
-from taskzoo.io.images import ImageInfo, read_tensor, to_tensor, with_channels
+from taskzoo.io.images import ImageInfo, Pixels, read_image, to_tensor, with_channels
+from taskzoo.io.images.kept import read_kept
 from taskzoo.io.video import probe_video, read_frame
 
 
@@ -53,15 +53,19 @@ def probe_size(item: FlowItem, probe: Callable[[Path], ImageInfo]) -> Size:
     return sizes[0]
 
 
-def read_frames(item: FlowItem, channels: int, frame_step: int = 1) -> list[Tensor]:
-    if not isinstance(item, VideoPair):
-        return [read_tensor(file, channels) for file in item.files[:2]]
-    frames = (read_frame(item.files[0], item.number + offset) for offset in (0, frame_step))
-    return [to_tensor(with_channels(frame, channels)) for frame in frames]
+def read_frames(item: FlowItem, channels: int, frame_step: int = 1, keep: bool = False) -> list[Pixels]:
+    """Return both frames in their own depth. With `keep`, large images go through the cache."""
+    if isinstance(item, VideoPair):
+        frames = [read_frame(item.files[0], item.number + offset) for offset in (0, frame_step)]
+    else:
+        frames = [(read_kept if keep else read_image)(file).pixels for file in item.files[:2]]
+    return [with_channels(frame, channels) for frame in frames]
 
 
-def read_pair(item: FlowItem, channels: int) -> Pair:
-    first, second = (frame.permute(1, 2, 0).numpy() for frame in read_frames(item, channels))
+def read_pair(item: FlowItem, channels: int, keep: bool = False) -> Pair:
+    first, second = read_frames(item, channels, keep=keep)
+    if first.dtype != second.dtype:
+        first, second = (to_tensor(frame).permute(1, 2, 0).numpy() for frame in (first, second))
     if len(item.files) > 2:
         flow = read_flow(item.files[2])
         step = _truth_step(item, flow.shape[:2], first.shape[:2])

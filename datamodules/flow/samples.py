@@ -10,10 +10,11 @@ from torch import Tensor
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.flow import demo, photos
 from taskzoo.datamodules.flow.augment import Augmentation, Random, Size
-from taskzoo.datamodules.flow.batch import Floats, FlowBatch, FlowInput, FlowItem, Pair
+from taskzoo.datamodules.flow.batch import FlowBatch, FlowInput, FlowItem, Pair
+from taskzoo.datamodules.flow.packed import PackedCrop, PackedFrames, pack_crop
 from taskzoo.datamodules.flow.pictures import longest
 from taskzoo.datamodules.flow.series import Window, WindReader
-from taskzoo.io.images import image_facts
+from taskzoo.io.images import Pixels, image_facts, to_tensor
 
 
 @dataclass(frozen=True)
@@ -34,39 +35,27 @@ class SampleReader:
         observed = None if self.winds.needs_truth else torch.from_numpy(self.winds.observed(item))
         return sample._replace(wind_scale=torch.from_numpy(self.winds.wind_scale(item)), observed=observed)
 
-    def crop_of(self, item: FlowItem, seed: int, augmentation: Augmentation) -> FlowBatch:
+    def crop_of(self, item: FlowItem, seed: int, augmentation: Augmentation) -> FlowBatch | PackedCrop:
         """Return a sample for training."""
         random = Random(seed % 2**32)
         if item.format == "demo":
             return self._sample(item, seed, demo.make_pair(item, self.crop, self.channels, random))
-        start = random.randint(len(item.frames) - 1) if isinstance(item, Window) else 0
-        pair = (
-            self.winds.pair(item, start)
-            if isinstance(item, Window)
-            else photos.read_pair(item, self.channels)
-        )
-        is_photo = not isinstance(item, Window)
-        draws = random.get_state()
-        sample = self._sample(item, seed, augmentation.apply(pair, self.crop, random, is_photo))
-        if self.winds.needs_truth:
-            return sample
-        # The same crop once more, without changes of colour. Its flow is unknown just where a frame has no value.
-        marks = np.zeros(pair.flow.shape, np.float32)
+        is_unsupervised = not self.winds.needs_truth
         if isinstance(item, Window):
-            marks[~self.winds.observed(item, start)] = np.nan
-        random.set_state(draws)
-        plain = self._sample(
-            item,
-            seed,
-            augmentation.apply(pair._replace(flow=marks), self.crop, random, is_photo, keeps_look=True),
-        )
-        return sample._replace(plain=torch.stack([plain.first, plain.second]), observed=plain.valid)
+            start = random.randint(len(item.frames) - 1)
+            pair = self.winds.pair(item, start)
+            observed = self.winds.observed(item, start) if is_unsupervised else None
+        else:
+            pair = photos.read_pair(item, self.channels, keep=True)
+            observed = np.ones(pair.flow.shape[:2], bool) if is_unsupervised else None
+        crop = augmentation.draw(pair.first.shape, self.crop, random, is_photo=not isinstance(item, Window))
+        return pack_crop(item, seed, pair, observed, crop, self.crop, self.channels)
 
-    def frames(self, item: FlowItem, seed: int, frame_step: int) -> FlowInput:
+    def frames(self, item: FlowItem, seed: int, frame_step: int) -> FlowInput | PackedFrames:
         """Return a sample for `predict`."""
         if not isinstance(item, Window):
-            first, second = photos.read_frames(item, self.channels, frame_step)
-            return FlowInput(item.name, seed, first, second)
+            frames = photos.read_frames(item, self.channels, frame_step)
+            return PackedFrames(item.name, seed, *(np.require(each, requirements="CW") for each in frames))
         images, missing = self.winds.unlabelled(item)
         first, second = (self._tensor(image[..., None]) for image in images)
         scale = torch.from_numpy(self.winds.wind_scale(item))
@@ -89,9 +78,8 @@ class SampleReader:
             per_image=torch.tensor(item.format == "kitti"),
         )
 
-    def _tensor(self, image: Floats) -> Tensor:
-        planes = torch.from_numpy(np.array(image.transpose(2, 0, 1), order="C"))
-        return planes.expand(self.channels, -1, -1)
+    def _tensor(self, image: Pixels) -> Tensor:
+        return to_tensor(image).expand(self.channels, -1, -1)
 
 
 def facts_of(item: FlowItem, sample: FlowBatch) -> Iterator[tuple[str, str]]:

@@ -4,12 +4,13 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from taskzoo.datamodules.keypoints.geometry import Distortion
+from taskzoo.datamodules.keypoints.geometry import Distortion, Size
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Labels
 from taskzoo.errors import check_within
 
@@ -21,6 +22,28 @@ LIMITS |= dict(contrast=4, noise=1, occlusion=1)
 #: Objects face any way if half of them are turned by more degrees than this against a typical one.
 MOST_STEADY_TURN = 25
 HEADINGS_COMPARED = 100
+
+
+class Degradation(NamedTuple):
+    """One draw of the changes that leave the labels where they are."""
+
+    contrast: float = 1
+    grain: Tensor | None = None  # H x W, standard normal
+    noise: float = 0
+    patch: Sequence[int] = ()  # its top, left, height and width
+    patch_level: float = 0
+
+    def apply(self, image: Tensor) -> Tensor:
+        """Change the contrast of a network input, add noise and hide a patch, all in place."""
+        if self.contrast != 1:
+            level = image.mean()
+            image.sub_(level).mul_(self.contrast).add_(level)
+        if self.grain is not None:
+            image.add_(self.grain, alpha=self.noise)
+        if self.patch:
+            top, left, height, width = self.patch
+            image[:, top : top + height, left : left + width].fill_(self.patch_level)
+        return image.clamp_(-0.5, 0.5)
 
 
 @dataclass(frozen=True)
@@ -56,20 +79,20 @@ class Augmentation:
             rotation = rng.uniform(-180, 180)
         return Distortion(shift_y, shift_x, scale_y, scale_x, rotation, shear, mirrored), math.exp(gamma)
 
-    def degrade(self, image: Tensor, rng: np.random.Generator) -> Tensor:
-        """Change the contrast of a network input, add noise and hide a patch, all in place."""
+    def draw_degradation(self, size: Size, rng: np.random.Generator) -> Degradation:
+        """Draw the changes to a network input of `size`."""
+        drawn = Degradation()
         if self.contrast:
-            level = float(image.mean())
-            image.sub_(level).mul_(math.exp(rng.triangular(-1, 0, 1) * self.contrast)).add_(level)
+            drawn = drawn._replace(contrast=math.exp(rng.triangular(-1, 0, 1) * self.contrast))
         if self.noise:
-            grain = torch.from_numpy(rng.standard_normal(image.shape[1:], dtype=np.float32))
-            image.add_(grain, alpha=rng.uniform(0, self.noise))
+            grain = torch.from_numpy(rng.standard_normal(size, dtype=np.float32))
+            drawn = drawn._replace(grain=grain, noise=rng.uniform(0, self.noise))
         if self.occlusion:
-            height, width = (rng.uniform(0, self.occlusion, 2) * image.shape[1:]).astype(int)
-            top = rng.integers(image.shape[1] - height + 1)
-            left = rng.integers(image.shape[2] - width + 1)
-            image[:, top : top + height, left : left + width] = rng.uniform(-0.5, 0.5)
-        return image.clamp_(-0.5, 0.5)
+            height, width = (rng.uniform(0, self.occlusion, 2) * size).astype(int).tolist()
+            top = int(rng.integers(size[0] - height + 1))
+            left = int(rng.integers(size[1] - width + 1))
+            drawn = drawn._replace(patch=(top, left, height, width), patch_level=rng.uniform(-0.5, 0.5))
+        return drawn
 
 
 def faces_any_way(items: Sequence[KeypointItem], names: Sequence[str]) -> bool:

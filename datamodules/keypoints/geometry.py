@@ -4,6 +4,7 @@ Sizes are (height, width). Heatmap cell (row, column) at stride s sits at input 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from taskzoo.core.data.packed import to_unit
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.io.images import to_tensor
 
@@ -83,8 +85,29 @@ def distort(crop: Size, output: Size, draw: Distortion) -> Array:
     return matrix
 
 
-def warp(pixels: NDArray[Any], matrix: Array, size: Size) -> Tensor:
-    """Resample H x W x C `pixels` bilinearly into a C x height x width image in 0..1, black outside."""
+class Window(NamedTuple):
+    """The part of an image that a warp reads. It is padded by `margins`, or else resampled at `grid`."""
+
+    pixels: Tensor  # h x w x C, in any depth
+    margins: Sequence[int] = ()
+    step: int = 1  # squares of this side are averaged first
+    #: The terms of `grid_sample`'s grid that each row adds, and then those of each column.
+    grid: Tensor | None = None
+    height: int = 0
+
+    def warped(self) -> Tensor:
+        """Return C x height x width in 0..1, black outside the image, on the device of `pixels`."""
+        image = to_unit(self.pixels).permute(2, 0, 1)
+        if self.grid is None:
+            return functional.pad(image, self.margins)
+        if self.step > 1:
+            image = functional.avg_pool2d(image, self.step, ceil_mode=True)
+        grid = self.grid[: self.height, None] + self.grid[self.height :]
+        return functional.grid_sample(image[None], grid[None], align_corners=False)[0]
+
+
+def window_of(pixels: NDArray[Any], matrix: Array, size: Size) -> Window | None:
+    """Prepare to resample H x W x C `pixels` bilinearly into `size`. None means that nothing of them is seen."""
     inverse = np.linalg.inv(matrix)
     # Plain bilinear sampling skips pixels once it shrinks by two or more, so average those first.
     step = max(1, int(np.linalg.svd(inverse[:2, :2], compute_uv=False)[-1]))
@@ -93,18 +116,19 @@ def warp(pixels: NDArray[Any], matrix: Array, size: Size) -> Tensor:
     right, bottom = np.maximum(np.ceil(corners.max(0)) + step, 0).astype(int)
     seen = pixels[top:bottom, left:right]
     if seen.size == 0:
-        return torch.zeros(pixels.shape[2], *size)
+        return None
+    height, width, _ = seen.shape
     inverse = translation(-left, -top) @ inverse
     x, y = (int(offset) for offset in inverse[:2, 2])
     if np.array_equal(inverse, translation(x, y)) and x <= 0 and y <= 0:
-        image = to_tensor(seen)
-        return functional.pad(image, (-x, size[1] + x - image.shape[2], -y, size[0] + y - image.shape[1]))
-    image = _shrunk(seen, step) if step > 1 else to_tensor(seen)
-    to_unit = translation(-1, -1) @ scaling(2 / step / image.shape[2], 2 / step / image.shape[1]) @ inverse
-    across, down, origin = torch.from_numpy(to_unit[:2].T).float()
-    rows, columns = (torch.arange(side)[:, None] + 0.5 for side in size)
-    grid = (rows * down + origin)[:, None] + columns * across
-    return functional.grid_sample(image[None], grid[None], align_corners=False)[0]
+        return Window(torch.from_numpy(seen.copy()), (-x, size[1] + x - width, -y, size[0] + y - height))
+    to_grid = scaling(2 / step / math.ceil(width / step), 2 / step / math.ceil(height / step))
+    across, down, origin = (translation(-1, -1) @ to_grid @ inverse)[:2].T.astype(np.float32)
+    rows, columns = (np.arange(0.5, side, dtype=np.float32)[:, None] for side in size)
+    grid = torch.from_numpy(np.concatenate([rows * down + origin, columns * across]))
+    if step > 1 and height * width > STRIP_PIXELS:
+        return Window(_shrunk(seen, step).permute(1, 2, 0), grid=grid, height=size[0])
+    return Window(torch.from_numpy(seen.copy()), step=step, grid=grid, height=size[0])
 
 
 def _shrunk(pixels: NDArray[Any], step: int) -> Tensor:

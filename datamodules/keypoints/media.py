@@ -8,6 +8,7 @@ from taskzoo.datamodules.keypoints.geometry import Size
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.io.dicom import is_dicom, probe_dicom, read_dicom
 from taskzoo.io.images import IMAGE_SUFFIXES, Picture, probe_image, read_image
+from taskzoo.io.images.kept import read_kept
 from taskzoo.io.video import is_video, probe_video, read_frame
 
 
@@ -38,10 +39,10 @@ def times(video: Path) -> Array:
     return (probe_video(video) if is_video(video) else probe_dicom(video)).seconds
 
 
-def read(file: Path, frame: int = 0, reach: int = 0) -> Picture:
-    """`reach` is how far back in a video the next call may go."""
+def read(file: Path, frame: int = 0, reach: int = 0, keep: bool = False) -> Picture:
+    """`reach` is how far back in a video the next call may go. With `keep`, a large image goes through the cache."""
     if is_plain_image(file):
-        return read_image(file)
+        return read_kept(file) if keep else read_image(file)
     return Picture(read_frame(file, frame, reach) if is_video(file) else read_dicom(file, frame), None, 1)
 
 

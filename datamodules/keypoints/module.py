@@ -49,6 +49,7 @@ from taskzoo.datamodules.keypoints.settings import (
 )
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.datamodules.keypoints.video_frames import PackedFrames
+from taskzoo.datamodules.keypoints.views import PackedViews, view_of
 from taskzoo.datamodules.videos import GroupBy
 from taskzoo.errors import UserError, check_choice
 from taskzoo.io.digests import FileHash
@@ -370,8 +371,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     def framer(self) -> Framer:
         return Framer(self.framing, self.crop, self.training_size, self.box_padding)
 
-    def load(self, item: KeypointItem, seed: int, train: bool) -> KeypointBatch:
-        frames, scene = self.reader.read(item)
+    def load_packed(self, item: KeypointItem, seed: int, train: bool) -> PackedViews:
+        frames, scene = self.reader.read(item, keep=train)
         gamma = 1.0
         if train and self.augment:
             rng = np.random.default_rng(seed)
@@ -386,10 +387,10 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             matrix, size = self.framer.training_view(scene, Distortion())
         else:
             matrix, size = self.framer.whole_view(scene)
-        image = samples.network_input(frames, matrix, size, gamma)
+        view = view_of(frames, matrix, size, gamma)
         if train and self.augment:
-            image = self.augmentation.degrade(image, rng)
-        return self.labeller.sample(item, seed, image, scene, matrix, train)
+            view = view._replace(degradation=self.augmentation.draw_degradation(size, rng))
+        return PackedViews(*self.labeller.sample(item, seed, view, scene, matrix, train))
 
     def load_input(self, item: KeypointItem, seed: int) -> KeypointInput:
         return self.framer.whole_input(item, seed, *self.reader.read(item))

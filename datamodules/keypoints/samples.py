@@ -23,6 +23,7 @@ from taskzoo.datamodules.keypoints.labels import (
     sample_stroke,
 )
 from taskzoo.datamodules.keypoints.targets import STRIDES, TargetStyle, render
+from taskzoo.datamodules.keypoints.views import View, view_of
 from taskzoo.errors import DataError
 from taskzoo.io.dicom import spacing_within
 from taskzoo.io.images import Pixels, orient_points
@@ -154,12 +155,8 @@ def count_cut(labels: Labels, matrix: Array, size: Size) -> int:
 
 def network_input(frames: Sequence[Pixels | None], matrix: Array, size: Size, gamma: float = 1) -> Tensor:
     """Warp each frame into three channels in -0.5..0.5. A missing one is black."""
-    image = torch.zeros(len(frames), 3, *size)
-    for channels, pixels in zip(image, frames, strict=True):
-        if pixels is not None:
-            warped = geometry.warp(pixels, matrix, size).clamp_(0, 1)
-            channels.copy_(warped if gamma == 1 else warped.pow_(gamma))
-    return image.flatten(0, 1).sub_(0.5)
+    view = view_of(frames, matrix, size, gamma)
+    return view.draw_into(torch.empty(view.shape))
 
 
 def must_average(matrix: Array) -> bool:
@@ -230,7 +227,7 @@ class Labeller:
         return frozenset(self.names) - self.curves
 
     def sample(
-        self, item: KeypointItem, seed: int, image: Tensor, scene: Scene, matrix: Array, train: bool
+        self, item: KeypointItem, seed: int, image: Tensor | View, scene: Scene, matrix: Array, train: bool
     ) -> KeypointBatch:
         size = (image.shape[1], image.shape[2])
         labels = {name: scene.labels[name] for name in self.names if name in scene.labels}

@@ -39,19 +39,19 @@ class SceneReader:
             _check_neighbour(item, file, media.probe(file).size, scene.size)
         return scene, info.orientation
 
-    def read(self, item: KeypointItem) -> tuple[list[Pixels | None], Scene]:
-        """Return the frames in time order, and the middle one's labels."""
+    def read(self, item: KeypointItem, keep: bool = False) -> tuple[list[Pixels | None], Scene]:
+        """Return the frames in time order, and the middle one's labels. `keep` is that of `media.read`."""
         if isinstance(item, PhantomItem):
             pixels = item.pixels()
             orientation = 1
         else:
-            picture = media.read(item.files[0])
+            picture = media.read(item.files[0], keep=keep)
             pixels = picture.pixels
             orientation = picture.orientation
         scene = self._scene(item, (pixels.shape[0], pixels.shape[1]), orientation)
         frames: list[Pixels | None] = []
         for file in self.neighbours(item):
-            other = None if file is None else media.read(file).pixels
+            other = None if file is None else media.read(file, keep=keep).pixels
             if file is not None and other is not None:
                 _check_neighbour(item, file, other.shape[:2], scene.size)
             frames.append(other)

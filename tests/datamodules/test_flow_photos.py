@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 import torch
 
+from taskzoo.core.data.samples import unpacked
 from taskzoo.datamodules.flow import FlowData, augment
-from taskzoo.datamodules.flow.batch import Pair
+from taskzoo.datamodules.flow.batch import FlowItem, Pair
+from taskzoo.datamodules.flow.packed import pack_crop
 from taskzoo.errors import UserError
 from tests.flow_files import texture, warp_error, write_flow, write_pair, write_scene
 
@@ -129,12 +131,17 @@ def test_geometric_augmentation_keeps_the_flow_true(known):
     second = texture(90, 120)
     first = cv2.remap(second, x + flow[..., 0], y + flow[..., 1], cv2.INTER_CUBIC, None, cv2.BORDER_REFLECT)
     flow[np.random.RandomState(0).rand(90, 120) > known] = np.nan
+    augmentation, item = augment.Augmentation(True, augment.ZOOM, 0, True), FlowItem("a", "a", (), "chairs")
     for seed in range(40):
-        pair = augment.random_zoom(Pair(first, second, flow), (48, 64), np.random.RandomState(seed))
-        planes = [each.transpose(2, 0, 1) for each in augment.flip(pair, seed % 2, seed // 2 % 2)]
-        valid = np.isfinite(planes[2][0])
-        assert valid.mean() == pytest.approx(known, abs=0.05)
-        assert warp_error(*planes[:2], np.nan_to_num(planes[2]), valid) < 0.006
+        crop = augmentation.draw(first.shape, (48, 64), np.random.RandomState(seed), is_photo=True)
+        crop = crop._replace(
+            rows=crop.rows._replace(flipped=seed // 2 % 2), columns=crop.columns._replace(flipped=seed % 2)
+        )
+        sample = unpacked(
+            pack_crop(item, seed, Pair(first, second, flow), np.ones((90, 120), bool), crop, (48, 64), 3)
+        )
+        assert sample.valid.float().mean() == pytest.approx(known, abs=0.05)
+        assert warp_error(*sample.plain, sample.flow, sample.valid) < 0.006
 
 
 def test_training_samples_follow_their_seed_and_change_scale_and_colour(tmp_path):

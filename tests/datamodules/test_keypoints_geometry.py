@@ -66,7 +66,7 @@ def test_pixels_move_with_their_labels(zoom):
             np.array([205 - 32 / zoom, 150 - 32 / zoom, 64 / zoom, 64 / zoom]), (64, 96), 1
         )
         matrix = geometry.distort((64, 96), (64, 96), distortion) @ place
-        moved = centre_of_mass(geometry.warp(pixels, matrix, (64, 96))[0])
+        moved = centre_of_mass(geometry.window_of(pixels, matrix, (64, 96)).warped()[0])
         assert np.abs(moved - geometry.transform(matrix, label)).max() < 0.05
 
 

@@ -113,9 +113,9 @@ def test_a_curve_in_a_map_too_large_to_search(monkeypatch, anchored, radius, mos
 def test_shrinking_in_strips_changes_nothing(monkeypatch):
     pixels = np.random.default_rng(0).integers(0, 256, (333, 211, 3), np.uint8)
     matrix = geometry.place_box(np.array([0, 0, 211, 333]), (64, 64), 1)
-    whole = geometry.warp(pixels, matrix, (64, 64))
+    whole = geometry.window_of(pixels, matrix, (64, 64)).warped()
     monkeypatch.setattr(geometry, "STRIP_PIXELS", 3000)
-    assert torch.equal(geometry.warp(pixels, matrix, (64, 64)), whole)
+    assert torch.equal(geometry.window_of(pixels, matrix, (64, 64)).warped(), whole)
 
 
 def write_overlay(file, folder):

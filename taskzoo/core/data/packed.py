@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 BatchT_co = TypeVar("BatchT_co", covariant=True)
 
@@ -25,6 +25,18 @@ class Packed(Protocol[BatchT_co]):
 
 def is_packed(sample: object) -> TypeGuard[Packed[Any]]:
     return hasattr(sample, "unpack")
+
+
+def in_few_buffers(field: Any) -> Any:
+    """Make the tensors inside a list views of one buffer for each dtype, since a worker opens a file for each buffer."""
+    if not isinstance(field, list):
+        return field
+    tensors = [leaf for leaf in tree_leaves(field) if isinstance(leaf, Tensor)]
+    parts = {}
+    for dtype in {each.dtype for each in tensors}:
+        flat = [each.flatten() for each in tensors if each.dtype == dtype]
+        parts[dtype] = iter(torch.cat(flat).split([len(each) for each in flat]))
+    return tree_map_only(Tensor, lambda each: next(parts[each.dtype]).view(each.shape), field)
 
 
 def moved(batch: Any, device: torch.device) -> Any:

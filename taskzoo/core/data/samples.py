@@ -10,9 +10,9 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import Dataset, default_collate, get_worker_info
 
-from taskzoo.core.data.packed import Packed, is_packed
+from taskzoo.core.data.packed import Packed, in_few_buffers, is_packed
 from taskzoo.core.data.samplers import Draw
 from taskzoo.core.items import ItemT
 from taskzoo.errors import DataError, UserError
@@ -105,7 +105,10 @@ def collate(samples: Sequence[Any]) -> Any:
 
     A field that is None in every sample stays None.
     """
-    return type(samples[0])(*map(_stacked, zip(*samples, strict=True)))
+    fields = map(_stacked, zip(*samples, strict=True))
+    if is_packed(samples[0]) and get_worker_info():
+        fields = map(in_few_buffers, fields)
+    return type(samples[0])(*fields)
 
 
 def _stacked(values: Sequence[Any]) -> Any:
