@@ -55,7 +55,9 @@ class SampleReader:
         """Return a sample for `predict`."""
         if not isinstance(item, Window):
             frames = photos.read_frames(item, self.channels, frame_step)
-            return PackedFrames(item.name, seed, *(np.require(each, requirements="CW") for each in frames))
+            return PackedFrames(
+                item.name, seed, *(np.require(each, requirements=("C", "W")) for each in frames)
+            )
         images, missing = self.winds.unlabelled(item)
         first, second = (self._tensor(image[..., None]) for image in images)
         scale = torch.from_numpy(self.winds.wind_scale(item))

@@ -28,7 +28,7 @@ def is_packed(sample: object) -> TypeGuard[Packed[Any]]:
 
 
 def in_few_buffers(field: Any) -> Any:
-    """Make the tensors inside a list views of one buffer for each dtype, since a worker opens a file for each buffer."""
+    """Put the tensors inside a list into one buffer for each dtype, since a worker opens a file for each buffer."""
     if not isinstance(field, list):
         return field
     tensors = [leaf for leaf in tree_leaves(field) if isinstance(leaf, Tensor)]
