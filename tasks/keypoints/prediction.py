@@ -34,6 +34,15 @@ class KeypointPrediction(NamedTuple):
     ridges: Sequence[Ridges] = ()
 
 
+class AnimalPrediction(NamedTuple):
+    """The answer under `task.animals`. Each frame has A slots, the surest first. Empty ones hold zeros."""
+
+    points: Tensor  # N x A x K x 2
+    confidence: Tensor  # N x A x K in 0..1
+    score: Tensor  # N x A: the height of the animal's centre, which is 0 only in an empty slot
+    individual: Tensor  # N x A: its identity, from 0; -1 in an empty slot, and until the frames are linked
+
+
 def joined(parts: Sequence[KeypointPrediction]) -> KeypointPrediction:
     """Return the rows of several predictions as one, without their heatmaps."""
     return KeypointPrediction(
