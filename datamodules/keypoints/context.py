@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from taskzoo.core.data import LISTING_RULES
 from taskzoo.core.data.split_names import SplitNames
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.labels import Schema
@@ -17,6 +18,15 @@ class Context(NamedTuple):
     report: Report
     notes: Notes
     numbered: bool = False  # files whose names differ only in a closing number are frames of one video
-    is_old_run: bool = False  # the samples must be those that the first listing rules gave
-    is_stored_run: bool = False  # it began under earlier rules, so what they let pass must not stop it
+    listing_rules: int = LISTING_RULES  # those that the run began under, whose samples it must keep
     split_names: SplitNames = SplitNames()
+
+    @property
+    def is_old_run(self) -> bool:
+        """Whether the samples must be those that the first listing rules gave."""
+        return self.listing_rules < 2
+
+    @property
+    def is_stored_run(self) -> bool:
+        """Whether the run began under rules that let more pass, which must not stop it now."""
+        return self.listing_rules < 3

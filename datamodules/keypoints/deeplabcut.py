@@ -16,6 +16,7 @@ from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage
 from taskzoo.datamodules.keypoints.frames import ImageFinder, folded
 from taskzoo.datamodules.keypoints.values import BLANKS, composed, read_yaml
 from taskzoo.errors import DataError
+from taskzoo.io.files import relative_name
 from taskzoo.io.text import parse_number, read_text
 
 #: DeepLabCut puts a pixel's centre at whole numbers, and we put its corner there.
@@ -23,6 +24,9 @@ TO_OUR_PIXELS = 0.5
 FRAMES_FOLDER = "labeled-data"
 #: The individual that owns the keypoints of no animal, such as an arena's corners.
 NO_ANIMAL = "single"
+#: The scorer of the drafts that `predict` writes.
+DRAFTS_SCORER = "taskzoo"
+DRAFTS = f"CollectedData_{DRAFTS_SCORER}.csv"
 HEADER_START = re.compile(r'^ *"?scorer"? *([,;\t|])', re.IGNORECASE | re.MULTILINE)
 
 
@@ -36,16 +40,45 @@ class Table(NamedTuple):
 
 
 def find_tables(finder: ImageFinder) -> list[Path]:
-    """Return the label tables of a project, or of one of its folders of frames."""
+    """Return the tables that may hold the labels of a project, or of one of its folders of frames."""
     root = finder.root
-    # Lightning Pose joins the videos' tables into one beside labeled-data, and may leave the parts in place.
     joined = [file for file in _csv_files(root, "[!.]*") if _holds_labels(file)]
-    if not (tables := joined or _csv_files(root, f"{FRAMES_FOLDER}/*/CollectedData*")):
-        tables = _csv_files(root, "*/CollectedData*")
-    if not tables:
-        return []
-    scorer = f"CollectedData_{_settings(root).get('scorer')}.csv"
-    return [file for file in tables if file.name == scorer or not file.with_name(scorer).is_file()]
+    tables = joined + _csv_files(root, f"{FRAMES_FOLDER}/*/CollectedData*")
+    return tables or _csv_files(root, "*/CollectedData*")
+
+
+def choose_tables(files: list[Path], context: Context) -> list[Path]:
+    """Return those of `find_tables` that count, with moved drafts last, and say which do not."""
+    root = context.finder.root
+    scorer = _settings(root).get("scorer")
+    joined = [file for file in files if file.parent == root]
+    parts = [file for file in files if file.parent != root]
+    is_earlier = context.listing_rules < 4
+    own = f"CollectedData_{scorer}.csv"
+    chosen = [
+        file
+        for file in (joined if joined and (is_earlier or _replace(joined, parts, scorer)) else parts)
+        if file.name == own or not file.with_name(own).is_file()
+    ]
+    if not is_earlier:
+        chosen = [file for file in chosen if file.name != DRAFTS] + [
+            file for file in files if file.name == DRAFTS
+        ]
+    context.notes.warn(
+        "{count} table(s) beside the project's own are not read: {some}. To train on one, name it with "
+        "data.labels_file.",
+        *(relative_name(file, root) for file in files if file not in chosen),
+    )
+    return chosen
+
+
+def _replace(joined: list[Path], parts: list[Path], scorer: str | None) -> bool:
+    """Tell Lightning Pose's tables, which join those of the videos and may leave them in place, from stray copies."""
+    folders = {file.parent.name for file in parts if file.name != DRAFTS}
+    if not parts or any(file.name.lower() == "collecteddata.csv" for file in joined):
+        return True
+    named = set(re.split(r"[\\/,;\t|\n\"]", "\n".join(map(read_text, joined))))
+    return folders <= named and (scorer is None or not folders)
 
 
 def refuse_hdf5_alone(root: Path) -> None:
@@ -83,21 +116,41 @@ def read_tables(files: list[Path], context: Context) -> dict[str, list[LabelledI
     for file in root.glob(f"{FRAMES_FOLDER}/*/CollectedData*.h5"):
         if files[0].parent != root and not file.with_suffix(".csv").is_file():
             context.notes.warn("{count} table(s) exist only as HDF5, which is not read: {some}.", str(file))
+    beside_frames = [file for file in files if file.parent == root and file.name != DRAFTS]
+    labelled: set[Path] = set()
     for file in files:
         table = _parse(file)
+        if context.listing_rules > 3:
+            table = _without_landmarks(table, context)
         for _, part in table.columns:
             context.schema.add(part)
         split = "train"
-        if file.parent == root and len(files) > 1:
+        if file in beside_frames and len(beside_frames) > 1:
             # Lightning Pose keeps frames from other videos than the training ones in a table with this ending.
             split = (
                 "test" if file.stem.endswith("_new") else context.split_names.of_labels(file.name) or "train"
             )
-        splits[split] += _images(file, table, context)
+        for image in _images(file, table, context):
+            if file.name != DRAFTS:
+                labelled.update([image.file] if image.figures else [])
+            elif image.file in labelled and context.listing_rules > 3:
+                continue  # the project's own scorer has labelled it too
+            splits[split].append(image)
     bones = _settings(root).get("skeleton")
     for bone in bones if isinstance(bones, list) else ():
         context.schema.join(*map(composed, bone) if isinstance(bone, list) else ())
     return splits
+
+
+def _without_landmarks(table: Table, context: Context) -> Table:
+    """Leave out the keypoints of no animal, unless a lone animal's sample can take them in."""
+    if len({individual for individual, _ in table.columns} - {NO_ANIMAL}) < 2:
+        return table
+    context.notes.warn(
+        "{count} of the keypoints are uniquebodyparts, which belong to no animal and are left out: {some}.",
+        *(part for individual, part in table.columns if individual == NO_ANIMAL),
+    )
+    return table._replace(columns={key: each for key, each in table.columns.items() if key[0] != NO_ANIMAL})
 
 
 def _parse(file: Path) -> Table:
@@ -168,12 +221,13 @@ def _figures(table: Table, cells: list[str]) -> list[Figure]:
     if len(cells) < table.width or any(cells[table.width :]):
         raise DataError(f"it has {len(cells)} cell(s) under a header of {table.width}. Mend that line.")
     animals = {individual for individual, _ in table.columns} - {NO_ANIMAL}
-    figures: dict[str, Figure] = defaultdict(Figure)
+    figures: dict[str, Figure] = {}
     for (individual, part), places in table.columns.items():
         pair = [cells[places[axis]] for axis in "xy"]
         if not all(cell.lower() in BLANKS for cell in pair):
             position = np.array([[parse_number(cell, f"keypoint {part}") for cell in pair]])
-            figures[individual if len(animals) > 1 else ""].add(part, position + TO_OUR_PIXELS)
+            owner = individual if len(animals) > 1 else "".join(animals)
+            figures.setdefault(owner, Figure(individual=owner or None)).add(part, position + TO_OUR_PIXELS)
     return list(figures.values())
 
 

@@ -15,6 +15,7 @@ from taskzoo.datamodules.keypoints.labels import (
     KeypointItem,
     Labels,
     Stroke,
+    frame_name,
     positions_of,
 )
 from taskzoo.datamodules.keypoints.notes import Notes
@@ -32,6 +33,7 @@ class Figure:
     labels: Labels = field(default_factory=dict)
     box: Array | None = None  # x, y, width, height
     category: str = "object"
+    individual: str | None = None
 
     def add(self, name: str, points: Array) -> None:
         """Add a point (1 x 2), or the corners of a line, which stays straight between them."""
@@ -58,6 +60,12 @@ class LabelledImage(NamedTuple):
     size: tuple[int, int] | None = None  # height and width, if the labels state them
     labelled_as: str | None = "upright"
     video: str | None = None
+    frame: int | None = None  # this and `dataset` as in KeypointItem
+    dataset: str | None = None
+    labels_file: Path | None = None  # of a frame, since several may share out one video
+
+    def name(self, root: Path) -> str:
+        return relative_name(self.file, root) if self.frame is None else frame_name(self.video, self.frame)
 
 
 def box_between(corners: Array) -> Array:
@@ -103,21 +111,21 @@ def make_items(splits: dict[str, list[LabelledImage]], context: Context) -> dict
 
 def _labelled_once(images: list[LabelledImage], context: Context) -> list[LabelledImage]:
     """Keep the figures that have a label, and the images that have such figures in a single entry."""
-    first_of: dict[Path, LabelledImage] = {}
+    first_of: dict[str, LabelledImage] = {}
     disputed = set()
     for image in images:
         figures = [figure for figure in image.figures if figure.labels]
+        name = image.name(context.finder.root)
         if not figures:
-            name = relative_name(image.file, context.finder.root)
             context.notes.warn("{count} image(s) have no labelled keypoint and are left out: {some}.", name)
-        elif (first := first_of.get(image.file)) is None:
-            first_of[image.file] = image._replace(figures=figures)
+        elif (first := first_of.get(name)) is None:
+            first_of[name] = image._replace(figures=figures)
         else:
-            disputed.add(image.file)
+            disputed.add(name)
             context.report(
                 DataError(f"{image.place}: {image.file} is also labelled in {first.place}. Keep one.")
             )
-    return [image for file, image in first_of.items() if file not in disputed]
+    return [image for name, image in first_of.items() if name not in disputed]
 
 
 def _add_to_schema(image: LabelledImage, context: Context) -> None:
@@ -133,19 +141,23 @@ def _add_to_schema(image: LabelledImage, context: Context) -> None:
 
 
 def _items(image: LabelledImage, rank: int, has_objects: bool, context: Context) -> list[KeypointItem]:
-    frame = relative_name(image.file, context.finder.root)
+    frame = image.name(context.finder.root)
     items = []
     for number, figure in enumerate(image.figures):
-        name = f"{frame}#{number + 1}" if has_objects else frame
+        is_object = has_objects and any(figure.labels.values())  # and no frame that is marked as empty
+        name = f"{frame}#{number + 1}" if is_object else frame
         item = KeypointItem(
             name,
             source_of(image.file, context.finder.root, context.numbered),
-            (image.file,),
+            (image.file, image.labels_file) if image.labels_file else (image.file,),
             figure.labels,
-            _annotation(figure, (rank, number), name, context) if has_objects else None,
+            _annotation(figure, (rank, number), name, context) if is_object else None,
             labelled_size=image.size,
             labelled_as=image.labelled_as,
             video=image.video or stated_video(image.file, {}),
+            individual=figure.individual,
+            frame=image.frame,
+            dataset=image.dataset,
         )
         items.append(item)
     return items

@@ -11,12 +11,16 @@ from unicodedata import normalize
 
 from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.errors import DataError
-from taskzoo.io.files import list_files, relative_name
+from taskzoo.io.dicom import DICOM_SUFFIXES
+from taskzoo.io.files import OUTPUT_MARKER, list_files, relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES
+from taskzoo.io.video import VIDEO_SUFFIXES
 
 UNITY_FRAME = re.compile(r"(\d\d-[0-9a-f]{64})-\d{4,}")
 NUMBERED = re.compile(r"(.*?)(\d{1,18})")
 VIDEO_FIELDS = ("vid_id", "video_id")
+#: Files whose frames a SLEAP project may label.
+RECORDINGS = (*VIDEO_SUFFIXES, *DICOM_SUFFIXES, ".h5", ".hdf5", ".slp")
 
 
 def unity_frame(name: str) -> re.Match[str] | None:
@@ -63,11 +67,22 @@ class ImageFinder:
 
     @cached_property
     def _files(self) -> list[Path]:
-        return list_files(self.root, (*IMAGE_SUFFIXES, ".json"))
+        return list_files(self.root, (*IMAGE_SUFFIXES, ".json", *(RECORDINGS if self.sleap_files else ())))
+
+    @cached_property
+    def sleap_files(self) -> list[Path]:
+        """All .slp files. Only they name videos, so without one a video counts as passed over."""
+        files = []
+        for parent, folders, names in os.walk(self.root):
+            folders[:] = [
+                name for name in folders if name[0] != "." and not Path(parent, name, OUTPUT_MARKER).exists()
+            ]
+            files += [Path(parent, name) for name in names if name[0] != "." and name[-4:].lower() == ".slp"]
+        return sorted(files)
 
     @cached_property
     def images(self) -> list[Path]:
-        return [file for file in self._files if file.suffix.lower() != ".json"]
+        return [file for file in self._files if not file.name.lower().endswith((".json", *RECORDINGS))]
 
     @property
     def json_files(self) -> list[Path]:
@@ -78,8 +93,8 @@ class ImageFinder:
         folders = {name.replace("\\", "/").rpartition("/")[0] for name in names}
         self._named_folders |= {folded(folder.rpartition("/")[2]) for folder in folders} - {""}
 
-    def find(self, name: str, folders: Sequence[Path] = ()) -> Path:
-        """Return the image that a label file calls `name`, trying `folders` and then the root first."""
+    def find(self, name: str, folders: Sequence[Path] = (), kind: str = "image") -> Path:
+        """Return the image or video that a label file calls `name`, trying `folders` and then the root first."""
         name = name.replace("\\", "/")
         direct = [(folder, name) for folder in (*folders, self.root)]
         if match := unity_frame(name):
@@ -90,19 +105,19 @@ class ImageFinder:
             # This is quicker than pathlib, and never raises on an odd name.
             if os.path.isfile(os.path.join(folder, inside)):
                 return folder / inside
-        found = self._search(PurePosixPath(folded(name)))
+        found = self._search(PurePosixPath(folded(name)), kind)
         self.notes.guess(
-            "{count} image(s) are not at the path that the labels give, and were found by name: {some}.",
+            f"{{count}} {kind}(s) are not at the path that the labels give, and were found by name: {{some}}.",
             f"{name} as {relative_name(found, self.root)}",
         )
         return found
 
-    def _search(self, wanted: PurePosixPath) -> Path:
+    def _search(self, wanted: PurePosixPath, kind: str) -> Path:
         files = [
             file for file in self._by_last_part.get(wanted.name, []) if not self._is_another(file, wanted)
         ]
         if not files:
-            raise DataError(f"there is no such image under {self.root}. Add it, or remove its labels.")
+            raise DataError(f"there is no such {kind} under {self.root}. Add it, or remove its labels.")
         shared = [self._shared_folders(file, wanted) for file in files]
         best = [file for file, count in zip(files, shared, strict=True) if count == max(shared)]
         if len(best) > 1:
@@ -117,7 +132,11 @@ class ImageFinder:
 
     @cached_property
     def _image_folders(self) -> set[str]:
-        return {folded(file.parent.name) for file in self.images}
+        return {folded(file.parent.name) for file in self._findable}
+
+    @cached_property
+    def _findable(self) -> list[Path]:
+        return [file for file in self._files if file.suffix.lower() != ".json"]
 
     def _shared_folders(self, file: Path, wanted: PurePosixPath) -> tuple[int, bool]:
         parts = folded(relative_name(file, self.root)).split("/")[:-1]
@@ -129,7 +148,7 @@ class ImageFinder:
     @cached_property
     def _by_last_part(self) -> dict[str, list[Path]]:
         index = defaultdict(list)
-        for file in self.images:
+        for file in self._findable:
             for key in {file.name, file.stem}:
                 index[folded(key)].append(file)
         return index

@@ -101,7 +101,7 @@ class Framer:
 
 def choose_framing(items: Sequence[KeypointItem], notes: Notes) -> str:
     """Return what `task.framing=auto` stands for, and say so."""
-    objects = Counter(item.files for item in items if item.annotation)
+    objects = Counter(item.image for item in items if item.annotation)
     is_boxed = any(item.annotation and item.annotation.is_boxed(item.labelled_size) for item in items)
     framing = "frame" if not objects else "box" if is_boxed or max(objects.values()) > 1 else "fit"
     notes.guess("task.framing=auto chose {some}.", AUTO_FRAMINGS[framing])
@@ -126,9 +126,9 @@ def with_boxes(items: list[KeypointItem], notes: Notes, advice: str) -> list[Key
 
 def one_per_image(items: list[KeypointItem], framing: str, report: Report) -> list[KeypointItem]:
     """Report images with several objects, since without a box nothing says which one is meant."""
-    counts = Counter(item.files for item in items if item.annotation)
-    for files, count in counts.items():
-        if count > 1:
+    counts = Counter(item.image for item in items if item.annotation)
+    for item in {item.image: item for item in items}.values():
+        if (count := counts[item.image]) > 1:
             cause = f"task.framing={framing} takes one object per image, and it has {count}"
-            report(DataError(f"{files[0]}: {cause}. Use task.framing=box."))
-    return [item for item in items if counts[item.files] < 2]
+            report(DataError(f"{item.files[0]}: {cause}. Use task.framing=box."))
+    return [item for item in items if counts[item.image] < 2]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from taskzoo.core.data import SPLITS
-from taskzoo.datamodules.keypoints import cvat, deeplabcut, json_labels, label_studio, labelme, yolo
+from taskzoo.datamodules.keypoints import cvat, deeplabcut, json_labels, label_studio, labelme, sleap, yolo
 from taskzoo.datamodules.keypoints.coco import is_coco
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.figures import LabelledImage, make_items
@@ -28,6 +28,7 @@ class Tool(NamedTuple):
 
 TOOLS = {
     "dlc": Tool("DeepLabCut", (".csv",), deeplabcut.find_tables, deeplabcut.read_tables),
+    "slp": Tool("SLEAP", (".slp",), sleap.find_projects, sleap.read_projects),
     "yolo": Tool("YOLO-pose", (".yaml", ".yml"), yolo.find_settings, yolo.read_data_set),
     "cvat": Tool("CVAT", (".xml",), cvat.find_exports, cvat.read_exports),
     "labelme": Tool("labelme", (), labelme.find_files, labelme.read_files),
@@ -38,14 +39,15 @@ FORMATS = ("auto", "unity", "coco", *TOOLS)
 OTHER_LABELS = {
     "coco/annotations.json": "coco",
     "dlc/config.yaml": "dlc",
+    "slp/*.slp": "slp",
     "labeled-data/*/CollectedData*.csv": "dlc",
     "CollectedData*.csv": "dlc",
     "annotations.xml": "cvat",
 }
 EXPECTED = (
     "Unity's labels-train.json or labels.json (also in labels/ or labels/unity/), a COCO file (also in "
-    "annotations/), DeepLabCut's CollectedData CSV files, YOLO's YAML file with kpt_shape, CVAT's XML, or the JSON of "
-    "labelme or Label Studio"
+    "annotations/), DeepLabCut's CollectedData CSV files, SLEAP's .slp, YOLO's YAML file with kpt_shape, CVAT's XML, "
+    "or the JSON of labelme or Label Studio"
 )
 
 
@@ -66,9 +68,12 @@ def read_folder(
     if files and not any(label_studio.is_label_studio(each.contents) for each in files.values()):
         if label_format == "auto" and not context.is_stored_run:
             _refuse_others(files, finder.root)
+        _note_unread_projects([], context)
         return json_labels.read(files, label_format, context)
     wanted = [name for name in TOOLS if label_format in ("auto", name)]
     found = {name: paths for name in wanted if (paths := TOOLS[name].find(finder))}
+    if len(found) > 1 and context.listing_rules < 4:  # which knew no .slp
+        found.pop("slp", None)
     if len(found) > 1:
         raise UserError(
             f"{finder.root} holds labels in {len(found)} formats. Choose one with "
@@ -81,6 +86,9 @@ def read_folder(
             f"{finder.root} holds no keypoint labels{kind}. Expected {EXPECTED}. Or set data.labels_file."
         )
     ((name, paths),) = found.items()
+    if name == "dlc":
+        paths = deeplabcut.choose_tables(paths, context)
+    _note_unread_projects(paths, context)
     return _read_tool(TOOLS[name], paths, context)
 
 
@@ -112,6 +120,14 @@ def _read_tool(
     if len(images) == 1 and (is_named or context.is_stored_run):  # then its name says nothing
         images = {"train": next(iter(images.values()))}
     return make_items({split: images[split] for split in SPLITS if split in images}, context)
+
+
+def _note_unread_projects(read: list[Path], context: Context) -> None:
+    finder = context.finder
+    context.notes.warn(
+        "{count} SLEAP file(s) are not read: {some}. To train on one, name it with data.labels_file.",
+        *(relative_name(file, finder.root) for file in finder.sleap_files if file not in read),
+    )
 
 
 def _refuse_others(files: dict[str, json_labels.LabelFile], root: Path) -> None:

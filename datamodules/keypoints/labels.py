@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import ceil
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,11 +88,25 @@ class KeypointItem(Item):
     video: str | None = None  # where the labels or a Unity name say which video the image is from
     origin: Origin | None = None  # in `predict`, for all but a whole image
     regions: tuple[Region, ...] = ()  # of an ultrasound frame, in place of `spacing`
+    individual: str | None = None  # the animal's name or track, which holds within its video
+    frame: int | None = None  # the labelled frame's number, where the first file is a video or cine
+    dataset: str | None = None  # which video, where the first file is HDF5, as SLEAP's packages are
+
+    @property
+    def image(self) -> tuple[tuple[Path, ...], str | None, int | None]:
+        """What the items of one image or frame have in common."""
+        return self.files[:1], self.dataset, self.frame
 
     @property
     def is_clip(self) -> bool:
         """Whether it is a stretch of a video or cine."""
         return bool(self.origin and self.origin.frames)
+
+    @property
+    def image_name(self) -> str:
+        """`name` without the object's number."""
+        image, _, number = self.name.rpartition("#")
+        return image if self.annotation and image and number.isdigit() else self.name
 
     def all_labels(self) -> Labels:
         """Return `labels`, or the annotation's points. These become strokes only here, as COCO has millions."""
@@ -100,6 +115,11 @@ class KeypointItem(Item):
         names = self.annotation.names
         points = self.annotation.points
         return {names[n]: (Stroke(points[n : n + 1]),) for n in np.flatnonzero(~np.isnan(points[:, 0]))}
+
+
+def frame_name(video: str | None, frame: int) -> str:
+    """Return what a video's labelled frame is called."""
+    return f"{video}/{frame:06d}"
 
 
 @dataclass

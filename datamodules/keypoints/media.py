@@ -1,13 +1,19 @@
 """One way to the pixels of an image, a DICOM file or a video's frame."""
 
 import hashlib
+import os
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from taskzoo.core.data.seen import Content
 from taskzoo.datamodules.keypoints.geometry import Size
 from taskzoo.datamodules.keypoints.labels import Array
+from taskzoo.errors import DataError, import_extra
+from taskzoo.io.cache import cached_array
 from taskzoo.io.dicom import is_dicom, probe_dicom, read_dicom
-from taskzoo.io.images import IMAGE_SUFFIXES, Picture, probe_image, read_image
+from taskzoo.io.files import file_hash, file_version
+from taskzoo.io.images import IMAGE_SUFFIXES, Picture, Pixels, probe_image, read_image
 from taskzoo.io.images.kept import read_kept
 from taskzoo.io.video import is_video, probe_video, read_frame
 
@@ -46,7 +52,64 @@ def read(file: Path, frame: int = 0, reach: int = 0, keep: bool = False) -> Pict
     return Picture(read_frame(file, frame, reach) if is_video(file) else read_dicom(file, frame), None, 1)
 
 
+def probe_frame(file: Path, frame: int, dataset: str | None) -> Size | None:
+    """Return the size of a frame of a video, a cine or an HDF5 `dataset`, or None if it has no such frame."""
+    if dataset is not None:
+        video = _hdf5_video(file, dataset)
+        return video.img_shape[:2] if frame >= 0 and video.has_frame(frame) else None
+    medium = probe(file)
+    return medium.size if 0 <= frame < (1 if medium.seconds is None else len(medium.seconds)) else None
+
+
+def read_labelled(file: Path, frame: int, dataset: str | None, keep: bool = False) -> Pixels:
+    """Return such a frame. With `keep` a video's goes through the cache, or each visit would decode from a keyframe."""
+    if dataset is not None:
+        try:
+            pixels: Pixels = _hdf5_video(file, dataset).get_frame(frame)
+        except (OSError, ValueError, LookupError, AttributeError):
+            raise DataError(
+                f"{file}: frame {frame} of {dataset} cannot be decoded. Export it again."
+            ) from None
+        return pixels[..., :3].copy()
+    if keep and is_video(file):
+        return cached_array([file], f"frame-{frame}", lambda: read_frame(file, frame))
+    return read(file, frame).pixels
+
+
+def _hdf5_video(file: Path, dataset: str) -> Any:
+    return _opened(file.absolute(), dataset, file_version(file), os.getpid())
+
+
+@lru_cache(maxsize=256)
+def _opened(file: Path, dataset: str, *_: object) -> Any:
+    """Return sleap-io's reader. It holds no file open, since loader workers fork and SLEAP may want to save."""
+    reading = import_extra("sleap_io.io.video_reading", "sleap", f"Reading {file}")
+    try:
+        video = reading.HDF5Video(str(file), grayscale=False, keep_open=False, dataset=dataset or None)
+        _ = video.img_shape
+    except (OSError, ValueError, LookupError, TypeError):
+        raise DataError(
+            f"{file}: it holds no frames as {dataset}. Export it again with its images."
+        ) from None
+    return video
+
+
+def frame_content(file: Path, frame: int, dataset: str | None) -> Content:
+    """Say what a labelled frame shows. A package's bytes change with its labels, so there the pixels count."""
+    if dataset is None:
+        return file, frame
+    try:
+        return (_hash_of(read_labelled(file, frame, dataset)),)
+    except DataError:  # its loader reports it
+        return file.name, dataset, frame
+
+
 def pixel_hash(file: Path) -> str:
-    """Return the SHA-256 of an upright image, whatever format and metadata it is saved with."""
-    pixels = read(file, 0).pixels
+    """Return the SHA-256 of an upright image, whatever format and metadata it is saved with, or of a video's bytes."""
+    if is_plain_image(file) or probe(file).seconds is None:
+        return _hash_of(read(file).pixels)
+    return file_hash(file)
+
+
+def _hash_of(pixels: Pixels) -> str:
     return hashlib.sha256(f"{pixels.shape}".encode() + pixels.tobytes()).hexdigest()

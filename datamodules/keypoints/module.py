@@ -72,7 +72,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         targets: the widths and weights of the heatmaps, by the field names of `TargetStyle`.
         losses: the task's loss weights. Weight maps are drawn only if `sum` is among them.
         loss_keypoints: the keypoints to draw targets for. None means all.
-        format: `unity`, `coco`, `dlc`, `yolo`, `cvat`, `labelme` or `label_studio`. `auto` recognises it.
+        format: `unity`, `coco`, `dlc`, `slp`, `yolo`, `cvat`, `labelme` or `label_studio`. `auto` recognises it.
         labels_file: the labels of the images in `root`, where they are not in a usual place.
         spacing_file: the table of centimetres per pixel, where it is not in a usual place.
         pixel_spacing: the millimetres per pixel of every image, or [x, y], in place of a table.
@@ -195,7 +195,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             finder := ImageFinder(label_files.labelled_folder(root, self.format), self.notes)
         )
         numbered = self.neighbour_offset > 0
-        rules = (self._is_old_run, self._is_stored_run, self.split_names)
+        rules = (self.listing_rules, self.split_names)
         context = Context(finder, self.schema, self.report, self.notes, numbered, *rules)
         found = label_files.read_folder(context, labels_file, self.format)
         if self.framing == "auto":
@@ -266,6 +266,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         return "val" not in found and self.labels_file is None
 
     def contents(self, item: KeypointItem) -> Sequence[Content]:
+        if item.frame is not None:
+            return [media.frame_content(item.files[0], item.frame, item.dataset)]
         return [(item.name, item.side)] if isinstance(item, PhantomItem) else super().contents(item)
 
     def places(self, items: Sequence[KeypointItem], held_out: Sequence[str]) -> list[Place]:

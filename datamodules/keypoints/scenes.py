@@ -25,10 +25,18 @@ class SceneReader:
     def neighbours(self, item: KeypointItem) -> list[Path | None]:
         """Return the frames before and after, each None if it does not exist."""
         offsets = (-self.neighbour_offset, self.neighbour_offset) if self.neighbour_offset else ()
-        return [neighbour(item.files[0], offset) if item.files else None for offset in offsets]
+        is_still = item.files and item.frame is None
+        return [neighbour(item.files[0], offset) if is_still else None for offset in offsets]
 
     def probe(self, item: KeypointItem) -> tuple[Scene, int]:
         """Return the labels and the image's EXIF orientation, reading only headers."""
+        if item.frame is not None:
+            if (size := media.probe_frame(item.files[0], item.frame, item.dataset)) is None:
+                raise DataError(
+                    f"{item.files[0]} has no frame {item.frame}, which is labelled. Restore the video that the "
+                    "labels were made on."
+                )
+            return self._scene(item, size, 1), 1
         info = media.probe(item.files[0])
         if info.seconds is not None:
             raise DataError(
@@ -41,6 +49,8 @@ class SceneReader:
 
     def read(self, item: KeypointItem, keep: bool = False) -> tuple[list[Pixels | None], Scene]:
         """Return the frames in time order, and the middle one's labels. `keep` is that of `media.read`."""
+        if item.frame is not None:
+            return self._read_labelled_frame(item, item.frame, keep)
         if isinstance(item, PhantomItem):
             pixels = item.pixels()
             orientation = 1
@@ -56,6 +66,20 @@ class SceneReader:
                 _check_neighbour(item, file, other.shape[:2], scene.size)
             frames.append(other)
         return [*frames[:1], pixels, *frames[1:]], scene
+
+    def _read_labelled_frame(
+        self, item: KeypointItem, number: int, keep: bool
+    ) -> tuple[list[Pixels | None], Scene]:
+        file = item.files[0]
+        offset = self.neighbour_offset
+        frames = [
+            media.read_labelled(file, each, item.dataset, keep)
+            if each == number or media.probe_frame(file, each, item.dataset)
+            else None
+            for each in ((number - offset, number, number + offset) if offset else (number,))
+        ]
+        height, width, _ = next(each for each in frames if each is not None).shape
+        return frames, self._scene(item, (height, width), 1)
 
     def read_frame(self, item: KeypointItem, number: int) -> tuple[list[Pixels | None], Scene]:
         """Do what `read` does, for one frame of a video."""

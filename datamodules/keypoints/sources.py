@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, get_args
 
 from taskzoo.core.data.splitter import Place
-from taskzoo.datamodules.keypoints.labels import KeypointItem
+from taskzoo.datamodules.keypoints.labels import KeypointItem, frame_name
 from taskzoo.datamodules.keypoints.notes import printable
 from taskzoo.datamodules.videos import GroupBy, find_videos, numbered_sequences, spans_in
 from taskzoo.io.files import relative_name
@@ -30,7 +30,7 @@ class Groupings:
     def __init__(self, items: Sequence[KeypointItem], root: Path, numbered: bool) -> None:
         self.items = items
         self.numbered = numbered
-        self.by_image = Grouping([relative_name(item.files[0], root) for item in items], "images")
+        self.by_image = Grouping([_image_name(item, root) for item in items], "images")
         self.by_folder = Grouping(
             [posixpath.dirname(image) + "/" for image in self.by_image.sources], "folders"
         )
@@ -97,6 +97,10 @@ class Groupings:
             for image, own in zip(images, grouping.sources, strict=True)
             for source in [videos.get(image, own)]
         ]
+
+
+def _image_name(item: KeypointItem, root: Path) -> str:
+    return relative_name(item.files[0], root) if item.frame is None else frame_name(item.video, item.frame)
 
 
 def warn_of_overlap(groupings: Groupings, group_by: str, train_count: int, has_one_root: bool) -> None:

@@ -11,7 +11,7 @@ import yaml
 
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.keypoints import media
-from taskzoo.datamodules.keypoints.deeplabcut import FRAMES_FOLDER, TO_OUR_PIXELS
+from taskzoo.datamodules.keypoints.deeplabcut import DRAFTS, DRAFTS_SCORER, FRAMES_FOLDER, TO_OUR_PIXELS
 from taskzoo.datamodules.keypoints.drawing import as_image
 from taskzoo.datamodules.keypoints.labels import BOX_FILL
 from taskzoo.io.files import OUTPUT_MARKER, atomic_write
@@ -21,7 +21,6 @@ from taskzoo.tasks.keypoints.findings import Findings, Namer
 from taskzoo.tasks.keypoints.outputs.results import Result
 from taskzoo.tasks.keypoints.outputs.tables import rounded, write_json
 
-SCORER = "taskzoo"
 JPEG_SUFFIXES = (".jpg", ".jpeg")
 
 
@@ -148,7 +147,7 @@ def write_deeplabcut(folder: OutputFolder, stills: Sequence[Still], namer: Namer
         _write_image(folder.path(f"dlc/{FRAMES_FOLDER}/{still.folder}/{still.name}"), still)
         by_folder[still.folder].append(still)
     for name, members in by_folder.items():
-        table = folder.path(f"dlc/{FRAMES_FOLDER}/{name}/CollectedData_{SCORER}.csv")
+        table = folder.path(f"dlc/{FRAMES_FOLDER}/{name}/{DRAFTS}")
         rows = (_label_row(still, namer.points, most) for still in members)
         _write_table(table, 3, individuals, namer.points, ("x", "y"), rows)
         if (result := members[0].result).is_video:
@@ -156,7 +155,7 @@ def write_deeplabcut(folder: OutputFolder, stills: Sequence[Still], namer: Namer
                 [number, *_track_cells(each, namer.points)]
                 for number, each in zip(result.frames, result, strict=True)
             )
-            table = folder.path(f"dlc/videos/{name}DLC_{SCORER}.csv")
+            table = folder.path(f"dlc/videos/{name}DLC_{DRAFTS_SCORER}.csv")
             _write_table(table, 1, individuals[:1], namer.points, ("x", "y", "likelihood"), track)
     with atomic_write(folder.path("dlc/config.yaml")) as temporary:
         settings = _project(folder.root.absolute() / "dlc", individuals, list(by_folder), namer)
@@ -198,7 +197,9 @@ def _write_table(
     rows: Iterable[Sequence[Any]],
 ) -> None:
     """DeepLabCut compares these names with its config's, so they get none of `write_csv`'s guards for spreadsheets."""
-    columns = [(SCORER, one, name, axis) for one in individuals for name in names for axis in coordinates]
+    columns = [
+        (DRAFTS_SCORER, one, name, axis) for one in individuals for name in names for axis in coordinates
+    ]
     titles = ("scorer", "individuals", "bodyparts", "coords")
     with (
         atomic_write(path) as temporary,
@@ -218,7 +219,7 @@ def _project(path: Path, individuals: list[str], videos: Sequence[str], namer: N
         parts["bodyparts"] = "MULTI!"
     return {
         "Task": "predictions",
-        "scorer": SCORER,
+        "scorer": DRAFTS_SCORER,
         "multianimalproject": len(individuals) > 1,
         "project_path": str(path),
         "video_sets": {
