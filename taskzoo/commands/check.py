@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from taskzoo.core import pictures
 from taskzoo.core.data import SPLITS, AnyData, DataModule
+from taskzoo.core.data.problems import summarise
 from taskzoo.core.data.seen import Seen
 from taskzoo.core.data.workers import cores, start_worker
 from taskzoo.core.items import Item
@@ -91,7 +92,7 @@ def check(invocation: Invocation[CheckSettings]) -> None:
         _save_sheet(data, splits["train"].items, settings.count, folder.path / "samples.png")
     problems = data.problems
     if problems:
-        log.info("\n%s", "\n  ".join([f"{len(problems):,} problem(s):", *problems]))
+        _list_problems(problems, folder.path / "problems.txt")
     log.info("\nThis report: %s", folder.path / "check.log")
     _give_verdict(splits, len(problems), obstacle, on_error)
 
@@ -217,6 +218,12 @@ def _save_sheet(data: AnyData, items: Sequence[Item], count: int, path: Path) ->
         columns = SHEET_WIDTH // max(drawing.shape[2] for drawing in drawings)
         write_image(path, pictures.grid(drawings, min(columns, math.ceil(math.sqrt(len(drawings))))))
         log.info("\nAugmented training samples: %s", path)
+
+
+def _list_problems(problems: Sequence[str], path: Path) -> None:
+    path.write_text("\n".join(problems) + "\n", encoding="utf-8", errors="backslashreplace")
+    log.info("\n%s", "\n".join([f"{len(problems):,} problem(s):", *summarise(problems)]))
+    log.info("Each in full: %s", path)
 
 
 def _give_verdict(

@@ -62,9 +62,11 @@ def test_counts_facts_and_identical_files(cli, tmp_path):
 def test_every_problem_is_listed_once_and_decides_the_exit_status(cli, tmp_path):
     photos(tmp_path, 10)
     spoil(tmp_path, *BAD)
-    output = cli.fails("check", *SMALL, f"data.root={tmp_path}")
+    output = cli.fails("check", *SMALL, f"data.root={tmp_path}", f"run_dir={tmp_path / 'report'}")
+    listed = Path(re.search("Each in full: (.*)", output)[1]).read_text()
     for case, (_, message) in BAD.items():
-        assert len(re.findall(rf"/{case}\.png: .*{message}", output)) == 1, (case, output)
+        assert len(re.findall(rf"/{case}\.png: .*{message}", listed)) == 1, (case, listed)
+        assert re.search(message, output), (case, output)
     assert f"Training would stop on the {len(BAD)} problem(s)" in output
     output = cli.run(
         "check", *SMALL, f"data.root={tmp_path}", "data.on_error=skip", "data.val_fraction=0.5"

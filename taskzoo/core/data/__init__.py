@@ -16,6 +16,7 @@ from taskzoo.core.checkpoint import Description
 from taskzoo.core.data.dividing import SplitKeys, divided, for_folds
 from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.loaders import Clip, Loaders
+from taskzoo.core.data.problems import summarise
 from taskzoo.core.data.samples import BatchT
 from taskzoo.core.data.scored import choose_scored, may_be_data_of
 from taskzoo.core.data.seen import Content, Digests, Seen, digests_of
@@ -31,7 +32,7 @@ from taskzoo.io.images import LATER_SUFFIXES
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
-PROBLEMS_SHOWN = 20
+CAUSES_SHOWN = 10
 #: Raised whenever a folder comes to list, pair or group its files otherwise, or a seed to give another sample.
 LISTING_RULES = 4
 
@@ -281,10 +282,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         if not (problems := self.problems):
             return
         self.listing = replace(self.listing, problems=tuple(problems))
-        lines = [f"  {problem}" for problem in problems[:PROBLEMS_SHOWN]]
-        if len(problems) > PROBLEMS_SHOWN:
-            lines.append(f"  ... and {len(problems) - PROBLEMS_SHOWN} more; `check` lists them all.")
-        shown = "\n".join(lines)
+        shown = "\n".join(summarise(problems, CAUSES_SHOWN))
         if self.on_error == "stop":
             raise UserError(
                 f"The data has {len(problems)} problem(s):\n{shown}\n"

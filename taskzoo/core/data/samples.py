@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from taskzoo.core.data.packed import Packed, in_few_buffers, is_packed
+from taskzoo.core.data.problems import FEW, cause_of, place_of
 from taskzoo.core.data.samplers import Draw
 from taskzoo.core.items import ItemT
 from taskzoo.errors import DataError, UserError
@@ -42,6 +43,7 @@ class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
         self.substitute = substitute
         self.skip_log = skip_log
         self._unreadable: set[int] = set()
+        self._causes: Counter[tuple[str, ...]] = Counter()
         self._unpacks = True
 
     def left_packed(self) -> Self:
@@ -80,12 +82,20 @@ class Samples(Dataset[BatchT | None], Generic[ItemT, BatchT]):
             if not self.skip_errors:
                 raise DataError(f"{error}\nTo leave such files out, set data.on_error=skip.") from None
             self._unreadable.add(index)
-            log.warning("Skipped: %s", error)
-            if self.skip_log is not None:
-                # A file, because the workers of all ranks have no other way back to the run.
-                with self.skip_log.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                    file.write(" ".join(str(error).splitlines()) + "\n")
+            self._note_skipped(" ".join(str(error).splitlines()))
             return None
+
+    def _note_skipped(self, problem: str) -> None:
+        """Say each cause a few times. After that, only name the file, or leave it to the run's list."""
+        self._causes[cause := cause_of(problem)] += 1
+        if self._causes[cause] <= FEW:
+            log.warning("Skipped: %s", problem)
+        elif self.skip_log is None:
+            log.warning("Skipped likewise: %s", place_of(problem))
+        if self.skip_log is not None:
+            # A file, because the workers of all ranks have no other way back to the run.
+            with self.skip_log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(problem + "\n")
 
 
 def unpacked(sample: BatchT | Packed[BatchT]) -> BatchT:
