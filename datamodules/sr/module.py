@@ -1,7 +1,7 @@
 """The super-resolution DataModule."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -22,10 +22,15 @@ from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import split_images
 from taskzoo.datamodules.sr import crops
 from taskzoo.datamodules.sr.batch import PairBatch, SuperResolutionBatch, UpscaleBatch, pair_batch
-from taskzoo.datamodules.sr.degradations import Degradation, DegradationKind, as_floats, is_reduction
+from taskzoo.datamodules.sr.degradations import (
+    Degradation,
+    DegradationKind,
+    OwnDegradation,
+    as_floats,
+    is_reduction,
+)
 from taskzoo.datamodules.sr.inputs import check_format, named_inputs, read_still, read_video_frame
 from taskzoo.datamodules.sr.packed import Order, PackedPair, PackedPhoto, on_canvas
-from taskzoo.datamodules.sr.real_world.drawing import draw_damage
 from taskzoo.datamodules.sr.real_world.single import sharpened
 from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, make_pair
 from taskzoo.errors import DataError, UserError, check_choice, check_within
@@ -55,7 +60,9 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         lr_root: the low-resolution partners of the images in `root`, for folders of any name.
         val_lr_root: the same for `val_root`.
         degradation: what makes a photo's input. `bicubic` is MATLAB's reduction, which `noise` and `jpeg` follow
-            with that damage, and `real` is Real-ESRGAN's two passes of blur, resizing, noise and JPEG.
+            with that damage, and `real` is Real-ESRGAN's two passes of blur, resizing, noise and JPEG. `mild`
+            only resizes and compresses lightly. Your own is called as `degradation(image, scale, random)`.
+        damage: the ranges of `real` and `mild`, the share of clean samples and that of video codecs. See `Ranges`.
         noise_sigma: the standard deviation under `noise`, in levels of 255.
         jpeg_quality: the quality under `jpeg`.
         sharpen: give each photo an unsharp mask before it is degraded, and train towards that.
@@ -65,17 +72,18 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
     """
 
     batch_type = SuperResolutionBatch
-    training_only = ("patch_size", "augment", "shuffle_colours")
+    training_only = ("patch_size", "augment", "shuffle_colours", "damage.clean_prob")
     fixed_on_resume = (
         *FolderData.fixed_on_resume,
         "format",
         "degradation",
+        "damage",
         "noise_sigma",
         "jpeg_quality",
         "sharpen",
     )
-    carried = ("degradation", "noise_sigma", "jpeg_quality", "sharpen")
-    belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {"degradation": ("sharpen",)}
+    carried = ("degradation", "damage", "noise_sigma", "jpeg_quality", "sharpen")
+    belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {"degradation": ("damage", "sharpen")}
 
     _stored_channels = Fact[frozenset[int]]()  # of the files that were checked
 
@@ -90,7 +98,8 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         format: Literal["auto", "photos", "paired"] = "auto",
         lr_root: str | Path | None = None,
         val_lr_root: str | Path | None = None,
-        degradation: DegradationKind = "bicubic",
+        degradation: DegradationKind | OwnDegradation = "bicubic",
+        damage: Mapping[str, Any] | None = None,
         noise_sigma: Annotated[float, Field(ge=0.01, le=255)] = 15.0,
         jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 40,
         sharpen: bool = False,
@@ -105,7 +114,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         self.patch_size = patch_size
         self.augment = augment
         self.format = format
-        self.degradation = Degradation(degradation, scale, noise_sigma, jpeg_quality)
+        self.degradation = Degradation(degradation, scale, noise_sigma, jpeg_quality, damage)
         self.sharpen = sharpen
         self.shuffle_colours = shuffle_colours
         self._small: set[Path] = set()
@@ -168,6 +177,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         return {split: [replace(item, files=item.files[:1]) for item in found[split]] for split in found}
 
     def find(self) -> dict[str, list[Pair]]:
+        self.degradation.check_installed()
         found = super().find()
         # A subclass with a `load` of its own may spoil the input itself, as for denoising.
         copies = self.scale == 1 and not self.degradation.is_random
@@ -176,7 +186,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
             if alone is not None:
                 raise UserError(
                     f"task.scale=1 would make {alone.files[0]} both the input and the truth, so the model could "
-                    "only learn to copy. Raise task.scale, set data.degradation to noise, jpeg or real, or name "
+                    "only learn to copy. Raise task.scale, set data.degradation to noise, jpeg, mild or real, or name "
                     "degraded partners with data.lr_root=DIR."
                 )
         return found
@@ -253,19 +263,18 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
             return pair_batch(item.name, seed, *map(to_tensor, images))
         if not is_degraded_here:
             images = self._cached_pair(item)
-        elif self.degradation.kind == "real" and self.listing_rules > 3:  # earlier runs keep their noise
+        elif self.degradation.is_batched and self.listing_rules > 3:  # earlier runs keep their noise
             return self._to_damage(item, seed, random)
         else:
-            images = self._degraded(self._surroundings(item, random), random)
+            images = self._degraded(self._surroundings(item, random), random, train=True)
         crop = self._draw_crop(images[0].shape, random)
         return PackedPair(item.name, seed, *map(torch.from_numpy, crop.planes(images)))
 
     def _to_damage(self, item: Pair, seed: int, random: np.random.Generator) -> PackedPhoto:
         photo = self._surroundings(item, random)
-        ranges = self.degradation.ranges
-        damage = draw_damage(ranges, photo.shape, self.scale, random, keyed_noise=True)
+        damage = self.degradation.draw(photo.shape, random)
         crop = self._draw_crop((*damage.finish.resize.size, photo.shape[2]), random)
-        order = Order(ranges, self.scale, self.sharpen, damage, crop)
+        order = Order(self.degradation.ranges, self.scale, self.sharpen, damage, crop)
         return PackedPhoto(item.name, seed, on_canvas(photo, self._context_side), order)
 
     def _draw_crop(self, low_shape: tuple[int, ...], random: np.random.Generator) -> crops.Crop:
@@ -288,11 +297,11 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         top, left = crops.draw_corner(high.shape, side, random)
         return high[top : top + side, left : left + side]
 
-    def _degraded(self, high: Pixels, random: np.random.Generator) -> list[Pixels]:
+    def _degraded(self, high: Pixels, random: np.random.Generator, train: bool = False) -> list[Pixels]:
         if not self.sharpen:
-            return [self.degradation.apply(high, random), high]
+            return [self.degradation.apply(high, random, train), high]
         target = sharpened(as_floats(high))
-        return [self.degradation.apply(target, random), high, target]
+        return [self.degradation.apply(target, random, train), high, target]
 
     def _high(self, item: Pair) -> Pixels:
         pixels = read_pixels(item.files[0], self._read_channels)

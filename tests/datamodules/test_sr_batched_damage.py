@@ -15,7 +15,8 @@ from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.datamodules.sr.degradations import as_floats
 from taskzoo.datamodules.sr.packed import on_canvas, pairs_at_once, pairs_one_by_one
-from taskzoo.datamodules.sr.real_world import batched, canvases, drawing, jpeg, noise, single
+from taskzoo.datamodules.sr.ranges import PassRanges, Ranges
+from taskzoo.datamodules.sr.real_world import batched, canvases, drawing, jpeg, noise, resizing, single
 from taskzoo.io.images import read_pixels, write_pixels
 from tests.runs import distance, signal_in_step
 from tests.simulated import waits_by_step
@@ -67,9 +68,9 @@ def test_jpeg_gives_pillows_pixels(channels, photo):
     assert_shows(result, map(as_floats, map(by_pillow, images, qualities)), 1e-6)
 
 
-@pytest.mark.parametrize("method", drawing.RESIZE_METHODS)
-def test_resizing_is_opencvs(method, photo):
-    random = np.random.default_rng(method)
+@pytest.mark.parametrize("method", resizing.METHODS)
+def test_resizing_is_opencvs_or_pillows(method, photo):
+    random = np.random.default_rng(resizing.METHODS.index(method))
     images = [as_floats(image) for image in parts_of(photo, random, 40)]
     factors = [1, 0.5, *random.uniform(0.15, 1.5, 38)]
     sizes = [
@@ -77,18 +78,18 @@ def test_resizing_is_opencvs(method, photo):
         for image, by in zip(images, factors, strict=True)
     ]
     resizes = [drawing.Resize(size, method) for size in sizes]
-    result = canvases.resized(on_canvases(images), resizes, side=68, taps=15)
+    result = resizing.resized(on_canvases(images), resizes, 68, 14, resizing.METHODS)
     assert_shows(result, map(single.resized, images, resizes), 2e-4)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_blur_noise_and_sharpening_are_those_of_single_images(channels, photo):
     random = np.random.default_rng(channels)
-    ranges = drawing.PassRanges()
+    ranges = PassRanges()
     images = [as_floats(image) for image in parts_of(photo, random, 24, channels)]
     batch = on_canvases(images)
     kernels = [None, *(drawing.draw_kernel(ranges, random) for _ in images[1:])]
-    assert_shows(canvases.filtered(batch, kernels), map(single.filtered, images, kernels), 1e-5)
+    assert_shows(canvases.filtered(batch, kernels, 21), map(single.filtered, images, kernels), 1e-5)
     assert_shows(batched.sharpened(batch), map(single.sharpened, images), 1e-3)
     noises = [drawing.draw_noise(ranges, image.shape, random, keyed=True) for image in images]
     wanted = [
@@ -112,7 +113,7 @@ def data_in(folder, images, **arguments):
     folder.mkdir(exist_ok=True)
     for index, image in enumerate(images):
         write_pixels(folder / f"{index}.png", image)
-    data = SuperResolutionData(root=folder, degradation="real", **arguments)
+    data = SuperResolutionData(root=folder, **{"degradation": "real"} | arguments)
     return data, data.find_usable().items["train"]
 
 
@@ -145,20 +146,20 @@ def test_a_batch_gives_the_pairs_that_single_images_do(seed, photo, tmp_path):
     assert_differ_by_rounding(ours, pairs_one_by_one(stack.canvas, stack.order))
 
 
-@pytest.mark.parametrize("first_factor", drawing.PassRanges().resize_factor)
+@pytest.mark.parametrize("first_factor", PassRanges().resize_range)
 def test_the_strongest_shrinking_of_any_size_keeps_white_white(first_factor):
     """Too few taps would darken it."""
-    ranges, scale = drawing.Ranges(), 3
+    ranges, scale = Ranges(), 3
 
     def shrunk_to(side):
-        resize = drawing.Resize((max(1, int(side)),) * 2, cv2.INTER_AREA)
+        resize = drawing.Resize((max(1, int(side)),) * 2, "area")
         return drawing.Pass(None, resize, drawing.Noise(False, True, 0))
 
     sides = range(scale, SIDE + 1, scale)
     damages = [
         drawing.Damage(
             (side, side),
-            (shrunk_to(side * first_factor), shrunk_to(side // scale * ranges.second.resize_factor[0])),
+            (shrunk_to(side * first_factor), shrunk_to(side // scale * ranges.second.resize_range[0])),
             drawing.Finish(shrunk_to(side // scale).resize, None),
         )
         for side in sides
@@ -183,7 +184,7 @@ def test_a_pair_does_not_depend_on_its_batch(photo, tmp_path):
 @pytest.mark.slow
 def test_a_batchs_damage_is_as_strong_as_validations(photo):
     """Validation draws its noise from NumPy's generator, and does all else with OpenCV."""
-    image, ranges = as_floats(photo[100:144, 200:244]), drawing.Ranges()
+    image, ranges = as_floats(photo[100:144, 200:244]), Ranges()
 
     def drawn(seed, keyed):
         return drawing.draw_damage(ranges, image.shape, 2, np.random.default_rng(seed), keyed_noise=keyed)

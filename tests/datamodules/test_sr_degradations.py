@@ -11,6 +11,7 @@ from scipy import ndimage, stats
 
 from taskzoo.core.bicubic import reduce_pixels
 from taskzoo.datamodules.sr import SuperResolutionData
+from taskzoo.datamodules.sr.ranges import PassRanges
 from taskzoo.datamodules.sr.real_world import drawing, single
 from taskzoo.errors import UserError
 from taskzoo.io.images import to_tensor, write_pixels
@@ -28,7 +29,7 @@ def data_of(folder, photo, **arguments):
     return data, data.find()["train"][0]
 
 
-@pytest.mark.parametrize("degradation", ["real", "noise", "jpeg"])
+@pytest.mark.parametrize("degradation", ["real", "mild", "noise", "jpeg"])
 def test_any_photo_gives_a_pair_that_its_seed_decides(degradation, tmp_path):
     random = np.random.default_rng(1)
     for seed in range(12):
@@ -46,7 +47,7 @@ def test_any_photo_gives_a_pair_that_its_seed_decides(degradation, tmp_path):
             assert all(map(torch.equal, sample[2:], data.load(item, seed, train)[2:]))
 
 
-@pytest.mark.parametrize("degradation", ["real", "noise", "jpeg"])
+@pytest.mark.parametrize("degradation", ["real", "mild", "noise", "jpeg"])
 def test_the_damaged_crop_lies_on_its_truth(degradation, tmp_path):
     data, item = data_of(tmp_path, smooth_photo(160, 200), scale=2, patch_size=24, degradation=degradation)
     samples = [data.load(item, seed, train=True) for seed in range(40)]
@@ -93,7 +94,7 @@ def test_jpeg_is_what_pillow_saves_of_the_reduced_photo(channels, tmp_path):
 
 def test_kernels_keep_brightness_and_place():
     random = np.random.default_rng(0)
-    kernels = [drawing.draw_kernel(drawing.PassRanges(), random) for _ in range(600)]
+    kernels = [drawing.draw_kernel(PassRanges(), random) for _ in range(600)]
     for kernel in kernels:
         assert len(kernel) % 2 and len(kernel) <= 21
         assert kernel.sum() == pytest.approx(1, abs=1e-5)
@@ -111,7 +112,7 @@ def test_a_sinc_passes_only_what_is_below_its_cutoff():
 
 @pytest.mark.parametrize("keyed", [False, True])
 def test_noise_on_a_flat_crop_has_the_strength_that_was_drawn(keyed):
-    ranges = drawing.PassRanges(noise_sigma=(5, 5), poisson_scale=(2, 2))
+    ranges = PassRanges(noise_range=(5, 5), poisson_scale_range=(2, 2))
     flat = np.full((96, 96, 3), 64 / 255, np.float32)
     drawn = [drawing.draw_noise(ranges, flat.shape, np.random.default_rng(seed), keyed) for seed in range(30)]
     noises = [single.noise_for(flat, each) for each in drawn]

@@ -97,7 +97,8 @@ def test_real_damage_is_not_replaced_by_ours(scale, folders, tmp_path):
 
 def test_the_datas_idle_arguments(tmp_path):
     def idle(pixels=COLOUR, **arguments):
-        return set(listed(tmp_path, {"a.png": pixels}, **arguments).idle_arguments())
+        keys = listed(tmp_path, {"a.png": pixels}, **arguments).idle_arguments()
+        return {key for key in keys if not key.startswith("damage.")}  # test_sr_damage_keys.py has those
 
     assert idle() == idle(degradation="real") == {"noise_sigma", "jpeg_quality"}
     assert idle(degradation="jpeg") == {"noise_sigma"} and idle(degradation="noise") == {"jpeg_quality"}

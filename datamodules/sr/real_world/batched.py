@@ -1,10 +1,9 @@
 """Damages a batch with tensor operations, as `single` would each of its images.
 
-Nothing waits for the device, and the shapes and the number of launches do not depend on what was drawn.
+Nothing waits for the device, and the shapes and the number of launches depend on the ranges, not on what was drawn.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 
 import cv2
@@ -12,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from taskzoo.datamodules.sr.real_world.canvases import Canvases, filtered, resized, smoothed, upload
-from taskzoo.datamodules.sr.real_world.drawing import Damage, Noise, Ranges
+from taskzoo.datamodules.sr.ranges import Ranges
+from taskzoo.datamodules.sr.real_world.canvases import Canvases, filtered, smoothed, upload
+from taskzoo.datamodules.sr.real_world.drawing import CLEAN_METHOD, Damage, Noise, resize_methods
 from taskzoo.datamodules.sr.real_world.jpeg import compressed, eight_bit_levels
 from taskzoo.datamodules.sr.real_world.noise import GAUSSIAN_ROW, QUANTILES, hashed_quantiles, quantile_table
+from taskzoo.datamodules.sr.real_world.resizing import resized
 from taskzoo.datamodules.sr.real_world.single import MASK_SIDE, MASK_SIGMA, MASK_THRESHOLD
 from taskzoo.io.images.pixels import LUMA
 
@@ -25,18 +26,26 @@ def damaged(images: Canvases, damages: Sequence[Damage], ranges: Ranges, scale: 
     final = images.side // scale
     for index, (limits, side) in enumerate([(ranges.first, images.side), (ranges.second, final)]):
         passes = [damage.passes[index] for damage in damages]
-        least, most = limits.resize_factor
-        # Rounding a tiny size down can nearly halve it.
-        taps = math.ceil(2 * (images.side + 1) / (side * least)) + 1
-        images = filtered(images, [each.kernel for each in passes])
-        images = resized(images, [each.resize for each in passes], int(side * most), taps)
+        least, most = limits.resize_range
+        shrinking = 2 * (images.side + 1) / (side * least)  # rounding a tiny size down can nearly halve it
+        methods = resize_methods(limits.resize_mode_list, ranges.antialias)
+        if ranges.clean_prob:
+            methods.append(CLEAN_METHOD)
+        if limits.blur_prob:
+            images = filtered(images, [each.kernel for each in passes], limits.kernel_range[1])
+        images = resized(images, [each.resize for each in passes], int(side * most), shrinking, methods)
         images = noisy(images, [each.noise for each in passes])
-        images = compressed(images, [each.quality for each in passes])
+        if limits.jpeg_prob:
+            images = compressed(images, [each.quality for each in passes])
     finishes = [damage.finish for damage in damages]
-    taps = math.ceil(ranges.second.resize_factor[1]) + 1
-    images = resized(images, [each.resize for each in finishes], final, taps)
-    images = filtered(images, [each.kernel for each in finishes])
-    images = compressed(images, [each.quality for each in finishes])
+    methods = resize_methods(ranges.resize_mode_list3, ranges.antialias)
+    images = resized(
+        images, [each.resize for each in finishes], final, ranges.second.resize_range[1], methods
+    )
+    if ranges.final_sinc_prob:
+        images = filtered(images, [each.kernel for each in finishes], ranges.final_kernel_range[1])
+    if ranges.second.jpeg_prob:
+        images = compressed(images, [each.quality for each in finishes])
     return eight_bit_levels(images.pixels).div_(255)
 
 

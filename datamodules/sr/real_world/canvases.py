@@ -1,4 +1,4 @@
-"""Filters and resizes a batch of images of unequal sizes, each in the top left corner of an equal square.
+"""Filters a batch of images of unequal sizes, each in the top left corner of an equal square.
 
 Libraries choose the kernel of a convolution or a matrix product by the batch's size, and each kernel rounds in
 its own way, which a JPEG after it would turn into other blocks. So sums here are either taken tap by tap, or in
@@ -8,7 +8,6 @@ float64. That also keeps them from TF32 and from cuDNN's autotuning.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
@@ -16,10 +15,7 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.datamodules.sr.real_world.drawing import KERNEL_SIDES, Resize
 from taskzoo.io.images import Pixels
-
-CUBIC_TAPS = 4
 
 
 class Canvases(NamedTuple):
@@ -43,9 +39,9 @@ def picked(pixels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return pixels[images[:, None, None], rows[:, :, None], columns[:, None, :]]
 
 
-def filtered(images: Canvases, kernels: Sequence[Pixels | None]) -> Canvases:
-    """Convolve each image with its own kernel, if it has one, reflecting at its edges."""
-    device, reach = images.pixels.device, KERNEL_SIDES[-1] // 2
+def filtered(images: Canvases, kernels: Sequence[Pixels | None], longest: int) -> Canvases:
+    """Convolve each image with its own kernel of at most `longest` taps a side, if any, reflecting at its edges."""
+    device, reach = images.pixels.device, longest // 2
     stack = np.zeros((len(kernels), 2 * reach + 1, 2 * reach + 1))
     for padded, kernel in zip(stack, kernels, strict=True):
         half = 0 if kernel is None else len(kernel) // 2
@@ -67,33 +63,7 @@ def smoothed(images: Canvases, weights: Tensor) -> Tensor:
     taps = len(weights)
     places = torch.arange(-(taps // 2), images.side + taps // 2, device=weights.device)
     sources = _reflected(places, images.sizes).unfold(2, taps, 1)
-    return _resampled(images.pixels, sources, weights.expand(sources.shape))
-
-
-def resized(images: Canvases, resizes: Sequence[Resize], side: int, taps: int) -> Canvases:
-    """Resize each image as OpenCV does, onto a canvas of `side`. None may shrink more than `taps - 1` times."""
-    device = images.pixels.device
-    sizes = upload([each.size for each in resizes], np.int64, device)[..., None]
-    methods = upload([each.method for each in resizes], np.int64, device).view(-1, 1, 1, 1)
-    steps = (images.sizes.double() / sizes)[..., None]
-    centres = torch.arange(0.5, side, dtype=torch.float64, device=device)[:, None] * steps - 0.5
-    is_cubic = methods == cv2.INTER_CUBIC
-    # Both other methods average a box. It is as wide as a new pixel, or for linear resizing as an old one.
-    widths = torch.where(methods == cv2.INTER_AREA, steps, 1)
-    reaches = torch.where(is_cubic, 2, (widths + 1) / 2)
-    sources = (centres - reaches).floor() + torch.arange(1, max(taps, CUBIC_TAPS) + 1, device=device)
-    distances = (sources - centres).abs()
-    boxes = (reaches - distances).clamp(min=0).minimum(widths.clamp(max=1)) / widths
-    weights = torch.where(is_cubic, _cubic(distances), boxes)
-    sources = sources.long().clamp(min=0).minimum(images.sizes[..., None] - 1)
-    return Canvases(_resampled(images.pixels, sources, weights.float()), sizes)
-
-
-def _cubic(distance: Tensor) -> Tensor:
-    """Keys' kernel with OpenCV's a = -0.75."""
-    near = (1.25 * distance - 2.25) * distance.square() + 1
-    far = 0.75 * (1 - distance) * (2 - distance).clamp(min=0).square()
-    return torch.where(distance < 1, near, far)
+    return resampled(images.pixels, sources, weights.expand(sources.shape))
 
 
 def _reflected(places: Tensor, sizes: Tensor) -> Tensor:
@@ -103,7 +73,7 @@ def _reflected(places: Tensor, sizes: Tensor) -> Tensor:
     return torch.minimum(folded, period - folded)
 
 
-def _resampled(pixels: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
+def resampled(pixels: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
     """Make each new row, and then each column, a weighted sum of old ones. Both are N x 2 x new side x taps."""
     count, side, _, channels = pixels.shape
     sources = sources + torch.arange(0, count * side, side, device=pixels.device).view(-1, 1, 1, 1)

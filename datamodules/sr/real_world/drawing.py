@@ -1,69 +1,31 @@
-"""The ranges of the damage, and one sample's draw from them. No pool has to mix a batch."""
+"""One sample's draw from the ranges of the damage. No pool has to mix a batch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import cv2
 import numpy as np
 from numpy.random import Generator
 from scipy.special import j1
 
+from taskzoo.datamodules.sr.ranges import MAY_ANTIALIAS, PassRanges, Ranges
 from taskzoo.datamodules.sr.real_world.noise import QUANTILES
 from taskzoo.io.images import Pixels
 
-Range = tuple[float, float]
 Size = tuple[int, int]
 
-KERNEL_SIDES = range(7, 22, 2)
-#: The chance of each blur but the sinc, by its profile and by whether it is the same in all directions.
-BLUR_CHANCES = {
-    ("gaussian", True): 0.45,
-    ("gaussian", False): 0.25,
-    ("generalised", True): 0.12,
-    ("generalised", False): 0.03,
-    ("plateau", True): 0.12,
-    ("plateau", False): 0.03,
-}
-#: The last two do not antialias, and that is part of the damage.
-RESIZE_METHODS = (cv2.INTER_AREA, cv2.INTER_LINEAR, cv2.INTER_CUBIC)
-
-
-@dataclass(frozen=True)
-class PassRanges:
-    """The ranges of one round of blur, resizing, noise and JPEG. The defaults are those of the first."""
-
-    blur_chance: float = 1.0
-    blur_sigma: Range = (0.2, 3.0)
-    sinc_chance: float = 0.1
-    resize_chances: tuple[float, float, float] = (0.2, 0.7, 0.1)  # up, down, neither
-    resize_factor: Range = (0.15, 1.5)
-    grey_noise_chance: float = 0.4
-    gaussian_chance: float = 0.5  # the rest is Poisson noise
-    noise_sigma: Range = (1, 30)  # in levels of 255
-    poisson_scale: Range = (0.05, 3.0)
-    jpeg_quality: tuple[int, int] = (30, 95)
-
-
-@dataclass(frozen=True)
-class Ranges:
-    """Real-ESRGAN's. The first pass resizes to a multiple of the photo's size, and the second of the final size."""
-
-    first: PassRanges = PassRanges()
-    second: PassRanges = PassRanges(
-        blur_chance=0.8,
-        blur_sigma=(0.2, 1.5),
-        resize_chances=(0.3, 0.4, 0.3),
-        resize_factor=(0.3, 1.2),
-        noise_sigma=(1, 25),
-        poisson_scale=(0.05, 2.5),
-    )
-    final_sinc_chance: float = 0.8
+#: The blur of each entry of `kernel_prob`: its profile, and whether it is the same in all directions.
+BLURS = [
+    (profile, is_round) for profile in ("gaussian", "generalised", "plateau") for is_round in (True, False)
+]
+#: How a sample that stays clean is reduced. Away from the borders, this is MATLAB's way.
+CLEAN_METHOD = "antialiased bicubic"
 
 
 @dataclass(frozen=True)
 class Resize:
     size: Size
-    method: int  # one of RESIZE_METHODS
+    method: str  # see `resize_methods`
 
 
 @dataclass(frozen=True)
@@ -113,9 +75,9 @@ def draw_damage(
     """
     height, width, channels = shape
     final = (height // scale, width // scale)
-    first = _draw_pass(ranges.first, (height, width), channels, random, keyed_noise)
+    first = _draw_pass(ranges.first, ranges.antialias, shape, random, keyed_noise)
     first = replace(first, quality=_draw_quality(ranges.first, random))
-    second = _draw_pass(ranges.second, final, channels, random, keyed_noise)
+    second = _draw_pass(ranges.second, ranges.antialias, (*final, channels), random, keyed_noise)
     if random.random() < 0.5:
         finish = _draw_finish(ranges, final, random)
         finish = replace(finish, quality=_draw_quality(ranges.second, random))
@@ -125,29 +87,63 @@ def draw_damage(
     return Damage((height, width), (first, second), finish)
 
 
-def _draw_pass(ranges: PassRanges, size: Size, channels: int, random: Generator, keyed_noise: bool) -> Pass:
-    kernel = draw_kernel(ranges, random) if random.random() < ranges.blur_chance else None
-    least, most = ranges.resize_factor
-    factor = random.uniform(*random.choice([(1, most), (least, 1), (1, 1)], p=ranges.resize_chances))
-    size = (max(1, int(size[0] * factor)), max(1, int(size[1] * factor)))
-    resize = Resize(size, int(random.choice(RESIZE_METHODS)))
-    return Pass(kernel, resize, draw_noise(ranges, (*size, channels), random, keyed_noise))
+def no_damage(size: Size, scale: int) -> Damage:
+    """Return the damage of a sample that stays clean, and is only reduced."""
+    final = (size[0] // scale, size[1] // scale)
+    silence = Noise(is_grey=True, is_gaussian=True, strength=0)
+    passes = Pass(None, Resize(size, "bilinear"), silence), Pass(None, Resize(final, CLEAN_METHOD), silence)
+    return Damage(size, passes, Finish(Resize(final, "bilinear"), None))
+
+
+def happens(chance: float, random: Generator) -> bool:
+    """A certain answer draws nothing, so that a step which is always or never taken leaves the other draws alone."""
+    return chance >= 1 or (chance > 0 and random.random() < chance)
+
+
+def resize_methods(modes: Sequence[str], antialias: bool) -> list[str]:
+    return [f"antialiased {mode}" if antialias and mode in MAY_ANTIALIAS else mode for mode in modes]
+
+
+def _draw_pass(
+    ranges: PassRanges, antialias: bool, shape: tuple[int, ...], random: Generator, keyed_noise: bool
+) -> Pass:
+    kernel = draw_kernel(ranges, random) if random.random() < ranges.blur_prob else None
+    least, most = ranges.resize_range
+    factor = random.uniform(*[(1, most), (least, 1), (1, 1)][_draw_index(ranges.resize_prob, random)])
+    size = (max(1, int(shape[0] * factor)), max(1, int(shape[1] * factor)))
+    resize = Resize(size, str(random.choice(resize_methods(ranges.resize_mode_list, antialias))))
+    return Pass(kernel, resize, draw_noise(ranges, (*size, shape[2]), random, keyed_noise))
 
 
 def _draw_finish(ranges: Ranges, size: Size, random: Generator) -> Finish:
-    resize = Resize(size, int(random.choice(RESIZE_METHODS)))
-    if random.random() >= ranges.final_sinc_chance:
+    resize = Resize(size, str(random.choice(resize_methods(ranges.resize_mode_list3, ranges.antialias))))
+    if random.random() >= ranges.final_sinc_prob:
         return Finish(resize, None)
-    return Finish(resize, sinc_kernel(int(random.choice(KERNEL_SIDES)), random.uniform(math.pi / 3, math.pi)))
+    side = _draw_side(ranges.final_kernel_range, random)
+    return Finish(resize, sinc_kernel(side, random.uniform(math.pi / 3, math.pi)))
 
 
-def _draw_quality(ranges: PassRanges, random: Generator) -> int:
-    return int(random.integers(*ranges.jpeg_quality, endpoint=True))
+def _draw_quality(ranges: PassRanges, random: Generator) -> int | None:
+    least, most = ranges.jpeg_range
+    return int(random.integers(least, most, endpoint=True)) if happens(ranges.jpeg_prob, random) else None
+
+
+def _draw_index(weights: Sequence[float], random: Generator) -> int:
+    return int(random.choice(len(weights), p=np.divide(weights, sum(weights))))
+
+
+def _draw_side(sides: Sequence[int], random: Generator) -> int:
+    return int(random.choice(range(sides[0], sides[1] + 1, 2)))
+
+
+def _draw_exponent(limits: Sequence[float], is_peaked: bool, random: Generator) -> float:
+    least, most = (limits[0], 1) if is_peaked else (1, limits[1])
+    return least if least == most else random.uniform(least, most)
 
 
 def draw_noise(ranges: PassRanges, shape: tuple[int, ...], random: Generator, keyed: bool) -> Noise:
-    is_grey = random.random() < ranges.grey_noise_chance
-    is_gaussian = random.random() < ranges.gaussian_chance
+    is_grey = random.random() < ranges.gray_noise_prob
+    is_gaussian = random.random() < ranges.gaussian_noise_prob
     shape = (*shape[:2], 1) if is_grey else shape
     key = 0
     values: Pixels | None = None
@@ -157,28 +153,27 @@ def draw_noise(ranges: PassRanges, shape: tuple[int, ...], random: Generator, ke
         values = random.standard_normal(shape, np.float32)
     else:
         values = random.integers(QUANTILES, size=shape, dtype=np.int32)
-    strength = (
-        random.uniform(*ranges.noise_sigma) / 255 if is_gaussian else random.uniform(*ranges.poisson_scale)
-    )
-    return Noise(is_grey, is_gaussian, strength, key, values)
+    least, most = ranges.noise_range if is_gaussian else ranges.poisson_scale_range
+    return Noise(is_grey, is_gaussian, random.uniform(least, most) / (255 if is_gaussian else 1), key, values)
 
 
 def draw_kernel(ranges: PassRanges, random: Generator) -> Pixels:
-    side = int(random.choice(KERNEL_SIDES))
-    if random.random() < ranges.sinc_chance:
+    side = _draw_side(ranges.kernel_range, random)
+    if random.random() < ranges.sinc_prob:
         return sinc_kernel(side, random.uniform(math.pi / 3 if side < 13 else math.pi / 5, math.pi))
-    profile, is_round = list(BLUR_CHANCES)[random.choice(len(BLUR_CHANCES), p=list(BLUR_CHANCES.values()))]
-    along = random.uniform(*ranges.blur_sigma)
-    across = along if is_round else random.uniform(*ranges.blur_sigma)
+    profile, is_round = BLURS[_draw_index(ranges.kernel_prob, random)]
+    least, most = ranges.blur_sigma
+    along = random.uniform(least, most)
+    across = along if is_round else random.uniform(least, most)
     angle = random.uniform(-math.pi, math.pi)
     y, x = _offsets(side)
     distance = ((x * math.cos(angle) + y * math.sin(angle)) / along) ** 2
     distance += ((y * math.cos(angle) - x * math.sin(angle)) / across) ** 2
     is_peaked = random.random() < 0.5
     if profile == "plateau":
-        return _normalised(1 / (1 + distance ** (1 if is_peaked else random.uniform(1, 2))))
+        return _normalised(1 / (1 + distance ** _draw_exponent(ranges.betap_range, is_peaked, random)))
     if profile == "generalised":
-        distance **= random.uniform(0.5, 1) if is_peaked else random.uniform(1, 4)
+        distance **= _draw_exponent(ranges.betag_range, is_peaked, random)
     return _normalised(np.exp(-distance / 2))
 
 

@@ -1,7 +1,8 @@
-"""Damages one image with OpenCV. Images are H x W x C float32 in 0..1."""
+"""Damages one image with OpenCV and Pillow. Images are H x W x C float32 in 0..1."""
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from taskzoo.datamodules.sr.real_world.drawing import Damage, Noise, Resize
 from taskzoo.datamodules.sr.real_world.noise import GAUSSIAN_ROW, QUANTILES, hashed_quantiles, quantile_table
@@ -10,13 +11,22 @@ from taskzoo.io.images.pixels import with_channels
 
 #: The unsharp mask's Gaussian, and the difference from it above which a pixel counts as detail.
 MASK_SIDE, MASK_SIGMA, MASK_THRESHOLD = 51, 8, 10 / 255
+#: OpenCV's bilinear and bicubic do not antialias, and that is part of the damage. Pillow's methods do.
+BY_OPENCV = {"area": cv2.INTER_AREA, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
+BY_PILLOW = {
+    "antialiased bilinear": Image.Resampling.BILINEAR,
+    "antialiased bicubic": Image.Resampling.BICUBIC,
+    "lanczos": Image.Resampling.LANCZOS,
+}
 
 
 def damaged(image: Pixels, damage: Damage) -> Pixels:
     """Return the damaged image, in 8 bits."""
     for each in damage.passes:
         image = resized(filtered(image, each.kernel), each.resize)
-        image = compressed((image + noise_for(image, each.noise)).clip(0, 1), each.quality)
+        if each.noise.strength:
+            image = image + noise_for(image, each.noise)
+        image = compressed(image.clip(0, 1), each.quality)
     finish = damage.finish
     return eight_bits(compressed(filtered(resized(image, finish.resize), finish.kernel), finish.quality))
 
@@ -40,7 +50,16 @@ def filtered(image: Pixels, kernel: Pixels | None) -> Pixels:
 
 
 def resized(image: Pixels, resize: Resize) -> Pixels:
-    return np.atleast_3d(cv2.resize(image, resize.size[::-1], interpolation=resize.method))
+    size, method = resize.size[::-1], resize.method
+    if method in BY_OPENCV:
+        return np.atleast_3d(cv2.resize(image, size, interpolation=BY_OPENCV[method]))
+    if method in BY_PILLOW:
+        planes = (Image.fromarray(plane) for plane in image.transpose(2, 0, 1))
+        return np.dstack([np.asarray(plane.resize(size, BY_PILLOW[method])) for plane in planes])
+    # In whole numbers, since each library's rounding breaks the ties between two nearest pixels in its own way.
+    sides = zip(image.shape[:2], resize.size, strict=True)
+    rows, columns = (np.arange(1, 2 * new, 2) * old // (2 * new) for old, new in sides)
+    return image[rows[:, None], columns]
 
 
 def noise_for(image: Pixels, noise: Noise) -> Pixels:
