@@ -11,7 +11,19 @@ task:
   _target_: taskzoo.tasks.sr.SuperResolution
   scale: 2
   channels: 3
-  losses: { l1: 1.0, charbonnier: 0.0, mse: 0.0, vgg: 0.0, vgg19: 0.0, gan: 0.0 }
+  losses:
+    l1: 1.0
+    charbonnier: 0.0
+    mse: 0.0
+    ms_ssim: 0.0
+    colour: 0.0
+    fft: 0.0
+    ldl: 0.0
+    vgg: 0.0
+    vgg19: 0.0
+    lpips: 0.0
+    dists: 0.0
+    gan: 0.0
   vgg_file: null
   vgg19_file: null
   discriminator_file: null
@@ -23,6 +35,7 @@ task:
   tile: 256
   tile_overlap: 32
   padding: model
+  show_start: false # score and show the model that the run began with
   ema_decay: 0.999
 
 optimizer:

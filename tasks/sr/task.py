@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from taskzoo.core import bicubic
 from taskzoo.core.adversarial import Adversary
 from taskzoo.core.bounds import LearningRate, bounded
+from taskzoo.core.checkpoint import STARTING_MODEL
 from taskzoo.core.data.packed import to_unit
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pipeline import batch_size_of
@@ -23,7 +24,8 @@ from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
 from taskzoo.datamodules.sr.module import MAX_SCALE
 from taskzoo.io.tensor_files import WeightsFile
-from taskzoo.losses.images import PERCEPTUAL, PIXEL_LOSSES, PerceptualNetworks
+from taskzoo.losses.images import PERCEPTUAL, PIXEL_LOSSES, PerceptualNetworks, check_channels
+from taskzoo.losses.pixels import in_float32
 from taskzoo.losses.weighted_sum import WeightedSum
 from taskzoo.models.adapters.spandrel import pretrained as spandrel
 from taskzoo.models.swinir import pretrained as swinir
@@ -35,7 +37,7 @@ from taskzoo.tasks.sr.scores import PERCEPTUAL_METRICS, MetricName, image_scores
 from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos, UpscaledWriter, in_depth
 
 #: The terms of `losses`, besides `PIXEL_LOSSES` and `gan`.
-FEATURE_LOSSES = ("vgg", "vgg19")
+FEATURE_LOSSES = ("vgg", "vgg19", *PERCEPTUAL_METRICS)
 #: Validation images may have any size, so there the feature loss covers only a square of this side.
 FEATURE_LOSS_SIDE = 512
 #: The window to which SwinIR's test script pads, used for a model that names none of its own.
@@ -43,8 +45,10 @@ PAPER_WINDOW = 8
 #: Our DataModule gives 1 or 3, but one of the user's own may give more bands.
 MAX_CHANNELS = 1024
 #: The arguments that only one term of `losses` reads.
-TERM_ARGUMENTS = {name: PERCEPTUAL[name].files for name in FEATURE_LOSSES} | {
-    "gan": ("discriminator_file", "discriminator_width", "discriminator_lr")
+TERM_ARGUMENTS = {
+    "vgg": ("vgg_file",),
+    "vgg19": ("vgg19_file",),
+    "gan": ("discriminator_file", "discriminator_width", "discriminator_lr"),
 }
 
 
@@ -55,7 +59,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
         model: Any module that meets `Upscaler`.
         scale: The factor by which the model enlarges each side.
         channels: The channels that the model takes and gives: 3, or 1 for grey.
-        losses: The weights of the terms `l1`, `charbonnier`, `mse`, `vgg`, `vgg19` and `gan`. None is `l1` alone.
+        losses: The weights of the terms in `PIXEL_LOSSES` and `FEATURE_LOSSES`, and of `gan`. None is `l1` alone.
         vgg_file: torchvision's `vgg16_bn` weights for the `vgg` term. None downloads them.
         tile: Larger inputs are enlarged in blended squares of this side. None runs whole images.
         tile_overlap: How many input pixels neighbouring tiles share.
@@ -67,12 +71,14 @@ class SuperResolution(Task[PairBatch, Tensor]):
         discriminator_lr: Its rate. None is the optimizer's.
         metrics: Further scores, of `psnr_rgb`, `lpips` and `dists`.
         alexnet_file, vgg16_file: torchvision's weights for `lpips` and for `dists`. None downloads them.
+        show_start: Whether a run scores and shows the model that it began with, beside the trained one.
         shared: The arguments of every task, such as `ema_decay` and `extra_losses`.
     """
 
     model_protocol = Upscaler
     batch_type = SuperResolutionBatch
-    training_only = ("discriminator_file", "discriminator_width", "discriminator_lr")
+    training_only = (*TERM_ARGUMENTS["gan"], "show_start")
+    fixed_on_resume = ("show_start",)
     lead_metric = "psnr"
     higher_is_better = ("psnr", "psnr_rgb", "ssim")
     weight_readers = (swinir.recognise,)
@@ -100,11 +106,14 @@ class SuperResolution(Task[PairBatch, Tensor]):
         metrics: Sequence[MetricName] = (),
         alexnet_file: str | Path | None = None,
         vgg16_file: str | Path | None = None,
+        show_start: bool = False,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
         check_tiling(tile, tile_overlap)
         self.weighted = WeightedSum(losses, (*PIXEL_LOSSES, *FEATURE_LOSSES, "gan"), bool(self.extra_losses))
+        check_channels(self.weighted.weights, channels)
+        self.network_set.keeps_start = show_start
         self.perceptual = PerceptualNetworks(
             dict(vgg_file=vgg_file, vgg19_file=vgg19_file, alexnet_file=alexnet_file, vgg16_file=vgg16_file)
         )
@@ -128,8 +137,11 @@ class SuperResolution(Task[PairBatch, Tensor]):
             for name in names
         }
         for metric in PERCEPTUAL_METRICS:
-            if metric not in self.further_metrics:
-                idle[PERCEPTUAL[metric].files[0]] = f"Add {metric} to task.metrics, or leave it out."
+            if metric not in (*self.further_metrics, *self.weighted.weights):
+                cause = (
+                    f"Add {metric} to task.metrics or give task.losses.{metric} a weight, or leave it out."
+                )
+                idle[PERCEPTUAL[metric].files[0]] = cause
         if self.tile is None:
             idle["tile_overlap"] = "task.tile=null runs whole images. Leave it out."
         return idle
@@ -167,10 +179,16 @@ class SuperResolution(Task[PairBatch, Tensor]):
         if target.shape[1] == 1:  # grey data is validated as grey, but losses get the model's channels
             output, target = (each.expand(-1, self.channels, -1, -1) for each in (output, target))
         weights = self.weighted.weights
-        values = {name: loss(output, target) for name, loss in PIXEL_LOSSES.items() if name in weights}
+        losses = {name: loss for name, loss in PIXEL_LOSSES.items() if name in weights}
+        values = {}
+        if "ldl" in losses and self.training and self.ema is not None:  # validation scores the EMA itself
+            values["ldl"] = losses.pop("ldl")(output, target, self.ema(batch.low))
+        values |= {name: loss(output, target) for name, loss in losses.items()}
         for name in (name for name in self.perceptual.loaded if name in weights):
-            squares = centre(output, feature_side), centre(target, feature_side)
-            values[name] = self.perceptual.distance(name, *squares).mean()
+            distance: Callable[..., Tensor] = partial(self.perceptual.distance, name)
+            if name in PERCEPTUAL_METRICS:  # as exact as the scores of those names
+                distance = in_float32(distance)
+            values[name] = distance(centre(output, feature_side), centre(target, feature_side)).mean()
         return self.weighted(values) | self.extra_terms(output, target)
 
     # Scoring.
@@ -213,7 +231,15 @@ class SuperResolution(Task[PairBatch, Tensor]):
             answers["back-projection"] = back_projected(batch.low, self.scale)
         if batch.low.shape[1] in (1, 3):  # OpenCV filters only grey and colour images
             answers["bilateral filter"] = filtered(batch.low, batch.high, self.scale)
+        if (start := self._predicted_at_start(batch)) is not None:
+            answers[STARTING_MODEL] = start
         return answers
+
+    def _predicted_at_start(self, batch: PairBatch) -> Tensor | None:
+        if self.network_set.starting_model is None:
+            return None
+        with self.network_set.as_at_start():
+            return self.predict(batch)
 
     def sample_scores(self, batch: PairBatch, prediction: Tensor) -> dict[str, Tensor]:
         return image_scores(prediction, batch.high, self.scale, self.further_metrics, self.perceptual)
@@ -223,7 +249,9 @@ class SuperResolution(Task[PairBatch, Tensor]):
 
     def preview(self, batch: PairBatch, prediction: Tensor) -> dict[str, Tensor]:
         shown = slice(self.preview_samples)
-        return {"comparison": comparison(batch.low[shown], prediction[shown], batch.high[shown], self.scale)}
+        images = batch.low[shown], prediction[shown], batch.high[shown]
+        start = self._predicted_at_start(batch)
+        return {"comparison": comparison(*images, self.scale, None if start is None else start[shown])}
 
     # Predicting and exporting.
 

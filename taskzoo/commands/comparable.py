@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from taskzoo.core.checkpoint import STARTING_MODEL
+
 #: Baselines that are further apart than this share were not computed from the same values.
 BASELINE_TOLERANCE = 1e-3
 OTHER_SAMPLES = (
@@ -41,5 +43,6 @@ def baselines_differ(first: Result, second: Result, metric: str) -> bool:
     # A result without `baselines` holds only the one that its task calls `baseline_name`.
     name = first.get("scoring", {}).get("baseline_name") or second.get("scoring", {}).get("baseline_name")
     ours, theirs = (each.get("baselines") or {name: each.get("baseline", {})} for each in (first, second))
-    pairs = ((ours[each].get(metric), theirs[each].get(metric)) for each in ours.keys() & theirs.keys())
+    shared = (ours.keys() & theirs.keys()) - {STARTING_MODEL}
+    pairs = ((ours[each].get(metric), theirs[each].get(metric)) for each in shared)
     return any(None not in pair and not math.isclose(*pair, rel_tol=BASELINE_TOLERANCE) for pair in pairs)

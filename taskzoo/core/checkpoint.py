@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # the config imports this module, and answers typos before to
 
 FORMAT = 2
 ENTRY = "taskzoo"
+#: The baseline that a fine-tuned model began as. Unlike the others, it does not follow from the data.
+STARTING_MODEL = "starting model"
 LIBRARY_PREFIX = "taskzoo_library_prefix"
 #: Format 1 names a model only by its config option.
 FORMAT_1_MODELS = {
@@ -147,6 +149,11 @@ class Checkpoint:
         return dict(self.contents.get("baseline", {}))
 
     @property
+    def starting_model(self) -> Tensors:
+        """Empty unless the task scores the weights that its run began with."""
+        return dict(self.contents.get("starting_model", {}))
+
+    @property
     def schedule(self) -> dict[str, Any]:
         return dict(self.contents.get("schedule", {}))
 
@@ -194,6 +201,9 @@ class Checkpoint:
 
     def store_baseline(self, baseline: Tensors) -> None:
         self.contents["baseline"] = {name: value.cpu() for name, value in baseline.items()}
+
+    def store_starting_model(self, state: Tensors) -> None:
+        self.contents["starting_model"] = {name: value.cpu() for name, value in state.items()}
 
     def store_rates(self, schedule: dict[str, Any], factors: dict[str, float]) -> None:
         self.contents["schedule"] = schedule

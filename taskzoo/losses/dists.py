@@ -20,10 +20,16 @@ EPSILON = 1e-6
 class L2Pool(nn.Module):
     """Halves the sides by a weighted root mean square, which aliases less than a maximum."""
 
+    window: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        taps = torch.tensor([0.25, 0.5, 0.25])
+        self.register_buffer("window", torch.outer(taps, taps), persistent=False)
+
     def forward(self, features: Tensor) -> Tensor:
-        taps = features.new_tensor([0.25, 0.5, 0.25])
         channels = features.shape[1]
-        window = torch.outer(taps, taps).expand(channels, 1, 3, 3)
+        window = self.window.expand(channels, 1, 3, 3)
         return (
             functional.conv2d(features.square(), window, stride=2, padding=1, groups=channels) + 1e-12
         ).sqrt()

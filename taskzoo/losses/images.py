@@ -1,6 +1,6 @@
 """The terms that compare two images, by name: on their pixels, or in the features of a frozen network."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,22 +9,29 @@ from torch.nn import functional
 
 from taskzoo.core.paths import existing
 from taskzoo.errors import UserError
-from taskzoo.losses import lpips
+from taskzoo.losses import lpips, pixels
 from taskzoo.losses.dists import DISTS
 from taskzoo.losses.identity import IdentityDistance, MoCoDistance
 from taskzoo.losses.vgg import VGG19Loss, VGGFeatureLoss
 
-
-def charbonnier(prediction: Tensor, target: Tensor) -> Tensor:
-    """The mean absolute error, rounded off below 0.001."""
-    return ((prediction - target).square() + 1e-6).sqrt().mean()
-
-
-PIXEL_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+#: Each takes a prediction and a target.
+PIXEL_LOSSES: dict[str, Callable[..., Tensor]] = {
     "l1": functional.l1_loss,
-    "charbonnier": charbonnier,
+    "charbonnier": pixels.charbonnier,
     "mse": functional.mse_loss,
+    "ms_ssim": pixels.ms_ssim,
+    "colour": pixels.colour,
+    "fft": pixels.fft,
+    "ldl": pixels.ldl,
 }
+
+
+def check_channels(terms: Iterable[str], channels: int) -> None:
+    """Refuse a term of `task.losses` that cannot compare images of so many channels."""
+    for name in terms:
+        if (name == "colour" and channels != 3) or (name in PERCEPTUAL and channels not in (1, 3)):
+            needed = "RGB" if name == "colour" else "RGB or grey"
+            raise UserError(f"task.losses.{name} needs {needed}, but task.channels={channels}. Set it to 0.")
 
 
 def _signed(image: Tensor) -> Tensor:
@@ -42,7 +49,7 @@ class Perceptual(NamedTuple):
 PERCEPTUAL = {
     "vgg": Perceptual(VGGFeatureLoss.pretrained, ("vgg_file",)),
     "vgg19": Perceptual(VGG19Loss.pretrained, ("vgg19_file",)),
-    "dists": Perceptual(DISTS.pretrained, ("vgg16_file",)),
+    "dists": Perceptual(DISTS.pretrained, ("vgg16_file",), lambda image: image.expand(-1, 3, -1, -1)),
     "lpips": Perceptual(lpips.LPIPS.pretrained, ("alexnet_file", "lpips_file"), lpips.as_input),
     "id": Perceptual(IdentityDistance.pretrained, ("arcface_file",), _signed),
     "moco": Perceptual(MoCoDistance.pretrained, ("moco_file",), _signed),

@@ -347,6 +347,7 @@ class Task(LightningModule, RemembersArguments, Generic[BatchT, PredictionT, Mod
             self.network_set.start()
         self.load_for("predict" if stage == "predict" else "validate")
         if stage == "fit":
+            self.network_set.keep_start()
             self.validator.fit_missing_baseline()
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

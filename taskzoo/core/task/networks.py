@@ -1,10 +1,12 @@
 """Looks after a task's networks: its model, the model's moving average, frozen ones and any discriminator."""
 
 import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from taskzoo.core.protocols import HasPretrainedParts, offers
 from taskzoo.core.step.ema import update_average
@@ -34,8 +36,11 @@ class NetworkSet:
         self.frozen: list[nn.Module] = []
         #: The model's norm layers whose parameters are frozen, and whose statistics must stay too.
         self.frozen_norms: list[nn.Module] = []
-        #: During a validation under sharded weights, a whole copy of the network that is scored.
+        #: What is scored in the network's place: a whole copy of sharded weights, or `starting_model`.
         self.gathered: nn.Module | None = None
+        #: Set by a task that scores the model as it was before the first step, which checkpoints then hold too.
+        self.keeps_start = False
+        self.starting_model: nn.Module | None = None
         self.stages_loaded: set[str] = set()
         #: Whether the model has its starting values, or saved ones.
         self.is_started = False
@@ -74,6 +79,24 @@ class NetworkSet:
         """Make the EMA, if there is one, equal to the model."""
         if self.ema_decay:
             self.task.ema = copy.deepcopy(self.task.model).requires_grad_(False).eval()
+
+    def keep_start(self, saved: Mapping[str, Tensor] | None = None) -> None:
+        """Freeze a copy of the model as it is now, or with the `saved` weights of the run's beginning."""
+        if not self.keeps_start:
+            return
+        if self.starting_model is None:
+            self.starting_model = self.task.keep_frozen(copy.deepcopy(self.task.model))
+        if saved:
+            self.starting_model.load_state_dict(saved)
+
+    @contextmanager
+    def as_at_start(self) -> Iterator[None]:
+        """Within a validation, make `starting_model` the task's `network`."""
+        scored, self.gathered = self.gathered, self.starting_model
+        try:
+            yield
+        finally:
+            self.gathered = scored
 
     def update_average(self, step: int) -> None:
         if self.task.ema is not None and self.ema_decay:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 def save(task: "AnyTask", checkpoint: Checkpoint) -> None:
     task.optimization.save(checkpoint)
     checkpoint.store_baseline(task.baseline_state)
+    if (start := task.network_set.starting_model) is not None:
+        checkpoint.store_starting_model(start.state_dict())
     known = task.description
     data = datamodule_of(task)
     description = replace(
@@ -32,4 +34,6 @@ def load(task: "AnyTask", checkpoint: Checkpoint) -> None:
     if checkpoint.discriminator:  # Lightning loads every tensor of the file, also where it does not train
         task.network_set.add_adversary()
     task.baseline_state = checkpoint.baseline
+    if checkpoint.starting_model:
+        task.network_set.keep_start(checkpoint.starting_model)
     task.description = replace(task.description, split=checkpoint.description.split)
