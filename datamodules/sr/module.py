@@ -84,6 +84,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
     )
     carried = ("degradation", "damage", "noise_sigma", "jpeg_quality", "sharpen")
     belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {"degradation": ("damage", "sharpen")}
+    unused_by_predict = ("degradation",)
 
     _stored_channels = Fact[frozenset[int]]()  # of the files that were checked
 
