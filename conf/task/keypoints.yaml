@@ -32,7 +32,7 @@ task:
   tile: 1536
   flip_test: false # true averages each answer with that for the mirrored image
   skeleton: null # [[keypoint, keypoint], ...] to join in pictures; null takes the labels' own
-  output_formats: [] # predict also writes labels to correct: coco, dlc or both
+  output_formats: [] # predict also writes labels to correct: any of coco, dlc and slp
   frames_to_correct: 20 # how many of each video's frames go into those
   smooth_frames: 1 # a video's points are medians over this odd number of frames
   data_skeleton: null # these two come from the data

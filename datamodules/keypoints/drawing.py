@@ -2,6 +2,8 @@
 
 import colorsys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +12,39 @@ from torch import Tensor
 
 from taskzoo.core.pictures import as_rgb
 from taskzoo.datamodules.keypoints.labels import Array
+from taskzoo.datamodules.keypoints.notes import printable
 from taskzoo.io.images import Picture, Pixels, from_tensor, to_tensor
 
 GOLDEN_TURN = 0.381966
 BONE_COLOUR = (120, 220, 255)
 STRIPS = 64  # a deep image is converted in so many parts, and is never whole in float32
+#: The first animals' colours are Okabe and Ito's, which colour-blind people can tell apart.
+ANIMAL_COLOURS = (
+    (230, 159, 0),
+    (86, 180, 233),
+    (0, 158, 115),
+    (204, 121, 167),
+    (240, 228, 66),
+    (0, 114, 178),
+)
+LONGEST_NAME = 24
+
+#: Names with their colours.
+Legend = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+class Animal(NamedTuple):
+    """One of several. Its bones, and a ring around each of its points, have its colour."""
+
+    colour: tuple[int, ...]
+    points: Array  # n x 2
+    bones: Sequence[Array]
+
+
+def animal_colour(number: int) -> tuple[int, ...]:
+    if number < len(ANIMAL_COLOURS):
+        return ANIMAL_COLOURS[number]
+    return tuple(round(255 * c) for c in colorsys.hsv_to_rgb(number * GOLDEN_TURN % 1, 0.7, 0.95))
 
 
 def palette(names: Sequence[str], given: Mapping[str, Sequence[float]]) -> dict[str, tuple[int, ...]]:
@@ -74,6 +104,8 @@ def annotate(
     lengths: Iterable[tuple[str, Array]] = (),
     least: int = 512,
     bones: Iterable[Array] = (),
+    animals: Sequence[Animal] = (),
+    legend: Legend = (),
 ) -> Image.Image:
     """Draw bones, polylines, points and captioned lines on `picture`, or on a copy enlarged towards `least` pixels."""
     zoom = max(1, least // max(picture.size))
@@ -85,8 +117,19 @@ def annotate(
     def vertices(line: Array) -> list[tuple[float, float]]:
         return [(x, y) for x, y in (line * zoom - 0.5).round().tolist()]
 
+    def dot(x: float, y: float, radius: float, colour: tuple[int, ...], outline: str | None) -> None:
+        pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour, outline=outline)
+
+    if legend:  # first, so that it hides no point
+        key = _drawn_legend(legend, unit, picture.height // 2)
+        picture.paste(key, (4 * unit, 4 * unit), key)
     for ends in bones:
         pen.line(vertices(ends), fill=BONE_COLOUR, width=unit)
+    for animal in animals:
+        for ends in animal.bones:
+            pen.line(vertices(ends), fill=animal.colour, width=unit)
+        for x, y in vertices(animal.points):
+            dot(x, y, 2 * unit + 1, animal.colour, None)
     lengths = list(lengths)
     for _, ends in lengths:
         pen.line(vertices(ends), fill="white", width=unit)
@@ -96,10 +139,10 @@ def annotate(
     for name, line in sorted(lines, key=lambda entry: -len(entry[1])):
         if len(line) > 1:
             pen.line(vertices(line), fill=colours[name], width=2 * unit, joint="curve")
+        elif animals:
+            dot(*vertices(line)[0], unit, colours[name], None)
         else:
-            x, y = vertices(line)[0]
-            radius = 3 * unit
-            pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colours[name], outline="black")
+            dot(*vertices(line)[0], 3 * unit, colours[name], "black")
     if not lengths:  # a video would load the font for every frame
         return picture
     font = ImageFont.load_default(13 * unit)
@@ -109,6 +152,24 @@ def annotate(
         place = (max(0, min(x + 8 * unit, room)), y)
         pen.text(place, caption, "white", font, "lm", stroke_width=unit, stroke_fill="black")
     return picture
+
+
+@lru_cache(maxsize=16)
+def _drawn_legend(legend: Legend, unit: int, room: int) -> Image.Image:
+    """Return as much of a legend as fits a height of `room`, on a clear ground. A video's frames share it."""
+    step = 11 * unit
+    fitting = max(room // step, 2)
+    if len(legend) > fitting:
+        legend = (*legend[: fitting - 1], (f"and {len(legend) - fitting + 1} more", (0, 0, 0, 0)))
+    names = [printable(name)[:LONGEST_NAME] for name, _ in legend]
+    font = ImageFont.load_default(9 * unit)
+    key = Image.new("RGBA", (step + 2 * unit + round(max(map(font.getlength, names))), step * len(names)))
+    pen = ImageDraw.Draw(key)
+    for row, (name, (_, colour)) in enumerate(zip(names, legend, strict=True)):
+        y = (row + 0.5) * step
+        pen.rectangle((unit, y - 3 * unit, 7 * unit, y + 3 * unit), fill=colour)
+        pen.text((step, y), name, "white", font, "lm", stroke_width=1, stroke_fill="black")
+    return key
 
 
 def tinted(image: Tensor, heatmaps: Tensor, colours: Sequence[tuple[int, ...]]) -> Tensor:

@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 OVERLAY = "{}_overlay.png"
 LABELLED_VIDEO = "{}_overlay.mp4"
 LENGTHS_PLOT = "{}_lengths.png"
-OWN_FILES = (OVERLAY, LABELLED_VIDEO, LENGTHS_PLOT)
+TRACKS = "{}_tracks.csv"
+SLEAP_TRACKS = "{}_tracks.slp"
+OWN_FILES = (OVERLAY, LABELLED_VIDEO, LENGTHS_PLOT, TRACKS, SLEAP_TRACKS)
 TABLES = ("labels.json", "keypoints.csv", "lengths.csv")
 #: A video is shared among devices and resumed in stretches of this many frames.
 FRAMES_PER_ITEM = 32

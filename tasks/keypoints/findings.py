@@ -30,6 +30,13 @@ class Findings(NamedTuple):
     shapes: dict[str, Curve]
     found: dict[str, list[Array]]  # the confident ones
     lengths: dict[str, Length]
+    individual: int | None = None  # among several animals
+
+    def positions(self, names: Sequence[str]) -> Array:
+        """Return these points as n x 2, with NaN for those that were not found."""
+        return np.array(
+            [self.found[name][0][0] if name in self.found else (np.nan, np.nan) for name in names]
+        )
 
     def captions(self) -> list[tuple[str, Array]]:
         return [
@@ -88,17 +95,30 @@ class Namer(NamedTuple):
             lengths[name] = Length(value if found.keys() >= set(ends) else None, unit, weakest, line)
         return Findings(shapes, found, lengths)
 
-    def draw(self, picture: Image.Image, objects: Iterable[Findings]) -> Image.Image:
+    def draw(
+        self, picture: Image.Image, objects: Iterable[Findings], legend: drawing.Legend = ()
+    ) -> Image.Image:
         """Draw each object's points, curves, skeleton and lengths on `picture`, or on an enlarged copy."""
         shapes: dict[str, list[Array]] = {}
         captions = []
         bones = []
+        animals = []
         for each in objects:
             for name, lines in each.found.items():
                 shapes.setdefault(name, []).extend(lines)
             captions += each.captions()
-            bones += drawing.bones(each.found, self.skeleton)
-        return drawing.annotate(picture, shapes, self.colours, captions, bones=bones)
+            if each.individual is None:
+                bones += drawing.bones(each.found, self.skeleton)
+            else:
+                colour = drawing.animal_colour(each.individual)
+                animals.append(
+                    drawing.Animal(
+                        colour, each.positions(list(each.found)), drawing.bones(each.found, self.skeleton)
+                    )
+                )
+        return drawing.annotate(
+            picture, shapes, self.colours, captions, bones=bones, animals=animals, legend=legend
+        )
 
 
 def decimals(length: float) -> int:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from taskzoo.datamodules.keypoints.drawing import animal_colour
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.datamodules.keypoints.notes import printable
 from taskzoo.io.images import Pixels
@@ -20,18 +21,27 @@ if TYPE_CHECKING:
 AGREEMENT = 1.96
 
 
-def lengths_over_time(frames: Iterable[Findings], seconds: Array, names: Sequence[str]) -> Pixels:
-    """Return a panel for each length. Its line has a gap where an end was not found, or lay where no mm hold."""
-    values = {unit: np.full((len(names), len(seconds)), np.nan) for unit in UNITS}
-    for frame, findings in enumerate(frames):
+def lengths_over_time(
+    rows: Iterable[Findings], times: Array, unit_of_time: str, names: Sequence[str], runs: Sequence[Any]
+) -> Pixels:
+    """Return a panel for each length, with a line through each of the `runs` of rows.
+
+    It has a gap where an end was not found, or lay where no mm hold.
+    """
+    values = {unit: np.full((len(names), len(times)), np.nan) for unit in UNITS}
+    individuals = []
+    for frame, findings in enumerate(rows):
+        individuals.append(findings.individual)
         for number, length in enumerate(findings.lengths.values()):
             values[length.unit][number, frame] = math.nan if length.value is None else length.value
-    is_timed = bool(np.isfinite(seconds).all())
     figure, panels = _panels(names, columns=1, size=(10, 2.4))
     for panel, in_mm, in_px in zip(panels, values["mm"], values["px"], strict=True):
         unit, row = ("mm", in_mm) if np.isfinite(in_mm).any() else ("px", in_px)
-        panel.plot(seconds if is_timed else np.arange(len(row)), row, ".-", linewidth=0.8, markersize=1.5)
-        panel.set(xlabel="seconds" if is_timed else "frame", ylabel=unit)
+        for run in runs:
+            animal = individuals[run[0]]
+            colour = "C0" if animal is None else np.divide(animal_colour(animal), 255)
+            panel.plot(times[run], row[run], ".-", color=colour, linewidth=0.8, markersize=1.5)
+        panel.set(xlabel=unit_of_time, ylabel=unit)
     return _pixels(figure)
 
 

@@ -75,7 +75,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         tile: The side in pixels above which an image is run in tiles. It is a multiple of 128.
         flip_test: Whether to average each answer with that for the mirrored image.
         skeleton: The pairs of points that pictures join. None takes `data_skeleton`.
-        output_formats: `coco`, `dlc` or both: further label sets that `predict` writes.
+        output_formats: Any of `coco`, `dlc` and `slp`: further label sets that `predict` writes.
         frames_to_correct: How many of each video's frames go into those.
         smooth_frames: A video's points are medians over this odd number of frames.
         data_skeleton, data_flip_pairs: The labels' own skeleton, and the names that traded places in training's flips.
@@ -121,7 +121,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         tile: Annotated[int, Field(ge=TILE_STEP, le=MAX_TILE, multiple_of=TILE_STEP)] = 1536,
         flip_test: bool = False,
         skeleton: Sequence[Sequence[str]] | None = None,
-        output_formats: Sequence[Literal["coco", "dlc"]] = (),
+        output_formats: Sequence[Literal["coco", "dlc", "slp"]] = (),
         frames_to_correct: Annotated[int, Field(ge=1, le=10**9)] = 20,
         smooth_frames: Annotated[int, Field(ge=1, le=101)] = 1,
         data_skeleton: Sequence[Sequence[str]] | None = None,

@@ -94,7 +94,13 @@ def test_a_video_gives_tables_by_frame_a_labelled_copy_and_a_plot(clip, tmp_path
         tmp_path / "out", clip, tmp_path / "still.png", data={"pixel_spacing": 0.5}, skeleton=[NAMES]
     )
     tables = ["keypoints.csv", "labels.json", "lengths.csv"]
-    assert files(out) == [*tables, "still_overlay.png", "walk_lengths.png", "walk_overlay.mp4"]
+    assert files(out) == [
+        *tables,
+        "still_overlay.png",
+        "walk_lengths.png",
+        "walk_overlay.mp4",
+        "walk_tracks.csv",
+    ]
     red = rows(out / "keypoints.csv", image="walk", keypoint="red")
     assert list(red[0]) == ["image", "keypoint", "x", "y", "confidence", "frame", "seconds"]
     assert column(red, "frame") == list(range(70)) and column(red, "seconds")[9:11] == [0.9, 1.1]
@@ -126,7 +132,7 @@ def test_chosen_frames_keep_their_numbers_and_times(clip, tmp_path):
 def test_without_overlays_there_are_only_the_tables(clip, tmp_path):
     Image.fromarray(spots((20, 20), (50, 20))).save(tmp_path / "still.png")
     out = predict(tmp_path / "out", clip, tmp_path / "still.png", options={"overlay": False})
-    assert files(out) == ["keypoints.csv", "labels.json", "lengths.csv"]
+    assert files(out) == ["keypoints.csv", "labels.json", "lengths.csv", "walk_tracks.csv"]
 
 
 def test_smoothing_removes_a_jump_and_keeps_motion_and_gaps(clip, tmp_path):
@@ -161,7 +167,7 @@ def test_written_labels_read_back_as_training_data(label_format, clip, tmp_path)
         assert_same({path: read[path] for path in wanted}, wanted, tolerance=0.03)
     assert np.array_equal(Image.open(items[-1].files[0]), spots((50, 20), None))
     track = list(csv.reader((out / "dlc/videos/walkDLC_taskzoo.csv").read_text().splitlines()))
-    assert track[2][:4] == ["coords", "x", "y", "likelihood"] and track[-1][:3] == ["69", "78.5", "19.5"]
+    assert track[2][:4] == ["coords", "x", "y", "likelihood"] and track[-1][:3] == ["69", "78.50", "19.50"]
 
 
 @pytest.fixture

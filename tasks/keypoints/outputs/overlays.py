@@ -1,25 +1,36 @@
 """Draws the results over their image, or over every frame of their video."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from taskzoo.core.data.workers import read_ahead
 from taskzoo.datamodules.keypoints import media
-from taskzoo.datamodules.keypoints.drawing import as_image
+from taskzoo.datamodules.keypoints.drawing import animal_colour, as_image
 from taskzoo.io.images import Appearance, Pixels, read_appearance, write_pixels
 from taskzoo.io.video import is_video, write_video
+from taskzoo.tasks.keypoints.findings import Findings
+from taskzoo.tasks.keypoints.linking import Linking
 from taskzoo.tasks.keypoints.outputs.results import Result
 
 #: Frames a second for a cine that does not say.
 DEFAULT_RATE = 25
 
 
+def _drawn(picture: Image.Image, result: Result, objects: Iterable[Findings]) -> Image.Image:
+    """Draw the objects, with a legend of the animals in view and of the keypoints."""
+    shown = [each for each in objects if each.found]
+    animals = sorted(each.individual for each in shown if each.individual is not None)
+    legend = [(Linking.name(number), animal_colour(number)) for number in animals]
+    return result.namer.draw(picture, shown, (*legend, *result.namer.colours.items()) if shown else ())
+
+
 def write_overlay(path: Path, result: Result) -> None:
     """Draw in 8 bits, as a large frame would take gigabytes in float32."""
     picture = media.read(result.file)
-    drawn = result.namer.draw(as_image(picture), result)
+    drawn = _drawn(as_image(picture), result, result)
     zoom = drawn.width / picture.pixels.shape[1]
     bands = np.asarray(drawn)
     drawn.close()
@@ -30,8 +41,9 @@ def write_overlay(path: Path, result: Result) -> None:
 
 def write_labelled_video(path: Path, result: Result, crf: int) -> None:
     def frames() -> Iterator[Pixels]:
-        for number, findings in zip(result.frames, result, strict=True):
-            yield np.asarray(result.namer.draw(as_image(media.read(result.file, number)), [findings]))
+        for place, number in enumerate(result.frames):
+            objects = map(result.findings, result.rows_at(place))
+            yield np.asarray(_drawn(as_image(media.read(result.file, number)), result, objects))
 
     duration = result.seconds[-1] - result.seconds[0]
     rate = (len(result.frames) - 1) / duration if duration > 0 else DEFAULT_RATE

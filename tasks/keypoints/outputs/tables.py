@@ -22,7 +22,9 @@ PEAK_SCALES = np.array([100.0, 100, 1000])
 def write_tables(folder: OutputFolder, results: Sequence[Result], namer: Namer) -> None:
     """Only stills go into labels.json, since it is read back as training data."""
     entries = {
-        result.name(row): _entry(result, findings, folder.root)
+        "#".join(filter(None, (result.name(row), result.individual(row)))): _entry(
+            result, findings, folder.root
+        )
         for result in results
         if not result.is_video
         for row, findings in enumerate(result)
@@ -31,9 +33,10 @@ def write_tables(folder: OutputFolder, results: Sequence[Result], namer: Namer) 
 
     def write(name: str, header: Sequence[str], rows_of: Callable[[Result, int], Iterable[Row]]) -> None:
         times = ("frame", "seconds") if has_video else ()
-        write_csv(folder.path(name), ("image", *header, *times), _rows(results, rows_of, has_video))
+        write_csv(folder.path(name), (*whose, *header, *times), _rows(results, rows_of, has_video))
 
     has_video = any(result.is_video for result in results)
+    whose = ("image", "individual") if any(each.individuals is not None for each in results) else ("image",)
     write("keypoints.csv", ("keypoint", "x", "y", "confidence"), _point_rows)
     write("lengths.csv", ("length", "value", "unit", "confidence"), _length_rows)
     if has_video and namer.curves:
@@ -50,11 +53,17 @@ def _rows(
 ) -> Iterator[Row]:
     for result in results:
         seconds = result.seconds.tolist()
-        for row in range(len(result.peaks)):
-            name = result.name(row)
-            when = [result.frames[row], rounded(seconds[row], 6)] if result.is_video else [None] * 2 * timed
+        for row, place in enumerate(result.places.tolist()):
+            whose = (
+                [result.name(row)]
+                if result.individuals is None
+                else [result.name(row), result.individual(row)]
+            )
+            when = (
+                [result.frames[place], rounded(seconds[place], 6)] if result.is_video else [None] * 2 * timed
+            )
             for cells in rows_of(result, row):
-                yield [name, *cells, *when]
+                yield [*whose, *cells, *when]
 
 
 def _point_rows(result: Result, row: int) -> Iterator[Row]:

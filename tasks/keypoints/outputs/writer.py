@@ -5,24 +5,36 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.keypoints.batch import KeypointInput
-from taskzoo.datamodules.keypoints.inputs import LABELLED_VIDEO, LENGTHS_PLOT, OVERLAY, TABLES
+from taskzoo.datamodules.keypoints.inputs import (
+    LABELLED_VIDEO,
+    LENGTHS_PLOT,
+    OVERLAY,
+    SLEAP_TRACKS,
+    TABLES,
+    TRACKS,
+)
 from taskzoo.errors import UserError
 from taskzoo.io.images import write_pixels
 from taskzoo.tasks.keypoints import plots
 from taskzoo.tasks.keypoints.finder import ShapeFinder
 from taskzoo.tasks.keypoints.findings import Namer
-from taskzoo.tasks.keypoints.outputs import label_sets, overlays, results, tables
+from taskzoo.tasks.keypoints.linking import Linking
+from taskzoo.tasks.keypoints.outputs import coco, deeplabcut, overlays, picking, results, sleap, tables
+from taskzoo.tasks.keypoints.outputs.drafts import choose_drafts
 from taskzoo.tasks.keypoints.outputs.results import Record, Result
-from taskzoo.tasks.keypoints.prediction import KeypointPrediction
+from taskzoo.tasks.keypoints.prediction import AnimalPrediction, KeypointPrediction
 
 log = logging.getLogger(__name__)
 
 #: Each further format's writer, and the file that it writes last.
 LABEL_FORMATS = {
-    "coco": (label_sets.write_coco, "coco/annotations.json"),
-    "dlc": (label_sets.write_deeplabcut, "dlc/config.yaml"),
+    "coco": (coco.write_project, "coco/annotations.json"),
+    "dlc": (deeplabcut.write_project, "dlc/config.yaml"),
+    "slp": (sleap.write_project, sleap.PROJECT),
 }
 
 
@@ -33,6 +45,7 @@ class OutputSettings:
     output_formats: Sequence[str]
     frames_to_correct: int
     smooth_frames: int
+    individuals: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.smooth_frames % 2 == 0:
@@ -46,12 +59,23 @@ class KeypointWriter(Writer):
     is_thread_safe = True
 
     def __init__(
-        self, folder: OutputFolder, finder: ShapeFinder, namer: Namer, settings: OutputSettings
+        self,
+        folder: OutputFolder,
+        finder: ShapeFinder,
+        namer: Namer,
+        settings: OutputSettings,
+        linking: Linking | None = None,
     ) -> None:
         super().__init__(folder)
         self.finder = finder
         self.namer = namer
         self.settings = settings
+        self.linking = linking
+        #: The files with a video's whole tracks, and their writers.
+        self.tracks = {TRACKS: deeplabcut.write_tracks} if namer.points else {}
+        if "slp" in settings.output_formats:
+            sleap.library()  # so that a missing extra shows before the work
+            self.tracks[SLEAP_TRACKS] = sleap.write_tracks
         self.formats = [LABEL_FORMATS[name] for name in dict.fromkeys(settings.output_formats)]
         self.shared_files = (*TABLES, *(last for _, last in self.formats))
         if self.formats and not namer.points:
@@ -65,41 +89,61 @@ class KeypointWriter(Writer):
         drawn = {key for key, acts in (("output_format", has_stills), ("video_quality", has_videos)) if acts}
         return {"overlay", *(drawn if self.folder.options.overlay else ())}
 
-    def needed(self, batch: Any, prediction: KeypointPrediction) -> tuple[Any, KeypointPrediction]:
+    def needed(self, batch: Any, prediction: Any) -> tuple[Any, Any]:
         return batch._replace(image=None), prediction
 
-    def add(self, batch: KeypointInput, prediction: KeypointPrediction) -> list[Record]:
-        traced = prediction._replace(curves=prediction.curves or self.finder.trace(batch, prediction))
-        records = results.records_of(batch, traced, self.folder.root)
+    def add(self, batch: KeypointInput, prediction: KeypointPrediction | AnimalPrediction) -> list[Record]:
+        if isinstance(prediction, KeypointPrediction) and not prediction.curves:
+            prediction = prediction._replace(curves=self.finder.trace(batch, prediction))
+        records = results.records_of(batch, prediction, self.folder.root)
         for record in records if self.folder.options.overlay else ():
             origin = record["origin"]
             if not (origin["frames"] or origin["coco_fields"]):
-                self._draw_still(record["name"], Result.of([record], self.namer, self.folder))
+                self._draw_still(record["name"], Result.of([record], self.namer, self.folder, self.linking))
         return records
 
     def finish_video(self, name: str, records: list[Record]) -> Record:
-        if self.folder.options.overlay:  # refuse a name that is taken now, not hours later
-            self.folder.check(LABELLED_VIDEO.format(records[0]["origin"]["stem"]))
+        # Refuse a name that is taken now, not hours later.
+        for pattern in (*self.tracks, *[LABELLED_VIDEO] * self.folder.options.overlay):
+            self.folder.check(pattern.format(records[0]["origin"]["stem"]))
         return results.joined(records)
 
     def finish(self, records: list[Record]) -> None:
-        found = results.by_file(records, self.namer, self.folder)
+        found = results.by_file(records, self.namer, self.folder, self.linking)
         files = [each.smoothed(self.settings.smooth_frames) for each in found]
         tables.write_tables(self.folder, files, self.namer)
-        for write, _ in self.formats:
-            write(self.folder, label_sets.choose_stills(files, self.settings.frames_to_correct), self.namer)
+        for result in files:
+            for pattern, write in self.tracks.items() if result.is_video else ():
+                write(self.folder.path(pattern.format(result.stem)), result)
+        if self.formats:
+            self._write_drafts(files, unsmoothed={each.stem: each for each in found})
         for result in files if self.folder.options.overlay else ():
             if result.is_video:
                 self._draw_video(result)
             elif result.origin(0).coco_fields:
                 self._draw_still(result.stem, result)
 
+    def _write_drafts(self, files: list[Result], unsmoothed: dict[str, Result]) -> None:
+        """Smoothing hides the jumps that show where the network fails, so frames are picked without it."""
+        count = self.settings.frames_to_correct
+        drafts = choose_drafts(
+            files,
+            lambda result: picking.frames_to_correct(unsmoothed[result.stem], count),
+            self.namer,
+            self.settings.individuals if self.linking else (),
+        )
+        for write, _ in self.formats:
+            write(self.folder, drafts)
+
     def _draw_still(self, name: str, result: Result) -> None:
         overlays.write_overlay(self.folder.path(self.folder.options.image_name(OVERLAY.format(name))), result)
 
     def _draw_video(self, result: Result) -> None:
         if self.namer.lengths:
-            plot = plots.lengths_over_time(result, result.seconds, list(self.namer.lengths))
+            is_timed = np.isfinite(result.seconds).all()
+            times, unit = (result.seconds, "seconds") if is_timed else (np.asarray(result.frames), "frame")
+            names = list(self.namer.lengths)
+            plot = plots.lengths_over_time(result, times[result.places], unit, names, result.runs())
             write_pixels(self.folder.path(LENGTHS_PLOT.format(result.stem)), plot)
         path = self.folder.path(LABELLED_VIDEO.format(result.stem))
         log.info("Drawing %s frames into %s", f"{len(result.frames):,}", path)
