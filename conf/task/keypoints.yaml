@@ -35,8 +35,9 @@ task:
   output_formats: [] # predict also writes labels to correct: any of coco, dlc and slp
   frames_to_correct: 20 # how many of each video's frames go into those
   smooth_frames: 1 # a video's points are medians over this odd number of frames
-  data_skeleton: null # these two come from the data
+  data_skeleton: null # these three come from the data
   data_flip_pairs: null
+  data_individuals: null
 
 optimizer:
   lr: 1.0e-3

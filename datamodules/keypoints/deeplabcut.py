@@ -122,8 +122,11 @@ def read_tables(files: list[Path], context: Context) -> dict[str, list[LabelledI
         table = _parse(file)
         if context.listing_rules > 3:
             table = _without_landmarks(table, context)
-        for _, part in table.columns:
+        for individual, part in table.columns:
             context.schema.add(part)
+            is_new = individual not in ("", NO_ANIMAL, *context.schema.individuals)
+            if is_new and (file.name != DRAFTS or file == files[0]):
+                context.schema.individuals.append(individual)
         split = "train"
         if file in beside_frames and len(beside_frames) > 1:
             # Lightning Pose keeps frames from other videos than the training ones in a table with this ending.

@@ -131,6 +131,7 @@ class Schema:
     colours: dict[str, list[float]] = field(default_factory=dict)
     skeleton: list[list[str]] = field(default_factory=list)  # the pairs that pictures join by a line
     flip_pairs: list[list[str]] | None = None  # the names that trade places in a mirror, if the file says
+    individuals: list[str] = field(default_factory=list)  # those of a DeepLabCut project of several animals
 
     def add(self, name: str, curve: bool = False) -> None:
         if name not in self.names:

@@ -312,6 +312,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             "data_skeleton": [bone for bone in self.schema.skeleton if set(bone) <= set(names)],
             "data_flip_pairs": self.mirror
             and [[one, other] for one, other in self.mirror.items() if one < other],
+            "data_individuals": self.schema.individuals,
             "keypoint_count": len(names),
             "in_channels": 9 if self.neighbour_offset else 3,
         }

@@ -79,6 +79,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         frames_to_correct: How many of each video's frames go into those.
         smooth_frames: A video's points are medians over this odd number of frames.
         data_skeleton, data_flip_pairs: The labels' own skeleton, and the names that traded places in training's flips.
+        data_individuals: What the labels' DeepLabCut project calls its animals. Drafts use those names.
         **shared: The arguments of every task, such as `ema_decay`.
     """
 
@@ -126,6 +127,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         smooth_frames: Annotated[int, Field(ge=1, le=101)] = 1,
         data_skeleton: Sequence[Sequence[str]] | None = None,
         data_flip_pairs: Sequence[Sequence[str]] | None = None,
+        data_individuals: Sequence[str] | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
@@ -169,7 +171,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
             skeleton = [bone for bone in data_skeleton or () if set(bone) <= set(points)]
         bones = anatomy.choose_skeleton(skeleton, points)
         self.namer = Namer(names, curves, self.lengths, min_confidence, palette, bones)
-        self.outputs = OutputSettings(output_formats, frames_to_correct, smooth_frames)
+        self.outputs = OutputSettings(output_formats, frames_to_correct, smooth_frames, data_individuals or ())
         self.flip_test = flip_test
         partners = partners_for_flip_test(names, data_flip_pairs) if flip_test else range(len(names))
         self.register_buffer("partners", torch.tensor(partners), persistent=False)

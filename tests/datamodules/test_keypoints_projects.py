@@ -181,4 +181,5 @@ def test_individuals_keep_their_names_and_unique_bodyparts_are_no_animal(tmp_pat
     )
     data = KeypointData(root=tmp_path, framing="box", image_is_box=True)
     assert [item.individual for item in data.find()["train"]] == ["Ann", "007"]
+    assert data.describe()["data_individuals"] == ["Ann", "007"]
     assert data.schema.names == ["nose"] and "belong to no animal and are left out: corner" in caplog.text
