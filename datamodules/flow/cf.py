@@ -1,4 +1,4 @@
-"""Finds the fields, axes, levels and times of an open NetCDF dataset, by their usual names or CF's."""
+"""Finds the fields and the axes of an open NetCDF dataset, by their usual names or CF's."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,20 +6,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from taskzoo.datamodules.flow import units
 from taskzoo.errors import DataError, suggestion
 from taskzoo.io.kinds import some
-from taskzoo.io.limits import check_pixels
 
 #: The names that we write, and look for unless `data.wind_variables` gives others.
 WINDS = ("U", "V")
 WIND_STANDARD_NAMES = dict(zip(WINDS, ("eastward_wind", "northward_wind"), strict=True))
 LATITUDE = ("lat", "latitude")
 LONGITUDE = ("lon", "longitude")
+#: CF also knows these two by their units alone.
+AXIS_UNITS = {
+    LATITUDE: ("degreesnorth", "degreenorth", "degreesn", "degreen"),
+    LONGITUDE: ("degreeseast", "degreeeast", "degreese", "degreee"),
+}
 PROJECTED_ROWS = ("y", "projection_y_coordinate", "projection_y_angular_coordinate", "grid_latitude")
 PROJECTED_COLUMNS = ("x", "projection_x_coordinate", "projection_x_angular_coordinate", "grid_longitude")
-TIME = ("time", "valid_time")
-#: Dimensions with these names, or with CF's marks of a vertical axis, are what `data.level` chooses from.
-LEVEL_WORDS = ("lev", "pres", "isobaric", "height", "alt", "depth")
 
 
 class Plane(NamedTuple):
@@ -29,18 +31,44 @@ class Plane(NamedTuple):
     columns: Any
     mapping: Any = None
 
+    @property
+    def dimensions(self) -> set[str]:
+        return {*self.rows.dimensions, *self.columns.dimensions}
+
+
+def standard_name(variable: Any) -> str:
+    return str(getattr(variable, "standard_name", ""))
+
+
+def numbers(variable: Any) -> Any:
+    """Return all of a variable's values, with NaN where they are missing."""
+    return np.ma.filled(np.ma.asarray(variable[...]).astype(np.float64), np.nan)
+
+
+def coordinates_of(dataset: Any, field: Any) -> list[Any]:
+    """Return the variables that say where and when `field` is: those of its dimensions, and those that it names."""
+    names = dict.fromkeys([*field.dimensions, *str(getattr(field, "coordinates", "")).split()])
+    return [dataset.variables[name] for name in names if name in dataset.variables]
+
 
 def candidates(dataset: Any, names: Sequence[str]) -> list[Any]:
-    """Return the variable with one of `names` in any letter case, or else all whose standard name it is."""
+    """Return the variable with one of `names` in any letter case, or else all that CF's attributes mark as it."""
+    axis_units = AXIS_UNITS.get(tuple(names), ())
     names = [*names, *(WIND_STANDARD_NAMES[name] for name in names if name in WINDS)]
     variables = {name.lower(): variable for name, variable in dataset.variables.items()} | dataset.variables
     for name in names:
         for spelling in (name, name.lower()):
             if spelling in variables:
                 return [variables[spelling]]
-    found = [each for each in dataset.variables.values() if getattr(each, "standard_name", None) in names]
-    # Satellites' files call several things a time, but mark only one as an axis.
+    everything = dataset.variables.values()
+    found = [each for each in everything if standard_name(each) in names]
+    found = found or [each for each in everything if _is_axis(each) and units.plain(each) in axis_units]
+    # Satellites' files give the image's centre the standard name of its axis.
     return [each for each in found if hasattr(each, "axis")] or found
+
+
+def _is_axis(variable: Any) -> bool:
+    return bool(variable.dimensions == (variable.name,))
 
 
 def find(path: Path, dataset: Any, names: Sequence[str], advice: str = "") -> Any:
@@ -56,14 +84,24 @@ def find(path: Path, dataset: Any, names: Sequence[str], advice: str = "") -> An
     raise DataError(f"{path} {cause} {advice}".rstrip())
 
 
-def plane_of(path: Path, dataset: Any) -> Plane:
-    named = {getattr(each, "grid_mapping", None) for each in dataset.variables.values()}
+def plane_of(path: Path, dataset: Any, strict: bool = True) -> Plane:
+    """Unless `strict`, an axis called `lat` is a latitude even if it says that its pole is rotated."""
+    # The long form of the attribute is `crs: x y`.
+    named = {
+        word.rstrip(":")
+        for each in dataset.variables.values()
+        for word in str(getattr(each, "grid_mapping", "")).split()
+        if word.endswith(":") or word == each.grid_mapping
+    }
     mappings = [
         variable
         for name, variable in dataset.variables.items()
         if name in named and getattr(variable, "grid_mapping_name", None) != "latitude_longitude"
     ]
-    has_latitude_axis = any(each.dimensions == (each.name,) for each in candidates(dataset, LATITUDE))
+    has_latitude_axis = any(
+        _is_axis(each) and not (strict and standard_name(each) in PROJECTED_ROWS)
+        for each in candidates(dataset, LATITUDE)
+    )
     if has_latitude_axis or not mappings:
         return Plane(find(path, dataset, LATITUDE), find(path, dataset, LONGITUDE))
     if len(mappings) > 1:
@@ -71,60 +109,41 @@ def plane_of(path: Path, dataset: Any) -> Plane:
     return Plane(find(path, dataset, PROJECTED_ROWS), find(path, dataset, PROJECTED_COLUMNS), mappings[0])
 
 
+def check_degrees(path: Path, plane: Plane) -> None:
+    """Refuse axes that are called latitude and longitude, but say that they are something else."""
+    for axis in plane[:2]:
+        if standard_name(axis) in (*PROJECTED_ROWS, *PROJECTED_COLUMNS):
+            raise DataError(
+                f"{path}: {axis.name} is a {standard_name(axis)}, but no field names a grid_mapping. Add one."
+            )
+        if units.size_in(units.RADIANS | units.METRES, axis):
+            raise DataError(f"{path}: {axis.name} is in {axis.units}. It must be in degrees.")
+
+
 def fields_of(path: Path, dataset: Any, names: Sequence[str]) -> list[Any]:
     """Return the tracer, which is named first, and then any winds."""
     tracer = find(path, dataset, names[:1], "Name the field to track with data.variable.")
     advice = "Name the winds with data.wind_variables, or do without them with task.loss=unsupervised."
-    winds = [find(path, dataset, [name], advice) for name in names[1:]]
-    for wind in winds:
-        units = str(getattr(wind, "units", ""))
-        if units.lower().startswith(("k", "cm", "mph", "mi")):
-            raise DataError(f"{path}: {wind.name} is in {units}. Convert it to m/s.")
-    return [tracer, *winds]
+    return [tracer, *(find(path, dataset, [name], advice) for name in names[1:])]
 
 
-def map_index(
-    path: Path, dataset: Any, plane: Plane, field: Any, step: int, level: float | None
-) -> tuple[Any, ...]:
-    """Return the index of the one map of `field` at this time step and level."""
-    across = {*plane.rows.dimensions, *plane.columns.dimensions}
-    if plane.rows.ndim != 1 or plane.columns.ndim != 1 or len(across & set(field.dimensions)) != 2:
-        raise DataError(
-            f"{path}: {field.name} is not on a latitude-longitude grid, nor on a projected one with a CF "
-            "grid_mapping. Regrid it to one."
-        )
-    check_pixels(path, len(plane.rows), len(plane.columns))
-    times = find(path, dataset, TIME).dimensions
-    index: list[Any] = []
-    for dimension, size in zip(field.dimensions, field.shape, strict=True):
-        if dimension in across:
-            index.append(slice(None))
-        elif dimension in times:
-            index.append(step if size > 1 else 0)
-        elif _is_vertical(dataset, dimension) and (size > 1 or level is not None):
-            index.append(_level_index(path, field, dataset[dimension], level))
-        elif size == 1:
-            index.append(0)
-        else:
+def wind_factors(path: Path, winds: Sequence[Any], strict: bool = True) -> list[float]:
+    """Return what turns the eastward and the northward wind into m/s. One that states no units is in m/s.
+
+    Unless `strict`, so is any whose units do not begin like knots, kilometres, centimetres or miles.
+    """
+    factors = []
+    for wind, wrong in zip(winds, reversed(WIND_STANDARD_NAMES.values()), strict=False):
+        if strict and standard_name(wind) in (wrong, "wind_speed"):
             raise DataError(
-                f"{path}: {field.name} has {size} steps of {dimension}. Put each in a folder of its own."
+                f"{path}: {wind.name} is the {standard_name(wind)}. data.wind_variables must name the eastward "
+                "wind, and then the northward one."
             )
-    return tuple(index)
-
-
-def _is_vertical(dataset: Any, dimension: str) -> bool:
-    if (axis := dataset.variables.get(dimension)) is None:
-        return False
-    is_marked = getattr(axis, "axis", "") == "Z" or hasattr(axis, "positive")
-    is_pressure = getattr(axis, "units", "") in ("Pa", "hPa", "mb", "mbar", "millibar", "millibars")
-    return is_marked or is_pressure or any(word in dimension.lower() for word in LEVEL_WORDS)
-
-
-def _level_index(path: Path, field: Any, axis: Any, level: float | None) -> int:
-    levels = np.ma.filled(axis[:].astype(np.float64), np.nan)
-    # Model levels are stored with more digits than anyone types.
-    if level is not None and (matches := np.flatnonzero(np.isclose(levels, level, rtol=1e-5, atol=0))).size:
-        return int(matches[0])
-    cause = f"has {len(levels)} steps of {axis.name}" if level is None else f"has no {axis.name} {level:g}"
-    listed = f"{', '.join(f'{each:g}' for each in levels)} {getattr(axis, 'units', '')}".rstrip()
-    raise DataError(f"{path}: {field.name} {cause}. Set data.level to one of {listed}.")
+        is_read = units.plain(wind) if strict else units.plain(wind).startswith(("k", "cm", "mph", "mi"))
+        factor = units.size_in(units.METRES_A_SECOND, wind) if is_read else 1
+        if not factor:
+            raise DataError(
+                f"{path}: {wind.name} is in '{wind.units}', not a known speed. Convert it to m/s."
+            )
+        factors.append(factor)
+    return factors

@@ -137,10 +137,14 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         self.val_gap = val_gap
         self.augmentation = Augmentation(augment, parse_zoom("data.zoom", zoom), eraser, flip)
         wind_names = tuple(wind_variables) if wind_variables else None
-        self.winds = WindReader(
+        self._winds = WindReader(
             variable, scale_input, wind_conversion, level, wind_names, loss != UNSUPERVISED
         )
         self._sizes: dict[Path, Size] = {}  # of each checked pair's first frame
+
+    @property
+    def winds(self) -> WindReader:
+        return replace(self._winds, strict=self.listing_rules > 3)
 
     # Finding.
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from taskzoo.datamodules.flow import abi, cf
+from taskzoo.datamodules.flow import abi, cf, cf_levels, units
 from taskzoo.datamodules.flow.batch import Floats
-from taskzoo.datamodules.flow.projections import unit_of
+from taskzoo.datamodules.flow.cf_times import EPOCH, clock_of
+from taskzoo.datamodules.flow.projections import in_metres, unit_of
 from taskzoo.datamodules.flow.winds import Grid
 from taskzoo.errors import DataError, UserError, import_extra
 from taskzoo.io.files import atomic_write, unreadable
@@ -22,13 +23,21 @@ from taskzoo.io.kinds import format_of
 from taskzoo.io.limits import check_pixels
 
 NETCDF_SUFFIXES = (".nc", ".nc4")
-EPOCH = "seconds since 1970-01-01 00:00:00"
 #: How far a coordinate may lie from an even grid, as a share of its step.
 GRID_TOLERANCE = 0.25
 LATITUDE_ATTRIBUTES = {"standard_name": "latitude", "units": "degrees_north"}
 LONGITUDE_ATTRIBUTES = {"standard_name": "longitude", "units": "degrees_east"}
 #: Attributes that begin like this describe how a variable is stored, or name other variables.
 OF_STORAGE = ("_", "scale_factor", "add_offset", "missing_value", "valid_", "bounds", "coordinates")
+
+
+class Traits(NamedTuple):
+    """What the frames of a series share besides their grid. Each is empty if the file does not say."""
+
+    level: str = ""
+    units: str = ""
+    calendar: str = ""
+    projection: str = ""
 
 
 class Frame(NamedTuple):
@@ -38,6 +47,7 @@ class Frame(NamedTuple):
     step: int
     seconds: float  # since EPOCH
     grid: Grid
+    traits: Traits = Traits()
 
 
 #: The NetCDF and HDF5 libraries crash if two threads call them at once, as a reader and a writer would.
@@ -48,24 +58,66 @@ def is_netcdf(file: Path) -> bool:
     return file.suffix.lower() in NETCDF_SUFFIXES
 
 
-def probe_frames(path: Path, variables: Sequence[str], level: float | None = None) -> list[Frame]:
-    """List a file's time steps from its header and coordinates. It must have `variables`: a tracer, then any winds."""
+def probe_frames(
+    path: Path, variables: Sequence[str], level: float | None = None, strict: bool = True
+) -> list[Frame]:
+    """List a file's time steps from its header and coordinates. It must have `variables`: a tracer, then any winds.
+
+    Runs that began under earlier listing rules are not `strict`. They go by names, and not by what CF's attributes say.
+    """
     with _opened(path) as dataset:
-        plane = cf.plane_of(path, dataset)
+        plane = cf.plane_of(path, dataset, strict)
         if plane.mapping is not None and variables[1:]:
             raise DataError(
                 f"{path} is on a projected grid, whose winds are not read as labels. Regrid it to latitudes and "
                 "longitudes, or use task.loss=unsupervised."
             )
-        for field in cf.fields_of(path, dataset, variables):
-            cf.map_index(path, dataset, plane, field, 0, level)
-        rows, columns = _axes(path, plane)
-        if plane.mapping is None and np.abs(rows).max() > 90.001:
-            raise DataError(f"{path} has latitudes beyond 90. They must be in degrees.")
-        south, north = sorted(rows[[0, -1]].tolist())
-        west, east = sorted(columns[[0, -1]].tolist())
-        grid = Grid(len(rows), len(columns), south, north, west, east, plane.mapping is not None)
-        return [Frame(path, step, seconds, grid) for step, seconds in enumerate(_times(path, dataset))]
+        fields = cf.fields_of(path, dataset, variables)
+        if plane.rows.ndim == plane.columns.ndim == 1:
+            check_pixels(path, len(plane.rows), len(plane.columns))
+        cf.wind_factors(path, fields[1:], strict)
+        clocks = [clock_of(path, dataset, field, strict) for field in fields]
+        seconds = clocks[0].seconds(path, _library())
+        levels = []
+        for field, clock in zip(fields, clocks, strict=True):
+            if plane.dimensions & clock.sizes.keys():
+                raise DataError(f"{path}: {clock.time.name} varies across the map. Give each map one time.")
+            if clock != clocks[0] and not np.array_equal(clock.seconds(path, _library()), seconds):
+                raise DataError(
+                    f"{path}: {field.name} has other times than {fields[0].name}. Give them the same."
+                )
+            index = cf_levels.map_index(
+                path, dataset, plane, field, clock.index(np.arange(len(seconds))), level
+            )
+            levels.append(cf_levels.levels_of(dataset, field, index, len(seconds)))
+        grid = _grid(path, plane)
+        frames = [Frame(path, step, time, grid) for step, time in enumerate(seconds.tolist())]
+        if not strict:
+            return frames
+        if plane.mapping is None:
+            cf.check_degrees(path, plane)
+        cf_levels.check_levels(path, fields, levels, level)
+        shared = units.plain(fields[0]), clocks[0].calendar, _projection_in_words(plane)
+        stated = [each for its in levels for each in its]
+        return [
+            each._replace(traits=Traits(cf_levels.in_words(stated, each.step), *shared)) for each in frames
+        ]
+
+
+def _grid(path: Path, plane: cf.Plane) -> Grid:
+    rows, columns = _axes(path, plane)
+    if plane.mapping is None and np.abs(rows).max() > 90.001:
+        raise DataError(f"{path} has latitudes beyond 90. They must be in degrees.")
+    south, north = sorted(rows[[0, -1]].tolist())
+    west, east = sorted(columns[[0, -1]].tolist())
+    return Grid(len(rows), len(columns), south, north, west, east, plane.mapping is not None)
+
+
+def _projection_in_words(plane: cf.Plane) -> str:
+    """Two satellites have the same axes, and differ only in these numbers."""
+    stated = {} if plane.mapping is None else _attributes(plane.mapping)
+    angles = sorted(name for name in stated if "itude" in name and not isinstance(stated[name], str))
+    return " ".join(f"{name}={np.ravel(stated[name])[0]:g}" for name in angles)
 
 
 def has_winds(path: Path) -> bool:
@@ -74,16 +126,21 @@ def has_winds(path: Path) -> bool:
         return all(cf.candidates(dataset, [name]) for name in cf.WINDS)
 
 
-def read_fields(frame: Frame, variables: Sequence[str], level: float | None = None) -> list[Floats]:
-    """Return a tracer and any winds, each as H x W, unpacked, with NaN where it is missing."""
+def read_fields(
+    frame: Frame, variables: Sequence[str], level: float | None = None, strict: bool = True
+) -> list[Floats]:
+    """Return a tracer and any winds in m/s, each as H x W, unpacked, with NaN where it is missing."""
     path = frame.file
     maps = []
     with _opened(path) as dataset:
-        plane = cf.plane_of(path, dataset)
+        plane = cf.plane_of(path, dataset, strict)
         order = _order(path, plane)
-        for field in cf.fields_of(path, dataset, variables):
-            stored = field[cf.map_index(path, dataset, plane, field, frame.step, level)]
-            values = np.ma.filled(stored.astype(np.float32, copy=False), np.nan)
+        fields = cf.fields_of(path, dataset, variables)
+        factors = [1, *cf.wind_factors(path, fields[1:], strict)]
+        for field, factor in zip(fields, factors, strict=True):
+            when = clock_of(path, dataset, field, strict).index(frame.step)
+            stored = field[tuple(cf_levels.map_index(path, dataset, plane, field, when, level).values())]
+            values = np.ma.filled(stored.astype(np.float32, copy=False), np.nan) * np.float32(factor)
             values[np.isinf(values)] = np.nan
             if field.name == abi.RADIANCE:
                 values = abi.calibrated(dataset, values)
@@ -93,9 +150,10 @@ def read_fields(frame: Frame, variables: Sequence[str], level: float | None = No
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """Return CF's attributes of a file's projection."""
+    """Return CF's attributes of a file's projection, with its lengths in metres, as those of its `Grid` are."""
     with _opened(path) as dataset:
-        return _attributes(cf.plane_of(path, dataset).mapping)
+        plane = cf.plane_of(path, dataset)
+        return in_metres(path, _attributes(plane.mapping), plane)
 
 
 def write_winds(
@@ -104,13 +162,12 @@ def write_winds(
     """Write 2 x H x W winds as CF-style `U` and `V`, with the grid and time of `frame`'s file, and other `maps`."""
     with _opened(frame.file) as source:
         plane = cf.plane_of(frame.file, source)
-        calendar = getattr(cf.find(frame.file, source, cf.TIME), "calendar", "standard")
         order = _order(frame.file, plane)
         mapping = None if plane.mapping is None else _attributes(plane.mapping)
         coordinates = {
             "time": (
                 np.array([frame.seconds]),
-                {"standard_name": "time", "units": EPOCH, "calendar": calendar},
+                {"standard_name": "time", "units": EPOCH, "calendar": frame.traits.calendar},
             ),
             plane.rows.name: (plane.rows[:], _attributes(plane.rows) if mapping else LATITUDE_ATTRIBUTES),
             plane.columns.name: (
@@ -217,7 +274,7 @@ def _axes(path: Path, plane: cf.Plane) -> list[Any]:
     """Return the evenly spaced rows and columns: in a projection's metres, or in degrees across the date line."""
     axes = []
     for axis in plane[:2]:
-        values = np.ma.filled(axis[:].astype(np.float64), np.nan)
+        values = cf.numbers(axis)
         is_projected = plane.mapping is not None
         values = (
             values * unit_of(path, axis, plane.mapping) if is_projected else np.unwrap(values, period=360)
@@ -240,21 +297,3 @@ def _is_even(values: Any) -> bool:
 def _order(path: Path, plane: cf.Plane) -> tuple[slice, ...]:
     """Return the slices that turn the file's order into ours, and back."""
     return tuple(slice(None, None, 1 if axis[1] > axis[0] else -1) for axis in _axes(path, plane))
-
-
-def _times(path: Path, dataset: Any) -> list[float]:
-    time = cf.find(path, dataset, cf.TIME)
-    library = _library()
-    check_pixels(path, 1, time.size)
-    values = np.ma.filled(np.ma.ravel(time[:]).astype(np.float64), np.nan)
-    if time.ndim > 1 or not values.size or not np.isfinite(values).all():
-        raise DataError(f"{path}: its time is empty or missing, so the frame cannot be put in order.")
-    units = getattr(time, "units", "")
-    calendar = getattr(time, "calendar", "standard")
-    try:
-        dates = library.num2date(values, units, calendar)
-        return [float(seconds) for seconds in library.date2num(dates, EPOCH, calendar)]
-    except (ValueError, OverflowError) as error:
-        raise DataError(
-            f"{path}: its time in '{units}' cannot be read ({error}). Use CF units, as in '{EPOCH}'."
-        ) from error

@@ -1,8 +1,9 @@
 """Time series of NetCDF frames: putting them in order, and turning them into samples."""
 
+import json
 import logging
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -14,7 +15,7 @@ import numpy as np
 from taskzoo.datamodules.flow.batch import Floats, FlowItem, Pair
 from taskzoo.datamodules.flow.cf import WINDS
 from taskzoo.datamodules.flow.frame_sequences import GAP_FACTOR, lone_frame
-from taskzoo.datamodules.flow.netcdf import Frame, has_winds, probe_frames, read_fields
+from taskzoo.datamodules.flow.netcdf import Frame, Traits, has_winds, probe_frames, read_fields
 from taskzoo.datamodules.flow.winds import Grid, equalise, equalise_known, regrid, wind_scale, winds_to_flow
 from taskzoo.errors import DataError, Report
 from taskzoo.io.cache import cached_array
@@ -34,10 +35,11 @@ class Window(FlowItem):
 
 
 class Selection(NamedTuple):
-    """What every file must have: a tracer, then any winds, and the level to read them at."""
+    """What every file must have: a tracer, then any winds, and the level to read them at. See `probe_frames`."""
 
     variables: tuple[str, ...]
     level: float | None
+    strict: bool
 
 
 def find_windows(
@@ -58,12 +60,13 @@ def find_windows(
             report(lone_frame(frames[0].file))
         # Frames are sorted by time, because the stamps in G5NR's file names wrap every 49.7 days.
         ordered[source] = sorted(frames, key=lambda frame: frame.seconds)
-    steps = [b.seconds - a.seconds for frames in ordered.values() for a, b in pairwise(frames)]
-    usual = statistics.median_low([step for step in steps if step > 0] or [0])
+    overall = _usual_step(ordered.values())
     windows = []
     gaps = []
     for source, frames in ordered.items():
         names = {file: name for name, file in series[source]}
+        # Each series has its own pace: a satellite scans one sector every minute, and another every five.
+        usual = _usual_step([frames]) if selection.strict else overall
         several_steps = {frame.file for frame in frames if frame.step}
         run = frames[:1]
         for before, frame in pairwise(frames):
@@ -71,7 +74,7 @@ def find_windows(
                 report(problem)
                 run = []
             elif frame.seconds - before.seconds > GAP_FACTOR * usual:
-                gaps.append(before.file)
+                gaps.append((before.file, usual / 60))
                 run = []
             run = [*run, frame][-length:]
             if len(run) == length:
@@ -82,18 +85,27 @@ def find_windows(
                 run = run if overlap else []
     if gaps:
         message = "%d gap(s) in time, the first after %s. Frames are %g minutes apart; no pair spans a gap."
-        log.warning(message, len(gaps), gaps[0], usual / 60)
+        log.warning(message, len(gaps), *gaps[0])
     return windows
 
 
+def _usual_step(series: Iterable[Sequence[Frame]]) -> float:
+    steps = [b.seconds - a.seconds for frames in series for a, b in pairwise(frames)]
+    return statistics.median_low([step for step in steps if step > 0] or [0])
+
+
 def _mismatch(before: Frame, frame: Frame) -> DataError | None:
-    if not frame.grid.matches(before.grid):
+    traits = zip(Traits._fields, frame.traits, before.traits, strict=True)
+    if differing := [(name, ours, theirs) for name, ours, theirs in traits if "" != ours != theirs != ""]:
+        name, ours, theirs = differing[0]
+        cause = f"has the {name} {ours}, but {before.file.name} has {theirs}"
+    elif not frame.grid.matches(before.grid):
         cause = f"has {frame.grid}, but {before.file.name} has {before.grid}"
     elif frame.seconds == before.seconds:
         cause = f"has the same time as {before.file.name}"
     else:
         return None
-    return DataError(f"{frame.file} {cause}. Keep one place and level in each folder.")
+    return DataError(f"{frame.file} {cause}. Keep one place, level and source in each folder.")
 
 
 def _probe_all(files: Sequence[Path], selection: Selection, report: Report) -> list[Frame]:
@@ -101,11 +113,12 @@ def _probe_all(files: Sequence[Path], selection: Selection, report: Report) -> l
 
     def table() -> Any:
         probed = [(index, probe_frames(file, *selection)) for index, file in enumerate(files)]
-        return np.array([[index, f.step, f.seconds, *f.grid] for index, frames in probed for f in frames])
+        rows = [[index, *frame[1:]] for index, frames in probed for frame in frames]
+        return np.frombuffer(json.dumps(rows).encode(), np.uint8)
 
     frames = []
     try:
-        rows = cached_array(files, f"flow-frames-2 {selection}", table).tolist()
+        rows = json.loads(cached_array(files, f"flow-frames-3 {selection}", table).tobytes())
     except DataError:
         for file in files:
             try:
@@ -113,10 +126,10 @@ def _probe_all(files: Sequence[Path], selection: Selection, report: Report) -> l
             except DataError as problem:
                 report(problem)
         return frames
-    for index, step, seconds, height, width, south, north, west, east, is_projected in rows:
-        grid = Grid(int(height), int(width), south, north, west, east, bool(is_projected))
-        frames.append(Frame(files[int(index)], int(step), seconds, grid))
-    return frames
+    return [
+        Frame(files[index], step, seconds, Grid(*grid), Traits(*traits))
+        for index, step, seconds, grid, traits in rows
+    ]
 
 
 @dataclass(frozen=True)
@@ -129,11 +142,12 @@ class WindReader:
     level: float | None = None
     wind_variables: tuple[str, ...] | None = None
     needs_truth: bool = True
+    strict: bool = True  # as in `probe_frames`
 
     def selection(self, predicting: bool = False) -> Selection:
         """Winds that the user has named must be there, even for a loss that does without."""
         winds = self.wind_variables or (WINDS if self.needs_truth else ())
-        return Selection((self.variable,) if predicting else (self.variable, *winds), self.level)
+        return Selection((self.variable,) if predicting else (self.variable, *winds), self.level, self.strict)
 
     def grid(self, window: Window) -> Grid:
         return window.frames[0].grid.scaled(self.scale_input)
@@ -161,7 +175,7 @@ class WindReader:
         return cached_array(window.files, tag, partial(compute, window))
 
     def _tracer(self, frame: Frame) -> Floats:
-        return read_fields(frame, [self.variable], self.level)[0]
+        return read_fields(frame, [self.variable], self.level, self.strict)[0]
 
     def _has_values(self, window: Window) -> Any:
         return np.isfinite([regrid(self._tracer(frame), self.grid(window)) for frame in window.frames])
@@ -177,7 +191,8 @@ class WindReader:
         fields = []
         flows = []
         for start, frame in enumerate(window.frames[:-1]):
-            field, *winds = read_fields(frame, [self.variable, *self._wind_names(frame)], self.level)
+            names = [self.variable, *self._wind_names(frame)]
+            field, *winds = read_fields(frame, names, self.level, self.strict)
             fields.append(field)
             stacked = np.stack(winds) if winds else np.full((2, *field.shape), np.nan, np.float32)
             flows += list(winds_to_flow(regrid(stacked, grid), self.wind_scale(window, start)))

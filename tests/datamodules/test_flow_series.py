@@ -68,10 +68,10 @@ def test_winds_are_found_by_standard_name_or_by_key_and_never_guessed(tmp_path):
     assert torch.equal(scored(path.parent)[0].flow, wanted.flow)
     with netCDF4.Dataset(path, "a") as dataset:
         dataset.createVariable("uas", "f4", dataset["ua"].dimensions).standard_name = "eastward_wind"
-        dataset["va"].units = "knots"
+        dataset["va"].units = "Beaufort"
     with pytest.raises(UserError, match="several variables that may be U: ua, uas"):
         scored(path.parent)
-    with pytest.raises(UserError, match="va is in knots"):
+    with pytest.raises(UserError, match="va is in 'Beaufort'"):
         scored(path.parent, wind_variables=["ua", "va"])
 
 

@@ -128,6 +128,54 @@ def test_a_polar_grids_columns_run_south_to_the_right_of_the_pole(tmp_path, no_p
     assert winds[:, 0, 0] == pytest.approx([0, -10 / (1 + (3e6 / 2 / 6_371_000) ** 2)], abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("units", "metres", "wkt_units"), [("km", 1000, None), ("ft", 0.3048, None), ("km", 1000, "km")]
+)
+def test_the_false_origin_is_in_the_unit_of_the_axes(tmp_path, no_pictures, units, metres, wkt_units):
+    mapping = {
+        "grid_mapping_name": "polar_stereographic",
+        "straight_vertical_longitude_from_pole": 0.0,
+        "latitude_of_projection_origin": 90.0,
+        "scale_factor_at_projection_origin": 1.0,
+        "earth_radius": 6_371_000.0,
+        "false_easting": 4e6 / metres,
+        "false_northing": 2e6 / metres,
+    }
+    if wkt_units:
+        text = f"+proj=stere +lat_0=90 +R=6371000 +x_0=4e6 +y_0=2e6 +units={wkt_units}"
+        mapping["crs_wkt"] = pytest.importorskip("pyproj").CRS(text).to_wkt()
+    for seconds in (0, 100):
+        corner = (7e6 / metres, 2e6 / metres)
+        write_scan(
+            tmp_path / f"in/{seconds}.nc",
+            texture(4, 4)[..., 0],
+            seconds,
+            corner,
+            mapping,
+            1000 / metres,
+            units,
+        )
+    _, _, winds = written_winds(tmp_path, [1.0, 0.0])
+    assert winds[:, 0, 0] == pytest.approx([0, -10 / (1 + (3e6 / 2 / 6_371_000) ** 2)], abs=1e-3)
+
+
+def test_five_minute_scans_are_paired_beside_one_minute_scans(tmp_path):
+    for sector, minutes in (("M1", range(6)), ("C", (0, 5, 10))):
+        for minute in minutes:
+            name = f"OR_ABI-L1b-Rad{sector}-M6C08_G16_s202113817{minute:02}538_e1_c2.nc"
+            write_scan(tmp_path / name, texture(4, 4)[..., 0], 60 * minute)
+    items = FlowData(variable="Rad").predict_items([tmp_path], None)
+    assert sorted(item.seconds() for item in items) == [60] * 5 + [300] * 2
+
+
+def test_two_satellites_frames_are_not_paired(tmp_path):
+    for seconds, longitude in ((0, -75.0), (600, -137.0)):
+        mapping = GEOSTATIONARY | {"longitude_of_projection_origin": longitude}
+        write_scan(tmp_path / f"{seconds}.nc", texture(4, 4)[..., 0], seconds, mapping=mapping)
+    with pytest.raises(UserError, match="600.nc has the projection .*=-137"):
+        FlowData(variable="Rad").prepare_predicting([tmp_path])
+
+
 def test_a_rotated_poles_equator_is_in_true_degrees(tmp_path, no_pictures):
     mapping = {"grid_mapping_name": "rotated_latitude_longitude", "earth_radius": 6_371_000.0}
     mapping |= {"grid_north_pole_latitude": 40.0, "grid_north_pole_longitude": -170.0}
