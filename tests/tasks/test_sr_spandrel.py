@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import spandrel
 import torch
-from spandrel.architectures import ESRGAN, HAT, Compact, LaMa, SwinIR
+from spandrel.architectures import ESRGAN, HAT, Compact, LaMa, SCUNet, SwinIR
 
 import taskzoo
 from taskzoo.core.arguments import part_of
@@ -240,3 +240,11 @@ def test_trained_dctlsa_scores_as_in_spandrel_and_fine_tunes_from_there(shared, 
         f"run_dir={tmp_path}",
     )
     assert round(column(tmp_path, "val/psnr")[0], 3) == 32.523
+
+
+def test_a_network_that_spandrel_would_not_tile_runs_whole(tmp_path):
+    networks = {None: SCUNet.SCUNet(config=[1] * 7), 256: Compact.Compact(num_feat=4, num_conv=1)}
+    for tile, network in networks.items():
+        torch.save(network.state_dict(), tmp_path / f"{tile}.pth")
+        assert taskzoo.load_task(tmp_path / f"{tile}.pth").tile == tile
+    assert taskzoo.load_task(tmp_path / "None.pth", overrides=["task.tile=128"]).tile == 128

@@ -65,6 +65,7 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
         self.sizes = descriptor.size_requirements
         self.is_unbatched = architecture in UNBATCHED or getattr(self.network, "mode", None) == "FDnCNN"
         self.supports_half = descriptor.supports_half
+        self.discourages_tiles = descriptor.tiling.name != "SUPPORTED"
         # Calling the descriptor would turn gradients off, and only this private member knows the networks that
         # take more than an image. Its default is left out, since a lambda would keep the model from being pickled.
         call = descriptor._call_fn

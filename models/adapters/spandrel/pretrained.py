@@ -42,8 +42,10 @@ def recognise(file: WeightsFile) -> Imported | None:
     }
     task_args: dict[str, Any] = {"scale": descriptor.scale, "channels": descriptor.input_channels}
     model_args = {"architecture": name, "arguments": arguments} | task_args
-    if descriptor.purpose == "FaceSR" or descriptor.tiling.name == "INTERNAL":
+    if descriptor.purpose == "FaceSR" or descriptor.tiling.name != "SUPPORTED":
         task_args["tile"] = None
+    if descriptor.tiling.name == "DISCOURAGED":
+        log.info("spandrel advises against tiling %s, so images run whole unless task.tile is set.", name)
     state = {SpandrelNetwork.library_prefix + key: value for key, value in network.state_dict().items()}
     return Imported("spandrel", model_args, state, task_args)
 
