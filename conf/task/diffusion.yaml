@@ -15,10 +15,10 @@ task:
   ema_decay: 0.9999
 
   process: ddpm # ddpm, edm or flow
-  schedule: linear # for ddpm, like the next three: linear or cosine
+  schedule: linear # for ddpm, like the next three: linear, scaled_linear, cosine, or a list of betas
   timesteps: 1000
-  beta_range: null # the linear schedule's ends; null is [0.1, 20] / timesteps
-  prediction: noise # noise or v
+  beta_range: null # the linear schedules' ends; null is [0.1, 20] / timesteps
+  prediction: noise # noise, v or image
   noise_draw: auto # for edm and flow: [mean, deviation] of ln(sigma) in training; for flow also uniform
   sigma_data: null # for edm; null is 0.5 for pixels and 1 for latents
   min_snr: null # the cap of min-SNR weighting, such as 5

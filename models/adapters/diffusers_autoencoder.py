@@ -14,13 +14,28 @@ from taskzoo.errors import UserError, import_extra
 from taskzoo.io.downloads import fetch_hub
 from taskzoo.io.images import LUMA
 from taskzoo.io.tensor_files import read_weights
-from taskzoo.models.diffusers_folders import AUTOENCODER_LEVELS, WEIGHTS, read_config, read_tensors
+from taskzoo.models.diffusers_folders import (
+    AUTOENCODER_FOLDERS,
+    AUTOENCODER_LEVELS,
+    STEM,
+    find_weights,
+    read_config,
+    read_tensors,
+)
 
 #: In an export with `embed=true`, the tensors' prefix, and the one among them that holds the config as JSON.
 EMBEDDED = "autoencoder."
 CONFIG = "config"
 #: The entries of a config that change nothing in what is computed here.
 IRRELEVANT = ("sample_size", "force_upcast")
+STATISTICS = ("latents_mean", "latents_std")
+#: What follows `STEM` in the names of each form of the weights, whole or in shards, in the order to try them.
+HUB_FORMS = (
+    (".safetensors", "-*.safetensors", ".safetensors.index.json"),
+    (".bin", "-*.bin", ".bin.index.json"),
+    (".*.safetensors", ".safetensors.*.json"),
+    (".*.bin", ".bin.*.json"),
+)
 
 
 class Autoencoder(nn.Module):
@@ -29,6 +44,10 @@ class Autoencoder(nn.Module):
     Args:
         source: Its folder, the folder of a pipeline with a `vae`, `hf:owner/name`, or an export that embeds it.
     """
+
+    #: Of each channel of the raw latents.
+    mean: Tensor
+    std: Tensor
 
     def __init__(self, source: str | Path) -> None:
         super().__init__()
@@ -41,13 +60,13 @@ class Autoencoder(nn.Module):
                 self.network = getattr(diffusers, kind).from_config(self.config)
             settings = self.network.config
             self.scale = float(settings.scaling_factor)
-            self.shift = float(settings.shift_factor or 0)
+            self.shift = float(settings.get("shift_factor") or 0)
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise UserError(f"task.autoencoder: the config of {source} makes no {kind} ({error}).") from error
         load_exactly(self.network, tensors, source)
         self.stride: int = 2 ** (len(settings[AUTOENCODER_LEVELS[kind]]) - 1)
         self.image_channels: int = settings.in_channels
-        self.latent_channels: int = settings.latent_channels
+        self.latent_channels: int = settings.get("vq_embed_dim") or settings.latent_channels
         if (
             self.image_channels not in (1, 3)
             or settings.out_channels != self.image_channels
@@ -62,7 +81,38 @@ class Autoencoder(nn.Module):
         #: Of the numbers alone, so that it is the same in every file format. Older runs record only this.
         self.weights_hash = digest.hexdigest()
         #: The same weights give other latents under another activation or grouping of norms.
-        self.hash = f"{self.weights_hash}-{_config_hash(self.network)}"
+        self.plain_hash = f"{self.weights_hash}-{_config_hash(self.network)}"
+        self._set_statistics(source)
+
+    def _set_statistics(self, source: str | Path) -> None:
+        """As in diffusers' pipelines, they count only as a pair, and the mean replaces any `shift_factor`."""
+        stated = [self.network.config.get(name) for name in STATISTICS]
+        self.has_statistics = None not in stated
+        if not self.has_statistics:
+            self.drop_statistics()
+            return
+        try:
+            mean, std = torch.tensor(stated, dtype=torch.float32).view(2, self.latent_channels, 1, 1)
+            is_sound = mean.isfinite().all() and std.isfinite().all() and (std > 0).all()
+        except (RuntimeError, TypeError, ValueError):
+            is_sound = False
+        if not is_sound:
+            raise UserError(
+                f"task.autoencoder: latents_mean and latents_std of {source} must have a number for each of "
+                f"{self.latent_channels} channels, and the deviations must be above 0."
+            )
+        self.register_buffer("mean", mean, persistent=False)
+        self.register_buffer("std", std, persistent=False)
+        self.hash = f"{self.plain_hash}-standardised"
+
+    def drop_statistics(self) -> None:
+        """Only shift and scale the latents."""
+        if any(map(self.network.config.get, STATISTICS)):  # so that no pipeline applies them to an export
+            self.network.register_to_config(**dict.fromkeys(STATISTICS))
+        self.has_statistics = False
+        self.register_buffer("mean", torch.tensor(self.shift), persistent=False)
+        self.register_buffer("std", torch.tensor(1.0), persistent=False)
+        self.hash = self.plain_hash
 
     def with_own_channels(self, image: Tensor) -> Tensor:
         if image.shape[1] > self.image_channels:
@@ -77,15 +127,15 @@ class Autoencoder(nn.Module):
         with torch.autocast(image.device.type, enabled=False):
             encoded = self.network.encode(self.with_own_channels(image).float())
         if "latent_dist" in encoded:
-            return (
-                torch.stack([encoded.latent_dist.mean - self.shift, encoded.latent_dist.std], 1) * self.scale
-            )
-        return torch.stack([encoded.latents - self.shift, torch.zeros_like(encoded.latents)], 1) * self.scale
+            centre, spread = encoded.latent_dist.mean, encoded.latent_dist.std
+        else:
+            centre, spread = encoded.latents, torch.zeros_like(encoded.latents)
+        return torch.stack([centre - self.mean, spread], 1) * self.scale / self.std
 
     @torch.no_grad()
     def decode(self, latent: Tensor) -> Tensor:
         with torch.autocast(latent.device.type, enabled=False):
-            image: Tensor = self.network.decode(latent.float() / self.scale + self.shift).sample
+            image: Tensor = self.network.decode(latent.float() * self.std / self.scale + self.mean).sample
         return image
 
     def as_tensors(self) -> dict[str, Tensor]:
@@ -122,7 +172,7 @@ def _read(source: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise UserError(
             f"task.autoencoder: {path} {cause}. Name the folder that holds its config.json, or hf:owner/name."
         )
-    folder = path / "vae" if (path / "vae").is_dir() else path
+    folder = next((path / name for name in AUTOENCODER_FOLDERS if (path / name).is_dir()), path)
     config = read_config(folder)
     if config.get("_class_name") not in AUTOENCODER_LEVELS:
         raise UserError(
@@ -134,10 +184,10 @@ def _read(source: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 def _download(name: str) -> Path:
     """Fetch one copy of the weights, and none of a pipeline's other networks."""
-    for weights in WEIGHTS:
-        root = fetch_hub(
-            name, [prefix + file for prefix in ("", "vae/") for file in ("config.json", weights)]
-        )
-        if (root / weights).is_file() or (root / "vae" / weights).is_file():
+    folders = ["", *(f"{each}/" for each in AUTOENCODER_FOLDERS)]
+    for endings in HUB_FORMS:
+        files = ["config.json", *(STEM + ending for ending in endings)]
+        root = fetch_hub(name, [folder + file for folder in folders for file in files])
+        if any(find_weights(root / folder) for folder in folders):
             break
     return root

@@ -1,7 +1,7 @@
 """diffusers' DiT (Peebles and Xie 2023), made to train as the paper's does."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
@@ -14,6 +14,7 @@ from taskzoo.errors import UserError, import_extra
 from taskzoo.models.denoisers import ClassCount, TimeScale, adapt_class_tables, check_sides
 
 CLASS_TABLE = "class_embedder.embedding_table.weight"
+Activation = Literal["gelu-approximate", "gelu", "geglu", "geglu-approximate", "swiglu", "linear-silu"]
 
 
 class _Given(nn.Module):
@@ -40,6 +41,8 @@ class DiT(nn.Module, RemembersArguments):
         norm_eps: The epsilon of the norm before each MLP. This and the rest are set by importing weights.
         shared_embedder: Whether all blocks get one embedding of the time and the class, as in the paper.
         time_scale: The factor on the time before it is embedded.
+        activation, attention_bias, affine_norms:
+            diffusers' `activation_fn`, `attention_bias` and `norm_elementwise_affine`.
     """
 
     @bounded("model")
@@ -55,6 +58,9 @@ class DiT(nn.Module, RemembersArguments):
         norm_eps: Annotated[float, Field(gt=0, le=1)] = 1e-6,
         shared_embedder: bool = True,
         time_scale: TimeScale = 1.0,
+        activation: Activation = "gelu-approximate",
+        attention_bias: bool = True,
+        affine_norms: bool = False,
     ) -> None:
         super().__init__()
         if width % heads or width % 4:
@@ -73,6 +79,9 @@ class DiT(nn.Module, RemembersArguments):
             "patch_size": patch_size,
             "dropout": dropout,
             "norm_eps": norm_eps,
+            "activation_fn": activation,
+            "attention_bias": attention_bias,
+            "norm_elementwise_affine": affine_norms,
         }
         stock = _stock_network(self.config, patch_size)
         self.patches = stock.pos_embed.proj

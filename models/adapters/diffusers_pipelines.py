@@ -1,7 +1,6 @@
 """Reads a diffusers pipeline with a UNet2DModel or a DiT, or a checkpoint that its training script left."""
 
 import logging
-import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -15,8 +14,16 @@ from taskzoo.core.published import FOLDER_NOTES, Imported, TypedArgs
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.io.text import read_json
+from taskzoo.models.adapters.diffusers_autoencoder import STATISTICS, Autoencoder
 from taskzoo.models.adapters.diffusers_dit import CLASS_TABLE, own_name
-from taskzoo.models.diffusers_folders import AUTOENCODER_LEVELS, first_file, read_config, read_tensors
+from taskzoo.models.adapters.diffusers_schedulers import read_scheduler
+from taskzoo.models.diffusers_folders import (
+    AUTOENCODER_FOLDERS,
+    AUTOENCODER_LEVELS,
+    first_file,
+    read_config,
+    read_tensors,
+)
 from taskzoo.models.json_fields import Count, Fields, Number, Size
 from taskzoo.models.unet import diffusers_layout
 from taskzoo.models.unet.renaming import translate
@@ -27,16 +34,15 @@ NETWORK_FOLDERS = ("unet_ema", "unet", "transformer")
 SCHEDULER_FILES = ("scheduler/scheduler_config.json", "scheduler_config.json")
 #: Options that we have only one value of, which is also diffusers' default.
 FIXED_UNET = {"class_embed_type": None, "time_embedding_type": "positional"}
-FIXED_DIT = {
+FIXED_DIT = {"norm_type": "ada_norm_zero"}
+#: What diffusers assumes where an older file is silent.
+DIT_DEFAULTS = {
     "activation_fn": "gelu-approximate",
     "attention_bias": True,
+    "dropout": 0.0,
     "norm_elementwise_affine": False,
-    "norm_type": "ada_norm_zero",
+    "norm_eps": 1e-5,
 }
-FIXED_SCHEDULE = {"invert_sigmas": False, "rescale_betas_zero_snr": False, "trained_betas": None}
-#: What diffusers assumes where an older file is silent.
-DIT_DEFAULTS = {"dropout": 0.0, "norm_eps": 1e-5}
-SCHEDULE_DEFAULTS = {"beta_schedule": "linear", "clip_sample": True, "prediction_type": "epsilon"}
 
 
 def recognise(file: WeightsFile, typed: TypedArgs) -> Imported | None:
@@ -59,7 +65,7 @@ def recognise(file: WeightsFile, typed: TypedArgs) -> Imported | None:
     home = _pipeline_folder(folder)
     notes = Fields(read_config(home, FOLDER_NOTES), home / FOLDER_NOTES, {"time_scale": 1})
     task_args, time_scale = _process_arguments(home, typed)
-    task_args |= _space_arguments(home, network)
+    task_args |= _space_arguments(home, network, notes)
     tensors = read_tensors(folder)
     task_args |= _settle_classes(tensors, home, notes, typed)
     model_args = {
@@ -94,40 +100,25 @@ def _process_arguments(home: Path, typed: TypedArgs) -> tuple[dict[str, Any], fl
             f"{home} lacks scheduler_config.json, which says what the network was trained for. Put the pipeline's "
             "scheduler folder there, or say it with task.prediction=noise or v, and task.schedule if not linear."
         )
-    fields = _fields(file, SCHEDULE_DEFAULTS, FIXED_SCHEDULE)
-    kind = str(fields.values.get("_class_name"))
-    timesteps = fields.get("num_train_timesteps", Count)
-    if kind.startswith("EDM"):
-        fields.choice("prediction_type", "epsilon")
-        return {"process": "edm", "sigma_data": fields.get("sigma_data", Number), "clip": False}, 1
-    if kind.startswith("FlowMatch"):
-        return {"process": "flow", "shift": fields.get("shift", Number), "clip": False}, timesteps / 1000
-    args: dict[str, Any] = {
-        "process": "ddpm",
-        "timesteps": timesteps,
-        "schedule": ("linear", "cosine")[fields.choice("beta_schedule", "linear", "squaredcos_cap_v2")],
-        "prediction": ("noise", "v")[fields.choice("prediction_type", "epsilon", "v_prediction")],
-        "clip": fields.get("clip_sample", bool),
-    }
-    if args["schedule"] == "linear":
-        first = fields.get("beta_start", Number)
-        last = fields.get("beta_end", Number)
-        if not (math.isclose(first * timesteps, 0.1) and math.isclose(last * timesteps, 20)):
-            args["beta_range"] = [first, last]
-    return args, timesteps / 1000
+    return read_scheduler(file)
 
 
-def _space_arguments(home: Path, network: Fields) -> dict[str, Any]:
+def _space_arguments(home: Path, network: Fields, notes: Fields) -> dict[str, Any]:
     """Return the channels, the images' size, and any autoencoder."""
     size = network.get("sample_size", Size)
     args: dict[str, Any] = {"channels": network.get("in_channels", Count), "image_size": size}
-    folder = next((home / name for name in ("vae", "vqvae") if (home / name).is_dir()), None)
+    folder = next((home / name for name in AUTOENCODER_FOLDERS if (home / name).is_dir()), None)
     if folder is None:
         return args
     fields = Fields(read_json(folder / "config.json"), folder / "config.json")
     fields.choice("_class_name", *AUTOENCODER_LEVELS)
     stride = 2 ** (len(fields.get(AUTOENCODER_LEVELS[fields.values["_class_name"]], list[Count])) - 1)
     size = [side * stride for side in size] if isinstance(size, list) else size * stride
+    has_statistics = all(map(fields.values.get, STATISTICS))
+    if has_statistics and notes.file.is_file() and not notes.values.get("uses_latent_statistics"):
+        args["autoencoder_hash"] = Autoencoder(
+            folder
+        ).plain_hash  # our export of weights that did without them
     return args | {"image_size": size, "autoencoder": str(folder)}
 
 
@@ -223,6 +214,9 @@ def _dit(
         "dropout": network.get("dropout", Number),
         "norm_eps": network.get("norm_eps", Number),
         "shared_embedder": is_shared,
+        "activation": network.get("activation_fn", str),
+        "attention_bias": network.get("attention_bias", bool),
+        "affine_norms": network.get("norm_elementwise_affine", bool),
     }
     state = shared if is_shared else {own_name(key, layers): tensor for key, tensor in tensors.items()}
     return Imported("dit", model_args, state, task_args)

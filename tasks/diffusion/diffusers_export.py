@@ -13,6 +13,7 @@ from torch import Tensor
 from taskzoo.core.protocols import require
 from taskzoo.errors import UserError, import_extra
 from taskzoo.models.adapters.diffusers_dit import CLASS_TABLE
+from taskzoo.models.adapters.diffusers_schedulers import PREDICTIONS, SCHEDULES
 from taskzoo.tasks.diffusion.conditioning import Conditioning
 from taskzoo.tasks.diffusion.generative import Generative
 from taskzoo.tasks.diffusion.process import DDPM, EDM, RHO, SIGMA_MAX, SIGMA_MIN, RectifiedFlow
@@ -60,6 +61,7 @@ def export_to_diffusers(task: Generative, folder: Path) -> dict[str, Any]:
         "classes": task.classes,
         "label_dropout": task.conditioning.label_dropout,
         "time_scale": export.time_scale,
+        "uses_latent_statistics": isinstance(task.space, Latents) and task.space.autoencoder.has_statistics,
     }
 
 
@@ -102,7 +104,9 @@ class _Export:
             reasons |= {
                 "DiTPipeline cannot run a flow scheduler": isinstance(task.process, RectifiedFlow),
                 "DiTPipeline needs an autoencoder": autoencoder is None,
-                "DiTPipeline does not shift latents": bool(autoencoder and autoencoder.shift),
+                "DiTPipeline does not shift latents": bool(
+                    autoencoder and (autoencoder.shift or autoencoder.has_statistics)
+                ),
                 f"DiTPipeline takes class {DIT_NO_CLASS} for none": len(task.classes) > DIT_NO_CLASS,
             }
         else:
@@ -121,12 +125,14 @@ class _Export:
         assert isinstance(process, DDPM)
         settings: dict[str, Any] = {
             "num_train_timesteps": process.timesteps,
-            "prediction_type": "v_prediction" if process.output_name == "v" else "epsilon",
+            "prediction_type": {ours: name for name, ours in PREDICTIONS.items()}[process.output_name],
             "clip_sample": self.task.sampler.clip,
         }
-        if process.schedule == "cosine":
-            settings |= {"beta_schedule": "squaredcos_cap_v2"}
+        if isinstance(process.schedule, str):
+            settings["beta_schedule"] = {ours: name for name, ours in SCHEDULES.items()}[process.schedule]
         else:
+            settings["trained_betas"] = process.betas.tolist()
+        if process.schedule in ("linear", "scaled_linear"):
             settings |= {"beta_start": float(process.betas[0]), "beta_end": float(process.betas[-1])}
         if isinstance(
             self.task.space, Latents
@@ -201,7 +207,11 @@ class _Export:
             output = network(given, self.time_scale * time[None], labels).sample
             sample = scheduler.step(output, time, sample, generator=generator).prev_sample
         for vae in autoencoder:
-            sample = vae.decode(sample / vae.config.scaling_factor + (vae.config.shift_factor or 0)).sample
+            mean = torch.tensor(vae.config.get("latents_mean") or vae.config.get("shift_factor") or 0.0)
+            std = torch.tensor(vae.config.get("latents_std") or 1.0)
+            sample = vae.decode(
+                sample * std.view(-1, 1, 1) / vae.config.scaling_factor + mean.view(-1, 1, 1)
+            ).sample
         return (sample.clamp(-1, 1) + 1) / 2, scheduler
 
 

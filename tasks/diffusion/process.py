@@ -111,7 +111,7 @@ class DDPM(NoiseProcess):
 
     def __init__(
         self,
-        schedule: str = "linear",
+        schedule: str | Sequence[float] = "linear",
         timesteps: int = 1000,
         beta_range: Sequence[float] | None = None,
         prediction: str = "noise",
@@ -120,9 +120,10 @@ class DDPM(NoiseProcess):
         self.betas = make_betas(schedule, timesteps, beta_range)
         kept = torch.cumprod(1 - self.betas, 0)
         if kept[0] == 1 or kept[-1] == 0:  # samplers divide by both the signal and the noise
+            key = f"task.beta_range={beta_range}" if isinstance(schedule, str) else "task.schedule"
             raise UserError(
-                f"task.beta_range={beta_range} leaves no noise at the first step, or no signal at the last. "
-                "DDPM's is [0.0001, 0.02] for 1,000 steps."
+                f"{key} leaves no noise at the first step, or no signal at the last. "
+                "DDPM's betas run from 0.0001 to 0.02 in 1,000 steps."
             )
         self.schedule = schedule
         self.timesteps = timesteps
@@ -143,7 +144,9 @@ class DDPM(NoiseProcess):
             a = 1 / math.hypot(1, sigma)
             b = sigma * a
         time = position * (1000 / self.timesteps)
-        return Level(a, b, -b, a, time) if self.output_name == "v" else Level(a, b, 0.0, 1.0, time)
+        if self.output_name == "v":
+            return Level(a, b, -b, a, time)
+        return Level(a, b, 1.0, 0.0, time) if self.output_name == "image" else Level(a, b, 0.0, 1.0, time)
 
     def position_at(self, fraction: Tensor) -> Tensor:
         return (fraction * self.timesteps).long().clamp(max=self.timesteps - 1)

@@ -71,7 +71,9 @@ class Latents(Pixels):
 def open_autoencoder(source: str | Path, known_hash: str | None) -> Autoencoder:
     """Read the autoencoder, and refuse another one than the weights were trained with."""
     autoencoder = Autoencoder(source)
-    if known_hash not in (None, autoencoder.hash, autoencoder.weights_hash):
+    if known_hash in (autoencoder.plain_hash, autoencoder.weights_hash):
+        autoencoder.drop_statistics()  # these weights were trained without any
+    elif known_hash not in (None, autoencoder.hash):
         raise UserError(
             f"task.autoencoder: {source} is not the autoencoder that these weights were trained with: its "
             "weights or its config differ. Name that one, or add task.autoencoder_hash=null to use this one regardless."

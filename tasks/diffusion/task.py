@@ -50,10 +50,10 @@ class Diffusion(Generative):
         model: Any module that meets `Denoiser`.
         image_size: A side, or the height and the width.
         channels: 1 for grey or 3 for colour. None takes the model's. With an autoencoder, the latents'.
-        schedule: How ddpm's noise grows: linear or cosine.
+        schedule: How ddpm's noise grows: linear, scaled_linear, cosine, or a list with the beta of each step.
         timesteps: T, the number of steps in the schedule.
-        beta_range: The first and last beta of the linear schedule. None is 0.1 / T and 20 / T.
-        prediction: What ddpm's model is trained to give: noise or v.
+        beta_range: The first and last beta of the linear schedules. None is 0.1 / T and 20 / T.
+        prediction: What ddpm's model is trained to give: noise, v or image.
         min_snr: The cap of min-SNR loss weighting, such as 5. None weighs all steps alike.
         conditional: Whether the model is given each image's class.
         classes: The names of the classes, in the order of their labels.
@@ -107,10 +107,10 @@ class Diffusion(Generative):
         *,
         image_size: int | Sequence[int] = 32,
         channels: Width | None = None,
-        schedule: str = "linear",
+        schedule: str | Sequence[float] = "linear",
         timesteps: Annotated[int, Field(ge=1, le=MAX_TIMESTEPS)] = 1000,
         beta_range: Sequence[float] | None = None,
-        prediction: Literal["noise", "v"] = "noise",
+        prediction: Literal["noise", "v", "image"] = "noise",
         min_snr: FloatOrInfinity | None = None,
         conditional: bool = False,
         classes: Sequence[str | int] | None = None,

@@ -2,6 +2,7 @@
 
 import collections
 import glob
+import itertools
 import pickletools
 import re
 import warnings
@@ -22,15 +23,9 @@ from taskzoo.io.nvidia_pickles import is_nvidia_pickle, read_nvidia_pickle
 from taskzoo.io.pickles import safe_globals
 
 PREFIXES = ("module.", "model.")
-HUB_DUPLICATES = (
-    "*.fp16.*",
-    "*.fp16-*",
-    "*.bf16.*",
-    "*.non_ema.*",
-    "*training_args*",
-    "onnx/*",
-    "openvino/*",
-)
+#: Other copies of a repository's weights, which are fetched only if it has no plain ones.
+HUB_VARIANTS = tuple(f"*.{variant}{end}*" for variant in ("fp16", "bf16", "non_ema") for end in ".-")
+HUB_UNUSED = ("*training_args*", "onnx/*", "openvino/*")
 #: Formats that are not read, by how their files begin.
 OTHER_FORMATS = {
     rb"\x89HDF\r\n": "an HDF5 file, as Keras saves",
@@ -132,8 +127,9 @@ def _from_hub(name: str) -> Path:
         if not path.is_file():
             raise UserError(f"hf:{repository} has no file {parts[2]}.")
         return path
-    for patterns in (["*.safetensors"], ["*.bin", "*.pt", "*.pth", "*.ckpt"]):
-        folder = fetch_hub(repository, ["*.json", *patterns], HUB_DUPLICATES)
+    formats = (["*.safetensors"], ["*.bin", "*.pt", "*.pth", "*.ckpt"])
+    for variants, patterns in itertools.product((HUB_VARIANTS, ()), formats):
+        folder = fetch_hub(repository, ["*.json", *patterns], [*variants, *HUB_UNUSED])
         if any(any(folder.rglob(pattern)) for pattern in patterns):
             return folder
     raise UserError(f"hf:{name} holds no PyTorch or safetensors weights.")

@@ -86,6 +86,7 @@ def hub(tmp_path, monkeypatch):
     [
         (["config.json", "unet/w.safetensors"], ["unet/w.bin", "unet/w.fp16.safetensors", "a.png", "run.py"]),
         (["config.json", "w.bin"], ["w.fp16.bin", "training_args.bin", "w.msgpack"]),
+        (["config.json", "w.fp16.safetensors"], ["w.fp16.bin"]),
     ],
 )
 def test_only_what_is_needed_comes_from_the_hub_and_then_works_offline(needed, others, hub):

@@ -209,8 +209,7 @@ def test_a_diffusers_pipeline_denoises_alike(tmp_path, network, schedule, saving
     [
         ({"time_embedding_type": "fourier"}, {}, "time_embedding_type is fourier, and only positional"),
         ({"out_channels": 5}, {}, "out_channels is 5"),
-        ({}, {"prediction_type": "sample"}, "only epsilon or v_prediction"),
-        ({}, {"beta_schedule": "scaled_linear"}, "beta_schedule is scaled_linear"),
+        ({}, {"prediction_type": "flow_prediction"}, "only epsilon or v_prediction or sample"),
     ],
 )
 def test_a_pipeline_that_computes_something_else_is_refused(tmp_path, network, schedule, words):
