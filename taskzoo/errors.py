@@ -2,10 +2,14 @@
 
 import difflib
 import importlib
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from types import ModuleType
+
+#: A message lists no more options than this.
+MOST_LISTED = 20
 
 
 class UserError(ValueError):
@@ -21,10 +25,17 @@ Report = Callable[[DataError], None]
 
 
 def suggestion(word: str, options: Iterable[str]) -> str:
-    """Return a sentence that offers the option nearest to `word`, or all of them if none is near."""
+    """Return a sentence that offers the option nearest to `word`. If none is near, it lists the likeliest."""
     known = sorted(options)
-    nearest = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
+    # A section that all share, such as `task.`, would make any two of its keys look alike.
+    section = "".join(os.path.commonprefix([word, *known]).rpartition(".")[:2])
+    word = word.removeprefix(section)
+    names = [each.removeprefix(section) for each in known]
+    if nearest := difflib.get_close_matches(word, names, n=1):
+        return f"Did you mean {section}{nearest[0]}?"
+    listed = sorted(difflib.get_close_matches(word, names, MOST_LISTED, cutoff=0))
+    rest = f" and {len(names) - len(listed)} more" if len(names) > len(listed) else ""
+    return f"Choose from: {', '.join(section + each for each in listed)}{rest}."
 
 
 def check_choice(key: str, value: object, options: Iterable[object]) -> None:

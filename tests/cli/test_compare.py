@@ -209,6 +209,19 @@ def test_names_stay_text_and_nothing_is_overwritten(tmp_path):
         compare(runs, tmp_path / "r")
 
 
+def test_the_verdict_comes_last_after_a_few_keys_and_a_rate_stays_a_number(tmp_path, caplog):
+    caplog.set_level("INFO")
+    runs = [
+        make_run(tmp_path / f"r/{lr}", HARDNESS + lr, lr=lr, **{f"key{each}": lr for each in range(80)})
+        for lr in (0.001, 0.003)
+    ]
+    compare(runs, tmp_path / "out", worst=0)
+    keys, _, verdict = (each for each in caplog.messages if each.startswith("\n") and "Report" not in each)
+    assert keys.splitlines()[3].split()[0] == "lr" and keys.endswith("73 more are in the report.")
+    assert "B is better" in verdict and "key79" in Page(tmp_path / "out/report.html").text
+    assert "\nA,0.001," in (tmp_path / "out/summary.csv").read_text()
+
+
 def test_folders_that_cannot_be_compared_are_named(tmp_path):
     first = make_run(tmp_path / "a", HARDNESS)
     with pytest.raises(UserError, match="two finished runs"):

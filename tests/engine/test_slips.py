@@ -10,7 +10,7 @@ from taskzoo.core.schedules import MultiStepDecay, OneCycle
 from taskzoo.engine import build, hardware, optimization
 from taskzoo.engine.config import tree
 from taskzoo.engine.plan import plan_batches, plan_timing
-from taskzoo.errors import UserError
+from taskzoo.errors import UserError, suggestion
 from tests.configs import settings_of
 from tests.runs import TINY, result
 
@@ -211,3 +211,22 @@ def test_the_datas_copy_of_a_tasks_key_cannot_be_set_apart(task, setting):
         settings_of(f"task={task}", "preset=tiny", f"data.{setting}")
     both = settings_of(f"task={task}", "preset=tiny", f"data.{setting}", f"task.{setting}")
     assert both.data.get(name) == both.task.get(name)
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("zzz", "with --cfg job."),
+        ("task.foobar", "with --cfg job -p task."),
+        ("task.guidence", "Did you mean task.guidance?"),
+        ("optimizer.zzz", "optimizer.lr"),
+    ],
+)
+def test_an_unknown_key_gets_a_short_answer(key, advice):
+    with pytest.raises(UserError) as caught:
+        settings_of("task=diffusion", f"{key}=1")
+    assert advice in str(caught.value) and len(str(caught.value)) < 250
+
+
+def test_a_long_list_of_options_is_cut():
+    assert suggestion("?", map(str, range(100))).endswith(" and 80 more.")

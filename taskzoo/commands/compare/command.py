@@ -7,7 +7,7 @@ from pathlib import Path
 from taskzoo.commands.compare.groups import Group, differing_keys, group_runs
 from taskzoo.commands.compare.pairing import Difference, Metric, differences
 from taskzoo.commands.compare.report import Table, galleries, write_report
-from taskzoo.commands.compare.runs import Run, read_runs
+from taskzoo.commands.compare.runs import TRAINED, Run, read_runs
 from taskzoo.commands.repeats import Spread, spread_columns
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.engine.run import console
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 OUTPUTS = ("summary.csv", "differences.csv", "comparison.png", "report.html")
 RUNS_PLOTTED = 30
+KEYS_PRINTED = 8
 
 
 def compare(
@@ -40,7 +41,8 @@ def compare(
     metrics = list(dict.fromkeys([chosen.name, *(name for run in runs for name in run.metrics)]))
     found = differences(groups, chosen)
     tables = [_differences_table(found, chosen), _scores_table(groups, metrics), _keys_table(groups, keys)]
-    for table in tables:
+    # A terminal shows the last lines, so the verdict comes last there.
+    for table in (_main_keys_table(groups, keys), tables[1], tables[0]):
         lines = [console.table(table.header, table.rows)] if table.rows else []
         log.info("\n%s\n%s", table.title, "\n".join([*lines, *(f"  {note}" for note in table.notes)]))
     shown = galleries(groups, chosen, worst, config_dirs)
@@ -139,6 +141,18 @@ def _keys_table(groups: Sequence[Group], keys: Sequence[str]) -> Table:
     )
 
 
+def _main_keys_table(groups: Sequence[Group], keys: Sequence[str]) -> Table:
+    """Two models differ in dozens of keys. Those that were typed say the most, and are kept first."""
+    typed = [
+        each.partition("=")[0].lstrip("+~") for group in groups for run in group.runs for each in run.typed
+    ]
+    telling = {*typed, *(f"{key}.name" for key in typed), *(f"{key}._target_" for key in typed)}
+    ranked = sorted(keys, key=lambda key: key.removeprefix(TRAINED) not in telling)
+    table = _keys_table(groups, ranked[:KEYS_PRINTED])
+    rest = len(ranked[KEYS_PRINTED:])
+    return table._replace(notes=[f"{rest} more are in the report."]) if rest else table
+
+
 def _runs_table(groups: Sequence[Group], metric: Metric) -> Table:
     rows = [
         [
@@ -161,7 +175,7 @@ def _runs_table(groups: Sequence[Group], metric: Metric) -> Table:
 def _summary_row(group: Group, keys: Sequence[str], metrics: Sequence[str]) -> dict[str, object]:
     return {
         "group": group.label,
-        **{key: group.values(key) for key in keys},
+        **{key: group.cell(key) for key in keys},
         "count": len(group.runs),
         **spread_columns({name: group.spread(name) for name in metrics}),
         "runs": "; ".join(run.name for run in group.runs),

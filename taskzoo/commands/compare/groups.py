@@ -26,6 +26,15 @@ class Group:
         """Return the values that the runs have for `key`, as text."""
         return ", ".join(dict.fromkeys(_as_typed(run.keys[key]) for run in self.runs if key in run.keys))
 
+    def cell(self, key: str) -> object:
+        """Return the same for a table's file, in which a number must not be text."""
+        first, *others = (run.keys.get(key) for run in self.runs)
+        return (
+            first
+            if isinstance(first, int | float) and set(map(repr, others)) <= {repr(first)}
+            else self.values(key)
+        )
+
 
 def group_runs(runs: Sequence[Run], metric: str) -> list[Group]:
     """Return the groups in the order of their first runs, labelled A, B, and so on."""

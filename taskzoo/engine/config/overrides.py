@@ -12,7 +12,7 @@ from taskzoo.engine.config.expansion import check_interpolations
 from taskzoo.engine.config.nested import Config, as_text, contains, leaves, map_text, select
 from taskzoo.engine.config.request import Request, Typed
 from taskzoo.engine.config.settings import SET_BY_THE_ENGINE, TrainerSettings
-from taskzoo.errors import UserError, suggestion
+from taskzoo.errors import MOST_LISTED, UserError, suggestion
 
 #: Users name the entries of these themselves, so a new one needs no `+`.
 OPEN_SECTIONS = ("sets.", "parameters.groups.", "model.arguments.")
@@ -59,9 +59,13 @@ def _unknown_key(config: Config, key: str) -> str:
         (name for name in known if name.rpartition(".")[2] == last),
         key=lambda name: not name.startswith(parent),
     )
-    if isinstance(node := select(config, parent), dict) and node and parent:
+    node = select(config, parent)
+    if is_section := isinstance(node, dict) and node and parent:
         known = [f"{parent}.{name}" for name in node if name != "_target_"]
     advice = f"Did you mean {elsewhere[0]}?" if elsewhere else suggestion(key, known)
+    if not advice.endswith("?") and len(known) > MOST_LISTED:
+        listing = f"--cfg job -p {parent}" if is_section else "--cfg job"
+        advice = f"None is like it. To see them all, run the command without it and with {listing}."
     option = select(config, f"{parent}.backend") or select(config, f"{parent}.name")
     return f"{key} is not a key{f' of {parent}={option}' if option else ''}. {advice}"
 
