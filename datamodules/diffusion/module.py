@@ -25,6 +25,7 @@ from taskzoo.datamodules.diffusion.batch import (
     PackedImages,
     SampleRequest,
 )
+from taskzoo.datamodules.diffusion.captions import mention_captions
 from taskzoo.datamodules.diffusion.inputs import check_input, list_inputs, read_input
 from taskzoo.datamodules.diffusion.latents import Encode, LatentCache, Numbered
 from taskzoo.datamodules.diffusion.resizing import array_at_size, in_range, read_at_size
@@ -125,7 +126,9 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
 
     def discover(self, root: Path) -> dict[str, list[ImageItem]]:
         found = {}
-        for split, items in split_images(root, list_files(root, self.image_suffixes)).items():
+        files = list_files(root, self.image_suffixes)
+        mention_captions(root, files)
+        for split, items in split_images(root, files).items():
             paths = [item.name.split("/")[:-1] for item in items]
             # A class may be called train, but not where every folder beside it names a split too.
             if all(self._names_split(top) for top in {"/".join(path[:1]) for path in paths}):

@@ -7,7 +7,7 @@ import torch
 
 import taskzoo
 from taskzoo.commands.export_folder import write_folder
-from taskzoo.datamodules.diffusion.captions import mention_captions
+from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import read_weights
 from taskzoo.models.adapters.diffusers_autoencoder import Autoencoder
@@ -203,10 +203,10 @@ def test_captions_are_mentioned_in_one_line(tmp_path, caplog):
     images = [tmp_path / "train" / name for name in ("a.png", "b.jpg")]
     for file in (*images, tmp_path / "train/README.txt"):
         file.touch()
-    mention_captions(tmp_path, images)
+    DiffusionData().discover(tmp_path)
     assert not caplog.records
     for name in ("train/a.txt", "train/b.jpg.caption", "metadata.jsonl"):
         (tmp_path / name).touch()
-    mention_captions(tmp_path, images)
+    DiffusionData().discover(tmp_path)
     (line,) = caplog.messages
     assert "3 file(s) that hold captions: metadata.jsonl, train/a.txt, train/b.jpg.caption" in line
