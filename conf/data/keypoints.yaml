@@ -8,6 +8,9 @@ targets: ${task.targets}
 losses: ${task.losses}
 loss_keypoints: ${task.loss_keypoints}
 colours: ${task.colours}
+animals: ${task.animals}
+animal_size: ${task.animal_size}
+centre_keypoints: ${task.centre_keypoints}
 format: auto # auto, unity, coco, dlc, yolo, cvat, labelme or label_studio
 labels_file: null
 spacing_file: null
@@ -20,6 +23,7 @@ train_size: null # training sees at most this much of the crop
 box_padding: 1.25
 image_is_box: false # true takes an image without a box as already cut to its object
 min_box_score: 0.0 # predict leaves out a detector's boxes below it
+tracks_file: null # under task.animals, predict takes the animals and their ids from another tracker's boxes
 augment: true
 augmentation:
   shift: 0.25 # of half the crop
@@ -32,6 +36,7 @@ augmentation:
   contrast: 0.0 # limits a natural logarithm
   noise: 0.0 # the greatest sd, as a share of white
   occlusion: 0.0 # the longest side of a patch that hides the image, as a share of the image's
+  pasting: 0.0 # under task.animals, the chance of each of two copies of an animal beside the cropped one
 any_heading: false # true turns images all the way round, for animals seen from above; auto asks the labels
 flip: auto # auto, true or false
 flip_pairs: null

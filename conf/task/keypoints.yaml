@@ -35,6 +35,11 @@ task:
   output_formats: [] # predict also writes labels to correct: any of coco, dlc and slp
   frames_to_correct: 20 # how many of each video's frames go into those
   smooth_frames: 1 # a video's points are medians over this odd number of frames
+  animals: null # auto or a count finds several in a frame; see experiment=keypoints_animals
+  animal_size: null # px across the circle that holds one; this and the next come from the labels
+  centre_keypoints: null # an animal's centre is their mean
+  min_centre_confidence: 0.25
+  track_gap: 50 # without a count, a track ends after so many frames out of sight
   data_skeleton: null # these three come from the data
   data_flip_pairs: null
   data_individuals: null

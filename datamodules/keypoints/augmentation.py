@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 #: A logarithm of 4 is a factor of 55, and a shear of 90 degrees would flatten the image to a line.
 LIMITS = dict(shift=4, scale=4, aspect=4, rotation=360, shear=89, gamma=4, blank_middle=1)
-LIMITS |= dict(contrast=4, noise=1, occlusion=1)
+LIMITS |= dict(contrast=4, noise=1, occlusion=1, pasting=1)
 #: Objects face any way if half of them are turned by more degrees than this against a typical one.
 MOST_STEADY_TURN = 25
 HEADINGS_COMPARED = 100
@@ -60,6 +60,7 @@ class Augmentation:
     contrast: float = 0.0
     noise: float = 0.0  # the greatest standard deviation, as a share of white
     occlusion: float = 0.0  # the longest side of a patch that hides the image, as a share of the image's
+    pasting: float = 0.0  # the chance of each of two copies of an animal beside the one that is cropped
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():

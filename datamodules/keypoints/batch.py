@@ -10,6 +10,29 @@ from taskzoo.datamodules.keypoints.labels import Annotation, Array, Origin
 from taskzoo.io.dicom import Region
 
 
+class FrameLabels(NamedTuple):
+    """All the animals of a frame."""
+
+    poses: Array  # A x K x 2; NaN for points without a position
+    individuals: Sequence[str | None]
+    video: str | None
+    number: int | None  # of the frame in that video
+    unlabelled: Array  # n x 4: the boxes of crowds and of animals without points
+
+    @property
+    def has_tracks(self) -> bool:
+        names = set(self.individuals) - {None}
+        return self.number is not None and len(names) == len(self.individuals)
+
+
+class Tracked(NamedTuple):
+    """An animal that another tracker has found, at the middle of its box."""
+
+    individual: int
+    x: float
+    y: float
+
+
 class Truth:
     """One sample's labels that fit no tensor. It is no dataclass, as Lightning would search one for tensors.
 
@@ -31,6 +54,8 @@ class Truth:
         self.source = source
         self.annotation = annotation
         self.ignored = ignored
+        #: Under `task.animals`, where the others describe only the frame's first animal.
+        self.frame: FrameLabels | None = None
 
 
 class Canvas(Protocol):
@@ -48,15 +73,16 @@ class KeypointInput(NamedTuple):
 
     name: list[str]
     seed: Tensor
-    image: (
-        Tensor | list[Canvas]
-    )  # N x (3 or 9) x H x W in -0.5..0.5; for large frames, a Canvas of that for each
+    #: N x (3 or 9) x H x W in -0.5..0.5; for large frames, a Canvas of that for each.
+    #: Under `task.animals`, N x H x W x C as the frames are stored, since the task scales and crops them.
+    image: Tensor | list[Canvas]
     to_source: Tensor  # N x 2 x 3: from positions in `image` to the source image
     frame_size: Tensor  # N x 2: the source image's width and height
     spacing: Tensor  # N x 2: mm per source pixel along x and y; NaN if unknown
     file: list[Path]
     origin: Sequence[Origin | None] | None = None  # None for whole images
     regions: Sequence[Sequence[Region]] = ()  # an ultrasound frame's, which replace its `spacing`
+    tracked: Sequence[Sequence[Tracked]] | None = None  # from `data.tracks_file`
 
 
 class KeypointBatch(NamedTuple):
@@ -78,3 +104,9 @@ class KeypointBatch(NamedTuple):
     weights_quarter: Tensor  # N x 1 x H/4 x W/4 uint8; empty unless the sum loss is used
     weights_half: Tensor  # N x 1 x H/2 x W/2
     truth: list[Truth]
+    # Under `task.animals`, the fields above are of a crop around one animal, and these are added.
+    centre_image: Tensor | None = None  # N x 3 x 128 x 128: a wider view
+    centre_targets: Tensor | None = (
+        None  # N x 2 x 32 x 32 uint8: the centres in it, and 1 where a cell counts
+    )
+    frame: Tensor | None = None  # N x H x W x C as stored; not in training

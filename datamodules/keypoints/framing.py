@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from taskzoo.datamodules.keypoints import geometry, samples
+from taskzoo.datamodules.keypoints.animals.tracks import TrackedClip
 from taskzoo.datamodules.keypoints.batch import KeypointInput
 from taskzoo.datamodules.keypoints.geometry import Distortion, Size
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem
@@ -99,6 +100,17 @@ class Framer:
         return geometry.place_box(scene.region, crop, self.box_padding)
 
 
+def stored_input(
+    item: KeypointItem, seed: int, frames: Sequence[Pixels | None], scene: Scene, number: int = 0
+) -> KeypointInput:
+    """Return a sample for `predict` under `task.animals`."""
+    tracked = item.tracked.get(number, []) if isinstance(item, TrackedClip) else None
+    view = samples.view_fields(scene, np.eye(3))
+    image = torch.from_numpy(np.require(frames[0], requirements="CW"))
+    fields: list[Any] = [item.name, seed, image, *view, item.files[0], item.origin, item.regions, tracked]
+    return KeypointInput(*fields)
+
+
 def choose_framing(items: Sequence[KeypointItem], notes: Notes) -> str:
     """Return what `task.framing=auto` stands for, and say so."""
     objects = Counter(item.image for item in items if item.annotation)
@@ -130,5 +142,7 @@ def one_per_image(items: list[KeypointItem], framing: str, report: Report) -> li
     for item in {item.image: item for item in items}.values():
         if (count := counts[item.image]) > 1:
             cause = f"task.framing={framing} takes one object per image, and it has {count}"
-            report(DataError(f"{item.files[0]}: {cause}. Use task.framing=box."))
+            report(
+                DataError(f"{item.files[0]}: {cause}. Use experiment=keypoints_animals, or task.framing=box.")
+            )
     return [item for item in items if counts[item.image] < 2]

@@ -16,7 +16,7 @@ Causes = Iterator[tuple[Sequence[str], str]]
 def idle_arguments(data: "KeypointData") -> dict[str, str]:
     """Return the data's arguments that have no effect, and the task's keys that only the data can judge."""
     items = [item for each in data.items.values() for item in each]
-    causes = (*_of_files(data, items), *_of_framing(data), *_of_augmentation(data))
+    causes = (*_of_files(data, items), *_of_framing(data), *_of_animals(data), *_of_augmentation(data))
     return {key: cause for keys, cause in causes for key in keys}
 
 
@@ -51,6 +51,22 @@ def _of_framing(data: "KeypointData") -> Causes:
         yield keys, f"task.framing={data.framing} uses no boxes. Set task.framing=box, or leave it out."
     if data.training_size == data.crop:
         yield ["train_size"], "It is no smaller than data.crop_size. Lower it, or leave it out."
+
+
+def _of_animals(data: "KeypointData") -> Causes:
+    if not data.animals:
+        keys = ["tracks_file", "augmentation.pasting"]
+        yield keys, "It is for several animals. Use experiment=keypoints_animals, or leave it out."
+        return
+    yield ["train_size"], "task.animals trains on whole crops. Set data.crop_size, or leave it out."
+    if "predict" not in data.items:
+        yield ["tracks_file"], "Only predict reads it. Leave it out."
+    elif data.tracks_file:
+        keys = ["task.animals", "task.min_centre_confidence", "task.track_gap"]
+        yield (
+            keys,
+            "data.tracks_file says where the animals are, and which is which. Leave one of the two out.",
+        )
 
 
 def _of_augmentation(data: "KeypointData") -> Causes:

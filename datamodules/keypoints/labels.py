@@ -91,6 +91,7 @@ class KeypointItem(Item):
     individual: str | None = None  # the animal's name or track, which holds within its video
     frame: int | None = None  # the labelled frame's number, where the first file is a video or cine
     dataset: str | None = None  # which video, where the first file is HDF5, as SLEAP's packages are
+    animals: tuple["KeypointItem", ...] = ()  # under `task.animals`, all that the frame shows
 
     @property
     def image(self) -> tuple[tuple[Path, ...], str | None, int | None]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -26,12 +26,23 @@ from taskzoo.datamodules.keypoints import (
     sources,
     spacing,
 )
+from taskzoo.datamodules.keypoints.animals.arena import ARENA_SCHEMA, arena_items
+from taskzoo.datamodules.keypoints.animals.body import Body, measure_body
+from taskzoo.datamodules.keypoints.animals.crops import AnimalCropper
+from taskzoo.datamodules.keypoints.animals.grouping import each_animal, whole_frames
+from taskzoo.datamodules.keypoints.animals.tracks import with_tracks
 from taskzoo.datamodules.keypoints.augmentation import Augmentation, faces_any_way
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.boxes import list_boxes
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.frames import ImageFinder
-from taskzoo.datamodules.keypoints.framing import Framer, choose_framing, one_per_image, with_boxes
+from taskzoo.datamodules.keypoints.framing import (
+    Framer,
+    choose_framing,
+    one_per_image,
+    stored_input,
+    with_boxes,
+)
 from taskzoo.datamodules.keypoints.geometry import Distortion, Size
 from taskzoo.datamodules.keypoints.inputs import list_inputs
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
@@ -41,6 +52,8 @@ from taskzoo.datamodules.keypoints.phantoms import PHANTOM_SCHEMA, PhantomItem, 
 from taskzoo.datamodules.keypoints.samples import Labeller
 from taskzoo.datamodules.keypoints.scenes import SceneReader
 from taskzoo.datamodules.keypoints.settings import (
+    AnimalCount,
+    AnimalSize,
     build_settings,
     check_names,
     check_shared_keys,
@@ -61,7 +74,7 @@ LARGEST_PHANTOM = 192
 class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     """Labelled frames, at their own scale or fitted to the crop, or labelled objects scaled to it.
 
-    The arguments up to `loss_keypoints` must be the task's.
+    The arguments up to `loss_keypoints`, and from `animals` to `centre_keypoints`, must be the task's.
 
     Args:
         keypoint_names: the keypoints in the order of the network's channels. None takes the labels' own.
@@ -94,6 +107,9 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         any_heading: turn images all the way round, as for animals seen from above. `auto` asks the labels.
         min_box_score: `predict` leaves out a detector's boxes below this score.
         image_is_box: with `framing=box`, an image without a box is already cut to its object.
+        animals: unless None, a sample is a whole frame with all its animals.
+        animal_size, centre_keypoints: these size and place the crops of those. None takes them from the labels.
+        tracks_file: another tracker's boxes, in which `predict` then looks for the animals.
         **shared: the folders, splits and loader settings of `DataModule`.
     """
 
@@ -108,6 +124,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     schema = Fact[Schema]()
     framing = Fact[str]()
     any_heading = Fact[bool | str]()
+    body = Fact[Body | None]()
 
     @bounded("data")
     def __init__(
@@ -139,17 +156,21 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         any_heading: bool | Literal["auto"] = False,
         min_box_score: Fraction = 0.0,
         image_is_box: bool = False,
+        animals: AnimalCount = None,
+        animal_size: AnimalSize = None,
+        centre_keypoints: Sequence[str] | None = None,
+        tracks_file: str | Path | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        check_shared_keys(framing, neighbour_offset)
+        check_shared_keys(framing, neighbour_offset, animals)
         check_choice("data.format", format, label_files.FORMATS)
         if pixel_spacing is not None:
             spacing.parse_spacing(pixel_spacing)
         self.keypoint_names = None if keypoint_names is None else [str(name) for name in keypoint_names]
         self.curve_names = curve_names
         self.loss_keypoints = loss_keypoints
-        self.framing = framing
+        self.framing = "frame" if animals else framing
         self.neighbour_offset = neighbour_offset
         self.style = build_settings(TargetStyle, "task.targets", targets)
         self.weighted = (losses or {}).get("sum") is not None
@@ -168,6 +189,11 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         self.any_heading = any_heading
         self.min_box_score = min_box_score
         self.image_is_box = image_is_box
+        self.animals = animals
+        self.animal_size = animal_size
+        self.centre_keypoints = centre_keypoints
+        self.tracks_file = None if tracks_file is None else Path(tracks_file).expanduser()
+        self.body = None
         self.demo_count = demo_count
         self.group_by = group_by
         self.colours = parse_colours(colours)
@@ -201,10 +227,16 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         if self.framing == "auto":
             self.framing = choose_framing([item for items in found.values() for item in items], self.notes)
         calibrator = self._calibrator([root])
-        return {split: calibrator.calibrate(self._framed(items)) for split, items in found.items()}
+        found = {split: calibrator.calibrate(self._framed(items)) for split, items in found.items()}
+        if not self.animals:
+            return found
+        names = self.keypoint_names or self.schema.names
+        return {split: whole_frames(items, names, self.notes) for split, items in found.items()}
 
     def _framed(self, items: list[KeypointItem]) -> list[KeypointItem]:
         """Return the labelled items that suit the framing."""
+        if self.animals:
+            return items
         if self.framing != "box":
             return one_per_image(items, self.framing, self.report)
         if self.image_is_box or self._is_stored_run:
@@ -224,6 +256,9 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         return super().split_record() | spacing.record_of_spacing(self.pixel_spacing, roots)
 
     def demo_items(self) -> dict[str, list[KeypointItem]]:
+        if self.animals:
+            self.schema = ARENA_SCHEMA
+            return {"train": list(arena_items(self.demo_count))}
         self.schema = PHANTOM_SCHEMA
         self.framing = "frame" if self.framing == "auto" else self.framing
         return {"train": list(phantom_items(self.demo_count, min(*self.crop, LARGEST_PHANTOM)))}
@@ -241,18 +276,23 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         remarks.refuse_shares(items)
         if self.keypoint_names is not None and self.schema.names:
             check_names(self.keypoint_names, self.schema.names)
+        if self.animals and items:
+            animals = [each for item in found.get("train") or items for each in item.animals]
+            self.body = measure_body(animals, self.labeller.names, self.animal_size, self.centre_keypoints)
         return found
 
     def check(self, item: KeypointItem) -> None:
         if isinstance(item, PhantomItem) or item.is_clip:
             return
+        for animal in item.animals[1:]:
+            self.check(animal)
         scene, orientation = self.reader.probe(item)
         if self.schema.names:
             if not self._is_stored_run:
                 remarks.check_points(item, self.labeller.points)
             remarks.on_sample(item, scene, self.notes)
             remarks.on_orientation(item, scene, orientation, self.notes)
-        if cut := self.framer.count_cut(scene):
+        if not self.animals and (cut := self.framer.count_cut(scene)):
             self._cut_counts[item.name, item.files] = cut
 
     def settle_problems(self) -> None:
@@ -266,7 +306,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         return "val" not in found and self.labels_file is None
 
     def contents(self, item: KeypointItem) -> Sequence[Content]:
-        if item.frame is not None:
+        if item.files and item.frame is not None:
             return [media.frame_content(item.files[0], item.frame, item.dataset)]
         return [(item.name, item.side)] if isinstance(item, PhantomItem) else super().contents(item)
 
@@ -288,7 +328,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     def prepare_training(self, held_out: Sequence[str] = ()) -> None:
         super().prepare_training(held_out)
         _ = self.mirror  # so that a mistake in the pairs is reported now, and not by a loader's worker
-        train = self.items["train"]
+        train = each_animal(self.items["train"])
         if self.any_heading == "auto" and self.augment:
             self.any_heading = faces_any_way(train, self.labeller.names)
         remarks.on_coverage(self.labeller.trained, train, self.notes)
@@ -315,7 +355,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             "data_individuals": self.schema.individuals,
             "keypoint_count": len(names),
             "in_channels": 9 if self.neighbour_offset else 3,
-        }
+        } | (self.body.described(names) if self.body else {})
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[KeypointItem]:
         self.framing = "frame" if self.framing == "auto" else self.framing
@@ -331,6 +371,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
             items = with_boxes(
                 items, self.notes, "Give a COCO file or a detector's list of boxes as the input."
             )
+        if self.animals and self.tracks_file:
+            items = with_tracks(items, self.tracks_file)
         folders = dict.fromkeys(path if path.is_dir() else path.parent for path in inputs)
         return [self._with_neighbours(item) for item in self._calibrator(folders).calibrate(items)]
 
@@ -362,7 +404,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
 
     @property
     def crop(self) -> Size:
-        return self.crop_size or DEFAULT_CROPS[self.framing]
+        return self.crop_size or (self.body.crop if self.body else DEFAULT_CROPS[self.framing])
 
     @property
     def training_size(self) -> Size:
@@ -376,6 +418,17 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
 
     def load_packed(self, item: KeypointItem, seed: int, train: bool) -> PackedViews:
         frames, scene = self.reader.read(item, keep=train)
+        if self.body:
+            augmentation = self.augmentation if self.augment else None
+            cropper = AnimalCropper(
+                self.body,
+                self.crop,
+                self.labeller,
+                augmentation,
+                self.mirror if train else None,
+                self.any_heading is True,
+            )
+            return cropper.sample(item, seed, frames, scene, train)
         gamma = 1.0
         if train and self.augment:
             rng = np.random.default_rng(seed)
@@ -396,7 +449,8 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         return PackedViews(*self.labeller.sample(item, seed, view, scene, matrix, train))
 
     def load_input(self, item: KeypointItem, seed: int) -> KeypointInput:
-        return self.framer.whole_input(item, seed, *self.reader.read(item))
+        make = stored_input if self.animals else self.framer.whole_input
+        return make(item, seed, *self.reader.read(item))
 
     def clip_of(self, item: KeypointItem) -> Clip | None:
         if not (item.origin and item.origin.frames):
@@ -405,17 +459,22 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         return Clip(frames, media.times(item.files[0])[frames].tolist())
 
     def load_frame(self, item: KeypointItem, seed: int, number: int) -> KeypointInput | PackedFrames:
-        return self.framer.video_input(item, seed, *self.reader.read_frame(item, number))
+        make = partial(stored_input, number=number) if self.animals else self.framer.video_input
+        return make(item, seed, *self.reader.read_frame(item, number))
 
     # The check command.
 
     def survey(self, item: KeypointItem) -> Iterable[tuple[str, str]]:
         _, scene = self.reader.read(item)
         yield from remarks.facts_of_file(item)
-        yield "labels cut off by the centred crop", str(self.framer.count_cut(scene))
+        if self.animals:
+            yield "animals", str(len(scene.animals))
+        else:
+            yield "labels cut off by the centred crop", str(self.framer.count_cut(scene))
         if self.neighbour_offset:
             yield "neighbouring frames", str(sum(map(bool, self.reader.neighbours(item))))
-        yield from remarks.facts_of_labels(scene, self.labeller.names)
+        for each in scene.animals or (scene,):
+            yield from remarks.facts_of_labels(each, self.labeller.names)
 
     def draw(self, sample: KeypointBatch) -> Tensor:
         """Tint the image with the targets that the loss will see."""

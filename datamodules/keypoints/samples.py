@@ -41,6 +41,7 @@ class Scene(NamedTuple):
     ignored: tuple[Annotation, ...]
     spacing: tuple[float, float]
     is_turned: bool = False  # the labels were made on the stored image, and have been turned upright
+    animals: tuple["Scene", ...] = ()  # one for each of the item's
 
     @property
     def region(self) -> Array:
@@ -54,6 +55,10 @@ def upright_scene(
     item: KeypointItem, size: Size, orientation: int, exif_labels: str, allow_swapped_size: bool = False
 ) -> Scene:
     """Move the labels with the pixels, given the upright `size` and the file's EXIF `orientation`."""
+    if item.animals:
+        settings = (size, orientation, exif_labels, allow_swapped_size)
+        animals = tuple(upright_scene(each, *settings) for each in item.animals)
+        return animals[0]._replace(animals=animals)
     if allow_swapped_size and item.labelled_size in (size, size[::-1]):
         item = replace(item, labelled_size=None)  # its order then says nothing about a rotation either
     stored = (size[1], size[0]) if orientation >= FIRST_TRANSPOSED else size

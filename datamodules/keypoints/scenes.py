@@ -49,7 +49,7 @@ class SceneReader:
 
     def read(self, item: KeypointItem, keep: bool = False) -> tuple[list[Pixels | None], Scene]:
         """Return the frames in time order, and the middle one's labels. `keep` is that of `media.read`."""
-        if item.frame is not None:
+        if item.files and item.frame is not None:
             return self._read_labelled_frame(item, item.frame, keep)
         if isinstance(item, PhantomItem):
             pixels = item.pixels()

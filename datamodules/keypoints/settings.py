@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field
 
 from taskzoo.datamodules.keypoints.augmentation import Augmentation
 from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE, Size
@@ -17,6 +19,11 @@ FRAMINGS = ("auto", "frame", "fit", "box")
 SMALLEST_CROP = 2 * SIZE_MULTIPLE  # any smaller, and BatchNorm would see one value in a batch of one
 LARGEST_CROP = 8192
 LARGEST_OFFSET = 100_000
+#: The most that `task.animals` may be, and that a frame has without a count.
+MOST_ANIMALS = 512
+
+AnimalCount = Annotated[int, Field(ge=1, le=MOST_ANIMALS)] | Literal["auto"] | None
+AnimalSize = Annotated[float, Field(ge=1, le=100_000)] | None
 
 SettingsT = TypeVar("SettingsT", Augmentation, TargetStyle)
 
@@ -38,10 +45,16 @@ def parse_crop(key: str, value: object) -> Size:
     return size
 
 
-def check_shared_keys(framing: str, neighbour_offset: int) -> None:
+def check_shared_keys(framing: str, neighbour_offset: int, animals: object = None) -> None:
     """Refuse values of the task's keys that the data gets too."""
     check_choice("task.framing", framing, FRAMINGS)
     check_within("task.neighbour_offset", neighbour_offset, 0, LARGEST_OFFSET)
+    if animals is not None and framing not in ("auto", "frame"):
+        raise UserError(
+            f"task.animals cuts its own crops from whole frames. Leave task.framing={framing} out."
+        )
+    if animals is not None and neighbour_offset:
+        raise UserError("task.animals looks at one frame at a time. Leave task.neighbour_offset out.")
 
 
 def parse_colours(colours: Mapping[str, Sequence[float]] | None) -> dict[str, list[float]]:

@@ -38,11 +38,14 @@ def view_of(frames: Sequence[Pixels | None], matrix: Array, size: Size, gamma: f
 
 
 class PackedViews(KeypointBatch):
-    """Its `image` is a `View` for each sample. They are drawn one by one, as their windows differ in size."""
+    """Its images are a `View` for each sample. They are drawn one by one, as their windows differ in size."""
 
     def unpack(self) -> KeypointBatch:
-        views: Any = self.image
+        centre_image = None if self.centre_image is None else self._drawn(self.centre_image)
+        return KeypointBatch(*self)._replace(image=self._drawn(self.image), centre_image=centre_image)
+
+    def _drawn(self, views: Any) -> Tensor:
         images = torch.empty(len(views), *views[0].shape, device=self.to_source.device)
         for view, image in zip(views, images, strict=True):
             view.draw_into(image)
-        return KeypointBatch(*self)._replace(image=images)
+        return images

@@ -7,14 +7,20 @@ from torch import nn
 from taskzoo.core.protocols import offers
 from taskzoo.errors import UserError
 from taskzoo.tasks.keypoints.grids import fixed_size
-from taskzoo.tasks.keypoints.protocol import StatesInputChannels, StatesOutputRange
+from taskzoo.tasks.keypoints.protocol import FindsCentres, StatesInputChannels, StatesOutputRange
 
 
 def has_linear_output(model: nn.Module) -> bool:
     return offers(model, StatesOutputRange) and model.has_linear_output
 
 
-def check_model(model: nn.Module, neighbour_offset: int, framing: str, losses: Sequence[str]) -> None:
+def check_model(
+    model: nn.Module, neighbour_offset: int, framing: str, losses: Sequence[str], animals: object
+) -> None:
+    if not animals and offers(model, FindsCentres):
+        raise UserError(
+            f"model: {type(model).__name__} finds several animals. Set task.animals=auto, or a count."
+        )
     if offers(model, StatesInputChannels) and model.in_channels != (9 if neighbour_offset else 3):
         raise UserError(
             f"task.neighbour_offset={neighbour_offset} does not fit a network with {model.in_channels} "

@@ -42,7 +42,7 @@ class ModelGrid:
         self.strides = _stated_strides(model) if offers(model, StatesStrides) else ()
         self.places_cells = offers(model, PlacesCells)
 
-    def run(self, model: nn.Module, image: Tensor) -> Heatmaps:
+    def run(self, model: nn.Module, image: Tensor, **keywords: Any) -> Heatmaps:
         """Return the model's heatmaps in float32, or say what is wrong with its output."""
         size = (image.shape[2], image.shape[3])
         if self.fixed_size is not None and self.fixed_size != size:
@@ -50,7 +50,7 @@ class ModelGrid:
                 f"model: {type(model).__name__} takes {shape_in_words(self.fixed_size)} px only, but got "
                 f"{shape_in_words(size)}. Use task.framing=fit or box with that data.crop_size, and no data.train_size."
             )
-        outputs = self._by_stride(model, model(image), image.shape)
+        outputs = self._by_stride(model, model(image, **keywords), image.shape)
         ours = (4, 2) if len(outputs) == 2 else (4,) if min(outputs) > 3 else (2,)
         heatmaps = {}
         for target, (stride, maps) in zip(ours, outputs.items(), strict=True):

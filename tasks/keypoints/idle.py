@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from taskzoo.errors import suggestion
+from taskzoo.tasks.keypoints.animals.top_down import TopDown
 from taskzoo.tasks.keypoints.findings import Namer
 
 
@@ -15,6 +16,18 @@ def of_targets(namer: Namer, is_weighted: bool) -> dict[str, str]:
             idle |= dict.fromkeys(keys, f"No keypoint is a {kind}. Leave it out.")
         elif not is_weighted:
             idle |= dict.fromkeys(keys[1:], "It shapes the sum loss. Add task.losses.sum=1, or leave it out.")
+    return idle
+
+
+def of_animals(top_down: TopDown | None) -> dict[str, str]:
+    if top_down is None:
+        keys = ("animal_size", "centre_keypoints", "min_centre_confidence", "track_gap")
+        return dict.fromkeys(
+            keys, "It is for several animals. Use experiment=keypoints_animals, or leave it out."
+        )
+    idle = {"oks_sigmas": "task.animals scores no OKS. Leave it out."}
+    if top_down.linking.count is not None:
+        idle["track_gap"] = "With a count of animals, no track ends. Set task.animals=auto, or leave it out."
     return idle
 
 

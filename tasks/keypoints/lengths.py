@@ -2,12 +2,17 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.io.dicom import spacing_within
 from taskzoo.metrics.keypoints import measure
+from taskzoo.tasks.keypoints import decoding
+from taskzoo.tasks.keypoints.finder import ShapeFinder
+from taskzoo.tasks.keypoints.heatmaps import Heatmaps
 from taskzoo.tasks.keypoints.prediction import KeypointPrediction
+from taskzoo.tasks.keypoints.scores import Scorer
 
 
 def with_lengths(
@@ -33,3 +38,26 @@ def units(batch: KeypointBatch | KeypointInput, points: Tensor, ends: Tensor) ->
     """Return each sample's unit of each length."""
     unknown = spacings(batch, points, ends)[..., 0].isnan().tolist()
     return [["px" if each else "mm" for each in row] for row in unknown]
+
+
+@torch.no_grad()
+def training_errors(
+    batch: KeypointBatch, heatmaps: Heatmaps, finder: ShapeFinder, scorer: Scorer, ends: Tensor
+) -> list[tuple[str, Tensor]]:
+    """Return the name and the mean of each length's error in each unit, without a host sync."""
+    with torch.autocast(ends.device.type, enabled=False):
+        # Only the ends of lengths are decoded. The other keypoints stay at zero, and are never read.
+        channels = ends.flatten()
+        of_ends = {stride: maps.index_select(1, channels) for stride, maps in heatmaps.items()}
+        places, heights = finder.peaks(batch, of_ends, decoding.fuse(*of_ends.values()))
+        points = torch.zeros_like(batch.points).index_copy_(1, channels, places)
+        confidence = torch.zeros_like(batch.points[..., 0]).index_copy_(1, channels, heights)
+        found = with_lengths(batch, points, confidence, ends)
+    measured, errors = scorer.length_errors(batch, found, ends)
+    return [
+        (f"{name}_error_{unit}", mean)
+        for unit, rows in scorer.by_unit(batch).items()
+        for name, mean in zip(
+            scorer.lengths, errors.abs().where(measured & rows, math.nan).nanmean(0), strict=True
+        )
+    ]

@@ -1,5 +1,6 @@
 """Gives the animals of a video their identities, frame by frame."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskzoo.datamodules.keypoints.labels import Array
+from taskzoo.metrics.keypoints_tracks import closest_pairs
 
 Ids = NDArray[np.int64]
 
@@ -45,6 +47,10 @@ class Track(NamedTuple):
     pose: Array  # K x 2, NaN where unsure
     velocity: Array | None = None  # pixels per frame
 
+    def ahead(self, frame: int) -> Array:
+        """Return how far it has come by `frame`, if it has kept its course."""
+        return np.zeros(2) if self.velocity is None else self.velocity * (frame - self.frame)
+
 
 class Linker:
     """Follows the animals of one video. It holds only the last pose of each track that has not ended."""
@@ -63,18 +69,19 @@ class Linker:
         if given is not None and len(given) and min(given) >= 0:
             return np.asarray(given, np.int64)
         poses = self._sure_points(peaks)
-        recent = [key for key, track in self.tracks.items() if self._is_recent(track, frame)]
         if self.settings.count is None:
-            self.tracks = {key: self.tracks[key] for key in recent}
+            self.tracks = {key: track for key, track in self.tracks.items() if self._is_recent(track, frame)}
         ids = np.full(len(poses), -1)
-        self._assign(ids, poses, frame, recent, self.settings.reach)
-        self._assign(ids, poses, frame, list(self.tracks), self.settings.reach)
+        reach = self.settings.reach
+        # Those that are where a track expects them come first, and then those that can have walked there unseen.
+        self._assign(ids, poses, frame, lambda track: reach if self._is_recent(track, frame) else 0, reach)
+        self._assign(ids, poses, frame, lambda track: reach + float(np.hypot(*track.ahead(frame))))
         for row in np.flatnonzero(ids < 0):
             if self._next_id != self.settings.count:
                 ids[row] = self._next_id
                 self._next_id += 1
         # Once all have been seen, an animal is one of the missing, however far it is from where that vanished.
-        self._assign(ids, poses, frame, list(self.tracks), np.inf)
+        self._assign(ids, poses, frame, lambda _: np.inf)
         if (ids < 0).any():
             raise ValueError(f"Frame {frame} has {len(ids)} animals, but the count is {self.settings.count}.")
         for key, pose in zip(ids.tolist(), poses, strict=True):
@@ -89,18 +96,26 @@ class Linker:
     def _is_recent(self, track: Track, frame: int) -> bool:
         return track.frame == self._last_frame or frame - track.frame <= self.settings.gap + 1
 
-    def _assign(self, ids: Ids, poses: Array, frame: int, keys: list[int], reach: float) -> None:
-        """Give the animals that have no identity yet those of `keys` that are free."""
+    def _assign(
+        self, ids: Ids, poses: Array, frame: int, reach_of: Callable[[Track], float], unpaired: float = np.nan
+    ) -> None:
+        """Give free identities to the animals that have none yet.
+
+        `unpaired` is what it costs to leave an animal without. By default, as many get one as are within reach.
+        """
         rows = np.flatnonzero(ids < 0)
-        free = [key for key in keys if key not in ids]
-        if len(rows) and free:
-            costs = np.stack([self._costs(self.tracks[key], frame, poses[rows]) for key in free], 1)
-            for row, column in pair_up(costs, reach):
-                ids[rows[row]] = free[column]
+        free = {key: track for key, track in self.tracks.items() if key not in ids} if len(rows) else {}
+        if not free:
+            return
+        costs = np.stack([self._costs(track, frame, poses[rows]) for track in free.values()], 1)
+        is_near = costs <= list(map(reach_of, free.values()))
+        keys = list(free)
+        for row, column in closest_pairs(np.where(is_near, costs, unpaired)):
+            if is_near[row, column]:
+                ids[rows[row]] = keys[column]
 
     def _costs(self, track: Track, frame: int, poses: Array) -> Array:
-        ahead = 0 if track.velocity is None else track.velocity * (frame - track.frame)
-        costs = pose_distances(poses, track.pose + ahead)
+        costs = pose_distances(poses, track.pose + track.ahead(frame))
         if track.frame == self._last_frame:
             return costs
         # Out of sight, it may have gone on, or have turned back to where it vanished.
@@ -134,12 +149,3 @@ def pose_distances(first: Array, second: Array) -> Array:
     count = (~np.isnan(distances)).sum(-1, keepdims=True)
     middle = np.concatenate([(count - 1) // 2, count // 2], -1)
     return np.asarray(np.take_along_axis(distances, middle, -1).mean(-1))
-
-
-def pair_up(costs: Array, limit: float) -> list[tuple[int, int]]:
-    """Pair rows with columns at the least total cost. No pair costs more than `limit`, which is what none costs."""
-    from scipy.optimize import linear_sum_assignment  # slow to import
-
-    costs = np.nan_to_num(costs, nan=np.finfo(np.float32).max)
-    rows, columns = linear_sum_assignment(np.minimum(costs, limit))
-    return [(row, column) for row, column in zip(rows, columns, strict=True) if costs[row, column] <= limit]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from taskzoo.datamodules.keypoints.labels import Array
 
@@ -41,6 +42,27 @@ class AnimalPrediction(NamedTuple):
     confidence: Tensor  # N x A x K in 0..1
     score: Tensor  # N x A: the height of the animal's centre, which is 0 only in an empty slot
     individual: Tensor  # N x A: its identity, from 0; -1 in an empty slot, and until the frames are linked
+
+    @classmethod
+    def of_one(cls, answer: KeypointPrediction) -> "AnimalPrediction":
+        score = torch.ones_like(answer.confidence[:, :1])
+        return cls(answer.points[:, None], answer.confidence[:, None], score, -score.long())
+
+    @classmethod
+    def joined(cls, parts: Sequence["AnimalPrediction"]) -> "AnimalPrediction":
+        """Return the frames of several predictions as one, with as many slots as the widest has."""
+        slots = max(each.score.shape[1] for each in parts)
+
+        def widened(values: Tensor) -> Tensor:
+            margins = (0, 0) * (values.ndim - 2) + (0, slots - values.shape[1])
+            return functional.pad(values, margins, value=0 if values.is_floating_point() else -1)
+
+        return cls(*(torch.cat(list(map(widened, field))) for field in zip(*parts, strict=True)))
+
+    def peaks(self) -> list[Array]:
+        """Return each frame's animals on the host, as a x K x (x, y, confidence)."""
+        slots = torch.cat([self.points, self.confidence[..., None]], 3).double().cpu().numpy()
+        return [each[is_used] for each, is_used in zip(slots, (self.score > 0).cpu().numpy(), strict=True)]
 
 
 def joined(parts: Sequence[KeypointPrediction]) -> KeypointPrediction:

@@ -60,3 +60,15 @@ class AdaptsKeypoints(Protocol):
         self, state: Mapping[str, Tensor], old: Sequence[str], new: Sequence[str]
     ) -> dict[str, Tensor]:
         """Fit `state`, which learnt the keypoints `old`, to `new`. A tensor that is left out starts afresh."""
+
+
+class FindsCentres(Protocol):
+    """Required under `task.animals`. The model's usual heatmaps are then those of the animal in a crop's middle."""
+
+    #: The height and width of those crops.
+    crop_size: tuple[int, int]
+    #: If false, frames are run in tiles of 128 px, the size of the crops that the centres are learnt from.
+    centres_take_any_size: bool
+
+    def forward(self, image: Tensor, centres: bool) -> Tensor | Sequence[Tensor]:
+        """With `centres=True`, return one heatmap at the usual strides, which has a peak for each animal."""

@@ -1,8 +1,8 @@
 """The keypoints LightningModule."""
 
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -21,26 +21,37 @@ from taskzoo.core.task import Task
 from taskzoo.core.tiling import MAX_TILE
 from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.keypoints import KeypointData, drawing
+from taskzoo.datamodules.keypoints.animals.arena import write_arena
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE
 from taskzoo.datamodules.keypoints.mirror import partners_for_flip_test
 from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
-from taskzoo.datamodules.keypoints.settings import build_settings, check_shared_keys, parse_colours
+from taskzoo.datamodules.keypoints.settings import (
+    AnimalCount,
+    AnimalSize,
+    build_settings,
+    check_shared_keys,
+    parse_colours,
+)
 from taskzoo.datamodules.keypoints.targets import TargetStyle
+from taskzoo.errors import UserError
 from taskzoo.io.images import to_tensor
 from taskzoo.losses import heatmap
 from taskzoo.losses.weighted_sum import WeightedSum
 from taskzoo.metrics.images import SampleMean
-from taskzoo.tasks.keypoints import anatomy, checks, decoding, fine_tuning, grids, idle, plots, published
+from taskzoo.tasks.keypoints import anatomy, checks, fine_tuning, grids, idle, plots, published
+from taskzoo.tasks.keypoints.animals import previews as animal_previews
+from taskzoo.tasks.keypoints.animals.finder import Networks
+from taskzoo.tasks.keypoints.animals.top_down import TopDown, pixels_of
 from taskzoo.tasks.keypoints.baseline import Baselines
 from taskzoo.tasks.keypoints.finder import ShapeFinder
 from taskzoo.tasks.keypoints.findings import Namer
 from taskzoo.tasks.keypoints.heatmaps import Heatmaps, by_stride
-from taskzoo.tasks.keypoints.lengths import units, with_lengths
+from taskzoo.tasks.keypoints.lengths import training_errors, units, with_lengths
 from taskzoo.tasks.keypoints.loss import HeatmapLoss
 from taskzoo.tasks.keypoints.names import choose_names, match_by_name
 from taskzoo.tasks.keypoints.outputs.writer import KeypointWriter, OutputSettings
-from taskzoo.tasks.keypoints.prediction import KeypointPrediction, joined
+from taskzoo.tasks.keypoints.prediction import AnimalPrediction, KeypointPrediction, joined
 from taskzoo.tasks.keypoints.previews import preview_row
 from taskzoo.tasks.keypoints.protocol import HeatmapModel
 from taskzoo.tasks.keypoints.scores import Scorer, score_names
@@ -53,8 +64,10 @@ Share = Annotated[float, Field(ge=1e-6, le=100)]
 ERROR_SCORE = re.compile(r"(curve_)?error_px/.*|.*_(error|bias|sd)_(mm|px)", re.DOTALL)
 
 
-class Keypoints(Task[KeypointBatch, KeypointPrediction]):
+class Keypoints(Task[KeypointBatch, Any]):
     """Predicts one heatmap for each named point or curve, and measures lengths between points.
+
+    It answers with a `KeypointPrediction`, or under `animals` with an `AnimalPrediction`.
 
     Args:
         model: Any module that meets `HeatmapModel`.
@@ -78,6 +91,11 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         output_formats: Any of `coco`, `dlc` and `slp`: further label sets that `predict` writes.
         frames_to_correct: How many of each video's frames go into those.
         smooth_frames: A video's points are medians over this odd number of frames.
+        animals: `auto`, or how many there are, finds several in each frame. The model must meet `FindsCentres`.
+        animal_size: The diameter in pixels of the circle around an animal's centre that holds its points.
+        centre_keypoints: The points whose mean is that centre. None is all.
+        min_centre_confidence: The height below which a centre's peak is no animal.
+        track_gap: Without a count, a track ends after so many frames out of sight.
         data_skeleton, data_flip_pairs: The labels' own skeleton, and the names that traded places in training's flips.
         data_individuals: What the labels' DeepLabCut project calls its animals. Drafts use those names.
         **shared: The arguments of every task, such as `ema_decay`.
@@ -86,12 +104,12 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     model_protocol = HeatmapModel
     batch_type = KeypointBatch
     lead_metric = "error_px"
-    higher_is_better = ("pck", "*detection_rate", "oks_*", "*_samples")
+    higher_is_better = ("pck", "*detection_rate", "oks_*", "*_samples", "idf1")
     optional_metrics: ClassVar[tuple[str, ...]] = ("oks",)  # only COCO's labels have the boxes that it needs
     weight_readers = (published.unity_network, published.pose_network)
     inherited = ("neighbour_offset", "framing")
     carried = ("targets",)
-    fixed_on_resume = ("keypoint_names", "curve_names")
+    fixed_on_resume = ("keypoint_names", "curve_names", "animal_size", "centre_keypoints")
     baseline_name = "training mean"
     baseline_samples = 256
     preview_titles = ("keypoints",)
@@ -125,18 +143,23 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         output_formats: Sequence[Literal["coco", "dlc", "slp"]] = (),
         frames_to_correct: Annotated[int, Field(ge=1, le=10**9)] = 20,
         smooth_frames: Annotated[int, Field(ge=1, le=101)] = 1,
+        animals: AnimalCount = None,
+        animal_size: AnimalSize = None,
+        centre_keypoints: Sequence[str] | None = None,
+        min_centre_confidence: Fraction = 0.25,
+        track_gap: Annotated[int, Field(ge=0, le=10**9)] = 50,
         data_skeleton: Sequence[Sequence[str]] | None = None,
         data_flip_pairs: Sequence[Sequence[str]] | None = None,
         data_individuals: Sequence[str] | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
-        check_shared_keys(framing, neighbour_offset)
+        check_shared_keys(framing, neighbour_offset, animals)
         names = choose_names(keypoint_names, model)
         self.in_channels = 9 if neighbour_offset else 3
         self.weighted = WeightedSum(losses, heatmap.TERMS, bool(self.extra_losses))
         computed = [*self.weighted.weights, *self.weighted.unweighted]
-        checks.check_model(model, neighbour_offset, framing, computed)
+        checks.check_model(model, neighbour_offset, framing, computed, animals)
         sigmas = {str(name): sigma for name, sigma in (oks_sigmas or {}).items()}
         anatomy.named("task.oks_sigmas", list(sigmas), names)
         if curve_names is None:
@@ -165,20 +188,29 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         self.finder = ShapeFinder(names, self.routes, self.style, min_confidence)
         scored = score_names(list(self.lengths), has_curves=bool(curves))
         self.scorer = Scorer(names, curves, scored, min_confidence, pck_threshold, sigmas)
+        self.top_down = None
+        if animals:
+            keys = (animals, animal_size, centre_keypoints, min_centre_confidence, track_gap)
+            self.top_down = TopDown(model, self.scorer, self.style.dot_sd, tile, *keys)
+            self.prediction_columns = {"keypoints": list(names)}
         self.colours = parse_colours(colours)
         palette = drawing.palette(names, self.colours)
         if skeleton is None:
             skeleton = [bone for bone in data_skeleton or () if set(bone) <= set(points)]
         bones = anatomy.choose_skeleton(skeleton, points)
         self.namer = Namer(names, curves, self.lengths, min_confidence, palette, bones)
-        self.outputs = OutputSettings(output_formats, frames_to_correct, smooth_frames, data_individuals or ())
+        self.outputs = OutputSettings(
+            output_formats, frames_to_correct, smooth_frames, data_individuals or ()
+        )
         self.flip_test = flip_test
         partners = partners_for_flip_test(names, data_flip_pairs) if flip_test else range(len(names))
         self.register_buffer("partners", torch.tensor(partners), persistent=False)
         ends = [[names.index(end) for end in pair] for pair in self.lengths.values()]
         self.register_buffer("length_ends", torch.tensor(ends).long().view(-1, 2), persistent=False)
         # Outside the engine, auto is not resolved. It means box where the labels have boxes.
-        self.cheap_answers = Baselines(names, curves, ends, sees_box=framing in ("box", "auto"))
+        self.cheap_answers = Baselines(
+            names, curves, ends, sees_box=framing in ("box", "auto") and not animals
+        )
 
     def idle_arguments(self) -> dict[str, str]:
         found = idle.of_targets(self.namer, "sum" in self.objective.terms)
@@ -186,7 +218,7 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
             found["log_lengths"] = "There are no lengths. Name them with task.lengths, or leave it out."
         if not self.outputs.output_formats:
             found["frames_to_correct"] = "No labels to correct are written. Add 'task.output_formats=[dlc]'."
-        return found | idle.of_colours(self.namer, self.colours)
+        return found | idle.of_animals(self.top_down) | idle.of_colours(self.namer, self.colours)
 
     def _heatmaps(self, image: Tensor) -> Heatmaps:
         return self.grid.run(self.network, image)
@@ -200,38 +232,28 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
             self.report(f"loss_{name}", losses[name])
         self.report("labels_cut_off", batch.cut.mean())
         if self.log_lengths and self.lengths:
-            self._report_lengths(batch, heatmaps)
-        return self.weighted(losses) | self._extra_terms(batch, heatmaps)
+            for name, error in training_errors(batch, heatmaps, self.finder, self.scorer, self.length_ends):
+                self.report(name, error)
+        return self.weighted(losses) | self._further_terms(batch, heatmaps)
 
-    def validation_loss(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:
-        heatmaps = by_stride(prediction.heatmaps, batch.image)
-        return self.weighted(self._mean_losses(batch, heatmaps)) | self._extra_terms(batch, heatmaps)
+    def validation_loss(self, batch: KeypointBatch, prediction: Any) -> dict[str, Tensor]:
+        heatmaps = (
+            self._heatmaps(batch.image) if self.top_down else by_stride(prediction.heatmaps, batch.image)
+        )
+        return self.weighted(self._mean_losses(batch, heatmaps)) | self._further_terms(batch, heatmaps)
 
     def _mean_losses(self, batch: KeypointBatch, heatmaps: Heatmaps) -> dict[str, Tensor]:
         return {name: each.mean() for name, each in self.objective.losses(batch, heatmaps).items()}
 
-    def _extra_terms(self, batch: KeypointBatch, heatmaps: Heatmaps) -> dict[str, Tensor]:
-        return self.extra_terms(*self.objective.finest_pair(batch, heatmaps)) if self.extra_losses else {}
-
-    @torch.no_grad()
-    def _report_lengths(self, batch: KeypointBatch, heatmaps: Heatmaps) -> None:
-        with torch.autocast(self.device.type, enabled=False):
-            # Only the ends of lengths are decoded. The other keypoints stay at zero, and are never read.
-            channels = self.length_ends.flatten()
-            of_ends = {stride: maps.index_select(1, channels) for stride, maps in heatmaps.items()}
-            ends, heights = self.finder.peaks(batch, of_ends, decoding.fuse(*of_ends.values()))
-            points = torch.zeros_like(batch.points).index_copy_(1, channels, ends)
-            confidence = torch.zeros_like(batch.points[..., 0]).index_copy_(1, channels, heights)
-            found = with_lengths(batch, points, confidence, self.length_ends)
-        measured, errors = self.scorer.length_errors(batch, found, self.length_ends)
-        for unit, rows in self.scorer.by_unit(batch).items():
-            means = errors.abs().where(measured & rows, math.nan).nanmean(0)
-            for name, mean in zip(self.scorer.lengths, means, strict=True):
-                self.report(f"{name}_error_{unit}", mean)
+    def _further_terms(self, batch: KeypointBatch, heatmaps: Heatmaps) -> dict[str, Tensor]:
+        terms = self.extra_terms(*self.objective.finest_pair(batch, heatmaps)) if self.extra_losses else {}
+        return terms | self.top_down.loss(self.network, batch) if self.top_down else terms
 
     # Predicting.
 
-    def predict(self, batch: KeypointBatch | KeypointInput) -> KeypointPrediction:
+    def predict(self, batch: KeypointBatch | KeypointInput) -> Any:
+        if self.top_down:
+            return self.top_down.find(self._networks(self.top_down), batch)
         shapes = self.finder.find(
             self._final_heatmaps, batch, self.tile, batch_size_of(self), not self.has_writer
         )
@@ -245,17 +267,29 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         curves = self.finder.trace(batch, shapes)
         return found._replace(curves=curves, heatmaps=shapes.heatmaps, length_units=length_units)
 
-    def infer(self, batch: KeypointInput) -> KeypointPrediction:
+    def infer(self, batch: KeypointInput) -> Any:
         prediction = self.predict(batch)
         is_video = any(origin and origin.frames for origin in getattr(batch, "origin", None) or ())
-        return prediction._replace(heatmaps=()) if is_video else prediction
+        return prediction._replace(heatmaps=()) if is_video and not self.top_down else prediction
 
     def limited_results(self, batch: KeypointInput) -> list[Limited]:
+        if self.top_down:
+            return self.top_down.finder.limited(
+                self._networks(self.top_down), pixels_of(batch), self.min_confidence
+            )
         shapes = self.finder.find(self._final_heatmaps, batch, self.tile, batch_size_of(self), False)
         return self.finder.limited(shapes)
 
-    def join_frames(self, batches: Iterator[KeypointPrediction]) -> KeypointPrediction:
-        return joined(list(batches))
+    def join_frames(self, batches: Iterator[Any]) -> Any:
+        return (AnimalPrediction.joined if self.top_down else joined)(list(batches))
+
+    def link_clips(self, clips: Sequence[Any], frames: Sequence[range]) -> Sequence[Any]:
+        return self.top_down.linked(clips, frames) if self.top_down else clips
+
+    def _networks(self, top_down: TopDown) -> Networks:
+        return Networks(
+            partial(top_down.centre_maps, self.network), self._final_heatmaps, batch_size_of(self)
+        )
 
     def _final_heatmaps(self, image: Tensor) -> Heatmaps:
         heatmaps = self._heatmaps(image)
@@ -267,7 +301,8 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
 
     def writer(self, folder: OutputFolder) -> Writer:
         self.has_writer = True
-        return KeypointWriter(folder, self.finder, self.namer, self.outputs)
+        linking = self.top_down.linking if self.top_down else None
+        return KeypointWriter(folder, self.finder, self.namer, self.outputs, linking)
 
     # Scoring.
 
@@ -277,23 +312,23 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
         return super().maximises(metric) and not ERROR_SCORE.fullmatch(metric)
 
     def build_metrics(self) -> dict[str, Metric]:
+        if self.top_down:
+            return self.top_down.scorer.build_metrics()
         logged = {f"loss_{name}": SampleMean() for name in self.weighted.unweighted}
         return self.scorer.build_metrics() | logged
 
-    def update_metrics(
-        self, metrics: Mapping[str, Metric], batch: KeypointBatch, prediction: KeypointPrediction
-    ) -> None:
-        self.scorer.update(metrics, batch, prediction, self.length_ends)
-        if prediction.heatmaps and self.weighted.unweighted:
+    def update_metrics(self, metrics: Mapping[str, Metric], batch: KeypointBatch, prediction: Any) -> None:
+        (self.top_down or self).scorer.update(metrics, batch, prediction, self.length_ends)
+        if not self.top_down and prediction.heatmaps and self.weighted.unweighted:
             losses = self.objective.losses(batch, by_stride(prediction.heatmaps, batch.image))
             for name in self.weighted.unweighted:
                 metrics[f"loss_{name}"].update(losses[name])
 
-    def sample_scores(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:
-        return self.scorer.rows(batch, prediction, self.length_ends)
+    def sample_scores(self, batch: KeypointBatch, prediction: Any) -> dict[str, Tensor]:
+        return (self.top_down or self).scorer.rows(batch, prediction, self.length_ends)
 
     def metric_definitions(self) -> dict[str, str]:
-        return self.scorer.definitions()
+        return (self.top_down or self).scorer.definitions()
 
     def scored_inputs(self, batch: KeypointBatch) -> list[Tensor]:
         """Models may scale an image as they like, but one that is given the true box has an easier task."""
@@ -305,15 +340,19 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     def has_fitted_baseline(self) -> bool:
         return self.cheap_answers.suits(self.baseline_state)
 
-    def baselines(self, batch: KeypointBatch) -> dict[str, KeypointPrediction]:
-        return self.cheap_answers.answers(self.baseline_state, batch)
+    def baselines(self, batch: KeypointBatch) -> dict[str, Any]:
+        answers = self.cheap_answers.answers(self.baseline_state, batch)
+        return {
+            name: AnimalPrediction.of_one(each) if self.top_down else each for name, each in answers.items()
+        }
 
-    def baseline(self, batch: KeypointBatch) -> KeypointPrediction | None:
+    def baseline(self, batch: KeypointBatch) -> Any:
         return self.baselines(batch).get(self.baseline_name)
 
-    def preview(self, batch: KeypointBatch, prediction: KeypointPrediction) -> dict[str, Tensor]:
+    def preview(self, batch: KeypointBatch, prediction: Any) -> dict[str, Tensor]:
+        row = animal_previews.preview_row if self.top_down else preview_row
         shown = range(min(len(batch.name), self.preview_samples))
-        return {"keypoints": stacked([preview_row(batch, prediction, index, self.namer) for index in shown])}
+        return {"keypoints": stacked([row(batch, prediction, index, self.namer) for index in shown])}
 
     def summary_pictures(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
         plot = plots.bland_altman(rows, self.scorer.lengths)
@@ -322,6 +361,11 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     # Weights and exports.
 
     def example_inputs(self, count: int) -> tuple[Tensor, ...]:
+        if self.top_down:
+            raise UserError(
+                "task.animals: ONNX holds one graph, and this model is two networks with a search between them. "
+                "Export to .safetensors, which predict takes."
+            )
         return (torch.rand(count, self.in_channels, *(self.grid.fixed_size or EXAMPLE_SIZE)) - 0.5,)
 
     @torch.no_grad()
@@ -341,6 +385,8 @@ class Keypoints(Task[KeypointBatch, KeypointPrediction]):
     def prepare(cls, args: Mapping[str, Any], data: DataModule[Any, Any], run_dir: Path) -> dict[str, Any]:
         """Tell the model the crop's size, and save a few held-out phantoms for the demo to predict on."""
         phantoms = [item for item in data.items.get("val", ()) if isinstance(item, PhantomItem)]
-        if phantoms:
+        if phantoms and args.get("animals"):
+            write_arena(run_dir / "arena.mp4", phantoms[0].number)
+        elif phantoms:
             write_phantoms(run_dir / "phantoms", phantoms[:DEMO_FRAMES_SAVED])
         return {"data_crop_size": list(data.crop)} if isinstance(data, KeypointData) else {}

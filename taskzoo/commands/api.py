@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -44,6 +45,14 @@ class JoinsFrames(Protocol):
 
     def join_frames(self, batches: Iterator[Any]) -> Any:
         """The network runs as `batches` are taken."""
+
+
+@runtime_checkable
+class LinksClips(Protocol):
+    """A task whose answer for a stretch of a video depends on the stretches before it."""
+
+    def link_clips(self, clips: Sequence[Any], frames: Sequence[range]) -> Sequence[Any]:
+        """Return the final answers for all stretches of one video, given each one's own and its frames."""
 
 
 def _configure(
@@ -125,7 +134,12 @@ def _predict_all(task: AnyTask, data: AnyData) -> list[tuple[str, Any]]:
         for batch, prediction in predictions(task, task.infer, data.inference_loader("predict", videos))
         for row, name in enumerate(batch.name)
     ]
-    found += [(item.name, _predict_video(task, data, item)) for item in items if item.name in videos]
+    for _, group in groupby((item for item in items if item.name in videos), lambda item: item.source):
+        clips = {item.name: _predict_video(task, data, item) for item in group}
+        answers: Sequence[Any] = list(clips.values())
+        if isinstance(task, LinksClips):
+            answers = task.link_clips(answers, [videos[name] for name in clips])
+        found += zip(clips, answers, strict=True)
     positions = {item.name: position for position, item in enumerate(items)}
     return sorted(found, key=lambda entry: positions.get(entry[0], 0))
 

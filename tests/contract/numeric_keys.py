@@ -63,7 +63,7 @@ COMPANIONS = {
 }
 #: What makes a model small that is not the one of its task's tiny preset.
 SMALL = {"model=flownets": ["model.width=2"], "model=pwcnet": TINY_PYRAMID, "model=maskflownet": TINY_PYRAMID}
-SMALL |= {"model=timm": TINY_TIMM, "model=vitpose": TINY_VITPOSE}
+SMALL |= {"model=timm": TINY_TIMM, "model=timm_animals": TINY_TIMM, "model=vitpose": TINY_VITPOSE}
 
 
 @dataclass(frozen=True)

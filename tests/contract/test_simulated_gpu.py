@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from taskzoo.engine.config import tree
-from tests.contract.variants.keypoints import TINY_TIMM, TINY_VITPOSE
+from tests.contract.variants.keypoints import TINY_ANIMALS, TINY_TIMM, TINY_VITPOSE
 from tests.flow_files import TINY_PYRAMID
 from tests.runs import column, distance, picture_distance, signal_in_step
 from tests.simulated import waits_by_step
@@ -19,6 +19,7 @@ OTHER_NETWORKS = {
     "E4E": ("inversion",),
     "ReStyle": ("inversion", "model.passes=2"),
     "TimmHeatmaps": ("keypoints", *TINY_TIMM, "task.losses.kl=1"),
+    "TimmAnimals": ("keypoints", *TINY_ANIMALS),
     "ViTPose": ("keypoints", *TINY_VITPOSE),
     "DiT": ("diffusion", "task.process=flow"),
     "DiffusersUNet": ("diffusion", "task.process=edm"),

@@ -1,6 +1,8 @@
 from tests.contract.variants import Variant
 
 TINY_TIMM = ["model.backbone=test_resnet", "model.pretrained=false"]
+#: An untrained network has no high peaks, so it gets the best three.
+TINY_ANIMALS = [*TINY_TIMM, "task.animals=3", "task.min_centre_confidence=0"]
 TINY_VITPOSE = ["model.width=8", "model.depth=2", "model.heads=2", "model.drop_path=0.2", "task.framing=fit"]
 #: On this network, the float32 sums of torch's own BatchNorm move the weights by 1e-4. The shared layer's do not.
 FLOAT64_BATCHNORM = """
@@ -18,6 +20,11 @@ functional.batch_norm = batch_norm
 VARIANTS = {
     "timm": Variant(
         ["model=timm", *TINY_TIMM, "task.losses.clamp=null", "task.losses.kl=1"],
+        reference_patch=FLOAT64_BATCHNORM,
+    ),
+    "animals": Variant(
+        ["experiment=keypoints_animals", *TINY_ANIMALS, "model.head_width=8"],
+        refused={"onnx": "task.animals: ONNX"},
         reference_patch=FLOAT64_BATCHNORM,
     ),
     "vitpose": Variant(["model=vitpose", *TINY_VITPOSE]),
