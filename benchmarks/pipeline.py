@@ -40,7 +40,7 @@ from taskzoo.engine.run.journal_review import Earlier
 from taskzoo.engine.spinning import limit_spinning
 from taskzoo.io.images import read_image, read_pixels, write_pixels
 from taskzoo.io.video import read_frames, write_video
-from taskzoo.io.video.probing import opened
+from taskzoo.io.video.opening import opened
 from taskzoo.tasks.diffusion.writer import Generated, SampleWriter
 from taskzoo.tasks.flow import OpticalFlow
 from taskzoo.tasks.inversion.results import Reconstruction

@@ -17,11 +17,21 @@ def moving_frames(count=30, height=32, width=48):
 
 
 def save_video(
-    path, frames, codec="libx264", layout="yuv420p", rate=10, ticks=None, sound=None, options=None, **settings
+    path,
+    frames,
+    codec="libx264",
+    layout="yuv420p",
+    rate=10,
+    ticks=None,
+    sound=None,
+    options=None,
+    codec_options=None,
+    sound_form=(48_000, "mono"),
+    **settings,
 ):
     """`ticks` are the frames' times in 1/rate s, `sound` is a codec, and `settings` go to `set_display_rotation`."""
     with open(path, "wb") as file, av.open(file, "w", options=options) as output:
-        stream = output.add_stream(codec, rate)
+        stream = output.add_stream(codec, rate, codec_options)
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = layout
         stream.thread_count = 1
@@ -33,7 +43,7 @@ def save_video(
             stream.options = {"x265-params": "asm=0:log-level=error"}
         if settings:
             stream.set_display_rotation(**settings)
-        track = output.add_stream(sound, 48_000, layout="mono") if sound else None
+        track = output.add_stream(sound, sound_form[0], layout=sound_form[1]) if sound else None
         for number, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24" if pixels.dtype == np.uint8 else "rgb48le")
             frame.pts = number if ticks is None else ticks[number]

@@ -132,7 +132,7 @@ class Calibrator:
             self.notes.warn(
                 f"{{count}} DICOM file(s) have no spacing to trust, as {header.doubt}, so their lengths are in px: "
                 "{some}.",
-                file.name,
+                str(file),
             )
         if not header.regions:
             return stated or header.spacing, ()

@@ -14,13 +14,20 @@ _ENDINGS = {
     "science": "dcm dicom ima nii nii.gz nrrd mha mhd mrc dm3 dm4 czi nd2 lif lsm oib ims svs ndpi fits fit fts "
     "nc nc4 grib grib2 grb grb2 h5 hdf hdf5 mat npy npz",
     "video": "mp4 m4v mov avi mkv webm mpg mpeg wmv flv mts m2ts 3gp ogv y4m",
+    "rarer video": "qt f4v 3g2 mj2 divx asf ts m2t vob ogm mxf nut ivf dv rm rmvb wtv dav cine ser "
+    "h264 264 avc h265 265 hevc h266 266 vvc h263 m1v m2v mpv mjpeg mjpg obu vc1",
+    "unread video": "yuv seq fmf ufmf r3d braw mlv lrv insv tod swf m3u8",
     "archives": "zip tar tgz tar.gz 7z rar parquet tfrecord mdb",
 }
 #: Files with these endings may be data. A listing that passes over one says so.
 DATA_SUFFIXES = tuple(f".{ending}" for endings in _ENDINGS.values() for ending in endings.split())
-VIDEO_SUFFIXES = tuple(f".{ending}" for ending in _ENDINGS["video"].split())
+#: Runs whose `listing_rules` are below 4 listed only these videos, and resume without the others.
+FIRST_VIDEO_SUFFIXES = tuple(f".{ending}" for ending in _ENDINGS["video"].split())
+VIDEO_SUFFIXES = (*FIRST_VIDEO_SUFFIXES, *(f".{ending}" for ending in _ENDINGS["rarer video"].split()))
 #: How many of a file's first bytes `name_format` needs.
 START_BYTES = 512
+#: The 128 bytes before DICM may be anything, even a TIFF header. Old archives' files begin with their first field.
+DICOM_START = rb".{128}DICM|([\x02\x08]\0[\0-\x18]\0|\0\x08\0[\0-\x18])(UL|CS|UI|OB|DA|[\x02-\x40]\0\0\0)"
 
 _SIGNATURES = {
     rb"\x89PNG": "a PNG image",
@@ -32,6 +39,8 @@ _SIGNATURES = {
     rb"....ftyp(hei|mif|hev|msf)": "a HEIC image",
     rb"....ftypcrx|FUJIFILMCCD|IIR[OS]|IIU\0": "a camera raw file",
     rb"....(ftyp|moov|mdat)|\x1aE\xdf\xa3": "a video",
+    rb"FLV\x01|0&\xb2u|YUV4MPEG2|DKIF|\x06\x0e\+4\x02\x05|(....)?G@[\0\x11].{185,189}G": "a video",
+    rb"\0\0\0?\x01[\x09\x27\x40\x46\x67\xb0\xb3\xba]": "a video",  # a raw stream, or an MPEG file
     rb"RIFF": "a video or sound file",
     rb"....jP  |\xff\x4f\xff\x51": "a JPEG 2000 image",
     rb"....JXL |\xff\x0a": "a JPEG XL image",
@@ -40,7 +49,7 @@ _SIGNATURES = {
     rb"%PDF": "a PDF",
     rb"8BPS": "a Photoshop file",
     rb"(<\?xml[^>]*>\s*)?(<!DOCTYPE svg|<svg)": "an SVG drawing",
-    rb".{128}DICM": "a DICOM file",
+    DICOM_START: "a DICOM file",
     rb"SIMPLE  =": "a FITS file",
     rb"GRIB": "a GRIB file",
     rb"\x0e\x03\x13\x01": "an HDF4 file",

@@ -30,6 +30,14 @@ FORMS = {
     "wmv2.wmv": {"codec": "wmv2"},
     "ffv1.mkv": {"codec": "ffv1", "layout": "bgr0"},
     "raw.y4m": {"codec": "rawvideo"},
+    "vp8.ivf": {"codec": "libvpx"},
+    "h264.ts": {"sound": "aac"},
+    "h264.nut": {},
+    "mpeg2.mxf": {"codec": "mpeg2video", "rate": 25},
+    "raw.h264": {},
+    "raw.hevc": {"codec": "libx265"},
+    "raw.m2v": {"codec": "mpeg2video", "rate": 30},
+    "raw.mjpeg": {"codec": "mjpeg", "layout": "yuvj420p", "rate": 25},
     "a: b [1], 写真%03d.mp4": {},
 }
 
@@ -145,7 +153,7 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
     Image.fromarray(FRAMES[0]).save(tmp_path / "still.mp4", "PNG")
     (tmp_path / "empty.mp4").touch()
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile real.mp4\n")
-    causes = {"still": "a PNG image", "empty": "is empty", "list": "damaged", "gone": "does not exist"}
+    causes = {"still": "a PNG image", "empty": "is empty", "list": "a playlist", "gone": "does not exist"}
     for stem, cause in causes.items():
         with pytest.raises(DataError, match=f"{stem}.mp4: .*{cause}"):
             probe_video(tmp_path / f"{stem}.mp4")

@@ -1,29 +1,42 @@
-"""Opens a video, and finds its size and the time of each frame from its packets."""
+"""Finds a video's size and colours, and the time of each frame."""
 
-import contextlib
 import functools
-import os
-from collections.abc import Iterator
+import logging
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from taskzoo.errors import DataError, import_extra
-from taskzoo.io.files import file_version, name_impostor, unreadable
+from taskzoo.errors import DataError
+from taskzoo.io.files import file_version
 from taskzoo.io.images.orientation import TURNS
-from taskzoo.io.kinds import START_BYTES, VIDEO_SUFFIXES, name_format
-from taskzoo.io.limits import check_pixels
+from taskzoo.io.kinds import VIDEO_SUFFIXES
+from taskzoo.io.video.cuts import whole_packets
+from taskzoo.io.video.opening import RAW_STREAMS, damaged, decode, is_cover, opened
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
     from av.container import InputContainer
 
-# FFmpeg goes by a file's contents, and a playlist under any name would have it open other files or addresses.
-_CONTAINERS = "mov,matroska,avi,mpeg,mpegvideo,mpegts,asf,flv,ogg,yuv4mpegpipe"
+log = logging.getLogger(__name__)
+
+#: The colour tags' numbers, from ITU-T H.273.
+BT709, UNSPECIFIED, BT601, BT2020 = 1, 2, 6, 9
+#: The matrices that FFmpeg converts. It lacks YCgCo, ICtCp and those of constant luminance.
+_MATRICES = (BT709, 4, 5, BT601, 7, BT2020)
+_NO_MATRIX = (0, UNSPECIFIED, 3)
+
+
+class Colours(NamedTuple):
+    """What a video's values mean."""
+
+    #: From Y'CbCr to RGB. An untagged video has the one that players assume.
+    matrix: int = BT709
+    primaries: int = UNSPECIFIED
+    curve: int = UNSPECIFIED
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +55,7 @@ class VideoInfo:
     pixel_aspect: Fraction
     #: 16 bits for a video of more than 8.
     dtype: np.dtype[np.uint8 | np.uint16]
+    colours: Colours
     #: As in EXIF.
     orientation: int
     #: Each frame's time stamp, or None if the container's cannot be trusted.
@@ -59,122 +73,115 @@ def is_video(path: str | Path) -> bool:
     return str(path).lower().endswith(VIDEO_SUFFIXES)
 
 
-def damaged(path: str | Path, cause: str) -> DataError:
-    """Return the error for a video that cannot be read whole."""
-    return DataError(f"{path}: the video is damaged or cut off ({cause}). Copy or export it again.")
-
-
-@contextlib.contextmanager
-def opened(path: str | Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
-    """Yield a video's container and picture stream, and turn FFmpeg's errors into ours."""
-    av = import_extra("av", "video", f"Reading {path}")
-    try:
-        with open(path, "rb") as file:
-            start = file.read(START_BYTES)
-    except OSError as error:
-        raise unreadable(path, error) from None
-    if impostor := name_impostor(start):
-        raise DataError(f"{path}: {impostor}.")
-    try:
-        options = {"format_whitelist": _CONTAINERS}
-        container = av.open(f"file:{os.path.abspath(path)}", options=options, metadata_errors="replace")
-    except av.FFmpegError as error:
-        kind = name_format(start)
-        if kind and "video" not in kind:
-            raise DataError(f"{path}: it is {kind}, not a video. Correct its name.") from None
-        raise damaged(path, error.strerror) from None
-    with container:
-        stream = container.streams.best("video")
-        if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
-            raise DataError(f"{path}: it holds no moving picture. Name a file that does.")
-        if stream.codec_context is None:
-            raise DataError(f"{path}: FFmpeg has no decoder for its codec. Export it as H.264.")
-        check_pixels(path, stream.height, stream.width)
-        stream.thread_count = 1  # loader workers are the parallelism, and threads do not survive their fork
-        try:
-            yield container, stream
-        except av.FFmpegError as error:
-            raise damaged(path, error.strerror) from None
-
-
 def probe_video(path: str | Path) -> VideoInfo:
-    """Return a video's size and times. It reads the whole file once, but decodes little of it."""
+    """Return a video's size and times. It reads the whole file once, but decodes little of most."""
     return _probe(str(path), file_version(path))
 
 
 @functools.lru_cache(maxsize=4096)
 def _probe(path: str, _version: tuple[int, ...]) -> VideoInfo:
     with opened(path) as (container, stream):
-        first = next(container.decode(stream), None)
+        first = next(decode(container, stream), None)
         if first is None:
             raise damaged(path, "it has no frame")
         tick = float(stream.time_base or 0)
-        rate = Fraction(stream.average_rate or stream.guessed_rate or 25)
+        rate = _rate(path, container, stream)
         first_stamp = stream.start_time or 0
         pixel_aspect = Fraction(stream.sample_aspect_ratio or 1)
-    stamps, keyframes = _list_frames(path, first.pts)
+        if sum(not is_cover(each) for each in container.streams.video) > 1:
+            _remark(path, "it has several video tracks, and only the main one is read")
+    if first.interlaced_frame:
+        _remark(path, "it is interlaced, so whatever moves is combed. Deinterlace it first")
+    count, stamps, keyframes = _list_frames(path, first)
     orientation = _orientation(first)
     is_turned = TURNS[orientation][2]
     return VideoInfo(
         height=first.width if is_turned else first.height,
         width=first.height if is_turned else first.width,
         rate=rate,
-        seconds=np.arange(_count_frames(path)) / float(rate)
-        if stamps is None
-        else (stamps - stamps[0]) * tick,
+        seconds=np.arange(count) / float(rate) if stamps is None else (stamps - stamps[0]) * tick,
         start=(first_stamp if stamps is None else int(stamps[0])) * tick,
         pixel_aspect=1 / pixel_aspect if is_turned else pixel_aspect,
         dtype=np.dtype(np.uint16 if first.format.components[0].bits > 8 else np.uint8),
+        colours=_colours(path, first),
         orientation=orientation,
         stamps=stamps,
-        keyframes=keyframes,
+        keyframes=np.union1d([0], keyframes).astype(np.int64),
     )
 
 
-def _count_frames(path: str) -> int:
-    with opened(path) as (container, stream):
-        return sum(1 for _ in container.decode(stream))
+def _remark(path: str, text: str) -> None:
+    """Warn of the first video alone, since one camera's files are all alike."""
+    if text not in _remarked:
+        _remarked.add(text)
+        log.warning("%s: %s. Further such videos are not named.", path, text)
 
 
-def _list_frames(path: str, first: int | None) -> tuple[NDArray[np.int64] | None, NDArray[np.int64]]:
-    """Return the time stamps of the frames that are shown, in order, and the numbers of the keyframes."""
-    stamps: list[int | None] = []
-    keys: list[int | None] = []
-    stored = 0
+_remarked: set[str] = set()
+
+
+def _rate(path: str, container: "InputContainer", stream: "VideoStream") -> Fraction:
+    if container.format.name == "dv":  # FFmpeg gives its clock's rate as the average
+        return Fraction(stream.guessed_rate or 25)
+    if container.format.name not in RAW_STREAMS:
+        return Fraction(stream.average_rate or stream.guessed_rate or 25)
+    # The stream's own average is FFmpeg's default, whatever the codec states.
+    rate = Fraction(stream.codec_context.framerate or 25)
+    if rate == 25 and container.format.name != "mpegvideo":
+        _remark(path, "a raw stream may not state its rate, so check that 25 frames a second is right")
+    return rate
+
+
+def _colours(path: str, frame: "VideoFrame") -> Colours:
+    matrix = frame.colorspace
+    if matrix in _NO_MATRIX:
+        matrix = BT709 if frame.width >= 1280 or frame.height > 576 else BT601
+    if matrix not in _MATRICES:
+        raise DataError(f"{path}: FFmpeg does not convert its colour matrix ({matrix}). Export it as BT.709.")
+    tags = (UNSPECIFIED if tag in (0, 3) else tag for tag in (frame.color_primaries, frame.color_trc))
+    return Colours(matrix, *tags)
+
+
+def _list_frames(path: str, first: "VideoFrame") -> tuple[int, NDArray[np.int64] | None, NDArray[np.intp]]:
+    """Return how many frames are shown, their time stamps in order, and the numbers of the keyframes."""
     with opened(path) as (container, stream):
-        ends: dict[int, float] = {}
-        for packet in container.demux():
-            if packet.pts is not None:
-                end = float((packet.pts + (packet.duration or 0)) * packet.time_base)
-                ends[packet.stream_index] = max(end, ends.get(packet.stream_index, end))
-            if packet.stream_index != stream.index or not packet.size:
-                continue
-            if packet.is_corrupt:
-                raise damaged(path, f"at frame {stored:,}")
-            stored += 1
-            if not packet.is_discard:  # a trimmed clip keeps the frames that its first ones are built on
-                stamps.append(packet.pts)
-                if packet.is_keyframe and container.format.name != "flv":  # its seeking can overshoot
-                    keys.append(packet.pts)
-        _check_length(path, container, max(ends.values(), default=0.0))
-        # These containers stamp the order of storage, or only some frames, or two halves of one.
-        is_unreliable = container.format.name in ("mpeg", "mpegvideo", "mpegts") or (
-            container.format.name in ("avi", "asf") and stream.has_b_frames
-        )
-    if is_unreliable or first is None or None in stamps or len(set(stamps)) < len(stamps):
-        return None, np.zeros(1, np.int64)
+        packets = whole_packets(path, container, stream)
+        form, codec = container.format.name, stream.codec_context.name
+        # These stamp the order of storage, or only some frames.
+        is_untimed = form in ("mpeg", *RAW_STREAMS) or (form in ("avi", "asf") and stream.has_b_frames)
+    stamps = [packet.stamp for packet in packets]
+    # A packet may be half a frame, VP8's hidden frame, or MPEG-4's note that nothing has changed.
+    has_other_packets = (
+        form == "mpegts"
+        or codec == "vp8"
+        or (codec == "h264" and first.interlaced_frame)
+        or (codec == "mpeg4" and any(packet.size <= 8 for packet in packets))
+    )
+    if is_untimed or has_other_packets or first.pts is None or not _are_distinct(stamps):
+        stamps = _decoded_stamps(path)
+        if is_untimed or not _are_distinct(stamps) or stamps != sorted(stamps):
+            return len(stamps), None, np.zeros(0, np.intp)
     shown = np.sort(np.array(stamps, np.int64))
-    shown = shown[shown >= first]  # frames before the first keyframe cannot be decoded
+    shown = shown[shown >= (first.pts or 0)]  # frames before the first keyframe cannot be decoded
     if not len(shown):
         raise damaged(path, "it has no frame")
-    return shown, np.union1d([0], np.flatnonzero(np.isin(shown, np.array(keys, np.int64))))
+    # Seeking in these can overshoot.
+    keys = [packet.stamp for packet in packets if packet.is_keyframe and form not in ("flv", "mpegts")]
+    return len(shown), shown, np.flatnonzero(np.isin(shown, keys))
 
 
-def _check_length(path: str, container: "InputContainer", end: float) -> None:
-    """Refuse a file that ends well before its header says, as an unfinished copy does."""
-    promised = (container.duration or 0) / 1e6
-    if end < promised - max(0.25, promised / 100) and container.format.name not in ("mpeg", "mpegvideo"):
-        raise damaged(path, f"it ends after {end:.1f} of its {promised:.1f} seconds")
+def _are_distinct(stamps: list[Any]) -> bool:
+    return len(set(stamps) - {None}) == len(stamps)
+
+
+def _decoded_stamps(path: str) -> list[Any]:
+    stamps: list[int | None] = []
+    with opened(path) as (container, stream):
+        for frame in decode(container, stream):
+            if frame.is_corrupt:
+                raise damaged(path, f"frame {len(stamps):,} cannot be decoded")
+            stamps.append(frame.pts)
+    return stamps
 
 
 def _orientation(frame: "VideoFrame") -> int:
