@@ -13,6 +13,7 @@ defaults:
   - demo: null # added when the preset is demo or tiny
   - tiny: null # added when the preset is tiny
   - experiment: null
+  - experiment_demo: null # added when the preset is demo or tiny, if the experiment has one
 
 preset: auto # auto, demo, full or tiny
 weights: null

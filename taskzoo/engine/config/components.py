@@ -245,6 +245,11 @@ class Component:
     def _built_arguments(self) -> tuple[list[Any], dict[str, Any]]:
         self.check()
         values = self.arguments
+        for name, parameter in parameters_of(self.factory).items():
+            # Where a callable is wanted, a function that lacks arguments is that callable, and not its maker.
+            is_wanted = is_node(values.get(name)) and "Callable" in str(parameter.annotation)
+            if is_wanted and Component.of(f"{self.key}.{name}", values[name], label="").lacks_arguments():
+                values[name]["_partial_"] = True
         if values.get("_recursive_", True):
             values = {name: _built(f"{self.key}.{name}", value) for name, value in values.items()}
         return values.get("_args_", []), {name: values[name] for name in values if name not in INSTRUCTIONS}

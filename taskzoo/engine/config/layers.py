@@ -287,9 +287,8 @@ def _was_for_replaced_class(
     is_chosen = group in request.values or (file.group == "task" and "experiment" in composition.choices)
     if not (f"{group}._target_" in request.values or (is_chosen and file.group != group)):
         return False
-    below = {
-        name: each for name, each in composition.requested.items() if name not in (*on_top, "demo", "tiny")
-    }
+    on_top |= {"demo", "tiny", "experiment_demo"}
+    below = {name: each for name, each in composition.requested.items() if name not in on_top}
     node = tree.outline(request, below).values.get(group)
     return is_node(node) and Component.of(group, node).takes(key)
 

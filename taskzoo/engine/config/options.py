@@ -34,7 +34,12 @@ def decide(request: Request, saved: Description | None, saved_in: Path) -> tuple
 def _with_preset(preset: str, full: Outline, request: Request) -> Choices:
     name = select(full.values, "task.name") or full.choices["task"]
     groups = (group for group in PRESET_GROUPS[preset] if name in tree.options(group, request.config_dirs))
-    return full.requested | dict.fromkeys(groups, name)
+    choices = full.requested | dict.fromkeys(groups, name)
+    # An experiment beats its task's demo, so what makes it small comes after it.
+    experiment = full.choices.get("experiment")
+    if preset != "full" and experiment in tree.options("experiment_demo", request.config_dirs):
+        choices["experiment_demo"] = experiment
+    return choices
 
 
 def _wants_demo(full: Outline, request: Request) -> bool:

@@ -39,10 +39,17 @@ def refuse_unknown_keys(request: Request, *configs: Config) -> None:
             *TrainerSettings.model_fields,
             *SET_BY_THE_ENGINE,
         )
-        if each.adds or is_node(each.value) or is_trainer_argument or _is_open(each.key, configs):
+        parent = each.key.rpartition(".")[0]
+        if name.endswith("._target_") and _is_plain_value(parent, configs):
+            added.append(f"{parent}.")  # the user's own code replaces a plain value, and brings its own keys
+        elif each.adds or is_node(each.value) or is_trainer_argument or _is_open(each.key, configs):
             added.append(f"{each.key}.")
         elif not (f"{each.key}.".startswith(tuple(added)) or any(contains(one, each.key) for one in configs)):
             raise UserError(_unknown_key(configs[0], each.key))
+
+
+def _is_plain_value(key: str, configs: Sequence[Config]) -> bool:
+    return any(contains(config, key) and not is_node(select(config, key)) for config in configs)
 
 
 def _is_open(key: str, configs: Sequence[Config]) -> bool:
