@@ -100,7 +100,11 @@ def under_weights(
     request = draft.request
     config = copy.deepcopy(draft.config)
     known = KnownCode(request, saved_in)
-    asked = [key for key, given in draft.given.items() if not given.is_default]
+    asked = [
+        key
+        for key, given in draft.given.items()
+        if not (given.is_default or _amends(saved.data, key, request))
+    ]
     recipes = (file for file in files if file.group == "experiment" and not file.is_users)
     chosen = [*asked, *(key for file in recipes for key, _ in leaves(file.values))]
     taken: Config = {}
@@ -136,6 +140,19 @@ def under_weights(
                 config[group][key] = value
     _restore_secrets(config, draft, saved_in)
     return _settled(draft, replace(draft, config=config), saved_in), taken
+
+
+def _amends(data: Part | None, key: str, request: Request) -> bool:
+    """Whether `key` is a typed entry of a dict that the data has saved, whose other entries then stay.
+
+    That holds for a `_target_` that is typed only to allow the saved one, and not for another.
+    """
+    if data is None or key not in request.values or not key.startswith("data.") or key.count(".") < 2:
+        return False
+    name = key.split(".")[1]
+    if not isinstance(saved := data.args.get(name), dict):
+        return False
+    return bool(request.values.get(f"data.{name}._target_", target := saved.get("_target_")) == target)
 
 
 def _restore_secrets(config: Config, own: ConfigDraft, saved_in: Path) -> None:
@@ -209,6 +226,9 @@ def _preprocessing(config: Config, part: Part, request: Request, asked: Collecti
     sources = {f"data.{name}" for name in data_sources(data)}
     skipped = {*LOADER_KEYS, *(key for key, value in config["data"].items() if link_target(value))}
     skipped |= _set_aside("data", _data_class(data), asked)
+    if request.command == "predict":  # it need not be allowed code that it would not run
+        unused = getattr(_data_class(data), "unused_by_predict", ())
+        skipped |= {name for name in unused if is_node(part.args.get(name))}
     if request.command == "predict" or any(
         key in sources or key.startswith("sets") for key in (*request.values, *asked)
     ):
