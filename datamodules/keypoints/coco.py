@@ -11,7 +11,8 @@ from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.frames import source_of, stated_video
 from taskzoo.datamodules.keypoints.labels import Annotation, KeypointItem, Labels
 from taskzoo.datamodules.keypoints.notes import Notes
-from taskzoo.datamodules.keypoints.values import fields, sequence, stated_size, text
+from taskzoo.datamodules.keypoints.sketch import turned_box
+from taskzoo.datamodules.keypoints.values import fields, numbers, sequence, stated_size, text
 from taskzoo.errors import DataError
 from taskzoo.io.files import natural_key
 
@@ -58,11 +59,16 @@ def read_coco(file: Path, contents: Any, context: Context, unlabelled: bool = Fa
         image = images[image_id]
         frame = frames[image_id]
         objects = {}
+        tracks = {}
         for position, entry in by_image[image_id]:
             number = str(entry.get("id", position))
             number += f"-{position}" if f"{frame}#{number}" in objects else ""
+            name = f"{frame}#{number}"
             try:
-                objects[f"{frame}#{number}"] = reader.read(entry, (rank, position), f"{frame}#{number}")
+                if context.uses_all_fields:
+                    entry = _with_cvat_attributes(entry, name, keypoint_notes)
+                    tracks[name] = None if entry.get("track_id") is None else str(entry["track_id"])
+                objects[name] = reader.read(entry, (rank, position), name)
             except DataError as error:
                 context.report(DataError(f"{file}, image {frame}, annotation {number}: {error}"))
         used = {
@@ -80,7 +86,9 @@ def read_coco(file: Path, contents: Any, context: Context, unlabelled: bool = Fa
         source = source_of(path, finder.root, context.numbered)
         video = stated_video(path, image)
         in_image = [
-            KeypointItem(name, source, (path,), {}, each, ignored, size, video=video)
+            KeypointItem(
+                name, source, (path,), {}, each, ignored, size, video=video, individual=tracks.get(name)
+            )
             for name, each in used.items()
         ]
         items += in_image if unlabelled else _one_per_view(in_image, context)
@@ -97,6 +105,24 @@ def read_coco(file: Path, contents: Any, context: Context, unlabelled: bool = Fa
         for bone in _bones(category, reader.names[key]):
             context.schema.join(*bone)
     return items
+
+
+def _with_cvat_attributes(entry: Entry, name: str, notes: Notes) -> Entry:
+    """CVAT's export keeps an object's track and rotation apart, and whether it only interpolated the object."""
+    if not isinstance(attributes := entry.get("attributes"), dict):
+        return entry
+    entry = {"track_id": attributes.get("track_id")} | entry
+    if attributes.get("keyframe") is False and entry.pop("keypoints", None):
+        notes.warn(
+            "{count} annotation(s) were interpolated by CVAT, so their keypoints are no labels: {some}. If you have "
+            "checked them, export the task as CVAT for images.",
+            name,
+        )
+    if isinstance(degrees := attributes.get("rotation"), int | float) and 0 < abs(degrees) <= 360:
+        box = numbers(entry.get("bbox"), "bbox")
+        if len(box) == 4:
+            entry["bbox"] = turned_box(box, degrees, box[:2] + box[2:] / 2).tolist()
+    return entry
 
 
 def _bones(category: Entry, names: tuple[str, ...]) -> list[list[str]]:

@@ -30,3 +30,8 @@ class Context(NamedTuple):
     def is_stored_run(self) -> bool:
         """Whether the run began under rules that let more pass, which must not stop it now."""
         return self.listing_rules < 3
+
+    @property
+    def uses_all_fields(self) -> bool:
+        """Whether keyframes, relations, boxes outside groups and the like count, which earlier rules passed over."""
+        return self.listing_rules > 3

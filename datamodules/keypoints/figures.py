@@ -18,7 +18,6 @@ from taskzoo.datamodules.keypoints.labels import (
     frame_name,
     positions_of,
 )
-from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.datamodules.keypoints.values import composed
 from taskzoo.errors import DataError
 from taskzoo.io.files import relative_name
@@ -26,14 +25,16 @@ from taskzoo.io.files import relative_name
 FARTHEST = 1e9
 
 
-@dataclass
+@dataclass(eq=False)
 class Figure:
-    """One animal, person or object, in our pixel convention."""
+    """One animal, person or object, in our pixel convention. With only a box, it is in the image but is no sample."""
 
     labels: Labels = field(default_factory=dict)
     box: Array | None = None  # x, y, width, height
     category: str = "object"
     individual: str | None = None
+    #: Positions of its keypoints that are no labels, such as interpolated ones. They still show its extent.
+    rough: list[Array] = field(default_factory=list)
 
     def add(self, name: str, points: Array) -> None:
         """Add a point (1 x 2), or the corners of a line, which stays straight between them."""
@@ -75,25 +76,6 @@ def box_between(corners: Array) -> Array:
     return np.concatenate([corners.min(0), np.ptp(corners, axis=0)])
 
 
-def gather_loose(grouped: list[Figure], loose: Figure, boxes: list[Array], notes: Notes) -> list[Figure]:
-    """Return an image's figures, given its groups, its points outside any group, and its boxes outside any."""
-    if len(grouped) == 1 and grouped[0].labels.keys().isdisjoint(loose.labels):
-        grouped[0].labels |= loose.labels
-        figures = grouped
-    else:
-        figures = [*grouped, loose] if loose.labels else grouped
-    if len(boxes) == len(figures) == 1 and figures[0].box is None and _holds_most(boxes[0], figures[0]):
-        figures[0].box = boxes[0]
-    elif boxes and figures:
-        notes.warn("Boxes that belong to no one object are left out. {some}", "Group each with its points.")
-    return figures
-
-
-def _holds_most(box: Array, figure: Figure) -> bool:
-    points = positions_of(figure.labels)
-    return bool(len(points) and ((points >= box[:2]) & (points <= box[:2] + box[2:])).all(1).mean() > 0.5)
-
-
 def make_items(splits: dict[str, list[LabelledImage]], context: Context) -> dict[str, list[KeypointItem]]:
     """Return an item for each figure. They get boxes only if some figure has one, or shares its image."""
     splits = {split: _labelled_once(images, context) for split, images in splits.items()}
@@ -116,6 +98,8 @@ def _labelled_once(images: list[LabelledImage], context: Context) -> list[Labell
     for image in images:
         figures = [figure for figure in image.figures if figure.labels]
         name = image.name(context.finder.root)
+        if figures and context.uses_all_fields:
+            figures += [figure for figure in image.figures if not figure.labels and figure.box is not None]
         if not figures:
             context.notes.warn("{count} image(s) have no labelled keypoint and are left out: {some}.", name)
         elif (first := first_of.get(name)) is None:
@@ -136,14 +120,19 @@ def _add_to_schema(image: LabelledImage, context: Context) -> None:
                 context.notes.warn(
                     "{count} keypoint(s) are labelled more than once in one object, so any of their positions "
                     "counts as the right answer: {some}. To part several objects, group each one's points.",
-                    f"{name} in {image.file.name}",
+                    f"{name} in {image.name(context.finder.root)}",
                 )
 
 
 def _items(image: LabelledImage, rank: int, has_objects: bool, context: Context) -> list[KeypointItem]:
     frame = image.name(context.finder.root)
+    ignored = tuple(
+        _annotation(figure, (rank, number), frame, context)
+        for number, figure in enumerate(image.figures)
+        if not figure.labels
+    )
     items = []
-    for number, figure in enumerate(image.figures):
+    for number, figure in enumerate(each for each in image.figures if each.labels):
         is_object = has_objects and any(figure.labels.values())  # and no frame that is marked as empty
         name = f"{frame}#{number + 1}" if is_object else frame
         item = KeypointItem(
@@ -152,6 +141,7 @@ def _items(image: LabelledImage, rank: int, has_objects: bool, context: Context)
             (image.file, image.labels_file) if image.labels_file else (image.file,),
             figure.labels,
             _annotation(figure, (rank, number), name, context) if is_object else None,
+            ignored,
             labelled_size=image.size,
             labelled_as=image.labelled_as,
             video=image.video or stated_video(image.file, {}),
@@ -173,5 +163,5 @@ def _annotation(figure: Figure, order: tuple[int, int], name: str, context: Cont
         area = BOX_FILL * float(figure.box[2] * figure.box[3])
         return Annotation(order, figure.category, names, points, figure.box, area or None)
     context.notes.guess("{count} object(s) have no box, so the box of their keypoints is used: {some}.", name)
-    box = box_between(positions_of(figure.labels))
+    box = box_between(np.concatenate([positions_of(figure.labels), *figure.rough]))
     return Annotation(order, figure.category, names, points, box, None, has_own_box=False)

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from unicodedata import normalize
 
+from taskzoo.datamodules.keypoints.label_places import in_usual_places
 from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.errors import DataError
 from taskzoo.io.dicom import DICOM_SUFFIXES
@@ -64,14 +65,18 @@ class ImageFinder:
         self.root = root
         self.notes = notes
         self._named_folders: set[str] = set()
+        self._strays: dict[str, list[Path]] = {}  # by name, the files outside those folders
 
     @cached_property
     def _files(self) -> list[Path]:
-        return list_files(self.root, (*IMAGE_SUFFIXES, ".json", *(RECORDINGS if self.sleap_files else ())))
+        """Only SLEAP's and CVAT's labels name videos, so without those a video counts as passed over."""
+        videos = (
+            RECORDINGS if self.sleap_files else VIDEO_SUFFIXES if in_usual_places(self.root, ".xml") else ()
+        )
+        return list_files(self.root, (*IMAGE_SUFFIXES, ".json", *videos))
 
     @cached_property
     def sleap_files(self) -> list[Path]:
-        """All .slp files. Only they name videos, so without one a video counts as passed over."""
         files = []
         for parent, folders, names in os.walk(self.root):
             folders[:] = [
@@ -85,6 +90,10 @@ class ImageFinder:
         return [file for file in self._files if not file.name.lower().endswith((".json", *RECORDINGS))]
 
     @property
+    def videos(self) -> list[Path]:
+        return [file for file in self._files if file.name.lower().endswith(VIDEO_SUFFIXES)]
+
+    @property
     def json_files(self) -> list[Path]:
         return [file for file in self._files if file.suffix.lower() == ".json"]
 
@@ -92,6 +101,7 @@ class ImageFinder:
         """Take note of the folders that a label file names, before any of its images is looked for."""
         folders = {name.replace("\\", "/").rpartition("/")[0] for name in names}
         self._named_folders |= {folded(folder.rpartition("/")[2]) for folder in folders} - {""}
+        self._strays.clear()
 
     def find(self, name: str, folders: Sequence[Path] = (), kind: str = "image") -> Path:
         """Return the image or video that a label file calls `name`, trying `folders` and then the root first."""
@@ -113,22 +123,29 @@ class ImageFinder:
         return found
 
     def _search(self, wanted: PurePosixPath, kind: str) -> Path:
-        files = [
-            file for file in self._by_last_part.get(wanted.name, []) if not self._is_another(file, wanted)
-        ]
+        """Take the file whose path ends in the most of the wanted one."""
+        parts = wanted.parts
+        tails = [("", *parts), *(parts[start:] for start in range(len(parts) - 1))]
+        files = next(filter(None, map(self._by_tail.get, tails)), None) or self._moved(wanted)
         if not files:
             raise DataError(f"there is no such {kind} under {self.root}. Add it, or remove its labels.")
-        shared = [self._shared_folders(file, wanted) for file in files]
-        best = [file for file, count in zip(files, shared, strict=True) if count == max(shared)]
-        if len(best) > 1:
-            raise DataError(f"it may be {best[0]} or {best[1]}. Give its whole path from {self.root}.")
-        return best[0]
+        if len(files) > 1:
+            raise DataError(f"it may be {files[0]} or {files[1]}. Give its whole path from {self.root}.")
+        return files[0]
 
-    def _is_another(self, file: Path, wanted: PurePosixPath) -> bool:
-        """Tell a namesake from a moved image: video2/img01.png does not stand in for video1/img01.png."""
-        ours = folded(file.parent.name)
-        theirs = wanted.parent.name
-        return theirs not in ("", ours) and (ours in self._named_folders or theirs in self._image_folders)
+    def _moved(self, wanted: PurePosixPath) -> list[Path]:
+        """Tell a moved image from a namesake: video2/img01.png does not stand in for video1/img01.png."""
+        name, folder = wanted.name, wanted.parent.name
+        namesakes = self._by_tail.get((name,), [])
+        if not folder:
+            return namesakes
+        if folder in self._image_folders:
+            return self._by_tail.get(("", name), []) if folder == folded(self.root.name) else []
+        if name not in self._strays:
+            self._strays[name] = [
+                file for file in namesakes if folded(file.parent.name) not in self._named_folders
+            ]
+        return self._strays[name]
 
     @cached_property
     def _image_folders(self) -> set[str]:
@@ -138,19 +155,15 @@ class ImageFinder:
     def _findable(self) -> list[Path]:
         return [file for file in self._files if file.suffix.lower() != ".json"]
 
-    def _shared_folders(self, file: Path, wanted: PurePosixPath) -> tuple[int, bool]:
-        parts = folded(relative_name(file, self.root)).split("/")[:-1]
-        ours = parts[::-1]
-        theirs = list(wanted.parts[:-1][::-1])
-        count = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
-        return min(len(ours), len(theirs)) if count is None else count, ours == theirs
-
     @cached_property
-    def _by_last_part(self) -> dict[str, list[Path]]:
+    def _by_tail(self) -> dict[tuple[str, ...], list[Path]]:
+        """The files under every end of their path, with and without the suffix. The root is the empty part."""
         index = defaultdict(list)
         for file in self._findable:
-            for key in {file.name, file.stem}:
-                index[folded(key)].append(file)
+            folders = ["", *folded(relative_name(file, self.root)).split("/")[:-1]]
+            for name in {folded(file.name), folded(file.stem)}:
+                for start in range(len(folders) + 1):
+                    index[(*folders[start:], name)].append(file)
         return index
 
 

@@ -2,32 +2,23 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
-import numpy as np
-
 from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage, box_between, gather_loose
+from taskzoo.datamodules.keypoints.figures import LabelledImage
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.label_places import in_usual_places
-from taskzoo.datamodules.keypoints.labels import Array
-from taskzoo.datamodules.keypoints.notes import Notes
-from taskzoo.datamodules.keypoints.values import (
-    brief,
-    fields,
-    numbers,
-    sequence,
-    stated_size,
-    text,
-)
+from taskzoo.datamodules.keypoints.label_studio_regions import BOXES, POINTS, Entry, kind_of, read_figures
+from taskzoo.datamodules.keypoints.values import fields, sequence, stated_size
 from taskzoo.errors import DataError
 from taskzoo.io.files import relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES, probe_image
 from taskzoo.io.text import read_json
-
-Entry = dict[str, Any]
 
 #: What an upload puts before the file's own name.
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
@@ -46,17 +37,17 @@ def find_exports(finder: ImageFinder) -> list[Path]:
 def read_exports(files: list[Path], context: Context) -> dict[str, list[LabelledImage]]:
     """Return the images of each split, which a file's name gives."""
     splits = defaultdict(list)
+    uploads = Uploads(context.finder)
     for file in files:
         tasks = _tasks(file)
         split = context.split_names.of_labels(relative_name(file, context.finder.root)) or "train"
         context.finder.expect(map(_image_name, tasks))
         for number, task in enumerate(tasks, 1):
-            place = f"{file}, task {task.get('id', number)} ({_image_name(task)})"
+            title = f"task {task.get('id', number)} ({_image_name(task)})".removesuffix(" ()")
+            place = f"{file}, {title}"
             try:
-                if results := _results(task, context.notes):
-                    splits[split].append(
-                        _image(place, _find(_image_name(task), context.finder), results, context.notes)
-                    )
+                for name, results in _by_image(task, _results(task, title, context), context).items():
+                    splits[split].append(_image(place, uploads.find(name), results, context))
             except DataError as error:
                 context.report(DataError(f"{place}: {error}"))
     return splits
@@ -83,6 +74,36 @@ def _image_name(task: Entry) -> str:
     return paths.get("image") or (images[0] if len(images) == 1 else "")
 
 
+def _by_image(task: Entry, results: list[Entry], context: Context) -> dict[str, list[Entry]]:
+    """A task may show several images, each in a tag of its own or as a list. A result names its tag and place."""
+    data = task["data"] if isinstance(task.get("data"), dict) else {}
+    listed = {key: value if isinstance(value, list) else [value] for key, value in data.items()}
+    paths = {key: [_path_in(str(each)) for each in values] for key, values in listed.items()}
+    images = {key: each for key, each in paths.items() if each and each[0].lower().endswith(IMAGE_SUFFIXES)}
+    shapes = [each for each in results if kind_of(each) in (*POINTS, *BOXES)]
+    if not (shapes and context.uses_all_fields) or sum(map(len, images.values())) < 2:
+        only = next(iter(images.values()), [""])[0] if len(images) == 1 and context.uses_all_fields else ""
+        return {_image_name(task) or only: results} if results else {}
+    views = dict.fromkeys(map(_view, shapes))
+    found: dict[str, list[Entry]] = {}
+    for tag, index in views:
+        is_only_tag = all(other == tag for other, _ in views)
+        usual = images.get("image") or (next(iter(images.values())) if len(images) == 1 else None)
+        names = images.get(tag) or (usual if is_only_tag else None) or []
+        if not (index.isdecimal() and int(index) < len(names)):
+            raise DataError(
+                f"its data has several images, and none is known as {tag}. Name each Image tag like its data's key."
+            )
+        own = [each for each in results if _view(each) == (tag, index) or kind_of(each) == "relation"]
+        found.setdefault(names[int(index)], []).extend(own)
+    return found
+
+
+def _view(result: Entry) -> tuple[str, str]:
+    tag = str(result.get("source") or result.get("to_name")).removeprefix("$")
+    return tag, str(result.get("item_index") or 0)
+
+
 def _path_in(address: str) -> str:
     if "://" not in address and not address.startswith("/data/"):
         return address
@@ -93,31 +114,50 @@ def _path_in(address: str) -> str:
     return parse_qs(parts.query).get("d", [unquote(parts.path)])[0].replace("\\", "/").lstrip("/")
 
 
-def _find(name: str, finder: ImageFinder) -> Path:
-    if not name:
-        raise DataError("its data names no single image.")
-    if not name.startswith("data/upload/"):
-        return finder.find(name)
-    uploaded = name.rpartition("/")[2]
-    try:
-        return finder.find(uploaded)
-    except DataError:
-        return finder.find(UPLOAD_PREFIX.sub("", uploaded))
+@dataclass
+class Uploads:
+    """Finds a task's image, also under the name that it had before it was uploaded."""
+
+    finder: ImageFinder
+
+    def find(self, name: str) -> Path:
+        if not name:
+            raise DataError("its data names no single image.")
+        if not name.startswith("data/upload/"):
+            return self.finder.find(name)
+        uploaded = name.rpartition("/")[2]
+        plain = UPLOAD_PREFIX.sub("", uploaded)
+        for each in (uploaded, plain):
+            with suppress(DataError):
+                return self.finder.find(each)
+        renamed = self._by_uploaded_name.get(plain, [])
+        return renamed[0] if len(renamed) == 1 else self.finder.find(plain)
+
+    @cached_property
+    def _by_uploaded_name(self) -> dict[str, list[Path]]:
+        """An upload turns spaces into underscores, and drops other punctuation."""
+        index = defaultdict(list)
+        for file in self.finder.images:
+            index[re.sub(r"[^-\w.]", "", file.name.strip().replace(" ", "_"))].append(file)
+        return index
 
 
-def _results(task: Entry, notes: Notes) -> list[Entry]:
+def _results(task: Entry, title: str, context: Context) -> list[Entry]:
     """Return the shapes of the task's ground truth, or else of its newest annotation. Predictions are no labels."""
+    notes = context.notes
     annotations = [
         fields(each, "each annotation") for each in sequence(task.get("annotations"), "annotations")
     ]
     kept = [each for each in annotations if not _is_set(each.get("was_cancelled")) and each.get("result")]
+    if context.uses_all_fields:
+        kept = [each for each in kept if each.get("last_action") != "rejected"]
     if not kept:
-        notes.warn("{count} task(s) have no annotation, and are left out: {some}.", _image_name(task))
+        notes.warn("{count} task(s) have no annotation that stands, and are left out: {some}.", title)
         return []
     if len(kept) > 1:
         notes.guess(
             "{count} task(s) have several annotations, so the ground truth or else the newest is used: {some}.",
-            _image_name(task),
+            title,
         )
     chosen = max(
         reversed(kept), key=lambda each: (_is_set(each.get("ground_truth")), str(each.get("updated_at", "")))
@@ -129,58 +169,13 @@ def _is_set(flag: Any) -> bool:
     return str(flag).lower() in ("true", "1")
 
 
-def _image(place: str, file: Path, results: list[Entry], notes: Notes) -> LabelledImage:
-    """A point belongs to the rectangle that is its parent."""
+def _image(place: str, file: Path, results: list[Entry], context: Context) -> LabelledImage:
     sizes = (
         stated_size({"height": each.get("original_height"), "width": each.get("original_width")})
         for each in results
     )
     size = next(filter(None, sizes), None)
-    percent = np.array((size or probe_image(file)[:2])[::-1]) / 100
-    # Where a project has a tool of its own for the names, they come in a second result with the same id.
-    values: dict[str, Entry] = defaultdict(dict)
-    for number, result in enumerate(results):
-        kind = str(result.get("type")).strip().lower()
-        if kind in ("keypointlabels", "keypoint", "rectanglelabels", "rectangle", "labels"):
-            about = {"parent": result.get("parentid")} | ({} if kind == "labels" else {"kind": kind})
-            key = str(result.get("id", number))
-            key += f"#{number}" if "kind" in about and "kind" in values.get(key, {}) else ""
-            values[key] |= fields(result.get("value"), "each value") | about
-        elif isinstance(result.get("value"), dict) and "keypointlabels" in result["value"]:
-            raise DataError(
-                f"a point has the type {brief(result.get('type'))}. Correct it to keypointlabels."
-            )
-        else:
-            notes.warn("Results that are no points or boxes are left out: {some}.", kind)
-    boxes = {
-        key: _box(each, percent) for key, each in values.items() if each.get("kind", "").startswith("rect")
-    }
-    groups: dict[str, Figure] = defaultdict(Figure)
-    loose = Figure()
-    for value in (each for each in values.values() if each.get("kind", "").startswith("keypoint")):
-        names = sequence(value.get("keypointlabels") or value.get("labels"), "keypointlabels")
-        if len(names) != 1:
-            raise DataError(f"a point has {len(names)} names. Give each point one.")
-        parent = str(value["parent"])
-        figure = groups[parent] if parent in boxes else loose
-        figure.add(text(names[0], "a point's name"), _pair(value, "x", "y")[None] * percent)
-    for key, figure in groups.items():
-        figure.box = boxes.pop(key)
+    name = relative_name(file, context.finder.root)
     return LabelledImage(
-        place, file, gather_loose(list(groups.values()), loose, list(boxes.values()), notes), size
+        place, file, read_figures(results, size or probe_image(file)[:2], name, context), size
     )
-
-
-def _pair(value: Entry, *keys: str) -> Array:
-    pair = np.concatenate([numbers(value.get(key), key) for key in keys])
-    if len(pair) != 2:
-        raise DataError(f"a shape needs one number each for {' and '.join(keys)}.")
-    return pair
-
-
-def _box(value: Entry, percent: Array) -> Array:
-    """A rectangle turns clockwise about its first corner."""
-    width, height = _pair(value, "width", "height") * percent
-    turn = np.exp(1j * np.radians(numbers(value.get("rotation"), "rotation").sum()))
-    corners = np.array([0, width, 1j * height, width + 1j * height]) * turn
-    return box_between(np.stack([corners.real, corners.imag], 1) + _pair(value, "x", "y") * percent)

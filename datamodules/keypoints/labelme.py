@@ -1,15 +1,19 @@
 """Reads labelme's JSON files, of which each image has one."""
 
 import os
+import re
 from collections import defaultdict
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage, box_between, gather_loose
+from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage, box_between
 from taskzoo.datamodules.keypoints.frames import ImageFinder
+from taskzoo.datamodules.keypoints.sketch import Sketch
 from taskzoo.datamodules.keypoints.values import (
     brief,
     fields,
@@ -20,20 +24,15 @@ from taskzoo.datamodules.keypoints.values import (
 )
 from taskzoo.errors import DataError, suggestion
 from taskzoo.io.files import relative_name
+from taskzoo.io.images import probe_image
 from taskzoo.io.text import read_json
 
 READ_SHAPES = ("point", "line", "linestrip", "rectangle")
-#: The last three are X-AnyLabeling's, which saves the same format.
-OTHER_SHAPES = (
-    "polygon",
-    "circle",
-    "mask",
-    "points",
-    "oriented_rectangle",
-    "rotation",
-    "cuboid",
-    "quadrilateral",
-)
+#: These have four corners. The second is X-AnyLabeling's, which saves the same format, as are the last two below.
+TURNED_BOXES = ("oriented_rectangle", "rotation")
+OTHER_SHAPES = (*TURNED_BOXES, "polygon", "circle", "mask", "points", "cuboid", "quadrilateral")
+#: labelme writes its shapes within this many bytes of a file's start, after the image's flags.
+HEAD_BYTES = 4096
 
 
 def is_labelme(contents: Any) -> bool:
@@ -41,14 +40,21 @@ def is_labelme(contents: Any) -> bool:
 
 
 def find_files(finder: ImageFinder) -> list[Path]:
-    """Return the JSON files that are named after an image, if the first that can be parsed is labelme's."""
+    """Return all JSON files, if the first that is named after an image, or that may hold its own, is labelme's."""
     stems = {image.stem for image in finder.images}
-    for file in (each for each in finder.json_files if each.stem in stems):
+    named = (file for file in finder.json_files if file.stem in stems)
+    for file in chain(named, filter(_may_embed, finder.json_files)):
         try:
             return finder.json_files if is_labelme(read_json(file)) else []
         except DataError:
             continue
     return []
+
+
+def _may_embed(file: Path) -> bool:
+    with suppress(OSError), file.open("rb") as stream:
+        return re.search(b'"shapes"|"imageData"', stream.read(HEAD_BYTES)) is not None
+    return False
 
 
 def read_files(files: list[Path], context: Context) -> dict[str, list[LabelledImage]]:
@@ -66,16 +72,35 @@ def read_files(files: list[Path], context: Context) -> dict[str, list[LabelledIm
             continue
         entry = fields(contents, "the file")
         try:
-            figures = _figures(sequence(entry["shapes"], "shapes"), context)
-            image = _find(file, text(entry["imagepath"], "imagePath"), context.finder)
+            figures = _figures(sequence(entry["shapes"], "shapes"), Sketch(name, context))
             size = stated_size({"height": entry.get("imageheight"), "width": entry.get("imagewidth")})
+            image = _image(file, entry, size, context)
         except DataError as error:
             context.report(DataError(f"{file}: {error}"))
             continue
         # `DataModule` sorts a new run's samples by their folders.
         split = context.split_names.of_folder(name.rpartition("/")[0]) if context.is_stored_run else None
-        splits[split or "train"].append(LabelledImage(str(file), image, figures, size))
+        # labelme turns an image upright before it embeds it, and shows an embedded one as it is stored.
+        seen = "stored" if image == file else "upright"
+        splits[split or "train"].append(LabelledImage(str(file), image, figures, size, seen))
     return splits
+
+
+def _image(file: Path, entry: dict[str, Any], size: tuple[int, int] | None, context: Context) -> Path:
+    """Return the image's file, or `file` itself where only its embedded copy is what was labelled."""
+    has_copy = bool(entry.get("imagedata")) and context.uses_all_fields
+    try:
+        image = _find(file, text(entry["imagepath"], "imagePath"), context.finder)
+        if not (has_copy and size) or probe_image(image)[:2] in (size, size[::-1]):
+            return image
+    except DataError:
+        if not has_copy:
+            raise
+    context.notes.guess(
+        "{count} label file(s) have no image of their name and size, so the copy inside them is used: {some}.",
+        relative_name(file, context.finder.root),
+    )
+    return file
 
 
 def _find(file: Path, stated: str, finder: ImageFinder) -> Path:
@@ -92,13 +117,12 @@ def _find(file: Path, stated: str, finder: ImageFinder) -> Path:
     raise DataError(f"its image, {stated}, does not exist. Put it beside the file, or remove the file.")
 
 
-def _figures(shapes: list[Any], context: Context) -> list[Figure]:
+def _figures(shapes: list[Any], sketch: Sketch) -> list[Figure]:
     """Shapes with the same group_id are one object."""
-    groups: dict[str, Figure] = defaultdict(Figure)
-    loose = Figure()
-    loose_boxes = []
+    context = sketch.context
     for shape in (fields(each, "each shape") for each in shapes):
         kind = str(shape.get("shape_type") or "polygon").strip().lower()
+        kind = "rectangle" if kind in TURNED_BOXES and context.uses_all_fields else kind
         if kind not in READ_SHAPES:
             if kind not in OTHER_SHAPES:
                 raise DataError(f"unknown shape_type {brief(kind)}. {suggestion(kind, READ_SHAPES)}")
@@ -110,12 +134,9 @@ def _figures(shapes: list[Any], context: Context) -> list[Figure]:
             raise DataError(
                 f"the points of the {kind} {label} must be [x, y] pairs, and only a point has one."
             )
-        is_loose = shape.get("group_id") in (None, "")
-        figure = loose if is_loose else groups[text(shape["group_id"], "group_id")]
-        if kind != "rectangle":
-            figure.add(label, np.array(pairs))
-        elif is_loose:
-            loose_boxes.append(box_between(np.array(pairs)))
+        group = None if shape.get("group_id") in (None, "") else text(shape["group_id"], "group_id")
+        if kind == "rectangle":
+            sketch.add_box(group, box_between(np.array(pairs)), label)
         else:
-            figure.box = box_between(np.array(pairs))
-    return gather_loose(list(groups.values()), loose, loose_boxes, context.notes)
+            sketch.figure(group).add(label, np.array(pairs))
+    return sketch.figures()

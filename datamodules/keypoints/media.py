@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from taskzoo.core.data.seen import Content
+from taskzoo.datamodules.keypoints.embedded import image_in
 from taskzoo.datamodules.keypoints.geometry import Size
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.errors import DataError, import_extra
@@ -33,7 +34,7 @@ def is_plain_image(file: Path) -> bool:
 
 def probe(file: Path) -> Medium:
     if is_plain_image(file):
-        image = probe_image(file)
+        image = probe_image(image_in(file), name=str(file))
         return Medium((image.height, image.width), image.orientation)
     info = probe_video(file) if is_video(file) else probe_dicom(file)
     is_still = info.frames == 1 and not is_video(file)
@@ -48,7 +49,8 @@ def times(video: Path) -> Array:
 def read(file: Path, frame: int = 0, reach: int = 0, keep: bool = False) -> Picture:
     """`reach` is how far back in a video the next call may go. With `keep`, a large image goes through the cache."""
     if is_plain_image(file):
-        return read_kept(file) if keep else read_image(file)
+        image = image_in(file)
+        return read_kept(file) if keep and image is file else read_image(image, name=str(file))
     return Picture(read_frame(file, frame, reach) if is_video(file) else read_dicom(file, frame), None, 1)
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from taskzoo.datamodules.keypoints import media, samples
+from taskzoo.datamodules.keypoints.embedded import image_in
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.notes import Notes, printable
@@ -17,14 +18,15 @@ log = logging.getLogger(__name__)
 
 
 def on_images(finders: Iterable[ImageFinder], items: Iterable[KeypointItem], notes: Notes) -> None:
-    """Count the images in the data's folders that no sample uses."""
+    """Count the images and videos in the data's folders that no sample uses."""
     used = {os.path.abspath(item.files[0]).casefold() for item in items}
     for finder in finders:
-        unused = (file for file in finder.images if os.path.abspath(file).casefold() not in used)
-        notes.warn(
-            "{count} image(s) have no usable labels, so they are no samples: {some}.",
-            *(relative_name(file, finder.root) for file in unused),
-        )
+        for files, sentence in (
+            (finder.images, "{count} image(s) have no usable labels, so they are no samples: {some}."),
+            (finder.videos, "No sample is read from {count} video(s): {some}."),
+        ):
+            unused = (file for file in files if os.path.abspath(file).casefold() not in used)
+            notes.warn(sentence, *(relative_name(file, finder.root) for file in unused))
 
 
 def on_sample(item: KeypointItem, scene: Scene, notes: Notes) -> None:
@@ -96,7 +98,7 @@ def on_cut_labels(counts: Sequence[int], framing: str) -> None:
 def facts_of_file(item: KeypointItem) -> Iterator[tuple[str, str]]:
     """Yield what `check` counts about a sample's image."""
     if item.files and media.is_plain_image(item.files[0]):
-        yield from image_facts(item.files[0])
+        yield from image_facts(image_in(item.files[0]), name=str(item.files[0]))
     yield "pixel spacing", "known" if item.spacing else "by region" if item.regions else "unknown"
 
 

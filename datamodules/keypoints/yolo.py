@@ -3,12 +3,15 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from taskzoo.core.data import SPLITS
+from taskzoo.core.data.split_names import SPLIT_WORDS
 from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage
 from taskzoo.datamodules.keypoints.frames import ImageFinder
@@ -46,7 +49,7 @@ def read_data_set(files: list[Path], context: Context) -> dict[str, list[Labelle
     settings = read_yaml(file)
     try:
         layout = _layout(settings, context)
-        listed = {split: list(_listed(file, settings, split, context)) for split in SPLITS}
+        listed = {split: _listed(file, settings, split, context) for split in SPLITS}
     except DataError as error:
         raise DataError(f"{file}: {error}") from None
     if listed["val"] == listed["train"]:
@@ -117,35 +120,66 @@ def _layout(settings: Any, context: Context) -> Layout:
     return Layout(classes, keypoints, int(shape[1]))
 
 
-def _listed(file: Path, settings: dict[str, Any], split: str, context: Context) -> Iterator[Path]:
-    """Yield a split's images. It may be a folder, a text file of paths, or a list of those."""
-    stated = settings.get(split) or (split == "val" and settings.get("validation")) or []
-    # `path` is often one on another machine, so the folder of the data comes first.
-    bases = [file.parent, context.finder.root, file.parent / str(settings.get("path", "")).replace("\\", "/")]
-    for entry in map(str, stated if isinstance(stated, list) else [stated]):
+def _subsets(settings: dict[str, Any], split: str, context: Context) -> list[Any]:
+    """Return what the YAML file lists for a split. CVAT has a key for each subset, under whatever name it has."""
+    usual = settings.get(split) or (split == "val" and settings.get("validation")) or []
+    found = [usual]
+    for key, value in settings.items() if context.uses_all_fields else ():
+        if value == f"{key}.txt":
+            named = SPLIT_WORDS.get(key.lower()) or context.split_names.of_labels(key)
+            if named is None:
+                context.notes.guess("The subset(s) {some} name no split, so they are trained on.", key)
+            found += [value] if (named or "train") == split else []
+        elif SPLIT_WORDS.get(key.lower()) == split and not usual and not isinstance(value, dict):
+            found.append(value)
+    return found
+
+
+def _listed(file: Path, settings: dict[str, Any], split: str, context: Context) -> list[Path]:
+    """Return a split's images. It may be a folder, a text file of paths, or a list of those."""
+    stated = os.path.expanduser(str(settings.get("path", "")).replace("\\", "/"))
+    # `path` is often one on another machine, and then the folder of the data stands in.
+    bases = [file.parent, context.finder.root]
+    bases.insert(0 if context.uses_all_fields else 2, file.parent / stated)
+    subsets = (each if isinstance(each, list) else [each] for each in _subsets(settings, split, context))
+    images: list[Path] = []
+    for entry in map(str, chain.from_iterable(subsets)):
         if entry.lower() in ("", "null", "~"):
             continue
-        place = _locate(entry, bases)
+        place, *rivals = list(_locate(entry, bases)) or [None]
         if place is None and split == "test":
             context.notes.warn("The test images of the YAML file do not exist: {some}.", entry)
         elif place is None:
             raise DataError(f"its {split} images, {entry}, do not exist. Give their path from {file.parent}.")
-        elif place.is_dir():
-            yield from list_files(place, IMAGE_SUFFIXES)
         else:
-            for line in filter(None, map(str.strip, read_text(place).splitlines())):
-                if (image := _locate(line, [place.parent, *bases])) is None:
-                    context.report(DataError(f"{place}: {line} does not exist. Add it, or remove that line."))
-                else:
-                    yield image
+            images += list_files(place, IMAGE_SUFFIXES) if place.is_dir() else _in_list(place, bases, context)
+            context.notes.warn(
+                "The YAML file may mean two places, so check its path: {some}.",
+                *(f"{place} is read, and not {each}" for each in rivals if each and not each.samefile(place)),
+            )
+    return list(dict.fromkeys(images)) if context.uses_all_fields else images
 
 
-def _locate(entry: str, bases: list[Path]) -> Path | None:
+def _in_list(file: Path, bases: list[Path], context: Context) -> Iterator[Path]:
+    lines = list(filter(None, map(str.strip, read_text(file).splitlines())))
+    context.finder.expect(lines)
+    for line in lines:
+        image = next(_locate(line, [file.parent, *bases]), None)
+        if image is None and context.uses_all_fields:
+            with suppress(DataError):  # the list may have been made on another machine
+                image = context.finder.find(line)
+        if image is None:
+            context.report(DataError(f"{file}, {line}: it does not exist. Add it, or remove that line."))
+        else:
+            yield image
+
+
+def _locate(entry: str, bases: list[Path]) -> Iterator[Path]:
     """Roboflow begins its paths with ../, and CVAT with data/, although neither means it."""
     entry = entry.replace("\\", "/")
     spellings = (entry.removeprefix("../"), entry, entry.removeprefix("data/"))
     places = (os.path.normpath(base / spelling) for spelling in spellings for base in bases)
-    return next((Path(place) for place in places if os.path.exists(place)), None)
+    return (Path(place) for place in places if os.path.exists(place))
 
 
 def _labels_of(image: Path) -> Path:
@@ -179,10 +213,13 @@ def _images(images: list[Path], layout: Layout, context: Context) -> Iterator[La
             continue  # YOLO's way to say that the image shows no object
         try:
             info = probe_image(image)
-            lines = enumerate(map(str.split, read_text(file).splitlines()), 1)
+            lines = list(map(str.split, read_text(file).splitlines()))
             size = (info.width, info.height)
             figures = [
-                _figure(words, layout, size, f"{file}, line {number}") for number, words in lines if words
+                _figure(words, layout, size, f"{file}, line {at + 1}")
+                for at, words in enumerate(lines)
+                if words
+                and not (context.uses_all_fields and words in lines[:at])  # Ultralytics drops repeats too
             ]
         except DataError as error:
             context.report(error)
