@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
+from taskzoo.core.data import LISTING_RULES
 from taskzoo.datamodules.keypoints.notes import printable
 from taskzoo.datamodules.keypoints.sides import is_on_midline, mirror_images, words_of
 from taskzoo.errors import UserError, suggestion
@@ -18,17 +19,21 @@ ADVICE = (
 
 
 def mirrored_names(
-    names: Sequence[str], flip: bool | str, pairs: Sequence[Sequence[str]] | None, flip_unknown: bool = False
+    names: Sequence[str],
+    flip: bool | str,
+    pairs: Sequence[Sequence[str]] | None,
+    listing_rules: int = LISTING_RULES,
 ) -> dict[str, str] | None:
     """Return each name's mirror image, or None if images must not be flipped. Says which, and why.
 
-    `flip_unknown` takes a name that shows no side for one without, even if it is not known to lie on the midline.
+    A run that began under earlier `listing_rules` keeps the flips that they gave.
     """
     if flip is False:
         return None
-    mirror = _from_names(names) if pairs is None else _from_pairs(names, pairs)
+    images = mirror_images(names, rear_is_ear=listing_rules < 4)
+    mirror = _from_names(images) if pairs is None else _from_pairs(names, pairs)
     unpaired = [name for name in names if mirror[name] == name]
-    if pairs is None and (obstacle := _obstacle(names, unpaired, flip_unknown or flip is True)):
+    if pairs is None and (obstacle := _obstacle(images, unpaired, flip is True or listing_rules < 2)):
         if flip is True:
             raise UserError(f"data.flip=true: {obstacle}. {ADVICE}")
         log.info("Images are not flipped: %s. %s", obstacle, ADVICE)
@@ -44,7 +49,7 @@ def check_sides(names: Sequence[str], pairs: Sequence[Sequence[str]], source: st
     """Refuse `pairs` that leave out a name with a side. `source` says where they come from."""
     _from_pairs(names, pairs)
     listed = {str(name) for pair in pairs for name in pair}
-    if sided := [name for name in names if name not in listed and mirror_images(name)]:
+    if sided := [name for name, images in mirror_images(names).items() if images and name not in listed]:
         raise UserError(
             f"{source} leaves out {len(sided)} name(s) that show a side, so a flip would put them on the wrong one: "
             f"{_some(sided)}. List every pair in data.flip_pairs, with a name that has no side as [name,name], "
@@ -54,9 +59,10 @@ def check_sides(names: Sequence[str], pairs: Sequence[Sequence[str]], source: st
 
 def partners_for_flip_test(names: Sequence[str], pairs: Sequence[Sequence[str]] | None) -> list[int]:
     """Return the channel of each keypoint's mirror image, by training's `pairs` or else by the names."""
-    mirror = _from_names(names) if pairs is None else _from_pairs(names, pairs)
+    images = mirror_images(names)
+    mirror = _from_names(images) if pairs is None else _from_pairs(names, pairs)
     unpaired = [name for name in names if mirror[name] == name]
-    if pairs is None and (obstacle := _obstacle(names, unpaired, flip_unknown=False)):
+    if pairs is None and (obstacle := _obstacle(images, unpaired, flip_unknown=False)):
         raise UserError(
             f"task.flip_test needs weights that were trained with flips, or names that show their sides, but "
             f"{obstacle}. Leave the key out, or train with data.flip_pairs."
@@ -68,23 +74,25 @@ def _some(names: Sequence[str]) -> str:
     return some(list(map(printable, names)))
 
 
-def _from_names(names: Sequence[str]) -> dict[str, str]:
+def _from_names(images: dict[str, set[str]]) -> dict[str, str]:
     """Pair the names that are each other's only mirror image."""
-    known = set(names)
-    images = {name: mirror_images(name) & known for name in names}
-    mirror = {name: name for name in names}
-    for name in names:
-        for other in images[name]:
-            if images[name] == {other} and images[other] == {name}:
+    known = {name: others & images.keys() for name, others in images.items()}
+    mirror = {name: name for name in known}
+    for name, others in known.items():
+        for other in others:
+            if others == {other} and known[other] == {name}:
                 mirror[name] = other
     return mirror
 
 
-def _obstacle(names: Sequence[str], unpaired: Sequence[str], flip_unknown: bool) -> str | None:
-    """Say why the pairs that the names show are not enough to flip by."""
-    if sided := [name for name in unpaired if mirror_images(name)]:
+def _obstacle(images: dict[str, set[str]], unpaired: Sequence[str], flip_unknown: bool) -> str | None:
+    """Say why the pairs that the names show are not enough to flip by.
+
+    `flip_unknown` takes a name that shows no side for one without, even if it is not known to lie on the midline.
+    """
+    if sided := [name for name in unpaired if images[name]]:
         return f"{len(sided)} name(s) show a side but have no partner ({_some(sided)})"
-    if len(unpaired) == len(names):
+    if len(unpaired) == len(images):
         return "the keypoints' names do not come in left and right pairs"
     unknown = [name for name in unpaired if not is_on_midline(name)]
     if doubtful := _look_alikes(unknown) if flip_unknown else unknown:

@@ -206,11 +206,6 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     # Finding and checking.
 
     @property
-    def _is_old_run(self) -> bool:
-        """Whether the run began under the first listing rules, and so keeps the samples and flips that they gave."""
-        return self.listing_rules < 2
-
-    @property
     def _is_stored_run(self) -> bool:
         """Whether the run began under rules that let more pass, so that only a new run stops at it."""
         return self.listing_rules < 3
@@ -400,7 +395,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         if pairs is not None and flip is not False and not self._is_stored_run:
             source = "The labels' flip_idx" if self.flip_pairs is None else "data.flip_pairs"
             check_sides(self.labeller.names, pairs, source)
-        return mirrored_names(self.labeller.names, flip, pairs, self._is_old_run)
+        return mirrored_names(self.labeller.names, flip, pairs, self.listing_rules)
 
     @property
     def crop(self) -> Size:

@@ -1,6 +1,7 @@
 """Reads from a keypoint's name which side of the body it is on."""
 
 import re
+from collections.abc import Sequence
 from itertools import islice, product
 
 # The words of left_eye, eyeLeft, LHip, forelegL1 and paw1LH_top, numbers included. `split` keeps what parts them.
@@ -17,6 +18,8 @@ SIDE_PLACES = (
 )
 OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 MOST_READINGS = 16
+#: Beside one of these, `rear` is the right ear. Elsewhere it is the back.
+TERSE_FACE = frozenset({"lear", "leye", "reye"})
 
 #: Parts that lie along the body, so that their numbers count from head to tail.
 CHAINS = "spine|spinal|vertebra|tail|neck|back|body|abdomen|thorax|torso|trunk|segment"
@@ -35,10 +38,18 @@ def words_of(name: str) -> list[str]:
     return [word.lower() for word in WORD.findall(name)]
 
 
-def mirror_images(name: str) -> set[str]:
-    """Return what `name` may be called on the other side. It is empty if the name shows no side."""
-    readings = product(*(_other_sides(part) or [part] for part in WORD.split(name)))
-    return {"".join(parts) for parts in islice(readings, MOST_READINGS)} - {name}
+def mirror_images(names: Sequence[str], rear_is_ear: bool = False) -> dict[str, set[str]]:
+    """Return what each name may be called on the other side. That is empty if the name shows no side."""
+    rear_is_ear |= any(TERSE_FACE.intersection(words_of(name)) for name in names)
+    return {name: _readings(name, rear_is_ear) - {name} for name in names}
+
+
+def _readings(name: str, rear_is_ear: bool) -> set[str]:
+    choices = (
+        [part] if part.lower() == "rear" and not rear_is_ear else _other_sides(part) or [part]
+        for part in WORD.split(name)
+    )
+    return set(map("".join, islice(product(*choices), MOST_READINGS)))
 
 
 def _other_sides(word: str) -> list[str]:

@@ -8,7 +8,7 @@ import pytest
 from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.datamodules.keypoints.mirror import mirrored_names
 from taskzoo.errors import UserError
-from tests.keypoints_data import coco_set, thing
+from tests.keypoints_data import coco_set, open_data, thing
 
 PAIRS = [
     ("pawL", "pawR"),
@@ -17,6 +17,8 @@ PAIRS = [
     ("lknee", "rknee"),
     ("LF_paw", "RF_paw"),
     ("LR_hoof", "RR_hoof"),
+    ("rear_left_hoof", "rear_right_hoof"),
+    ("LeftRear", "RightRear"),
     ("wheel_fl", "wheel_fr"),
     ("forelegL1", "forelegR1"),
     ("paw1LH_top", "paw1RH_top"),
@@ -24,7 +26,7 @@ PAIRS = [
     ("left_eye_left_corner", "right_eye_right_corner"),
     ("left_eye_right_corner", "right_eye_left_corner"),
 ]
-MIDLINE = ["nose", "tailBase", "tailbase", "spine2", "mid_hip", "Head top", "root of tail"]
+MIDLINE = ["nose", "tailBase", "tailbase", "spine2", "mid_hip", "Head top", "root of tail", "rear"]
 EARS = ["left_ear", "right_ear"]
 UNSURE = {
     "whole body": [f"face-{number}" for number in range(68)],
@@ -61,6 +63,22 @@ def test_names_that_may_have_a_side_prevent_flips(names, caplog):
 @pytest.mark.parametrize("names", [["LV", "RV"], ["la_wall", "ra_wall"], ["Lung", "Rung"]])
 def test_a_first_letter_alone_makes_no_pair(names):
     assert mirrored_names(names, "auto", None) is None
+
+
+def test_rear_is_the_right_ear_only_among_such_names_and_in_a_stored_run():
+    assert mirrored_names(["nose", "lear", "rear"], "auto", None)["rear"] == "lear"
+    assert mirrored_names(["leye", "reye", "rear"], "auto", None) is None
+    wheels = ["rear_left", "rear_right"]
+    assert mirrored_names(wheels, "auto", None) == dict(zip(wheels, wheels[::-1], strict=True))
+    assert mirrored_names(wheels, "auto", None, listing_rules=3) is None
+
+
+def test_the_shared_case_of_rear_hooves(shared):
+    mirror = open_data(shared / "cases/flips_rear/input")[0].mirror
+    assert [mirror[f"{end}_left_hoof"] for end in ("front", "rear")] == [
+        "front_right_hoof",
+        "rear_right_hoof",
+    ]
 
 
 def test_an_unknown_name_is_flipped_only_on_request_or_in_an_old_run(tmp_path):
