@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from pydantic import Field
 from torch import Tensor
 
@@ -22,7 +21,6 @@ from taskzoo.datamodules.keypoints import (
     label_files,
     media,
     remarks,
-    samples,
     sources,
     spacing,
 )
@@ -35,6 +33,7 @@ from taskzoo.datamodules.keypoints.augmentation import Augmentation, faces_any_w
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.boxes import list_boxes
 from taskzoo.datamodules.keypoints.context import Context
+from taskzoo.datamodules.keypoints.cropper import Cropper
 from taskzoo.datamodules.keypoints.frames import ImageFinder
 from taskzoo.datamodules.keypoints.framing import (
     Framer,
@@ -43,7 +42,7 @@ from taskzoo.datamodules.keypoints.framing import (
     stored_input,
     with_boxes,
 )
-from taskzoo.datamodules.keypoints.geometry import Distortion, Size
+from taskzoo.datamodules.keypoints.geometry import Size
 from taskzoo.datamodules.keypoints.inputs import list_inputs
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
 from taskzoo.datamodules.keypoints.mirror import check_sides, mirrored_names
@@ -62,7 +61,7 @@ from taskzoo.datamodules.keypoints.settings import (
 )
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.datamodules.keypoints.video_frames import PackedFrames
-from taskzoo.datamodules.keypoints.views import PackedViews, view_of
+from taskzoo.datamodules.keypoints.views import PackedViews
 from taskzoo.datamodules.videos import GroupBy
 from taskzoo.errors import UserError, check_choice
 from taskzoo.io.digests import FileHash
@@ -222,16 +221,12 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         if self.framing == "auto":
             self.framing = choose_framing([item for items in found.values() for item in items], self.notes)
         calibrator = self._calibrator([root])
-        found = {split: calibrator.calibrate(self._framed(items)) for split, items in found.items()}
-        if not self.animals:
-            return found
-        names = self.keypoint_names or self.schema.names
-        return {split: whole_frames(items, names, self.notes) for split, items in found.items()}
+        return {split: calibrator.calibrate(self._framed(items)) for split, items in found.items()}
 
     def _framed(self, items: list[KeypointItem]) -> list[KeypointItem]:
         """Return the labelled items that suit the framing."""
         if self.animals:
-            return items
+            return whole_frames(items, self.keypoint_names or self.schema.names, self.notes)
         if self.framing != "box":
             return one_per_image(items, self.framing, self.report)
         if self.image_is_box or self._is_stored_run:
@@ -412,36 +407,10 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         return Framer(self.framing, self.crop, self.training_size, self.box_padding)
 
     def load_packed(self, item: KeypointItem, seed: int, train: bool) -> PackedViews:
-        frames, scene = self.reader.read(item, keep=train)
-        if self.body:
-            augmentation = self.augmentation if self.augment else None
-            cropper = AnimalCropper(
-                self.body,
-                self.crop,
-                self.labeller,
-                augmentation,
-                self.mirror if train else None,
-                self.any_heading is True,
-            )
-            return cropper.sample(item, seed, frames, scene, train)
-        gamma = 1.0
-        if train and self.augment:
-            rng = np.random.default_rng(seed)
-            distortion, gamma = self.augmentation.draw(rng, self.mirror is not None, self.any_heading is True)
-            matrix, size = self.framer.training_view(scene, distortion, rng)
-            if distortion.mirrored and self.mirror is not None:
-                scene = samples.renamed(scene, self.mirror)
-            has_neighbour = sum(frame is not None for frame in frames) > 1
-            if has_neighbour and rng.random() < self.augmentation.blank_middle:
-                frames[1] = None
-        elif train:
-            matrix, size = self.framer.training_view(scene, Distortion())
-        else:
-            matrix, size = self.framer.whole_view(scene)
-        view = view_of(frames, matrix, size, gamma)
-        if train and self.augment:
-            view = view._replace(degradation=self.augmentation.draw_degradation(size, rng))
-        return PackedViews(*self.labeller.sample(item, seed, view, scene, matrix, train))
+        augmentation, mirror = (self.augmentation, self.mirror) if train and self.augment else (None, None)
+        cropper = Cropper(self.framer, self.labeller, train, augmentation, mirror, self.any_heading is True)
+        sample = AnimalCropper(cropper, self.body).sample if self.body else cropper.sample
+        return sample(item, seed, *self.reader.read(item, keep=train))
 
     def load_input(self, item: KeypointItem, seed: int) -> KeypointInput:
         make = stored_input if self.animals else self.framer.whole_input

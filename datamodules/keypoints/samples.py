@@ -57,7 +57,8 @@ def upright_scene(
     """Move the labels with the pixels, given the upright `size` and the file's EXIF `orientation`."""
     if item.animals:
         settings = (size, orientation, exif_labels, allow_swapped_size)
-        animals = tuple(upright_scene(each, *settings) for each in item.animals)
+        calibrated = (replace(each, spacing=item.spacing, regions=item.regions) for each in item.animals)
+        animals = tuple(upright_scene(each, *settings) for each in calibrated)
         return animals[0]._replace(animals=animals)
     if allow_swapped_size and item.labelled_size in (size, size[::-1]):
         item = replace(item, labelled_size=None)  # its order then says nothing about a rotation either

@@ -192,7 +192,7 @@ class Keypoints(Task[KeypointBatch, Any]):
         if animals:
             keys = (animals, animal_size, centre_keypoints, min_centre_confidence, track_gap)
             self.top_down = TopDown(model, self.scorer, self.style.dot_sd, tile, *keys)
-            self.prediction_columns = {"keypoints": list(names)}
+            self.prediction_columns = dict.fromkeys(("points", "confidence"), list(names))
         self.colours = parse_colours(colours)
         palette = drawing.palette(names, self.colours)
         if skeleton is None:

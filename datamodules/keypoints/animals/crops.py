@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +12,11 @@ from torch import Tensor
 from taskzoo.datamodules.keypoints import geometry, samples
 from taskzoo.datamodules.keypoints.animals.body import CENTRE_CROP, Body, poses_of
 from taskzoo.datamodules.keypoints.animals.pasting import paste, turn_and_move
-from taskzoo.datamodules.keypoints.augmentation import Augmentation
 from taskzoo.datamodules.keypoints.batch import FrameLabels
-from taskzoo.datamodules.keypoints.geometry import Distortion, Size, transform
+from taskzoo.datamodules.keypoints.cropper import Cropper
+from taskzoo.datamodules.keypoints.geometry import Size, transform
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem, Stroke
-from taskzoo.datamodules.keypoints.samples import Labeller, Scene
+from taskzoo.datamodules.keypoints.samples import Scene
 from taskzoo.datamodules.keypoints.targets import render
 from taskzoo.datamodules.keypoints.views import PackedViews, View, view_of
 from taskzoo.io.images import Pixels
@@ -34,23 +33,18 @@ PASTED_DISTANCES = (0.2, 0.6)
 
 @dataclass(frozen=True)
 class AnimalCropper:
-    """`augmentation` is None where it is off. The other fields are the DataModule's."""
+    """Stands in for the `Cropper` of one animal, whose settings it takes."""
 
+    single: Cropper
     body: Body
-    crop: Size
-    labeller: Labeller
-    augmentation: Augmentation | None
-    mirror: Mapping[str, str] | None
-    any_heading: bool
 
-    def sample(
-        self, item: KeypointItem, seed: int, frames: Sequence[Pixels | None], scene: Scene, train: bool
-    ) -> PackedViews:
+    def sample(self, item: KeypointItem, seed: int, frames: list[Pixels | None], scene: Scene) -> PackedViews:
         """Outside training, the crops are of the first animal, and the sample has the whole frame too."""
         (pixels,) = frames
         assert pixels is not None
+        single, train = self.single, self.single.train
         rng = np.random.default_rng(seed)
-        poses = poses_of([each.labels for each in scene.animals], self.labeller.names)
+        poses = poses_of([each.labels for each in scene.animals], single.labeller.names)
         centres = self.body.centres(poses)
         extent = np.array(scene.size[::-1], float)
         if scene.animals:
@@ -58,22 +52,20 @@ class AnimalCropper:
             animal, middle = scene.animals[chosen], centres[chosen]
         else:
             animal, middle = scene, extent * (rng.random(2) if train else 0.5)
-        augmentation = self.augmentation if train else None
-        if augmentation and scene.animals:
-            pixels, centres = self._crowded(pixels, poses, centres, middle, augmentation.pasting, rng)
+        if single.augmentation and scene.animals:
+            pixels, centres = self._crowded(pixels, poses, centres, middle, single.augmentation.pasting, rng)
 
-        view, matrix = self._view(
-            pixels, middle, self.body.pose_scale(self.crop), self.crop, augmentation, rng
-        )
-        if self.mirror is not None and np.linalg.det(matrix) < 0:
-            animal = samples.renamed(animal, self.mirror)
-        sample: Any = self.labeller.sample(item, seed, view, animal, matrix, train)
+        crop = single.framer.crop
+        view, matrix = self._view(pixels, middle, self.body.pose_scale(crop), crop, rng)
+        if single.mirror is not None and np.linalg.det(matrix) < 0:
+            animal = samples.renamed(animal, single.mirror)
+        sample: Any = single.labeller.sample(item, seed, view, animal, matrix, train)
 
         scale = self.body.centre_scale
         if train:
             near = middle + rng.uniform(-1, 1, 2) * OFF_THE_MIDDLE * CENTRE_CROP / scale
             middle = extent * rng.random(2) if rng.random() < ANYWHERE else near
-        view, matrix = self._view(pixels, middle, scale, (CENTRE_CROP, CENTRE_CROP), augmentation, rng)
+        view, matrix = self._view(pixels, middle, scale, (CENTRE_CROP, CENTRE_CROP), rng)
         unlabelled = np.array([each.box for each in scene.ignored]).reshape(-1, 4)
         sample = sample._replace(
             centre_image=view, centre_targets=self._centre_targets(centres, unlabelled, matrix)
@@ -102,23 +94,16 @@ class AnimalCropper:
             place = beside + distance * np.array([math.cos(direction), math.sin(direction)])
             is_free = np.linalg.norm(centres - place, axis=1).min() >= PASTED_DISTANCES[0] * self.body.size
             if is_free and (place > 0).all() and (place < pixels.shape[1::-1]).all():
-                move = turn_and_move(centres[guest], place, angle if self.any_heading else 0)
+                move = turn_and_move(centres[guest], place, angle if self.single.any_heading else 0)
                 paste(canvas, pixels, poses[guest], move, self.body.size)
                 centres = np.vstack([centres, place])
         return canvas, centres
 
     def _view(
-        self,
-        pixels: Pixels,
-        middle: Array,
-        scale: float,
-        size: Size,
-        augmentation: Augmentation | None,
-        rng: np.random.Generator,
+        self, pixels: Pixels, middle: Array, scale: float, size: Size, rng: np.random.Generator
     ) -> tuple[View, Array]:
-        distortion, gamma = Distortion(), 1.0
-        if augmentation:
-            distortion, gamma = augmentation.draw(rng, self.mirror is not None, self.any_heading)
+        augmentation = self.single.augmentation
+        distortion, gamma = self.single.draw(rng)
         centred = geometry.translation(size[1] / 2, size[0] / 2) @ geometry.scaling(scale, scale)
         matrix = geometry.distort(size, size, distortion) @ centred @ geometry.translation(*-middle)
         view = view_of([pixels], matrix, size, gamma)
@@ -127,7 +112,9 @@ class AnimalCropper:
     def _centre_targets(self, centres: Array, unlabelled: Array, matrix: Array) -> Tensor:
         """Return the centres' heatmap, and a map that is 0 in the boxes of crowds and animals without points."""
         dots = [Stroke(centre[None]) for centre in transform(matrix, centres)]
-        (targets,), _ = render([dots], (CENTRE_CROP, CENTRE_CROP), CENTRE_STRIDE, self.labeller.style, False)
+        (targets,), _ = render(
+            [dots], (CENTRE_CROP, CENTRE_CROP), CENTRE_STRIDE, self.single.labeller.style, False
+        )
         cells = np.stack(np.indices(targets.shape)[::-1], 2).reshape(-1, 2) * float(CENTRE_STRIDE)
         is_unknown = in_boxes(transform(np.linalg.inv(matrix), cells), unlabelled).reshape(targets.shape)
         return torch.from_numpy(np.stack([targets, ~is_unknown | (targets > 0)]))
