@@ -8,7 +8,7 @@ import numpy as np
 
 from taskzoo.datamodules.flow import cf, units
 from taskzoo.datamodules.flow.cf_times import values_at
-from taskzoo.errors import DataError
+from taskzoo.errors import MOST_LISTED, DataError
 
 #: Coordinates with these words in their names, or with CF's marks of a vertical axis, are levels.
 LEVEL_WORDS = ("lev", "pres", "isobaric", "height", "alt", "depth")
@@ -105,7 +105,10 @@ def _level_index(path: Path, field: Any, axis: Any, level: float | None) -> int:
 
 def _other_level(path: Path, field: Any, axis: Any, levels: Any, level: float | None) -> DataError:
     cause = f"has {len(levels)} steps of {axis.name}" if level is None else f"has no {axis.name} {level:g}"
-    listed = f"{', '.join(f'{each:g}' for each in levels)} {getattr(axis, 'units', '')}".rstrip()
+    values = [f"{each:g}" for each in levels]
+    if len(values) > MOST_LISTED:  # ERA5 has 137 model levels
+        values[MOST_LISTED - 1 : -1] = ["..."]
+    listed = f"{', '.join(values)} {getattr(axis, 'units', '')}".rstrip()
     return DataError(
         f"{path}: {field.name} {cause}. Set data.level to {'one of ' * (len(levels) > 1)}{listed}."
     )

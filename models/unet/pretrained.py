@@ -10,6 +10,7 @@ from torch import Tensor
 
 from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.errors import UserError
+from taskzoo.io.kinds import some
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.io.tensor_names import under
 from taskzoo.io.text import read_json
@@ -88,7 +89,7 @@ def _config_beside(file: WeightsFile, tensors: dict[str, Tensor]) -> Path:
         )
     if len(configs) > 1 and any(read_json(path) != read_json(configs[0]) for path in configs):
         raise UserError(
-            f"{file.path} has several configurations beside it ({', '.join(path.name for path in configs)}). "
+            f"{file.path} has several configurations beside it ({some([path.name for path in configs])}). "
             "Name the one that it was trained with: task.config_file=FILE."
         )
     return configs[0]
