@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv/lowest
 
-.PHONY: demo test lint test-slow test-gpu gpu-report bench bench-demos bench-quality
+.PHONY: demo test lint test-slow test-lowest test-gpu gpu-report bench bench-demos bench-quality
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -13,6 +14,13 @@ $(BIN)/python:
 .venv/dev.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet -e ".[dev]"
 	touch $@ .venv/core.installed
+
+# Each direct dependency at the lowest version that pyproject.toml allows.
+$(LOWEST)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct -e ".[dev]"
+	touch $@
 
 demo: .venv/core.installed
 	$(BIN)/python scripts/train.py task=sr
@@ -28,6 +36,9 @@ test: lint
 
 test-slow: .venv/dev.installed
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow and not gpu"
+
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 test-gpu: .venv/dev.installed
 	$(BIN)/pytest -q -m gpu
