@@ -25,6 +25,7 @@ from taskzoo.datamodules.flow.series import WindReader, find_windows
 from taskzoo.datamodules.image_folder import mention_unused
 from taskzoo.errors import Report, UserError
 from taskzoo.io.files import list_files, name_inputs, relative_name
+from taskzoo.io.kinds import FIRST_VIDEO_SUFFIXES
 from taskzoo.io.stems import fit_stems
 from taskzoo.io.video import VIDEO_SUFFIXES, is_video
 
@@ -52,7 +53,8 @@ class SampleFinder:
         """List what can be trained on or scored, by split."""
         suffixes = [*self.image_suffixes, *FLOW_SUFFIXES, *NETCDF_SUFFIXES]
         suffixes += [FLO5] if self.listing_rules > 1 else []
-        suffixes += [] if self.winds.needs_truth else VIDEO_SUFFIXES
+        if not self.winds.needs_truth:
+            suffixes += VIDEO_SUFFIXES if self.listing_rules > 3 else FIRST_VIDEO_SUFFIXES
         files = list_files(root, suffixes)
         index = FileIndex(files)
         layout = self._recognise(root, files, index) if self.format == "auto" else self.format
@@ -113,7 +115,9 @@ class SampleFinder:
         return [
             item
             for name, file in videos
-            for item in video_pairs(name, file, self.pairing, self.report, self.options)
+            for item in video_pairs(
+                name, file, self.pairing, self.report, self.options, self.listing_rules > 3
+            )
         ]
 
     def inputs(self, paths: Sequence[Path]) -> list[FlowItem]:

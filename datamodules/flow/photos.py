@@ -22,10 +22,11 @@ class VideoPair(FlowItem):
     """The frame `number` of the one file, and the next of those that are read."""
 
     number: int
+    guess_matrix: bool  # as for `read_frame`
 
 
 def video_pairs(
-    name: str, file: Path, pairing: str, report: Report, options: PredictOptions
+    name: str, file: Path, pairing: str, report: Report, options: PredictOptions, guess_matrix: bool
 ) -> list[FlowItem]:
     """List a video's pairs, each named by its first frame's number below `name`."""
     try:
@@ -37,7 +38,9 @@ def video_pairs(
         chosen = " among those chosen" if options.frames or options.frame_step > 1 else ""
         report(DataError(f"{file} has only one frame{chosen}. Flow needs two or more."))
     numbers = frames[: -1 : step_of(pairing)]
-    return [VideoPair(f"{name}/{number:06}", name, (file,), "frames", number) for number in numbers]
+    return [
+        VideoPair(f"{name}/{number:06}", name, (file,), "frames", number, guess_matrix) for number in numbers
+    ]
 
 
 def probe_size(item: FlowItem, probe: Callable[[Path], ImageInfo]) -> Size:
@@ -56,7 +59,10 @@ def probe_size(item: FlowItem, probe: Callable[[Path], ImageInfo]) -> Size:
 def read_frames(item: FlowItem, channels: int, frame_step: int = 1, keep: bool = False) -> list[Pixels]:
     """Return both frames in their own depth. With `keep`, large images go through the cache."""
     if isinstance(item, VideoPair):
-        frames = [read_frame(item.files[0], item.number + offset) for offset in (0, frame_step)]
+        frames = [
+            read_frame(item.files[0], item.number + offset, guess_matrix=item.guess_matrix)
+            for offset in (0, frame_step)
+        ]
     else:
         frames = [(read_kept if keep else read_image)(file).pixels for file in item.files[:2]]
     return [with_channels(frame, channels) for frame in frames]
