@@ -71,7 +71,7 @@ def _betas(fields: Fields, kind: str, timesteps: int) -> list[float]:
     """Have the scheduler's own class work them out. The file only picks one of diffusers' schedulers by name."""
     diffusers = import_extra("diffusers", "diffusers", f"The schedule in {fields.file}")
     try:
-        betas = getattr(diffusers.schedulers, kind).from_config(fields.values).betas
+        betas = getattr(diffusers.schedulers, kind).from_config(read_json(fields.file)).betas
     except Exception as error:  # the classes check little, and fail in any way
         raise UserError(f"{fields.file}: diffusers makes no schedule of it ({str(error)[:200]}).") from None
     if betas.shape != (timesteps,):
