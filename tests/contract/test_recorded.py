@@ -19,6 +19,7 @@ from tests.sr_networks import NETWORKS
 PHASES = {"flow-unsupervised": ["task.visibility_from=2"]}
 #: Keys under which `loss` runs code that no variant does.
 OPTIONS = [
+    ["task=sr", *(f"task.losses.{name}=1" for name in ("ms_ssim", "colour", "fft", "ldl"))],
     ["task=keypoints", "task.losses.sum=1", "task.log_lengths=true"],
     ["task=diffusion", "task.conditional=true", "task.min_snr=5", "task.prediction=v"],
     ["task=diffusion", "task.process=edm", "task.min_snr=5", "model=diffusers_unet"],

@@ -121,3 +121,16 @@ class OnlyL1(SuperResolution):
 class Forgetful(SuperResolution):
     def build_metrics(self):
         return {"psnr": SampleMean(), "ssim": SampleMean(), "dice": SampleMean()}
+
+
+def speckled(image, scale, random, strength=0.05):
+    low = image[::scale, ::scale]
+    return low + random.normal(0, strength, low.shape)
+
+
+class Speckle:
+    def __init__(self, strength=0.05):
+        self.strength = strength
+
+    def __call__(self, image, scale, random):
+        return speckled(image, scale, random, self.strength)
