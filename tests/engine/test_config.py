@@ -44,7 +44,7 @@ def test_every_option_composes_and_fits_its_class(arguments):
     optimization.build_schedule(settings, plan_timing(settings, plan_batches(settings, 1), 1000))
 
 
-@pytest.mark.parametrize("group", ["task", "demo", "tiny", "experiment"])
+@pytest.mark.parametrize("group", ["task", "demo", "tiny", "experiment", "experiment_demo"])
 def test_no_key_of_our_own_recipes_is_dropped(group):
     """Keys that a class lacks are dropped as written for another, which would hide a slip in these files."""
     for option in tree.options(group):
@@ -53,7 +53,8 @@ def test_no_key_of_our_own_recipes_is_dropped(group):
         dropped = {key for key, _ in leaves(written)} - {"defaults"}
         # A preset also sizes the task's other networks.
         others = tree.options_for("model", option) if group in ("demo", "tiny") else []
-        first = [f"experiment={option}"] if group == "experiment" else chosen
+        experiment = [f"experiment={option}", "preset=full" if group == "experiment" else "preset=demo"]
+        first = experiment if group.startswith("experiment") else chosen
         for arguments in (first, *([*chosen, f"model={model}"] for model in others)):
             if dropped:
                 config = settings_of(*arguments).as_config()

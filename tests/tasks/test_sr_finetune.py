@@ -106,7 +106,7 @@ def test_the_starting_model_is_scored_and_shown_also_after_resuming(adapters, cl
     start.unlink()
     assert "starting model" in cli.run("train", f"resume={parts}").output.partition("Validation, on")[2]
     assert distance(parts, whole) == 0
-    before, after = column(whole, "val/psnr")
+    before, after = column(whole, "val/psnr").values()
     assert result(parts)["baselines"]["starting model"]["psnr"] == pytest.approx(before, abs=1e-3)
     assert abs(after - before) > 0.01
 

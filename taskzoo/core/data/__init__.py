@@ -97,6 +97,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     training_only: ClassVar[tuple[str, ...]] = ()
     #: Where the user gives one of these arguments, those listed with it do not come from `weights=` either.
     belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {}
+    #: Arguments whose saved `_target_` `predict` leaves out, so that the user need not allow that code.
+    unused_by_predict: ClassVar[tuple[str, ...]] = ()
 
     #: A resumed run keeps the rules that it began with, so that it goes on with the same samples.
     listing_rules = Fact[int]()

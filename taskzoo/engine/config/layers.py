@@ -226,9 +226,8 @@ def _preprocessing(config: Config, part: Part, request: Request, asked: Collecti
     sources = {f"data.{name}" for name in data_sources(data)}
     skipped = {*LOADER_KEYS, *(key for key, value in config["data"].items() if link_target(value))}
     skipped |= _set_aside("data", _data_class(data), asked)
-    if request.command == "predict":  # it need not be allowed code that it would not run
-        unused = getattr(_data_class(data), "unused_by_predict", ())
-        skipped |= {name for name in unused if is_node(part.args.get(name))}
+    if request.command == "predict":
+        skipped |= {name for name in _data_class(data).unused_by_predict if is_node(part.args.get(name))}
     if request.command == "predict" or any(
         key in sources or key.startswith("sets") for key in (*request.values, *asked)
     ):
