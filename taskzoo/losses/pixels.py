@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.metrics.images import SSIM_SIGMA, SSIM_WINDOW
-
+SSIM_WINDOW, SSIM_SIGMA = 11, 1.5
 #: The exponent of each of MS-SSIM's scales, from the finest.
 SCALE_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
 #: What R, G and B add to Cb and to Cr in BT.601, in levels of 255.
