@@ -3,9 +3,12 @@
 import argparse
 import json
 import resource
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 import taskzoo
 from benchmarks.demos import reference_folder
@@ -29,7 +32,7 @@ SHOWN_SIDE = 224
 @torch.no_grad()
 def compare(files: dict[str, Path], set5: Path, folder: Path) -> None:
     """Print each model's scores on Set5, with and without the damage, and save the images side by side."""
-    models = {"bicubic": lambda low: bicubic.resize(low, SCALE)}
+    models: dict[str, Callable[[Tensor], Tensor]] = {"bicubic": partial(bicubic.resize, factor=SCALE)}
     models |= {name: taskzoo.load_model(file) for name, file in files.items()}
     for degradation in ("mild", "bicubic"):
         data = SuperResolutionData(scale=SCALE, root=set5, degradation=degradation, num_workers=0)

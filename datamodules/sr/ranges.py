@@ -115,7 +115,7 @@ class Ranges:
 
     def unread(self) -> dict[str, str]:
         """Return each key that is never drawn from, with the reason."""
-        causes = {}
+        causes: dict[str, tuple[str, object]] = {}
         for ending, ranges in (("", self.first), ("2", self.second)):
             for name, cause in ranges.unread():
                 causes.setdefault(name + ending, (cause + ending, getattr(ranges, cause)))
