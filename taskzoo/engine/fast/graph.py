@@ -84,7 +84,7 @@ class Recording:
         freezing.refill(self.batch, batch)
         self.graph.replay()
         outputs = self.outputs
-        loss: Tensor = _Replayed.apply(self, *outputs.gradients)  # type: ignore[no-untyped-call]
+        loss: Tensor = _Replayed.apply(self, *outputs.gradients)
         return loss, dict(zip(outputs.reported_names, outputs.reported.clone(), strict=True))
 
     def _run(self, aliases: dict[nn.Parameter, nn.Parameter]) -> Outputs:

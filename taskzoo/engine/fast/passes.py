@@ -1,5 +1,6 @@
 """A micro-batch's forward and backward passes outside a Trainer."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from taskzoo.engine.plan import Plan
 
 def steps_of_each_phase(task: AnyTask, plan: Plan) -> list[int]:
     """Return a step for each phase that the run begins or ends in."""
-    steps = {}
+    steps: dict[Hashable, int] = {}
     for step in (0, 1, max(1, plan.timing.max_steps - 1)):
         task.stepper.set_phase(step)
         steps.setdefault(task.stepper.phase, step)
