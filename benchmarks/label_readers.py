@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from taskzoo.datamodules.keypoints import KeypointData
+from taskzoo.errors import import_extra
 from tests import keypoints_formats as formats
 from tests.keypoints_data import save_image
 
@@ -57,8 +58,7 @@ def cvat_video(root: Path, images: Images) -> None:
 
 
 def sleap(root: Path, images: Images) -> None:
-    import sleap_io
-
+    sleap_io = import_extra("sleap_io", "sleap", "Writing a SLEAP project")
     files = [str(save_image(root / path)) for path in images]
     video = sleap_io.Video.from_filename(files)
     skeleton = sleap_io.Skeleton(list(formats.NAMES))

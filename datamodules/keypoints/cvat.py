@@ -87,7 +87,7 @@ class Naming:
     @classmethod
     def of(cls, shapes: Iterable[Shape]) -> "Naming":
         counts: dict[str, Counter[int]] = defaultdict(Counter)
-        skeletons = defaultdict(set)
+        skeletons: dict[str, set[str | None]] = defaultdict(set)
         for element, label, *_ in shapes:
             if element.tag == "points" and is_keyframe(element):
                 counts[label][element.get("points", "").count(";") + 1] += 1
@@ -152,10 +152,10 @@ def _find(file: Path, frame: Frame, subsets: set[str], finder: ImageFinder) -> L
     try:
         image = finder.find(frame.name if os.path.isfile(finder.root / frame.name) else _with_subset(frame))
     except DataError as error:
-        if frame.number is None:
-            raise
-        if not (task.is_video and task.source):
+        if frame.number is not None and not task.is_video:
             raise DataError(f"{error} A task of images must be exported as CVAT for images.") from None
+        if frame.number is None or not task.source:
+            raise
         return _in_video(file, frame, finder)
     above = set(relative_name(image, finder.root).split("/")[:-1])
     if frame.subset not in above and above & subsets:

@@ -146,7 +146,8 @@ def _listed(file: Path, settings: dict[str, Any], split: str, context: Context) 
     for entry in map(str, chain.from_iterable(subsets)):
         if entry.lower() in ("", "null", "~"):
             continue
-        place, *rivals = list(_locate(entry, bases)) or [None]
+        rivals = _locate(entry, bases)
+        place = next(rivals, None)
         if place is None and split == "test":
             context.notes.warn("The test images of the YAML file do not exist: {some}.", entry)
         elif place is None:
@@ -155,7 +156,7 @@ def _listed(file: Path, settings: dict[str, Any], split: str, context: Context) 
             images += list_files(place, IMAGE_SUFFIXES) if place.is_dir() else _in_list(place, bases, context)
             context.notes.warn(
                 "The YAML file may mean two places, so check its path: {some}.",
-                *(f"{place} is read, and not {each}" for each in rivals if each and not each.samefile(place)),
+                *(f"{place} is read, and not {each}" for each in rivals if not each.samefile(place)),
             )
     return list(dict.fromkeys(images)) if context.uses_all_fields else images
 
