@@ -57,12 +57,12 @@ def choose_tables(files: list[Path], context: Context) -> list[Path]:
     own = f"CollectedData_{scorer}.csv"
     chosen = [
         file
-        for file in (joined if joined and (is_earlier or _replace(joined, parts, scorer)) else parts)
+        for file in (joined if joined and (is_earlier or _are_joined(joined, parts, scorer)) else parts)
         if file.name == own or not file.with_name(own).is_file()
     ]
     if not is_earlier:
-        chosen = [file for file in chosen if file.name != DRAFTS] + [
-            file for file in files if file.name == DRAFTS
+        chosen = [file for file in chosen if not _is_drafts(file)] + [
+            file for file in files if _is_drafts(file)
         ]
     context.notes.warn(
         "{count} table(s) beside the project's own are not read: {some}. To train on one, name it with "
@@ -72,9 +72,14 @@ def choose_tables(files: list[Path], context: Context) -> list[Path]:
     return chosen
 
 
-def _replace(joined: list[Path], parts: list[Path], scorer: str | None) -> bool:
+def _is_drafts(file: Path) -> bool:
+    """The tables of later rounds need a longer name, to lie beside the first."""
+    return file.name.startswith(DRAFTS.removesuffix(".csv"))
+
+
+def _are_joined(joined: list[Path], parts: list[Path], scorer: str | None) -> bool:
     """Tell Lightning Pose's tables, which join those of the videos and may leave them in place, from stray copies."""
-    folders = {file.parent.name for file in parts if file.name != DRAFTS}
+    folders = {file.parent.name for file in parts if not _is_drafts(file)}
     if not parts or any(file.name.lower() == "collecteddata.csv" for file in joined):
         return True
     named = set(re.split(r"[\\/,;\t|\n\"]", "\n".join(map(read_text, joined))))
@@ -116,7 +121,7 @@ def read_tables(files: list[Path], context: Context) -> dict[str, list[LabelledI
     for file in root.glob(f"{FRAMES_FOLDER}/*/CollectedData*.h5"):
         if files[0].parent != root and not file.with_suffix(".csv").is_file():
             context.notes.warn("{count} table(s) exist only as HDF5, which is not read: {some}.", str(file))
-    beside_frames = [file for file in files if file.parent == root and file.name != DRAFTS]
+    beside_frames = [file for file in files if file.parent == root and not _is_drafts(file)]
     labelled: set[Path] = set()
     for file in files:
         table = _parse(file)
@@ -125,7 +130,7 @@ def read_tables(files: list[Path], context: Context) -> dict[str, list[LabelledI
         for individual, part in table.columns:
             context.schema.add(part)
             is_new = individual not in ("", NO_ANIMAL, *context.schema.individuals)
-            if is_new and (file.name != DRAFTS or file == files[0]):
+            if is_new and (not _is_drafts(file) or file == files[0]):
                 context.schema.individuals.append(individual)
         split = "train"
         if file in beside_frames and len(beside_frames) > 1:
@@ -134,11 +139,13 @@ def read_tables(files: list[Path], context: Context) -> dict[str, list[LabelledI
                 "test" if file.stem.endswith("_new") else context.split_names.of_labels(file.name) or "train"
             )
         for image in _images(file, table, context):
-            if file.name != DRAFTS:
+            if _is_drafts(file) and image.file in labelled and context.listing_rules > 3:
+                context.notes.warn(
+                    "{count} draft(s) are of labelled images, and are left out: {some}.", image.place
+                )
+            else:
+                splits[split].append(image)
                 labelled.update([image.file] if image.figures else [])
-            elif image.file in labelled and context.listing_rules > 3:
-                continue  # the project's own scorer has labelled it too
-            splits[split].append(image)
     bones = _settings(root).get("skeleton")
     for bone in bones if isinstance(bones, list) else ():
         context.schema.join(*map(composed, bone) if isinstance(bone, list) else ())
@@ -192,7 +199,7 @@ def _columns(file: Path, header: dict[str, list[str]]) -> dict[tuple[str, str], 
         coordinate = cell("coords", place).lower()
         if not (part or coordinate):
             continue
-        coordinates = columns[cell("individuals", place), part]
+        coordinates = columns[composed(cell("individuals", place)), part]
         if not (part and coordinate) or coordinate in coordinates:
             raise DataError(f"{file}: column {place + 1} must name a body part and a coordinate of its own.")
         coordinates[coordinate] = place

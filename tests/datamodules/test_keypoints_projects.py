@@ -168,7 +168,7 @@ def test_drafts_that_are_moved_into_a_project_are_found_and_yield_to_its_own_lab
     drafts = {"day1/img01.png": first, "day1/img07.png": second, "day3/img01.png": third}
     formats.dlc(tmp_path / "drafts", drafts)
     for table in list((tmp_path / "drafts").rglob("*.csv")):
-        table.rename(table.with_name("CollectedData_taskzoo.csv"))
+        table.rename(table.with_name(f"CollectedData_taskzoo{'_round2' * ('day3' in table.parts)}.csv"))
     shutil.copytree(tmp_path / "drafts/labeled-data", tmp_path / "project/labeled-data", dirs_exist_ok=True)
     assert_same(labels_of(open_data(tmp_path / "project")[1]), drafts | images)
 

@@ -99,7 +99,7 @@ def doubts(result: Result, is_there: Mask) -> Array:
 def _windows(values: NDArray[np.generic]) -> Array:
     """Return the `WINDOW` values around each along a new last axis."""
     margins = [(WINDOW // 2, WINDOW // 2)] + [(0, 0)] * (values.ndim - 1)
-    return np.asarray(sliding_window_view(np.pad(values, margins, mode="edge"), WINDOW, 0))  # type: ignore[arg-type]
+    return np.asarray(sliding_window_view(np.pad(values, margins, mode="edge"), WINDOW, 0))
 
 
 def _jumps(points: Array, runs: Iterable[Indices], small: float) -> Array:

@@ -42,7 +42,7 @@ def records_of(
     places = {file: place_of(file, output) for file in set(batch.file)}
     records = []
     for index, (name, file) in enumerate(zip(batch.name, batch.file, strict=True)):
-        record = {
+        record: Record = {
             "name": name,
             "place": places[file],
             "origin": ((batch.origin and batch.origin[index]) or Origin(name))._asdict(),

@@ -102,8 +102,7 @@ def write_tracks(path: Path, result: Result) -> None:
 
 def _fill_tables(path: Path, result: Result, tracks: ArrayLike) -> None:
     """Fill the tables that sleap-io has left empty. Its objects would take gigabytes for an hour of video."""
-    import h5py
-
+    h5py = import_extra("h5py", "sleap", "Writing SLEAP's files")
     peaks = result.peaks[:, [name not in result.namer.curves for name in result.namer.names]]
     count, nodes, _ = peaks.shape
     x, y, confidence = peaks.reshape(-1, 3).T
