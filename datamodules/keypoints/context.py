@@ -20,6 +20,7 @@ class Context(NamedTuple):
     numbered: bool = False  # files whose names differ only in a closing number are frames of one video
     listing_rules: int = LISTING_RULES  # those that the run began under, whose samples it must keep
     split_names: SplitNames = SplitNames()
+    finds_animals: bool = False  # each is cut out of its frame, so all of an object's points must lie on it
 
     @property
     def is_old_run(self) -> bool:

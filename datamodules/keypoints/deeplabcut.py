@@ -153,8 +153,9 @@ def read_tables(files: list[Path], context: Context) -> dict[str, list[LabelledI
 
 
 def _without_landmarks(table: Table, context: Context) -> Table:
-    """Leave out the keypoints of no animal, unless a lone animal's sample can take them in."""
-    if len({individual for individual, _ in table.columns} - {NO_ANIMAL}) < 2:
+    """Leave out the keypoints of no animal, unless a sample is a lone animal's whole frame."""
+    animals = {individual for individual, _ in table.columns} - {NO_ANIMAL}
+    if len(animals) < (1 if context.finds_animals else 2):
         return table
     context.notes.warn(
         "{count} of the keypoints are uniquebodyparts, which belong to no animal and are left out: {some}.",

@@ -216,7 +216,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         )
         numbered = self.neighbour_offset > 0
         rules = (self.listing_rules, self.split_names)
-        context = Context(finder, self.schema, self.report, self.notes, numbered, *rules)
+        context = Context(finder, self.schema, self.report, self.notes, numbered, *rules, bool(self.animals))
         found = label_files.read_folder(context, labels_file, self.format)
         if self.framing == "auto":
             self.framing = choose_framing([item for items in found.values() for item in items], self.notes)

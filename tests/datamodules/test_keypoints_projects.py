@@ -183,3 +183,8 @@ def test_individuals_keep_their_names_and_unique_bodyparts_are_no_animal(tmp_pat
     assert [item.individual for item in data.find()["train"]] == ["Ann", "007"]
     assert data.describe()["data_individuals"] == ["Ann", "007"]
     assert data.schema.names == ["nose"] and "belong to no animal and are left out: corner" in caplog.text
+    table = tmp_path / "labeled-data/day/CollectedData_ada.csv"
+    table.write_text(table.read_text().replace("007", "Ann").replace("nose,nose,corner", "tail,tail,corner"))
+    for animals, names in ((None, {"nose", "tail", "corner"}), ("auto", {"nose", "tail"})):
+        (item,) = KeypointData(root=tmp_path, animals=animals).discover(tmp_path)["train"]
+        assert item.labels.keys() == names
