@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import cycle, islice
 
 import numpy as np
 import pytest
@@ -12,16 +13,21 @@ from torch.nn import functional
 import taskzoo
 from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.keypoints import KeypointData
-from taskzoo.datamodules.keypoints.animals.arena import write_arena
+from taskzoo.datamodules.keypoints.animals.arena import arena_item, draw_arena, write_arena
+from taskzoo.datamodules.keypoints.animals.body import poses_of
 from taskzoo.datamodules.keypoints.animals.pasting import paste, turn_and_move
 from taskzoo.datamodules.keypoints.animals.tracks import read_tracks
 from taskzoo.datamodules.keypoints.batch import Tracked
 from taskzoo.errors import UserError
 from taskzoo.io.video import write_video
+from taskzoo.metrics.keypoints_tracks import TrackedFrame, count_identities
 from taskzoo.models.adapters.timm_animals import TimmAnimals
 from taskzoo.tasks.keypoints import Keypoints
+from taskzoo.tasks.keypoints.linking import pose_distances
+from taskzoo.tasks.keypoints.prediction import AnimalPrediction
 from tests.contract.variants.keypoints import TINY_ANIMALS, TINY_TIMM
 from tests.keypoints_data import coco_set, thing
+from tests.metrics.test_keypoints_tracks import CLIPS
 from tests.runs import table
 
 NAMES = ["nose", "body", "tail"]
@@ -284,6 +290,24 @@ def test_a_small_network_follows_the_drawn_animals(trained):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("animals", ["auto", 3])
+def test_its_identities_hold_where_they_cross_leave_and_return(animals, trained, tmp_path):
+    task = taskzoo.load_task(trained.run_dir / "checkpoints/last.ckpt", overrides=[f"task.animals={animals}"])
+    for clip in CLIPS:
+        write_arena(tmp_path / f"{clip}.mp4", clip, 150)
+        found = AnimalPrediction.joined(taskzoo.predict(task, tmp_path / f"{clip}.mp4"))
+        frames = []
+        for number, (peaks, ids) in enumerate(zip(found.peaks(), found.individual, strict=True)):
+            true = arena_item(clip, number).animals
+            poses = poses_of([each.labels for each in true], task.keypoint_names)
+            distances = pose_distances(poses[:, None], peaks[None, ..., :2])
+            distances[distances > 7] = np.nan
+            frames.append(TrackedFrame([each.individual for each in true], ids[ids >= 0].tolist(), distances))
+        switches, right, total = count_identities(frames)
+        assert switches == 0 and 2 * right / total > 0.95, (clip, switches, 2 * right / total)
+
+
+@pytest.mark.slow
 def test_tracks_are_the_same_on_two_processes_and_after_a_kill(trained, cli, tmp_path):
     keys = [f"weights={trained.run_dir}/checkpoints/last.ckpt", f"input={trained.run_dir}/arena.mp4"]
     keys += ["task.animals=3", "overlay=false"]
@@ -324,13 +348,16 @@ KeypointWriter.finish = finish_and_report
 def test_memory_is_flat_from_1000_to_10000_frames(cli, tmp_path):
     keys = ["experiment=keypoints_animals", "preset=tiny", *TINY_ANIMALS, "model.head_width=4", "logger=none"]
     run = cli.run("train", *keys, f"run_dir={tmp_path / 'run'}").run_dir
+    frames = [draw_arena(0, number).repeat(3, 2) for number in range(100)]
     peaks = []
     for count in (1000, 10_000):
-        write_arena(tmp_path / f"{count}.mp4", 0, count)
+        write_video(tmp_path / f"{count}.mp4", islice(cycle(frames), count))
         keys = [
             f"weights={run}/checkpoints/last.ckpt",
             f"input={tmp_path}/{count}.mp4",
             "data.val_batch_size=8",
+            "task.animals=2",
+            "overlay=false",
         ]
         done = cli.run("predict", *keys, f"output={tmp_path / str(count)}", patch=REPORT_PEAK)
         peaks.append(int(re.search(r"peak=(\d+) kB", done.output)[1]) / 1024)
