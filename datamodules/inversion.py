@@ -22,6 +22,7 @@ from taskzoo.datamodules.demo.digits import load_digits
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import input_images, split_images
 from taskzoo.datamodules.inversion_codes import SavedCodes, all_outputs, are_codes, code_items, load_codes
+from taskzoo.datamodules.normalised import NormalisedData
 from taskzoo.errors import check_within
 from taskzoo.io.cache import cached_array
 from taskzoo.io.files import list_files
@@ -31,8 +32,9 @@ from taskzoo.io.images import (
     image_facts,
     probe_image,
     read_as_shown,
-    read_tensor,
+    read_clipped,
     to_tensor,
+    with_channels,
 )
 
 log = logging.getLogger(__name__)
@@ -80,7 +82,7 @@ def car_rows(side: int) -> slice:
     return slice(side // 8, side - side // 8)
 
 
-class InversionData(FolderData[Item, InversionBatch]):
+class InversionData(NormalisedData[Item, InversionBatch], FolderData[Item, InversionBatch]):
     """Images resized to one shape, whatever their aspect.
 
     Args:
@@ -91,11 +93,12 @@ class InversionData(FolderData[Item, InversionBatch]):
         generated_samples: without `root` or `demo`, how many images an epoch draws from the generator. 0 makes
             missing data an error.
         tune_steps, edits: the task's, which decide what `predict` keeps of an input and which names it needs.
-        **shared: the folders, splits and loader settings of `FolderData`.
+        **shared: `normalise`, and the folders, splits and loader settings of `FolderData`.
     """
 
     batch_type = InversionBatch
     training_only = ("flip",)
+    fixed_on_resume = (*FolderData.fixed_on_resume, "normalise")
 
     generates = Fact[bool]()
     _reads_codes = Fact[bool]()
@@ -204,11 +207,11 @@ class InversionData(FolderData[Item, InversionBatch]):
         dtype = np.dtype(np.uint16 if self.listing_rules > 3 else np.float32)
 
         def resized() -> Tensor:
-            return self._resized(read_tensor(file))
+            return self._resized(to_tensor(with_channels(read_clipped(file, self.normalise).pixels, 3)))
 
         if not train or math.prod(probe_image(file)[:2]) < max(LEAST_CACHED_PIXELS, math.prod(self.shape)):
             return resized().numpy()
-        tag = f"inversion-{self.shape}-{dtype}"
+        tag = f"inversion-{self.shape}-{dtype}-{self.normalise}"
         return cached_array([file], tag, lambda: from_tensor(resized(), dtype).transpose(2, 0, 1))
 
     def load_input(self, item: Item, seed: int) -> InversionInput | InversionBatch | SavedCodes:
@@ -216,7 +219,9 @@ class InversionData(FolderData[Item, InversionBatch]):
             return load_codes(item, seed)
         if not self._reads_own_files:
             return self.load(item, seed, train=False)
-        (pixels, alpha, _), appearance = read_as_shown(item.files[0])
+        (pixels, alpha, _), appearance = read_as_shown(item.files[0], self.normalise)
+        if appearance.levels:
+            pixels = appearance.levels.to_unit(pixels).clip(0, 1)
         height, width, _ = pixels.shape
         return InversionInput(
             item.name,
@@ -234,7 +239,7 @@ class InversionData(FolderData[Item, InversionBatch]):
         return functional.interpolate(image[None], self.shape, mode=mode, antialias=True)[0]
 
     def survey(self, item: Item) -> Iterable[tuple[str, str]]:
-        return [fact for file in item.files for fact in image_facts(file)]
+        return [fact for file in item.files for fact in image_facts(file, self.normalise)]
 
     def draw(self, sample: InversionBatch) -> Tensor | None:
         return None if sample.image is None else (sample.image + 1) / 2

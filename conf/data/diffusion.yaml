@@ -9,4 +9,5 @@ mask_file: ${task.mask_file}
 flip: false # mirror half of the training images; wrong for text, digits and one-sided organs
 dataset: null # cifar10 or mnist, kept under data.root
 download: false
+normalise: auto # auto, range or percentile
 group_by: auto # what stays in one split: auto, file, sequence or folder

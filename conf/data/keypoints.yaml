@@ -17,6 +17,7 @@ spacing_file: null
 pixel_spacing: null # mm per pixel of every image, or [x, y]
 exif_labels: auto # auto, stored or upright
 allow_swapped_size: false # true accepts labels that state width and height the wrong way round
+normalise: auto # auto, range or percentile
 group_by: auto # what stays in one split: auto, file, sequence or folder
 crop_size: auto # a side or [height, width]; auto is 640, or 256 for boxes
 train_size: null # training sees at most this much of the crop

@@ -2,6 +2,8 @@ name: sr
 _target_: taskzoo.datamodules.sr.SuperResolutionData
 scale: ${task.scale}
 channels: ${task.channels}
+neighbours: ${task.neighbours}
+normalise: auto # auto, range or percentile
 patch_size: 64
 augment: true
 shuffle_colours: false
@@ -9,6 +11,8 @@ degradation: bicubic # bicubic, mild, real, noise, jpeg, or a _target_ of your o
 noise_sigma: 15.0 # in levels of 255
 jpeg_quality: 40
 sharpen: false
+noisy: false # images without a partner are inputs that have no truth, for Noise2Void
+demo_images: photos # or stacks
 format: auto # auto, photos or paired
 lr_root: null
 val_lr_root: null

@@ -11,6 +11,7 @@ task:
   _target_: taskzoo.tasks.sr.SuperResolution
   scale: 2
   channels: 3
+  neighbours: 0 # planes of a stack on either side, as further input channels
   losses:
     l1: 1.0
     charbonnier: 0.0

@@ -48,6 +48,7 @@ class EditRequest(NamedTuple):
     image: Tensor  # B x C x H x W in -1..1
     hole: Tensor  # B x 1 x H x W, true where the image is repainted
     is_deep: Any  # B: whether the file has more than 8 bits
+    appearance: Any = None  # B of `Appearance`, with the levels by which outputs return to the file's counts
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from taskzoo.datamodules.diffusion.batch import EditRequest, ImageItem
 from taskzoo.datamodules.diffusion.resizing import central_region, in_range, read_at_size
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.files import list_files, name_inputs, relative_name
-from taskzoo.io.images import IMAGE_SUFFIXES, probe_image, read_tensor
+from taskzoo.io.images import IMAGE_SUFFIXES, Appearance, Normalise, probe_image, read_normalised, read_tensor
 from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
@@ -79,11 +79,16 @@ def check_input(item: ImageItem) -> None:
             )
 
 
-def read_input(item: ImageItem, seed: int, channels: int, size: tuple[int, int]) -> EditRequest:
+def read_input(
+    item: ImageItem, seed: int, channels: int, size: tuple[int, int], normalise: Normalise
+) -> EditRequest:
     file, *masks = item.files
-    image = in_range(read_at_size(file, channels, size, keep=False))
+    image = in_range(read_at_size(file, channels, size, normalise, keep=False))
     hole = _read_hole(masks[0], size) if masks else torch.ones(1, *size, dtype=torch.bool)
-    return EditRequest(item.name, seed, item.row, image, hole, probe_image(file).dtype != np.uint8)
+    appearance = Appearance(levels=read_normalised(file, normalise)[1])
+    return EditRequest(
+        item.name, seed, item.row, image, hole, probe_image(file).dtype != np.uint8, appearance
+    )
 
 
 def _read_hole(file: Path, size: tuple[int, int]) -> Tensor:

@@ -31,6 +31,7 @@ from taskzoo.datamodules.diffusion.latents import Encode, LatentCache, Numbered
 from taskzoo.datamodules.diffusion.resizing import array_at_size, in_range, read_at_size
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, split_images
+from taskzoo.datamodules.normalised import NormalisedData
 from taskzoo.errors import DataError, UserError, check_choice, check_within, parse_size
 from taskzoo.io.files import list_files, natural_key
 from taskzoo.io.images import Pixels, image_facts
@@ -44,7 +45,7 @@ MAX_COUNT = 2_000_000
 MAX_SIDE = 8192
 
 
-class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
+class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageItem, DiffusionBatch]):
     """Images at one size, from a folder, one of torchvision's data sets or the bundled digits.
 
     Args:
@@ -58,7 +59,7 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
         download: fetch `dataset` if it is missing.
         autoencoder: the task's. With one, images are read in colour, and `channels` are those of the latents.
         mask_file: for `predict`, an image that is white where inputs are repainted, or a folder of them.
-        **shared: the folders, splits and loader settings of `FolderData`.
+        **shared: `normalise`, and the folders, splits and loader settings of `FolderData`.
     """
 
     batch_type = DiffusionBatch
@@ -66,7 +67,7 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
     locations = (*FolderData.locations, "dataset", "download")
     #: Besides the roots, these arguments name the user's own data.
     sources = ("dataset",)
-    fixed_on_resume = (*FolderData.fixed_on_resume, "dataset")
+    fixed_on_resume = (*FolderData.fixed_on_resume, "dataset", "normalise")
 
     labels = Fact[dict[str, int]]()
     _arrays = Fact[dict[str, Collection]]()
@@ -244,7 +245,8 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
     def use_latents(self, encode: Encode, autoencoder_hash: str) -> None:
         """Encode the images that the cache lacks, on the Trainer's device. From then on, samples have a `latent`."""
         assert self.trainer is not None
-        self._latents = LatentCache(autoencoder_hash, self.image_size, self.flip, self._arrays)
+        recipe = autoencoder_hash if self.normalise == "range" else f"{autoencoder_hash}-{self.normalise}"
+        self._latents = LatentCache(recipe, self.image_size, self.flip, self._arrays)
         # Every node goes through all images, since its cache may be on a disk of its own.
         items = list(dict.fromkeys(item for part in self.items.values() for item in part))
         missing = self._latents.missing(items[self.trainer.local_rank :: self.trainer.num_devices])
@@ -281,7 +283,7 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
 
     def _read(self, item: ImageItem, keep: bool = True) -> Pixels:
         if item.files:
-            return read_at_size(item.files[0], self._channels(), self.image_size, keep)
+            return read_at_size(item.files[0], self._channels(), self.image_size, self.normalise, keep)
         return array_at_size(
             self._arrays[item.source_array].pixels[item.row], self._channels(), self.image_size
         )
@@ -295,12 +297,12 @@ class DiffusionData(FolderData[ImageItem, DiffusionBatch]):
 
     def load_input(self, item: ImageItem, seed: int) -> SampleRequest | EditRequest:
         if item.files:
-            return read_input(item, seed, self._channels(), self.image_size)
+            return read_input(item, seed, self._channels(), self.image_size, self.normalise)
         return SampleRequest(item.name, seed, item.row)
 
     def survey(self, item: ImageItem) -> Iterable[tuple[str, str]]:
         if item.files:
-            yield from image_facts(item.files[0])
+            yield from image_facts(item.files[0], self.normalise)
         if self.conditional:
             yield "class", str(item.class_name)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.io.cache import cached_array
-from taskzoo.io.images import LUMA, Pixels, read_pixels, to_tensor
+from taskzoo.io.images import LUMA, Normalise, Pixels, read_clipped, to_tensor, with_channels
 from taskzoo.io.images.kept import CACHE_ABOVE_BYTES, bytes_in
 
 
@@ -39,15 +39,17 @@ def array_at_size(pixels: Pixels, channels: int, size: tuple[int, int]) -> Pixel
     return image.expand(channels, -1, -1).numpy()
 
 
-def read_at_size(file: Path, channels: int, size: tuple[int, int], keep: bool) -> Pixels:
+def read_at_size(
+    file: Path, channels: int, size: tuple[int, int], normalise: Normalise, keep: bool
+) -> Pixels:
     """Do `array_at_size` for a file. With `keep`, a large one is decoded only once, and then read from the cache."""
 
     def decode() -> Pixels:
-        return array_at_size(read_pixels(file, channels), channels, size)
+        return array_at_size(with_channels(read_clipped(file, normalise).pixels, channels), channels, size)
 
     if not keep or bytes_in(file) < max(CACHE_ABOVE_BYTES, 4 * channels * size[0] * size[1]):
         return decode()
-    return cached_array([file], f"diffusion-{channels}x{size[0]}x{size[1]}", decode)
+    return cached_array([file], f"diffusion-{channels}x{size[0]}x{size[1]}-{normalise}", decode)
 
 
 def in_range(planes: Pixels) -> Tensor:

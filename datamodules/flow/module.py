@@ -31,7 +31,7 @@ from taskzoo.datamodules.flow.winds import CONVERSIONS
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.errors import UserError, check_choice, check_within, parse_size
 from taskzoo.io.images import Pixels
-from taskzoo.io.images.tiff import FLOAT_TOLERANCE
+from taskzoo.io.images.levels import FLOAT_TOLERANCE
 from taskzoo.io.kinds import some
 from taskzoo.io.video import probe_video
 

@@ -14,7 +14,15 @@ from taskzoo.errors import DataError, import_extra
 from taskzoo.io.cache import cached_array
 from taskzoo.io.dicom import is_dicom, probe_dicom, read_dicom
 from taskzoo.io.files import file_hash, file_version
-from taskzoo.io.images import IMAGE_SUFFIXES, Picture, Pixels, probe_image, read_image
+from taskzoo.io.images import (
+    IMAGE_SUFFIXES,
+    Normalise,
+    Picture,
+    Pixels,
+    probe_image,
+    read_clipped,
+    read_counts,
+)
 from taskzoo.io.images.kept import read_kept
 from taskzoo.io.video import is_video, probe_video, read_frame
 
@@ -46,11 +54,22 @@ def times(video: Path) -> Array:
     return (probe_video(video) if is_video(video) else probe_dicom(video)).seconds
 
 
-def read(file: Path, frame: int = 0, reach: int = 0, keep: bool = False) -> Picture:
-    """`reach` is how far back in a video the next call may go. With `keep`, a large image goes through the cache."""
+def read(
+    file: Path, frame: int = 0, reach: int = 0, keep: bool = False, normalise: Normalise | None = None
+) -> Picture:
+    """`reach` is how far back in a video the next call may go.
+
+    An image keeps its counts unless it is to be normalised. Then, with `keep`, a large one goes through the cache.
+    """
     if is_plain_image(file):
         image = image_in(file)
-        return read_kept(file) if keep and image is file else read_image(image, name=str(file))
+        if normalise is None:
+            return read_counts(image, name=str(file))
+        return (
+            read_kept(file, normalise)
+            if keep and image is file
+            else read_clipped(image, normalise, name=str(file))
+        )
     return Picture(read_frame(file, frame, reach) if is_video(file) else read_dicom(file, frame), None, 1)
 
 

@@ -62,6 +62,7 @@ from taskzoo.datamodules.keypoints.settings import (
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.datamodules.keypoints.video_frames import PackedFrames
 from taskzoo.datamodules.keypoints.views import PackedViews
+from taskzoo.datamodules.normalised import NormalisedData
 from taskzoo.datamodules.videos import GroupBy
 from taskzoo.errors import UserError, check_choice
 from taskzoo.io.digests import FileHash
@@ -70,7 +71,7 @@ DEFAULT_CROPS = {"frame": (640, 640), "fit": (640, 640), "box": (256, 256)}
 LARGEST_PHANTOM = 192
 
 
-class KeypointData(DataModule[KeypointItem, KeypointBatch]):
+class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
     """Labelled frames, at their own scale or fitted to the crop, or labelled objects scaled to it.
 
     The arguments up to `loss_keypoints`, and from `animals` to `centre_keypoints`, must be the task's.
@@ -117,7 +118,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
     #: The drafts of `predict` have a photo's pixels, but other bytes.
     file_hash: FileHash = staticmethod(media.pixel_hash)
     locations = (*DataModule.locations, "pixel_spacing", "exif_labels", "group_by", "allow_swapped_size")
-    fixed_on_resume = ("group_by", "exif_labels", "image_is_box")
+    fixed_on_resume = ("normalise", "group_by", "exif_labels", "image_is_box")
     carried = ("crop_size", "box_padding", "image_is_box")
 
     schema = Fact[Schema]()
@@ -196,7 +197,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
         self.demo_count = demo_count
         self.group_by = group_by
         self.colours = parse_colours(colours)
-        self.reader = SceneReader(neighbour_offset, exif_labels, allow_swapped_size)
+        self._reader = SceneReader(neighbour_offset, exif_labels, allow_swapped_size)
         self.schema = Schema()
         self.notes = Notes()
         self._finders: list[ImageFinder] = []
@@ -373,6 +374,10 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
 
     # Reading.
 
+    @property
+    def reader(self) -> SceneReader:
+        return replace(self._reader, normalise=self.normalise)
+
     @cached_property
     def labeller(self) -> Labeller:
         names = self.keypoint_names or self.schema.names
@@ -430,7 +435,7 @@ class KeypointData(DataModule[KeypointItem, KeypointBatch]):
 
     def survey(self, item: KeypointItem) -> Iterable[tuple[str, str]]:
         _, scene = self.reader.read(item)
-        yield from remarks.facts_of_file(item)
+        yield from remarks.facts_of_file(item, self.normalise)
         if self.animals:
             yield "animals", str(len(scene.animals))
         else:

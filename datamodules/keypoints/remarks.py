@@ -12,7 +12,7 @@ from taskzoo.datamodules.keypoints.notes import Notes, printable
 from taskzoo.datamodules.keypoints.samples import Scene
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.files import relative_name
-from taskzoo.io.images import image_facts
+from taskzoo.io.images import Normalise, image_facts
 
 log = logging.getLogger(__name__)
 
@@ -95,10 +95,10 @@ def on_cut_labels(counts: Sequence[int], framing: str) -> None:
         )
 
 
-def facts_of_file(item: KeypointItem) -> Iterator[tuple[str, str]]:
+def facts_of_file(item: KeypointItem, normalise: Normalise) -> Iterator[tuple[str, str]]:
     """Yield what `check` counts about a sample's image."""
     if item.files and media.is_plain_image(item.files[0]):
-        yield from image_facts(image_in(item.files[0]), name=str(item.files[0]))
+        yield from image_facts(image_in(item.files[0]), normalise, name=str(item.files[0]))
     yield "pixel spacing", "known" if item.spacing else "by region" if item.regions else "unknown"
 
 

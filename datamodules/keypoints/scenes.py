@@ -11,7 +11,7 @@ from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.phantoms import PhantomItem
 from taskzoo.datamodules.keypoints.samples import Scene, upright_scene
 from taskzoo.errors import DataError
-from taskzoo.io.images import Pixels
+from taskzoo.io.images import Normalise, Pixels
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class SceneReader:
     neighbour_offset: int
     exif_labels: str
     allow_swapped_size: bool
+    normalise: Normalise = "range"
 
     def neighbours(self, item: KeypointItem) -> list[Path | None]:
         """Return the frames before and after, each None if it does not exist."""
@@ -55,13 +56,13 @@ class SceneReader:
             pixels = item.pixels()
             orientation = 1
         else:
-            picture = media.read(item.files[0], keep=keep)
+            picture = media.read(item.files[0], keep=keep, normalise=self.normalise)
             pixels = picture.pixels
             orientation = picture.orientation
         scene = self._scene(item, (pixels.shape[0], pixels.shape[1]), orientation)
         frames: list[Pixels | None] = []
         for file in self.neighbours(item):
-            other = None if file is None else media.read(file, keep=keep).pixels
+            other = None if file is None else media.read(file, keep=keep, normalise=self.normalise).pixels
             if file is not None and other is not None:
                 _check_neighbour(item, file, other.shape[:2], scene.size)
             frames.append(other)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -22,7 +23,21 @@ class SharpenedBatch(NamedTuple):
     sharpened: Tensor  # like `high`: what the other losses compare with
 
 
-PairBatch = SuperResolutionBatch | SharpenedBatch
+class CountedBatch(NamedTuple):
+    """What deep or noisy data is validated as, so that its scores can be in its own counts."""
+
+    name: Any
+    seed: Any
+    low: Tensor  # about 0..1
+    high: Any  # on the same scale; None for noisy images without clean ones
+    span: Any  # N: how many of the truth's counts lie between 0 and 1
+    extent: (
+        Tensor | None
+    )  # N x 2: the darkest and brightest value of its file; None if that keeps its type's range
+    sharpened: Tensor | None = None
+
+
+PairBatch = SuperResolutionBatch | SharpenedBatch | CountedBatch
 
 
 def pair_batch(name: Any, seed: Any, *images: Tensor) -> PairBatch:
@@ -31,11 +46,37 @@ def pair_batch(name: Any, seed: Any, *images: Tensor) -> PairBatch:
 
 
 class UpscaleBatch(NamedTuple):
-    """An image or a video's frame to enlarge, with what its output must keep."""
+    """An image, a stack's plane or a video's frame to enlarge, with what its output must keep."""
 
     name: Any
     seed: Any
-    low: Tensor  # N x (1 or 3) x H x W as in the file: uint8, uint16, or float32 in 0..1
+    low: Tensor  # N x (1 or 3) x H x W as in the file: uint8, uint16 or float32. Any neighbours follow
     alpha: Tensor | None  # N x 1 x H x W, of the same type
     file: Any  # N paths
     appearance: Any = None  # N profiles and resolutions of the outputs, as `Appearance`; None for frames
+    levels: Tensor | None = (
+        None  # N x 2: the count that stands for 0, and how many more make 1. None is the type's
+    )
+
+    def normalised(self) -> Tensor:
+        """Return `low` on the network's scale. Integers without levels stay, to be converted tile by tile."""
+        if self.levels is None:
+            return self.low
+        black, span = self.levels[..., None, None, None].unbind(1)
+        return (self.low.float() - black) / span
+
+    def in_counts(self, image: Tensor) -> Tensor:
+        """Return the network's N outputs as `low` would hold them."""
+        depth = self.low.dtype
+        if self.levels is None:
+            return in_depth(image, depth)
+        black, span = self.levels[..., None, None, None].unbind(1)
+        counts = image.float() * span + black
+        return (
+            counts if depth.is_floating_point else counts.clamp_(0, torch.iinfo(depth).max).round_().to(depth)
+        )
+
+
+def in_depth(image: Tensor, depth: torch.dtype) -> Tensor:
+    image = image.float().clamp(0, 1)
+    return image if depth.is_floating_point else image.mul_(torch.iinfo(depth).max).round_().to(depth)

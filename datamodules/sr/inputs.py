@@ -1,4 +1,4 @@
-"""Lists and reads what `predict` enlarges: images, and videos."""
+"""Lists and reads what `predict` enlarges: images, stacks and videos."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from taskzoo.core.outputs import PredictOptions
 from taskzoo.datamodules.sr.batch import UpscaleBatch
 from taskzoo.errors import DataError
 from taskzoo.io.files import name_inputs
-from taskzoo.io.images import IMAGE_SUFFIXES, ImageInfo, Pixels, read_as_shown
+from taskzoo.io.images import IMAGE_SUFFIXES, ImageInfo, Levels, Normalise, Pixels, read_as_shown
+from taskzoo.io.images.stacks import Stack
 from taskzoo.io.video import VIDEO_SUFFIXES, read_frame
 
 #: What `predict` may write for an input.
@@ -43,10 +45,34 @@ def check_format(file: Path, image: ImageInfo, scale: int, output_format: str) -
     raise DataError(f"{file}: output_format={output_format} cannot hold {lost}. Leave the key out.")
 
 
-def read_still(file: Path, name: str, seed: int, scale: int) -> UpscaleBatch:
-    (pixels, alpha, _), appearance = read_as_shown(file)
+def check_stack_options(stack: Stack, options: PredictOptions) -> None:
+    if options.output_format not in ("auto", "tiff"):
+        raise DataError(
+            f"{stack.file}: output_format={options.output_format} cannot hold a stack. Leave the key out."
+        )
+    if options.frames or options.frame_step > 1:
+        raise DataError(f"{stack.file} is a stack, which is written whole. Leave frames and frame_step out.")
+
+
+def read_still(
+    file: Path, name: str, seed: int, scale: int, normalise: Normalise, neighbours: int
+) -> UpscaleBatch:
+    (pixels, alpha, _), appearance = read_as_shown(file, normalise)
+    low = _planes(pixels.repeat(1 + 2 * neighbours, 2) if neighbours else pixels)
     opacity = None if alpha is None else _planes(alpha[..., None])
-    return UpscaleBatch(name, seed, _planes(pixels), opacity, file, appearance.scaled(scale, scale))
+    return UpscaleBatch(
+        name, seed, low, opacity, file, appearance.scaled(scale, scale), _row(appearance.levels)
+    )
+
+
+def read_plane(
+    stack: Stack, name: str, seed: int, number: int, normalise: Normalise, neighbours: int
+) -> UpscaleBatch:
+    levels = stack.levels(number, normalise)
+    planes = map(stack.read if levels else stack.read_in_range, stack.with_neighbours(number, neighbours))
+    return UpscaleBatch(
+        name, seed, _planes(np.concatenate(list(planes), 2)), None, stack.file, None, _row(levels)
+    )
 
 
 def read_video_frame(file: Path, name: str, seed: int, number: int) -> UpscaleBatch:
@@ -55,3 +81,7 @@ def read_video_frame(file: Path, name: str, seed: int, number: int) -> UpscaleBa
 
 def _planes(pixels: Pixels) -> Tensor:
     return torch.from_numpy(np.array(pixels.transpose(2, 0, 1), order="C"))
+
+
+def _row(levels: Levels | None) -> Tensor | None:
+    return None if levels is None else torch.tensor([levels.black, levels.span], dtype=torch.float32)

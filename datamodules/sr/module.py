@@ -1,7 +1,8 @@
 """The super-resolution DataModule."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -11,16 +12,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from taskzoo.core.bicubic import reduce_pixels
 from taskzoo.core.bounds import bounded
 from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.loaders import Clip
 from taskzoo.core.data.packed import Packed
+from taskzoo.core.data.seen import Content
+from taskzoo.core.data.splitter import Place
 from taskzoo.core.pictures import panels
-from taskzoo.datamodules.demo import photos
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import split_images
-from taskzoo.datamodules.sr import crops
+from taskzoo.datamodules.normalised import NormalisedData
+from taskzoo.datamodules.sr import crops, demo, planes
 from taskzoo.datamodules.sr.batch import PairBatch, SuperResolutionBatch, UpscaleBatch, pair_batch
 from taskzoo.datamodules.sr.degradations import (
     Degradation,
@@ -29,26 +31,35 @@ from taskzoo.datamodules.sr.degradations import (
     as_floats,
     is_reduction,
 )
-from taskzoo.datamodules.sr.inputs import check_format, named_inputs, read_still, read_video_frame
+from taskzoo.datamodules.sr.inputs import (
+    check_format,
+    check_stack_options,
+    named_inputs,
+    read_plane,
+    read_still,
+    read_video_frame,
+)
 from taskzoo.datamodules.sr.packed import Order, PackedPair, PackedPhoto, on_canvas
+from taskzoo.datamodules.sr.pair_levels import counted_batch
+from taskzoo.datamodules.sr.reading import PairReader
 from taskzoo.datamodules.sr.real_world.single import sharpened
-from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, make_pair
+from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, check_sizes, make_pair, without_inputs
 from taskzoo.errors import DataError, UserError, check_choice, check_within
-from taskzoo.io.cache import cached_array
 from taskzoo.io.files import list_files
-from taskzoo.io.images import Pixels, image_facts, read_image, read_pixels, to_tensor
+from taskzoo.io.images import ImageInfo, Pixels, image_facts, to_tensor
+from taskzoo.io.images.stacks import probe_stack
 from taskzoo.io.kinds import some
 from taskzoo.io.video import is_video, probe_video
 
 log = logging.getLogger(__name__)
 
 MAX_SCALE = 64
-SMALL_FILE_BYTES = 32_000  # decoding such a file is about as quick as opening a cached copy
-DEMO_SQUARE = 144
+MAX_NEIGHBOURS = 16
+DAMAGE_KEYS = ("degradation", "damage", "noise_sigma", "jpeg_quality", "sharpen")
 
 
-class SuperResolutionData(FolderData[Pair, PairBatch]):
-    """Photos, from which the inputs are made, or ready-made pairs.
+class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, PairBatch]):
+    """Photos or stacks, from which the inputs are made, or ready-made pairs.
 
     Args:
         scale: how many times longer a high-resolution side is than a low-resolution one.
@@ -68,21 +79,23 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         sharpen: give each photo an unsharp mask before it is degraded, and train towards that.
         shuffle_colours: put the channels of each training crop in a random order, which keeps a model from
             learning the palette of a few photos.
-        **shared: the folders, splits and loader settings of `FolderData`.
+        neighbours: the task's. So many planes from before and from after a stack's plane follow it as channels.
+        noisy: an image without a partner is an input that has no truth, as Noise2Void takes it.
+        demo_images: the bundled `photos`, or pairs of clean and noisy `stacks` at scale 1.
+        **shared: `normalise`, and the folders, splits and loader settings of `FolderData`.
     """
 
     batch_type = SuperResolutionBatch
     training_only = ("patch_size", "augment", "shuffle_colours", "damage.clean_prob")
     fixed_on_resume = (
         *FolderData.fixed_on_resume,
+        *DAMAGE_KEYS,
         "format",
-        "degradation",
-        "damage",
-        "noise_sigma",
-        "jpeg_quality",
-        "sharpen",
+        "normalise",
+        "noisy",
+        "demo_images",
     )
-    carried = ("degradation", "damage", "noise_sigma", "jpeg_quality", "sharpen")
+    carried = (*DAMAGE_KEYS, "noisy", "demo_images")
     belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {"degradation": ("damage", "sharpen")}
     unused_by_predict = ("degradation",)
 
@@ -105,11 +118,15 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 40,
         sharpen: bool = False,
         shuffle_colours: bool = False,
+        neighbours: int = 0,
+        noisy: bool = False,
+        demo_images: Literal["photos", "stacks"] = "photos",
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         check_choice("task.channels", channels, (1, 3))
         check_within("task.scale", scale, 1, MAX_SCALE)
+        check_within("task.neighbours", neighbours, 0, MAX_NEIGHBOURS)
         self.scale = scale
         self.channels = channels
         self.patch_size = patch_size
@@ -118,6 +135,15 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         self.degradation = Degradation(degradation, scale, noise_sigma, jpeg_quality, damage)
         self.sharpen = sharpen
         self.shuffle_colours = shuffle_colours
+        self.neighbours = neighbours
+        self.noisy = noisy
+        self.demo_images = demo_images
+        if neighbours and (
+            sharpen or degradation not in ("bicubic", "noise") or self.degradation.ranges.video_prob
+        ):
+            raise UserError(
+                "task.neighbours needs pairs, or data.degradation=bicubic or noise without data.sharpen and codecs."
+            )
         self._small: set[Path] = set()
         self._stored_channels = frozenset()
         self.low_roots: dict[Path, Path] = {}
@@ -141,10 +167,10 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         by_split = split_images(root, files)
         files = [item.files[0] for items in by_split.values() for item in items]
         if self.format != "photos" and (paired := pairing.of_layout(files)) is not None:
-            return self._photos_of(paired, root) if self._replaces_inputs(paired) else paired
+            return without_inputs(paired, root, self.degradation) if self._replaces_inputs(paired) else paired
         if self.format == "paired":
             raise UserError(f"{root} has no HR folder. Name the two folders: data.root=HR data.lr_root=LR.")
-        if files:
+        if files and not self.noisy:
             log.info(
                 "%s: %s photo(s), whose inputs are made by %s.", root, f"{len(files):,}", self.degradation
             )
@@ -165,61 +191,57 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         if pair is None or self.listing_rules <= 2:
             return True
         try:
-            high = self._high(pair)
-            return self.scale > 1 and is_reduction(self._low(pair, high), high, self.scale)
+            low, high = self.reader.pair(replace(pair, plane=0) if probe_stack(pair.files[0]) else pair)
+            return self.scale > 1 and is_reduction(low, high, self.scale)
         except DataError:
             return False  # `check` reports it
-
-    def _photos_of(self, found: dict[str, list[Pair]], root: Path) -> dict[str, list[Pair]]:
-        """Drop the partners that lie in a data set's layout, as DIV2K has them, for inputs of our own."""
-        if any(item.files[1:] for items in found.values() for item in items):
-            message = "%s: the inputs are made by %s, so its own are not read. data.format=paired reads them."
-            log.warning(message, root, self.degradation)
-        return {split: [replace(item, files=item.files[:1]) for item in found[split]] for split in found}
 
     def find(self) -> dict[str, list[Pair]]:
         self.degradation.check_installed()
         found = super().find()
         # A subclass with a `load` of its own may spoil the input itself, as for denoising.
-        copies = self.scale == 1 and not self.degradation.is_random
+        copies = self.scale == 1 and not (self.degradation.is_random or self.noisy)
         if copies and self.listing_rules > 1 and not self.overrides("load"):
             alone = next((item for items in found.values() for item in items if not item.files[1:]), None)
             if alone is not None:
                 raise UserError(
                     f"task.scale=1 would make {alone.files[0]} both the input and the truth, so the model could "
                     "only learn to copy. Raise task.scale, set data.degradation to noise, jpeg, mild or real, or name "
-                    "degraded partners with data.lr_root=DIR."
+                    "degraded partners with data.lr_root=DIR. Without clean images, use experiment=sr_noise2void."
                 )
-        return found
+        return planes.by_plane(found, self.report) if self.listing_rules > 3 else found
 
     def demo_items(self) -> dict[str, list[Pair]]:
-        corners = [(top, left) for top in (0, DEMO_SQUARE) for left in (48, 48 + DEMO_SQUARE)]
-        return {
-            "train": [make_pair(file.parent, file) for file in photos.photo_files(photos.TRAIN)],
-            "val": [
-                Pair(f"{file.stem}_{top}_{left}", file.name, (file,), (top, left, DEMO_SQUARE))
-                for file in photos.photo_files(photos.HELD_OUT)
-                for top, left in corners
-            ],
-        }
+        return demo.stack_pairs() if self.demo_images == "stacks" else demo.photo_items()
 
     def check(self, item: Pair) -> None:
         if is_video(item.files[0]):  # only `predict` lists them
+            planes.check_grey(item.files[0], 3, self.neighbours)
             self.clip_of(item)
             return
-        high, *others = map(self.probe, item.files)
+        high, *others = (self._probe(file, item) for file in item.files)
+        if self._predicting:  # training reads colour as grey
+            planes.check_grey(item.files[0], high.channels, self.neighbours)
         check_format(item.files[0], high, self.scale, self.predict_options.output_format)
         if new := {info.channels for info in (high, *others)} - self._stored_channels:
             self._stored_channels |= new
         if min(high.height, high.width) < self.scale * self.patch_size:
             self._small.add(item.files[0])
         for low in others:
-            if (high.height // self.scale, high.width // self.scale) != (low.height, low.width):
-                raise DataError(
-                    f"{item.files[1]} is {low.width} x {low.height}, but {item.files[0]} at task.scale="
-                    f"{self.scale} needs {high.width // self.scale} x {high.height // self.scale}. "
-                    "Check the scale, or make that image again."
-                )
+            check_sizes(item, high, low, self.scale)
+
+    def _probe(self, file: Path, item: Pair) -> ImageInfo:
+        if (item.plane is not None or self._predicting) and (stack := probe_stack(file)):
+            check_stack_options(stack, self.predict_options)
+            return stack.plane
+        return self.probe(file)
+
+    def contents(self, item: Pair) -> Sequence[Content]:
+        return super().contents(item) if item.plane is None else [(item.files[0], item.plane)]
+
+    def places(self, items: Sequence[Pair], held_out: Sequence[str]) -> list[Place]:
+        places = zip(items, super().places(items, held_out), strict=True)
+        return [planes.place_in_stack(item, place, self.neighbours) for item, place in places]
 
     def review_split(self, listing: Listing[Pair]) -> None:
         if small := [item.name for item in listing.items["train"] if item.files[0] in self._small]:
@@ -235,15 +257,17 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         items = [item for split in self.items.values() for item in split]
         if "predict" in self.items:
             cause = "predict enlarges its inputs as they are. Leave it out."
-            idle |= dict.fromkeys((*self.carried, "format"), cause)
+            idle |= dict.fromkeys((*DAMAGE_KEYS, "format"), cause)
         elif all(item.files[1:] for item in items):
             cause = (
                 "The data has inputs of its own, which are used as they are. Leave it out or, to have inputs "
                 "made, name only the folder of the sharp images as data.root."
             )
             # `bicubic` asks for no damage, which is what such data gets.
-            asked = self.carried if self.degradation.is_random else self.carried[1:]
+            asked = DAMAGE_KEYS if self.degradation.is_random else DAMAGE_KEYS[1:]
             idle |= dict.fromkeys(asked, cause)
+        if self.root is not None and self.demo_images == "stacks":
+            idle["demo_images"] = "The data is not the demo's. Leave it out."
         if self._read_channels == 1:
             idle["shuffle_colours"] = "The images are grey. Leave it out."
         return idle
@@ -256,20 +280,42 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         """
         return 1 if self._stored_channels == {1} and self.listing_rules > 2 else self.channels
 
+    @property
+    def reader(self) -> PairReader:
+        return PairReader(self.scale, self._read_channels, self.normalise, self.neighbours)
+
     def load_packed(self, item: Pair, seed: int, train: bool) -> PairBatch | Packed[PairBatch]:
         random = np.random.default_rng(seed)
         is_degraded_here = self._degrades and len(item.files) == 1
         if not train:
-            images = self._degraded(self._high(item), random) if is_degraded_here else self._pair(item)
-            return pair_batch(item.name, seed, *map(to_tensor, images))
+            images = (
+                self._degraded(self.reader.high(item), random) if is_degraded_here else self.reader.pair(item)
+            )
+            return self._to_score(item, seed, *self._without_neighbours(map(to_tensor, images)))
         if not is_degraded_here:
-            images = self._cached_pair(item)
+            images = self.reader.cached_pair(item)
         elif self.degradation.is_batched and self.listing_rules > 3:  # earlier runs keep their noise
             return self._to_damage(item, seed, random)
         else:
             images = self._degraded(self._surroundings(item, random), random, train=True)
         crop = self._draw_crop(images[0].shape, random)
-        return PackedPair(item.name, seed, *map(torch.from_numpy, crop.planes(images)))
+        return PackedPair(
+            item.name, seed, *self._without_neighbours(map(torch.from_numpy, crop.planes(images)))
+        )
+
+    def _without_neighbours(self, images: Iterable[Tensor]) -> list[Tensor]:
+        """Only the input, which comes first, keeps them."""
+        low, *others = images
+        return [low, *(each[: self.channels] for each in others)]
+
+    def _to_score(self, item: Pair, seed: int, *images: Tensor) -> PairBatch:
+        if not (self.has_levels or self.noisy):
+            return pair_batch(item.name, seed, *images)
+        batch = counted_batch(item, seed, self.normalise, *images)
+        # All samples must have the same scores.
+        pool = (each for split in ("val", "test") for each in self.items.get(split, ()))
+        lacks_truth = self.noisy and not (self._degrades or all(each.files[1:] for each in (item, *pool)))
+        return batch._replace(high=None) if lacks_truth else batch
 
     def _to_damage(self, item: Pair, seed: int, random: np.random.Generator) -> PackedPhoto:
         photo = self._surroundings(item, random)
@@ -284,7 +330,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         colours = random.permutation(low_shape[2]).tolist() if self.shuffle_colours else range(low_shape[2])
         # Grey data gives each of a colour model's channels its only one.
         return crops.Crop(
-            corner, self.patch_size, orientation, tuple(colours) * (self.channels // len(colours))
+            corner, self.patch_size, orientation, tuple(colours) * max(1, self.channels // len(colours))
         )
 
     @property
@@ -293,7 +339,7 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
 
     def _surroundings(self, item: Pair, random: np.random.Generator) -> Pixels:
         """Return a part of the photo that holds a training crop, as degrading all of it would be wasted."""
-        high = self._cached(item, "high", lambda: self._high(item))
+        high = self.reader.cached_high(item)
         side = self._context_side
         top, left = crops.draw_corner(high.shape, side, random)
         return high[top : top + side, left : left + side]
@@ -304,58 +350,37 @@ class SuperResolutionData(FolderData[Pair, PairBatch]):
         target = sharpened(as_floats(high))
         return [self.degradation.apply(target, random, train), high, target]
 
-    def _high(self, item: Pair) -> Pixels:
-        pixels = read_pixels(item.files[0], self._read_channels)
-        if item.box:
-            top, left, side = item.box
-            pixels = pixels[top : top + side, left : left + side]
-        pixels = crops.mirror_up_to(pixels, self.scale)
-        height, width = (length - length % self.scale for length in pixels.shape[:2])
-        return pixels[:height, :width]
-
-    def _low(self, item: Pair, high: Pixels) -> Pixels:
-        if item.files[1:]:
-            return read_pixels(item.files[1], self._read_channels)
-        return reduce_pixels(high, self.scale)
-
-    def _pair(self, item: Pair) -> list[Pixels]:
-        high = self._high(item)
-        return [self._low(item, high), high]
-
-    def _cached_pair(self, item: Pair) -> list[Pixels]:
-        high = self._cached(item, "high", lambda: self._high(item))
-        return [self._cached(item, "low", lambda: self._low(item, high)), high]
-
-    def _cached(self, item: Pair, side: str, make: Callable[[], Pixels]) -> Pixels:
-        """Return the `high` or `low` side mapped from the cache, so that a crop reads only its own rows."""
-        file = item.files[0]
-        if not file.is_file() or file.stat().st_size < SMALL_FILE_BYTES:
-            return make()
-        sources = item.files if side == "low" else [file]
-        return cached_array(sources, f"sr-x{self.scale}-c{self._read_channels}-{item.box}-{side}", make)
-
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[Pair]:
         return [Pair(name, name, (file,)) for name, file in named_inputs(inputs)]
 
     def load_input(self, item: Pair, seed: int) -> UpscaleBatch:
-        return read_still(item.files[0], item.name, seed, self.scale)
+        return read_still(item.files[0], item.name, seed, self.scale, self.normalise, self.neighbours)
 
     def clip_of(self, item: Pair) -> Clip | None:
-        if not is_video(file := item.files[0]):
+        if stack := probe_stack(file := item.files[0]):
+            return Clip(range(len(stack)), [math.nan] * len(stack))
+        if not is_video(file):
             return None
         video = probe_video(file)
         frames = self.predict_options.frames_of(file, video.frames)
         return Clip(frames, video.seconds[frames].tolist())
 
     def load_frame(self, item: Pair, seed: int, number: int) -> UpscaleBatch:
+        if stack := probe_stack(item.files[0]):
+            return read_plane(stack, item.name, seed, number, self.normalise, self.neighbours)
         return read_video_frame(item.files[0], item.name, seed, number)
 
     def survey(self, item: Pair) -> Iterable[tuple[str, str]]:
-        yield from image_facts(item.files[0])
-        for file in item.files[1:]:
-            read_image(file)
-        yield "low resolution", "from a file" if item.files[1:] else f"by {self.degradation}"
+        if item.plane is None:
+            yield from image_facts(item.files[0], self.normalise)
+        else:
+            yield from planes.facts_of(item)
+        if item.files[1:] or item.plane is not None:
+            self.reader.pair(item)
+        yield "low resolution", "from a file" if item.files[1:] or self.noisy else f"by {self.degradation}"
 
     def draw(self, sample: PairBatch) -> Tensor:
-        enlarged = sample.low.repeat_interleave(self.scale, 1).repeat_interleave(self.scale, 2)
-        return panels({"input": enlarged, "truth": sample.high})
+        enlarged = (
+            sample.low[: self.channels].repeat_interleave(self.scale, 1).repeat_interleave(self.scale, 2)
+        )
+        return panels({"input": enlarged} | ({} if self.noisy else {"truth": sample.high}))

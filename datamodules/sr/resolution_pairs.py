@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, mention_unused
 from taskzoo.datamodules.sr.file_names import may_mark_low, read_marks
 from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io.files import relative_name
+from taskzoo.io.images import ImageInfo
 from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ class Pair(Item):
     """`files` is the high-resolution image, then the low-resolution one if there is a file for it."""
 
     box: tuple[int, int, int] | None = None  # top, left and side, where only a square of it is meant
+    plane: int | None = None  # where the files are stacks
 
 
 class Located(NamedTuple):
@@ -78,6 +80,22 @@ def make_pair(root: Path, high: Path, low: Path | None = None) -> Pair:
     # BasicSR's sub-images 0001_s001, 0001_s002, ... are one photo, and must share a split.
     source = re.sub(r"_s\d+(\.\w+)$", r"\1", name)
     return Pair(name, source, (high,) if low is None else (high, low))
+
+
+def check_sizes(item: Pair, high: ImageInfo, low: ImageInfo, scale: int) -> None:
+    if (high.height // scale, high.width // scale) != (low.height, low.width):
+        raise DataError(
+            f"{item.files[1]} is {low.width} x {low.height}, but {item.files[0]} at task.scale={scale} needs "
+            f"{high.width // scale} x {high.height // scale}. Check the scale, or make that image again."
+        )
+
+
+def without_inputs(found: dict[str, list[Pair]], root: Path, degradation: object) -> dict[str, list[Pair]]:
+    """Drop the partners that lie in a data set's layout, as DIV2K has them, for inputs of our own."""
+    if any(item.files[1:] for items in found.values() for item in items):
+        message = "%s: the inputs are made by %s, so its own are not read. data.format=paired reads them."
+        log.warning(message, root, degradation)
+    return {split: [replace(item, files=item.files[:1]) for item in found[split]] for split in found}
 
 
 class Pairing:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.diffusion.batch import EditRequest, SampleRequest
-from taskzoo.io.images import write_image
+from taskzoo.io.images import Appearance, write_image
 from taskzoo.io.text import write_csv
 from taskzoo.tasks.diffusion.pictures import sample_grid
 
@@ -36,9 +36,13 @@ class SampleWriter(Writer):
         records = []
         for index, (name, number) in enumerate(zip(batch.name, batch.number.tolist(), strict=True)):
             image = prediction.image[index].cpu()
-            is_deep = isinstance(batch, EditRequest) and batch.is_deep[index]
-            file = self.folder.options.image_name(f"{name}.png")
-            write_image(self.folder.path(file), image, np.uint16 if is_deep else np.uint8)
+            is_deep, appearance = False, Appearance()
+            if isinstance(batch, EditRequest) and batch.appearance:
+                is_deep, appearance = batch.is_deep[index], batch.appearance[index]
+            file = self.folder.options.image_name(name + appearance.usual_suffix)
+            write_image(
+                self.folder.path(file), image, np.uint16 if is_deep else np.uint8, appearance=appearance
+            )
             class_name = prediction.class_name[index] if prediction.class_name else None
             records.append((file, class_name, image.clone() if number < GRID_IMAGES else None))
         return records

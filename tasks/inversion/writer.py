@@ -51,9 +51,10 @@ class InversionWriter(Writer):
             photo = None if isinstance(batch, InversionBatch) or batch.size is None else batch.size[index]
             image = _shown(result.image[index], photo)
             alpha, appearance = _kept_from_input(batch, index, image)
-            on_sheets = appearance._replace(dpi=None)
+            on_sheets = appearance._replace(dpi=None, calibration=None, levels=None)
+            suffix = appearance.usual_suffix
             image_output, codes_output, preview_output = OUTPUTS
-            write_image(self._path(image_output, name), image, alpha=alpha, appearance=appearance)
+            write_image(self._path(image_output, name, suffix), image, alpha=alpha, appearance=appearance)
             _write_codes(self._path(codes_output, name), result.codes[index])
             if not isinstance(batch, SavedCodes):
                 preview = side_by_side(result, index, photo)
@@ -65,7 +66,7 @@ class InversionWriter(Writer):
                 strip = [captioned(fit(image), "reconstruction")]
                 for step in steps:
                     image_path, codes_path = (
-                        self._path(each, name) for each in edited_outputs(edit, step.amount)
+                        self._path(each, name, suffix) for each in edited_outputs(edit, step.amount)
                     )
                     edited = _shown(step.image[index], photo)
                     write_image(image_path, edited, alpha=alpha, appearance=appearance)
@@ -73,9 +74,11 @@ class InversionWriter(Writer):
                     strip.append(captioned(fit(edited), f"{step.amount:+g} {edit}"))
                 write_image(self._path(strip_output(edit), name), beside(strip), appearance=on_sheets)
 
-    def _path(self, pattern: str, name: str) -> Path:
+    def _path(self, pattern: str, name: str, suffix: str = ".png") -> Path:
         file = pattern.format(name)
-        return self.folder.path(self.folder.options.image_name(file) if file.endswith(".png") else file)
+        if file.endswith(".png"):
+            file = self.folder.options.image_name(file.removesuffix(".png") + suffix)
+        return self.folder.path(file)
 
 
 def _shown(image: Tensor, photo: Size | None) -> Tensor:

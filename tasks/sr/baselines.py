@@ -1,4 +1,7 @@
-"""Enlargements without a network that beat bicubic: one for clean inputs, and one for damaged ones."""
+"""Enlargements without a network that beat bicubic: one for clean inputs, and two for damaged ones."""
+
+import math
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
@@ -6,12 +9,15 @@ import torch
 from torch import Tensor
 
 from taskzoo.core import bicubic
+from taskzoo.io.images import Pixels
 
 PROJECTIONS = 3
 #: The bilateral filter's window and spread in pixels, and its spreads in levels of 255.
 WINDOW = 7
 SPREAD = 1.5
 STRENGTHS = (5, 10, 20, 40, 80, 160)
+#: The Gaussian blur's deviations, in pixels.
+SIGMAS = (0.1, 0.4, 0.5, 0.6, 0.7, 0.85, 1, 1.2, 1.4, 1.7, 2, 2.5, 3, 4, 6)
 
 
 def back_projected(low: Tensor, scale: int) -> Tensor:
@@ -23,7 +29,48 @@ def back_projected(low: Tensor, scale: int) -> Tensor:
 
 
 def filtered(low: Tensor, high: Tensor, scale: int) -> Tensor:
-    """Enlarge each image after a bilateral filter.
+    return _tuned(
+        lambda image, each: cv2.bilateralFilter(image, WINDOW, each / 255, SPREAD),
+        STRENGTHS,
+        low,
+        high,
+        scale,
+    )
+
+
+def blurred(low: Tensor, high: Tensor, scale: int) -> Tensor:
+    return _tuned(lambda image, sigma: cv2.GaussianBlur(image, (0, 0), sigma), SIGMAS, low, high, scale)
+
+
+def blurred_blind(noisy: Tensor) -> Tensor:
+    """Guess each pixel by a Gaussian blur that leaves it out. Each plane gets the width that guesses it best."""
+
+    def guess(plane: Pixels, sigma: float) -> Pixels:
+        taps = cv2.getGaussianKernel(2 * math.ceil(3 * sigma) + 1, sigma)
+        kernel = np.outer(taps, taps)
+        kernel[len(taps) // 2, len(taps) // 2] = 0
+        # A mirrored border would show a pixel to itself.
+        total, weight = (
+            cv2.filter2D(each, -1, kernel, borderType=cv2.BORDER_CONSTANT)
+            for each in (plane, np.ones_like(plane))
+        )
+        return np.asarray(total / weight.clip(1e-12))
+
+    best = [
+        min((guess(plane, sigma) for sigma in SIGMAS[1:]), key=lambda each: np.square(each - plane).mean())
+        for plane in noisy.flatten(0, 1).float().cpu().contiguous().numpy()
+    ]
+    return torch.from_numpy(np.stack(best)).view(noisy.shape).to(noisy)
+
+
+def _tuned(
+    smooth: Callable[[Pixels, float], Pixels],
+    strengths: Sequence[float],
+    low: Tensor,
+    high: Tensor,
+    scale: int,
+) -> Tensor:
+    """Enlarge each image after a filter.
 
     Its strength is the one that comes closest to the reduced truth, as someone who tuned it by eye would try to.
     So it suits any damage, and errs only against the model.
@@ -34,6 +81,6 @@ def filtered(low: Tensor, high: Tensor, scale: int) -> Tensor:
     )
     best = []
     for image, truth in zip(lows, truths, strict=True):
-        tries = (cv2.bilateralFilter(image, WINDOW, each / 255, SPREAD) for each in STRENGTHS)
+        tries = (smooth(image, each) for each in strengths)
         best.append(min(map(np.atleast_3d, tries), key=lambda each: np.square(each - truth).mean()))
     return bicubic.resize(torch.from_numpy(np.stack(best)).permute(0, 3, 1, 2).to(low), scale)

@@ -1,26 +1,22 @@
 """The picture that each validation saves."""
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from taskzoo.core import bicubic
-from taskzoo.core.checkpoint import STARTING_MODEL
 from taskzoo.core.pictures import panels, stacked
 
 #: A preview shows a square of this many low-resolution pixels a side.
 PREVIEW_SIDE = 96
 
 
-def comparison(
-    low: Tensor, prediction: Tensor, high: Tensor, scale: int, start: Tensor | None = None
-) -> Tensor:
-    """Return a row of panels for each sample. `start` is the starting model's prediction."""
-    images = {
-        "input": low.repeat_interleave(scale, 2).repeat_interleave(scale, 3),
-        "bicubic": bicubic.resize(low, scale),
-        **({} if start is None else {STARTING_MODEL: start}),
-        "ours": prediction,
-        "truth": high,
-    }
+def comparison(low: Tensor, others: Mapping[str, Tensor | None], scale: int) -> Tensor:
+    """Return a row of panels for each of `low`: the input, its plain enlargement, and those of `others` that exist."""
+    images = {"input": low.repeat_interleave(scale, 2).repeat_interleave(scale, 3)}
+    if scale > 1:
+        images["bicubic"] = bicubic.resize(low, scale)
+    images |= {caption: image[: len(low)] for caption, image in others.items() if image is not None}
     squares = {caption: centre(image, PREVIEW_SIDE * scale) for caption, image in images.items()}
     return stacked(
         [panels(dict(zip(squares, row, strict=True))) for row in zip(*squares.values(), strict=True)]

@@ -19,6 +19,12 @@ class Windowed(Protocol):
     window: int
 
 
+class TakesNeighbours(Protocol):
+    """A model for `task.neighbours`, whose input has so many planes from either side after the plane's own."""
+
+    neighbours: int
+
+
 class Staged(Protocol):
     """A model with something to do before it is used, such as freezing parameters that get no gradient."""
 
@@ -26,12 +32,12 @@ class Staged(Protocol):
         """Called once before each of `fit`, `validate` and `predict`. An ONNX export counts as the last."""
 
 
-def checked_output(model: object, image: Tensor, output: object, scale: int) -> Tensor:
+def checked_output(model: object, image: Tensor, output: object, scale: int, channels: int) -> Tensor:
     """Return what `model` made of `image`, or say how it differs from an enlargement by `scale`."""
     name = type(model).__name__
     if not isinstance(output, Tensor):
         raise UserError(f"model: {name} must return one tensor of images, not a {type(output).__name__}.")
-    count, channels, height, width = image.shape
+    count, _, height, width = image.shape
     wanted = (count, channels, scale * height, scale * width)
     # An export's sizes are symbols, and comparing them would constrain the graph.
     if not is_exporting() and output.shape != wanted:

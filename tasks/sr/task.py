@@ -1,9 +1,10 @@
 """The super-resolution task."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import torch
 from pydantic import Field
@@ -13,6 +14,7 @@ from taskzoo.core import bicubic
 from taskzoo.core.adversarial import Adversary
 from taskzoo.core.bounds import LearningRate, bounded
 from taskzoo.core.checkpoint import STARTING_MODEL
+from taskzoo.core.data import AnyData
 from taskzoo.core.data.packed import to_unit
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pipeline import batch_size_of
@@ -21,8 +23,9 @@ from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
 from taskzoo.core.tolerances import Limited
-from taskzoo.datamodules.sr.batch import PairBatch, SharpenedBatch, SuperResolutionBatch, UpscaleBatch
-from taskzoo.datamodules.sr.module import MAX_SCALE
+from taskzoo.datamodules.sr.batch import CountedBatch, PairBatch, SuperResolutionBatch, UpscaleBatch, in_depth
+from taskzoo.datamodules.sr.module import MAX_NEIGHBOURS, MAX_SCALE
+from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.images import PERCEPTUAL, PIXEL_LOSSES, PerceptualNetworks, check_channels
 from taskzoo.losses.pixels import in_float32
@@ -30,11 +33,13 @@ from taskzoo.losses.weighted_sum import WeightedSum
 from taskzoo.models.adapters.spandrel import pretrained as spandrel
 from taskzoo.models.swinir import pretrained as swinir
 from taskzoo.models.unet_discriminator import UNetDiscriminator
-from taskzoo.tasks.sr.baselines import back_projected, filtered
+from taskzoo.tasks.sr.baselines import back_projected, blurred, filtered
 from taskzoo.tasks.sr.previews import centre, comparison
-from taskzoo.tasks.sr.protocol import Staged, Upscaler, Windowed, checked_output
+from taskzoo.tasks.sr.protocol import Staged, TakesNeighbours, Upscaler, Windowed, checked_output
 from taskzoo.tasks.sr.scores import PERCEPTUAL_METRICS, MetricName, image_scores
-from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos, UpscaledWriter, in_depth
+from taskzoo.tasks.sr.writer import Upscaled, UpscaledVideos, UpscaledWriter
+
+log = logging.getLogger(__name__)
 
 #: The terms of `losses`, besides `PIXEL_LOSSES` and `gan`.
 FEATURE_LOSSES = ("vgg", "vgg19", *PERCEPTUAL_METRICS)
@@ -72,6 +77,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
         metrics: Further scores, of `psnr_rgb`, `lpips` and `dists`.
         alexnet_file, vgg16_file: torchvision's weights for `lpips` and for `dists`. None downloads them.
         show_start: Whether a run scores and shows the model that it began with, beside the trained one.
+        neighbours: How many planes of a stack the model also takes, from before and from after its own.
         shared: The arguments of every task, such as `ema_decay` and `extra_losses`.
     """
 
@@ -82,10 +88,12 @@ class SuperResolution(Task[PairBatch, Tensor]):
     lead_metric = "psnr"
     higher_is_better = ("psnr", "psnr_rgb", "ssim")
     weight_readers = (swinir.recognise,)
-    inherited = ("scale", "channels")
+    inherited = ("scale", "channels", "neighbours")
     baseline_name = "bicubic"
     preview_titles = ("comparison",)
     prediction_units = dict.fromkeys(("image", "alpha", "frames"), "levels of the input's depth")
+    #: Whether training compares with a truth, which `data.noisy` lacks.
+    needs_truth: ClassVar[bool] = True
 
     @bounded("task")
     def __init__(
@@ -107,10 +115,19 @@ class SuperResolution(Task[PairBatch, Tensor]):
         alexnet_file: str | Path | None = None,
         vgg16_file: str | Path | None = None,
         show_start: bool = False,
+        neighbours: Annotated[int, Field(ge=0, le=MAX_NEIGHBOURS)] = 0,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
         check_tiling(tile, tile_overlap)
+        if neighbours and not (
+            channels == 1 and offers(model, TakesNeighbours) and model.neighbours == neighbours
+        ):
+            raise UserError(
+                f"task.neighbours={neighbours} needs task.channels=1, and a model that takes as many neighbours, "
+                "such as model=restoration_unet."
+            )
+        self.neighbours = neighbours
         self.weighted = WeightedSum(losses, (*PIXEL_LOSSES, *FEATURE_LOSSES, "gan"), bool(self.extra_losses))
         check_channels(self.weighted.weights, channels)
         self.network_set.keeps_start = show_start
@@ -146,15 +163,28 @@ class SuperResolution(Task[PairBatch, Tensor]):
             idle["tile_overlap"] = "task.tile=null runs whole images. Leave it out."
         return idle
 
+    @classmethod
+    def review(cls, args: Mapping[str, Any], data: AnyData) -> None:
+        if cls.needs_truth and getattr(data, "noisy", False):
+            raise UserError("data.noisy=true has no truth to train towards. Use experiment=sr_noise2void.")
+
     def forward(self, *images: Tensor) -> Tensor:
         (image,) = images
-        return checked_output(self.network, image, self.network(image), self.scale)
+        return checked_output(self.network, image, self.network(image), self.scale, self._own(image).shape[1])
+
+    def _own(self, low: Tensor) -> Tensor:
+        """Return the inputs without their neighbouring planes."""
+        return low[:, :1] if self.neighbours else low
 
     # Training.
 
     def load_frozen(self, stage: str) -> None:
         if self._is_staged:
             cast(Staged, self.model).prepare_for(stage)
+        if stage != "fit" and self.tile and getattr(self.model, "discourages_tiles", False):
+            log.warning(
+                "This network looks at the whole image, so tiles may show seams. task.tile=null runs whole images."
+            )
         for name in (name for name in PERCEPTUAL if name not in self.perceptual.loaded):
             if stage != "predict" and name in self.weighted.weights:
                 self.keep_frozen(self.perceptual.load(name, f"set task.losses.{name}=0"))
@@ -175,7 +205,8 @@ class SuperResolution(Task[PairBatch, Tensor]):
         return self._terms(prediction, batch, FEATURE_LOSS_SIDE)
 
     def _terms(self, output: Tensor, batch: PairBatch, feature_side: int | None = None) -> dict[str, Tensor]:
-        target = batch.sharpened if isinstance(batch, SharpenedBatch) else batch.high
+        sharpened = getattr(batch, "sharpened", None)
+        target = batch.high if sharpened is None else sharpened
         if target.shape[1] == 1:  # grey data is validated as grey, but losses get the model's channels
             output, target = (each.expand(-1, self.channels, -1, -1) for each in (output, target))
         weights = self.weighted.weights
@@ -198,9 +229,11 @@ class SuperResolution(Task[PairBatch, Tensor]):
         return self._tiled(low, self._enlarge)
 
     def _tiled(
-        self, low: Tensor, enlarge: Callable[[Tensor], Tensor], depth: torch.dtype | None = None
+        self,
+        low: Tensor,
+        enlarge: Callable[[Tensor], Tensor],
+        finish: Callable[[Tensor], Tensor] = lambda rows: rows,
     ) -> Tensor:
-        finish = (lambda rows: rows) if depth is None else partial(in_depth, depth=depth)
         tile = self.tile or max(low.shape[2:])
 
         def run(tiles: Tensor) -> Tensor:
@@ -210,12 +243,12 @@ class SuperResolution(Task[PairBatch, Tensor]):
 
     def _enlarge(self, low: Tensor) -> Tensor:
         """Run the model on tiles. A grey model takes colours one by one; a colour model takes grey thrice."""
-        channels, height, width = low.shape[1:]
+        channels, height, width = self._own(low).shape[1:]
         if channels > self.channels:
             return torch.cat([self._enlarge(channel) for channel in low.split(1, 1)], 1)
         if self.padding == "paper":
             low = _mirrored_to_next_multiple(low, self._window)
-        output = self.forward(low.expand(-1, self.channels, -1, -1))
+        output = self.forward(low if self.neighbours else low.expand(-1, self.channels, -1, -1))
         output = output[..., : height * self.scale, : width * self.scale]
         return output if channels == self.channels else output.mean(1, keepdim=True)
 
@@ -223,14 +256,17 @@ class SuperResolution(Task[PairBatch, Tensor]):
         return self.upscale(batch.low)
 
     def baseline(self, batch: PairBatch) -> Tensor:
-        return bicubic.resize(batch.low.double(), self.scale)
+        return bicubic.resize(self._own(batch.low).double(), self.scale)
 
     def baselines(self, batch: PairBatch) -> dict[str, Tensor]:
         answers = super().baselines(batch)
+        low = self._own(batch.low)
         if self.scale > 1:
-            answers["back-projection"] = back_projected(batch.low, self.scale)
-        if batch.low.shape[1] in (1, 3):  # OpenCV filters only grey and colour images
-            answers["bilateral filter"] = filtered(batch.low, batch.high, self.scale)
+            answers["back-projection"] = back_projected(low, self.scale)
+        if low.shape[1] in (1, 3):  # OpenCV filters only grey and colour images
+            answers["bilateral filter"] = filtered(low, batch.high, self.scale)
+        if isinstance(batch, CountedBatch):
+            answers["Gaussian blur"] = blurred(low, batch.high, self.scale)
         if (start := self._predicted_at_start(batch)) is not None:
             answers[STARTING_MODEL] = start
         return answers
@@ -239,44 +275,42 @@ class SuperResolution(Task[PairBatch, Tensor]):
         if self.network_set.starting_model is None:
             return None
         with self.network_set.as_at_start():
-            return self.predict(batch)
+            return self.upscale(batch.low)
 
     def sample_scores(self, batch: PairBatch, prediction: Tensor) -> dict[str, Tensor]:
-        return image_scores(prediction, batch.high, self.scale, self.further_metrics, self.perceptual)
+        return image_scores(prediction, batch, self.scale, self.further_metrics, self.perceptual)
 
     def scored_inputs(self, batch: PairBatch) -> list[Tensor]:
-        return [batch.low, batch.high]
+        return [each for each in (batch.low, batch.high) if each is not None]
 
     def preview(self, batch: PairBatch, prediction: Tensor) -> dict[str, Tensor]:
-        shown = slice(self.preview_samples)
-        images = batch.low[shown], prediction[shown], batch.high[shown]
-        start = self._predicted_at_start(batch)
-        return {"comparison": comparison(*images, self.scale, None if start is None else start[shown])}
+        answers = {STARTING_MODEL: self._predicted_at_start(batch), "ours": prediction, "truth": batch.high}
+        return {"comparison": comparison(self._own(batch.low)[: self.preview_samples], answers, self.scale)}
 
     # Predicting and exporting.
 
     def infer(self, batch: UpscaleBatch) -> Upscaled:
-        depth = batch.low.dtype
         alpha = None
         if batch.alpha is not None:
-            alpha = self._tiled(batch.alpha, partial(bicubic.resize, factor=self.scale), depth)
-        return Upscaled(self._tiled(batch.low, self._enlarge, depth), alpha)
+            finish = partial(in_depth, depth=batch.alpha.dtype)
+            alpha = self._tiled(batch.alpha, partial(bicubic.resize, factor=self.scale), finish)
+        return Upscaled(self._tiled(batch.normalised(), self._enlarge, batch.in_counts), alpha)
 
     def limited_results(self, batch: UpscaleBatch) -> list[Limited]:
-        return [Limited.image(self.upscale(batch.low))]
+        return [Limited.image(self.upscale(batch.normalised()))]
 
     def join_frames(self, batches: Iterator[Upscaled]) -> UpscaledVideos:
         return UpscaledVideos([(frame for batch in batches for frame in batch.image)])
 
     def writer(self, folder: OutputFolder) -> Writer:
-        return UpscaledWriter(folder)
+        return UpscaledWriter(folder, self.scale)
 
     def example_inputs(self, count: int) -> tuple[Tensor, ...]:
-        return (torch.rand(count, self.channels, 44, 52),)
+        return (torch.rand(count, self.channels + 2 * self.neighbours, 44, 52),)
 
     def signature(self) -> Signature:
         return Signature(
-            {"image": f"N x {self.channels} x H x W, 0..1"},
+            {"image": f"N x {self.channels + 2 * self.neighbours} x H x W, 0..1"},
             {"upscaled": f"N x {self.channels} x {self.scale}H x {self.scale}W, about 0..1, not clamped"},
             size_multiple=1,
         )

@@ -1,42 +1,38 @@
-"""Writes enlarged images and videos like their inputs: in depth, channels, profile and print size, or in time."""
+"""Writes enlarged images, stacks and videos like their inputs: in depth, channels, profile and size, or in time."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.sr.batch import UpscaleBatch
 from taskzoo.io.images import Pixels, write_pixels
+from taskzoo.io.images.stacks import StackWriter, probe_stack
 from taskzoo.io.video import VideoWriter, probe_video
 
 
 class Upscaled(NamedTuple):
-    """Enlarged images in their inputs' depth: uint8, uint16, or float32 in 0..1."""
+    """Enlarged images in their inputs' depth and counts: uint8, uint16 or float32."""
 
     image: Tensor  # N x C x H x W
     alpha: Tensor | None  # N x 1 x H x W
 
 
 class UpscaledVideos(NamedTuple):
-    """What `taskzoo.predict` gives for a video. Frames are enlarged as they are taken, so any length fits in memory."""
+    """What `taskzoo.predict` gives for a video or stack. Frames are enlarged as they are taken, so any number fits."""
 
-    frames: list[Iterator[Tensor]]  # for each of N videos: 3 x H x W, uint8 or uint16
-
-
-def in_depth(image: Tensor, depth: torch.dtype) -> Tensor:
-    image = image.float().clamp(0, 1)
-    return image if depth.is_floating_point else image.mul_(torch.iinfo(depth).max).round_().to(depth)
+    frames: list[Iterator[Tensor]]  # for each of N videos: C x H x W, in the input's depth
 
 
 class UpscaledWriter(Writer):
     is_thread_safe = True
 
-    def __init__(self, folder: OutputFolder) -> None:
+    def __init__(self, folder: OutputFolder, scale: int) -> None:
         super().__init__(folder)
-        self._videos: dict[str, VideoWriter] = {}
+        self.scale = scale
+        self._videos: dict[str, VideoWriter | StackWriter] = {}
 
     def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
         return {key for key, acts in (("output_format", has_stills), ("video_quality", has_videos)) if acts}
@@ -54,8 +50,13 @@ class UpscaledWriter(Writer):
             path = self.folder.path(self.folder.options.image_name(name + _usual_suffix(file, pixels)))
             write_pixels(path, pixels, alpha, batch.appearance[index])
 
-    def _video(self, name: str, source: Path) -> VideoWriter:
-        if name not in self._videos:
+    def _video(self, name: str, source: Path) -> VideoWriter | StackWriter:
+        if name in self._videos:
+            return self._videos[name]
+        if stack := probe_stack(source):
+            path = self.folder.path(self.folder.options.image_name(name + source.suffix.lower()))
+            self._videos[name] = StackWriter(path, stack, self.scale)
+        else:
             options = self.folder.options
             numbers = options.frames_of(source, probe_video(source).frames)
             path = self.folder.path(f"{name}.mp4")

@@ -153,6 +153,9 @@ class TrainingRun:
         config = recorded_config(self.settings, self.plan)
         config["trainer"] |= {"devices": self.cluster.asked_devices, "num_nodes": self.cluster.nodes}
         config |= {path.key: "auto" for path in self.untried}  # for a run that is stopped during its trial
+        undecided = [key for key, value in config["data"].items() if value == "auto"]
+        record = self.prepared.data.split_record()  # which says what the data has made of such keys
+        config["data"] |= {key: record[key] for key in undecided if key in record}
         return config
 
     def _amend_plan(self, **changes: Any) -> None:

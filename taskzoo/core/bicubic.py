@@ -46,12 +46,14 @@ def resize(image: Tensor, factor: float) -> Tensor:
 def reduce_pixels(pixels: NDArray[np.generic], scale: int) -> NDArray[np.generic]:
     """Shrink H x W x C pixels as MATLAB does in their own depth: integers are rounded after each axis."""
     peak = np.iinfo(pixels.dtype.name).max if pixels.dtype.kind == "u" else None
+    # Normalised counts reach beyond 0..1, and must keep their peaks.
+    bounds = (0, peak) if peak else (min(0, float(pixels.min())), max(1, float(pixels.max())))
     planes = []
     for channel in range(pixels.shape[2]):
         plane = torch.from_numpy(pixels[:, :, channel].astype(np.float64))
         for _ in range(2):
             # Gathering whole rows is far quicker than gathering columns.
             plane = _resize_axis(plane, 0, 1 / scale).T.contiguous()
-            plane = plane.clamp_(0, 1) if peak is None else plane.clamp_(0, peak).add_(0.5).floor_()
+            plane = plane.clamp_(*bounds) if peak is None else plane.clamp_(*bounds).add_(0.5).floor_()
         planes.append(plane.numpy().astype(pixels.dtype))
     return np.stack(planes, -1)

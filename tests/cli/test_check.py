@@ -9,7 +9,7 @@ from taskzoo.io.images import read_pixels
 from tests.image_forms import BAD, GOOD, photo
 
 TASKS = sorted(file.stem for file in (Path(taskzoo.__file__).parent / "conf" / "task").glob("*.yaml"))
-SMALL = ("task=sr", "data.patch_size=8", "count=4")
+SMALL = ("task=sr", "data.patch_size=8", "data.normalise=range", "count=4")
 
 
 def photos(folder, count, form="png-rgb-8", start=0):

@@ -145,6 +145,18 @@ def test_every_image_form_gives_the_samples_of_its_clean_twin(task, every_form, 
         ] == []
 
 
+@pytest.mark.parametrize("task", [task for task in LAYOUTS if task != "flow"])
+def test_dim_counts_give_the_sample_of_a_photo_that_fills_its_range(task, tmp_path):
+    levels = plain().pixels[..., :1].copy()
+    levels[0, :4], levels[-1, :4] = 0, 255
+    counts = {"photo": levels, "deep": levels * np.uint16(9) + 100, "float": levels * np.float32(7.3) - 50}
+    images = {name: Form(".tif", forms.tiff(each), levels) for name, each in counts.items()}
+    data, items = open_data(task, tmp_path, images)
+    samples = {name: data.load(item, 5, train=False) for name, item in items.items()}
+    seen = {name: each.high if task == "sr" else each.image for name, each in samples.items()}
+    assert all(torch.allclose(seen[name], seen["photo"], atol=1e-4) for name in counts)
+
+
 @every_task
 def test_depth_does_not_change_the_scale(task, tmp_path):
     pixels = plain().pixels
@@ -177,7 +189,9 @@ def test_keypoints_labelled_on_the_stored_image_stay_on_their_pixel(orientation,
 
 @every_task
 def test_every_bad_image_is_named_with_its_cause(task, tmp_path):
-    data, items = open_data(task, tmp_path, {"good": plain()} | {case: spoilt(case) for case in BAD})
+    images = {"good": plain()} | {case: spoilt(case) for case in BAD}
+    in_range = {} if task == "flow" else {"normalise": "range"}  # or floats in counts would be good
+    data, items = open_data(task, tmp_path, images, **in_range)
     assert items.keys() == {"good", *BAD_PIXELS}
     for case, (_, message) in BAD_HEADER.items():
         assert any(re.search(f"/{case}(/frame10)?.png: .*{message}", problem) for problem in data.problems), (

@@ -103,7 +103,7 @@ def test_resizing_takes_the_centre_as_pillow_would(tmp_path):
 def test_a_large_photo_is_decoded_once(tmp_path, monkeypatch):
     lay_out(tmp_path, "a.png", pixels=RANDOM.integers(0, 256, (400, 400, 3), dtype=np.uint8))
     first = scored(tmp_path)["a.png"].image
-    monkeypatch.setattr(resizing, "read_pixels", lambda *_: pytest.fail("decoded again"))
+    monkeypatch.setattr(resizing, "read_clipped", lambda *_: pytest.fail("decoded again"))
     assert torch.equal(scored(tmp_path)["a.png"].image, first)
 
 

@@ -80,8 +80,8 @@ def test_inversion_decodes_a_large_image_once_for_each_size_until_it_changes(tmp
     data, items = prepared("inversion", tmp_path)
     (item,) = (each for each in items if each.files[0].name == "b.png")
     decoded = []
-    read = inversion.read_tensor
-    monkeypatch.setattr(inversion, "read_tensor", lambda file: decoded.append(file) or read(file))
+    read = inversion.read_clipped
+    monkeypatch.setattr(inversion, "read_clipped", lambda file, how: decoded.append(file) or read(file, how))
 
     def decodes_of_two_loads(data):
         exact = data.load(item, 0, train=False).image
@@ -99,7 +99,7 @@ def test_inversion_decodes_a_large_image_once_for_each_size_until_it_changes(tmp
 def test_a_kept_image_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
     file = tmp_path / "large.png"
     decoded = []
-    monkeypatch.setattr(kept, "read_image", lambda file: decoded.append(file) or read_image(file))
+    monkeypatch.setattr(kept, "read_clipped", lambda file, _: decoded.append(file) or read_image(file))
     for seed in (0, 1):
         write_image(file, (300, 300), seed, np.uint16)
         os.utime(file, (1, 1))

@@ -36,8 +36,9 @@ class Still(NamedTuple):
             with atomic_write(path, durable=False) as temporary:
                 temporary.write_bytes(jpeg.without_metadata(file.read_bytes()))
             return
-        pixels, alpha, _ = picture = media.read(file, self.frame)
+        pixels, alpha, _ = media.read(file, self.frame)
         if pixels.dtype.kind == "f":
+            picture = media.read(file, self.frame, normalise="auto")
             pixels, alpha = np.asarray(as_image(picture._replace(alpha=None))), None
         write_pixels(
             path, pixels, alpha, read_appearance(file) if media.is_plain_image(file) else Appearance()

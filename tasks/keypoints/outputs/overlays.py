@@ -29,7 +29,7 @@ def _drawn(picture: Image.Image, result: Result, objects: Iterable[Findings]) ->
 
 def write_overlay(path: Path, result: Result) -> None:
     """Draw in 8 bits, as a large frame would take gigabytes in float32."""
-    picture = media.read(result.file)
+    picture = media.read(result.file, normalise="auto")  # or a dim frame would be black
     drawn = _drawn(as_image(picture), result, result)
     zoom = drawn.width / picture.pixels.shape[1]
     bands = np.asarray(drawn)

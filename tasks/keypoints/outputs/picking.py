@@ -157,7 +157,7 @@ def _thumbnails(file: Path, numbers: Iterable[int]) -> tuple[NDArray[np.float32]
     looks = []
     is_blank = []
     for number in numbers:
-        grey = np.asarray(as_image(media.read(file, number)).convert("L"), np.float32)
+        grey = np.asarray(as_image(media.read(file, number, normalise="auto")).convert("L"), np.float32)
         looks.append(cv2.resize(grey, (THUMBNAIL, THUMBNAIL), interpolation=cv2.INTER_AREA).ravel())
         is_blank.append(np.ptp(grey) < BLANK)
     return np.stack(looks).astype(np.float32), np.array(is_blank)

@@ -24,7 +24,7 @@ WITHHELD = "<withheld>"
 #: Their words say how a run trains. In any other section a word may be a name from the data, or a password.
 RECIPE_SECTIONS = ("model", "optimizer", "scheduler", "strategy", "trainer", "checkpoint", "parameters")
 #: The entries of a split record that name nothing.
-NAMELESS_SPLIT = ("seen", "fingerprint", "counts", "listing_rules", "fold")
+NAMELESS_SPLIT = ("seen", "fingerprint", "counts", "listing_rules", "fold", "normalise")
 
 _WORD = re.compile(r"[\w+]+")
 _SETTING = re.compile(r"(val/)?[\w.+*-]+")

@@ -2,6 +2,7 @@
 
 from taskzoo.io.images.appearance import Appearance, fill_hidden
 from taskzoo.io.images.formats import IMAGE_SUFFIXES, LATER_SUFFIXES
+from taskzoo.io.images.levels import Levels, Normalise
 from taskzoo.io.images.orientation import orient_points
 from taskzoo.io.images.pixels import LUMA, Pixels, from_tensor, to_tensor, with_channels
 from taskzoo.io.images.reading import (
@@ -11,7 +12,10 @@ from taskzoo.io.images.reading import (
     probe_image,
     read_appearance,
     read_as_shown,
+    read_clipped,
+    read_counts,
     read_image,
+    read_normalised,
     read_pixels,
     read_tensor,
 )
@@ -23,6 +27,8 @@ __all__ = [
     "LUMA",
     "Appearance",
     "ImageInfo",
+    "Levels",
+    "Normalise",
     "Picture",
     "Pixels",
     "fill_hidden",
@@ -32,7 +38,10 @@ __all__ = [
     "probe_image",
     "read_appearance",
     "read_as_shown",
+    "read_clipped",
+    "read_counts",
     "read_image",
+    "read_normalised",
     "read_pixels",
     "read_tensor",
     "to_tensor",

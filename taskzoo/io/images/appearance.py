@@ -1,4 +1,4 @@
-"""What decides how an image looks, besides its visible pixels: its profile, its print size, and hidden colours."""
+"""What decides how an image looks, besides its visible pixels: its profile, its size, and hidden colours."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ import cv2
 import numpy as np
 from PIL import ExifTags
 
+from taskzoo.io.images.calibration import Calibration
+from taskzoo.io.images.levels import Levels
 from taskzoo.io.images.orientation import exif_in
 from taskzoo.io.images.pixels import Pixels, white
 
@@ -24,10 +26,20 @@ class Appearance(NamedTuple):
     profile: bytes | None = None  # ICC
     dpi: tuple[float, float] | None = None  # x, then y
     png_chunks: bytes = b""  # any of `PNG_COLOUR_CHUNKS`, as they are stored
+    calibration: Calibration | None = None  # of an ImageJ or OME TIFF
+    levels: Levels | None = None  # if the pixels were normalised by their percentiles
 
     def scaled(self, x: float, y: float) -> "Appearance":
-        """Return this for an image with so many times the pixels, which then prints at the same size."""
-        return self._replace(dpi=self.dpi and (self.dpi[0] * x, self.dpi[1] * y))
+        """Return this for an image with so many times the pixels, which then prints and measures the same."""
+        return self._replace(
+            dpi=self.dpi and (self.dpi[0] * x, self.dpi[1] * y),
+            calibration=self.calibration and self.calibration.scaled(x, y),
+        )
+
+    @property
+    def usual_suffix(self) -> str:
+        """That of PNG, unless the levels are of floats, which only TIFF holds."""
+        return ".tif" if self.levels and self.levels.dtype.kind == "f" else ".png"
 
     @property
     def is_for_inks(self) -> bool:

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from taskzoo.io.cache import cached_array
-from taskzoo.io.images.reading import Picture, probe_image, read_image
+from taskzoo.io.images.levels import Normalise
+from taskzoo.io.images.reading import Picture, probe_image, read_clipped
 
 #: Smaller files decode so quickly that caching them gains little.
 CACHE_ABOVE_BYTES = 256 * 1024
@@ -17,9 +18,9 @@ def bytes_in(file: Path) -> int:
         return 0  # reading the file will then report the error
 
 
-def read_kept(file: Path) -> Picture:
-    """Do `read_image`, but decode a large file only once. The pixels may be read-only, and alpha is dropped."""
+def read_kept(file: Path, normalise: Normalise = "range") -> Picture:
+    """Do `read_clipped`, but decode a large file only once. The pixels may be read-only, and alpha is dropped."""
     if file.suffix.lower() in _UNCOMPRESSED or bytes_in(file) < CACHE_ABOVE_BYTES:
-        return read_image(file)._replace(alpha=None)
-    pixels = cached_array([file], "upright-pixels", lambda: read_image(file).pixels)
+        return read_clipped(file, normalise)._replace(alpha=None)
+    pixels = cached_array([file], f"upright-pixels-{normalise}", lambda: read_clipped(file, normalise).pixels)
     return Picture(pixels, None, probe_image(file).orientation)

@@ -19,14 +19,25 @@ from taskzoo.io.files import unreadable
 from taskzoo.io.images.appearance import Appearance, fill_hidden
 from taskzoo.io.images.formats import read_header
 from taskzoo.io.images.header import BadImage, Header
+from taskzoo.io.images.levels import Levels, Normalise, find_levels
 from taskzoo.io.images.orientation import TURNS, upright
-from taskzoo.io.images.pixels import FLOAT32, UINT8, UINT16, Pixels, to_tensor, white, with_channels
+from taskzoo.io.images.pixels import (
+    FLOAT32,
+    UINT8,
+    UINT16,
+    Pixels,
+    from_tensor,
+    to_tensor,
+    white,
+    with_channels,
+)
+from taskzoo.io.images.tiff import within_unit
 from taskzoo.io.limits import check_pixels
 
 # How the libraries word a feature that they lack, and an early end. Neither has an exception class.
 _UNSUPPORTED = re.compile(r"unsupported|not supported|cannot handle|not a known|decompression bomb", re.I)
 _CUT_OFF = re.compile(r"Truncated File Read|Reached EOF|file is truncated|unpack_from requires")
-_CUT_OFF_ADVICE = "the file is cut off. Download or copy it again"
+CUT_OFF_ADVICE = "the file is cut off. Download or copy it again"
 
 
 class ImageInfo(NamedTuple):
@@ -58,8 +69,36 @@ def probe_image(path: str | Path | bytes, *, name: str | None = None) -> ImageIn
 
 def read_image(path: str | Path | bytes, *, name: str | None = None) -> Picture:
     """Decode a whole image. Palette and CMYK become RGB, and depths below 8 bits become 8."""
+    return read_normalised(path, "range", name=name)[0]
+
+
+def read_counts(path: str | Path | bytes, *, name: str | None = None) -> Picture:
+    """As `read_image`, but floats may have any range."""
     with _opened(path, name) as header:
         return _decode(header)
+
+
+def read_normalised(
+    path: str | Path | bytes, normalise: Normalise, *, name: str | None = None
+) -> tuple[Picture, Levels | None]:
+    """As `read_image`, but if `normalise` gives the image levels, its pixels are floats of about 0..1."""
+    with _opened(path, name) as header:
+        picture, levels = _with_levels(_decode(header), normalise)
+    return picture if levels is None else picture._replace(pixels=levels.to_unit(picture.pixels)), levels
+
+
+def read_clipped(path: str | Path | bytes, normalise: Normalise, *, name: str | None = None) -> Picture:
+    """As `read_normalised`, for a network that takes nothing beyond 0..1. What has levels comes in 16 bits."""
+    picture, levels = read_normalised(path, normalise, name=name)
+    if levels is None:
+        return picture
+    alpha = None if picture.alpha is None else from_tensor(to_tensor(picture.alpha)[0], UINT16)
+    return Picture(Levels.of_type(UINT16).to_counts(picture.pixels), alpha, picture.orientation)
+
+
+def _with_levels(picture: Picture, normalise: Normalise) -> tuple[Picture, Levels | None]:
+    levels = find_levels(picture.pixels, normalise)
+    return picture if levels else picture._replace(pixels=within_unit(picture.pixels)), levels
 
 
 def read_pixels(path: str | Path | bytes, channels: int = 3, *, name: str | None = None) -> Pixels:
@@ -80,10 +119,14 @@ def read_appearance(path: str | Path | bytes, *, name: str | None = None) -> App
     return appearance._replace(dpi=appearance.dpi[::-1]) if swaps_sides and appearance.dpi else appearance
 
 
-def read_as_shown(path: Path) -> tuple[Picture, Appearance]:
-    """Read an image for an output that must look like it: without hidden colours, and CMYK by its profile."""
-    picture = read_image(path)
-    appearance = read_appearance(path)
+def read_as_shown(path: Path, normalise: Normalise = "range") -> tuple[Picture, Appearance]:
+    """Read an image for an output that must look like it: without hidden colours, and CMYK by its profile.
+
+    The pixels stay in the file's counts, and the appearance has any levels.
+    """
+    with _opened(path, None) as header:
+        picture, levels = _with_levels(_decode(header), normalise)
+    appearance = read_appearance(path)._replace(levels=levels)
     pixels = fill_hidden(picture.pixels, picture.alpha)
     if appearance.is_for_inks and pixels.dtype == UINT8 and picture.alpha is None:
         # Where the profile cannot be used, the plain formula stands, as in viewers. Pillow gets bytes,
@@ -100,13 +143,17 @@ def read_as_shown(path: Path) -> tuple[Picture, Appearance]:
     return picture._replace(pixels=pixels), appearance
 
 
-def image_facts(path: str | Path | bytes, *, name: str | None = None) -> list[tuple[str, str]]:
+def image_facts(
+    path: str | Path | bytes, normalise: Normalise = "range", *, name: str | None = None
+) -> list[tuple[str, str]]:
     """Decode a whole image and return what `check` counts about it."""
     with _opened(path, name) as header:
-        pixels, alpha, orientation = _decode(header)
+        (pixels, alpha, orientation), levels = _with_levels(_decode(header), normalise)
     height, width, channels = pixels.shape
     depth = "float" if pixels.dtype == FLOAT32 else f"{8 * pixels.itemsize} bits"
-    if pixels.dtype == UINT16 and pixels.max() < 2**12:
+    if levels is not None:
+        depth += ", normalised by percentiles"
+    elif pixels.dtype == UINT16 and pixels.max() < 2**12:
         depth = "16 bits, but no value above 4095 (nearly black)"
     colour = header.stored_as or ("grey" if channels == 1 else "RGB")
     facts = [
@@ -124,18 +171,24 @@ def image_facts(path: str | Path | bytes, *, name: str | None = None) -> list[tu
 
 @contextlib.contextmanager
 def _opened(source: str | Path | bytes, name: str | None) -> Iterator[Header]:
-    """Yield the header of an image that may be decoded, and turn any failure into a DataError."""
+    """Yield the header of an image that may be decoded."""
     name = name or ("<bytes>" if isinstance(source, bytes) else str(source))
     source = Path(source) if isinstance(source, str) else source
+    with explained(name), io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        header = read_header(file)
+        check_pixels(name, header.height, header.width)
+        if header.is_animated:
+            raise BadImage("it is an animation, not one image. Save each frame as its own file")
+        if header.is_cut_off:
+            raise BadImage(CUT_OFF_ADVICE)
+        yield header
+
+
+@contextlib.contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn any failure to read the image `name` into a DataError."""
     try:
-        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
-            header = read_header(file)
-            check_pixels(name, header.height, header.width)
-            if header.is_animated:
-                raise BadImage("it is an animation, not one image. Save each frame as its own file")
-            if header.is_cut_off:
-                raise BadImage(_CUT_OFF_ADVICE)
-            yield header
+        yield
     except DataError:
         raise
     except Exception as error:  # on damaged data, decoders raise nearly anything
@@ -151,7 +204,7 @@ def _explain(error: Exception) -> str:
         return "its pixels do not fit in memory. Cut it into smaller images"
     detail = " ".join(str(error).split())[:120] or type(error).__name__
     if _CUT_OFF.search(detail):
-        return _CUT_OFF_ADVICE
+        return CUT_OFF_ADVICE
     if isinstance(error, NotImplementedError) or _UNSUPPORTED.search(detail):
         return f"this kind of image cannot be read ({detail}). Save it again as PNG or a plain TIFF"
     return f"the image is damaged or cut off ({detail}). Replace the file"

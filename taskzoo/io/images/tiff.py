@@ -13,11 +13,12 @@ import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT, TiffPage
 
 from taskzoo.io.images.appearance import UNITS_PER_INCH, Appearance, as_dpi
+from taskzoo.io.images.calibration import calibration_of
 from taskzoo.io.images.header import BadImage, Header, palette_channels
+from taskzoo.io.images.levels import is_within_unit
 from taskzoo.io.images.orientation import TURNS
 from taskzoo.io.images.pixels import FLOAT32, UINT8, UINT16, Pixels, white
 
-FLOAT_TOLERANCE = 1e-3
 _COLOUR_BANDS: dict[int, int] = {
     PHOTOMETRIC.MINISWHITE: 1,
     PHOTOMETRIC.MINISBLACK: 1,
@@ -48,7 +49,7 @@ def open_tiff(file: IO[bytes], size: int) -> Header:
     if "PhotometricInterpretation" not in page.tags and page.bitspersample >= 8:
         page.photometric = page.photometric or PHOTOMETRIC.MINISBLACK  # tifffile's default would invert it
     has_alpha = _has_alpha(page)
-    dtype = _depth(page)
+    dtype = depth_of(page)
     channels = min(_COLOUR_BANDS[page.photometric], 3)
     stored_as = "1 bit" if page.bitspersample == 1 else None
     if page.photometric == PHOTOMETRIC.PALETTE:
@@ -84,7 +85,7 @@ def open_tiff(file: IO[bytes], size: int) -> Header:
         stored_as=stored_as,
         is_cut_off=max(ends) > size,
         decode=decode,
-        appearance=lambda: _appearance(page),
+        appearance=lambda: _appearance(page)._replace(calibration=calibration_of(tiff)),
     )
 
 
@@ -130,7 +131,10 @@ def _check_single(tiff: tifffile.TiffFile) -> None:
         page.aspage() for _, page in zip(range(_MOST_PAGES), tiff.pages, strict=False) if page is not first
     )
     if is_stack or any(not (page.is_reduced or page.is_mask) for page in later):
-        raise BadImage("it is a stack of several pages, not one image. Save each page as its own file")
+        raise BadImage(
+            "it is a stack of several pages, not one image. Save each page as its own file or, for task=sr, "
+            "the stack as an ImageJ or OME .tif"
+        )
 
 
 def _has_alpha(page: TiffPage) -> bool:
@@ -146,7 +150,7 @@ def _has_alpha(page: TiffPage) -> bool:
     return extra == 1
 
 
-def _depth(page: TiffPage) -> np.dtype[Any]:
+def depth_of(page: TiffPage) -> np.dtype[Any]:
     bits = page.bitspersample
     if page.sampleformat == SAMPLEFORMAT.IEEEFP and bits in (16, 32, 64):
         return FLOAT32
@@ -155,7 +159,7 @@ def _depth(page: TiffPage) -> np.dtype[Any]:
     kinds: dict[int, str] = {SAMPLEFORMAT.UINT: "integers", SAMPLEFORMAT.INT: "signed integers"}
     raise BadImage(
         f"its pixels are {bits}-bit {kinds.get(page.sampleformat, 'numbers of an unusual kind')}, so black "
-        "and white are not defined. Save it as unsigned 8 or 16 bits, or as floats in 0..1"
+        "and white are not defined. Save it as unsigned 8 or 16 bits, or as floats"
     )
 
 
@@ -181,7 +185,11 @@ def _interpret(samples: Pixels, page: TiffPage, dtype: np.dtype[Any]) -> Pixels:
             [_palette(page)[samples[..., 0].astype(UINT16)], samples[..., 1:]], 2, dtype=dtype
         )
     if dtype == FLOAT32:
-        samples = _within_range(samples).astype(FLOAT32, copy=False)
+        with np.errstate(over="ignore"):  # what float32 cannot hold becomes infinite, and is refused
+            samples = samples.astype(FLOAT32, copy=False)
+        check_finite(samples)
+        if page.extrasamples or page.photometric not in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB):
+            samples = within_unit(samples)  # alpha, inks and inverted greys need a known white
     elif page.bitspersample < 8:
         samples = samples * np.uint8(255 // (2**page.bitspersample - 1))
     top = white(dtype)
@@ -202,14 +210,18 @@ def _rounded(values: Pixels, dtype: np.dtype[Any]) -> Pixels:
     return (values if dtype == FLOAT32 else np.rint(values)).astype(dtype)
 
 
-def _within_range(pixels: Pixels) -> Pixels:
-    low = float(pixels.min())
-    high = float(pixels.max())
-    if not (math.isfinite(low) and math.isfinite(high)):
-        raise BadImage("its float pixels include NaN or infinity. Fill those in with values in 0..1")
-    if low < -FLOAT_TOLERANCE or high > 1 + FLOAT_TOLERANCE:
+def check_finite(pixels: Pixels) -> None:
+    if pixels.dtype.kind == "f" and not (math.isfinite(pixels.min()) and math.isfinite(pixels.max())):
+        raise BadImage("its float pixels include NaN or infinity. Fill those in")
+
+
+def within_unit(pixels: Pixels) -> Pixels:
+    """Refuse floats that are not in 0..1, and clip those that nearly are."""
+    if pixels.dtype.kind != "f":
+        return pixels
+    if not is_within_unit(pixels):
         raise BadImage(
-            f"its float pixels run from {low:g} to {high:g}, so black and white are not defined. "
-            "Scale them to 0..1"
+            f"its float pixels run from {pixels.min():g} to {pixels.max():g}, so black and white are not defined. "
+            "Scale them to 0..1 or, if the task has that key, set data.normalise=percentile"
         )
-    return pixels if low >= 0 and high <= 1 else pixels.clip(0, 1)
+    return pixels.clip(0, 1)

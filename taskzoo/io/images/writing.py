@@ -32,10 +32,15 @@ def write_image(
     alpha: Tensor | None = None,
     appearance: Appearance | None = None,
 ) -> None:
-    """Write C x H x W in 0..1, with an optional H x W or 1 x H x W alpha, in the format of the suffix."""
-    write_pixels(
-        path, from_tensor(image, dtype), None if alpha is None else from_tensor(alpha, dtype), appearance
-    )
+    """Write C x H x W in 0..1, with an optional H x W or 1 x H x W alpha, in the format of the suffix.
+
+    If `appearance` has levels, the file gets their counts and their type.
+    """
+    if appearance and appearance.levels:
+        pixels = appearance.levels.to_counts(image.detach().float().nan_to_num().movedim(0, -1).cpu().numpy())
+    else:
+        pixels = from_tensor(image, dtype)
+    write_pixels(path, pixels, None if alpha is None else from_tensor(alpha, pixels.dtype), appearance)
 
 
 def write_pixels(
@@ -91,15 +96,18 @@ def _encode(file: Any, suffix: str, bands: Pixels, appearance: Appearance) -> No
         png = memoryview(_as_png(pixels))
         file.writelines([png[:_PNG_HEAD], _png_chunks(profile, dpi), appearance.png_chunks, png[_PNG_HEAD:]])
     elif suffix in (".tif", ".tiff"):
+        described: dict[str, Any] = {"metadata": None, "resolution": dpi}
+        is_plain = count == 1 or (count == 3 and pixels.dtype == UINT8)  # ImageJ has no other kinds
+        if (calibration := appearance.calibration) and (is_plain or calibration.dialect == "ome"):
+            described |= calibration.as_keywords("YXS" if count > 1 else "YX")
         tifffile.imwrite(
             file,
             pixels,
             photometric="rgb" if count > 2 else "minisblack",
             planarconfig="contig" if count > 1 else None,
             extrasamples=["unassalpha"] if count in (2, 4) else None,
-            metadata=None,
             iccprofile=profile,
-            resolution=dpi,
+            **described,
         )
     elif pixels.dtype == UINT16:  # PPM, which Pillow writes in colour with 8 bits only
         file.write(cv2.imencode(".pnm", bands[..., ::-1])[1].data)

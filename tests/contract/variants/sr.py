@@ -2,6 +2,13 @@ from tests.contract.variants import Variant
 
 #: The contract suite clips, which DeepSpeed cannot do for each network. tests/tasks/test_sr_adversarial.py does not.
 CLIPPING = "gradient_clip_val cannot work with an adversarial loss"
+STACKS = (
+    "model=restoration_unet",
+    "model.widths=[4,8]",
+    "task.scale=1",
+    "task.channels=1",
+    "data.demo_images=stacks",
+)
 
 VARIANTS = {
     "gan": Variant(
@@ -14,5 +21,15 @@ VARIANTS = {
             "deepspeed2": CLIPPING,
             "deepspeed3": "strategy.stage=3 cannot work",
         },
+    ),
+    "microscopy": Variant([*STACKS, "task.neighbours=1"]),
+    "noise2void": Variant(
+        [
+            *STACKS,
+            "task._target_=taskzoo.tasks.sr.Noise2Void",
+            "+task.hide_every=2",
+            "model.variance=true",
+            "data.noisy=true",
+        ]
     ),
 }
