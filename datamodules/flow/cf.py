@@ -16,7 +16,7 @@ WIND_STANDARD_NAMES = dict(zip(WINDS, ("eastward_wind", "northward_wind"), stric
 LATITUDE = ("lat", "latitude")
 LONGITUDE = ("lon", "longitude")
 #: CF also knows these two by their units alone.
-AXIS_UNITS = {
+AXIS_UNITS: dict[tuple[str, ...], tuple[str, ...]] = {
     LATITUDE: ("degreesnorth", "degreenorth", "degreesn", "degreen"),
     LONGITUDE: ("degreeseast", "degreeeast", "degreese", "degreee"),
 }

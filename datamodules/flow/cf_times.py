@@ -44,7 +44,7 @@ class Clock(NamedTuple):
         name = str(getattr(self.time, "calendar", "standard")).lower()
         return CALENDARS.get(name, name)
 
-    def index(self, steps: Any) -> dict[str, Any]:
+    def index_of(self, steps: Any) -> dict[str, Any]:
         """Return where one time step, or an array of them, lies along each dimension."""
         sizes = self.sizes
         return dict(zip(sizes, np.unravel_index(steps, tuple(sizes.values())), strict=True)) if sizes else {}
@@ -53,7 +53,7 @@ class Clock(NamedTuple):
         """Return each step's seconds since `EPOCH`."""
         count = math.prod(self.sizes.values())
         check_pixels(path, 1, count)
-        index = self.index(np.arange(count)) if count else {}
+        index = self.index_of(np.arange(count)) if count else {}
         parts = [values_at(part, index, count) for part in self if part is not None and count]
         if not count or not np.isfinite(parts).all():
             raise DataError(f"{path}: its time is empty or missing, so the frame cannot be put in order.")

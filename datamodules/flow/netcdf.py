@@ -87,7 +87,7 @@ def probe_frames(
                     f"{path}: {field.name} has other times than {fields[0].name}. Give them the same."
                 )
             index = cf_levels.map_index(
-                path, dataset, plane, field, clock.index(np.arange(len(seconds))), level
+                path, dataset, plane, field, clock.index_of(np.arange(len(seconds))), level
             )
             levels.append(cf_levels.levels_of(dataset, field, index, len(seconds)))
         grid = _grid(path, plane)
@@ -138,7 +138,7 @@ def read_fields(
         fields = cf.fields_of(path, dataset, variables)
         factors = [1, *cf.wind_factors(path, fields[1:], strict)]
         for field, factor in zip(fields, factors, strict=True):
-            when = clock_of(path, dataset, field, strict).index(frame.step)
+            when = clock_of(path, dataset, field, strict).index_of(frame.step)
             stored = field[tuple(cf_levels.map_index(path, dataset, plane, field, when, level).values())]
             values = np.ma.filled(stored.astype(np.float32, copy=False), np.nan) * np.float32(factor)
             values[np.isinf(values)] = np.nan
