@@ -55,7 +55,7 @@ def against_blur(run: Path, pairs: list[tuple[Path, Path]]) -> None:
                 }
             )
         )
-    means = np.mean([row[1:] for row in rows], 0).tolist()
+    means = np.array([row[1:] for row in rows]).mean(0).tolist()
     print(console.table(["RMSE, counts", *answers], [*rows, ["mean", *means]]))
     write_image(run / "restored.png", stacked(pictures))
     print(f"Look at {run / 'restored.png'}")

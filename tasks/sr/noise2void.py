@@ -24,6 +24,8 @@ LEAST_LOG_VARIANCE = -14.0
 #: This share of an image is taken to be so smooth that its predicted variance is all noise.
 SMOOTH_SHARE = 0.2
 FITTING_ROUNDS = 12
+#: Training changes a crop's contrast by up to so many doublings, either way.
+CONTRAST_OCTAVES = 0.75
 #: Validation hides the pixels of a central square of this side.
 BLIND_SIDE = 512
 
@@ -54,7 +56,8 @@ class Noise2Void(SuperResolution):
     def __init__(
         self, model: nn.Module, *, hide_every: Annotated[int, Field(ge=2, le=16)] = 4, **shared: Any
     ) -> None:
-        super().__init__(model, **{"scale": 1, "channels": 1} | shared)
+        shared = {"scale": 1, "channels": 1, **shared}
+        super().__init__(model, **shared)
         if self.scale != 1:
             raise UserError(f"task.scale={self.scale}: Noise2Void cannot enlarge. Leave the key out.")
         self.hide_every = hide_every
@@ -68,9 +71,11 @@ class Noise2Void(SuperResolution):
         return posterior(image[:, : self.channels], *self._predict_all_hidden(image))
 
     def loss(self, batch: PairBatch) -> dict[str, Tensor]:
-        hidden = self._hidden(batch.low, torch.as_tensor(batch.seed).view(-1, 1, 1, 1))
-        guess = self._predict(torch.where(hidden, mean_of_ring(batch.low), batch.low))
-        errors = negative_log_likelihood(batch.low[:, : self.channels], *guess)
+        seed = torch.as_tensor(batch.seed).view(-1, 1, 1, 1)
+        noisy = with_other_contrast(batch.low, seed // self.hide_every**2)
+        hidden = self._hidden(noisy, seed)
+        guess = self._predict(torch.where(hidden, mean_of_ring(noisy), noisy))
+        errors = negative_log_likelihood(noisy[:, : self.channels], *guess)
         return {"nll": (errors * hidden).mean() * self.hide_every**2}
 
     # Scoring. The base class scores plain images, so each of these unwraps or wraps a `Denoised`.
@@ -133,6 +138,12 @@ class Noise2Void(SuperResolution):
             mean = torch.where(hidden, its_mean, mean)
             log_variance = torch.where(hidden, its_log_variance, log_variance)
         return mean, log_variance
+
+
+def with_other_contrast(image: Tensor, seed: Tensor) -> Tensor:
+    """Files' percentiles scale their noise unequally, so the network must learn to see its strength, not recall it."""
+    octaves = CONTRAST_OCTAVES * (seed % 101 / 50 - 1)
+    return 0.5 + (image - 0.5) * torch.exp2(octaves)
 
 
 def mean_of_ring(image: Tensor) -> Tensor:

@@ -139,7 +139,9 @@ def _probe(file: Path, _version: tuple[int, ...]) -> Stack | None:
             raise BadImage(f"it holds {len(tiff.series)} series of images. Save each as its own file")
         if count < stated and not tiff.is_ome:
             raise BadImage(CUT_OFF_ADVICE)
-        is_rgb = page.axes == "YXS" and page.samplesperpixel == 3 and page.photometric.name == "RGB"
+        is_rgb = (
+            page.axes == "YXS" and page.samplesperpixel == 3 and page.photometric == tifffile.PHOTOMETRIC.RGB
+        )
         if not (page.axes == "YX" or is_rgb) or page.bitspersample < 8 or not series.axes.endswith(page.axes):
             raise BadImage("its planes are neither grey nor plain RGB. Save it as a hyperstack of channels")
         check_pixels(file, page.imagelength, page.imagewidth)
