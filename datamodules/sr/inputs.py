@@ -58,7 +58,7 @@ def read_still(
     file: Path, name: str, seed: int, scale: int, normalise: Normalise, neighbours: int
 ) -> UpscaleBatch:
     (pixels, alpha, _), appearance = read_as_shown(file, normalise)
-    low = _planes(pixels.repeat(1 + 2 * neighbours, 2) if neighbours else pixels)
+    low = _planes(pixels, neighbours)
     opacity = None if alpha is None else _planes(alpha[..., None])
     return UpscaleBatch(
         name, seed, low, opacity, file, appearance.scaled(scale, scale), _row(appearance.levels)
@@ -75,11 +75,13 @@ def read_plane(
     )
 
 
-def read_video_frame(file: Path, name: str, seed: int, number: int) -> UpscaleBatch:
-    return UpscaleBatch(name, seed, _planes(read_frame(file, number)), None, file)
+def read_video_frame(file: Path, name: str, seed: int, number: int, neighbours: int) -> UpscaleBatch:
+    return UpscaleBatch(name, seed, _planes(read_frame(file, number), neighbours), None, file)
 
 
-def _planes(pixels: Pixels) -> Tensor:
+def _planes(pixels: Pixels, neighbours: int = 0) -> Tensor:
+    """Return C x H x W. An image that is no part of a stack stands in for its `neighbours`."""
+    pixels = np.tile(pixels, 1 + 2 * neighbours) if neighbours else pixels
     return torch.from_numpy(np.array(pixels.transpose(2, 0, 1), order="C"))
 
 

@@ -216,12 +216,9 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
 
     def check(self, item: Pair) -> None:
         if is_video(item.files[0]):  # only `predict` lists them
-            planes.check_grey(item.files[0], 3, self.neighbours)
             self.clip_of(item)
             return
         high, *others = (self._probe(file, item) for file in item.files)
-        if self._predicting:  # training reads colour as grey
-            planes.check_grey(item.files[0], high.channels, self.neighbours)
         check_format(item.files[0], high, self.scale, self.predict_options.output_format)
         if new := {info.channels for info in (high, *others)} - self._stored_channels:
             self._stored_channels |= new
@@ -368,7 +365,7 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
     def load_frame(self, item: Pair, seed: int, number: int) -> UpscaleBatch:
         if stack := probe_stack(item.files[0]):
             return read_plane(stack, item.name, seed, number, self.normalise, self.neighbours)
-        return read_video_frame(item.files[0], item.name, seed, number)
+        return read_video_frame(item.files[0], item.name, seed, number, self.neighbours)
 
     def survey(self, item: Pair) -> Iterable[tuple[str, str]]:
         if item.plane is None:

@@ -1,7 +1,6 @@
 """Lists a stack as one sample for each plane, which all stay in one split where the data allows."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from taskzoo.core.data.splitter import Place
 from taskzoo.datamodules.sr.resolution_pairs import Pair
@@ -37,11 +36,6 @@ def place_in_stack(item: Pair, place: Place, neighbours: int) -> Place:
         return place
     position = stack.position_of(item.plane)
     return place._replace(frame=item.name, span=(position, position + max(1, 2 * neighbours)))
-
-
-def check_grey(file: Path, channels: int, neighbours: int) -> None:
-    if neighbours and channels > 1:
-        raise DataError(f"{file} has colour, but a model with task.neighbours takes grey planes. Convert it.")
 
 
 def facts_of(item: Pair) -> list[tuple[str, str]]:

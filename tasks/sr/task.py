@@ -174,7 +174,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
 
     def _own(self, low: Tensor) -> Tensor:
         """Return the inputs without their neighbouring planes."""
-        return low[:, :1] if self.neighbours else low
+        return low[:, : low.shape[1] // (1 + 2 * self.neighbours)] if self.neighbours else low
 
     # Training.
 
@@ -245,7 +245,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
         """Run the model on tiles. A grey model takes colours one by one; a colour model takes grey thrice."""
         channels, height, width = self._own(low).shape[1:]
         if channels > self.channels:
-            return torch.cat([self._enlarge(channel) for channel in low.split(1, 1)], 1)
+            return torch.cat([self._enlarge(low[:, each::channels]) for each in range(channels)], 1)
         if self.padding == "paper":
             low = _mirrored_to_next_multiple(low, self._window)
         output = self.forward(low if self.neighbours else low.expand(-1, self.channels, -1, -1))

@@ -133,6 +133,17 @@ def test_neighbours_follow_the_plane_and_the_truth_has_none(tmp_path):
         SuperResolution(nn.Conv2d(1, 1, 1), scale=1, channels=1, neighbours=1)
 
 
+def test_a_model_with_neighbours_takes_colours_one_by_one():
+    torch.manual_seed(0)
+    task = SuperResolution(
+        RestorationUNet(widths=[4], neighbours=1), scale=1, channels=1, neighbours=1
+    ).eval()
+    task.data_for_inputs = SuperResolutionData(scale=1, channels=1, neighbours=1)
+    colour = np.moveaxis(scene(0, 3), 0, -1).astype(np.uint8)
+    whole, *singly = taskzoo.predict(task, colour, [colour[..., each] for each in range(3)])
+    assert torch.equal(whole.image, torch.cat([each.image for each in singly], 1))
+
+
 def test_stacks_of_unequal_length_do_not_pair(tmp_path):
     save(pairs(tmp_path, planes=(5,)) / "noisy" / "b.tif", scene(0, 6))
     with pytest.raises(UserError, match=r"b\.tif has 6 plane\(s\), but .* has 5"):
