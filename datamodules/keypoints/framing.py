@@ -106,7 +106,7 @@ def stored_input(
     """Return a sample for `predict` under `task.animals`."""
     tracked = item.tracked.get(number, []) if isinstance(item, TrackedClip) else None
     view = samples.view_fields(scene, np.eye(3))
-    image = torch.from_numpy(np.require(frames[0], requirements="CW"))
+    image = torch.from_numpy(np.require(np.asarray(frames[0]), requirements=("C", "W")))
     fields: list[Any] = [item.name, seed, image, *view, item.files[0], item.origin, item.regions, tracked]
     return KeypointInput(*fields)
 

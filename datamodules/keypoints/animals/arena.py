@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskzoo.core.seeds import derive_seed
-from taskzoo.datamodules.keypoints.labels import Array, Schema, Stroke
+from taskzoo.datamodules.keypoints.labels import Array, Labels, Schema, Stroke
 from taskzoo.datamodules.keypoints.phantoms import PhantomItem
 from taskzoo.io.video import write_video
 
@@ -53,13 +53,13 @@ def arena_items(count: int) -> Iterator[ArenaItem]:
 def arena_item(clip: int, frame: int) -> ArenaItem:
     """Return a frame with its labels. An animal is in it if its middle is."""
     video = f"arena-{clip:03d}"
-    absent = dict.fromkeys(SHAPE, ())
-    empty = ArenaItem(f"{video}/{frame:06d}", video, (), {**absent}, video=video, frame=frame, number=clip)
+    absent: Labels = dict.fromkeys(SHAPE, ())
+    empty = ArenaItem(f"{video}/{frame:06d}", video, (), absent, video=video, frame=frame, number=clip)
     animals = []
     for number, (middle, axes) in enumerate(_placements(clip, frame)):
         points = np.array(list(SHAPE.values())) @ axes + middle
         seen = ((points >= 0) & (points <= SIDE)).all(1)
-        labels = {name: (Stroke(points[row, None]),) for row, name in enumerate(SHAPE) if seen[row]}
+        labels: Labels = {name: (Stroke(points[row, None]),) for row, name in enumerate(SHAPE) if seen[row]}
         if "body" in labels:
             animals.append(replace(empty, labels=absent | labels, individual=str(number)))
     return replace(animals[0], animals=tuple(animals)) if animals else empty

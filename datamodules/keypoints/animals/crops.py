@@ -107,7 +107,9 @@ class AnimalCropper:
         centred = geometry.translation(size[1] / 2, size[0] / 2) @ geometry.scaling(scale, scale)
         matrix = geometry.distort(size, size, distortion) @ centred @ geometry.translation(*-middle)
         view = view_of([pixels], matrix, size, gamma)
-        return view._replace(degradation=augmentation and augmentation.draw_degradation(size, rng)), matrix
+        if augmentation:
+            view = view._replace(degradation=augmentation.draw_degradation(size, rng))
+        return view, matrix
 
     def _centre_targets(self, centres: Array, unlabelled: Array, matrix: Array) -> Tensor:
         """Return the centres' heatmap, and a map that is 0 in the boxes of crowds and animals without points."""
@@ -115,7 +117,7 @@ class AnimalCropper:
         (targets,), _ = render(
             [dots], (CENTRE_CROP, CENTRE_CROP), CENTRE_STRIDE, self.single.labeller.style, False
         )
-        cells = np.stack(np.indices(targets.shape)[::-1], 2).reshape(-1, 2) * float(CENTRE_STRIDE)
+        cells = np.indices(targets.shape)[::-1].reshape(2, -1).T * float(CENTRE_STRIDE)
         is_unknown = in_boxes(transform(np.linalg.inv(matrix), cells), unlabelled).reshape(targets.shape)
         return torch.from_numpy(np.stack([targets, ~is_unknown | (targets > 0)]))
 
@@ -123,7 +125,8 @@ class AnimalCropper:
 def in_boxes(points: Array, boxes: Array) -> np.ndarray:
     """Tell which of n x 2 `points` lie in any of the `boxes`, each x, y, width and height."""
     offsets = points[:, None] - boxes[:, :2]
-    return np.asarray(((offsets >= 0) & (offsets <= boxes[:, 2:])).all(2).any(1))
+    is_inside = np.asarray(((offsets >= 0) & (offsets <= boxes[:, 2:])).all(2))
+    return np.asarray(is_inside.any(1))
 
 
 def _frame_number(item: KeypointItem) -> int | None:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from taskzoo.datamodules.keypoints import media
@@ -44,9 +44,9 @@ def with_tracks(items: Sequence[KeypointItem], path: Path) -> list[KeypointItem]
         tracked = {
             frame: tracks[video][frame] for frame in range(*item.origin.frames) if frame in tracks[video]
         }
-        values = {each.name: getattr(item, each.name) for each in fields(item)}
         # As one of the item's files, a changed table is noticed by a resumed `predict`.
-        clips.append(TrackedClip(**values | {"files": (video, tables[video]), "tracked": tracked}))
+        files = (video, tables[video])
+        clips.append(TrackedClip(item.name, item.source, files, origin=item.origin, tracked=tracked))
     return clips
 
 

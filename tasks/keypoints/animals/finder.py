@@ -165,7 +165,7 @@ class AnimalFinder:
         )
         grid = torch.stack(torch.broadcast_tensors(x[:, None], y[:, :, None]), 3)
         crops = functional.grid_sample(image, grid.flatten(0, 1)[None], align_corners=False)
-        return crops[0].unflatten(1, (len(corners), -1)).transpose(0, 1).expand(-1, 3, -1, -1) - 0.5
+        return crops.reshape(-1, len(corners), *self.crop).transpose(0, 1).expand(-1, 3, -1, -1) - 0.5
 
     def _decode(
         self, network: Network, crops: Tensor, corners: Tensor, step: float, pixels: Tensor
@@ -186,7 +186,7 @@ class AnimalFinder:
         distances = (
             (points[:, :, None] - points[:, None]).norm(dim=4).sort(3).values[..., points.shape[2] // 2]
         )
-        return (distances < SAME_ANIMAL * self.body.size).tril(-1).any(2)
+        return torch.tril(distances < SAME_ANIMAL * self.body.size, -1).any(2)
 
 
 def _image(frame: Tensor) -> Tensor:

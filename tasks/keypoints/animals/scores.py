@@ -138,7 +138,8 @@ class AnimalScorer:
 
     def _errors(self, frame: Matched) -> Array:
         """A missed animal's points are its size off. Else a network would gain by missing the hard ones."""
-        return np.nan_to_num(np.linalg.norm(frame.points - frame.labels.poses, axis=2), nan=self.body.size)
+        errors = np.linalg.norm(frame.points - frame.labels.poses, axis=2)
+        return np.where(np.isnan(errors), self.body.size, errors)
 
     def _match(self, batch: KeypointBatch, found: AnimalPrediction) -> list[Matched]:
         frames = []
