@@ -1,5 +1,6 @@
 """Runs the relabelling loop on drawn animals: `python -m benchmarks.keypoints_relabelling [KEY=VALUE ...]`.
 
+The first clip has a clean floor, and the later ones are littered, as recordings change over a study.
 The drawings' true positions stand in for the person who labels. A second fine-tuning without the corrections shows
 what the further steps alone would give. All three models are scored, at their last step, on clips that none has seen.
 """
@@ -12,11 +13,15 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+from scipy.ndimage import gaussian_filter
+
 from benchmarks.probes import train
-from taskzoo.datamodules.keypoints.animals.arena import ANIMAL_COUNT, SHAPE, arena_item, write_arena
+from taskzoo.datamodules.keypoints.animals.arena import ANIMAL_COUNT, SHAPE, SIDE, arena_item, draw_arena
 from taskzoo.datamodules.keypoints.deeplabcut import DRAFTS, FRAMES_FOLDER, TO_OUR_PIXELS
 from taskzoo.engine.distributed.processes import command_line
 from taskzoo.engine.run.folder import new_folder
+from taskzoo.io.video import write_video
 from taskzoo.tasks.keypoints.pick import pick
 
 RECIPE = ("experiment=keypoints_animals", "preset=demo", "logger=none")
@@ -24,10 +29,13 @@ INDIVIDUALS = [f"mouse{number}" for number in range(ANIMAL_COUNT)]
 FRAMES = 200
 
 
-def film(folder: Path, clips: Sequence[int]) -> Path:
+def film(folder: Path, clips: Sequence[int], has_litter: bool = False) -> Path:
     folder.mkdir(parents=True)
     for clip in clips:
-        write_arena(folder / f"{clip}.mp4", clip, FRAMES)
+        blots = gaussian_filter(np.random.default_rng(clip).normal(size=(SIDE, SIDE, 1)), (2, 2, 0))
+        shade = 1 - 0.6 * (blots / blots.std() - 0.8).clip(0, 1) * has_litter
+        frames = ((draw_arena(clip, frame) * shade).astype(np.uint8).repeat(3, 2) for frame in range(FRAMES))
+        write_video(folder / f"{clip}.mp4", frames)
     return folder
 
 
@@ -69,9 +77,11 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=3, help="frames in the first set")
     parser.add_argument("--corrected", type=int, default=10, help="frames of each of two further videos")
     parser.add_argument("--steps", type=int, default=200, help="of each run")
+    parser.add_argument("--clean", action="store_true", help="the later clips have no litter, like the first")
     options = parser.parse_intermixed_args()
+    has_litter = not options.clean
     parent = new_folder(Path("runs", "relabelling"))
-    held_out = labelled(film(parent / "unseen", range(10, 14)), parent / "held_out", 10)
+    held_out = labelled(film(parent / "unseen", range(10, 14), has_litter), parent / "held_out", 10)
     project = labelled(film(parent / "day1", [0]), parent / "project", options.first)
     steps = (f"trainer.max_steps={options.steps}", f"trainer.val_check_interval={options.steps}")
     keys = (f"data.root={project}", f"data.val_root={held_out}", *steps, *options.keys)
@@ -82,7 +92,7 @@ def main() -> None:
 
     drafts = parent / "drafts"
     asked = ("task.output_formats=[dlc]", f"task.frames_to_correct={options.corrected}", "overlay=false")
-    places = (f"input={film(parent / 'day2', [1, 2])}", f"output={drafts}")
+    places = (f"input={film(parent / 'day2', [1, 2], has_litter)}", f"output={drafts}")
     subprocess.run(
         [*command_line("predict"), weights, *places, *asked], check=True, stdout=subprocess.DEVNULL
     )
