@@ -59,7 +59,7 @@ def resized(image: Pixels, resize: Resize) -> Pixels:
     # In whole numbers, since each library's rounding breaks the ties between two nearest pixels in its own way.
     sides = zip(image.shape[:2], resize.size, strict=True)
     rows, columns = (np.arange(1, 2 * new, 2) * old // (2 * new) for old, new in sides)
-    return image.take(rows, 0).take(columns, 1)
+    return np.asarray(image.take(rows, 0).take(columns, 1))
 
 
 def noise_for(image: Pixels, noise: Noise) -> Pixels:

@@ -44,7 +44,7 @@ def _is_on(device: torch.device, value: object) -> bool:
 
 def shape_of(batch: Any, device: torch.device) -> Hashable:
     """Return a value that is equal for the batches that one recording can take."""
-    fields = (
+    fields: Iterator[Hashable] = (
         (each.shape, each.stride(), each.dtype) if _is_on(device, each) else each is None for each in batch
     )
     return type(batch), len(batch.name), *fields
