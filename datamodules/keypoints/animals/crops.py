@@ -117,7 +117,7 @@ class AnimalCropper:
         (targets,), _ = render(
             [dots], (CENTRE_CROP, CENTRE_CROP), CENTRE_STRIDE, self.single.labeller.style, False
         )
-        cells = np.indices(targets.shape)[::-1].reshape(2, -1).T * float(CENTRE_STRIDE)
+        cells: Array = np.indices(targets.shape, float)[::-1].reshape(2, -1).T * CENTRE_STRIDE
         is_unknown = in_boxes(transform(np.linalg.inv(matrix), cells), unlabelled).reshape(targets.shape)
         return torch.from_numpy(np.stack([targets, ~is_unknown | (targets > 0)]))
 

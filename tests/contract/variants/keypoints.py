@@ -23,7 +23,7 @@ VARIANTS = {
         reference_patch=FLOAT64_BATCHNORM,
     ),
     "animals": Variant(
-        ["experiment=keypoints_animals", *TINY_ANIMALS, "model.head_width=8"],
+        ["experiment=keypoints_animals", *TINY_ANIMALS, "model.head_width=8", "parameters.no_decay=[]"],
         refused={"onnx": "task.animals: ONNX"},
         reference_patch=FLOAT64_BATCHNORM,
     ),
