@@ -37,3 +37,7 @@ def test_the_held_out_sources_follow_the_split_seed_alone():
     assert len(chosen) == 5
     assert chosen == choose_held_out(sources[::-1] * 2, 0.1, seed=0) != choose_held_out(sources, 0.1, seed=1)
     assert len(choose_held_out("ab", 0.01, 0)) == len(choose_held_out("ab", 0.99, 0)) == 1
+
+
+def test_a_step_of_padding_remains_when_all_items_are_left_out():
+    assert [draw.valid for draw in PaddedSampler(3, int, 0, 1, 2, left_out=range(3))] == [False, False]

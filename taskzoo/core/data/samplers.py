@@ -79,7 +79,9 @@ class PaddedSampler(DistributedSampler[Draw]):
         self.batch_size = batch_size
         self.videos = videos or {}
         self.left_out = left_out
-        self.steps = max(sum(1 for _ in self._steps_of(each)) for each in range(world_size))
+        counts = (sum(1 for _ in self._steps_of(each)) for each in range(world_size))
+        # Without a step Lightning calls no hook, and a `predict` that stopped in its last files would not finish them.
+        self.steps = max(min(size, 1), *counts)
 
     def __len__(self) -> int:
         return self.steps * self.batch_size
