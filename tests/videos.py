@@ -39,8 +39,8 @@ def save_video(
         stream.bit_rate = 2_000_000
         if codec.startswith("mpeg"):
             stream.max_b_frames = 2
-        if codec == "libx265":  # its assembly code writes past the buffers of so small a frame
-            stream.options = {"x265-params": "asm=0:log-level=error"}
+        if codec == "libx265":  # the assembly code of its cutree writes past the buffers of so small a frame
+            stream.options = {"x265-params": "cutree=0:log-level=error"}
         if settings:
             stream.set_display_rotation(**settings)
         track = output.add_stream(sound, sound_form[0], layout=sound_form[1]) if sound else None

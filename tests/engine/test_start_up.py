@@ -77,7 +77,7 @@ def test_every_rank_lists_for_a_class_of_the_users(base):
         def review_split(self, listing):
             pass
 
-        places = DataModule.places
+        contents, places = DataModule.contents, DataModule.places
 
     first, second = Learning(), Learning()
     first.prepare_training()

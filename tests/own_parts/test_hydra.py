@@ -90,9 +90,9 @@ def test_tab_completion_in_bash(lab):
     """
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     offered = subprocess.run(["bash", "-c", script], cwd=ROOT, env=env, capture_output=True, text=True).stdout
-    assert sorted(offered.split()) == [
-        f"experiment=sr_{name}" for name in ("fast", "mine", "original", "real", "real_gan")
-    ]
+    ours = [file.stem for file in (ROOT / "conf/experiment").glob("sr_*.yaml")]
+    assert "sr_real" in ours
+    assert sorted(offered.split()) == sorted(f"experiment={name}" for name in [*ours, "sr_mine"])
 
 
 @pytest.mark.slow
