@@ -24,6 +24,7 @@ OTHER_NETWORKS = {
     "DiT": ("diffusion", "task.process=flow"),
     "DiffusersUNet": ("diffusion", "task.process=edm"),
     "SpandrelNetwork": ("sr",),
+    "RestorationUNet": ("sr", "model.widths=[4,8]"),
     "StyleGAN2": None,
 }
 #: Further keys, where the options of one network need different ones.

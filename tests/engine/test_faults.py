@@ -167,6 +167,7 @@ def test_a_signal_to_the_whole_group_saves(name, code, launch, cli, tmp_path):
     wait_for(lambda: all(map(has_ended, others)), 30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_dead_rank_ends_the_other_and_leaves_no_lock(rank, cli, tmp_path):
     running = cli.start(
@@ -189,6 +190,7 @@ def test_a_dead_rank_ends_the_other_and_leaves_no_lock(rank, cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_times_out(cli, tmp_path):
     patch = during_step(2, "__import__('time').sleep(9); os._exit(9)", rank=1)
     done = cli.start("train", *RUN, "strategy.timeout=6", f"run_dir={tmp_path}", ranks=2, patch=patch).wait()

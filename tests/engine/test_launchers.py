@@ -89,6 +89,7 @@ def test_an_interrupted_sweep_continues(cli, tmp_path):
     assert [row["status"] for row in table(tmp_path / "summary.csv")] == ["finished"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trials", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_optuna_maximises_the_lead_metric(trials, cli, tmp_path):
     search = [

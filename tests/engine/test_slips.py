@@ -177,7 +177,10 @@ FLOW_MODELS = "anything, flownets, liteflow, maskflownet, pwcnet, raft, raft_sma
         ("task=keypoints model=lite_flow", "Choose from: anything, hrnet, timm, timm_animals, vitpose."),
         ("task=diffusion model=unett", "Did you mean unet?"),
         ("task=keypoints experiment=sr_originl", "Did you mean keypoints_original?"),
-        ("task=sr experiment=windy", "Choose from: sr_fast, sr_finetune, sr_microscopy, sr_noise2void, sr_original,"),
+        (
+            "task=sr experiment=windy",
+            "Choose from: sr_fast, sr_finetune, sr_microscopy, sr_noise2void, sr_original,",
+        ),
         ("task=flow experiment=windy", "Did you mean winds?"),
         ("task=flow model=unet", "model=unet is for task=diffusion, but the task is flow."),
     ],

@@ -95,6 +95,7 @@ def test_a_rank_that_lacks_the_listed_files_lists_for_itself(tmp_path):
     assert share_listing(RANK_ONE, data) is None
 
 
+@pytest.mark.slow
 def test_a_scan_that_outlasts_the_timeout_is_waited_for_and_done_once(cli, tmp_path):
     patch = while_listing("print('LISTING', flush=True); time.sleep(10)")
     done = cli.run("train", *SHORT, "strategy.timeout=8", f"run_dir={tmp_path}", ranks=2, patch=patch)

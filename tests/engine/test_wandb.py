@@ -103,6 +103,7 @@ def test_the_parts_of_an_offline_run_are_marked_for_appending(cli, tmp_path):
     assert places == [("from-variable", "chosen", True)] * 2
 
 
+@pytest.mark.slow
 def test_a_live_run_is_found_again_by_resuming_and_by_eval(server, cli, tmp_path):
     options = {"env": server.variables}
     stopped = cli.start("train", *SHORT, f"run_dir={tmp_path}", patch=signal_in_step(3), **options).wait()

@@ -85,6 +85,7 @@ def differentiate_on_both(name):
         assert theirs.norm() > 0 and (ours - theirs).norm() < 1e-3 * theirs.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["id", "moco", "lpips", "vgg", "squeeze and excite", "face pool"])
 def test_optional_parts_have_deterministic_gradients(name, gpu):
     gpu.call(differentiate_on_both, name)

@@ -50,6 +50,7 @@ def test_epoch_hooks_are_real(lab, small, cli, tmp_path):
     assert len({each["names"][0] for each in batches[9:18]}) == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 3, 6])
 def test_a_stop_changes_no_hook_wherever_it_falls(step, lab, small, cli, tmp_path):
     """Step 3 ends an epoch and is validated, and step 6 also ends the run."""

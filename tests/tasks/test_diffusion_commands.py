@@ -70,6 +70,7 @@ def test_predict_writes_exactly_count_images_whatever_the_batch_and_ranks(cli, w
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fraction", "real", "generated"), [(0.0105, 19, 30), (0.0001, 1, 2)])
 def test_distances_are_the_same_on_one_and_two_processes(cli, tmp_path, fraction, real, generated):
     run = tmp_path / "run"
@@ -102,6 +103,7 @@ def test_fine_tuning_takes_the_process_from_the_weights_and_the_classes_from_the
     assert done.result["samples"] == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["task.config_file={}/tiny.json", "weights={}/00000010.pt"])
 def test_the_originals_files_start_a_run_that_outlives_them(cli, reference, photos, tmp_path, start):
     case, run = reference("diffusion_unet_ema"), tmp_path / "run"

@@ -69,6 +69,7 @@ def test_a_psp_file_of_the_references_predicts_with_no_other_argument(cli, refer
     )
 
 
+@pytest.mark.slow
 def test_a_moved_demo_run_predicts_and_resumes(cli, run, tmp_path):
     assert "demo generator" in torch.load(run / "demo_generator.pt")["about"]
     photos = write_photos(tmp_path / "photos", 2, size=(1, 9))
@@ -146,6 +147,7 @@ Inversion.on_train_end = lambda self: torch.save(
     assert not torch.equal(start, first["styles.0.linear.weight"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "strategy"),
     [("ranger", "ddp_sharded"), pytest.param("lookahead", "deepspeed", marks=pytest.mark.slow)],

@@ -54,6 +54,7 @@ def test_a_network_trains_on_two_ranks_resumes_and_goes_through_spandrel(name, c
         assert_as_in_spandrel(taskzoo.load_model(file), file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_default_is_the_published_size(name):
     with torch.device("meta"):
