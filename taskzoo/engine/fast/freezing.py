@@ -42,9 +42,9 @@ def _is_on(device: torch.device, value: object) -> bool:
     return isinstance(value, Tensor) and value.device.type == device.type
 
 
-def shape_of(batch: Any, device: torch.device) -> Hashable:
+def shape_of(batch: Any, device: torch.device) -> tuple[Any, ...]:
     """Return a value that is equal for the batches that one recording can take."""
-    fields: Iterator[Hashable] = (
+    fields = (
         (each.shape, each.stride(), each.dtype) if _is_on(device, each) else each is None for each in batch
     )
     return type(batch), len(batch.name), *fields
