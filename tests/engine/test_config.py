@@ -221,5 +221,5 @@ def test_an_experiments_own_optimizer_sheds_the_tasks_keys_but_not_its_own_typos
 
 
 def test_a_missing_extra_names_its_packages_for_installs_without_a_checkout():
-    with pytest.raises(UserError, match=r"pip install '\.\[netcdf\]'\n.*pip install 'netCDF4>=1.7'$"):
+    with pytest.raises(UserError, match=r"pip install '\.\[netcdf\]'\n.*pip install 'netCDF4>=1.7.1'$"):
         import_extra("no_such_module", "netcdf", "This")
