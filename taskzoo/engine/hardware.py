@@ -59,7 +59,8 @@ def _why_no_gpu() -> tuple[str, bool]:
         torch.cuda.init()  # `is_available` gives its reason only once in a process, and as a warning
     except RuntimeError as error:
         said = str(error)
-    if "no NVIDIA driver" in said:
+    # In a forked process, torch 2.11 blames the fork even on a machine without a driver.
+    if "no NVIDIA driver" in said or ("forked subprocess" in said and not shutil.which("nvidia-smi")):
         return "There is no NVIDIA driver.", False
     if re.search("No (CUDA|HIP) GPUs are available", said):
         return "The driver shows no GPU to this process. Under SLURM, ask for one with --gpus.", False
