@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
+from taskzoo.core.tracing import larger
 from taskzoo.models.flow_output import FlowOutput
 
 SIZE_MULTIPLE = 64
@@ -16,9 +16,7 @@ FINEST_STRIDE = 4
 
 def working_size(frames: Tensor, least_cells: int = 1) -> tuple[int, int]:
     """Return the next height and width that the coarsest level divides, into `least_cells` or more."""
-    cells: list[Any] = [
-        torch.sym_max((side - 1) // SIZE_MULTIPLE + 1, least_cells) for side in frames.shape[2:]
-    ]
+    cells: list[Any] = [larger((side - 1) // SIZE_MULTIPLE + 1, least_cells) for side in frames.shape[2:]]
     return SIZE_MULTIPLE * cells[0], SIZE_MULTIPLE * cells[1]
 
 

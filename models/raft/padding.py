@@ -1,10 +1,9 @@
 """Pads frames for RAFT and SEA-RAFT as their authors do: evenly, with the odd pixel last."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 from torch.nn import functional
+
+from taskzoo.core.tracing import larger
 
 
 class EvenPadding:
@@ -25,6 +24,6 @@ class EvenPadding:
 
 def _margins(side: int, stride: int, least_cells: int) -> tuple[int, int]:
     # In this form an export's symbolic sizes simplify to multiples of `cells`, which makes it far quicker.
-    cells: Any = torch.sym_max((side + stride - 1) // stride, least_cells)
+    cells = larger((side + stride - 1) // stride, least_cells)
     margin = stride * cells - side
     return margin // 2, margin - margin // 2

@@ -91,6 +91,16 @@ def test_auto_says_why_it_takes_the_cpu(message, visible, is_built, told, driver
         hardware.choose_accelerator("gpu")
 
 
+def test_a_forked_process_takes_the_cpu_only_where_there_is_no_driver(driver_says, monkeypatch):
+    driver_says("Cannot re-initialize CUDA in forked subprocess.")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    assert hardware.choose_accelerator("auto") == "cpu"
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    with pytest.raises(UserError, match="forked subprocess"):
+        hardware.choose_accelerator("auto")
+
+
 @pytest.mark.parametrize(
     ("capability", "built", "advice"),
     [

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import Width, bounded
-from taskzoo.core.tracing import is_exporting
+from taskzoo.core.tracing import is_exporting, larger
 from taskzoo.errors import UserError
 from taskzoo.models.adapters.spandrel.architectures import architectures, build, in_words
 from taskzoo.models.reflection import reflected_to
@@ -119,10 +119,10 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
         if self.sizes.none:
             return image
         multiple = self.sizes.multiple_of
-        sides = [torch.sym_max(side, self.sizes.minimum) for side in image.shape[-2:]]
+        sides = [larger(side, self.sizes.minimum) for side in image.shape[-2:]]
         height, width = ((side + multiple - 1) // multiple * multiple for side in sides)
         if self.sizes.square:
-            height = width = torch.sym_max(height, width)
+            height = width = larger(height, width)
         return reflected_to(image, height, width)
 
     def prepare_for(self, stage: str) -> None:
