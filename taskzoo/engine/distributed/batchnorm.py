@@ -28,7 +28,8 @@ def _sum_over_ranks(values: Tensor) -> Tensor:
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(_context: Any, values: Tensor) -> Tensor:
-        return _sum_over_ranks(values)
+        # A copy, since compiled under torch 2.11 an output that was changed in place gets a wrong gradient.
+        return _sum_over_ranks(values).clone()
 
     @staticmethod
     def backward(_context: Any, *gradients: Tensor) -> Tensor:
