@@ -1,0 +1,1 @@
+"""The numbers that scientists report, in plain NumPy: usable without a model."""
