@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.datamodules.diffusion.batch import EditRequest, ImageItem
-from taskzoo.datamodules.diffusion.resizing import central_region, in_range, read_at_size
+from taskzoo.datamodules.resizing import central_region, in_range, read_at_size
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.files import list_files, name_inputs, relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES, Appearance, Normalise, probe_image, read_normalised, read_tensor

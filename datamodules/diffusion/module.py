@@ -28,10 +28,10 @@ from taskzoo.datamodules.diffusion.batch import (
 from taskzoo.datamodules.diffusion.captions import mention_captions
 from taskzoo.datamodules.diffusion.inputs import check_input, list_inputs, read_input
 from taskzoo.datamodules.diffusion.latents import Encode, LatentCache, Numbered
-from taskzoo.datamodules.diffusion.resizing import array_at_size, in_range, read_at_size
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, split_images
 from taskzoo.datamodules.normalised import NormalisedData
+from taskzoo.datamodules.resizing import array_at_size, in_range, read_at_size
 from taskzoo.errors import DataError, UserError, check_choice, check_within, parse_size
 from taskzoo.io.files import list_files, natural_key
 from taskzoo.io.images import Pixels, image_facts

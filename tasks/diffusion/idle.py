@@ -32,10 +32,4 @@ def idle_arguments(task: "Diffusion", is_predicting: bool) -> Iterator[tuple[str
             yield name, "It is for predict with input=. Leave it out here."
     elif not task.editing.is_masked:
         yield "repaints", "It is for inpainting. Add task.mask_file, or leave it out."
-    asked = set(task.distances.names)
-    if not asked:
-        yield "metric_samples", "No distance is scored. Add task.metrics=fid, or leave it out."
-    if not asked & {"fid", "kid"}:
-        yield "inception_file", "Add fid or kid to task.metrics, or leave it out."
-    if "fd_dinov2" not in asked:
-        yield "dinov2_root", "Add fd_dinov2 to task.metrics, or leave it out."
+    yield from task.distances.idle_arguments()

@@ -21,13 +21,13 @@ from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.datamodules.diffusion.module import MAX_COUNT
 from taskzoo.errors import UserError
 from taskzoo.losses.weighted_sum import WeightedSum
+from taskzoo.metrics.distances import DistanceName, Distances
 from taskzoo.metrics.images import SampleMean
 from taskzoo.models.adapters import diffusers_pipelines
 from taskzoo.models.unet import pretrained
 from taskzoo.tasks.diffusion.baseline import PER_PIXEL, answers, are_whole, fit_statistics
 from taskzoo.tasks.diffusion.conditioning import Conditioning
 from taskzoo.tasks.diffusion.diffusers_export import export_to_diffusers
-from taskzoo.tasks.diffusion.distances import DistanceName, Distances
 from taskzoo.tasks.diffusion.editing import Editing
 from taskzoo.tasks.diffusion.generative import Generative
 from taskzoo.tasks.diffusion.idle import idle_arguments

@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
+from taskzoo.datamodules import resizing
 from taskzoo.datamodules.demo.digits import load_digits
-from taskzoo.datamodules.diffusion import DiffusionData, resizing
+from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.datamodules.image_folder import find_images
 from taskzoo.errors import UserError
 

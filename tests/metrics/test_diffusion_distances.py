@@ -10,10 +10,10 @@ from taskzoo.datamodules.demo import photos
 from taskzoo.errors import UserError
 from taskzoo.io.downloads import fetch_hub
 from taskzoo.io.files import file_hash
+from taskzoo.metrics.distances import Distances
 from taskzoo.metrics.frechet import FrechetDistance, KernelDistance
 from taskzoo.models import image_features
 from taskzoo.models.image_features import Dinov2Features, InceptionFeatures
-from taskzoo.tasks.diffusion.distances import Distances
 
 
 def features(count, shift=0.0):

@@ -11,10 +11,10 @@ from taskzoo.datamodules.flow.winds import CONVERSIONS
 from taskzoo.errors import UserError
 from taskzoo.losses.flow import DISTANCES
 from taskzoo.losses.unsupervised_flow import VISIBILITIES
+from taskzoo.metrics.distances import NETWORKS
 from taskzoo.models.style_encoder.network import INITIALISERS
 from taskzoo.models.style_encoder.trunks import TRUNK_STARTS
 from taskzoo.tasks.diffusion import Diffusion
-from taskzoo.tasks.diffusion.distances import NETWORKS
 from taskzoo.tasks.diffusion.sampling import USUAL_STEPS
 from taskzoo.tasks.flow import OpticalFlow
 from taskzoo.tasks.inversion import Inversion

@@ -1,15 +1,14 @@
 """The distances that `task.metrics` asks for, from the choice of samples to the feeding of metrics."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 from torchmetrics import Metric, SumMetric
 
 from taskzoo.core.seeds import derive_seed
-from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.metrics.frechet import FrechetDistance, KernelDistance
 from taskzoo.models.image_features import Dinov2Features, ImageFeatures, InceptionFeatures
 
@@ -25,6 +24,17 @@ NETWORKS: dict[str, type[ImageFeatures]] = {
 OTHER_NAMES = {"fid": "fd_other_inception", "kid": "kd_other_inception", "fd_dinov2": "fd_other_dinov2"}
 #: From seeds and their labels to images in -1..1.
 Generate = Callable[[Sequence[int], Tensor | None], Tensor]
+
+
+class Placed(Protocol):
+    """A batch of real images that knows where they lie in their split."""
+
+    @property
+    def seed(self) -> Any: ...
+
+    @property
+    def place(self) -> Tensor:
+        """B x 2: each one's position in its split, and the split's length."""
 
 
 class Distances:
@@ -44,6 +54,15 @@ class Distances:
         self.networks: list[ImageFeatures] = []
         self.reported_as = {name: name for name in self.names}
         self.other_weights: dict[str, str] = {}
+
+    def idle_arguments(self) -> Iterator[tuple[str, str]]:
+        """Yield the task's arguments that these distances do not read, each with its cause."""
+        if not self.names:
+            yield "metric_samples", "No distance is scored. Add task.metrics=fid, or leave it out."
+        if not {"fid", "kid"} & set(self.names):
+            yield "inception_file", "Add fid or kid to task.metrics, or leave it out."
+        if "fd_dinov2" not in self.names:
+            yield "dinov2_root", "Add fd_dinov2 to task.metrics, or leave it out."
 
     def load(self) -> list[ImageFeatures]:
         """Read the feature networks, and return them."""
@@ -74,17 +93,17 @@ class Distances:
         }
 
     def samples_for(
-        self, batch: DiffusionBatch, labels: Tensor | None, generate: Generate
+        self, batch: Placed, labels: Tensor | None, generate: Generate
     ) -> list[tuple[Tensor, Sequence[int]]]:
         """Generate this batch's share of the samples, in parts no larger than the batch."""
         share = self._share_of(batch) if self.names else []
         parts: list[tuple[Tensor, Sequence[int]]] = []
-        for start in range(0, len(share), len(batch.name)):
-            rows, seeds = zip(*share[start : start + len(batch.name)], strict=True)
+        for start in range(0, len(share), len(batch.seed)):
+            rows, seeds = zip(*share[start : start + len(batch.seed)], strict=True)
             parts.append((generate(seeds, None if labels is None else labels[list(rows)]), seeds))
         return parts
 
-    def _share_of(self, batch: DiffusionBatch) -> list[tuple[int, int]]:
+    def _share_of(self, batch: Placed) -> list[tuple[int, int]]:
         """List the samples that fall to this batch: the row whose class each one takes, and its seed.
 
         A real image's share follows from its place in the split, so no batch size or rank changes it.
