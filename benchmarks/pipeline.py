@@ -41,6 +41,7 @@ from taskzoo.engine.spinning import limit_spinning
 from taskzoo.io.images import read_image, read_pixels, write_pixels
 from taskzoo.io.video import read_frames, write_video
 from taskzoo.io.video.opening import opened
+from taskzoo.tasks.diffusion.conditions import Condition
 from taskzoo.tasks.diffusion.writer import Generated, SampleWriter
 from taskzoo.tasks.flow import OpticalFlow
 from taskzoo.tasks.inversion.results import Reconstruction
@@ -110,7 +111,10 @@ def build(name: str, **loader: Any) -> tuple[AnyTask, AnyData]:
             lambda image: Reconstruction(image, torch.zeros(len(image), 14, 512), image), InversionWriter
         )
         return echo, InversionData(image_size=SIDE, **loader)
-    echo = Echo(lambda image: Generated((image + 1) / 2, None), SampleWriter)
+    echo = Echo(
+        lambda image: Generated((image + 1) / 2, [""] * len(image)),
+        lambda folder: SampleWriter(folder, Condition()),
+    )
     return echo, DiffusionData(image_size=SIDE, channels=3, **loader)
 
 

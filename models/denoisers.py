@@ -1,17 +1,18 @@
-"""What the networks of the diffusion task share: tables of class embeddings, and limits."""
+"""What the networks of the diffusion task share: class embeddings, the input of an image condition, and limits."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
 ClassCount = Annotated[int, Field(ge=0, le=10**6)]
+ConditionChannels = Annotated[int, Field(ge=0, le=4096)]
 TimeScale = Annotated[float, Field(gt=0, le=1000)]
 
 
@@ -20,6 +21,29 @@ def check_sides(network: str, noisy: Tensor, multiple: int) -> None:
         raise UserError(
             f"This {network} takes sides that are multiples of {multiple}, not {noisy.shape[2]} x {noisy.shape[3]}."
         )
+
+
+def condition_stem(channels: int, stem: nn.Conv2d) -> nn.Conv2d | None:
+    """Return the part of the first convolution that reads an image condition, or None for no channels.
+
+    It is a layer of its own and starts at zero, so weights without one load whole and keep their output.
+    """
+    if not channels:
+        return None
+    geometry: Any = stem.kernel_size, stem.stride, stem.padding
+    added = nn.Conv2d(channels, stem.out_channels, *geometry, bias=False)  # type: ignore[misc]
+    nn.init.zeros_(added.weight)
+    return added
+
+
+def joined(stem: nn.Module, added: nn.Module | None, noisy: Tensor, condition: Tensor | None) -> Tensor:
+    """Convolve `noisy` and `condition` as if they were concatenated."""
+    if (added is None) != (condition is None):
+        raise UserError(
+            f"This network was trained {'without' if added is None else 'with'} an image condition."
+        )
+    features: Tensor = stem(noisy)
+    return features if added is None else features + added(condition)
 
 
 def adapt_class_tables(

@@ -1,5 +1,6 @@
 """Writes a model as a diffusers pipeline, or as its parts where no stock pipeline would sample it rightly."""
 
+import copy
 import json
 import logging
 import math
@@ -14,7 +15,6 @@ from taskzoo.core.protocols import require
 from taskzoo.errors import UserError, import_extra
 from taskzoo.models.adapters.diffusers_dit import CLASS_TABLE
 from taskzoo.models.adapters.diffusers_schedulers import PREDICTIONS, SCHEDULES
-from taskzoo.tasks.diffusion.conditioning import Conditioning
 from taskzoo.tasks.diffusion.generative import Generative
 from taskzoo.tasks.diffusion.process import DDPM, EDM, RHO, SIGMA_MAX, SIGMA_MIN, RectifiedFlow
 from taskzoo.tasks.diffusion.protocol import ConvertsToDiffusers
@@ -59,7 +59,7 @@ def export_to_diffusers(task: Generative, folder: Path) -> dict[str, Any]:
     )
     return {
         "classes": task.classes,
-        "label_dropout": task.conditioning.label_dropout,
+        "label_dropout": task.condition.dropout,
         "time_scale": export.time_scale,
         "uses_latent_statistics": isinstance(task.space, Latents) and task.space.autoencoder.has_statistics,
     }
@@ -167,12 +167,13 @@ class _Export:
             sampler = Sampler(task.process, "euler", clip=False)
         sampler.times = (scheduler.timesteps if is_ddpm else scheduler.sigmas[:-1]).tolist()
         is_guided = task.classes and not self.obstacle
-        conditioning = Conditioning(task.classes, 0.1, CHECK_GUIDANCE if is_guided else 1.0, None)
-        labels = conditioning.sample_labels(torch.zeros(1, dtype=torch.long))
+        condition = copy.copy(task.condition)
+        condition.guidance = CHECK_GUIDANCE if is_guided else 1.0
+        given = condition.encode(task.classes[:1], torch.device("cpu"))
 
         def denoise(noisy: Tensor, position: float) -> Tensor:
             level = task.process.level(position)
-            return level.clean_estimate(noisy, conditioning.guided(task.network, noisy, level, labels))
+            return level.clean_estimate(noisy, condition.guided(task.network, noisy, level, given))
 
         generator = _generator()
         states = sampler.trajectory(denoise, lambda: torch.randn(1, *task.image_shape, generator=generator))

@@ -14,14 +14,15 @@ from taskzoo.core.task import Task
 from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch, EditRequest, SampleRequest
 from taskzoo.errors import UserError, check_at_least
-from taskzoo.tasks.diffusion.conditioning import Conditioning
+from taskzoo.tasks.diffusion.conditions import Condition
 from taskzoo.tasks.diffusion.editing import Editing
+from taskzoo.tasks.diffusion.model_checks import Given
 from taskzoo.tasks.diffusion.pictures import preview_pictures
 from taskzoo.tasks.diffusion.process import NoiseProcess
 from taskzoo.tasks.diffusion.sampling import Denoise, Sampler, SeededNoise
 from taskzoo.tasks.diffusion.scores import Denoising
 from taskzoo.tasks.diffusion.spaces import Pixels
-from taskzoo.tasks.diffusion.writer import Generated, LabelledSampleWriter, SampleWriter
+from taskzoo.tasks.diffusion.writer import Generated, SampleWriter
 
 #: Previews use the fast sampler for at most this many steps, whichever one is configured.
 PREVIEW_STEPS = 20
@@ -32,7 +33,7 @@ class Generative(Task[DiffusionBatch, Denoising]):
 
     process: NoiseProcess
     sampler: Sampler
-    conditioning: Conditioning
+    condition: Condition
     editing: Editing
     preview_count: int
 
@@ -51,16 +52,16 @@ class Generative(Task[DiffusionBatch, Denoising]):
 
     @property
     def classes(self) -> list[str]:
-        return self.conditioning.classes
+        return list(self.condition.classes)
 
-    def denoise(self, noisy: Tensor, position: float, labels: Tensor | None = None) -> Tensor:
-        """Estimate the clean images or latents at one position, with guidance where there are labels."""
+    def denoise(self, noisy: Tensor, position: float, given: Given | None = None) -> Tensor:
+        """Estimate the clean images or latents at one position, with guidance where there is a condition."""
         level = self.process.level(position)
-        return level.clean_estimate(noisy, self.conditioning.guided(self.network, noisy, level, labels))
+        return level.clean_estimate(noisy, self.condition.guided(self.network, noisy, level, given or {}))
 
-    def generate(self, seeds: Sequence[int], labels: Tensor | None) -> Tensor:
+    def generate(self, seeds: Sequence[int], given: Given) -> Tensor:
         """Return the image of each seed, in -1..1."""
-        return self._run(seeds, self.sampler, partial(self.denoise, labels=labels))
+        return self._run(seeds, self.sampler, partial(self.denoise, given=given))
 
     def _run(
         self, seeds: Sequence[int], sampler: Sampler, denoise: Denoise, start: Tensor | None = None
@@ -86,26 +87,30 @@ class Generative(Task[DiffusionBatch, Denoising]):
         """Return the images that `predict` writes for this `count` and `seed`: N x C x H x W in 0..1."""
         check_at_least("count", count)
         parts = []
-        for numbers in torch.arange(count, device=self.device).split(batch_size):
-            seeds = [derive_seed(seed, "predict", number) for number in numbers.tolist()]
-            parts.append(self.generate(seeds, self.conditioning.sample_labels(numbers, class_name)))
+        for start in range(0, count, batch_size):
+            numbers = range(count)[start : start + batch_size]
+            seeds = [derive_seed(seed, "predict", number) for number in numbers]
+            words = (
+                self.condition.words_for(numbers) if class_name is None else [str(class_name)] * len(seeds)
+            )
+            parts.append(self.generate(seeds, self.condition.encode(words, self.device)))
         return (torch.cat(parts) + 1) / 2
 
     def infer(self, batch: SampleRequest | EditRequest) -> Generated:
         if isinstance(batch, EditRequest):
-            labels = self.conditioning.edit_labels(batch.number)
-            images = self._edit(batch, labels)
+            words = self.condition.words_for_editing(batch.number.tolist())
+            images = self._edit(batch, self.condition.encode(words, self.device))
         else:
             self.editing.check_unused()
-            labels = self.conditioning.sample_labels(batch.number)
-            images = self.generate(batch.seed.tolist(), labels)
-        return Generated((images + 1) / 2, self.conditioning.names(labels))
+            words = self.condition.words_for(batch.number.tolist())
+            images = self.generate(batch.seed.tolist(), self.condition.encode(words, self.device))
+        return Generated((images + 1) / 2, words)
 
     def limited_results(self, batch: SampleRequest | EditRequest) -> list[Limited]:
         return [Limited.image(self.infer(batch).image)]
 
-    def _edit(self, batch: EditRequest, labels: Tensor | None) -> Tensor:
-        denoise = partial(self.denoise, labels=labels)
+    def _edit(self, batch: EditRequest, given: Given) -> Tensor:
+        denoise = partial(self.denoise, given=given)
         plan = self.editing.set_up(self.sampler, denoise, self.space.encode(batch.image), batch.hole)
         # An autoencoder changes the known pixels too, so they are put back.
         return torch.where(
@@ -113,18 +118,18 @@ class Generative(Task[DiffusionBatch, Denoising]):
         )
 
     def writer(self, folder: OutputFolder) -> Writer:
-        return (LabelledSampleWriter if self.classes else SampleWriter)(folder, self.conditioning.period)
+        return SampleWriter(folder, self.condition)
 
     def preview(self, batch: DiffusionBatch, prediction: Denoising) -> dict[str, Tensor]:
         if not self.preview_count:
             return {}
         seeds = [derive_seed("preview", number) for number in range(self.preview_count)]
-        labels = self.conditioning.sample_labels(torch.arange(len(seeds), device=self.device))
+        given = self.condition.encode(self.condition.words_for(range(len(seeds))), self.device)
         noise = SeededNoise(seeds, self.image_shape, self.device)
         sampler = Sampler(
             self.process, steps=min(len(self.sampler.times), PREVIEW_STEPS), clip=self.sampler.clip
         )
-        states = list(sampler.trajectory(partial(self.denoise, labels=labels), noise))
+        states = list(sampler.trajectory(partial(self.denoise, given=given), noise))
         return preview_pictures(
-            states, self.space.decode, self.process.position_name, self.conditioning.period
+            states, self.space.decode, self.process.position_name, len(self.condition.turns)
         )

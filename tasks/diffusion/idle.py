@@ -25,8 +25,12 @@ def idle_arguments(task: "Diffusion", is_predicting: bool) -> Iterator[tuple[str
         if task.clip:
             yield "clip", "Latents are never clipped. Leave it out."
     if not task.classes:
-        for name in ("classes", "label_dropout"):
-            yield name, "The model has no classes. Train with task.conditional=true, or leave it out."
+        yield "classes", "The model has no classes. Train with task.conditional=true, or leave it out."
+    if not task.condition.meanings():
+        yield (
+            "label_dropout",
+            "The model has no condition. Train with task.conditional=true, or leave it out.",
+        )
     if not is_predicting:
         for name in ("strength", "mask_file", "repaints"):
             yield name, "It is for predict with input=. Leave it out here."

@@ -1,6 +1,7 @@
 """Checks a model against the task's arguments, and its output against its input."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,10 @@ from taskzoo.datamodules.diffusion.module import MAX_SIDE
 from taskzoo.errors import UserError, check_within, parse_size
 from taskzoo.models.outputs import shape_in_words, wrong_output
 from taskzoo.tasks.diffusion.process import Level
-from taskzoo.tasks.diffusion.protocol import StatesChannels, StatesClassCount, StatesSizeMultiple, TakesLabels
+from taskzoo.tasks.diffusion.protocol import StatesChannels, StatesSizeMultiple
+
+#: A condition: the model's further inputs by their keywords, each with the batch as its first axis.
+Given = dict[str, Tensor]
 
 
 def choose_shape(
@@ -39,24 +43,15 @@ def size_multiple(model: nn.Module) -> int | None:
     return model.size_multiple if offers(model, StatesSizeMultiple) else None
 
 
-def check_classes(model: nn.Module, classes: Sequence[str]) -> None:
-    """Refuse a model that cannot be conditioned on `classes`."""
-    require(model, TakesLabels, "task.conditional=true")
-    advice = "Classes are learnt in training, from subfolders."
-    if not classes:
-        raise UserError(f"task.conditional=true, but task.classes names none. {advice}")
-    if offers(model, StatesClassCount) and model.num_classes != len(classes):
-        raise UserError(
-            f"task.conditional=true, but task.classes names {len(classes)} classes and the network "
-            f"has {model.num_classes}. {advice}"
-        )
+def call_model(model: nn.Module, noisy: Tensor, time: Tensor, given: Given) -> Any:
+    # Labels go by position, so a model may call them what it likes.
+    return model(noisy, time, given["labels"]) if "labels" in given else model(noisy, time, **given)
 
 
-def run_model(model: nn.Module, noisy: Tensor, level: Level, labels: Tensor | None) -> Tensor:
+def run_model(model: nn.Module, noisy: Tensor, level: Level, given: Given) -> Tensor:
     """Return the model's output in float32, or say what is wrong with it."""
     time = level.time if isinstance(level.time, Tensor) else torch.full((1,), level.time, device=noisy.device)
-    inputs = (level.input_scale * noisy, time.flatten().expand(len(noisy)))
-    output = model(*inputs) if labels is None else model(*inputs, labels)
+    output = call_model(model, level.input_scale * noisy, time.flatten().expand(len(noisy)), given)
     if not isinstance(output, Tensor) or output.shape != noisy.shape:
         raise wrong_output(model, output, f"a tensor of {shape_in_words(noisy.shape)}, like its noisy input")
     return output.float()

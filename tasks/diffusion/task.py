@@ -26,12 +26,12 @@ from taskzoo.metrics.images import SampleMean
 from taskzoo.models.adapters import diffusers_pipelines
 from taskzoo.models.unet import pretrained
 from taskzoo.tasks.diffusion.baseline import PER_PIXEL, answers, are_whole, fit_statistics
-from taskzoo.tasks.diffusion.conditioning import Conditioning
+from taskzoo.tasks.diffusion.conditions import Classes, Condition
 from taskzoo.tasks.diffusion.diffusers_export import export_to_diffusers
 from taskzoo.tasks.diffusion.editing import Editing
 from taskzoo.tasks.diffusion.generative import Generative
 from taskzoo.tasks.diffusion.idle import idle_arguments
-from taskzoo.tasks.diffusion.model_checks import check_classes, choose_shape, run_model, size_multiple
+from taskzoo.tasks.diffusion.model_checks import call_model, choose_shape, run_model, size_multiple
 from taskzoo.tasks.diffusion.process import DDPM, MAX_TIMESTEPS, Level, make_process
 from taskzoo.tasks.diffusion.protocol import Denoiser
 from taskzoo.tasks.diffusion.sampling import Sampler
@@ -165,10 +165,14 @@ class Diffusion(Generative):
         self.sampler = Sampler(self.process, sampler, sampling_steps, spacing, eta, variance, clip)
         self.editing = Editing(strength, mask_file is not None, repaints)
         self.preview_count = preview_count
-        names = classes if conditional and classes else ()
-        self.conditioning = Conditioning(names, label_dropout, guidance, class_name)
+        chosen = [] if class_name is None else [str(class_name)]
         if conditional:
-            check_classes(model, self.classes)
+            self.condition = Classes(classes or (), label_dropout, guidance, chosen)
+        else:
+            self.condition = Condition(0, guidance, chosen)
+        self.condition.check(model)
+        if chosen:  # a wrong name stops the command now
+            self.condition.encode(chosen, torch.device("cpu"))
         self.distances = Distances(metrics, metric_samples, inception_file, dinov2_root)
 
     def idle_arguments(self) -> dict[str, str]:
@@ -202,10 +206,9 @@ class Diffusion(Generative):
         """The network sees z = a x + b n, and is asked for p x + q n. Each process has its own a, b, p and q."""
         x, n = self.space.clean_and_noise(batch)
         level = self.process.training_level(batch.time)
-        labels = self.conditioning.training_labels(batch)
         z = level.a * x + level.b * n
         target = level.p * x + level.q * n
-        output = run_model(self.network, z, level, labels)
+        output = run_model(self.network, z, level, self.condition.in_training(batch))
         return self._terms(output, target, level)
 
     def _terms(self, output: Tensor, target: Tensor, level: Level) -> dict[str, Tensor]:
@@ -221,11 +224,15 @@ class Diffusion(Generative):
 
     def predict(self, batch: DiffusionBatch) -> Denoising:
         clean, _ = self.space.clean_and_noise(batch)
-        labels = self.conditioning.true_labels(batch)
-        scored = score(
-            partial(run_model, self.network, labels=labels), self.process, batch, clean, self._terms
+        given = self.condition.of(batch)
+        scored = score(partial(run_model, self.network, given=given), self.process, batch, clean, self._terms)
+
+        def generate(seeds: Sequence[int], rows: Any) -> Tensor:
+            return self.generate(seeds, {name: each[rows] for name, each in given.items()})
+
+        return scored._replace(
+            generated=self.distances.samples_for(batch, torch.arange(len(clean)), generate)
         )
-        return scored._replace(generated=self.distances.samples_for(batch, labels, self.generate))
 
     def validation_loss(self, batch: DiffusionBatch, prediction: Denoising) -> dict[str, Tensor]:
         assert prediction.terms is not None
@@ -263,7 +270,7 @@ class Diffusion(Generative):
         if not self.baseline_state or self.baseline_state["mean"].shape != self.image_shape:
             return {}
         clean, _ = self.space.clean_and_noise(batch)
-        denoisers = answers(self.baseline_state, self.conditioning.true_labels(batch), clean.device)
+        denoisers = answers(self.baseline_state, batch.label if self.classes else None, clean.device)
         return {name: score(answer, self.process, batch, clean) for name, answer in denoisers.items()}
 
     def baseline(self, batch: DiffusionBatch) -> Denoising | None:
@@ -271,18 +278,22 @@ class Diffusion(Generative):
 
     # Exporting and importing.
 
+    def forward(self, *tensors: Tensor) -> Any:
+        noisy, time, *given = tensors
+        return call_model(
+            self.network, noisy, time, dict(zip(self.condition.meanings(), given, strict=False))
+        )
+
     def example_inputs(self, count: int) -> tuple[Tensor, ...]:
         time = torch.as_tensor(self.process.training_level(torch.rand(count)).time).flatten()
-        inputs = torch.randn(count, *self.image_shape), time
-        return (*inputs, torch.randint(len(self.classes) + 1, (count,))) if self.classes else inputs
+        return torch.randn(count, *self.image_shape), time, *self.condition.example(count).values()
 
     def signature(self) -> Signature:
         inputs = {
             "noisy": f"B x C x H x W: {self.process.noisy_meaning}, where x is {self.space.meaning}",
             "time": f"B, float32: {self.process.time_meaning}",
+            **self.condition.meanings(),
         }
-        if self.classes:
-            inputs["labels"] = f"B, int64: an index into the classes, or {len(self.classes)} for none"
         return Signature(inputs, {self.process.output_name: "B x C x H x W"}, size_multiple(self.model))
 
     def export_folder(self, folder_format: str, folder: Path) -> dict[str, Any]:
@@ -309,4 +320,4 @@ class Diffusion(Generative):
             log.warning(
                 "The weights were trained for %s, and must relearn for %s.", earlier, self.process.name
             )
-        return self.conditioning.match_by_name(self.model, state, args.get("classes") or ())
+        return self.condition.adapt(self.model, state, args)

@@ -1,6 +1,7 @@
-"""Writes samples, a grid of the first ones, and the class that each was asked to show."""
+"""Writes samples, a grid of the first ones, and the class or prompt that each was asked to show."""
 
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -9,6 +10,7 @@ from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.diffusion.batch import EditRequest, SampleRequest
 from taskzoo.io.images import Appearance, write_image
 from taskzoo.io.text import write_csv
+from taskzoo.tasks.diffusion.conditions import Condition
 from taskzoo.tasks.diffusion.pictures import sample_grid
 
 GRID_IMAGES = 100
@@ -16,23 +18,24 @@ GRID_IMAGES = 100
 
 class Generated(NamedTuple):
     image: Tensor  # B x C x H x W in 0..1
-    class_name: list[str] | None
+    words: Sequence[str]  # B: the class or prompt
 
 
 class SampleWriter(Writer):
-    shared_files: ClassVar[tuple[str, ...]] = ("previews/grid.png",)
+    shared_files: tuple[str, ...]  # type: ignore[misc]  # they follow the condition
     is_thread_safe = True
 
-    def __init__(self, folder: OutputFolder, period: int = 0) -> None:
+    def __init__(self, folder: OutputFolder, condition: Condition) -> None:
         super().__init__(folder)
-        self.period = period
+        self.condition = condition
+        self.shared_files = ("previews/grid.png", *filter(None, [condition.table]))
 
     def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
         return {"output_format"}
 
     def add(
         self, batch: SampleRequest | EditRequest, prediction: Generated
-    ) -> list[tuple[str, str | None, Tensor | None]]:
+    ) -> list[tuple[str, str, Tensor | None]]:
         records = []
         for index, (name, number) in enumerate(zip(batch.name, batch.number.tolist(), strict=True)):
             image = prediction.image[index].cpu()
@@ -43,19 +46,13 @@ class SampleWriter(Writer):
             write_image(
                 self.folder.path(file), image, np.uint16 if is_deep else np.uint8, appearance=appearance
             )
-            class_name = prediction.class_name[index] if prediction.class_name else None
-            records.append((file, class_name, image.clone() if number < GRID_IMAGES else None))
+            records.append((file, prediction.words[index], image.clone() if number < GRID_IMAGES else None))
         return records
 
     def finish(self, records: list[Any]) -> None:
         images = [image for _, _, image in records if image is not None]
         if images:  # the first inputs may all have been skipped
-            write_image(self.folder.path("previews/grid.png"), sample_grid(images, self.period))
-
-
-class LabelledSampleWriter(SampleWriter):
-    shared_files = ("previews/grid.png", "classes.csv")
-
-    def finish(self, records: list[Any]) -> None:
-        super().finish(records)
-        write_csv(self.folder.path("classes.csv"), ("file", "class"), [record[:2] for record in records])
+            write_image(self.folder.path("previews/grid.png"), sample_grid(images, len(self.condition.turns)))
+        if self.condition.table:
+            rows = [record[:2] for record in records]
+            write_csv(self.folder.path(self.condition.table), ("file", self.condition.noun), rows)

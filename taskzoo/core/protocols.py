@@ -62,11 +62,12 @@ def _shortcomings(model: object, protocol: type) -> list[str]:
                 found.append(f"it has no attribute {name}")
             continue
         arguments = _required_arguments(wanted)[1:]
-        call = f"{name}({', '.join(arguments)})"
+        keywords = inspect.getfullargspec(wanted).kwonlyargs
+        call = f"{name}({', '.join(f'{each}=...' if each in keywords else each for each in arguments)})"
         method = _own_method(model, name)
         if method is None:
             found.append(f"it has no method {call}")
-        elif not _can_take(method, arguments):
+        elif not _can_take(method, [each for each in arguments if each not in keywords], keywords):
             found.append(f"its {name}({', '.join(_required_arguments(method))}) cannot be called as {call}")
     return found
 
@@ -84,9 +85,9 @@ def _required_arguments(function: Callable[..., Any]) -> list[str]:
     return [each.name for each in named if each.default is each.empty]
 
 
-def _can_take(method: Callable[..., Any], arguments: list[str]) -> bool:
+def _can_take(method: Callable[..., Any], arguments: list[str], keywords: list[str]) -> bool:
     try:
-        inspect.signature(method).bind(*arguments)
+        inspect.signature(method).bind(*arguments, **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True

@@ -207,7 +207,7 @@ def test_a_conditional_unet_has_guidance_only_if_a_label_is_said_to_mean_none(tm
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(tmp_path)
     noisy, labels = torch.randn(2, 3, 8, 8), torch.tensor([2, 0])
     task = taskzoo.load_task(tmp_path)
-    assert (task.classes, task.conditioning.label_dropout) == (["0", "1", "2"], 0)
+    assert (task.classes, task.condition.dropout) == (["0", "1", "2"], 0)
     guided = taskzoo.load_task(tmp_path, overrides=["task.classes=[cat,dog]", "task.guidance=2"])
     assert guided.model.num_classes == 2
     for each in (task, guided):
@@ -231,9 +231,7 @@ def test_a_dit_pipeline_computes_the_same(tmp_path, is_published):
         config.write_text(config.read_text().replace("DiTTransformer2DModel", "Transformer2DModel"))
     task = taskzoo.load_task(tmp_path, overrides=["task.sampling_steps=2"])
     assert task.classes == ["tench", "crane_1", "crane_2"]
-    assert (len(task.model.embedders), task.conditioning.label_dropout) == (
-        (1, 0.1) if is_published else (2, 0)
-    )
+    assert (len(task.model.embedders), task.condition.dropout) == ((1, 0.1) if is_published else (2, 0))
     noisy, labels = torch.randn(2, 2, 4, 4), torch.tensor([1, 3])
     torch.testing.assert_close(
         task(noisy, TIME, labels), dit(noisy, TIME, labels).sample[:, :2], atol=1e-4, rtol=0

@@ -37,7 +37,7 @@ def test_the_loss_is_a_mean_of_samples_that_ignore_their_batch(samples):
 
 def test_labels_are_hidden_at_the_rate_asked_for(samples):
     batch = collate(samples)._replace(label=torch.full((100,), 3), label_draw=torch.arange(100) / 100 + 0.005)
-    assert build(label_dropout=0.25).conditioning.training_labels(batch).tolist() == [10] * 25 + [3] * 75
+    assert build(label_dropout=0.25).condition.in_training(batch)["labels"].tolist() == [10] * 25 + [3] * 75
 
 
 def with_estimate(task, estimate):
@@ -102,9 +102,11 @@ def test_the_baseline_is_the_least_squares_line_of_each_pixel():
 
 def test_guidance_extrapolates_from_the_answer_without_labels():
     noisy, labels = torch.randn(2, 1, 8, 8), torch.tensor([4, 9])
-    plain, labelled = (build().denoise(noisy, 100, each) for each in (None, labels))
+    plain, labelled = (build().denoise(noisy, 100, each) for each in (None, {"labels": labels}))
     assert (plain - labelled).abs().max() > 1e-3
-    torch.testing.assert_close(build(guidance=3).denoise(noisy, 100, labels), plain + 3 * (labelled - plain))
+    torch.testing.assert_close(
+        build(guidance=3).denoise(noisy, 100, {"labels": labels}), plain + 3 * (labelled - plain)
+    )
 
 
 def test_an_image_depends_on_its_seed_and_number_alone():

@@ -1,0 +1,159 @@
+"""What a model is given besides the noisy image, and classifier-free guidance by it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from taskzoo.core.protocols import offers, require
+from taskzoo.core.weights import warn_of_other_names
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch
+from taskzoo.errors import UserError, check_choice
+from taskzoo.tasks.diffusion.model_checks import Given, run_model
+from taskzoo.tasks.diffusion.process import Level
+from taskzoo.tasks.diffusion.protocol import AdaptsClasses, StatesClassCount, TakesLabels
+
+
+class Condition:
+    """No condition. A subclass fills in the first group of members for its kind.
+
+    Args:
+        dropout: The share of samples that are trained with the `blank` condition.
+        guidance: How far samples are pushed away from the answer for the `blank` condition.
+        chosen: The classes or prompts that the user has asked for.
+    """
+
+    #: What a sample is asked for by, in a word, and the file in which `predict` lists that. Empty for nothing.
+    noun: ClassVar[str] = ""
+    table: ClassVar[str] = ""
+    #: The key that sets `chosen`.
+    key: ClassVar[str] = "task.class_name"
+    classes: Sequence[str] = ()
+
+    def __init__(self, dropout: float = 0.0, guidance: float = 1.0, chosen: Sequence[str] = ()) -> None:
+        if guidance != 1 and not dropout:
+            raise UserError(
+                f"task.guidance={guidance} needs a model that is trained with task.conditional=true or "
+                "task.condition, and task.label_dropout above 0. Set task.guidance=1."
+            )
+        self.dropout = dropout
+        self.guidance = guidance
+        self.chosen = list(chosen)
+
+    # What differs between the kinds.
+
+    def check(self, model: nn.Module) -> None:
+        """Refuse a model that cannot take this condition."""
+
+    def of(self, batch: DiffusionBatch) -> Given:
+        """Return the condition that the batch's images have."""
+        return {}
+
+    def blank(self, given: Given) -> Given:
+        """Return what stands for no condition, in shapes that broadcast to those of `given`."""
+        return {}
+
+    @property
+    def turns(self) -> Sequence[str]:
+        """The classes or prompts that samples take in turn."""
+        return self.chosen or self.classes
+
+    def encode(self, words: Sequence[str], device: torch.device) -> Given:
+        """Return the condition for each class or prompt. The empty one is `blank`."""
+        if any(words):
+            raise UserError(f"{self.key}={words[0]} needs a model trained with task.conditional=true.")
+        return {}
+
+    def example(self, count: int) -> Given:
+        """Return random inputs for an export, in the order of `meanings`."""
+        return {}
+
+    def meanings(self) -> dict[str, str]:
+        """Describe each of the model's inputs, by its keyword."""
+        return {}
+
+    def adapt(self, model: nn.Module, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Fit `state`, which a task with `args` has trained, to this condition, or warn that the model cannot."""
+        old = [str(name) for name in args.get("classes") or ()]
+        if offers(model, AdaptsClasses):
+            return model.adapt_classes(state, old, self.classes)
+        warn_of_other_names(model, "classes", "an embedding", old, self.classes)
+        return state
+
+    # What they share.
+
+    def in_training(self, batch: DiffusionBatch) -> Given:
+        given = self.of(batch)
+        is_dropped = batch.label_draw < self.dropout
+        return {
+            name: torch.where(is_dropped.view(-1, *[1] * (given[name].ndim - 1)), blank, given[name])
+            for name, blank in self.blank(given).items()
+        }
+
+    def guided(self, model: nn.Module, noisy: Tensor, level: Level, given: Given) -> Tensor:
+        """Run the model at one level, pushing its answer away from that for no condition (Ho and Salimans 2022)."""
+        if not given or self.guidance == 1:
+            return run_model(model, noisy, level, given)
+        both = {
+            name: torch.cat([given[name], blank.expand_as(given[name])])
+            for name, blank in self.blank(given).items()
+        }
+        conditioned, plain = run_model(model, noisy.repeat(2, 1, 1, 1), level, both).chunk(2)
+        return plain + self.guidance * (conditioned - plain)
+
+    def words_for(self, numbers: Sequence[int]) -> list[str]:
+        """Return the class or prompt of each numbered sample."""
+        turns = self.turns or [""]
+        return [turns[number % len(turns)] for number in numbers]
+
+    def words_for_editing(self, numbers: Sequence[int]) -> list[str]:
+        """The same for given images, which take none unless one was asked for."""
+        if self.chosen or not self.noun:
+            return self.words_for(numbers)
+        if not self.dropout or self.guidance != 1:
+            cause = "task.guidance needs" if self.dropout else "the model never ran without"
+            raise UserError(f"input: {cause} a {self.noun}. Say what the images show, with {self.key}.")
+        return [""] * len(numbers)
+
+
+class Classes(Condition):
+    """The model is given `labels`, where `len(classes)` means "no class"."""
+
+    noun = "class"
+    table = "classes.csv"
+
+    def __init__(
+        self, classes: Sequence[str | int], dropout: float, guidance: float, chosen: Sequence[str] = ()
+    ) -> None:
+        super().__init__(dropout, guidance, chosen)
+        self.classes = [str(name) for name in classes]
+        self.labels = {name: label for label, name in enumerate([*self.classes, ""])}
+
+    def check(self, model: nn.Module) -> None:
+        require(model, TakesLabels, "task.conditional=true")
+        advice = "Classes are learnt in training, from subfolders."
+        if not self.classes:
+            raise UserError(f"task.conditional=true, but task.classes names none. {advice}")
+        if offers(model, StatesClassCount) and model.num_classes != len(self.classes):
+            raise UserError(
+                f"task.conditional=true, but task.classes names {len(self.classes)} classes and the network "
+                f"has {model.num_classes}. {advice}"
+            )
+
+    def of(self, batch: DiffusionBatch) -> Given:
+        return {"labels": batch.label}
+
+    def blank(self, given: Given) -> Given:
+        return {"labels": torch.full_like(given["labels"], len(self.classes))}
+
+    def encode(self, words: Sequence[str], device: torch.device) -> Given:
+        for word in set(words) - self.labels.keys():
+            check_choice(self.key, word, self.classes)
+        return {"labels": torch.tensor([self.labels[word] for word in words], device=device)}
+
+    def example(self, count: int) -> Given:
+        return {"labels": torch.randint(len(self.classes) + 1, (count,))}
+
+    def meanings(self) -> dict[str, str]:
+        return {"labels": f"B, int64: an index into the classes, or {len(self.classes)} for none"}
