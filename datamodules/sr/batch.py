@@ -5,6 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from taskzoo.datamodules.pairs.levels import levels_of
+from taskzoo.datamodules.pairs.pairing import Pair
+from taskzoo.io.images import Normalise, probe_image
+from taskzoo.io.images.pixels import white
+from taskzoo.io.images.stacks import probe_stack
+
 
 class SuperResolutionBatch(NamedTuple):
     name: Any  # N strings
@@ -43,6 +49,19 @@ PairBatch = SuperResolutionBatch | SharpenedBatch | CountedBatch
 def pair_batch(name: Any, seed: Any, *images: Tensor) -> PairBatch:
     """Take the low, the high and, if there is one, the sharpened side."""
     return (SharpenedBatch if images[2:] else SuperResolutionBatch)(name, seed, *images)
+
+
+def counted_batch(
+    item: Pair, seed: int, normalise: Normalise, low: Tensor, high: Tensor, *sharpened: Tensor
+) -> CountedBatch:
+    """Add to a validation sample what it takes to score it in its own counts."""
+    if levels := levels_of(item, normalise):
+        return CountedBatch(
+            item.name, seed, low, high, levels.high.span, torch.tensor(levels.extent), *sharpened
+        )
+    stack = probe_stack(item.files[0])
+    dtype = (stack.plane if stack else probe_image(item.files[0])).dtype
+    return CountedBatch(item.name, seed, low, high, float(white(dtype)), None, *sharpened)
 
 
 class UpscaleBatch(NamedTuple):

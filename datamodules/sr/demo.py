@@ -1,7 +1,7 @@
 """The samples of the bundled data."""
 
 from taskzoo.datamodules.demo import photos, stacks
-from taskzoo.datamodules.sr.resolution_pairs import Pair, make_pair
+from taskzoo.datamodules.pairs.pairing import Pair, make_pair
 
 SQUARE = 144
 

@@ -22,14 +22,24 @@ from taskzoo.core.pictures import panels
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import split_images
 from taskzoo.datamodules.normalised import NormalisedData
-from taskzoo.datamodules.sr import crops, demo, planes
-from taskzoo.datamodules.sr.batch import PairBatch, SuperResolutionBatch, UpscaleBatch, pair_batch
-from taskzoo.datamodules.sr.degradations import (
+from taskzoo.datamodules.pairs import crops
+from taskzoo.datamodules.pairs.degradations import (
     Degradation,
     DegradationKind,
     OwnDegradation,
     as_floats,
     is_reduction,
+)
+from taskzoo.datamodules.pairs.pairing import Pair, Pairing, check_sizes, make_pair, without_inputs
+from taskzoo.datamodules.pairs.reading import PairReader
+from taskzoo.datamodules.pairs.real_world.single import sharpened
+from taskzoo.datamodules.sr import demo, planes
+from taskzoo.datamodules.sr.batch import (
+    PairBatch,
+    SuperResolutionBatch,
+    UpscaleBatch,
+    counted_batch,
+    pair_batch,
 )
 from taskzoo.datamodules.sr.inputs import (
     check_format,
@@ -40,10 +50,6 @@ from taskzoo.datamodules.sr.inputs import (
     read_video_frame,
 )
 from taskzoo.datamodules.sr.packed import Order, PackedPair, PackedPhoto, on_canvas
-from taskzoo.datamodules.sr.pair_levels import counted_batch
-from taskzoo.datamodules.sr.reading import PairReader
-from taskzoo.datamodules.sr.real_world.single import sharpened
-from taskzoo.datamodules.sr.resolution_pairs import Pair, Pairing, check_sizes, make_pair, without_inputs
 from taskzoo.errors import DataError, UserError, check_choice, check_within
 from taskzoo.io.files import list_files
 from taskzoo.io.images import ImageInfo, Pixels, image_facts, to_tensor

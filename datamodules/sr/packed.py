@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from taskzoo.core.data.packed import to_unit
+from taskzoo.datamodules.pairs.crops import Crop
+from taskzoo.datamodules.pairs.degradations import as_floats
+from taskzoo.datamodules.pairs.ranges import Ranges
+from taskzoo.datamodules.pairs.real_world import batched, single
+from taskzoo.datamodules.pairs.real_world.canvases import Canvases, upload
+from taskzoo.datamodules.pairs.real_world.drawing import Damage
 from taskzoo.datamodules.sr.batch import PairBatch, pair_batch
-from taskzoo.datamodules.sr.crops import Crop
-from taskzoo.datamodules.sr.degradations import as_floats
-from taskzoo.datamodules.sr.ranges import Ranges
-from taskzoo.datamodules.sr.real_world import batched, single
-from taskzoo.datamodules.sr.real_world.canvases import Canvases, upload
-from taskzoo.datamodules.sr.real_world.drawing import Damage
 from taskzoo.io.images import Pixels
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from taskzoo.core.data.splitter import Place
-from taskzoo.datamodules.sr.resolution_pairs import Pair
+from taskzoo.datamodules.pairs.pairing import Pair
 from taskzoo.errors import DataError, Report
 from taskzoo.io.images.stacks import probe_stack
 

@@ -12,11 +12,11 @@ from scipy import stats
 from taskzoo.core.data.packed import CPU, unpack_on
 from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.demo import photos
+from taskzoo.datamodules.pairs.degradations import as_floats
+from taskzoo.datamodules.pairs.ranges import PassRanges, Ranges
+from taskzoo.datamodules.pairs.real_world import batched, canvases, drawing, jpeg, noise, resizing, single
 from taskzoo.datamodules.sr import SuperResolutionData
-from taskzoo.datamodules.sr.degradations import as_floats
 from taskzoo.datamodules.sr.packed import on_canvas, pairs_at_once, pairs_one_by_one
-from taskzoo.datamodules.sr.ranges import PassRanges, Ranges
-from taskzoo.datamodules.sr.real_world import batched, canvases, drawing, jpeg, noise, resizing, single
 from taskzoo.io.images import read_pixels, write_pixels
 from tests.runs import distance, signal_in_step
 from tests.simulated import waits_by_step

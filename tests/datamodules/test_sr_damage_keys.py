@@ -14,11 +14,11 @@ import yaml
 from taskzoo.core.bicubic import reduce_pixels
 from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.demo import photos
-from taskzoo.datamodules.sr import video_codecs
-from taskzoo.datamodules.sr.degradations import Degradation, as_floats
+from taskzoo.datamodules.pairs import video_codecs
+from taskzoo.datamodules.pairs.degradations import Degradation, as_floats
+from taskzoo.datamodules.pairs.ranges import FOR_ANY_DEGRADATION, KEYS
+from taskzoo.datamodules.pairs.real_world import single
 from taskzoo.datamodules.sr.packed import pairs_at_once, pairs_one_by_one
-from taskzoo.datamodules.sr.ranges import FOR_ANY_DEGRADATION, KEYS
-from taskzoo.datamodules.sr.real_world import single
 from taskzoo.engine.config import tree
 from taskzoo.errors import UserError
 from taskzoo.io.images import read_pixels

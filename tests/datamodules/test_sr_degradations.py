@@ -10,9 +10,9 @@ from PIL import Image
 from scipy import ndimage, stats
 
 from taskzoo.core.bicubic import reduce_pixels
+from taskzoo.datamodules.pairs.ranges import PassRanges
+from taskzoo.datamodules.pairs.real_world import drawing, single
 from taskzoo.datamodules.sr import SuperResolutionData
-from taskzoo.datamodules.sr.ranges import PassRanges
-from taskzoo.datamodules.sr.real_world import drawing, single
 from taskzoo.errors import UserError
 from taskzoo.io.images import to_tensor, write_pixels
 

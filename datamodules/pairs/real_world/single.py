@@ -4,8 +4,13 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from taskzoo.datamodules.sr.real_world.drawing import Damage, Noise, Resize
-from taskzoo.datamodules.sr.real_world.noise import GAUSSIAN_ROW, QUANTILES, hashed_quantiles, quantile_table
+from taskzoo.datamodules.pairs.real_world.drawing import Damage, Noise, Resize
+from taskzoo.datamodules.pairs.real_world.noise import (
+    GAUSSIAN_ROW,
+    QUANTILES,
+    hashed_quantiles,
+    quantile_table,
+)
 from taskzoo.io.images import Pixels
 from taskzoo.io.images.pixels import with_channels
 

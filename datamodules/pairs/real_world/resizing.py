@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from taskzoo.datamodules.sr.real_world.canvases import Canvases, resampled, upload
-from taskzoo.datamodules.sr.real_world.drawing import Resize
+from taskzoo.datamodules.pairs.real_world.canvases import Canvases, resampled, upload
+from taskzoo.datamodules.pairs.real_world.drawing import Resize
 
 #: How far the filter of each of Pillow's methods reaches, in the larger of an old and a new pixel.
 LOBES = {"antialiased bilinear": 1, "antialiased bicubic": 2, "lanczos": 3}

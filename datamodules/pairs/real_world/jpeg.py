@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.datamodules.sr.real_world.canvases import Canvases, picked, upload
+from taskzoo.datamodules.pairs.real_world.canvases import Canvases, picked, upload
 from taskzoo.io.images import Pixels
 
 BLOCK = 8

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.random import Generator
 
 from taskzoo.core.bicubic import reduce_pixels
-from taskzoo.datamodules.sr import video_codecs
-from taskzoo.datamodules.sr.ranges import FOR_ANY_DEGRADATION, KEYS, PRESETS, Ranges
-from taskzoo.datamodules.sr.real_world import single
-from taskzoo.datamodules.sr.real_world.drawing import Damage, draw_damage, happens, no_damage
+from taskzoo.datamodules.pairs import video_codecs
+from taskzoo.datamodules.pairs.ranges import FOR_ANY_DEGRADATION, KEYS, PRESETS, Ranges
+from taskzoo.datamodules.pairs.real_world import single
+from taskzoo.datamodules.pairs.real_world.drawing import Damage, draw_damage, happens, no_damage
 from taskzoo.errors import UserError, check_choice
 from taskzoo.io.images import Pixels
 from taskzoo.io.images.pixels import white

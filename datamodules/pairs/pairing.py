@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from taskzoo.core.items import Item
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, mention_unused
-from taskzoo.datamodules.sr.file_names import may_mark_low, read_marks
+from taskzoo.datamodules.pairs.file_names import may_mark_low, read_marks
 from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io.files import relative_name
 from taskzoo.io.images import ImageInfo

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.random import Generator
 from scipy.special import j1
 
-from taskzoo.datamodules.sr.ranges import MAY_ANTIALIAS, PassRanges, Ranges
-from taskzoo.datamodules.sr.real_world.noise import QUANTILES
+from taskzoo.datamodules.pairs.ranges import MAY_ANTIALIAS, PassRanges, Ranges
+from taskzoo.datamodules.pairs.real_world.noise import QUANTILES
 from taskzoo.io.images import Pixels
 
 Size = tuple[int, int]

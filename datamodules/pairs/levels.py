@@ -7,15 +7,12 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-import torch
-from torch import Tensor
 
-from taskzoo.datamodules.sr.batch import CountedBatch
-from taskzoo.datamodules.sr.resolution_pairs import Pair
+from taskzoo.datamodules.pairs.pairing import Pair
 from taskzoo.io.files import file_version
 from taskzoo.io.images import Levels, Normalise, Pixels, probe_image, read_counts
 from taskzoo.io.images.levels import find_levels
-from taskzoo.io.images.pixels import UINT8, white
+from taskzoo.io.images.pixels import UINT8
 from taskzoo.io.images.stacks import probe_stack
 
 #: Exposures are compared on thumbnails of this side, in which little noise or blur is left.
@@ -48,19 +45,6 @@ def levels_of(item: Pair, normalise: Normalise) -> PairLevels | None:
     stack = probe_stack(item.files[0]) if item.plane is not None else None
     channel = stack.channel_of(item.plane or 0) if stack else None
     return _levels(item.files, channel, normalise, tuple(map(file_version, item.files)))
-
-
-def counted_batch(
-    item: Pair, seed: int, normalise: Normalise, low: Tensor, high: Tensor, *sharpened: Tensor
-) -> CountedBatch:
-    """Add to a validation sample what it takes to score it in its own counts."""
-    if levels := levels_of(item, normalise):
-        return CountedBatch(
-            item.name, seed, low, high, levels.high.span, torch.tensor(levels.extent), *sharpened
-        )
-    stack = probe_stack(item.files[0])
-    dtype = (stack.plane if stack else probe_image(item.files[0])).dtype
-    return CountedBatch(item.name, seed, low, high, float(white(dtype)), None, *sharpened)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from taskzoo.core.bicubic import reduce_pixels
-from taskzoo.datamodules.sr import crops
-from taskzoo.datamodules.sr.pair_levels import levels_of
-from taskzoo.datamodules.sr.resolution_pairs import Pair
+from taskzoo.datamodules.pairs import crops
+from taskzoo.datamodules.pairs.levels import levels_of
+from taskzoo.datamodules.pairs.pairing import Pair
 from taskzoo.io.cache import cached_array
 from taskzoo.io.images import Levels, Normalise, Pixels, read_counts, read_image, with_channels
 from taskzoo.io.images.stacks import probe_stack

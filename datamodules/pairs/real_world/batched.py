@@ -11,13 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from taskzoo.datamodules.sr.ranges import Ranges
-from taskzoo.datamodules.sr.real_world.canvases import Canvases, filtered, smoothed, upload
-from taskzoo.datamodules.sr.real_world.drawing import CLEAN_METHOD, Damage, Noise, resize_methods
-from taskzoo.datamodules.sr.real_world.jpeg import compressed, eight_bit_levels
-from taskzoo.datamodules.sr.real_world.noise import GAUSSIAN_ROW, QUANTILES, hashed_quantiles, quantile_table
-from taskzoo.datamodules.sr.real_world.resizing import resized
-from taskzoo.datamodules.sr.real_world.single import MASK_SIDE, MASK_SIGMA, MASK_THRESHOLD
+from taskzoo.datamodules.pairs.ranges import Ranges
+from taskzoo.datamodules.pairs.real_world.canvases import Canvases, filtered, smoothed, upload
+from taskzoo.datamodules.pairs.real_world.drawing import CLEAN_METHOD, Damage, Noise, resize_methods
+from taskzoo.datamodules.pairs.real_world.jpeg import compressed, eight_bit_levels
+from taskzoo.datamodules.pairs.real_world.noise import (
+    GAUSSIAN_ROW,
+    QUANTILES,
+    hashed_quantiles,
+    quantile_table,
+)
+from taskzoo.datamodules.pairs.real_world.resizing import resized
+from taskzoo.datamodules.pairs.real_world.single import MASK_SIDE, MASK_SIGMA, MASK_THRESHOLD
 from taskzoo.io.images.pixels import LUMA
 
 

@@ -1,0 +1,1 @@
+"""What the tasks that learn from image pairs share: finding, reading and cropping them, and making damage."""
