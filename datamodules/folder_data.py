@@ -1,6 +1,7 @@
 """What the DataModules that read folders of images share: the split by video, and the start-up report."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from taskzoo.core.items import ItemT
 from taskzoo.datamodules.videos import GroupBy, Videos, find_videos, numbered_sequences, sequence_of, spans_in
 from taskzoo.io.images import IMAGE_SUFFIXES, LATER_SUFFIXES, ImageInfo, probe_image
 from taskzoo.io.kinds import some
+from taskzoo.io.limits import members
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,10 @@ class FolderData(DataModule[ItemT, BatchT]):
     def image_suffixes(self) -> list[str]:
         """The suffixes to list, which are fewer for a run that began before the later ones were read."""
         return [suffix for suffix in IMAGE_SUFFIXES if self.listing_rules > 1 or suffix not in LATER_SUFFIXES]
+
+    def listed_from(self) -> list[Path]:
+        roots = [root for root in (self.root, self.val_root, self.test_root) if root is not None]
+        return list(dict.fromkeys([*roots, *_paths_in(self._built_with)])) if self.root else []
 
     # The report.
 
@@ -117,6 +123,13 @@ class FolderData(DataModule[ItemT, BatchT]):
             sequences = numbered_sequences(list(files))
             return Videos({name: key for key, names in sequences.items() for name in names}, set())
         return Videos({name: _folder_of(name) for name in files} if self.group_by == "folder" else {}, set())
+
+
+def _paths_in(value: object) -> list[Path]:
+    """Return the files and folders that any arguments name, such as those of a pair's other side."""
+    if isinstance(value, str):
+        return [Path(value).expanduser()] if os.path.exists(os.path.expanduser(value)) else []
+    return [path for each in members(value) for path in _paths_in(each)]
 
 
 def _folder_of(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from torch.nn import functional
 from taskzoo.datamodules.diffusion.batch import EditRequest, ImageItem
 from taskzoo.datamodules.resizing import central_region, in_range, read_at_size
 from taskzoo.errors import DataError, UserError
-from taskzoo.io.files import list_files, name_inputs, relative_name
+from taskzoo.io.files import is_folder, list_files, name_inputs, relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES, Appearance, Normalise, probe_image, read_normalised, read_tensor
 from taskzoo.io.kinds import some
 
@@ -32,7 +33,7 @@ def list_inputs(
         (stem, file) for stem, file in named if not (masks and file.resolve().is_relative_to(masks.resolve()))
     ]
     _report_changes([file for _, file in named], size, channels)
-    by_stem = _masks_by_stem(masks) if masks and masks.is_dir() else None
+    by_stem = _masks_by_stem(masks) if masks and is_folder(masks) else None
     items: list[ImageItem] = []
     for stem, file in named:
         mask = masks if by_stem is None else by_stem.get(stem)
@@ -47,7 +48,7 @@ def list_inputs(
 def _masks_by_stem(folder: Path) -> dict[str, Path]:
     masks: dict[str, Path] = {}
     for file in list_files(folder, IMAGE_SUFFIXES):
-        if masks.setdefault(stem := relative_name(file.with_suffix(""), folder), file) != file:
+        if masks.setdefault(stem := os.path.splitext(relative_name(file, folder))[0], file) != file:
             raise UserError(f"task.mask_file: {masks[stem]} and {file} are masks of one image. Remove one.")
     return masks
 

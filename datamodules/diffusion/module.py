@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from taskzoo.core.bounds import bounded
 from taskzoo.core.data import SPLITS
+from taskzoo.core.data.item_arrays import LazyItems
 from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.samples import Samples
 from taskzoo.core.data.seen import Content
@@ -33,6 +35,7 @@ from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, split_images
 from taskzoo.datamodules.normalised import NormalisedData
 from taskzoo.datamodules.resizing import array_at_size, in_range, read_at_size
 from taskzoo.errors import DataError, UserError, check_choice, check_within, parse_size
+from taskzoo.io import packs
 from taskzoo.io.files import list_files, natural_key
 from taskzoo.io.images import Pixels, image_facts
 from taskzoo.io.kinds import some
@@ -128,17 +131,26 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     def discover(self, root: Path) -> dict[str, list[ImageItem]]:
         found = {}
         files = list_files(root, self.image_suffixes)
-        mention_captions(root, files)
+        mention_captions(root, [file for file in files if not isinstance(file, packs.Member)])
         for split, items in split_images(root, files).items():
             paths = [item.name.split("/")[:-1] for item in items]
             # A class may be called train, but not where every folder beside it names a split too.
             if all(self._names_split(top) for top in {"/".join(path[:1]) for path in paths}):
                 paths = [path[1:] for path in paths]
             found[split] = [
-                ImageItem(item.name, item.source, item.files, path[0] if path else None)
+                ImageItem(item.name, item.source, item.files, self._class_name(item.files[0], path))
                 for item, path in zip(items, paths, strict=True)
             ]
         return found
+
+    def _class_name(self, file: Path, folders: Sequence[str]) -> str | None:
+        """A class that a pack states counts before the subfolder."""
+        try:
+            stated = packs.class_of(file) if self.conditional else None
+        except DataError as problem:
+            self.report(problem)
+            return None
+        return stated or (folders[0] if folders else None)
 
     def _names_split(self, folder: str) -> bool:
         if self.listing_rules < 3:
@@ -169,7 +181,8 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         if items and not names:
             raise UserError(
                 f"task.conditional=true needs one subfolder for each class, and {items[0].files[0].parent} "
-                "has none. Sort the images into subfolders, or set task.conditional=false."
+                "has none. Sort the images into subfolders, or set task.conditional=false. "
+                "In a pack, a .cls field or a label column also gives the class."
             )
         if not self.labels:
             self.labels = {name: label for label, name in enumerate(sorted(names, key=natural_key))}
@@ -238,8 +251,7 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     def dataset(self, split: str) -> Samples[ImageItem, DiffusionBatch]:
         samples = super().dataset(split)
         if split in ("val", "test"):
-            total = len(samples)
-            samples.items = [replace(item, place=(index, total)) for index, item in enumerate(samples.items)]
+            samples.items = LazyItems(partial(_with_place, samples.items), range(len(samples)))
         return samples
 
     def use_latents(self, encode: Encode, autoencoder_hash: str) -> None:
@@ -309,3 +321,7 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     def draw(self, sample: DiffusionBatch) -> Tensor:
         picture = fit((sample.image + 1) / 2)
         return captioned(picture, list(self.labels)[sample.label]) if self.conditional else picture
+
+
+def _with_place(items: Sequence[ImageItem], row: int) -> ImageItem:
+    return replace(items[row], place=(row, len(items)))

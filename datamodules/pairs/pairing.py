@@ -15,7 +15,7 @@ from taskzoo.core.items import Item
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, mention_unused
 from taskzoo.datamodules.pairs.file_names import may_mark_low, read_marks
 from taskzoo.errors import DataError, Report, UserError
-from taskzoo.io.files import relative_name
+from taskzoo.io.files import as_unpacked, relative_name
 from taskzoo.io.images import ImageInfo
 from taskzoo.io.kinds import some
 
@@ -175,7 +175,7 @@ class Pairing:
 
     def _sorted_by(self, files: Sequence[Path], *namings: FolderNames) -> dict[Group, Sides]:
         groups: dict[Group, Sides] = defaultdict(lambda: Sides([], []))
-        for _, group in groupby(files, os.path.dirname):
+        for _, group in groupby(files, lambda file: os.path.dirname(as_unpacked(file))):
             inside = list(group)
             folders = _folders(inside[0], self.root)
             depth, match = _first_match(folders, namings)

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -14,10 +15,12 @@ from torch import Tensor
 
 from taskzoo.core.bounds import bounded
 from taskzoo.core.data.listing import Fact, Listing
+from taskzoo.core.data.listing_cache import LEAST_ITEMS
 from taskzoo.core.data.loaders import Clip
 from taskzoo.core.data.packed import Packed
 from taskzoo.core.data.seen import Content
 from taskzoo.core.data.splitter import Place
+from taskzoo.core.items import spread
 from taskzoo.core.pictures import panels
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import split_images
@@ -51,7 +54,7 @@ from taskzoo.datamodules.sr.inputs import (
 )
 from taskzoo.datamodules.sr.packed import Order, PackedPair, PackedPhoto, on_canvas
 from taskzoo.errors import DataError, UserError, check_choice, check_within
-from taskzoo.io.files import list_files
+from taskzoo.io.files import is_folder, list_files
 from taskzoo.io.images import ImageInfo, Pixels, image_facts, to_tensor
 from taskzoo.io.images.stacks import probe_stack
 from taskzoo.io.kinds import some
@@ -165,7 +168,7 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
         files = list_files(root, self.image_suffixes)
         pairing = Pairing(root, self.scale, self.report, self.listing_rules)
         if low_root := self.low_roots.get(root):
-            if not low_root.is_dir():
+            if not is_folder(low_root):
                 raise UserError(f"data.lr_root: {low_root} is not a folder. Name the low-resolution images.")
             return {
                 "train": pairing.of_two_folders(files, low_root, list_files(low_root, self.image_suffixes))
@@ -257,7 +260,7 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
 
     def idle_arguments(self) -> dict[str, str]:
         idle = self.degradation.idle_arguments()
-        items = [item for split in self.items.values() for item in split]
+        items = [item for split in self.items.values() for item in spread(split, LEAST_ITEMS)]
         if "predict" in self.items:
             cause = "predict enlarges its inputs as they are. Leave it out."
             idle |= dict.fromkeys((*DAMAGE_KEYS, "format"), cause)
@@ -316,9 +319,12 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
             return pair_batch(item.name, seed, *images)
         batch = counted_batch(item, seed, self.normalise, *images)
         # All samples must have the same scores.
-        pool = (each for split in ("val", "test") for each in self.items.get(split, ()))
-        lacks_truth = self.noisy and not (self._degrades or all(each.files[1:] for each in (item, *pool)))
+        lacks_truth = self.noisy and not (self._degrades or (item.files[1:] and self._scores_pairs))
         return batch._replace(high=None) if lacks_truth else batch
+
+    @cached_property
+    def _scores_pairs(self) -> bool:
+        return all(each.files[1:] for split in ("val", "test") for each in self.items.get(split, ()))
 
     def _to_damage(self, item: Pair, seed: int, random: np.random.Generator) -> PackedPhoto:
         photo = self._surroundings(item, random)

@@ -11,7 +11,6 @@ from pytorch_lightning.callbacks import StochasticWeightAveraging
 from pytorch_lightning.loggers import Logger
 
 from taskzoo.commands.repeats import REPEAT_KEYS
-from taskzoo.core.items import fingerprint
 from taskzoo.engine import optimization, preparation, resuming
 from taskzoo.engine.callbacks.averaging import AveragingEnd
 from taskzoo.engine.callbacks.clock import StepClock
@@ -98,7 +97,6 @@ class TrainingRun:
         self.history: History | None = None
         self.reporter: Reporter | None = None
         self.overrides: tuple[str, ...] = ()
-        self.val_fingerprint = ""
         self.is_done = False
         self.changed_scores = ChangedScores()
         self.untried: list[paths.FastPath] = []
@@ -107,7 +105,6 @@ class TrainingRun:
         """Say what will run. A finished run's record stays as it is."""
         step = self.progress.step
         self.overrides = invocation.overrides
-        self.val_fingerprint = fingerprint(self.prepared.data.items["val"])
         self.is_done = self._has_finished()
         self.untried = [] if self.is_done else trial.candidates(self.prepared, self.cluster)
         if self.is_done:
@@ -250,7 +247,10 @@ class TrainingRun:
         result["already_trained"] = self.prepared.data.already_trained
         result["skipped"] = len(self.prepared.data.skipped())
         result["scoring"] = describe_scoring(
-            self.prepared.task, self.settings.task.arguments, self.val_fingerprint, self.progress
+            self.prepared.task,
+            self.settings.task.arguments,
+            self.prepared.data.listing.val_fingerprint,
+            self.progress,
         )
         self.folder.write("result.json", result | ({"error": error} if error else {}))
 

@@ -1,6 +1,7 @@
 """What a DataModule finds in a folder."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +26,11 @@ ItemT = TypeVar("ItemT", bound=Item)
 
 def with_source(item: ItemT, source: str) -> ItemT:
     return item if item.source == source else replace(item, source=source)
+
+
+def spread(items: Sequence[ItemT], limit: int) -> Sequence[ItemT]:
+    """Return up to `limit` evenly spread items."""
+    return items[:: math.ceil(len(items) / limit) or 1]
 
 
 def fingerprint(items: Sequence[Item]) -> str:

@@ -12,6 +12,7 @@ from pytorch_lightning.loggers import Logger
 from taskzoo.core.checkpoint import Checkpoint
 from taskzoo.core.data import AnyData
 from taskzoo.core.data.listing import Listing
+from taskzoo.core.data.listing_cache import list_for_training
 from taskzoo.core.data.seen import Seen
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.task.optional import AdaptsArguments
@@ -131,7 +132,7 @@ def _list_data(data: AnyData, invocation: Invocation, batching: Batching, folder
         data.seen = Seen.in_record(split)
     elif invocation.weights is not None:
         data.seen = Seen.in_record(split_record_of(invocation.weights, settings))
-    data.prepare_training(split.get("held_out", []))
+    list_for_training(data, split.get("held_out", []))
     if overfit := settings.trainer.overfit_batches:
         steps = limited(overfit, math.ceil(len(data.items["train"]) / batching.total))
         data.listing = data.listing.with_split("train", data.items["train"][: steps * batching.total])

@@ -11,6 +11,7 @@ from taskzoo.engine.checkpoint.weights import Weights
 from taskzoo.engine.config.components import nodes_in
 from taskzoo.engine.config.settings import Settings
 from taskzoo.errors import UserError
+from taskzoo.io.files import is_folder
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +25,8 @@ def split_record_of(weights: Weights, settings: Settings) -> dict[str, Any]:
     arguments = {name: value for name, value in saved.args.items() if not any(nodes_in(value))}
     component = settings.data.with_known(arguments | {"on_error": "skip", "batch_size": 1, "download": False})
     root = component.get("root")
-    has_moved = root is not None and not Path(root).is_dir()
-    gone = [name for name in ("val_root", "test_root") if not Path(component.get(name) or ".").is_dir()]
+    has_moved = root is not None and not is_folder(Path(root))
+    gone = [name for name in ("val_root", "test_root") if not is_folder(Path(component.get(name) or "."))]
     component = component.with_values(
         **dict.fromkeys(gone), root=settings.data.get("root") if has_moved else root
     )

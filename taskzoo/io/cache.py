@@ -109,7 +109,7 @@ def _key(files: Sequence[Path], tag: str) -> str:
     facts: list[object] = [tag]
     for file in files:
         try:
-            status = os.stat(file)
+            status = file.stat()
         except OSError as error:
             raise unreadable(file, error) from None
         # ctime also catches a replacement that keeps the size and the modification time, as `cp -p` does.

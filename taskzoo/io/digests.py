@@ -37,7 +37,7 @@ def file_digests(files: Sequence[Path], hash_of: FileHash) -> dict[Path, int]:
     sizes = {}
     for file in files:
         with contextlib.suppress(OSError):
-            status = os.stat(file)
+            status = file.stat()
             # ctime also catches a replacement that keeps the size and the modification time, as `cp -p` does.
             versions[file] = digest_of(
                 os.path.abspath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from taskzoo.errors import DataError, UserError
-from taskzoo.io.kinds import DATA_SUFFIXES, format_of, is_animation, some
+from taskzoo.io.kinds import DATA_SUFFIXES, PACK_NAME, STILL_SUFFIXES, format_of, is_animation, some
 from taskzoo.io.stems import ONE_IMAGE, distinguish, fit_stems
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,10 @@ JUNK = frozenset(
 _MACHINE_MADE = re.compile(r"\.(_|ipynb_checkpoints|thumb|trash|appledouble|@)", re.IGNORECASE)
 _DIGITS = re.compile(r"([0-9]+)")
 _PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.partial(\.[^.]*)?", re.DOTALL)
+_PACK = re.compile(rf"(?:{PACK_NAME})\Z", re.IGNORECASE)
+
+#: The paths that a listing leaves out though they may be data, by kind.
+PassedOver = defaultdict[str, list[str]]
 
 
 def natural_key(text: str) -> tuple[tuple[str | int, ...], str]:
@@ -43,11 +47,16 @@ def list_files(root: str | Path, suffixes: Iterable[str]) -> list[Path]:
 
     Hidden files, system junk, animations, subfolders that we wrote, and links to a folder above or to one that
     is listed anyway are passed over. One warning counts all that may be data. A broken link is listed, so that
-    reading it reports it.
+    reading it reports it. Where the images are not loose but in packs, their members are listed.
     """
     root = Path(root).expanduser()
     walk = _Walk(tuple(suffix.lower() for suffix in ([suffixes] if isinstance(suffixes, str) else suffixes)))
-    files = list(walk.files(root, (Path(os.path.realpath(root)),)))
+    is_one_pack = is_pack(root)
+    files = [] if is_one_pack else list(walk.files(root, (Path(os.path.realpath(root)),)))
+    if packs := [root] if is_one_pack else walk.take_packs(files):
+        from taskzoo.io.packs import list_members  # which builds on this module
+
+        files += list_members(root, packs, walk.endings, walk.passed_over)
     if walk.passed_over:
         kinds = [
             f"{len(paths):,} {kind} ({some([relative_name(path, root) for path in paths])})"
@@ -57,11 +66,21 @@ def list_files(root: str | Path, suffixes: Iterable[str]) -> list[Path]:
     return files
 
 
+def is_pack(path: Path) -> bool:
+    """Tell whether `path` is a tar shard, a parquet file or an LMDB's data file."""
+    return bool(_PACK.search(path.name)) and os.path.isfile(path)
+
+
+def is_folder(path: Path) -> bool:
+    """Tell whether `list_files` takes `path`: a folder, or a pack that stands for one."""
+    return path.is_dir() or is_pack(path)
+
+
 def list_folders(root: str | Path) -> list[Path]:
     """List the direct subfolders of `root` without junk, our own output and links to a folder above."""
     root = Path(root).expanduser()
     above = (Path(os.path.realpath(root)),)
-    folders = (entry for entry in _entries(root) if _is_folder(entry) and not _is_junk(entry.name))
+    folders = (entry for entry in _entries(root) if _is_folder(entry) and not is_junk(entry.name))
     return [root / entry.name for entry in folders if _target(entry, above)]
 
 
@@ -70,12 +89,32 @@ class _Walk:
 
     def __init__(self, endings: tuple[str, ...]) -> None:
         self.endings = endings
-        self.passed_over: dict[str, list[str]] = defaultdict(list)
+        self.passed_over: PassedOver = defaultdict(list)
+
+    def take_packs(self, files: list[Path]) -> list[Path]:
+        """Return the packs that were passed over, if they are the data. Then only labels stay in `files`.
+
+        Beside loose data, an archive is most likely what that was unpacked from. Beside more packs than there are
+        pictures, those illustrate the set.
+        """
+        kinds = [".tar file(s)", ".parquet file(s)", ".mdb file(s)"]
+        packs = [path for kind in kinds for path in self.passed_over.get(kind, ()) if _PACK.search(path)]
+        if not packs or ".png" not in self.endings:
+            return []
+        loose = [file for file in files if file.suffix.lower() not in (".json", ".txt")]
+        if len(loose) >= len(packs) or not all(file.suffix.lower() in STILL_SUFFIXES for file in loose):
+            return []
+        for kind in kinds:
+            self.passed_over.pop(kind, None)
+        if loose:
+            self.passed_over["loose image(s) beside the packs"] = list(map(str, loose))
+            files[:] = [file for file in files if file not in loose]
+        return list(map(Path, packs))
 
     def files(self, folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         for entry in _entries(folder):
             kind = None
-            if _is_junk(entry.name):
+            if is_junk(entry.name):
                 kind = "hidden file(s) or folder(s)" if self._hides_data(entry) else None
             elif not _is_folder(entry):
                 if not entry.name.lower().endswith(self.endings):
@@ -113,10 +152,10 @@ def _unread_kind(entry: os.DirEntry[str]) -> str | None:
 
 
 def _is_listed(folder: Path, root: Path) -> bool:
-    return folder.is_relative_to(root) and not any(map(_is_junk, folder.relative_to(root).parts))
+    return folder.is_relative_to(root) and not any(map(is_junk, folder.relative_to(root).parts))
 
 
-def _is_junk(name: str) -> bool:
+def is_junk(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in JUNK
 
 
@@ -149,12 +188,17 @@ def _target(entry: os.DirEntry[str], above: tuple[Path, ...]) -> Path | None:
     return None if any(folder.is_relative_to(target) for folder in above) else target
 
 
+def as_unpacked(file: str | Path) -> str:
+    """Return where a file lies, or where a pack's member would. Layouts go by this, and nothing opens it."""
+    return getattr(file, "unpacked", "") or str(file)
+
+
 def relative_name(file: str | Path, root: str | Path) -> str:
-    """Return the path of `file` below `root`, with forward slashes."""
-    text = str(file)
+    """Return the path of `file` below `root`, with forward slashes. A member's leaves its pack out."""
+    text = as_unpacked(file)
     prefix = f"{root}{os.sep}"
     # The first branch is ten times faster, which counts at 100,000 files.
-    relative = text[len(prefix) :] if text.startswith(prefix) else os.path.relpath(file, root)
+    relative = text[len(prefix) :] if text.startswith(prefix) else os.path.relpath(text, root)
     return relative.replace(os.sep, "/")
 
 
@@ -173,7 +217,7 @@ def name_inputs(
     endings = tuple(suffixes)
     found: dict[str, tuple[str, str, Path]] = {}
     for given in (each.expanduser() for each in inputs):
-        if given.is_dir():
+        if is_folder(given):
             base = given
             files = list_files(given, endings)
         elif given.exists():
@@ -244,10 +288,15 @@ def remove_partial_files(folder: str | Path) -> None:
             Path(parent, name).unlink(missing_ok=True)
 
 
+def as_path(path: str | Path) -> Path:
+    """Unlike `Path(path)`, this keeps the class by which a pack's member opens."""
+    return Path(path) if isinstance(path, str) else path
+
+
 def file_hash(path: str | Path) -> str:
     """Return the SHA-256 of a file, in hexadecimal."""
     try:
-        with open(path, "rb") as file:
+        with as_path(path).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise unreadable(path, error) from None
@@ -256,7 +305,7 @@ def file_hash(path: str | Path) -> str:
 def file_version(path: str | Path) -> tuple[int, ...]:
     """Return what changes when a file is edited or replaced, for the key of a cache in memory."""
     try:
-        status = os.stat(path)
+        status = as_path(path).stat()
     except OSError as error:
         raise unreadable(path, error) from None
     return status.st_ino, status.st_size, status.st_mtime_ns

@@ -21,6 +21,9 @@ _ENDINGS = {
 }
 #: Files with these endings may be data. A listing that passes over one says so.
 DATA_SUFFIXES = tuple(f".{ending}" for endings in _ENDINGS.values() for ending in endings.split())
+STILL_SUFFIXES = tuple(f".{ending}" for ending in _ENDINGS["stills"].split())
+#: How the name of a pack ends: a file that holds many samples, which `taskzoo.io.packs` reads.
+PACK_NAME = r"\.tar|\.parquet|\bdata\.mdb"
 #: Runs whose `listing_rules` are below 4 listed only these videos, and resume without the others.
 FIRST_VIDEO_SUFFIXES = tuple(f".{ending}" for ending in _ENDINGS["video"].split())
 VIDEO_SUFFIXES = (*FIRST_VIDEO_SUFFIXES, *(f".{ending}" for ending in _ENDINGS["rarer video"].split()))

@@ -20,7 +20,7 @@ import charset_normalizer
 import yaml
 
 from taskzoo.errors import DataError
-from taskzoo.io.files import atomic_write, name_impostor, unreadable
+from taskzoo.io.files import as_path, atomic_write, name_impostor, unreadable
 from taskzoo.io.kinds import START_BYTES, name_format
 from taskzoo.io.limits import check_label_bytes
 
@@ -121,8 +121,8 @@ def _repeated_key(path: str | Path, keys: Iterable[str]) -> DataError:
 def _read_bytes(path: str | Path) -> bytes:
     """Read a file within the limit on its size, and refuse one that is plainly something other than text."""
     try:
-        check_label_bytes(path, Path(path).stat().st_size)
-        data = Path(path).read_bytes()
+        check_label_bytes(path, as_path(path).stat().st_size)
+        data = as_path(path).read_bytes()
     except OSError as error:
         raise unreadable(path, error) from None
     if cause := name_impostor(data):

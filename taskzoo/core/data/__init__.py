@@ -26,7 +26,7 @@ from taskzoo.core.items import ItemT, fingerprint
 from taskzoo.core.outputs import PredictOptions
 from taskzoo.errors import DataError, UserError, check_within
 from taskzoo.io.digests import FileHash
-from taskzoo.io.files import file_hash
+from taskzoo.io.files import file_hash, is_folder
 from taskzoo.io.images import LATER_SUFFIXES
 
 log = logging.getLogger(__name__)
@@ -208,6 +208,10 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         """Picture one unbatched sample with its labels, 3 x H x W in 0..1, for the sheet of `check`."""
         return None
 
+    def listed_from(self) -> list[Path]:
+        """Name all the folders and files that decide the listing, if a large one may be kept in the cache."""
+        return []
+
     def report(self, problem: DataError) -> None:
         """Note one unusable item."""
         self._reported.append(str(problem))
@@ -256,9 +260,13 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         return True
 
     def _discover(self, key: str, root: Path) -> dict[str, list[ItemT]]:
-        if not root.is_dir():
+        if not is_folder(root):
             cause = "is a file" if root.exists() else "does not exist"
-            raise UserError(f"{key}: {root} {cause}. Name the folder that holds your data.")
+            is_compressed = root.name.lower().endswith((".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst"))
+            advice = (
+                "Decompress it to a plain .tar." if is_compressed else "Name the folder that holds your data."
+            )
+            raise UserError(f"{key}: {root} {cause}. {advice}")
         found = self.discover(root)
         if self.listing_rules > 2 and self.follows_folder_names(found):
             found, doubtful = sort_by_folder(found, root, self.split_names)

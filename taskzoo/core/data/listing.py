@@ -1,6 +1,6 @@
 """What listing a DataModule's data gives: one frozen value, which rank zero can send to the others."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -13,13 +13,15 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Listing(Generic[ItemT]):
     #: By split: `train`, `val`, `test` or `predict`.
-    items: Mapping[str, list[ItemT]] = field(default_factory=dict)
+    items: Mapping[str, Sequence[ItemT]] = field(default_factory=dict)
     #: The values of the DataModule's `Fact`s, by name.
     facts: Mapping[str, Any] = field(default_factory=dict)
     #: Why items were left out.
     problems: tuple[str, ...] = ()
     #: Of the training items as they were found.
     fingerprint: str = ""
+    #: Of the validation items of a run.
+    val_fingerprint: str = ""
     #: The sources and frames that were taken from those for validation.
     held_out: list[str] = field(default_factory=list)
     #: `data.fold`, `data.folds` and `data.split_seed`, if the data is split into folds.
@@ -31,7 +33,7 @@ class Listing(Generic[ItemT]):
     #: How many samples are kept out of the scores, because they were trained on.
     already_trained: int = 0
 
-    def with_split(self, split: str, items: list[ItemT]) -> "Listing[ItemT]":
+    def with_split(self, split: str, items: Sequence[ItemT]) -> "Listing[ItemT]":
         return replace(self, items={**self.items, split: items})
 
     def split_record(self) -> dict[str, Any]:

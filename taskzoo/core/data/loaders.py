@@ -16,7 +16,7 @@ from taskzoo.core.data.packed import CPU, Packed, moved, unpack_on, unpack_toget
 from taskzoo.core.data.samplers import PaddedSampler, StepSampler
 from taskzoo.core.data.samples import BatchT, Samples, collate_by_shape, collate_in_order, unpacked
 from taskzoo.core.data.workers import WorkerLoader, cores_per_rank, read_ahead, start_worker
-from taskzoo.core.items import ItemT
+from taskzoo.core.items import ItemT, spread
 from taskzoo.core.seeds import derive_seed
 from taskzoo.errors import UserError
 
@@ -94,11 +94,11 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
         return getattr(getattr(self, method), "__func__", None) is not getattr(Loaders, method)
 
     @property
-    def items(self) -> Mapping[str, list[ItemT]]:
+    def items(self) -> Mapping[str, Sequence[ItemT]]:
         return self.listing.items
 
     @items.setter
-    def items(self, items: Mapping[str, list[ItemT]]) -> None:
+    def items(self, items: Mapping[str, Sequence[ItemT]]) -> None:
         self.listing = replace(self.listing, items=items)
 
     @property
@@ -135,7 +135,7 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
         Data that is only scored has none, and yields the scored samples.
         """
         pool = self.items.get("train") or self.items["val"]
-        items = pool[:: math.ceil(len(pool) / limit)]
+        items = spread(pool, limit)
         samples = Samples(items, partial(self.load, train=False), skip_errors=self.on_error == "skip")
         for start in range(0, len(items), self.val_batch_size):
             indices = range(start, min(start + self.val_batch_size, len(items)))
@@ -202,7 +202,7 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
             return derive_seed("score", samples.items[index].name)
 
         streamed = self.streamed if split == "predict" else {}
-        names = [item.name for item in samples.items]
+        names = [item.name for item in samples.items] if streamed or left_out else []
         videos = {index: streamed[name] for index, name in enumerate(names) if name in streamed}
         skipped = {index for index, name in enumerate(names) if name in left_out}
         size = self.val_batch_size

@@ -1,6 +1,5 @@
 """Chooses what `eval` scores, from `data.split` and from what the weights have seen."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 from taskzoo.core.data.dividing import SplitKeys, divided, find_trained, for_folds, without_trained
 from taskzoo.core.data.listing import Listing
 from taskzoo.core.data.seen import Seen
-from taskzoo.core.items import ItemT
+from taskzoo.core.items import ItemT, spread
 from taskzoo.errors import UserError
 
 #: So many training items are kept, for weights whose baseline must still be fitted.
@@ -43,8 +42,8 @@ def choose_scored(
         raise UserError(f"data.split={keys.split}: there is no usable data in {words}. Try data.split=all.")
     scored = set(map(id, chosen))
     train = [item for item in listing.items.get("train", []) if id(item) not in scored]
-    spread = train[:: math.ceil(len(train) / BASELINE_SAMPLES) or 1]
-    listing = replace(listing, items={"val": chosen} | ({"train": spread} if spread else {}))
+    kept = {"train": spread(train, BASELINE_SAMPLES)} if train else {}
+    listing = replace(listing, items={"val": chosen, **kept})
     if not keys.may_score_trained:
         listing = without_trained(listing, keys, find_trained(chosen, keys, seen), words)
     return listing, words
@@ -71,7 +70,7 @@ def seen_by_name(listing: Listing[ItemT], keys: SplitKeys, held_out: Sequence[st
 
 def _split(
     listing: Listing[ItemT], keys: SplitKeys, held_out: Sequence[str], is_runs_split: bool
-) -> tuple[Listing[ItemT], list[ItemT], str]:
+) -> tuple[Listing[ItemT], Sequence[ItemT], str]:
     """Return the listing, divided if need be; the items that `data.split` asks for; and what they are in words."""
     split, found = keys.split, listing.items
     if split == "auto":

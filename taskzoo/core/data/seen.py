@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from taskzoo.errors import UserError
 from taskzoo.io.digests import FileHash, digest_of, file_digests
@@ -50,7 +51,7 @@ class Seen:
         """Read it from a `split_record`. Imported weights have none, and have seen nothing."""
         try:
             seen = cls(**record.get("seen", {}))
-            _unpacked(seen.trained), _unpacked(seen.held_out)
+            _as_array(seen.trained), _as_array(seen.held_out)
         except (TypeError, ValueError):
             raise UserError("The record of what was trained on is damaged. Use another copy.") from None
         return seen
@@ -89,4 +90,8 @@ def _packed(digests: set[int]) -> str:
 
 
 def _unpacked(text: str) -> list[int]:
-    return list(np.frombuffer(base64.b64decode(text, validate=True), "<u8").tolist())
+    return list(_as_array(text).tolist())
+
+
+def _as_array(text: str) -> NDArray[np.uint64]:
+    return np.frombuffer(base64.b64decode(text, validate=True), "<u8")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from taskzoo.core.items import Item, ItemT
 from taskzoo.errors import UserError
-from taskzoo.io.files import relative_name
+from taskzoo.io.files import as_unpacked, relative_name
 from taskzoo.io.kinds import some
 
 SPLIT_WORDS = {
@@ -95,7 +95,7 @@ def sort_by_folder(
 
 
 def _parent(item: Item) -> str:
-    return os.path.dirname(item.files[0]) if item.files else ""
+    return os.path.dirname(as_unpacked(item.files[0])) if item.files else ""
 
 
 def refuse_doubtful(names: Sequence[str]) -> None:

@@ -91,7 +91,7 @@ class Inputs:
 
 
 def _stamp(files: Iterable[Path]) -> str:
-    return " ".join(f"{each.st_size}:{each.st_mtime_ns}" for each in map(Path.stat, files))
+    return " ".join(f"{each.st_size}:{each.st_mtime_ns}" for each in (file.stat() for file in files))
 
 
 def _plain(value: Any) -> Any:

@@ -48,16 +48,16 @@ class Stack:
         shape = self.plane[:3]
         with explained(f"{self.file}, plane {number}"):
             if self.block is None:
-                with tifffile.TiffFile(self.file, is_ome=False) as tiff:
+                with self.file.open("rb") as file, tifffile.TiffFile(file, is_ome=False) as tiff:
                     tiff.filehandle.seek(self.pages[number])
                     counts = tifffile.TiffPage(tiff, number).asarray(maxworkers=1)
             else:
                 start, stored = self.block
-                count = math.prod(shape)
-                counts = np.fromfile(
-                    self.file, stored, count, offset=start + number * count * stored.itemsize
-                )
-            counts = counts.reshape(shape).astype(self.plane.dtype, copy=False)
+                size = math.prod(shape) * stored.itemsize
+                with self.file.open("rb") as file:
+                    file.seek(start + number * size)
+                    counts = np.frombuffer(file.read(size), stored)
+            counts = counts.reshape(shape).astype(self.plane.dtype)
             check_finite(counts)
         return counts
 
@@ -123,11 +123,12 @@ def probe_stack(file: Path) -> Stack | None:
 
 @functools.lru_cache(maxsize=4096)
 def _probe(file: Path, _version: tuple[int, ...]) -> Stack | None:
-    try:
-        tiff = tifffile.TiffFile(file, _multifile=False)
-    except Exception:
-        return None
-    with tiff, explained(str(file)):
+    with contextlib.ExitStack() as opened, explained(str(file)):
+        try:
+            stream = opened.enter_context(file.open("rb"))
+            tiff = opened.enter_context(tifffile.TiffFile(stream, name=file.name, _multifile=False))
+        except Exception:
+            return None
         if not (tiff.pages and (tiff.is_imagej or tiff.is_ome or tiff.is_shaped)):
             return None
         series, page = tiff.series[0], tiff.pages.first
