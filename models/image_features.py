@@ -1,4 +1,4 @@
-"""Frozen networks in whose features generated images are compared with real ones."""
+"""Frozen networks in whose features generated images are compared with real ones, or a model is taught."""
 
 import io
 from pathlib import Path
@@ -8,15 +8,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.errors import UserError, import_extra
-from taskzoo.io.downloads import fetch_hub, fetch_url
+from taskzoo.io.downloads import fetch_url
 from taskzoo.io.files import file_hash
 from taskzoo.io.tensor_files import read_weights
+from taskzoo.models.transformers_folders import build_network, find_folder, parameters_hash, read_folder
 
 INCEPTION_FILE = "weights-inception-2015-12-05-6726825d.pth"
 INCEPTION_URL = f"https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/{INCEPTION_FILE}"
 INCEPTION_HASH = "6726825d"
 DINOV2 = "facebook/dinov2-small"
 DINOV2_HASH = "ae1e99fcefd534ed"  # of its model.safetensors
+DINOV2_CLASSES = {"dinov2": "Dinov2Model", "dinov2_with_registers": "Dinov2WithRegistersModel"}
 
 
 class ImageFeatures(nn.Module):
@@ -69,6 +71,33 @@ class InceptionFeatures(ImageFeatures):
         return features
 
 
+class _Dinov2(nn.Module):
+    """Takes B x 3 x H x W in 0..255 to the class token and the patches' tokens, for `grid` patches."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, key: str, source: str | Path | None, grid: tuple[int, int]) -> None:
+        super().__init__()
+        import_extra("transformers", "dinov2", "DINOv2")
+        try:
+            self.folder = find_folder(key, source or f"hf:{DINOV2}")
+            self.network = build_network(key, *read_folder(key, self.folder), DINOV2_CLASSES)
+        except UserError as error:
+            raise UserError(
+                f"{error}\nWithout a connection, name a copy of {DINOV2} with {key}=DIR."
+            ) from error
+        self.width: int = self.network.config.hidden_size
+        self.size = [side * self.network.config.patch_size for side in grid]
+        for name, values in (("mean", (0.485, 0.456, 0.406)), ("deviation", (0.229, 0.224, 0.225))):
+            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
+
+    def forward(self, levels: Tensor) -> Tensor:
+        resized = functional.interpolate(levels, self.size, mode="bicubic", antialias=True).clamp(0, 255)
+        tokens: Tensor = self.network((resized - self.mean) / self.deviation).last_hidden_state
+        return tokens
+
+
 class Dinov2Features(ImageFeatures):
     """The class token of DINOv2-small for the whole image at 224 x 224.
 
@@ -77,32 +106,40 @@ class Dinov2Features(ImageFeatures):
     """
 
     width = 384
-    mean: Tensor
-    deviation: Tensor
 
     def __init__(self, root: str | Path | None = None) -> None:
         super().__init__()
-        transformers = import_extra("transformers", "dinov2", "fd_dinov2")
-        advice = f"Download {DINOV2} on another machine, and name its folder with task.dinov2_root=DIR."
-        try:
-            folder = Path(root or fetch_hub(DINOV2, ["config.json", "model.safetensors"])).expanduser()
-        except UserError as error:
-            raise UserError(f"{error}\n{advice}") from error
-        if not all((folder / name).is_file() for name in ("config.json", "model.safetensors")):
-            raise UserError(f"task.dinov2_root: {folder} lacks config.json or model.safetensors. {advice}")
-        try:
-            self.network, report = transformers.Dinov2Model.from_pretrained(
-                folder, use_safetensors=True, output_loading_info=True
+        self.dinov2 = _Dinov2("task.dinov2_root", root, (16, 16))
+        file = self.dinov2.folder / "model.safetensors"
+        if self.dinov2.width != self.width or not file.is_file():
+            raise UserError(
+                f"task.dinov2_root: {root} holds another network than {DINOV2}. Name a copy of that."
             )
-        except Exception as error:  # transformers and safetensors raise many kinds
-            raise UserError(f"task.dinov2_root: {folder} cannot be read ({error}). {advice}") from error
-        if report["missing_keys"] or self.network.config.hidden_size != self.width:
-            raise UserError(f"task.dinov2_root: {folder} holds another network than {DINOV2}. {advice}")
-        self.other_weights = _hash_if_other(folder / "model.safetensors", DINOV2_HASH)
-        for name, values in (("mean", (0.485, 0.456, 0.406)), ("deviation", (0.229, 0.224, 0.225))):
-            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
+        self.other_weights = _hash_if_other(file, DINOV2_HASH)
 
     def extract(self, levels: Tensor) -> Tensor:
-        resized = functional.interpolate(levels, (224, 224), mode="bicubic", antialias=True).clamp(0, 255)
-        features: Tensor = self.network((resized - self.mean) / self.deviation).pooler_output
+        features: Tensor = self.dinov2(levels)[:, 0]
         return features
+
+
+class Dinov2Patches(nn.Module):
+    """Takes B x (1 or 3) x H x W in -1..1 to B x `token_count` x `width`: a token for each patch, row by row.
+
+    Args:
+        source: A DINOv2 of any size, as a folder or `hf:owner/name`. None is DINOv2-small.
+        grid: The rows and columns of patches, to which images are scaled.
+    """
+
+    def __init__(self, source: str | Path | None, grid: tuple[int, int]) -> None:
+        super().__init__()
+        self.dinov2 = _Dinov2("task.repa_encoder", source, grid)
+        self.width = self.dinov2.width
+        self.token_count = grid[0] * grid[1]
+        self.hash = f"{parameters_hash(self.dinov2)}-{grid[0]}x{grid[1]}"
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.dinov2.network.encoder.layer)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens: Tensor = self.dinov2(((images + 1) * 127.5).expand(-1, 3, -1, -1))
+        return tokens[:, -self.token_count :]  # after the class token and any registers

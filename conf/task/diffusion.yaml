@@ -28,7 +28,19 @@ task:
 
   conditional: false # one class per subfolder
   classes: null # read off the data
-  label_dropout: 0.1
+  condition: null # text follows captions, and needs model=dit
+  label_dropout: 0.1 # the share of samples that are trained without their class or caption
+
+  text_encoder: null # one of transformers, as a folder or hf:owner/name; null is hf:google-t5/t5-small
+  text_encoder_hash: null # recorded by the run
+  max_tokens: 120 # longer captions are cut
+  prompts: [] # what predict and the previews draw
+
+  losses:
+    denoising: 1.0
+    repa: null # aligns a DiT's tokens with DINOv2's; its authors use 0.5
+  repa_encoder: null # a DINOv2, as a folder or hf:owner/name; null is hf:facebook/dinov2-small
+  repa_block: null # null is a third of the way, and 8 at most
 
   sampler: dpmpp_2m # dpmpp_2m, euler, heun, ddim or ddpm
   sampling_steps: null # null is 20, 50, 18, 50 and timesteps for those five
@@ -37,7 +49,7 @@ task:
   eta: 0.0 # for ddim
   variance: small # for ddpm: small or large
   clip: true # keep each estimate of the image within -1..1
-  guidance: 1.0 # above 1, samples follow their class more closely
+  guidance: 1.0 # above 1, samples follow their class or prompt more closely
   class_name: null # the class to sample; null takes them in turn
   preview_count: 16
 

@@ -18,6 +18,22 @@ DATASETS = {
     "mnist": ("MNIST", "MNIST/raw/, with the four unpacked idx files"),
 }
 
+DIGIT_WORDS = dict(
+    zip(
+        "0123456789",
+        ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"],
+        strict=True,
+    )
+)
+PHRASES = (
+    "the digit {}",
+    "a handwritten {}",
+    "{}",
+    "the number {}",
+    "a {}, written by hand",
+    "a picture of a {}",
+)
+
 
 class Collection(NamedTuple):
     pixels: NDArray[Any]  # N x H x W x C
@@ -27,6 +43,13 @@ class Collection(NamedTuple):
 def demo_digits() -> dict[str, Collection]:
     images, digits = load_digits()
     return {"train": Collection(images[..., None], [str(digit) for digit in digits])}
+
+
+def captions_of_class(name: str) -> tuple[str, ...]:
+    """These collections have no captions, so their classes are put in words."""
+    if name in DIGIT_WORDS:
+        return tuple(phrase.format(DIGIT_WORDS[name]) for phrase in PHRASES)
+    return f"a photo of {'an' if name[0] in 'aeiou' else 'a'} {name}", name
 
 
 def torchvision_dataset(name: str, root: Path | None, download: bool) -> dict[str, Collection]:

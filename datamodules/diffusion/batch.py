@@ -21,6 +21,10 @@ class DiffusionBatch(NamedTuple):
     label_draw: Any  # B, uniform in 0..1: the label is hidden where this is below `label_dropout`
     place: Tensor  # B x 2: the sample's position in its split, and the split's length
     latent: Any = None  # a draw of each image's cached latent, where the task has an autoencoder
+    caption: Any = None  # B strings, with `task.condition=text`
+    text: Any = None  # B x L x D in half precision: their cached tokens, padded with zeros
+    text_mask: Any = None  # B x L, false for the padding
+    features: Any = None  # B x patches x D in half precision: cached ones of DINOv2, for `task.losses.repa`
 
 
 class PackedImages(DiffusionBatch):
@@ -59,3 +63,4 @@ class ImageItem(Item):
     source_array: str = ""
     row: int = 0
     place: tuple[int, int] = (0, 1)
+    captions: tuple[str, ...] = ()

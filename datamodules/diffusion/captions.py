@@ -1,29 +1,230 @@
-"""Notices the captions that come with a folder of images."""
+"""The captions of a folder of images: in sidecar files, as kohya's scripts keep them, or in Hugging Face's tables."""
 
+import codecs
+import json
+import logging
 import os
-from collections.abc import Sequence
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from taskzoo.datamodules.diffusion.batch import ImageItem
 from taskzoo.datamodules.image_folder import mention_unused
+from taskzoo.errors import DataError, UserError, import_extra
+from taskzoo.io import packs
+from taskzoo.io.files import relative_name, unreadable
+from taskzoo.io.kinds import some
+from taskzoo.io.limits import check_label_bytes
+from taskzoo.io.text import DELIMITERS, read_table, read_text
+
+log = logging.getLogger(__name__)
 
 SIDECARS = (".txt", ".caption")
-#: Hugging Face's image folders keep theirs in a table, beside the images or above them.
+#: They lie beside the images or above them.
 TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+#: Of several, the first is taken.
+FILE_COLUMNS = ("file_name", "filename", "image_file_name", "file", "image", "path", "image_path")
+TEXT_COLUMNS = ("text", "caption", "captions", "prompt")
 
 
 def mention_captions(root: Path, images: Sequence[Path]) -> None:
     """Say in one line that they are not read."""
-    parents = {image.parent for image in images}
-    captions = []
-    for folder in sorted({above for parent in parents for above in (parent, *parent.parents)}):
-        names = sorted(os.listdir(folder)) if folder.is_relative_to(root) else []
-        parts = [os.path.splitext(name) for name in names]
-        # A sidecar is `cat.txt` or `cat.jpg.txt`.
-        others = {*names, *(stem for stem, suffix in parts if suffix.lower() not in SIDECARS)}
-        captions += [
-            folder / name
-            for name, (stem, suffix) in zip(names, parts, strict=True)
-            if name.lower() in TABLES or (suffix.lower() in SIDECARS and stem in others)
-        ]
-    advice = "The model learns from the images alone, and with task.conditional=true from their subfolders"
-    mention_unused(root, captions, "hold captions", advice)
+    loose = [relative_name(image, root) for image in images if not isinstance(image, packs.Member)]
+    tables, sidecars = _find(root, loose, SIDECARS)
+    files = sorted({*tables, *(file for files in sidecars.values() for file in files)})
+    mention_unused(root, files, "hold captions", "To learn from them, add task.condition=text model=dit")
+
+
+class Captions:
+    """Those of the `images` under `root`.
+
+    Args:
+        choice: A sidecar's suffix such as `.txt`, a table's column, or `auto` for whichever there is.
+    """
+
+    def __init__(self, root: Path, images: Sequence[Path], choice: str) -> None:
+        self.root = root
+        self.choice = choice
+        names = [relative_name(image, root) for image in images]
+        is_suffix = choice.startswith(".")
+        suffixes = SIDECARS if choice == "auto" else (choice.lower(),) * is_suffix
+        tables, self.sidecars = _find(root, names, suffixes)
+        #: By the image's name and then by the table.
+        self.rows: dict[str, dict[Path, list[str]]] = defaultdict(dict)
+        self._has_warned = False
+        for table in () if is_suffix else tables:
+            self._add_table(table, names, choice)
+
+    def _add_table(self, table: Path, names: Sequence[str], choice: str) -> None:
+        by_spelling: dict[str, str | None] = {}
+        for name in names:  # a loose spelling counts only where it fits one image
+            by_spelling[_loosely(name)] = None if _loosely(name) in by_spelling else name
+        known = set(names)
+        unmatched = []
+        for written, captions in _read_rows(table, choice):
+            path = os.path.normpath(os.path.join(table.parent, written.replace("\\", "/")))
+            name = relative_name(path, os.path.normpath(self.root))
+            if match := name if name in known else by_spelling.get(_loosely(name)):
+                self.rows[match].setdefault(table, []).extend(captions)
+            else:
+                unmatched.append(written)
+        if unmatched:
+            log.warning(
+                "%s: %s row(s) name no image there: %s.", table, f"{len(unmatched):,}", some(unmatched)
+            )
+
+    def added_to(self, items: Iterable[ImageItem], report: Callable[[DataError], None]) -> list[ImageItem]:
+        """Return the items with their captions, and report those that have none."""
+        captioned = []
+        for item in items:
+            try:
+                captioned.append(replace(item, captions=self.of(item.files[0])))
+            except DataError as problem:
+                report(problem)
+        return captioned
+
+    def of(self, image: Path) -> tuple[str, ...]:
+        """Return the image's captions, of which a table may have several. DataError says why there are none."""
+        name = relative_name(image, self.root)
+        found = {file: [self._read_sidecar(file)] for file in self.sidecars.get(name, ())} | self.rows.get(
+            name, {}
+        )
+        # A table beside the shards may replace their own captions, if data.captions names its column.
+        if (self.choice == "auto" or not found) and (packed := packs.caption_of(image)) is not None:
+            found[image] = [packed]
+        versions = {tuple(dict.fromkeys(map(_tidy, captions))) for captions in found.values() if captions}
+        if len(versions) > 1:
+            raise DataError(
+                f"{image} has different captions in {' and '.join(file.name for file in found)}. "
+                "Choose with data.captions: a suffix such as .txt, or a table's column."
+            )
+        if not versions:
+            raise DataError(
+                f"{image} has no caption. Add a .txt file of its name, or a row in metadata.jsonl."
+            )
+        return versions.pop()
+
+    def _read_sidecar(self, file: Path) -> str:
+        """`read_text` guesses at encodings, which a word or two cannot tell apart, and refuses an empty file."""
+        try:
+            check_label_bytes(file, file.stat().st_size)
+            data = file.read_bytes()
+        except OSError as error:
+            raise unreadable(file, error) from None
+        try:
+            text = data.decode(
+                "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+            )
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", errors="replace")
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("%s is not UTF-8, so it and any like it are read as Windows-1252.", file)
+        if "\0" in text:
+            raise DataError(f"{file}: it is damaged or not text. Save it again as UTF-8.")
+        return text
+
+
+def _tidy(caption: str) -> str:
+    """Undo what depends on the editor. JSON can also hold half an emoji, which no tokenizer takes."""
+    whole = caption.encode(errors="replace").decode()
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", whole)).strip()
+
+
+def _loosely(name: str) -> str:
+    """Windows and macOS find a file by this much of its name."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _find(
+    root: Path, names: Sequence[str], suffixes: Sequence[str]
+) -> tuple[list[Path], dict[str, list[Path]]]:
+    """Return the tables, and each image's sidecars, which are `cat.txt` or `cat.jpg.txt`."""
+    tables = []
+    by_stem = defaultdict(list)
+    folders = {
+        above
+        for parent in set(map(posixpath.dirname, names))
+        for above in (Path(parent), *Path(parent).parents)
+    }
+    for folder in sorted(folders):
+        for entry in sorted(os.listdir(root / folder)) if os.path.isdir(root / folder) else ():
+            stem, suffix = os.path.splitext(entry)
+            if entry.lower() in TABLES:
+                tables.append(root / folder / entry)
+            elif suffix.lower() in suffixes:
+                by_stem[(folder / stem).as_posix()].append(root / folder / entry)
+    sidecars = {
+        name: by_stem.get(posixpath.splitext(name)[0], []) + by_stem.get(name, [])
+        for name in names
+        if by_stem
+    }
+    return tables, sidecars
+
+
+def _read_rows(table: Path, choice: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield each row's file and its captions."""
+    rows: Sequence[Mapping[str, Any]]
+    if table.suffix.lower() == ".csv":
+        headers = (re.split(f"[{DELIMITERS}]", line) for line in read_text(table).splitlines())
+        cells = ([cell.strip(' "') for cell in header] for header in headers)
+        header = next((each for each in cells if set(map(_plain, each)) & set(FILE_COLUMNS)), [])
+        file, text = _choose_columns(table, filter(None, header), choice)
+        rows = read_table(table, [file, text])
+    else:
+        rows = list(_read_lines(table)) if table.suffix.lower() == ".jsonl" else _read_parquet(table)
+        file, text = _choose_columns(table, dict.fromkeys(key for row in rows for key in row), choice)
+    for number, row in enumerate(rows, 1):
+        value = row.get(text)
+        captions = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(isinstance(each, str) for each in (row.get(file), *captions)):
+            raise DataError(f"{table}: in row {number}, {file} and {text} must be text. Mend that row.")
+        yield row[file], captions
+
+
+def _plain(column: str) -> str:
+    return column.strip().lower().replace(" ", "_")
+
+
+def _choose_columns(table: Path, columns: Iterable[str], choice: str) -> tuple[str, str]:
+    """Return the column of the files, and that of the captions."""
+    written = {_plain(column): column for column in columns}
+    file = next((written.pop(each) for each in FILE_COLUMNS if each in written), None)
+    if file is None:
+        raise DataError(f"{table} has no column file_name. Add one, with each image's path from that folder.")
+    wanted = TEXT_COLUMNS if choice == "auto" else [_plain(choice)]
+    if len(texts := [written[each] for each in wanted if each in written]) != 1:
+        raise UserError(
+            f"{table} has {'several columns' if texts else 'no column'} called {' or '.join(wanted)}. Name that "
+            f"of the captions with data.captions=NAME, from: {some(written.values(), 10) or 'none'}."
+        )
+    return file, texts[0]
+
+
+def _read_lines(table: Path) -> Iterator[dict[str, Any]]:
+    # Not `splitlines`, which also breaks at characters that a caption may hold.
+    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(table)), 1):
+        if not (line := line.strip().lstrip("\N{BYTE ORDER MARK}")):  # a mark stays where files were joined
+            continue
+        try:
+            row = json.loads(line, parse_int=str, parse_float=str, strict=False)
+        except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict):
+            raise DataError(
+                f'{table}: line {number} is not one JSON object, such as {{"file_name": "1.png", "text": "a cat"}}.'
+            )
+        yield row
+
+
+def _read_parquet(table: Path) -> list[dict[str, Any]]:
+    parquet = import_extra("pyarrow.parquet", "parquet", str(table))
+    try:
+        return list(parquet.read_table(table).to_pylist())
+    except (OSError, ValueError) as error:
+        raise DataError(f"{table}: it is damaged or not parquet ({error}).") from None

@@ -18,7 +18,7 @@ from taskzoo.io.cache import cache_folder, cached_array, find_array
 
 log = logging.getLogger(__name__)
 
-#: From B images in -1..1 to B x 2 x C x h x w: the mean and the standard deviation of their latents.
+#: From B images in -1..1 to B entries. An autoencoder's are 2 x C x h x w: a mean and a standard deviation.
 Encode = Callable[[Tensor], Tensor]
 
 
@@ -31,12 +31,17 @@ class LatentCache:
     """An entry has the latent of an image and, with `flip`, of its mirror image, which is not the mirrored latent.
 
     Entries are in half precision, in which ImageNet's fit the cache's default size.
+
+    Args:
+        key: The one that names the network, for messages.
+        recipe: What tells that network and the reading of the images from any other.
     """
 
     def __init__(
-        self, autoencoder_hash: str, size: tuple[int, int], flip: bool, arrays: Mapping[str, Collection]
+        self, key: str, recipe: str, size: tuple[int, int], flip: bool, arrays: Mapping[str, Collection]
     ) -> None:
-        self.tag = f"latents-{autoencoder_hash}-{size[0]}x{size[1]}-{'mirrored' if flip else 'plain'}"
+        self.key = key
+        self.tag = f"latents-{recipe}-{size[0]}x{size[1]}-{'mirrored' if flip else 'plain'}"
         self.flip = flip
         self.arrays = arrays
 
@@ -66,19 +71,18 @@ class LatentCache:
                 views = [images, images.flip(3)] if self.flip else [images]
                 entries = torch.stack([encode(view) for view in views], 1).cpu().half()
                 for number, entry in zip(numbers.tolist(), entries, strict=True):
-                    self._keep(items[number], entry, len(items))
+                    if not entry.isfinite().all():
+                        raise UserError(
+                            f"{self.key} gives NaN or a huge latent for {items[number].name}. Check its weights."
+                        )
+                    keep(self.key, *self._key(items[number]), entry, len(items))
 
-    def _keep(self, item: ImageItem, entry: Tensor, count: int) -> None:
-        if not entry.isfinite().all():
-            raise UserError(
-                f"task.autoencoder gives NaN or a huge latent for {item.name}. Check its weights."
-            )
-        cached_array(*self._key(item), entry.numpy)
-        if find_array(*self._key(item)) is None:
-            raise UserError(
-                f"task.autoencoder: the cache in {cache_folder()} has no room for the latents, of which this process "
-                f"has {count * entry.nbytes / 1e9:.2g} GB. Raise TASKZOO_CACHE_GB, or move it with TASKZOO_CACHE_DIR."
-            )
+    def find(self, item: ImageItem, mirrored: bool, read: Callable[[ImageItem], object]) -> Tensor:
+        """Return the item's entry. `read` raises the error of a file that could not be encoded."""
+        if (entry := find_array(*self._key(item))) is None:
+            read(item)
+            raise left_the_cache(item.name)
+        return torch.from_numpy(entry[int(mirrored)].copy())
 
     def draw(
         self,
@@ -87,13 +91,25 @@ class LatentCache:
         random: np.random.Generator,
         read: Callable[[ImageItem], object],
     ) -> Tensor:
-        """Return a fresh sample of the item's latent. `read` raises the error of a file that could not be encoded."""
-        entry = find_array(*self._key(item))
-        if entry is None:
-            read(item)
-            raise UserError(
-                f"{item.name} has changed, or its latent has left the cache in {cache_folder()}. "
-                "Resume the run, which encodes it again."
-            )
-        mean, deviation = entry[int(mirrored)].astype(np.float32)
-        return torch.from_numpy(mean + deviation * random.standard_normal(mean.shape, dtype=np.float32))
+        """Return a fresh sample of the item's latent."""
+        mean, deviation = self.find(item, mirrored, read).float()
+        return mean + deviation * torch.from_numpy(
+            random.standard_normal(tuple(mean.shape), dtype=np.float32)
+        )
+
+
+def keep(key: str, files: Sequence[Path], tag: str, entry: Tensor, count: int) -> None:
+    """Cache one of `count` entries of the network that `key` names. No run can go on without them."""
+    cached_array(files, tag, entry.numpy)
+    if find_array(files, tag) is None:
+        raise UserError(
+            f"{key}: the cache in {cache_folder()} has no room for what it encodes, of which this process "
+            f"has {count * entry.nbytes / 1e9:.2g} GB. Raise TASKZOO_CACHE_GB, or move it with TASKZOO_CACHE_DIR."
+        )
+
+
+def left_the_cache(name: str) -> UserError:
+    return UserError(
+        f"{name} has changed, or its encoding has left the cache in {cache_folder()}. "
+        "Resume the run, which encodes it again."
+    )

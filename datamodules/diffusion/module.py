@@ -12,14 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from taskzoo.core.bounds import bounded
+from taskzoo.core.bounds import Texts, as_list, bounded
 from taskzoo.core.data import SPLITS
 from taskzoo.core.data.item_arrays import LazyItems
 from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.samples import Samples
 from taskzoo.core.data.seen import Content
-from taskzoo.core.pictures import captioned, fit
-from taskzoo.datamodules.diffusion.arrays import Collection, demo_digits, torchvision_dataset
+from taskzoo.core.pictures import captioned, fit, under_text
+from taskzoo.datamodules.diffusion.arrays import (
+    Collection,
+    captions_of_class,
+    demo_digits,
+    torchvision_dataset,
+)
 from taskzoo.datamodules.diffusion.batch import (
     DiffusionBatch,
     EditRequest,
@@ -27,9 +32,10 @@ from taskzoo.datamodules.diffusion.batch import (
     PackedImages,
     SampleRequest,
 )
-from taskzoo.datamodules.diffusion.captions import mention_captions
+from taskzoo.datamodules.diffusion.captions import Captions, mention_captions
 from taskzoo.datamodules.diffusion.inputs import check_input, list_inputs, read_input
 from taskzoo.datamodules.diffusion.latents import Encode, LatentCache, Numbered
+from taskzoo.datamodules.diffusion.tokens import Encoder, TokenCache
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, split_images
 from taskzoo.datamodules.normalised import NormalisedData
@@ -62,6 +68,9 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         download: fetch `dataset` if it is missing.
         autoencoder: the task's. With one, images are read in colour, and `channels` are those of the latents.
         mask_file: for `predict`, an image that is white where inputs are repainted, or a folder of them.
+        condition: the task's. With `text`, each image has captions, and no class.
+        captions: where those are: a sidecar's suffix such as `.txt`, a column of the metadata table, or `auto`.
+        prompts: the task's, for each of which `predict` draws `count` images.
         **shared: `normalise`, and the folders, splits and loader settings of `FolderData`.
     """
 
@@ -70,7 +79,7 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     locations = (*FolderData.locations, "dataset", "download")
     #: Besides the roots, these arguments name the user's own data.
     sources = ("dataset",)
-    fixed_on_resume = (*FolderData.fixed_on_resume, "dataset", "normalise")
+    fixed_on_resume = (*FolderData.fixed_on_resume, "dataset", "normalise", "captions")
 
     labels = Fact[dict[str, int]]()
     _arrays = Fact[dict[str, Collection]]()
@@ -89,6 +98,9 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         download: bool = False,
         autoencoder: str | Path | None = None,
         mask_file: str | Path | None = None,
+        condition: Literal["text"] | None = None,
+        captions: str = "auto",
+        prompts: Texts = (),
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
@@ -100,7 +112,10 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         check_within("task.image_size", max(self.image_size), 1, MAX_SIDE)
         self.channels = channels
         self.flip = flip
-        self.conditional = conditional
+        self.conditional = conditional and not condition
+        self.condition = condition
+        self.captions = captions
+        self.prompts = as_list(prompts)
         self.dataset_name = dataset
         self.download = download
         self.labels = {str(name): label for label, name in enumerate(classes or ())}
@@ -108,11 +123,19 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         self._has_colour = False
         self.mask_file = None if mask_file is None else Path(mask_file).expanduser()
         self._latents: LatentCache | None = None
+        self._features: LatentCache | None = None
+        self._tokens: TokenCache | None = None
+        self._trains_on_pixels = False
 
     def idle_arguments(self) -> dict[str, str]:
-        if self.dataset_name is not None:
-            return {}
-        return {"download": "Only data.dataset is downloaded. Add data.dataset=cifar10 or mnist."}
+        idle = {}
+        if self.dataset_name is None:
+            idle["download"] = "Only data.dataset is downloaded. Add data.dataset=cifar10 or mnist."
+        if self.condition != "text" or self._arrays:
+            idle["captions"] = (
+                "It is for a folder of captioned images, with task.condition=text. Leave it out."
+            )
+        return idle
 
     def find(self) -> dict[str, list[ImageItem]]:
         if self.dataset_name is None:
@@ -131,7 +154,8 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     def discover(self, root: Path) -> dict[str, list[ImageItem]]:
         found = {}
         files = list_files(root, self.image_suffixes)
-        mention_captions(root, [file for file in files if not isinstance(file, packs.Member)])
+        if self.condition != "text":
+            mention_captions(root, files)
         for split, items in split_images(root, files).items():
             paths = [item.name.split("/")[:-1] for item in items]
             # A class may be called train, but not where every folder beside it names a split too.
@@ -141,6 +165,9 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
                 ImageItem(item.name, item.source, item.files, self._class_name(item.files[0], path))
                 for item, path in zip(items, paths, strict=True)
             ]
+        if self.condition == "text":
+            captions = Captions(root, files, self.captions)
+            return {split: captions.added_to(items, self.report) for split, items in found.items()}
         return found
 
     def _class_name(self, file: Path, folders: Sequence[str]) -> str | None:
@@ -168,10 +195,12 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     def _array_items(self, arrays: dict[str, Collection]) -> dict[str, list[ImageItem]]:
         self._arrays = arrays
         self._has_colour = arrays["train"].pixels.shape[-1] == 3
+        captions_of = captions_of_class if self.condition == "text" else lambda _: ()
         return {
             split: [
-                ImageItem(f"{split}/{row:05d}", f"{split}/{row:05d}", (), class_name, split, row)
+                ImageItem(name, name, (), class_name, split, row, captions=captions_of(class_name))
                 for row, class_name in enumerate(array.class_names)
+                for name in [f"{split}/{row:05d}"]
             ]
             for split, array in arrays.items()
         }
@@ -243,7 +272,8 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
 
     def describe(self) -> dict[str, Any]:
         classes = list(self.labels) if self.conditional else None
-        return {"channels": self._channels(), "classes": classes, "num_classes": len(classes or ())}
+        learnt = {"channels": self._channels(), "classes": classes, "num_classes": len(classes or ())}
+        return learnt | {"conditional": False} if self.condition else learnt
 
     def _channels(self) -> int:
         return self.channels or (3 if self._has_colour else 1)
@@ -256,18 +286,37 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
 
     def use_latents(self, encode: Encode, autoencoder_hash: str) -> None:
         """Encode the images that the cache lacks, on the Trainer's device. From then on, samples have a `latent`."""
+        self._latents = self._encoded("task.autoencoder", encode, autoencoder_hash, self.items)
+
+    def use_features(self, encode: Encode | None, teacher_hash: str) -> None:
+        """Likewise give training samples their `features`, or without `encode` an `image` beside any latent."""
+        self._trains_on_pixels = encode is None
+        if encode is not None:
+            recipe = f"{teacher_hash}-{self._channels()}"
+            self._features = self._encoded("task.losses.repa", encode, recipe, ["train"])
+
+    def use_tokens(self, encoder: Encoder) -> None:
+        """Likewise give samples the `text` and `text_mask` of their captions."""
         assert self.trainer is not None
-        recipe = autoencoder_hash if self.normalise == "range" else f"{autoencoder_hash}-{self.normalise}"
-        self._latents = LatentCache(recipe, self.image_size, self.flip, self._arrays)
+        captions = sorted({each for part in self.items.values() for item in part for each in item.captions})
+        self._tokens = TokenCache(encoder, captions)
+        self._tokens.fill(encoder, captions[self.trainer.local_rank :: self.trainer.num_devices])
+        self.trainer.strategy.barrier()
+
+    def _encoded(self, key: str, encode: Encode, network_hash: str, splits: Iterable[str]) -> LatentCache:
+        assert self.trainer is not None
+        recipe = network_hash if self.normalise == "range" else f"{network_hash}-{self.normalise}"
+        cache = LatentCache(key, recipe, self.image_size, self.flip, self._arrays)
         # Every node goes through all images, since its cache may be on a disk of its own.
-        items = list(dict.fromkeys(item for part in self.items.values() for item in part))
-        missing = self._latents.missing(items[self.trainer.local_rank :: self.trainer.num_devices])
+        items = list(dict.fromkeys(item for split in splits for item in self.items[split]))
+        missing = cache.missing(items[self.trainer.local_rank :: self.trainer.num_devices])
         samples: Samples[ImageItem, Any] = Samples(
             missing, self._load_to_encode, skip_errors=self.on_error == "skip"
         )
         loader = self._loader(samples, range(len(missing)), self.val_batch_size)
-        self._latents.fill(missing, loader, encode, self.trainer.strategy.root_device)
+        cache.fill(missing, loader, encode, self.trainer.strategy.root_device)
         self.trainer.strategy.barrier()
+        return cache
 
     def _load_to_encode(self, item: ImageItem, index: int) -> Numbered:
         return Numbered(index, in_range(self._read(item, keep=False)))
@@ -278,10 +327,10 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         mirrored = train and self.flip and flip_draw < 0.5
         latent = None if self._latents is None else self._latents.draw(item, mirrored, random, self._read)
         image: Any = None
-        if latent is None or not train:
+        if latent is None or not train or self._trains_on_pixels:
             image = torch.from_numpy(self._read(item)[..., :: -1 if mirrored else 1].copy())
         shape = tuple((image if latent is None else latent).shape)
-        return PackedImages(
+        sample = PackedImages(
             item.name,
             seed,
             image,
@@ -291,7 +340,13 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
             np.float32(label_draw),
             torch.tensor(item.place),
             latent,
+            features=self._features.find(item, mirrored, self._read) if self._features and train else None,
         )
+        if not item.captions:
+            return sample
+        caption = item.captions[random.integers(len(item.captions))]
+        text, mask = self._tokens.read(caption, item.name) if self._tokens else (None, None)
+        return sample._replace(caption=caption, text=text, text_mask=mask)
 
     def _read(self, item: ImageItem, keep: bool = True) -> Pixels:
         if item.files:
@@ -302,7 +357,9 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[ImageItem]:
         if count is not None:
-            check_within("count", count, 1, MAX_COUNT)
+            check_within("count", count, 1, MAX_COUNT // max(1, len(self.prompts)))
+        if len(self.prompts) > 1:  # they take turns
+            count = len(self.prompts) * (count or (1 if inputs else DEFAULT_COUNT))
         if inputs:
             return list_inputs(inputs, self.mask_file, count, self.image_size, self._channels())
         return [ImageItem(f"{row:05d}", "", (), row=row) for row in range(count or DEFAULT_COUNT)]
@@ -320,6 +377,8 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
 
     def draw(self, sample: DiffusionBatch) -> Tensor:
         picture = fit((sample.image + 1) / 2)
+        if sample.caption is not None:
+            return under_text(picture, sample.caption)
         return captioned(picture, list(self.labels)[sample.label]) if self.conditional else picture
 
 

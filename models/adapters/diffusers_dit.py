@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
-from taskzoo.core.bounds import BelowOne, Depth, Width, bounded
+from taskzoo.core.bounds import MAX_WIDTH, BelowOne, Depth, Width, bounded
 from taskzoo.errors import UserError, import_extra
 from taskzoo.models.denoisers import ClassCount, TimeScale, adapt_class_tables, check_sides
 
@@ -43,6 +43,7 @@ class DiT(nn.Module, RemembersArguments):
         time_scale: The factor on the time before it is embedded.
         activation, attention_bias, affine_norms:
             diffusers' `activation_fn`, `attention_bias` and `norm_elementwise_affine`.
+        text_width: The channels of a caption's tokens, to which each block then attends. 0 for no text.
     """
 
     @bounded("model")
@@ -61,12 +62,14 @@ class DiT(nn.Module, RemembersArguments):
         activation: Activation = "gelu-approximate",
         attention_bias: bool = True,
         affine_norms: bool = False,
+        text_width: Annotated[int, Field(ge=0, le=MAX_WIDTH)] = 0,
     ) -> None:
         super().__init__()
         if width % heads or width % 4:
             raise UserError(f"model.width={width} must be a multiple of 4, and of model.heads={heads}.")
         self.channels = channels
         self.num_classes = num_classes
+        self.width = width
         self.size_multiple: int = patch_size
         self.time_scale = time_scale
         self.config = {
@@ -94,6 +97,7 @@ class DiT(nn.Module, RemembersArguments):
             block.norm1.emb.class_embedder.dropout_prob = 0  # the task hides labels, once for all blocks
             block.norm1.emb = _Given()
         self._initialise()
+        self.text_projection = self._add_cross_attention(text_width, heads, dropout) if text_width else None
 
     def _initialise(self) -> None:
         """As in the paper: every block starts as the identity, and the output as zero."""
@@ -111,6 +115,18 @@ class DiT(nn.Module, RemembersArguments):
         ):
             nn.init.zeros_(layer.weight)
 
+    def _add_cross_attention(self, text_width: int, heads: int, dropout: float) -> nn.Module:
+        """As in PixArt, it follows self-attention and starts at zero. Return the MLP that the text goes through."""
+        width = self.width
+        for block in self.transformer_blocks:
+            block.norm2 = nn.LayerNorm(width, eps=1e-6, elementwise_affine=False)
+            block.attn2 = type(block.attn1)(
+                width, width, heads, dim_head=width // heads, dropout=dropout, bias=True
+            )
+            for parameter in block.attn2.to_out.parameters():
+                nn.init.zeros_(parameter)
+        return nn.Sequential(nn.Linear(text_width, width), nn.GELU("tanh"), nn.Linear(width, width))
+
     def blocks(self) -> list[nn.Module]:
         return list(self.transformer_blocks)
 
@@ -119,7 +135,16 @@ class DiT(nn.Module, RemembersArguments):
     ) -> dict[str, Tensor]:
         return adapt_class_tables(state, [key for key in state if key.endswith(CLASS_TABLE)], old, new)
 
-    def forward(self, noisy: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        noisy: Tensor,
+        time: Tensor,
+        labels: Tensor | None = None,
+        *,
+        text: Tensor | None = None,
+        text_mask: Tensor | None = None,
+        hidden: list[Tensor] | None = None,
+    ) -> Tensor:
         check_sides("DiT", noisy, self.size_multiple)
         count = noisy.shape[0]
         if labels is None:
@@ -129,15 +154,34 @@ class DiT(nn.Module, RemembersArguments):
         patches = self.patches(noisy).permute(0, 2, 3, 1)
         _, rows, columns, width = patches.shape
         tokens = (patches + _positions(rows, columns, width, noisy.device).to(noisy.dtype)).flatten(1, 2)
+        attended = self._attended(text, text_mask)
         for index, block in enumerate(self.transformer_blocks):
-            tokens = block(tokens, timestep=embeddings[index % len(embeddings)])
+            tokens = block(tokens, timestep=embeddings[index % len(embeddings)], **attended)
+            if hidden is not None:
+                hidden.append(tokens)
         shift, scale = self.proj_out_1(functional.silu(embeddings[0]))[:, None].chunk(2, dim=2)
         tokens = self.proj_out_2(functional.layer_norm(tokens, (width,), eps=1e-6) * (1 + scale) + shift)
         side = self.size_multiple
         pixels: Tensor = tokens.reshape(count, rows, columns, side, side, self.channels)
         return pixels.permute(0, 5, 1, 3, 2, 4).reshape(noisy.shape)
 
+    def _attended(self, text: Tensor | None, mask: Tensor | None) -> dict[str, Tensor | None]:
+        """Return the blocks' arguments for cross-attention."""
+        if (text is None) != (self.text_projection is None):
+            raise UserError(f"This DiT was trained {'with' if text is None else 'without'} text.")
+        if self.text_projection is None:
+            return {}
+        return {
+            "encoder_hidden_states": self.text_projection(text),
+            "encoder_attention_mask": None if mask is None else mask[:, None],
+        }
+
     def to_diffusers(self, size: tuple[int, int]) -> tuple[nn.Module, float]:
+        if self.text_projection is not None:
+            raise UserError(
+                "format=diffusers: it has no class for this network. Its DiT has no cross-attention, and PixArt's "
+                "blocks share one modulation, where these each have their own. Export to .safetensors or .onnx."
+            )
         if size[0] != size[1]:
             raise UserError(
                 "format=diffusers: its DiT scrambles inputs that are not square. Export to .safetensors or .onnx."

@@ -46,6 +46,9 @@ class Condition:
     def check(self, model: nn.Module) -> None:
         """Refuse a model that cannot take this condition."""
 
+    def load(self) -> None:
+        """Read any frozen network now, so that a wrong one stops the command before any work."""
+
     def of(self, batch: DiffusionBatch) -> Given:
         """Return the condition that the batch's images have."""
         return {}
@@ -58,6 +61,9 @@ class Condition:
     def turns(self) -> Sequence[str]:
         """The classes or prompts that samples take in turn."""
         return self.chosen or self.classes
+
+    def turns_in_previews(self, batch: DiffusionBatch) -> Sequence[str]:
+        return self.turns
 
     def encode(self, words: Sequence[str], device: torch.device) -> Given:
         """Return the condition for each class or prompt. The empty one is `blank`."""
@@ -102,9 +108,9 @@ class Condition:
         conditioned, plain = run_model(model, noisy.repeat(2, 1, 1, 1), level, both).chunk(2)
         return plain + self.guidance * (conditioned - plain)
 
-    def words_for(self, numbers: Sequence[int]) -> list[str]:
-        """Return the class or prompt of each numbered sample."""
-        turns = self.turns or [""]
+    def words_for(self, numbers: Sequence[int], turns: Sequence[str] = ()) -> list[str]:
+        """Return the class or prompt of each numbered sample. `turns` replaces those of the condition."""
+        turns = turns or self.turns or [""]
         return [turns[number % len(turns)] for number in numbers]
 
     def words_for_editing(self, numbers: Sequence[int]) -> list[str]:

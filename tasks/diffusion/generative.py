@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from taskzoo.core.bounds import as_list
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.seeds import derive_seed
 from taskzoo.core.task import Task
@@ -82,17 +83,27 @@ class Generative(Task[DiffusionBatch, Denoising]):
 
     @torch.no_grad()
     def sample(
-        self, count: int = 16, seed: int = 0, class_name: str | int | None = None, batch_size: int = 64
+        self,
+        count: int = 16,
+        seed: int = 0,
+        class_name: str | int | None = None,
+        batch_size: int = 64,
+        prompts: Sequence[str] | str = (),
     ) -> Tensor:
-        """Return the images that `predict` writes for this `count` and `seed`: N x C x H x W in 0..1."""
+        """Return the images that `predict` writes for this `count` and `seed`: N x C x H x W in 0..1.
+
+        `prompts` take turns, until each has `count` images.
+        """
         check_at_least("count", count)
+        asked = as_list(prompts) if class_name is None else [str(class_name)]
+        if prompts and self.condition.noun != "prompt":
+            raise UserError("prompts need a model that is trained with task.condition=text.")
+        count *= len(asked or self.condition.chosen) or 1
         parts = []
         for start in range(0, count, batch_size):
             numbers = range(count)[start : start + batch_size]
             seeds = [derive_seed(seed, "predict", number) for number in numbers]
-            words = (
-                self.condition.words_for(numbers) if class_name is None else [str(class_name)] * len(seeds)
-            )
+            words = self.condition.words_for(numbers, asked)
             parts.append(self.generate(seeds, self.condition.encode(words, self.device)))
         return (torch.cat(parts) + 1) / 2
 
@@ -124,12 +135,13 @@ class Generative(Task[DiffusionBatch, Denoising]):
         if not self.preview_count:
             return {}
         seeds = [derive_seed("preview", number) for number in range(self.preview_count)]
-        given = self.condition.encode(self.condition.words_for(range(len(seeds))), self.device)
+        turns = self.condition.turns_in_previews(batch)
+        given = self.condition.encode(self.condition.words_for(range(len(seeds)), turns), self.device)
         noise = SeededNoise(seeds, self.image_shape, self.device)
         sampler = Sampler(
             self.process, steps=min(len(self.sampler.times), PREVIEW_STEPS), clip=self.sampler.clip
         )
         states = list(sampler.trajectory(partial(self.denoise, given=given), noise))
         return preview_pictures(
-            states, self.space.decode, self.process.position_name, len(self.condition.turns)
+            states, self.space.decode, self.process.position_name, turns, self.condition.noun
         )

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from taskzoo.tasks.diffusion.text import Text
+
 if TYPE_CHECKING:
     from taskzoo.tasks.diffusion.task import Diffusion
 
@@ -18,13 +20,28 @@ def idle_arguments(task: "Diffusion", is_predicting: bool) -> Iterator[tuple[str
                     name,
                     f"It is for task.process={process}, and this is {task.process.name}. Leave it out.",
                 )
-    if not task.weighted.weights:
+    if "denoising" not in task.weighted.weights:
         yield "min_snr", "It weighs task.losses.denoising, which is 0. Leave it out."
     if task.autoencoder:
         yield "channels", "They are those of the autoencoder's latents. Leave it out."
         if task.clip:
             yield "clip", "Latents are never clipped. Leave it out."
-    if not task.classes:
+    if isinstance(task.condition, Text):
+        for name in ("conditional", "classes", "class_name"):
+            yield (
+                name,
+                "The model follows text, and has no classes. Leave it out, or set task.condition=null.",
+            )
+    else:
+        for name in ("text_encoder", "text_encoder_hash", "max_tokens", "prompts"):
+            yield (
+                name,
+                "The model follows no text. Train with task.condition=text model=dit, or leave it out.",
+            )
+    if not task.alignment:
+        for name in ("repa_encoder", "repa_block"):
+            yield name, "Add task.losses.repa=0.5, or leave it out."
+    if not (task.classes or task.condition.noun):
         yield "classes", "The model has no classes. Train with task.conditional=true, or leave it out."
     if not task.condition.meanings():
         yield (
@@ -36,4 +53,7 @@ def idle_arguments(task: "Diffusion", is_predicting: bool) -> Iterator[tuple[str
             yield name, "It is for predict with input=. Leave it out here."
     elif not task.editing.is_masked:
         yield "repaints", "It is for inpainting. Add task.mask_file, or leave it out."
-    yield from task.distances.idle_arguments()
+    teaches = task.alignment and task.alignment.source == task.distances.dinov2_root
+    yield from (
+        each for each in task.distances.idle_arguments() if not (teaches and each[0] == "dinov2_root")
+    )

@@ -1,12 +1,12 @@
 """Checks a model against the task's arguments, and its output against its input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from taskzoo.core.protocols import offers, require
+from taskzoo.core.protocols import ProtocolT, offers, require
 from taskzoo.datamodules.diffusion.module import MAX_SIDE
 from taskzoo.errors import UserError, check_within, parse_size
 from taskzoo.models.outputs import shape_in_words, wrong_output
@@ -43,15 +43,23 @@ def size_multiple(model: nn.Module) -> int | None:
     return model.size_multiple if offers(model, StatesSizeMultiple) else None
 
 
-def call_model(model: nn.Module, noisy: Tensor, time: Tensor, given: Given) -> Any:
-    # Labels go by position, so a model may call them what it likes.
-    return model(noisy, time, given["labels"]) if "labels" in given else model(noisy, time, **given)
+def require_transformer(model: nn.Module, protocol: Callable[..., ProtocolT], purpose: str) -> ProtocolT:
+    """Do what `require` does, but point from one of our UNets to the network that serves."""
+    if type(model).__module__.startswith("taskzoo.") and not offers(model, protocol):
+        raise UserError(f"{purpose} needs a transformer, not a UNet. Add model=dit.")
+    return require(model, protocol, purpose)
 
 
-def run_model(model: nn.Module, noisy: Tensor, level: Level, given: Given) -> Tensor:
+def call_model(model: nn.Module, noisy: Tensor, time: Tensor, given: Given, **further: Any) -> Any:
+    if "labels" in given:  # they go by position, so a model may call them what it likes
+        return model(noisy, time, given["labels"], **further)
+    return model(noisy, time, **given, **further)
+
+
+def run_model(model: nn.Module, noisy: Tensor, level: Level, given: Given, **further: Any) -> Tensor:
     """Return the model's output in float32, or say what is wrong with it."""
     time = level.time if isinstance(level.time, Tensor) else torch.full((1,), level.time, device=noisy.device)
-    output = call_model(model, level.input_scale * noisy, time.flatten().expand(len(noisy)), given)
+    output = call_model(model, level.input_scale * noisy, time.flatten().expand(len(noisy)), given, **further)
     if not isinstance(output, Tensor) or output.shape != noisy.shape:
         raise wrong_output(model, output, f"a tensor of {shape_in_words(noisy.shape)}, like its noisy input")
     return output.float()

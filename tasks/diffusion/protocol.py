@@ -20,6 +20,23 @@ class TakesLabels(Protocol):
         """Also take N class indices in int64, where the index `num_classes` means "no class"."""
 
 
+class TakesText(Protocol):
+    """Needed by `task.condition=text`. A constructor argument `text_width` is given D. Give both the default None."""
+
+    def forward(self, noisy: Tensor, time: Tensor, *, text: Tensor, text_mask: Tensor) -> Tensor:
+        """Also take N x L x D tokens, and an N x L mask that is false for padding. L varies, and no row is empty."""
+
+
+class ShowsTokens(Protocol):
+    """Needed by `task.losses.repa`. Each token stands for a patch whose side is `size_multiple`."""
+
+    width: int
+    size_multiple: int
+
+    def forward(self, noisy: Tensor, time: Tensor, *, hidden: list[Tensor]) -> Tensor:
+        """Also append each block's output to `hidden`: N x patches x `width`, row by row. Only training passes it."""
+
+
 class StatesChannels(Protocol):
     """Needed by `task.channels=null` where no data fills that in. Otherwise it lets the task check the key."""
 

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from taskzoo.core.bounds import BelowOne, FloatOrInfinity, Width, bounded
+from taskzoo.core.bounds import BelowOne, Depth, FloatOrInfinity, Texts, Width, as_list, bounded
 from taskzoo.core.data import AnyData
 from taskzoo.core.published import Signature
 from taskzoo.core.step.loop import datamodule_of
@@ -25,6 +25,7 @@ from taskzoo.metrics.distances import DistanceName, Distances
 from taskzoo.metrics.images import SampleMean
 from taskzoo.models.adapters import diffusers_pipelines
 from taskzoo.models.unet import pretrained
+from taskzoo.tasks.diffusion.alignment import Alignment
 from taskzoo.tasks.diffusion.baseline import PER_PIXEL, answers, are_whole, fit_statistics
 from taskzoo.tasks.diffusion.conditions import Classes, Condition
 from taskzoo.tasks.diffusion.diffusers_export import export_to_diffusers
@@ -37,6 +38,7 @@ from taskzoo.tasks.diffusion.protocol import Denoiser
 from taskzoo.tasks.diffusion.sampling import Sampler
 from taskzoo.tasks.diffusion.scores import Denoising, score
 from taskzoo.tasks.diffusion.spaces import Latents, Pixels, describe_autoencoder, open_autoencoder
+from taskzoo.tasks.diffusion.text import MAX_TOKENS, Text, describe_encoder
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +74,7 @@ class Diffusion(Generative):
         inception_file: The Inception weights for fid and kid. None downloads them.
         dinov2_root: The folder of DINOv2-small, for fd_dinov2. None downloads it.
         config_file: A JSON file of the original script, which `settings` and `recognise` read.
-        losses: The weight of `denoising`, the squared error. None is 1; 0 leaves only the user's own losses.
+        losses: The weights of `denoising`, the squared error (1), and of `repa`, the alignment with DINOv2 (0).
         process: ddpm, edm or flow.
         noise_draw: For edm and flow, the mean and deviation of ln(sigma) in training. flow also takes uniform.
         sigma_data: The data's standard deviation, for edm. None is 0.5 for pixels and 1 for latents.
@@ -82,6 +84,13 @@ class Diffusion(Generative):
         strength: The share of the steps run on a given image. None is 0.6, or 1 with a mask.
         mask_file: An image that is white where given images are repainted, or a folder with one for each.
         repaints: How often each step is taken with a mask. More of them fit the hole to its surroundings.
+        condition: text gives the model each image's caption, in place of any class.
+        text_encoder: A text encoder of transformers, as a folder or `hf:owner/name`. None is T5-small.
+        text_encoder_hash: What a run records of it, so that no other one is taken by mistake.
+        max_tokens: Longer captions and prompts are cut.
+        prompts: What `predict` and the previews draw.
+        repa_encoder: The DINOv2 for `repa`, as a folder or `hf:owner/name`. None is that of `dinov2_root`.
+        repa_block: The block that `repa` aligns, counted from 1. None is a third of the way, and 8 at most.
         **shared: The arguments of every task, such as `ema_decay`.
     """
 
@@ -92,9 +101,13 @@ class Diffusion(Generative):
         *("image_size", "channels", "conditional", "autoencoder", "autoencoder_hash"),
         *("process", "schedule", "timesteps", "beta_range", "prediction", "sigma_data"),
     )
-    carried = ("noise_draw", "shift", "clip")
-    belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {"process": carried}
-    fixed_on_resume = ("classes",)
+    carried = ("noise_draw", "shift", "clip", "condition", "text_encoder", "text_encoder_hash", "max_tokens")
+    belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {
+        "process": ("noise_draw", "shift", "clip"),
+        "text_encoder": ("text_encoder_hash",),
+    }
+    fixed_on_resume = ("classes", "condition", "max_tokens", "repa_block")
+    training_only = ("repa_encoder", "repa_block")
     baseline_name = PER_PIXEL
     baseline_samples = 2000
     settings_argument = "config_file"
@@ -139,6 +152,13 @@ class Diffusion(Generative):
         strength: Annotated[float, Field(gt=0, le=1)] | None = None,
         mask_file: str | Path | None = None,
         repaints: Annotated[int, Field(ge=1, le=100)] = 5,
+        condition: Literal["text"] | None = None,
+        text_encoder: str | Path | None = None,
+        text_encoder_hash: str | None = None,
+        max_tokens: Annotated[int, Field(ge=4, le=4096)] = MAX_TOKENS,
+        prompts: Texts = (),
+        repa_encoder: str | Path | None = None,
+        repa_block: Depth | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
@@ -150,7 +170,16 @@ class Diffusion(Generative):
         self.autoencoder_hash = autoencoder_hash
         self._shape_at_stride = partial(choose_shape, channels=channels, image_size=image_size)
         self._space = None if autoencoder else Pixels(self._shape_at_stride(model))
-        self.weighted = WeightedSum(losses or None, ("denoising",), bool(self.extra_losses))
+        self.weighted = WeightedSum(
+            {"denoising": 1, **(losses or {})}, ("denoising", "repa"), bool(self.extra_losses)
+        )
+        self.alignment: Alignment | None = None
+        #: The projector of `repa`, which only training has.
+        self.auxiliary: nn.Module | None = None
+        if "repa" in self.weighted.weights:
+            if len(self.weighted.weights) == 1 and not self.extra_losses:
+                raise UserError("task.losses.repa alone teaches no denoising. Set task.losses.denoising=1.")
+            self.alignment = Alignment(model, repa_encoder or dinov2_root, repa_block)
         if min_snr not in (None, math.inf) and not 0 < (min_snr or 0) <= MAX_SNR:
             raise UserError(
                 f"task.min_snr={min_snr} must be above 0 and at most {MAX_SNR:,}, such as 5, or null."
@@ -166,12 +195,16 @@ class Diffusion(Generative):
         self.editing = Editing(strength, mask_file is not None, repaints)
         self.preview_count = preview_count
         chosen = [] if class_name is None else [str(class_name)]
-        if conditional:
+        if condition == "text":
+            self.condition = Text(
+                text_encoder, text_encoder_hash, max_tokens, label_dropout, guidance, as_list(prompts)
+            )
+        elif conditional:
             self.condition = Classes(classes or (), label_dropout, guidance, chosen)
         else:
             self.condition = Condition(0, guidance, chosen)
         self.condition.check(model)
-        if chosen:  # a wrong name stops the command now
+        if chosen and not condition:  # a wrong name stops the command now
             self.condition.encode(chosen, torch.device("cpu"))
         self.distances = Distances(metrics, metric_samples, inception_file, dinov2_root)
 
@@ -189,15 +222,26 @@ class Diffusion(Generative):
 
     def load_frozen(self, stage: str) -> None:
         self._space = self.space  # now, so that a wrong autoencoder stops the command before any work
+        self.condition.load()
+        if stage == "fit" and self.alignment:
+            self.keep_frozen(self.alignment.load_teacher(self.image_shape))
+            self.auxiliary = self.alignment.new_projector().to(self.device)
         if stage == "validate":
             for network in self.distances.load():
                 self.keep_frozen(network)
 
     def setup(self, stage: str) -> None:
         data = datamodule_of(self)
-        if stage != "predict" and isinstance(self.space, Latents) and isinstance(data, DiffusionData):
-            autoencoder = self.space.autoencoder.to(self.trainer.strategy.root_device)
-            data.use_latents(autoencoder.encode, autoencoder.hash)
+        if stage != "predict" and isinstance(data, DiffusionData):
+            device = self.trainer.strategy.root_device
+            if isinstance(self.space, Latents):
+                data.use_latents(self.space.autoencoder.to(device).encode, self.space.autoencoder.hash)
+            if isinstance(self.condition, Text):
+                data.use_tokens(self.condition.encoder.to(device))
+                self.condition.encoder.cpu()
+            if stage == "fit" and self.alignment:
+                self.load_for("fit")
+                self.alignment.supply(data, device)
         super().setup(stage)
 
     # Training.
@@ -208,8 +252,12 @@ class Diffusion(Generative):
         level = self.process.training_level(batch.time)
         z = level.a * x + level.b * n
         target = level.p * x + level.q * n
-        output = run_model(self.network, z, level, self.condition.in_training(batch))
-        return self._terms(output, target, level)
+        given = self.condition.in_training(batch)
+        if not (self.alignment and self.auxiliary):
+            return self._terms(run_model(self.network, z, level, given), target, level)
+        hidden: list[Tensor] = []
+        terms = self._terms(run_model(self.network, z, level, given, hidden=hidden), target, level)
+        return terms | self.weighted({"repa": self.alignment.loss(self.auxiliary, hidden, batch)})
 
     def _terms(self, output: Tensor, target: Tensor, level: Level) -> dict[str, Tensor]:
         weight = 1.0 if self.min_snr is None else level.min_snr_weight(self.min_snr)
@@ -218,7 +266,8 @@ class Diffusion(Generative):
 
     def as_in_a_run(self, batch: DiffusionBatch) -> DiffusionBatch:
         latent, noise = self.space.clean_and_noise(batch)
-        return batch._replace(latent=latent, noise=noise)
+        batch = batch._replace(latent=latent, noise=noise)
+        return self.condition.with_tokens(batch) if isinstance(self.condition, Text) else batch
 
     # Validation.
 
@@ -300,7 +349,12 @@ class Diffusion(Generative):
         return export_to_diffusers(self, folder)
 
     def embeddable(self) -> dict[str, dict[str, Tensor]]:
-        return {"autoencoder": self.space.autoencoder.as_tensors()} if isinstance(self.space, Latents) else {}
+        networks = {}
+        if isinstance(self.space, Latents):
+            networks["autoencoder"] = self.space.autoencoder.as_tensors()
+        if isinstance(self.condition, Text):
+            networks["text_encoder"] = self.condition.encoder.as_tensors()
+        return networks
 
     @classmethod
     def settings(cls, args: Mapping[str, Any]) -> dict[str, Any]:
@@ -308,7 +362,7 @@ class Diffusion(Generative):
 
     @classmethod
     def prepare(cls, args: Mapping[str, Any], data: AnyData, run_dir: Path) -> dict[str, Any]:
-        return describe_autoencoder(args)
+        return describe_autoencoder(args) | describe_encoder(args)
 
     @classmethod
     def stand_ins(cls, args: Mapping[str, Any], folder: Path) -> dict[str, Any]:

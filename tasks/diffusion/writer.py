@@ -52,7 +52,8 @@ class SampleWriter(Writer):
     def finish(self, records: list[Any]) -> None:
         images = [image for _, _, image in records if image is not None]
         if images:  # the first inputs may all have been skipped
-            write_image(self.folder.path("previews/grid.png"), sample_grid(images, len(self.condition.turns)))
+            picture = sample_grid(images, self.condition.turns, self.condition.noun)
+            write_image(self.folder.path("previews/grid.png"), picture)
         if self.condition.table:
             rows = [record[:2] for record in records]
             write_csv(self.folder.path(self.condition.table), ("file", self.condition.noun), rows)

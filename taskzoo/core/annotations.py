@@ -30,6 +30,8 @@ BOUNDS = ("greater_than", "greater_than_equal", "less_than", "less_than_equal", 
 LENGTHS = ("too_short", "too_long")
 #: In `Annotated`, this marks an argument for which infinity has a meaning.
 INFINITY_ALLOWED = "infinity is allowed"
+#: And this marks the user's own words, which are read as they were typed and are never sent anywhere.
+OWN_TEXT = "the user's own text"
 CHARACTERS_SHOWN = 80
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, ParamSpec
 
 from pydantic import Field
 
-from taskzoo.core.annotations import INFINITY_ALLOWED, check_finite, check_kind
+from taskzoo.core.annotations import INFINITY_ALLOWED, OWN_TEXT, check_finite, check_kind
 
 Arguments = ParamSpec("Arguments")
 
@@ -36,6 +36,12 @@ RateFactor = Annotated[float, Field(ge=0, le=MAX_RATE_FACTOR)]
 WeightDecay = Annotated[float, Field(ge=0, le=1000)]
 #: A cap or a divisor. No other argument of ours may be infinite.
 FloatOrInfinity = Annotated[float, INFINITY_ALLOWED]
+#: One text or several, in which 007, no and ${x} mean nothing.
+Texts = Annotated[Sequence[str] | str, OWN_TEXT]
+
+
+def as_list(texts: Texts) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def bounded(section: str) -> Callable[[Callable[Arguments, None]], Callable[Arguments, None]]:

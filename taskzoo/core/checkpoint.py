@@ -125,7 +125,7 @@ class Checkpoint:
 
     @property
     def state(self) -> Tensors:
-        """The task's state dict: `model.*`, and `ema.*` and `adversary.*` if it has those."""
+        """The task's state dict: `model.*`, and `ema.*`, `adversary.*` and `auxiliary.*` if it has those."""
         if not isinstance(self.contents.get("state_dict"), dict):
             raise _damaged(self.path)
         return dict(self.contents["state_dict"])
@@ -143,6 +143,11 @@ class Checkpoint:
     def discriminator(self) -> Tensors:
         """Empty unless the run was adversarial."""
         return under("adversary.discriminator.", self.state)
+
+    @property
+    def auxiliary(self) -> Tensors:
+        """Empty unless a loss had parameters of its own."""
+        return under("auxiliary.", self.state)
 
     @property
     def baseline(self) -> Tensors:
@@ -195,6 +200,10 @@ class Checkpoint:
         """Return each parameter's optimizer state by name. Format 1 has no names, but the order of `trained`."""
         names = self.trained_names or trained
         return {names[index]: state for index, state in self.contents["optimizer_states"][0]["state"].items()}
+
+    def drop_auxiliary(self) -> None:
+        for key in self.auxiliary:
+            del self.contents["state_dict"][f"auxiliary.{key}"]
 
     def describe(self, description: Description) -> None:
         self.contents[ENTRY] = description.to_plain()

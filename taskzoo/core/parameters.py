@@ -92,10 +92,16 @@ class ParameterRules:
         return dict(sorted(groups.items(), key=lambda group: group[0].lr_factor != 1))
 
     def optimizer_for(
-        self, model: nn.Module, make: OptimizerFactory, adversary: Adversary | None = None
+        self,
+        model: nn.Module,
+        make: OptimizerFactory,
+        adversary: Adversary | None = None,
+        auxiliary: Sequence[nn.Parameter] = (),
     ) -> Optimizer:
-        """The rules cover the model alone. A discriminator is one more group, the last."""
+        """The rules cover the model alone. `auxiliary` joins the default group, and a discriminator is the last."""
         groups = self.divide(model)
+        if auxiliary:
+            groups.setdefault(GroupSettings("default", 1.0, None), []).extend(auxiliary)
         if adversary is not None:
             if GROUP in self.groups:
                 raise UserError(

@@ -1,5 +1,6 @@
 """Lays images out as captioned sheets. Images are C x H x W in 0..1, with 1 or 3 channels."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 GAP = 4
 CAPTION_HEIGHT = 16
+LETTER_WIDTH = 6
 
 
 def as_rgb(image: Tensor) -> Tensor:
@@ -50,6 +52,16 @@ def captioned(image: Tensor, caption: str) -> Tensor:
     strip = Image.new("L", (image.shape[2], CAPTION_HEIGHT), 255)
     ImageDraw.Draw(strip).text((1, 2), caption.encode("ascii", "replace").decode(), fill=0)
     return torch.cat([as_rgb(torch.from_numpy(np.array(strip))[None] / 255), as_rgb(image)], 1)
+
+
+def under_text(image: Tensor, text: str, least_width: int = 192) -> Tensor:
+    """Put up to three lines of text above an image, which is widened with white if it is narrow."""
+    image = functional.pad(as_rgb(image), (0, max(0, least_width - image.shape[2])), value=1)
+    for line in reversed(
+        textwrap.wrap(text, image.shape[2] // LETTER_WIDTH, max_lines=3, placeholder="...") or [""]
+    ):
+        image = captioned(image, line)
+    return image
 
 
 def panels(images: Mapping[str, Tensor]) -> Tensor:

@@ -14,6 +14,7 @@ from taskzoo.core.data import AnyData
 from taskzoo.core.data.listing import Listing
 from taskzoo.core.data.listing_cache import list_for_training
 from taskzoo.core.data.seen import Seen
+from taskzoo.core.optim.optimization import auxiliary_parameters
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.task.optional import AdaptsArguments
 from taskzoo.core.weights import load_exactly
@@ -222,6 +223,11 @@ def _load_checkpoint(task: AnyTask, checkpoint: Checkpoint) -> None:
     if (task.adversary is not None) != bool(checkpoint.discriminator):
         raise UserError(
             "task.losses: resuming cannot switch the adversarial loss on or off. Fine-tune with weights= instead."
+        )
+    if bool(auxiliary_parameters(task)) != bool(checkpoint.auxiliary):
+        raise UserError(
+            "task.losses: resuming cannot switch a loss with parameters of its own on or off. "
+            "Fine-tune with weights= instead."
         )
     load_exactly(task, checkpoint.state, checkpoint.path)
     task.on_load_checkpoint(checkpoint.contents)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
+from torch import nn
 from torch.optim import Optimizer
 
 from taskzoo.core.checkpoint import Checkpoint
@@ -22,6 +23,15 @@ class ShardsOptimizer(Protocol):
     """A strategy that divides the optimizer's state among the ranks."""
 
     def sharded_optimizer(self, make: OptimizerFactory, parameters: list[Any]) -> Optimizer: ...
+
+
+def auxiliary_parameters(task: "AnyTask") -> list[nn.Parameter]:
+    """Return those of `task.auxiliary`: a module that a loss trains, which is saved and resumed but not exported.
+
+    A task that has one builds it in `load_frozen("fit")`.
+    """
+    auxiliary: nn.Module | None = getattr(task, "auxiliary", None)
+    return [] if auxiliary is None else list(auxiliary.parameters())
 
 
 class Optimization:
@@ -49,7 +59,10 @@ class Optimization:
         return self._make(parameters)
 
     def build_optimizer(self) -> Optimizer:
-        return self.rules.optimizer_for(self.task.model, self.make_optimizer, self.task.adversary)
+        task = self.task
+        return self.rules.optimizer_for(
+            task.model, self.make_optimizer, task.adversary, auxiliary_parameters(task)
+        )
 
     def for_lightning(self) -> OptimizerLRScheduler:
         optimizer = self.build_optimizer()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from taskzoo.core.arguments import part_of
 from taskzoo.core.checkpoint import Checkpoint
+from taskzoo.core.optim.optimization import auxiliary_parameters
 from taskzoo.core.step.loop import datamodule_of
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def load(task: "AnyTask", checkpoint: Checkpoint) -> None:
     task.optimization.load(checkpoint)
     if checkpoint.discriminator:  # Lightning loads every tensor of the file, also where it does not train
         task.network_set.add_adversary()
+    if not auxiliary_parameters(task):
+        checkpoint.drop_auxiliary()
     task.baseline_state = checkpoint.baseline
     if checkpoint.starting_model:
         task.network_set.keep_start(checkpoint.starting_model)

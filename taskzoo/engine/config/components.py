@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeGuard, TypeVar
 
-from taskzoo.core.annotations import check_finite, check_kind, takes_path
+from taskzoo.core.annotations import OWN_TEXT, check_finite, check_kind, takes_path
 from taskzoo.core.checkpoint import Part
 from taskzoo.engine.config.nested import map_text
 from taskzoo.errors import UserError, suggestion
@@ -153,6 +153,15 @@ class Component:
         ours = self._our_paths()
         parameters = parameters_of(self.factory)
         return [name for name, each in parameters.items() if name in ours or takes_path(each.annotation)]
+
+    def text_arguments(self) -> list[str]:
+        """Return the arguments that hold the user's own words."""
+        parameters = parameters_of(self.factory)
+        return [
+            name
+            for name in parameters
+            if OWN_TEXT in getattr(parameters[name].annotation, "__metadata__", ())
+        ]
 
     def takes_only_path(self, name: str) -> bool:
         """Where other code takes text or a path, the text may be a name on a model hub."""

@@ -62,11 +62,14 @@ def _with_secrets(component: Component, read: Readings) -> Component:
 
 
 def with_typed_paths(config: Config, request: Request) -> Config:
-    """Now that the classes are known, read typed paths as the shell gave them."""
+    """Now that the classes are known, read typed paths and texts as the shell gave them."""
     paths = {f"{each.key}.{name}" for each in components(config) for name in each.path_arguments()}
+    texts = {f"{each.key}.{name}" for each in components(config) for name in each.text_arguments()}
     for typed in {each.key: each for each in typed_values(request)}.values():  # the later one counts
         if typed.key in paths and (path := typed.as_path(may_be_list=True)).verbatim:
             assign(config, typed.key, as_text(path.value))
+        elif typed.key in texts and (text := typed.as_texts()).verbatim:
+            assign(config, typed.key, as_text(text.value))
         elif typed.problem:
             raise UserError(typed.problem)
     return config

@@ -19,6 +19,8 @@ from taskzoo.errors import UserError, check_local
 RUN_NAME_KEY = re.compile(r"logger\.(\w+\.)?(name|group|project|entity|id)")
 #: Whether one of these keys holds a path is known only once its class has been imported.
 ARGUMENT_KEY = re.compile(r"(task|model|data|logger|callbacks)\..+")
+#: One entry of a list of texts. Unlike Hydra's grammar, it needs quotes only around a comma.
+_LISTED_TEXT = re.compile(r"""\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,]*?)\s*(?:,|\Z)""", re.DOTALL)
 
 
 def quote(text: str) -> str:
@@ -64,6 +66,20 @@ class Typed:
             if may_be_list and isinstance(self.value, list):
                 return replace(self, value=list(map(str, self.value)), verbatim=True)
         return replace(self, value=self.raw, verbatim=True, problem=None)
+
+    def as_texts(self) -> "Typed":
+        """Read the value as a text or a list of them, where 007 and true are words. An interpolation stays one."""
+        if self.deletes or self.sweeps or self.value is None or self.raw.startswith("${"):
+            return self
+        if not (self.raw.startswith("[") and self.raw.endswith("]")):
+            return replace(self, value=_unquoted(self.raw), verbatim=True)
+        listed = filter(None, _LISTED_TEXT.findall(self.raw[1:-1]))
+        return replace(self, value=list(map(_unquoted, listed)), verbatim=True)
+
+
+def _unquoted(text: str) -> str:
+    override = _try_parse(f"text={text}") if text[:1] in ("'", '"') else None
+    return text if override is None or override.is_sweep_override() else str(override.value())
 
 
 def _exists(text: str) -> bool:

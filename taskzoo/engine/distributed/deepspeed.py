@@ -13,6 +13,7 @@ from pytorch_lightning.strategies import Strategy
 from torch import Tensor, nn
 
 from taskzoo.core.checkpoint import ParameterState
+from taskzoo.core.optim.optimization import auxiliary_parameters
 from taskzoo.core.task import AnyTask
 from taskzoo.engine.config.components import Component
 from taskzoo.engine.config.settings import Settings
@@ -120,6 +121,7 @@ class OneFileDeepSpeed(PortableStrategy, DeepSpeedWithoutCudaCheck):
         self.deepspeed = import_deepspeed(cluster.accelerator)
         self.stage = stage
         parameters = [*task.model.parameters(), *(task.adversary.parameters() if task.adversary else ())]
+        parameters += auxiliary_parameters(task)
         bucket = min(BUCKET_ELEMENTS, 2 * sum(each.numel() for each in parameters))
         config = {
             "train_micro_batch_size_per_gpu": batch_size,

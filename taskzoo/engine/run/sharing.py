@@ -86,7 +86,7 @@ def _public(value: Any, known: frozenset[str] | None, is_path: bool = False) -> 
     if is_node(value):
         component = Component.of("", value, label="")
         try:
-            paths = component.path_arguments()
+            paths = component.path_arguments() + component.text_arguments()
         except UserError:  # a node that this command never builds may name a class that is not installed
             return WITHHELD
         known = known and known | _documented_words(component)
