@@ -24,7 +24,7 @@ from taskzoo.datamodules.flow.photos import video_pairs
 from taskzoo.datamodules.flow.series import WindReader, find_windows
 from taskzoo.datamodules.image_folder import mention_unused
 from taskzoo.errors import Report, UserError
-from taskzoo.io.files import list_files, name_inputs, relative_name
+from taskzoo.io.files import as_unpacked, list_files, name_inputs, relative_name
 from taskzoo.io.kinds import FIRST_VIDEO_SUFFIXES
 from taskzoo.io.stems import fit_stems
 from taskzoo.io.video import VIDEO_SUFFIXES, is_video
@@ -63,7 +63,7 @@ class SampleFinder:
         else:
             found = defaultdict(list)
             for item in self._windows(root, files) if layout == "g5nr" else self._unlabelled(root, files):
-                found[split_of(item.files[0].parent, root)].append(item)
+                found[split_of(Path(as_unpacked(item.files[0])).parent, root)].append(item)
         items = [item for part in found.values() for item in part]
         if items:
             example = ", ".join(relative_name(file, root) for file in items[0].files[:3])

@@ -64,7 +64,10 @@ def read_flow(path: Path) -> Floats:
         flow: Floats = (pixels[..., :2].astype(np.float32) - np.float32(32768)) / np.float32(64)
         known = pixels[..., 2] > 0
     else:
-        stored = np.fromfile(path, raster.dtype, offset=raster.offset).reshape(raster[:3])
+        with path.open("rb") as file:
+            file.seek(raster.offset)
+            stored = np.empty(raster[:3], raster.dtype)
+            file.readinto(stored.data)
         flow = np.ascontiguousarray(stored[:: -1 if raster.bottom_up else 1, :, :2], np.float32)
         if flow.min() >= -UNKNOWN_ABOVE and flow.max() <= UNKNOWN_ABOVE:  # far quicker than a mask
             return flow

@@ -13,7 +13,7 @@ from taskzoo.datamodules.flow.batch import FlowItem
 from taskzoo.datamodules.flow.formats import FLO5, FLOW_SUFFIXES
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS
 from taskzoo.errors import DataError, Report, UserError
-from taskzoo.io.files import relative_name
+from taskzoo.io.files import as_unpacked, relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES
 from taskzoo.io.kinds import some
 from taskzoo.io.text import read_text
@@ -35,7 +35,7 @@ class FileIndex:
         self.flows: dict[Path, dict[str, Path]] = defaultdict(dict)
         #: Maps an image to another that has the same folder and stem.
         self.namesakes: dict[Path, Path] = {}
-        for parent, inside in groupby(files, os.path.dirname):
+        for parent, inside in groupby(files, lambda file: os.path.dirname(as_unpacked(file))):
             images = self.images[Path(parent)]
             flows = self.flows[Path(parent)]
             for file in inside:

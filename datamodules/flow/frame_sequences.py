@@ -10,6 +10,7 @@ from pathlib import Path
 
 from taskzoo.datamodules.flow.batch import FlowItem
 from taskzoo.errors import DataError, Report, UserError
+from taskzoo.io.files import as_unpacked
 from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def pair_frames(
         return by_letter + pair_frames(listed, [], pairing, report)
     folders = defaultdict(list)
     for frame in in_folders:
-        folders[frame[1].parent].append(frame)
+        folders[Path(as_unpacked(frame[1])).parent].append(frame)
     if strict and pairing != "ab":
         for frames in folders.values():
             _refuse_ab_names(frames)
@@ -98,15 +99,16 @@ def step_of(pairing: str) -> int:
 
 def _pair_by_letter(frames: Sequence[Named], report: Report) -> list[FlowItem]:
     """Pair the frames whose names or folders differ only by an A and a B, if that is how most are named."""
-    files = {file for _, file in frames}
+    files = {Path(as_unpacked(file)): file for _, file in frames}
     items = []
     sources: dict[Path, str] = {}
     for name, file in frames:
-        if partner := next((each for each in _with_b_for_a(file) if each in files), None):
-            items.append(FlowItem(name, sources.setdefault(file.parent, name), (file, partner), "frames"))
+        place = Path(as_unpacked(file))
+        if partner := next((files[each] for each in _with_b_for_a(place) if each in files), None):
+            items.append(FlowItem(name, sources.setdefault(place.parent, name), (file, partner), "frames"))
     if 4 * len(items) <= len(frames):
         return []
-    for file in sorted(files.difference(*(item.files for item in items))):
+    for file in sorted(set(files.values()).difference(*(item.files for item in items))):
         report(DataError(f"{file} has no partner frame, whose name would differ by an A or a B. Restore it."))
     return items
 

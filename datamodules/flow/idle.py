@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from taskzoo.core.data.listing_cache import LEAST_ITEMS
+from taskzoo.core.items import spread
 from taskzoo.datamodules.flow.batch import FlowItem
 from taskzoo.datamodules.flow.mix import MixedSet
 
@@ -13,7 +15,7 @@ def idle_for(
     items: Mapping[str, Sequence[FlowItem]], augments: bool, mix: Mapping[str, MixedSet]
 ) -> dict[str, str]:
     """Return each such argument with the cause and the fix. `items` are by split."""
-    formats = {item.format for split in items.values() for item in split}
+    formats = {item.format for split in items.values() for item in spread(split, LEAST_ITEMS)}
     causes: dict[tuple[str, ...], str] = {}
     if "g5nr" not in formats:
         causes[FOR_NETCDF] = "It is for NetCDF fields, and this data has none"

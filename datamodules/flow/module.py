@@ -19,7 +19,7 @@ from taskzoo.datamodules.flow import demo, photos
 from taskzoo.datamodules.flow.augment import ZOOM, Augmentation, Size
 from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch, FlowInput, FlowItem
 from taskzoo.datamodules.flow.finder import FORMATS, SampleFinder
-from taskzoo.datamodules.flow.frame_pairs import SintelPass, renderings_of
+from taskzoo.datamodules.flow.frame_pairs import CHAIRS_SPLIT_FILE, SintelPass, renderings_of
 from taskzoo.datamodules.flow.idle import idle_for
 from taskzoo.datamodules.flow.mix import parse_mix, parse_zoom
 from taskzoo.datamodules.flow.packed import PackedCrop, PackedFrames
@@ -30,6 +30,7 @@ from taskzoo.datamodules.flow.time_split import SERIES_FORMATS, places_by_time, 
 from taskzoo.datamodules.flow.winds import CONVERSIONS
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.errors import UserError, check_choice, check_within, parse_size
+from taskzoo.io.files import is_folder
 from taskzoo.io.images import Pixels
 from taskzoo.io.images.levels import FLOAT_TOLERANCE
 from taskzoo.io.kinds import some
@@ -161,7 +162,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         found: dict[str, list[FlowItem]] = defaultdict(list)
         for name, part in self.mix.items():
             folder = root / Path(part.folder).expanduser()
-            if not folder.is_dir():
+            if not is_folder(folder):
                 raise UserError(
                     f"data.mix.{name}: {folder} is not a folder. Name it as data.mix.{name}.folder."
                 )
@@ -175,6 +176,12 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
                     for each in items
                 ]
         return dict(found)
+
+    def listed_from(self) -> list[Path]:
+        if self.root is None:
+            return []
+        folders = [self.root, *(self.root / Path(part.folder).expanduser() for part in self.mix.values())]
+        return [*super().listed_from(), *(folder.parent / CHAIRS_SPLIT_FILE for folder in folders)]
 
     def _finder(self, format: str | None = None, sintel_pass: str | None = None) -> SampleFinder:
         choices = (format or self.format, sintel_pass or self.sintel_pass, self.pairing, self.input_frames)

@@ -10,9 +10,12 @@ from taskzoo.core.data import listing_cache
 from taskzoo.core.data.item_arrays import LazyItems, in_arrays
 from taskzoo.core.data.seen import Seen
 from taskzoo.datamodules.diffusion import DiffusionData
+from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.inversion import InversionData
 from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.errors import UserError
+from tests.flow_files import write_pair
+from tests.keypoints_data import open_data, point, save_json
 from tests.packs import (
     WRITERS,
     png,
@@ -105,6 +108,27 @@ def test_pairs_come_from_every_kind_of_pack(tmp_path):
         items = [item for part in prepared(MODULES["sr"](**keys)).items.values() for item in part]
         found = {tuple(file.read_bytes() for file in item.files) for item in items}
         assert found == set(zip(highs.values(), lows.values(), strict=True))
+
+
+def test_flows_frames_and_truth_may_lie_in_different_shards(tmp_path):
+    loose = tmp_path / "loose"
+    for number in range(4):
+        write_pair(
+            loose, *(f"{number:05d}_{end}" for end in ("img1.png", "img2.png", "flow.flo")), seed=number
+        )
+    for number, file in enumerate(sorted(loose.iterdir())):
+        write_tar(tmp_path / f"packed/{number}.tar", {file.name: file.read_bytes()})
+    assert_same_batch(*(prepared(FlowData(root=tmp_path / name)) for name in ("loose", "packed")))
+
+
+def test_a_label_file_finds_its_images_in_shards(tmp_path):
+    files = {f"shots/{number}.png": png(number, 40) for number in range(3)}
+    samples = []
+    for root in (write_loose(tmp_path / "a", files), write_shards(tmp_path / "b", files, per_shard=2)):
+        save_json(root / "labels.json", {name: {"labels": {"apex": point(10, 20)}} for name in files})
+        data, items = open_data(root)
+        samples.append({item.name: data.load(item, 0, train=True).image.tolist() for item in items})
+    assert samples[0] == samples[1] and len(samples[0]) == 3
 
 
 def test_items_in_arrays_are_the_same_items(tmp_path):
