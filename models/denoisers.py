@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
+import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from taskzoo.errors import UserError
 
@@ -23,27 +24,11 @@ def check_sides(network: str, noisy: Tensor, multiple: int) -> None:
         )
 
 
-def condition_stem(channels: int, stem: nn.Conv2d) -> nn.Conv2d | None:
-    """Return the part of the first convolution that reads an image condition, or None for no channels.
-
-    It is a layer of its own and starts at zero, so weights without one load whole and keep their output.
-    """
-    if not channels:
-        return None
-    geometry: Any = stem.kernel_size, stem.stride, stem.padding
-    added = nn.Conv2d(channels, stem.out_channels, *geometry, bias=False)  # type: ignore[misc]
-    nn.init.zeros_(added.weight)
-    return added
-
-
-def joined(stem: nn.Module, added: nn.Module | None, noisy: Tensor, condition: Tensor | None) -> Tensor:
-    """Convolve `noisy` and `condition` as if they were concatenated."""
-    if (added is None) != (condition is None):
-        raise UserError(
-            f"This network was trained {'without' if added is None else 'with'} an image condition."
-        )
-    features: Tensor = stem(noisy)
-    return features if added is None else features + added(condition)
+def with_condition(noisy: Tensor, condition: Tensor | None, channels: int) -> Tensor:
+    """Join an image condition of so many `channels` to the noisy image, behind its own."""
+    if (given := 0 if condition is None else condition.shape[1]) != channels:
+        raise UserError(f"This network takes an image condition of {channels} channels, not {given}.")
+    return noisy if condition is None else torch.cat([noisy, condition.to(noisy.dtype)], 1)
 
 
 def adapt_class_tables(

@@ -4,6 +4,7 @@ name: diffusers_unet
 _target_: taskzoo.models.adapters.diffusers_unet.DiffusersUNet
 channels: ${task.channels}
 num_classes: 0 # read off the data
+condition_channels: 0 # likewise
 widths: [128, 256, 256, 256]
 depth: 2
 attention_levels: [1]

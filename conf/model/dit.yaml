@@ -4,6 +4,7 @@ name: dit
 _target_: taskzoo.models.adapters.diffusers_dit.DiT
 channels: ${task.channels}
 num_classes: 0 # read off the data
+condition_channels: 0 # likewise
 text_width: 0 # read off task.text_encoder
 width: 384 # B, L and XL have 768, 1024 and 1152
 layers: 12 # 12, 24 and 28

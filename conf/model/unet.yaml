@@ -4,6 +4,7 @@ name: unet
 _target_: taskzoo.models.unet.UNet
 channels: ${task.channels}
 num_classes: 0 # read off the data
+condition_channels: 0 # likewise
 widths: [128, 256, 256, 256] # one for each level; the resolution halves between them
 depth: 2 # residual blocks per level
 attention_levels: [1] # counted from 0; the middle always attends

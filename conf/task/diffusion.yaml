@@ -28,8 +28,13 @@ task:
 
   conditional: false # one class per subfolder
   classes: null # read off the data
-  condition: null # text follows captions, and needs model=dit
-  label_dropout: 0.1 # the share of samples that are trained without their class or caption
+  condition: null # image follows pairs; text follows captions, and needs model=dit
+  label_dropout: 0.1 # the share of samples that are trained without their condition
+
+  scale: 1 # for an image, like the next three: a side over that of its condition
+  condition_channels: null # 1 or 3; read off the data
+  target_depth: null # uint8, uint16 or float32 if targets are not in their conditions' counts; read off the data
+  samples_per_input: 4
 
   text_encoder: null # one of transformers, as a folder or hf:owner/name; null is hf:google-t5/t5-small
   text_encoder_hash: null # recorded by the run

@@ -10,6 +10,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from taskzoo.datamodules.demo.digits import load_digits
+from taskzoo.datamodules.diffusion.batch import ImageItem
 from taskzoo.errors import UserError
 
 #: torchvision's class for each option of `data.dataset`, and what it expects under `data.root`.
@@ -84,3 +85,15 @@ def torchvision_dataset(name: str, root: Path | None, download: bool) -> dict[st
             [names[target] for target in np.asarray(part.targets)],
         )
     return collections
+
+
+def array_items(arrays: dict[str, Collection], with_captions: bool) -> dict[str, list[ImageItem]]:
+    captions_of = captions_of_class if with_captions else lambda _: ()
+    return {
+        split: [
+            ImageItem(name, name, (), class_name, split, row, captions=captions_of(class_name))
+            for row, class_name in enumerate(array.class_names)
+            for name in [f"{split}/{row:05d}"]
+        ]
+        for split, array in arrays.items()
+    }

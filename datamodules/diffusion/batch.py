@@ -1,12 +1,15 @@
 """What the diffusion task receives."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from taskzoo.core.data.packed import to_unit
 from taskzoo.core.items import Item
+from taskzoo.io.images import Pixels
 
 
 class DiffusionBatch(NamedTuple):
@@ -25,14 +28,18 @@ class DiffusionBatch(NamedTuple):
     text: Any = None  # B x L x D in half precision: their cached tokens, padded with zeros
     text_mask: Any = None  # B x L, false for the padding
     features: Any = None  # B x patches x D in half precision: cached ones of DINOv2, for `task.losses.repa`
+    condition: Any = None  # B x C x h x w in about -1..1, under `task.condition=image`; `scale` times smaller
 
 
 class PackedImages(DiffusionBatch):
-    """Its `image` is still in the file's depth, or in 0..1."""
+    """Its `image` and `condition` are still in the file's depth, or in 0..1."""
 
     def unpack(self) -> DiffusionBatch:
-        image: Any = None if self.image is None else to_unit(self.image) * 2 - 1
-        return DiffusionBatch(*self)._replace(image=image)
+        images = {"image": self.image, "condition": self.condition}
+        floats: dict[str, Any] = {
+            name: to_unit(each) * 2 - 1 for name, each in images.items() if each is not None
+        }
+        return DiffusionBatch(*self)._replace(**floats)
 
 
 class SampleRequest(NamedTuple):
@@ -55,12 +62,31 @@ class EditRequest(NamedTuple):
     appearance: Any = None  # B of `Appearance`, with the levels by which outputs return to the file's counts
 
 
+class PairRequest(NamedTuple):
+    """Asks for the samples of input `number` of `predict`, under `task.condition=image`."""
+
+    name: Any
+    seed: Any
+    number: Any
+    condition: Tensor  # B x C x h x w in about -1..1, of any size
+    appearance: Any  # B of `Appearance`, whose levels give the outputs their type and counts
+    tiles_at_once: Any  # B: how many tiles the network may be given
+
+
 @dataclass(frozen=True, slots=True)
 class ImageItem(Item):
-    """An image file or, where `files` is empty, one `row` of the array that `source_array` names."""
+    """An image file and any condition or mask or, without `files`, one `row` of the array that `source_array` names."""
 
     class_name: str | None = None
     source_array: str = ""
     row: int = 0
     place: tuple[int, int] = (0, 1)
     captions: tuple[str, ...] = ()
+
+
+def with_place(items: Sequence[ImageItem], row: int) -> ImageItem:
+    return replace(items[row], place=(row, len(items)))
+
+
+def as_tensor(planes: Pixels, mirrored: bool) -> Tensor:
+    return torch.from_numpy(planes[..., :: -1 if mirrored else 1].copy())

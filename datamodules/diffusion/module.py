@@ -1,16 +1,16 @@
 """The DataModule of the diffusion task."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from taskzoo.core.bounds import Texts, as_list, bounded
 from taskzoo.core.data import SPLITS
@@ -18,33 +18,33 @@ from taskzoo.core.data.item_arrays import LazyItems
 from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.samples import Samples
 from taskzoo.core.data.seen import Content
-from taskzoo.core.pictures import captioned, fit, under_text
-from taskzoo.datamodules.diffusion.arrays import (
-    Collection,
-    captions_of_class,
-    demo_digits,
-    torchvision_dataset,
-)
+from taskzoo.core.pictures import captioned, fit, panels, under_text
+from taskzoo.datamodules.diffusion.arrays import Collection, array_items, demo_digits, torchvision_dataset
 from taskzoo.datamodules.diffusion.batch import (
     DiffusionBatch,
     EditRequest,
     ImageItem,
     PackedImages,
+    PairRequest,
     SampleRequest,
+    as_tensor,
+    with_place,
 )
 from taskzoo.datamodules.diffusion.captions import Captions, mention_captions
+from taskzoo.datamodules.diffusion.classes import find_labels, label_of, report_classes, stated_class
 from taskzoo.datamodules.diffusion.inputs import check_input, list_inputs, read_input
 from taskzoo.datamodules.diffusion.latents import Encode, LatentCache, Numbered
+from taskzoo.datamodules.diffusion.pairs import DAMAGE_KEYS, PAIR_KEYS, SIDES, Kinds, Pairs, TargetDepth
 from taskzoo.datamodules.diffusion.tokens import Encoder, TokenCache
 from taskzoo.datamodules.folder_data import FolderData
 from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, split_images
 from taskzoo.datamodules.normalised import NormalisedData
+from taskzoo.datamodules.pairs.degradations import Degradation, DegradationKind, OwnDegradation
+from taskzoo.datamodules.pairs.pairing import Format
 from taskzoo.datamodules.resizing import array_at_size, in_range, read_at_size
-from taskzoo.errors import DataError, UserError, check_choice, check_within, parse_size
-from taskzoo.io import packs
-from taskzoo.io.files import list_files, natural_key
+from taskzoo.errors import UserError, check_choice, check_within, parse_size
+from taskzoo.io.files import list_files
 from taskzoo.io.images import Pixels, image_facts
-from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
@@ -63,27 +63,40 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         conditional: give each image a class, which is its first subfolder inside its split.
         classes: the classes' names in the order of their labels. None reads them off the training data.
         flip: mirror training images left to right, at random.
-        dataset: `cifar10` or `mnist` in place of a folder of images. It is kept under `root`, or else in
-            PyTorch's cache.
+        dataset: `cifar10` or `mnist` in place of a folder. It is kept under `root`, or else in PyTorch's cache.
         download: fetch `dataset` if it is missing.
         autoencoder: the task's. With one, images are read in colour, and `channels` are those of the latents.
         mask_file: for `predict`, an image that is white where inputs are repainted, or a folder of them.
-        condition: the task's. With `text`, each image has captions, and no class.
+        condition, scale, condition_channels, target_depth: the task's. Under `text`, each image has captions.
         captions: where those are: a sidecar's suffix such as `.txt`, a column of the metadata table, or `auto`.
         prompts: the task's, for each of which `predict` draws `count` images.
+        condition_root, val_condition_root: the conditions of the images in `root` and `val_root`, by their names.
+        format, degradation, damage, noise_sigma, jpeg_quality: how pairs are found or made, as for `sr`.
         **shared: `normalise`, and the folders, splits and loader settings of `FolderData`.
     """
 
     batch_type = DiffusionBatch
-    training_only = ("flip",)
+    training_only = ("flip", "damage.clean_prob")
     locations = (*FolderData.locations, "dataset", "download")
     #: Besides the roots, these arguments name the user's own data.
     sources = ("dataset",)
-    fixed_on_resume = (*FolderData.fixed_on_resume, "dataset", "normalise", "captions")
+    fixed_on_resume = (
+        *FolderData.fixed_on_resume,
+        "dataset",
+        "normalise",
+        "captions",
+        "format",
+        *DAMAGE_KEYS,
+    )
+    carried = DAMAGE_KEYS
+    belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {"degradation": ("damage",)}
+    unused_by_predict = ("degradation",)
 
     labels = Fact[dict[str, int]]()
     _arrays = Fact[dict[str, Collection]]()
     _has_colour = Fact[bool]()
+    _kinds = Fact[Kinds]()
+    _most_tiles = Fact[int]()  # in an input of `predict`
 
     @bounded("data")
     def __init__(
@@ -98,9 +111,19 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         download: bool = False,
         autoencoder: str | Path | None = None,
         mask_file: str | Path | None = None,
-        condition: Literal["text"] | None = None,
+        condition: Literal["image", "text"] | None = None,
         captions: str = "auto",
         prompts: Texts = (),
+        scale: int = 1,
+        condition_channels: int | None = None,
+        target_depth: TargetDepth | None = None,
+        condition_root: str | Path | None = None,
+        val_condition_root: str | Path | None = None,
+        format: Format = "auto",
+        degradation: DegradationKind | OwnDegradation = "bicubic",
+        damage: Mapping[str, Any] | None = None,
+        noise_sigma: Annotated[float, Field(ge=0.01, le=255)] = 15.0,
+        jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 40,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
@@ -126,15 +149,33 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         self._features: LatentCache | None = None
         self._tokens: TokenCache | None = None
         self._trains_on_pixels = False
+        roots = SIDES.roots((self.root, condition_root), (self.val_root, val_condition_root))
+        damaging = Degradation(degradation, scale, noise_sigma, jpeg_quality, damage)
+        self._asked = Pairs(
+            roots,
+            format,
+            self.image_size,
+            damaging,
+            condition_channels or 0,
+            target_depth,
+            self.val_batch_size,
+        )
+        self._kinds = Kinds()
+        self._most_tiles = 1
+
+    @property
+    def pairs(self) -> Pairs | None:
+        is_paired = self.condition == "image"
+        return self._asked.settled(self._kinds, self._channels(), self.normalise) if is_paired else None
 
     def idle_arguments(self) -> dict[str, str]:
-        idle = {}
+        idle = dict.fromkeys(PAIR_KEYS, "It is for task.condition=image. Set that, or leave it out.")
+        if pairs := self.pairs:
+            idle = dict(pairs.idle_arguments(self._kinds, "predict" in self.items))
         if self.dataset_name is None:
             idle["download"] = "Only data.dataset is downloaded. Add data.dataset=cifar10 or mnist."
         if self.condition != "text" or self._arrays:
-            idle["captions"] = (
-                "It is for a folder of captioned images, with task.condition=text. Leave it out."
-            )
+            idle["captions"] = "It is for captioned files, with task.condition=text. Leave it out."
         return idle
 
     def find(self) -> dict[str, list[ImageItem]]:
@@ -148,36 +189,36 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
             official = found.pop("val")
             found["val" if self.listing_rules < 3 and self.split != "test" else "test"] = official
         if self.conditional:
-            self._settle_classes(found.get("train") or [item for part in found.values() for item in part])
+            labels = find_labels(found.get("train") or [item for part in found.values() for item in part])
+            self.labels = self.labels or labels
         return found
 
     def discover(self, root: Path) -> dict[str, list[ImageItem]]:
+        if self.pairs:
+            return self.pairs.find(root, self.image_suffixes, self.report, self.listing_rules)
         found = {}
         files = list_files(root, self.image_suffixes)
-        if self.condition != "text":
-            mention_captions(root, files)
         for split, items in split_images(root, files).items():
             paths = [item.name.split("/")[:-1] for item in items]
             # A class may be called train, but not where every folder beside it names a split too.
             if all(self._names_split(top) for top in {"/".join(path[:1]) for path in paths}):
                 paths = [path[1:] for path in paths]
             found[split] = [
-                ImageItem(item.name, item.source, item.files, self._class_name(item.files[0], path))
+                ImageItem(item.name, item.source, item.files, stated or (path[0] if path else None))
                 for item, path in zip(items, paths, strict=True)
+                for stated in [stated_class(item.files[0], self.report) if self.conditional else None]
             ]
         if self.condition == "text":
             captions = Captions(root, files, self.captions)
             return {split: captions.added_to(items, self.report) for split, items in found.items()}
+        mention_captions(root, files)
         return found
 
-    def _class_name(self, file: Path, folders: Sequence[str]) -> str | None:
-        """A class that a pack states counts before the subfolder."""
-        try:
-            stated = packs.class_of(file) if self.conditional else None
-        except DataError as problem:
-            self.report(problem)
-            return None
-        return stated or (folders[0] if folders else None)
+    def find_usable(self) -> Listing[ImageItem]:
+        listing = super().find_usable()
+        if self.pairs and (example := self._kinds.target_alone or self.dataset_name):
+            self.pairs.check_made(example)
+        return listing
 
     def _names_split(self, folder: str) -> bool:
         if self.listing_rules < 3:
@@ -187,7 +228,7 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     def contents(self, item: ImageItem) -> Sequence[Content]:
         if item.files or not item.source_array:
             return super().contents(item)
-        return [(self._arrays[item.source_array].pixels[item.row].tobytes(),)]
+        return [(self._array(item).tobytes(),)]
 
     def demo_items(self) -> dict[str, list[ImageItem]]:
         return self._array_items(demo_digits())
@@ -195,51 +236,26 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     def _array_items(self, arrays: dict[str, Collection]) -> dict[str, list[ImageItem]]:
         self._arrays = arrays
         self._has_colour = arrays["train"].pixels.shape[-1] == 3
-        captions_of = captions_of_class if self.condition == "text" else lambda _: ()
-        return {
-            split: [
-                ImageItem(name, name, (), class_name, split, row, captions=captions_of(class_name))
-                for row, class_name in enumerate(array.class_names)
-                for name in [f"{split}/{row:05d}"]
-            ]
-            for split, array in arrays.items()
-        }
-
-    def _settle_classes(self, items: Sequence[ImageItem]) -> None:
-        names = {item.class_name for item in items if item.class_name is not None}
-        if items and not names:
-            raise UserError(
-                f"task.conditional=true needs one subfolder for each class, and {items[0].files[0].parent} "
-                "has none. Sort the images into subfolders, or set task.conditional=false. "
-                "In a pack, a .cls field or a label column also gives the class."
-            )
-        if not self.labels:
-            self.labels = {name: label for label, name in enumerate(sorted(names, key=natural_key))}
+        return array_items(arrays, with_captions=self.condition == "text")
 
     def check(self, item: ImageItem) -> None:
         if self._predicting and item.files:
             check_input(item)
+            if pairs := self.pairs:
+                self._most_tiles = max(self._most_tiles, pairs.tiles_in(item))
             return
-        for file in item.files:
-            height, width, channels, *_ = self.probe(file)
+        for file in item.files[:1]:
+            height, width, channels, *_ = info = self.probe(file)
+            if self.condition == "image":
+                self._kinds = self._kinds.with_item(item, info, self.probe, self._asked.scale)
             if channels == 3 and not self._has_colour:
                 self._has_colour = True
             rows, columns = self.image_size
             if height < rows or width < columns:
-                self.remark(file, f"are smaller than {columns} x {rows}, and are enlarged")
-        if item.files or item.source_array:
-            self._label(item)
-
-    def _label(self, item: ImageItem) -> int:
-        if not self.conditional:
-            return 0
-        where = item.files[0] if item.files else item.name
-        if item.class_name is None:
-            raise DataError(f"{where} lies outside the class subfolders. Move it into one.")
-        if item.class_name not in self.labels:
-            known = some(self.labels, 10)
-            raise DataError(f"{where} has the class {item.class_name}, not one of the model's ({known}).")
-        return self.labels[item.class_name]
+                fate = "mirrored up to it" if self.condition == "image" else "enlarged"
+                self.remark(file, f"are smaller than {columns} x {rows}, and are {fate}")
+        if self.conditional and (item.files or item.source_array):
+            label_of(item, self.labels)
 
     def class_of(self, item: ImageItem) -> str | None:
         return item.class_name if self.conditional else None
@@ -248,31 +264,15 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         if not listing.items["train"][0].files:
             return
         if self.channels is None:
-            reason = (
-                "colour, since some images have colour" if self._has_colour else "grey, as every image is"
-            )
-            log.info("The model is %s. task.channels decides otherwise.", reason)
+            why = "colour, since some images have colour" if self._has_colour else "grey, as every image is"
+            log.info("The model is %s. task.channels decides otherwise.", why)
         if self.conditional:
-            self._report_classes(listing.items["train"])
-
-    def _report_classes(self, train: Sequence[ImageItem]) -> None:
-        counts = Counter(item.class_name for item in train)
-        sizes = [f"{name} ({counts[name]:,})" for name in self.labels]
-        log.info("%d class(es), by subfolder, with their training images: %s.", len(sizes), some(sizes))
-        if len(sizes) == 1:
-            log.warning(
-                "There is only one class. If the classes lie inside its folder, name that as data.root."
-            )
-        if untrained := [name for name in self.labels if not counts[name]]:
-            log.warning(
-                "%d class(es) have no training image, and are not learnt: %s.",
-                len(untrained),
-                some(untrained),
-            )
+            report_classes(listing.items["train"], self.labels)
 
     def describe(self) -> dict[str, Any]:
         classes = list(self.labels) if self.conditional else None
         learnt = {"channels": self._channels(), "classes": classes, "num_classes": len(classes or ())}
+        learnt |= self.pairs.describe(self.has_levels) if self.pairs else {"condition_channels": 0}
         return learnt | {"conditional": False} if self.condition else learnt
 
     def _channels(self) -> int:
@@ -281,7 +281,7 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     def dataset(self, split: str) -> Samples[ImageItem, DiffusionBatch]:
         samples = super().dataset(split)
         if split in ("val", "test"):
-            samples.items = LazyItems(partial(_with_place, samples.items), range(len(samples)))
+            samples.items = LazyItems(partial(with_place, samples.items), range(len(samples)))
         return samples
 
     def use_latents(self, encode: Encode, autoencoder_hash: str) -> None:
@@ -327,20 +327,25 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         mirrored = train and self.flip and flip_draw < 0.5
         latent = None if self._latents is None else self._latents.draw(item, mirrored, random, self._read)
         image: Any = None
-        if latent is None or not train or self._trains_on_pixels:
-            image = torch.from_numpy(self._read(item)[..., :: -1 if mirrored else 1].copy())
+        condition = None
+        if pairs := self.pairs:
+            array = None if item.files else self._array(item)
+            condition, image = (as_tensor(each, mirrored) for each in pairs.read(item, array, random, train))
+        elif latent is None or not train or self._trains_on_pixels:
+            image = as_tensor(self._read(item), mirrored)
         shape = tuple((image if latent is None else latent).shape)
         sample = PackedImages(
             item.name,
             seed,
             image,
-            self._label(item),
+            label_of(item, self.labels) if self.conditional else 0,
             torch.from_numpy(random.standard_normal(shape, dtype=np.float32)),
             np.float32(time),
             np.float32(label_draw),
             torch.tensor(item.place),
             latent,
             features=self._features.find(item, mirrored, self._read) if self._features and train else None,
+            condition=condition,
         )
         if not item.captions:
             return sample
@@ -351,11 +356,14 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     def _read(self, item: ImageItem, keep: bool = True) -> Pixels:
         if item.files:
             return read_at_size(item.files[0], self._channels(), self.image_size, self.normalise, keep)
-        return array_at_size(
-            self._arrays[item.source_array].pixels[item.row], self._channels(), self.image_size
-        )
+        return array_at_size(self._array(item), self._channels(), self.image_size)
+
+    def _array(self, item: ImageItem) -> Pixels:
+        return cast(Pixels, self._arrays[item.source_array].pixels[item.row])
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[ImageItem]:
+        if self.pairs:
+            return self.pairs.list_inputs(inputs, count)
         if count is not None:
             check_within("count", count, 1, MAX_COUNT // max(1, len(self.prompts)))
         if len(self.prompts) > 1:  # they take turns
@@ -364,23 +372,28 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
             return list_inputs(inputs, self.mask_file, count, self.image_size, self._channels())
         return [ImageItem(f"{row:05d}", "", (), row=row) for row in range(count or DEFAULT_COUNT)]
 
-    def load_input(self, item: ImageItem, seed: int) -> SampleRequest | EditRequest:
+    def load_input(self, item: ImageItem, seed: int) -> SampleRequest | EditRequest | PairRequest:
+        if self.pairs:
+            return self.pairs.read_input(item, seed)
         if item.files:
             return read_input(item, seed, self._channels(), self.image_size, self.normalise)
         return SampleRequest(item.name, seed, item.row)
 
+    def inference_loader(self, split: str, *args: Any, **keywords: Any) -> DataLoader[Any]:
+        if split == "predict" and self._most_tiles > 1:  # large inputs come in smaller batches
+            self.val_batch_size = max(1, self._asked.tiles_at_once // self._most_tiles)
+        return super().inference_loader(split, *args, **keywords)
+
     def survey(self, item: ImageItem) -> Iterable[tuple[str, str]]:
-        if item.files:
-            yield from image_facts(item.files[0], self.normalise)
+        for file, whose in zip(item.files, ("", "condition's "), strict=False):
+            yield from ((whose + fact, value) for fact, value in image_facts(file, self.normalise))
         if self.conditional:
             yield "class", str(item.class_name)
 
     def draw(self, sample: DiffusionBatch) -> Tensor:
+        if sample.condition is not None:
+            return panels({"condition": (sample.condition + 1) / 2, "target": (sample.image + 1) / 2})
         picture = fit((sample.image + 1) / 2)
         if sample.caption is not None:
             return under_text(picture, sample.caption)
         return captioned(picture, list(self.labels)[sample.label]) if self.conditional else picture
-
-
-def _with_place(items: Sequence[ImageItem], row: int) -> ImageItem:
-    return replace(items[row], place=(row, len(items)))

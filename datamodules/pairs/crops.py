@@ -9,13 +9,14 @@ from numpy.random import Generator
 from taskzoo.io.images import Pixels
 
 
-def mirror_up_to(pixels: Pixels, side: int) -> Pixels:
-    """Extend small pixels to `side` by mirroring them.
+def mirror_up_to(pixels: Pixels, size: int | tuple[int, int]) -> Pixels:
+    """Extend small pixels to a side, or to a height and a width, by mirroring them.
 
     The edge is repeated, since plain reflection would shift a low-resolution crop against its partner.
     """
-    missing = [(0, max(0, side - length)) for length in pixels.shape[:2]]
-    return np.pad(pixels, [*missing, (0, 0)], "symmetric") if min(pixels.shape[:2]) < side else pixels
+    height, width = size if isinstance(size, tuple) else (size, size)
+    rows, columns = max(0, height - len(pixels)), max(0, width - pixels.shape[1])
+    return np.pad(pixels, [(0, rows), (0, columns), (0, 0)], "symmetric") if rows or columns else pixels
 
 
 def draw_corner(size: Sequence[int], side: int, random: Generator) -> tuple[int, int]:

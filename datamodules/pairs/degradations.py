@@ -30,6 +30,7 @@ KINDS = {
 #: Real-ESRGAN degrades 400 px to train on 256, so that most crops lie away from the filters' borders.
 REAL_CONTEXT = 400 / 256
 JPEG_BLOCK = 8
+MAX_SCALE = 64
 #: An image within this mean distance of MATLAB's reduction, on 0..1, was made by some such resizing.
 RESIZING_TOLERANCE = 2 / 255
 #: Floats that reach so many times white are levels of 255, which no noise explains.

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from taskzoo.core.items import Item
-from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, mention_unused
+from taskzoo.datamodules.image_folder import SPLIT_FOLDERS, mention_unused, split_images
 from taskzoo.datamodules.pairs.file_names import may_mark_low, read_marks
 from taskzoo.errors import DataError, Report, UserError
-from taskzoo.io.files import as_unpacked, relative_name
+from taskzoo.io.files import as_unpacked, is_folder, list_files, relative_name
 from taskzoo.io.images import ImageInfo
 from taskzoo.io.kinds import some
 
@@ -45,9 +45,33 @@ MAYBE_FOLDERS = _folder_names(
     f"lq|low{_RESOLUTION}|inputs?|blur|blurry|noisy",
 )
 SCALE_FOLDER = re.compile(r"x(?P<scale>\d+)(?P<sub>_sub)?", re.IGNORECASE)
-NAME_THE_PAIR = "Name the pair that you mean: data.root=HR_FOLDER data.lr_root=LR_FOLDER"
 
 Group = tuple[str, ...]
+Format = Literal["auto", "photos", "paired"]
+
+
+class SideNames(NamedTuple):
+    """What a task's messages call the key for the inputs' folder, an input and its truth."""
+
+    key: str = "lr_root"
+    low: str = "low-resolution"
+    high: str = "high-resolution"
+
+    @property
+    def advice(self) -> str:
+        return f"Name the pair that you mean: data.root=HR_FOLDER data.{self.key}=LR_FOLDER"
+
+    def roots(self, *folders: tuple[Path | None, str | Path | None]) -> dict[Path, Path]:
+        """Map each folder of truth to that of its inputs, given the two for training and then for validation."""
+        found: dict[Path, Path] = {}
+        for prefix, (high, low) in zip(("", "val_"), folders, strict=True):
+            if low is not None and high is None:
+                raise UserError(
+                    f"data.{prefix}{self.key} needs its {self.high} folder too: data.{prefix}root=DIR."
+                )
+            if low is not None and high is not None:
+                found.setdefault(high, Path(low).expanduser())
+        return found
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,15 +130,39 @@ class Pairing:
         scale: files and folders that state another scale are left out.
         report: takes each image that lacks its partner.
         listing_rules: the DataModule's. Those of 1 know only HR, GT and LR folders and `x<scale>`.
+        names: for the messages.
     """
 
-    def __init__(self, root: Path, scale: int, report: Report, listing_rules: int) -> None:
+    def __init__(self, root: Path, scale: int, report: Report, listing_rules: int, names: SideNames) -> None:
+        self.names = names
         self.root = root
         self.scale = scale
         self.report = report
         self.listing_rules = listing_rules
         self.all_namings = listing_rules > 1
         self._accounted: set[Path] = set()
+
+    def find(
+        self, suffixes: Sequence[str], low_root: Path | None, format: Format, made_by: object | None
+    ) -> dict[str, list[Pair]]:
+        """List `root` by split: with the partners in `low_root` or in its own layout, or else as plain photos."""
+        root, (key, low, _) = self.root, self.names
+        files = list_files(root, suffixes)
+        if low_root:
+            if not is_folder(low_root):
+                raise UserError(f"data.{key}: {low_root} is not a folder. Name the {low} images.")
+            return {"train": self.of_two_folders(files, low_root, list_files(low_root, suffixes))}
+        by_split = split_images(root, files)
+        files = [item.files[0] for items in by_split.values() for item in items]
+        if format != "photos" and (paired := self.of_layout(files)) is not None:
+            return paired
+        if format == "paired":
+            raise UserError(f"{root} has no HR folder. Name the two folders: data.root=HR data.{key}=LR.")
+        if files and made_by:
+            log.info("%s: %s photo(s), whose inputs are made by %s.", root, f"{len(files):,}", made_by)
+        return {
+            split: [make_pair(root, item.files[0]) for item in items] for split, items in by_split.items()
+        }
 
     def of_two_folders(self, highs: Sequence[Path], low_root: Path, lows: Sequence[Path]) -> list[Pair]:
         """Pair `root` with a folder that was named separately."""
@@ -137,7 +185,7 @@ class Pairing:
             # Crops lie beside the whole photos that they were cut from, so only the crops are used.
             sub_images = any(high.sub_images for high in highs)
             highs = [high for high in highs if high.sub_images == sub_images]
-            lows = _one_kind([low for low in lows if low.sub_images == sub_images])
+            lows = _one_kind([low for low in lows if low.sub_images == sub_images], self.names)
             pairs: Sequence[tuple[Located, Path | None]] = (
                 self._match(highs, lows) if lows else [(high, None) for high in highs]
             )
@@ -155,7 +203,9 @@ class Pairing:
             log.info(message, self.root, f"{len(alone):,}", self.scale, some(alone))
         used = self._accounted.union(*(pair.files for pair in pairs))
         unused = [file for file in files if file not in used]
-        advice = "data.lr_root names other partners, and data.format=photos takes every image as truth"
+        advice = (
+            f"data.{self.names.key} names other partners, and data.format=photos takes every image as truth"
+        )
         mention_unused(folder, unused, f"are in no pair at task.scale={self.scale}", advice)
 
     def _by_folder(self, files: Sequence[Path]) -> dict[Group, Sides]:
@@ -203,7 +253,7 @@ class Pairing:
         if _share_a_name([Located(file, ()) for file in files if file not in inside], lows):
             raise UserError(
                 f"{lows[0].file.parent} looks like the low-resolution side of another folder, but none is named "
-                f"HR or GT. {NAME_THE_PAIR}. data.format=photos takes every image as truth."
+                f"HR or GT. {self.names.advice}. data.format=photos takes every image as truth."
             )
         self._refuse_lows_as_truth([low.file for low in lows])
 
@@ -267,7 +317,7 @@ class Pairing:
                 self._refuse(low.file, f"matches both {wanted[0]} and {wanted[1]}. Rename it.")
             else:
                 self._refuse(
-                    low.file, f"has no high-resolution image named {plain}. Add it or remove this one."
+                    low.file, f"has no {self.names.high} image named {plain}. Add it or remove this one."
                 )
         pairs = []
         for high in highs:
@@ -279,7 +329,7 @@ class Pairing:
             else:
                 names = f"{high.file.stem} or {high.file.stem}x{self.scale}"
                 self._refuse(
-                    high.file, f"has no low-resolution image named {names}. Add it or remove this one."
+                    high.file, f"has no {self.names.low} image named {names}. Add it or remove this one."
                 )
         return pairs
 
@@ -329,12 +379,12 @@ def _split_of(folders: Sequence[str]) -> str:
     return next((SPLIT_FOLDERS[word] for word in words if word in SPLIT_FOLDERS), "train")
 
 
-def _one_kind(lows: list[Located]) -> list[Located]:
+def _one_kind(lows: list[Located], names: SideNames) -> list[Located]:
     if len({low.kind for low in lows}) < 2:
         return lows
     bicubic = [low for low in lows if "bic" in low.kind]
     if len({low.kind for low in bicubic}) != 1:
         raise UserError(
-            f"{lows[0].file.parent} is one of several LR folders for the same images. {NAME_THE_PAIR}."
+            f"{lows[0].file.parent} is one of several LR folders for the same images. {names.advice}."
         )
     return bicubic

@@ -23,17 +23,24 @@ from taskzoo.core.data.splitter import Place
 from taskzoo.core.items import spread
 from taskzoo.core.pictures import panels
 from taskzoo.datamodules.folder_data import FolderData
-from taskzoo.datamodules.image_folder import split_images
 from taskzoo.datamodules.normalised import NormalisedData
 from taskzoo.datamodules.pairs import crops
 from taskzoo.datamodules.pairs.degradations import (
+    MAX_SCALE,
     Degradation,
     DegradationKind,
     OwnDegradation,
     as_floats,
     is_reduction,
 )
-from taskzoo.datamodules.pairs.pairing import Pair, Pairing, check_sizes, make_pair, without_inputs
+from taskzoo.datamodules.pairs.pairing import (
+    Format,
+    Pair,
+    Pairing,
+    SideNames,
+    check_sizes,
+    without_inputs,
+)
 from taskzoo.datamodules.pairs.reading import PairReader
 from taskzoo.datamodules.pairs.real_world.single import sharpened
 from taskzoo.datamodules.sr import demo, planes
@@ -54,7 +61,6 @@ from taskzoo.datamodules.sr.inputs import (
 )
 from taskzoo.datamodules.sr.packed import Order, PackedPair, PackedPhoto, on_canvas
 from taskzoo.errors import DataError, UserError, check_choice, check_within
-from taskzoo.io.files import is_folder, list_files
 from taskzoo.io.images import ImageInfo, Pixels, image_facts, to_tensor
 from taskzoo.io.images.stacks import probe_stack
 from taskzoo.io.kinds import some
@@ -62,7 +68,6 @@ from taskzoo.io.video import is_video, probe_video
 
 log = logging.getLogger(__name__)
 
-MAX_SCALE = 64
 MAX_NEIGHBOURS = 16
 DAMAGE_KEYS = ("degradation", "damage", "noise_sigma", "jpeg_quality", "sharpen")
 
@@ -118,7 +123,7 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
         channels: int = 3,
         patch_size: Annotated[int, Field(ge=1, le=8192)] = 64,
         augment: bool = True,
-        format: Literal["auto", "photos", "paired"] = "auto",
+        format: Format = "auto",
         lr_root: str | Path | None = None,
         val_lr_root: str | Path | None = None,
         degradation: DegradationKind | OwnDegradation = "bicubic",
@@ -155,37 +160,15 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
             )
         self._small: set[Path] = set()
         self._stored_channels = frozenset()
-        self.low_roots: dict[Path, Path] = {}
-        for key, high, low in (("val_", self.val_root, val_lr_root), ("", self.root, lr_root)):
-            if low is not None and high is None:
-                raise UserError(
-                    f"data.{key}lr_root needs its high-resolution folder too: data.{key}root=DIR."
-                )
-            if low is not None and high is not None:
-                self.low_roots[high] = Path(low).expanduser()
+        self.low_roots = SideNames().roots((self.root, lr_root), (self.val_root, val_lr_root))
 
     def discover(self, root: Path) -> dict[str, list[Pair]]:
-        files = list_files(root, self.image_suffixes)
-        pairing = Pairing(root, self.scale, self.report, self.listing_rules)
-        if low_root := self.low_roots.get(root):
-            if not is_folder(low_root):
-                raise UserError(f"data.lr_root: {low_root} is not a folder. Name the low-resolution images.")
-            return {
-                "train": pairing.of_two_folders(files, low_root, list_files(low_root, self.image_suffixes))
-            }
-        by_split = split_images(root, files)
-        files = [item.files[0] for items in by_split.values() for item in items]
-        if self.format != "photos" and (paired := pairing.of_layout(files)) is not None:
-            return without_inputs(paired, root, self.degradation) if self._replaces_inputs(paired) else paired
-        if self.format == "paired":
-            raise UserError(f"{root} has no HR folder. Name the two folders: data.root=HR data.lr_root=LR.")
-        if files and not self.noisy:
-            log.info(
-                "%s: %s photo(s), whose inputs are made by %s.", root, f"{len(files):,}", self.degradation
-            )
-        return {
-            split: [make_pair(root, item.files[0]) for item in items] for split, items in by_split.items()
-        }
+        low_root, made_by = self.low_roots.get(root), None if self.noisy else self.degradation
+        pairing = Pairing(root, self.scale, self.report, self.listing_rules, SideNames())
+        found = pairing.find(self.image_suffixes, low_root, self.format, made_by)
+        if low_root is None and self._replaces_inputs(found):
+            return without_inputs(found, root, self.degradation)
+        return found
 
     @property
     def _degrades(self) -> bool:

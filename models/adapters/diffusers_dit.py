@@ -11,7 +11,14 @@ from torch.nn import functional
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_WIDTH, BelowOne, Depth, Width, bounded
 from taskzoo.errors import UserError, import_extra
-from taskzoo.models.denoisers import ClassCount, TimeScale, adapt_class_tables, check_sides
+from taskzoo.models.denoisers import (
+    ClassCount,
+    ConditionChannels,
+    TimeScale,
+    adapt_class_tables,
+    check_sides,
+    with_condition,
+)
 
 CLASS_TABLE = "class_embedder.embedding_table.weight"
 Activation = Literal["gelu-approximate", "gelu", "geglu", "geglu-approximate", "swiglu", "linear-silu"]
@@ -44,6 +51,7 @@ class DiT(nn.Module, RemembersArguments):
         activation, attention_bias, affine_norms:
             diffusers' `activation_fn`, `attention_bias` and `norm_elementwise_affine`.
         text_width: The channels of a caption's tokens, to which each block then attends. 0 for no text.
+        condition_channels: The channels of an image condition, or 0 for none.
     """
 
     @bounded("model")
@@ -63,17 +71,19 @@ class DiT(nn.Module, RemembersArguments):
         attention_bias: bool = True,
         affine_norms: bool = False,
         text_width: Annotated[int, Field(ge=0, le=MAX_WIDTH)] = 0,
+        condition_channels: ConditionChannels = 0,
     ) -> None:
         super().__init__()
         if width % heads or width % 4:
             raise UserError(f"model.width={width} must be a multiple of 4, and of model.heads={heads}.")
         self.channels = channels
+        self.condition_channels = condition_channels
         self.num_classes = num_classes
         self.width = width
         self.size_multiple: int = patch_size
         self.time_scale = time_scale
         self.config = {
-            "in_channels": channels,
+            "in_channels": channels + condition_channels,
             "out_channels": channels,
             "num_embeds_ada_norm": num_classes,
             "num_attention_heads": heads,
@@ -141,6 +151,7 @@ class DiT(nn.Module, RemembersArguments):
         time: Tensor,
         labels: Tensor | None = None,
         *,
+        condition: Tensor | None = None,
         text: Tensor | None = None,
         text_mask: Tensor | None = None,
         hidden: list[Tensor] | None = None,
@@ -151,7 +162,7 @@ class DiT(nn.Module, RemembersArguments):
             labels = torch.full((count,), self.num_classes, device=noisy.device)
         time = (self.time_scale * time.float()).flatten().expand(count)
         embeddings = [embedder(time, labels, hidden_dtype=noisy.dtype) for embedder in self.embedders]
-        patches = self.patches(noisy).permute(0, 2, 3, 1)
+        patches = self.patches(with_condition(noisy, condition, self.condition_channels)).permute(0, 2, 3, 1)
         _, rows, columns, width = patches.shape
         tokens = (patches + _positions(rows, columns, width, noisy.device).to(noisy.dtype)).flatten(1, 2)
         attended = self._attended(text, text_mask)

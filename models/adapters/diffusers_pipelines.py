@@ -65,12 +65,14 @@ def recognise(file: WeightsFile, typed: TypedArgs) -> Imported | None:
     home = _pipeline_folder(folder)
     notes = Fields(read_config(home, FOLDER_NOTES), home / FOLDER_NOTES, {"time_scale": 1})
     task_args, time_scale = _process_arguments(home, typed)
+    task_args |= _image_condition(network, notes)
     task_args |= _space_arguments(home, network, notes)
     tensors = read_tensors(folder)
     task_args |= _settle_classes(tensors, home, notes, typed)
     model_args = {
         "channels": task_args["channels"],
         "num_classes": len(task_args.get("classes", ())),
+        "condition_channels": task_args.get("condition_channels", 0),
         "time_scale": time_scale * notes.get("time_scale", Number),
     }
     return (_dit if is_dit else _unet)(network, tensors, model_args, task_args)
@@ -101,6 +103,16 @@ def _process_arguments(home: Path, typed: TypedArgs) -> tuple[dict[str, Any], fl
             "scheduler folder there, or say it with task.prediction=noise or v, and task.schedule if not linear."
         )
     return read_scheduler(file)
+
+
+def _image_condition(network: Fields, notes: Fields) -> dict[str, Any]:
+    """Return the task's arguments for one that our own export notes, and take its channels off the network's."""
+    if not notes.values.get("condition_channels"):
+        return {}
+    kinds = {"condition_channels": Count, "scale": Count, "target_depth": str | None, "label_dropout": Number}
+    args = {key: notes.get(key, kind) for key, kind in kinds.items()}
+    network.values["in_channels"] = network.get("in_channels", Count) - args["condition_channels"]
+    return args | {"condition": "image"}
 
 
 def _space_arguments(home: Path, network: Fields, notes: Fields) -> dict[str, Any]:

@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import BelowOne, Depth, Width, bounded
 from taskzoo.errors import UserError, check_choice, import_extra
-from taskzoo.models.denoisers import ClassCount, TimeScale, adapt_optional_table, check_sides
+from taskzoo.models.denoisers import (
+    ClassCount,
+    ConditionChannels,
+    TimeScale,
+    adapt_optional_table,
+    check_sides,
+    with_condition,
+)
 from taskzoo.models.unet.diffusers_layout import block_config
 
 #: The task decides these. Fourier features, for one, give NaN at EDM's negative times.
@@ -26,6 +33,7 @@ class DiffusersUNet(nn.Module, RemembersArguments):
         channels, num_classes, widths, depth, attention_levels, groups, dropout, scale_shift, time_scale: As for `UNet`.
         head_width: The channels of each head of attention. None is one head.
         options: Further arguments of UNet2DModel, such as `act_fn` or `down_block_types`. They beat those above.
+        condition_channels: The channels of an image condition, or 0 for none.
     """
 
     @bounded("model")
@@ -42,6 +50,7 @@ class DiffusersUNet(nn.Module, RemembersArguments):
         scale_shift: bool = False,
         time_scale: TimeScale = 1.0,
         options: Mapping[str, Any] | None = None,
+        condition_channels: ConditionChannels = 0,
     ) -> None:
         super().__init__()
         for level in attention_levels:
@@ -60,13 +69,14 @@ class DiffusersUNet(nn.Module, RemembersArguments):
         try:
             self.unet = stock(
                 **config | dict(options or {}),
-                in_channels=channels,
+                in_channels=channels + condition_channels,
                 out_channels=channels,
                 num_class_embeds=num_classes + 1 if num_classes else None,
             )
         except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise UserError(f"model.options: diffusers cannot build this UNet2DModel ({error}).") from error
         self.channels = channels
+        self.condition_channels = condition_channels
         self.num_classes = num_classes
         self.time_scale = time_scale
         self.size_multiple: int = 2 ** (len(self.unet.down_blocks) - 1)
@@ -88,9 +98,12 @@ class DiffusersUNet(nn.Module, RemembersArguments):
         stock.register_to_config(sample_size=size[0] if size[0] == size[1] else list(size))
         return stock, self.time_scale
 
-    def forward(self, noisy: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
+    def forward(
+        self, noisy: Tensor, time: Tensor, labels: Tensor | None = None, condition: Tensor | None = None
+    ) -> Tensor:
         check_sides("UNet", noisy, self.size_multiple)
         if labels is None and self.num_classes:
             labels = torch.full((1,), self.num_classes, device=noisy.device)
-        output: Tensor = self.unet(noisy, self.time_scale * time.float().flatten(), labels).sample
+        given = with_condition(noisy, condition, self.condition_channels)
+        output: Tensor = self.unet(given, self.time_scale * time.float().flatten(), labels).sample
         return output

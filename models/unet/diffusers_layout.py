@@ -124,7 +124,7 @@ def stock_unet(arguments: Mapping[str, Any], state: Mapping[str, Tensor], size: 
     network: nn.Module = diffusers.UNet2DModel(
         **block_config(**blocks, head_width=head_width),
         sample_size=size[0] if size[0] == size[1] else list(size),
-        in_channels=arguments["channels"],
+        in_channels=arguments["channels"] + arguments["condition_channels"],
         out_channels=arguments["channels"],
         num_class_embeds=arguments["num_classes"] + 1 if arguments["num_classes"] else None,
         norm_eps=arguments["norm_eps"],

@@ -1,4 +1,4 @@
-"""The UNet of DDPM and Improved DDPM, with optional class conditioning."""
+"""The UNet of DDPM and Improved DDPM, with an optional class or image as its condition."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -14,7 +14,14 @@ from taskzoo.core.bounds import BelowOne, Depth, Width, bounded
 from taskzoo.errors import UserError, check_choice
 from taskzoo.models.attention import fused_attention
 from taskzoo.models.cpu.dropout import Dropout
-from taskzoo.models.denoisers import ClassCount, TimeScale, adapt_optional_table, check_sides
+from taskzoo.models.denoisers import (
+    ClassCount,
+    ConditionChannels,
+    TimeScale,
+    adapt_optional_table,
+    check_sides,
+    with_condition,
+)
 from taskzoo.models.unet.diffusers_layout import stock_unet
 
 
@@ -148,6 +155,7 @@ class UNet(nn.Module, RemembersArguments):
         frequency_shift: What is taken off the number of frequencies when they are spaced.
         time_scale: The factor on the time before it is embedded.
         symmetric_padding: Whether downsampling pads all sides, or only the right and the bottom.
+        condition_channels: The channels of an image condition, or 0 for none.
     """
 
     frequencies: Tensor
@@ -170,14 +178,17 @@ class UNet(nn.Module, RemembersArguments):
         frequency_shift: Annotated[float, Field(ge=0)] = 0.0,
         time_scale: TimeScale = 1.0,
         symmetric_padding: bool = True,
+        condition_channels: ConditionChannels = 0,
     ) -> None:
         super().__init__()
         style = BlockStyle(4 * widths[0], heads, head_width, groups, norm_eps, dropout, scale_shift)
         _check_shape(widths, attention_levels, style)
         self.channels = channels
+        self.condition_channels = condition_channels
         self.time_scale = time_scale
         self.arguments = asdict(style) | {
             "channels": channels,
+            "condition_channels": condition_channels,
             "num_classes": num_classes,
             "widths": widths,
             "depth": depth,
@@ -202,7 +213,7 @@ class UNet(nn.Module, RemembersArguments):
         self.time_out = nn.Linear(style.embedding_width, style.embedding_width)
         self.class_embedding = nn.Embedding(num_classes + 1, style.embedding_width) if num_classes else None
 
-        self.stem = nn.Conv2d(channels, widths[0], 3, padding=1)
+        self.stem = nn.Conv2d(channels + condition_channels, widths[0], 3, padding=1)
         self.down = nn.ModuleList()
         self.downsample = nn.ModuleList()
         skips = [widths[0]]
@@ -246,11 +257,14 @@ class UNet(nn.Module, RemembersArguments):
     def to_diffusers(self, size: tuple[int, int]) -> tuple[nn.Module, float]:
         return stock_unet(self.arguments, self.state_dict(), size), self.time_scale
 
-    def forward(self, noisy: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
+    def forward(
+        self, noisy: Tensor, time: Tensor, labels: Tensor | None = None, condition: Tensor | None = None
+    ) -> Tensor:
         """`time` is one for each image or one for all."""
         check_sides("UNet", noisy, self.size_multiple)
         embedding = self._embed(time, labels)
-        features = self.stem(noisy).contiguous(memory_format=torch.channels_last)
+        given = with_condition(noisy, condition, self.condition_channels)
+        features = self.stem(given).contiguous(memory_format=torch.channels_last)
         skips = [features]
         for index, stage in enumerate(self.down):
             if index and index % self.depth == 0:

@@ -58,7 +58,8 @@ class Alignment:
         """Have the training samples bring their features where those are few, and otherwise their pixels."""
         teacher = self.teacher.to(device)
         size = 2 * teacher.token_count * teacher.width * (1 + data.flip) * len(data.items["train"])
-        data.use_features(teacher if size <= CACHED_BYTES else None, teacher.hash)
+        is_cached = size <= CACHED_BYTES and not data.pairs  # whose crops differ each time
+        data.use_features(teacher if is_cached else None, teacher.hash)
 
     def loss(self, projector: nn.Module, hidden: Sequence[Tensor], batch: DiffusionBatch) -> Tensor:
         """One minus the mean cosine, which has the gradient of the paper's negative cosine."""

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from taskzoo.core.protocols import offers, require
 from taskzoo.core.weights import warn_of_other_names
@@ -30,6 +31,11 @@ class Condition:
     #: The key that sets `chosen`.
     key: ClassVar[str] = "task.class_name"
     classes: Sequence[str] = ()
+    #: How many channels it adds to the noisy image's.
+    channels = 0
+    #: The names of any scores of its own, and what `DefinesMetrics` says of them.
+    scores: Sequence[str] = ()
+    definitions: Mapping[str, str] = {}
 
     def __init__(self, dropout: float = 0.0, guidance: float = 1.0, chosen: Sequence[str] = ()) -> None:
         if guidance != 1 and not dropout:
@@ -71,7 +77,7 @@ class Condition:
             raise UserError(f"{self.key}={words[0]} needs a model trained with task.conditional=true.")
         return {}
 
-    def example(self, count: int) -> Given:
+    def example(self, count: int, size: tuple[int, int]) -> Given:
         """Return random inputs for an export, in the order of `meanings`."""
         return {}
 
@@ -81,6 +87,7 @@ class Condition:
 
     def adapt(self, model: nn.Module, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
         """Fit `state`, which a task with `args` has trained, to this condition, or warn that the model cannot."""
+        state = _with_channels(state, model.state_dict(), args.get("condition_channels") or 0, self.channels)
         old = [str(name) for name in args.get("classes") or ()]
         if offers(model, AdaptsClasses):
             return model.adapt_classes(state, old, self.classes)
@@ -90,7 +97,8 @@ class Condition:
     # What they share.
 
     def in_training(self, batch: DiffusionBatch) -> Given:
-        given = self.of(batch)
+        if not (given := self.of(batch)):
+            return given
         is_dropped = batch.label_draw < self.dropout
         return {
             name: torch.where(is_dropped.view(-1, *[1] * (given[name].ndim - 1)), blank, given[name])
@@ -158,8 +166,23 @@ class Classes(Condition):
             check_choice(self.key, word, self.classes)
         return {"labels": torch.tensor([self.labels[word] for word in words], device=device)}
 
-    def example(self, count: int) -> Given:
+    def example(self, count: int, size: tuple[int, int]) -> Given:
         return {"labels": torch.randint(len(self.classes) + 1, (count,))}
 
     def meanings(self) -> dict[str, str]:
         return {"labels": f"B, int64: an index into the classes, or {len(self.classes)} for none"}
+
+
+def _with_channels(
+    state: dict[str, Tensor], own: Mapping[str, Tensor], old: int, new: int
+) -> dict[str, Tensor]:
+    """Refit each convolution whose last `old` inputs were an image condition. The `new` ones start without effect."""
+    refitted = {
+        key: functional.pad(weight[:, : weight.shape[1] - old], (0, 0, 0, 0, 0, new))
+        for key, weight in state.items()
+        if old != new
+        and weight.ndim == 4
+        and key in own
+        and own[key].shape[1:2] == (weight.shape[1] - old + new,)
+    }
+    return state | refitted

@@ -16,6 +16,7 @@ from taskzoo.errors import UserError, import_extra
 from taskzoo.models.adapters.diffusers_dit import CLASS_TABLE
 from taskzoo.models.adapters.diffusers_schedulers import PREDICTIONS, SCHEDULES
 from taskzoo.tasks.diffusion.generative import Generative
+from taskzoo.tasks.diffusion.pairs import GivenImage
 from taskzoo.tasks.diffusion.process import DDPM, EDM, RHO, SIGMA_MAX, SIGMA_MIN, RectifiedFlow
 from taskzoo.tasks.diffusion.protocol import ConvertsToDiffusers
 from taskzoo.tasks.diffusion.sampling import Sampler
@@ -62,7 +63,7 @@ def export_to_diffusers(task: Generative, folder: Path) -> dict[str, Any]:
         "label_dropout": task.condition.dropout,
         "time_scale": export.time_scale,
         "uses_latent_statistics": isinstance(task.space, Latents) and task.space.autoencoder.has_statistics,
-    }
+    } | (task.condition.notes if isinstance(task.condition, GivenImage) else {})
 
 
 def _forget_sources(folder: Path) -> None:
@@ -78,6 +79,8 @@ class _Export:
         self.diffusers = import_extra("diffusers", "diffusers", "format=diffusers")
         self.diffusers.utils.logging.disable_progress_bar()
         self.task = task
+        #: Any image condition, for the check.
+        self.image = task.condition.example(1, task.image_shape[1:]) if task.condition.channels else {}
         self.steps = min(CHECK_STEPS, task.process.timesteps)
         model = require(task.network, ConvertsToDiffusers, "format=diffusers")
         network, scale = model.to_diffusers(task.image_shape[1:])
@@ -97,6 +100,7 @@ class _Export:
         task = self.task
         autoencoder = task.space.autoencoder if isinstance(task.space, Latents) else None
         reasons = {
+            "none takes an image beside the noise": bool(task.condition.channels),
             "they do not scale EDM's start and input": isinstance(task.process, EDM),
             f"its network takes {self.time_scale:g} times the timestep": not math.isclose(self.time_scale, 1),
         }
@@ -169,7 +173,7 @@ class _Export:
         is_guided = task.classes and not self.obstacle
         condition = copy.copy(task.condition)
         condition.guidance = CHECK_GUIDANCE if is_guided else 1.0
-        given = condition.encode(task.classes[:1], torch.device("cpu"))
+        given = self.image or condition.encode(task.classes[:1], torch.device("cpu"))
 
         def denoise(noisy: Tensor, position: float) -> Tensor:
             level = task.process.level(position)
@@ -205,7 +209,9 @@ class _Export:
                 if hasattr(scheduler, "scale_model_input")
                 else sample
             )
-            output = network(given, self.time_scale * time[None], labels).sample
+            output = network(
+                torch.cat([given, *self.image.values()], 1), self.time_scale * time[None], labels
+            ).sample
             sample = scheduler.step(output, time, sample, generator=generator).prev_sample
         for vae in autoencoder:
             mean = torch.tensor(vae.config.get("latents_mean") or vae.config.get("shift_factor") or 0.0)

@@ -3,12 +3,29 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from taskzoo.tasks.diffusion.conditions import Classes
+from taskzoo.tasks.diffusion.pairs import GivenImage
 from taskzoo.tasks.diffusion.text import Text
 
 if TYPE_CHECKING:
     from taskzoo.tasks.diffusion.task import Diffusion
 
 OF_PROCESS = {"ddpm": ("schedule", "timesteps", "beta_range", "prediction"), "edm": ("sigma_data",)}
+OF_EDITING = ("strength", "mask_file", "repaints")
+#: Each kind of condition: what it is, the keys that ask for it, and the arguments that only it reads.
+OF_KIND = {
+    Classes: ("classes", "task.conditional=true", ("classes", "class_name")),
+    GivenImage: (
+        "image",
+        "task.condition=image",
+        ("scale", "condition_channels", "target_depth", "samples_per_input"),
+    ),
+    Text: (
+        "text",
+        "task.condition=text model=dit",
+        ("text_encoder", "text_encoder_hash", "max_tokens", "prompts"),
+    ),
+}
 
 
 def idle_arguments(task: "Diffusion", is_predicting: bool) -> Iterator[tuple[str, str]]:
@@ -26,30 +43,15 @@ def idle_arguments(task: "Diffusion", is_predicting: bool) -> Iterator[tuple[str
         yield "channels", "They are those of the autoencoder's latents. Leave it out."
         if task.clip:
             yield "clip", "Latents are never clipped. Leave it out."
-    if isinstance(task.condition, Text):
-        for name in ("conditional", "classes", "class_name"):
-            yield (
-                name,
-                "The model follows text, and has no classes. Leave it out, or set task.condition=null.",
-            )
-    else:
-        for name in ("text_encoder", "text_encoder_hash", "max_tokens", "prompts"):
-            yield (
-                name,
-                "The model follows no text. Train with task.condition=text model=dit, or leave it out.",
-            )
+    yield from _of_conditions(task)
     if not task.alignment:
         for name in ("repa_encoder", "repa_block"):
             yield name, "Add task.losses.repa=0.5, or leave it out."
-    if not (task.classes or task.condition.noun):
-        yield "classes", "The model has no classes. Train with task.conditional=true, or leave it out."
-    if not task.condition.meanings():
-        yield (
-            "label_dropout",
-            "The model has no condition. Train with task.conditional=true, or leave it out.",
-        )
-    if not is_predicting:
-        for name in ("strength", "mask_file", "repaints"):
+    if isinstance(task.condition, GivenImage):
+        for name in OF_EDITING:
+            yield name, "This model takes its inputs as conditions, and does not edit them. Leave it out."
+    elif not is_predicting:
+        for name in OF_EDITING:
             yield name, "It is for predict with input=. Leave it out here."
     elif not task.editing.is_masked:
         yield "repaints", "It is for inpainting. Add task.mask_file, or leave it out."
@@ -57,3 +59,13 @@ def idle_arguments(task: "Diffusion", is_predicting: bool) -> Iterator[tuple[str
     yield from (
         each for each in task.distances.idle_arguments() if not (teaches and each[0] == "dinov2_root")
     )
+
+
+def _of_conditions(task: "Diffusion") -> Iterator[tuple[str, str]]:
+    for kind, (what, keys, names) in OF_KIND.items():
+        for name in () if isinstance(task.condition, kind) else names:
+            yield name, f"The model follows no {what}. Train with {keys}, or leave it out."
+    if not task.condition.meanings():
+        yield "label_dropout", "The model has no condition. Train with one, or leave it out."
+    elif not task.classes:
+        yield "conditional", "task.condition replaces it. Leave it out, or set task.condition=null."

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from taskzoo.core.pictures import beside, captioned, fit, grid, stacked, under_text
+from taskzoo.tasks.diffusion.pairs import Ensemble
 from taskzoo.tasks.diffusion.sampling import State
 
 WIDEST_GRID = 16
@@ -33,6 +35,25 @@ def sample_grid(images: Sequence[Tensor], turns: Sequence[str] = (), noun: str =
     if 1 < period <= WIDEST_GRID:
         columns = period * max(1, columns // period)
     return grid([_tile(image) for image in images], columns)
+
+
+def ensemble_row(conditions: Tensor, drawn: Ensemble, row: int, targets: Tensor | None = None) -> Tensor:
+    """Show one image's condition, what was drawn for it, and any target. Those two are in -1..1."""
+    samples = drawn.samples[row]
+    size = samples.shape[2:]
+    images = {
+        "input": (functional.interpolate(conditions[row : row + 1], size)[0] + 1) / 2,
+        "sample": samples[0],
+    }
+    if len(samples) > 1:
+        images |= {"another": samples[1], "mean": drawn.mean[row], "spread x4": 4 * drawn.spread[row]}
+    if targets is not None:
+        images["target"] = (targets[row] + 1) / 2
+    return beside([captioned(_tile(image), caption) for caption, image in images.items()])
+
+
+def ensemble_grid(rows: Sequence[Tensor]) -> Tensor:
+    return grid(rows, math.ceil(math.sqrt(len(rows) * rows[0].shape[1] / rows[0].shape[2])))
 
 
 def preview_pictures(

@@ -20,6 +20,19 @@ class TakesLabels(Protocol):
         """Also take N class indices in int64, where the index `num_classes` means "no class"."""
 
 
+class TakesImage(Protocol):
+    """Needed by `task.condition=image`."""
+
+    def forward(self, noisy: Tensor, time: Tensor, *, condition: Tensor) -> Tensor:
+        """Also take N x `condition_channels` x H x W in about -1..1. All -2 means "no image"."""
+
+
+class StatesConditionChannels(Protocol):
+    """Lets the task check `condition_channels` before any image is run."""
+
+    condition_channels: int
+
+
 class TakesText(Protocol):
     """Needed by `task.condition=text`. A constructor argument `text_width` is given D. Give both the default None."""
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch
+from taskzoo.tasks.diffusion.pairs import Ensemble
 from taskzoo.tasks.diffusion.process import Level, NoiseProcess
 from taskzoo.tasks.diffusion.sampling import SeededNoise
 
@@ -28,6 +29,7 @@ class Denoising(NamedTuple):
     terms: dict[str, Tensor] | None = None  # the training loss on the draws of `loss`; the baseline has none
     #: Where a distance was asked for: batches of samples in -1..1, each with its seeds.
     generated: Sequence[tuple[Tensor, Sequence[int]]] = ()
+    drawn: Ensemble | None = None  # for an image condition
 
 
 def score(

@@ -14,16 +14,18 @@ from torchmetrics import Metric
 
 from taskzoo.core.bounds import BelowOne, Depth, FloatOrInfinity, Texts, Width, as_list, bounded
 from taskzoo.core.data import AnyData
-from taskzoo.core.published import Signature
 from taskzoo.core.step.loop import datamodule_of
 from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.datamodules.diffusion.module import MAX_COUNT
+from taskzoo.datamodules.diffusion.pairs import TargetDepth
+from taskzoo.datamodules.pairs.degradations import MAX_SCALE
 from taskzoo.errors import UserError
 from taskzoo.losses.weighted_sum import WeightedSum
 from taskzoo.metrics.distances import DistanceName, Distances
 from taskzoo.metrics.images import SampleMean
 from taskzoo.models.adapters import diffusers_pipelines
+from taskzoo.models.denoisers import ConditionChannels
 from taskzoo.models.unet import pretrained
 from taskzoo.tasks.diffusion.alignment import Alignment
 from taskzoo.tasks.diffusion.baseline import PER_PIXEL, answers, are_whole, fit_statistics
@@ -32,7 +34,8 @@ from taskzoo.tasks.diffusion.diffusers_export import export_to_diffusers
 from taskzoo.tasks.diffusion.editing import Editing
 from taskzoo.tasks.diffusion.generative import Generative
 from taskzoo.tasks.diffusion.idle import idle_arguments
-from taskzoo.tasks.diffusion.model_checks import call_model, choose_shape, run_model, size_multiple
+from taskzoo.tasks.diffusion.model_checks import choose_shape, run_model
+from taskzoo.tasks.diffusion.pairs import GivenImage
 from taskzoo.tasks.diffusion.process import DDPM, MAX_TIMESTEPS, Level, make_process
 from taskzoo.tasks.diffusion.protocol import Denoiser
 from taskzoo.tasks.diffusion.sampling import Sampler
@@ -43,6 +46,8 @@ from taskzoo.tasks.diffusion.text import MAX_TOKENS, Text, describe_encoder
 log = logging.getLogger(__name__)
 
 MAX_SNR = 10**6
+OF_PROCESS = ("noise_draw", "shift", "clip")
+OF_CONDITION = ("condition", "scale", "condition_channels", "target_depth", "max_tokens")
 
 
 class Diffusion(Generative):
@@ -84,7 +89,11 @@ class Diffusion(Generative):
         strength: The share of the steps run on a given image. None is 0.6, or 1 with a mask.
         mask_file: An image that is white where given images are repainted, or a folder with one for each.
         repaints: How often each step is taken with a mask. More of them fit the hole to its surroundings.
-        condition: text gives the model each image's caption, in place of any class.
+        condition: image or text gives the model each image's partner or caption, in place of any class.
+        scale: How many times longer a side is than that of its image condition.
+        condition_channels: 1 for a grey condition or 3 for colour. None takes the data's.
+        target_depth: The type of targets that are another thing than their conditions, and so not in their counts.
+        samples_per_input: How many samples are drawn for each image condition, in `predict` and for the scores.
         text_encoder: A text encoder of transformers, as a folder or `hf:owner/name`. None is T5-small.
         text_encoder_hash: What a run records of it, so that no other one is taken by mistake.
         max_tokens: Longer captions and prompts are cut.
@@ -101,13 +110,14 @@ class Diffusion(Generative):
         *("image_size", "channels", "conditional", "autoencoder", "autoencoder_hash"),
         *("process", "schedule", "timesteps", "beta_range", "prediction", "sigma_data"),
     )
-    carried = ("noise_draw", "shift", "clip", "condition", "text_encoder", "text_encoder_hash", "max_tokens")
+    carried = (*OF_PROCESS, *OF_CONDITION, "text_encoder", "text_encoder_hash")
     belongs_with: ClassVar[dict[str, tuple[str, ...]]] = {
-        "process": ("noise_draw", "shift", "clip"),
+        "process": OF_PROCESS,
         "text_encoder": ("text_encoder_hash",),
     }
-    fixed_on_resume = ("classes", "condition", "max_tokens", "repa_block")
+    fixed_on_resume = ("classes", *OF_CONDITION, "repa_block")
     training_only = ("repa_encoder", "repa_block")
+    higher_is_better = ("psnr*", "ssim*")
     baseline_name = PER_PIXEL
     baseline_samples = 2000
     settings_argument = "config_file"
@@ -152,13 +162,17 @@ class Diffusion(Generative):
         strength: Annotated[float, Field(gt=0, le=1)] | None = None,
         mask_file: str | Path | None = None,
         repaints: Annotated[int, Field(ge=1, le=100)] = 5,
-        condition: Literal["text"] | None = None,
+        condition: Literal["image", "text"] | None = None,
         text_encoder: str | Path | None = None,
         text_encoder_hash: str | None = None,
         max_tokens: Annotated[int, Field(ge=4, le=4096)] = MAX_TOKENS,
         prompts: Texts = (),
         repa_encoder: str | Path | None = None,
         repa_block: Depth | None = None,
+        scale: Annotated[int, Field(ge=1, le=MAX_SCALE)] = 1,
+        condition_channels: ConditionChannels | None = None,
+        target_depth: TargetDepth | None = None,
+        samples_per_input: Annotated[int, Field(ge=1, le=1024)] = 4,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
@@ -198,6 +212,12 @@ class Diffusion(Generative):
         if condition == "text":
             self.condition = Text(
                 text_encoder, text_encoder_hash, max_tokens, label_dropout, guidance, as_list(prompts)
+            )
+        elif condition == "image":
+            if autoencoder:
+                raise UserError("task.condition=image works on pixels. Leave task.autoencoder out.")
+            self.condition = GivenImage(
+                condition_channels or 0, scale, target_depth, samples_per_input, label_dropout, guidance
             )
         elif conditional:
             self.condition = Classes(classes or (), label_dropout, guidance, chosen)
@@ -279,6 +299,9 @@ class Diffusion(Generative):
         def generate(seeds: Sequence[int], rows: Any) -> Tensor:
             return self.generate(seeds, {name: each[rows] for name, each in given.items()})
 
+        if isinstance(self.condition, GivenImage):
+            drawn = self.condition.draw(self, batch.condition, batch.seed.tolist(), len(clean))
+            scored = scored._replace(scores=scored.scores | drawn.scores(clean), drawn=drawn)
         return scored._replace(
             generated=self.distances.samples_for(batch, torch.arange(len(clean)), generate)
         )
@@ -288,11 +311,17 @@ class Diffusion(Generative):
         return prediction.terms
 
     def build_metrics(self) -> dict[str, Metric]:
-        return {"loss": SampleMean(), "image_error": SampleMean(), **self.distances.metrics()}
+        names = ("loss", "image_error", *self.condition.scores)
+        return {**{name: SampleMean() for name in names}, **self.distances.metrics()}
+
+    @classmethod
+    def lead_metric_for(cls, args: Mapping[str, Any]) -> str:
+        return "crps" if args.get("condition") == "image" else cls.lead_metric
 
     def metric_definitions(self) -> dict[str, str]:
         # Training records none: a resumed run would read a new definition as a change in its scores.
-        return {} if "fit" in self.network_set.stages_loaded else self.distances.definitions()
+        is_training = "fit" in self.network_set.stages_loaded
+        return {} if is_training else {**self.distances.definitions(), **self.condition.definitions}
 
     def update_metrics(
         self, metrics: Mapping[str, Metric], batch: DiffusionBatch, prediction: Denoising
@@ -318,6 +347,9 @@ class Diffusion(Generative):
     def baselines(self, batch: DiffusionBatch) -> dict[str, Denoising]:
         if not self.baseline_state or self.baseline_state["mean"].shape != self.image_shape:
             return {}
+        if isinstance(self.condition, GivenImage):
+            plain = self.condition.plain_scores(batch, self.baseline_state["mean"])
+            return {name: Denoising(scores) for name, scores in plain.items()}
         clean, _ = self.space.clean_and_noise(batch)
         denoisers = answers(self.baseline_state, batch.label if self.classes else None, clean.device)
         return {name: score(answer, self.process, batch, clean) for name, answer in denoisers.items()}
@@ -326,24 +358,6 @@ class Diffusion(Generative):
         return self.baselines(batch).get(self.baseline_name)
 
     # Exporting and importing.
-
-    def forward(self, *tensors: Tensor) -> Any:
-        noisy, time, *given = tensors
-        return call_model(
-            self.network, noisy, time, dict(zip(self.condition.meanings(), given, strict=False))
-        )
-
-    def example_inputs(self, count: int) -> tuple[Tensor, ...]:
-        time = torch.as_tensor(self.process.training_level(torch.rand(count)).time).flatten()
-        return torch.randn(count, *self.image_shape), time, *self.condition.example(count).values()
-
-    def signature(self) -> Signature:
-        inputs = {
-            "noisy": f"B x C x H x W: {self.process.noisy_meaning}, where x is {self.space.meaning}",
-            "time": f"B, float32: {self.process.time_meaning}",
-            **self.condition.meanings(),
-        }
-        return Signature(inputs, {self.process.output_name: "B x C x H x W"}, size_multiple(self.model))
 
     def export_folder(self, folder_format: str, folder: Path) -> dict[str, Any]:
         return export_to_diffusers(self, folder)

@@ -102,7 +102,7 @@ class Text(Condition):
             text=functional.pad(text, (0, 0, 0, room)).half(), text_mask=functional.pad(mask, (0, room))
         )
 
-    def example(self, count: int) -> Given:
+    def example(self, count: int, size: tuple[int, int]) -> Given:
         length = self.encoder.max_tokens
         mask = torch.arange(length) <= torch.randint(length, (count, 1))
         return {"text": torch.randn(count, length, self.encoder.width), "text_mask": mask}

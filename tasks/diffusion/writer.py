@@ -7,13 +7,15 @@ import numpy as np
 from torch import Tensor
 
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.datamodules.diffusion.batch import EditRequest, SampleRequest
+from taskzoo.datamodules.diffusion.batch import EditRequest, PairRequest, SampleRequest
 from taskzoo.io.images import Appearance, write_image
 from taskzoo.io.text import write_csv
 from taskzoo.tasks.diffusion.conditions import Condition
-from taskzoo.tasks.diffusion.pictures import sample_grid
+from taskzoo.tasks.diffusion.pairs import Ensemble
+from taskzoo.tasks.diffusion.pictures import ensemble_grid, ensemble_row, sample_grid
 
 GRID_IMAGES = 100
+GRID_ROWS = 16
 
 
 class Generated(NamedTuple):
@@ -57,3 +59,32 @@ class SampleWriter(Writer):
         if self.condition.table:
             rows = [record[:2] for record in records]
             write_csv(self.folder.path(self.condition.table), ("file", self.condition.noun), rows)
+
+
+class EnsembleWriter(Writer):
+    """Writes each input's numbered samples and, where there are several, their mean and spread."""
+
+    shared_files = ("previews/grid.png",)
+    is_thread_safe = True
+
+    def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
+        return {"output_format"}
+
+    def add(self, batch: PairRequest, prediction: Ensemble) -> list[Tensor | None]:
+        rows = []
+        for row, (name, number) in enumerate(zip(batch.name, batch.number.tolist(), strict=True)):
+            appearance = batch.appearance[row]
+            images = {f"{copy:05d}": (each, appearance) for copy, each in enumerate(prediction.samples[row])}
+            if len(images) > 1:
+                from_zero = appearance.levels._replace(black=0, white=appearance.levels.span)
+                images["mean"] = prediction.mean[row], appearance
+                images["spread"] = prediction.spread[row], appearance._replace(levels=from_zero)
+            for part, (image, look) in images.items():
+                file = self.folder.options.image_name(f"{name}_{part}{look.usual_suffix}")
+                write_image(self.folder.path(file), image, appearance=look)
+            rows.append(ensemble_row(batch.condition, prediction, row) if number < GRID_ROWS else None)
+        return rows
+
+    def finish(self, records: list[Any]) -> None:
+        if rows := [each for each in records if each is not None]:
+            write_image(self.folder.path("previews/grid.png"), ensemble_grid(rows))

@@ -23,8 +23,9 @@ from taskzoo.core.published import Imported, Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling, run_tiled
 from taskzoo.core.tolerances import Limited
+from taskzoo.datamodules.pairs.degradations import MAX_SCALE
 from taskzoo.datamodules.sr.batch import CountedBatch, PairBatch, SuperResolutionBatch, UpscaleBatch, in_depth
-from taskzoo.datamodules.sr.module import MAX_NEIGHBOURS, MAX_SCALE
+from taskzoo.datamodules.sr.module import MAX_NEIGHBOURS
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.losses.images import PERCEPTUAL, PIXEL_LOSSES, PerceptualNetworks, check_channels

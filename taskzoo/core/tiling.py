@@ -13,6 +13,8 @@ MAX_TILE = 65_536
 
 #: A tile's rows and columns.
 Window = tuple[slice, slice]
+#: A tile's side, or its height and width.
+Tile = int | tuple[int, int]
 
 
 def check_tiling(tile: int | None, overlap: int) -> None:
@@ -30,6 +32,10 @@ def tile_starts(length: int, tile: int, overlap: int) -> list[int]:
     if length <= tile:
         return [0]
     return [*range(0, length - tile, tile - overlap), length - tile]
+
+
+def _sides(tile: Tile) -> tuple[int, int]:
+    return tile if isinstance(tile, tuple) else (tile, tile)
 
 
 def _blend_weights(starts: list[int], tile: int, length: int, overlap: int) -> Tensor:
@@ -53,7 +59,7 @@ def _empty_image(rows: Tensor, height: int, width: int) -> Tensor:
 def run_tiled(
     function: Callable[..., Tensor],
     inputs: Sequence[Tensor],
-    tile: int,
+    tile: Tile,
     overlap: int,
     scale: int = 1,
     finish: Callable[[Tensor], Tensor] = lambda rows: rows,
@@ -65,7 +71,8 @@ def run_tiled(
     A call takes the same tile of all N images, and further tiles as long as it stays within `batch_size`.
     """
     count, _, height, width = inputs[0].shape
-    if height <= tile and width <= tile:
+    high, wide = _sides(tile)
+    if height <= high and width <= wide:
         return finish(function(*inputs))
 
     def run(windows: Sequence[Window]) -> Tensor:
@@ -82,7 +89,7 @@ def cut_tiles(images: Tensor, windows: Sequence[Window]) -> Tensor:
 def blend_tiles(
     run: Callable[[Sequence[Window]], Tensor],
     size: tuple[int, int],
-    tile: int,
+    tile: Tile,
     overlap: int,
     scale: int = 1,
     finish: Callable[[Tensor], Tensor] = lambda rows: rows,
@@ -90,13 +97,14 @@ def blend_tiles(
 ) -> Tensor:
     """Do `run_tiled` for images of `size` that need not exist whole. `run` answers in the order of `cut_tiles`."""
     height, width = size
-    if not 0 <= overlap < tile:
+    high, wide = _sides(tile)
+    if not 0 <= overlap < min(high, wide):
         raise ValueError(f"The overlap ({overlap}) must be smaller than the tile ({tile}).")
-    tops = tile_starts(height, tile, overlap)
-    lefts = tile_starts(width, tile, overlap)
+    tops = tile_starts(height, high, overlap)
+    lefts = tile_starts(width, wide, overlap)
 
     windows = [
-        (slice(top, min(top + tile, height)), slice(left, min(left + tile, width)))
+        (slice(top, min(top + high, height)), slice(left, min(left + wide, width)))
         for top in tops
         for left in lefts
     ]
@@ -106,23 +114,23 @@ def blend_tiles(
             batch = windows[start : start + windows_per_call]
             yield from run(batch).float().chunk(len(batch))
 
-    def weights_along(starts: list[int], length: int) -> Tensor:
+    def weights_along(starts: list[int], side: int, length: int) -> Tensor:
         scaled = [start * scale for start in starts]
-        weights = _blend_weights(scaled, tile * scale, length * scale, overlap * scale)
+        weights = _blend_weights(scaled, side * scale, length * scale, overlap * scale)
         return weights.to(band.device, non_blocking=True)
 
     parts = run_in_batches()
     part = next(parts)
     parts = chain(iter([part]), parts)  # an iterator, which lets go of the tile once it is blended
     band = part.new_zeros(*part.shape[:-1], width * scale)  # the row of tiles being blended
-    row_weights = weights_along(tops, height)
-    column_weights = weights_along(lefts, width)
+    row_weights = weights_along(tops, high, height)
+    column_weights = weights_along(lefts, wide, width)
     result = None  # the finished rows
     for top, next_top, row_weight in zip(tops, [*tops[1:], height], row_weights, strict=True):
         for left, column_weight in zip(lefts, column_weights, strict=True):
             part = next(parts)
             weights = torch.outer(row_weight, column_weight)
-            band[..., left * scale : (left + tile) * scale].addcmul_(part, weights)
+            band[..., left * scale : (left + wide) * scale].addcmul_(part, weights)
         settled = (next_top - top) * scale
         rows = finish(band[..., :settled, :])
         if result is None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from taskzoo.core.scoring import SampleMean
 
-__all__ = ["SampleMean", "psnr", "ssim"]
+__all__ = ["SampleMean", "crps", "psnr", "ssim"]
 
 SSIM_WINDOW = 11
 SSIM_SIGMA = 1.5
@@ -30,6 +30,20 @@ def ssim(first: Tensor, second: Tensor, peak: float = 1.0) -> Tensor:
     c1, c2 = (0.01 * peak) ** 2, (0.03 * peak) ** 2
     similarity = (2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))
     return similarity.flatten(1).mean(1)
+
+
+def crps(samples: Tensor, truth: Tensor) -> Tensor:
+    """Return each NCHW image's continuous ranked probability score, given N x K x C x H x W samples for it.
+
+    This is the fair estimate (Ferro 2014), whose expectation does not depend on K. For one sample it is the mean
+    absolute error.
+    """
+    count = samples.shape[1]
+    errors = (samples.double() - truth[:, None]).flatten(2)
+    # Sorted, the sum of all gaps between samples is a weighted sum of the samples.
+    ranks = torch.arange(1 - count, count, 2, device=samples.device)
+    gaps = (errors.sort(1).values.mean(2) * ranks).sum(1) / max(1, count * (count - 1))
+    return errors.abs().mean((1, 2)) - gaps
 
 
 def _local_mean(image: Tensor) -> Tensor:

@@ -83,6 +83,7 @@ def weights(trained):
 
 
 @pytest.fixture(scope="session")
-def predict_arguments(task, tmp_path_factory):
-    make = runpy.run_path(str(Path(__file__).with_name("inputs") / f"{task}.py"))["arguments"]
+def predict_arguments(task, contract_case, tmp_path_factory):
+    name = CASES[contract_case].inputs or task
+    make = runpy.run_path(str(Path(__file__).with_name("inputs") / f"{name}.py"))["arguments"]
     return make(tmp_path_factory.mktemp("inputs"))

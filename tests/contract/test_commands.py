@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import taskzoo
+from taskzoo.core.task.optional import lead_metric_of
 from taskzoo.engine.plan import plan_batches
 from tests.configs import settings_of, task_and_data
 from tests.runs import checkpoint, column, contents, picture_distance, table, wandb_records
@@ -39,7 +40,7 @@ def test_a_run_leaves_its_folder_and_says_what_it_did(task, trained, weights):
     assert (result["status"], result["task"], result["step"]) == ("finished", task, 4)
     assert result["seconds_per_step"] > 0 and result["samples"] >= 5
     for scores in (result["metrics"], result["baseline"], result["best"]["metrics"]):
-        assert math.isfinite(scores[loaded.lead_metric])
+        assert math.isfinite(scores[lead_metric_of(loaded, loaded.description.task.args)])
     assert column(folder, "val/loss").keys() == {2, 4}
     assert any(key.startswith("train/loss_") for key in table(folder / "metrics.csv")[0])
     assert {file.name for file in (folder / "previews").glob("*4.png")} == {
@@ -55,7 +56,8 @@ def test_wandb_reads_back(task, trained, weights):
         kind: json.dumps([each for each in records if each["type"] == kind])
         for kind in ("run", "history", "summary")
     }
-    lead = taskzoo.load_task(weights).lead_metric
+    loaded = taskzoo.load_task(weights)
+    lead = lead_metric_of(loaded, loaded.description.task.args)
     assert task in text["run"] and "global_batch_size" in text["run"]
     for key in (
         "train/loss",

@@ -22,6 +22,7 @@ OPTIONS = [
     ["task=sr", *(f"task.losses.{name}=1" for name in ("ms_ssim", "colour", "fft", "ldl"))],
     ["task=keypoints", "task.losses.sum=1", "task.log_lengths=true"],
     ["task=diffusion", "task.conditional=true", "task.min_snr=5", "task.prediction=v"],
+    ["task=diffusion", "task.condition=image", "task.scale=2", "model=dit"],
     ["task=diffusion", "task.process=edm", "task.min_snr=5", "model=diffusers_unet"],
     ["task=flow", "task.loss=unsupervised", "task.visibility=consistency", "task.visibility_from=1"],
     ["task=flow", "model=flownets", "model.width=2", "task.losses.own={_target_: torch.nn.HuberLoss}"],

@@ -133,7 +133,7 @@ def test_draws_follow_the_seed_and_flips_are_for_training(tmp_path):
 def test_classes_are_subfolders(tmp_path, names, classes):
     data = DiffusionData(root=lay_out(tmp_path, *names), conditional=True)
     data.prepare_training()
-    assert data.describe() == {"channels": 3, "classes": classes, "num_classes": 2}
+    assert data.describe() == {"channels": 3, "classes": classes, "num_classes": 2, "condition_channels": 0}
     for item in data.items["train"] + data.items["val"]:
         sample = data.load(item, 0, train=True)
         assert f"{classes[sample.label]}/" in item.name
@@ -181,7 +181,12 @@ def test_mnist_from_its_idx_files(tmp_path):
         )
     data = DiffusionData(dataset="mnist", root=tmp_path, image_size=28, conditional=True)
     data.prepare_training()
-    assert data.describe() == {"channels": 1, "classes": ["2", "7"], "num_classes": 2}
+    assert data.describe() == {
+        "channels": 1,
+        "classes": ["2", "7"],
+        "num_classes": 2,
+        "condition_channels": 0,
+    }
     assert data.split_record()["counts"] == {"train": 2, "val": 1, "test": 2}
     assert data.items["val"][0].source_array == "train"  # the official test set picks no checkpoint
     stored = DiffusionData(dataset="mnist", root=tmp_path)

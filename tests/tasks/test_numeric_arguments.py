@@ -32,7 +32,8 @@ KEYS = {
     SuperResolution: "scale channels",
     OpticalFlow: "channels iterations train_iterations gamma max_flow",
     Diffusion: "image_size channels timesteps min_snr label_dropout sampling_steps eta guidance preview_count "
-    "metric_samples sigma_data shift strength repaints max_tokens repa_block",
+    "metric_samples sigma_data shift strength repaints max_tokens repa_block "
+    "scale condition_channels samples_per_input",
 }
 
 

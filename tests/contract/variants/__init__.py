@@ -14,6 +14,8 @@ class Variant:
     refused: dict[str, str] = field(default_factory=dict)
     #: Code for the run on one process, with which the strategies are compared.
     reference_patch: str = ""
+    #: The file in inputs/ that makes the arguments of `predict`, if it is not the task's own.
+    inputs: str = ""
 
 
 def all_variants():

@@ -15,4 +15,8 @@ def text_with_repa(folder):
     return ["model=dit", "task.condition=text", "task.guidance=2", "task.losses.repa=0.5", *encoders]
 
 
-VARIANTS = {"latent_dit": Variant(latent_dit), "text_with_repa": Variant(text_with_repa)}
+VARIANTS = {
+    "latent_dit": Variant(latent_dit),
+    "pairs": Variant(["task.condition=image", "task.scale=2", "task.samples_per_input=2"], inputs="sr"),
+    "text_with_repa": Variant(text_with_repa),
+}
