@@ -24,6 +24,9 @@ task:
   visibility: splat # splat, consistency or all
   visibility_from: 0
   confidence: [] # for predict: occlusion, uncertainty
+  output_formats: [] # for predict: any of flo, netcdf and openpiv. [] is flo, or all three with a scale or a mask
+  vector_step: 8 # pixels between the vectors of netcdf and openpiv
+  outlier_threshold: 2.0 # of the normalised median test; null tests nothing
 
 optimizer:
   lr: 4.0e-4

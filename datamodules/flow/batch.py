@@ -1,6 +1,7 @@
 """What the flow data passes around. Flow is in pixels: `first` at p matches `second` at p + flow(p)."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,17 @@ from taskzoo.core.items import Item
 from taskzoo.io.images import Pixels
 
 Floats = NDArray[np.float32]
+#: An output's stem, and the frame's file.
+Named = tuple[str, Path]
 
 #: The `task.loss` that needs no true flow.
 UNSUPERVISED = "unsupervised"
 #: What `predict` writes for a pair of photos, and for one of NetCDF frames: the flow, and its picture.
 PHOTO_OUTPUTS = ("{}.flo", "{}_flow.png")
 WIND_OUTPUTS = ("{}.nc", "{}_winds.png")
+#: What `task.output_formats` adds for photos, and the picture of those vectors.
+VECTOR_OUTPUTS = {"netcdf": "{}.nc", "openpiv": "{}.txt"}
+VECTOR_PICTURE = "{}_vectors.png"
 #: What `task.confidence` adds for photos.
 CONFIDENCE_OUTPUTS = {"occlusion": "{}_occlusion.png", "uncertainty": "{}_uncertainty.tif"}
 

@@ -2,13 +2,22 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from taskzoo.core.outputs import PredictOptions
 from taskzoo.datamodules.flow import abi
-from taskzoo.datamodules.flow.batch import CONFIDENCE_OUTPUTS, PHOTO_OUTPUTS, WIND_OUTPUTS, FlowItem
+from taskzoo.datamodules.flow.batch import (
+    CONFIDENCE_OUTPUTS,
+    PHOTO_OUTPUTS,
+    VECTOR_OUTPUTS,
+    VECTOR_PICTURE,
+    WIND_OUTPUTS,
+    FlowItem,
+    Named,
+)
+from taskzoo.datamodules.flow.double_frames import folder_of
 from taskzoo.datamodules.flow.formats import FLO5, FLOW_SUFFIXES
 from taskzoo.datamodules.flow.frame_pairs import (
     FIRST_LAYOUTS,
@@ -18,13 +27,13 @@ from taskzoo.datamodules.flow.frame_pairs import (
     layouts_in,
     split_of,
 )
-from taskzoo.datamodules.flow.frame_sequences import Named, pair_frames
+from taskzoo.datamodules.flow.frame_sequences import pair_frames
 from taskzoo.datamodules.flow.netcdf import NETCDF_SUFFIXES, is_netcdf
 from taskzoo.datamodules.flow.photos import video_pairs
-from taskzoo.datamodules.flow.series import WindReader, find_windows
+from taskzoo.datamodules.flow.series import WindReader
 from taskzoo.datamodules.image_folder import mention_unused
 from taskzoo.errors import Report, UserError
-from taskzoo.io.files import as_unpacked, list_files, name_inputs, relative_name
+from taskzoo.io.files import list_files, name_inputs, relative_name
 from taskzoo.io.kinds import FIRST_VIDEO_SUFFIXES
 from taskzoo.io.stems import fit_stems
 from taskzoo.io.video import VIDEO_SUFFIXES, is_video
@@ -32,7 +41,7 @@ from taskzoo.io.video import VIDEO_SUFFIXES, is_video
 log = logging.getLogger(__name__)
 
 FORMATS = ("auto", "g5nr", "frames", *LAYOUTS)
-OUTPUTS = (*PHOTO_OUTPUTS, *CONFIDENCE_OUTPUTS.values())
+OUTPUTS = (*PHOTO_OUTPUTS, *VECTOR_OUTPUTS.values(), VECTOR_PICTURE, *CONFIDENCE_OUTPUTS.values())
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,10 @@ class SampleFinder:
     winds: WindReader
     image_suffixes: Sequence[str]
     listing_rules: int
-    report: Report
     options: PredictOptions
+    report: Report
+    on_error: str
+    problems: Callable[[], Sequence[str]]  # all that were reported
 
     def samples(self, root: Path) -> dict[str, list[FlowItem]]:
         """List what can be trained on or scored, by split."""
@@ -63,7 +74,7 @@ class SampleFinder:
         else:
             found = defaultdict(list)
             for item in self._windows(root, files) if layout == "g5nr" else self._unlabelled(root, files):
-                found[split_of(Path(as_unpacked(item.files[0])).parent, root)].append(item)
+                found[split_of(folder_of(item.files[0]), root)].append(item)
         items = [item for part in found.values() for item in part]
         if items:
             example = ", ".join(relative_name(file, root) for file in items[0].files[:3])
@@ -72,7 +83,10 @@ class SampleFinder:
             )
         used = {file for item in items for file in item.files}
         advice = "A sample needs consecutive frames" + " and their true flow" * self.winds.needs_truth
-        mention_unused(root, [file for file in files if file not in used], "are in no sample", advice)
+        problems = "\n".join(self.problems())
+        if not (problems and self.on_error == "stop"):  # their partners would be in no sample either
+            unused = [file for file in files if file not in used and str(file) not in problems]
+            mention_unused(root, unused, "are in no sample", advice)
         return dict(found)
 
     def _recognise(self, root: Path, files: Sequence[Path], index: FileIndex) -> str:
@@ -101,13 +115,12 @@ class SampleFinder:
             if product := abi.product_of(file):
                 source = f"{split_of(file.parent, root)}/{product}"
             series[source].append((relative_name(file, root), file))
-        selection = self.winds.selection()
-        return find_windows(series, selection, self.input_frames, self.report, overlap=self.pairing != "ab")
+        return self.winds.windows(series, self.input_frames, self.report, self.pairing != "ab")
 
     def _unlabelled(self, root: Path, files: Sequence[Path]) -> list[FlowItem]:
         named = [(relative_name(file, root), file) for file in files]
         images = [(name, file) for name, file in named if file.suffix.lower() in self.image_suffixes]
-        pairs = pair_frames([], images, self.pairing, self.report, strict=self.listing_rules > 2)
+        pairs = pair_frames([], images, self.pairing, self.report, self.listing_rules)
         return pairs + self._from_videos(named)
 
     def _from_videos(self, named: Sequence[Named]) -> list[FlowItem]:
@@ -120,10 +133,14 @@ class SampleFinder:
             )
         ]
 
-    def inputs(self, paths: Sequence[Path]) -> list[FlowItem]:
+    def inputs(self, paths: Sequence[Path], masks: Path | None, is_piv: bool) -> list[FlowItem]:
         """List what `predict` works on. Files that are named one by one form a sequence in that order."""
         listed = {path: index for index, path in enumerate(paths)}
         named = name_inputs(paths, (*self.image_suffixes, *NETCDF_SUFFIXES, *VIDEO_SUFFIXES), OUTPUTS)
+        if masks:  # they are often kept among the frames
+            named = [
+                (name, file) for name, file in named if not file.resolve().is_relative_to(masks.resolve())
+            ]
         listed_photos: list[Named] = []
         other_photos: list[Named] = []
         series: dict[str, list[Named]] = defaultdict(list)
@@ -134,9 +151,8 @@ class SampleFinder:
                 )
             elif not is_video(file):
                 (listed_photos if file in listed else other_photos).append((name, file))
-        pairs = pair_frames(listed_photos, other_photos, self.pairing, self.report)
-        selection = self.winds.selection(predicting=True)
-        windows = find_windows(series, selection, 2, self.report, overlap=self.pairing != "ab")
+        pairs = pair_frames(listed_photos, other_photos, self.pairing, self.report, is_piv=is_piv)
+        windows = self.winds.windows(series, 2, self.report, self.pairing != "ab", predicting=True)
         numbered = [*windows, *self._from_videos(named)]
         if not numbered:
             return pairs

@@ -2,63 +2,107 @@
 
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
 
-from taskzoo.datamodules.flow.batch import FlowItem
+from taskzoo.core.data import LISTING_RULES
+from taskzoo.datamodules.flow.batch import FlowItem, Named
+from taskzoo.datamodules.flow.double_frames import NUMBER, folder_of, pair_by_letter, pair_double_frames
 from taskzoo.errors import DataError, Report, UserError
-from taskzoo.io.files import as_unpacked
+from taskzoo.io.files import natural_key
 from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
 
-#: An output's stem, and the frame's file.
-Named = tuple[str, Path]
-
 _SCENE = re.compile(r"(\d{5,6})_(?:10|11|img1|img2)")  # KITTI's and FlyingChairs'
-_NUMBER = re.compile(r"[0-9]+")
 _DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 #: As in `2024-05-31_23-59`, `20240531T235959.25` or `20240531`, with no other number after it.
 _DATE = re.compile(
     r"(?<!\d)((?:19|20)\d\d)\D?(\d\d)\D?(\d\d)(?:\D?(\d\d)(?:\D?(\d\d)(?:\D?(\d\d)(?:\.(\d+))?)?)?)?\D*$"
 )
-_ENDS_IN_LETTER = re.compile(r".*\d[\W_]?[ab]", re.IGNORECASE)
+_COUNTER = re.compile(r"(?<!cam)(?<!camera)(?<![0-9])([0-9]+)", re.IGNORECASE)
 #: A step this many times the usual one is a gap.
 GAP_FACTOR = 1.5
 
 
 def pair_frames(
-    listed: Sequence[Named], in_folders: Sequence[Named], pairing: str, report: Report, strict: bool = True
+    listed: Sequence[Named],
+    in_folders: Sequence[Named],
+    pairing: str,
+    report: Report,
+    rules: int = LISTING_RULES,
+    is_piv: bool = False,
 ) -> list[FlowItem]:
-    """Pair `listed` frames in their order, and the others within their folder and sequence.
+    """Pair double frames by their names, other `listed` frames in their order, and the rest within their sequence.
 
-    An item's source is the name of its sequence's first frame. Unless `strict`, which runs that began under
-    earlier listing rules are not, pairs may span gaps and A frames may be paired with each other.
+    An item's source is the name of its sequence's first frame. Under the earlier listing `rules` of a stored run,
+    pairs may span gaps and A frames may be paired with each other.
     """
-    if pairing == "ab" and (by_letter := _pair_by_letter(in_folders, report)):
-        return by_letter + pair_frames(listed, [], pairing, report)
+    items: list[FlowItem] = []
+    if rules > 3:
+        items, in_folders = _double_frames(in_folders, report)
+        if len(listed) > 3:
+            more, listed = _double_frames(listed, report)
+            items += more
+        if pairing != "ab":
+            _doubt_letters(in_folders, is_piv)
+    if pairing == "ab" and (by_letter := pair_by_letter(in_folders, report)):
+        items, in_folders = items + by_letter, []
+    return items + _pair_in_turn(listed, in_folders, pairing, report, keeps_gaps=rules < 3)
+
+
+def _double_frames(frames: Sequence[Named], report: Report) -> tuple[list[FlowItem], list[Named]]:
+    """Return their pairs, and the frames that are still to be paired. A few others beside them are strays."""
+    scenes = {frame for frame in frames if _SCENE.fullmatch(frame[1].stem)}  # each is a source of its own
+    items, others = pair_double_frames([frame for frame in frames if frame not in scenes], report)
+    if items:
+        first, second = items[0].files
+        log.info("%d pair(s) are named as double frames, such as %s and %s.", len(items), first, second.name)
+    balance = Counter(folder_of(file) for item in items for file in item.files)
+    balance.subtract(folder_of(file) for _, file in others)
+    _mention_strays([file for _, file in others if balance[folder_of(file)] > 0])
+    kept = scenes.union(frame for frame in others if balance[folder_of(frame[1])] <= 0)
+    return items, [frame for frame in frames if frame in kept]
+
+
+def _doubt_letters(frames: Sequence[Named], is_piv: bool) -> None:
+    """Names such as `A/007` and `B/007` are two exposures or two cameras, and nothing in the files tells which."""
+    if len(pairs := pair_by_letter(frames, lambda problem: None)) > 1:
+        first, second = pairs[0].files
+        doubt = f"{first} and {second} may be the two exposures of a pair. If so, set data.pairing=ab."
+        if is_piv:
+            raise UserError(
+                f"{doubt} If they come from two cameras, predict each camera's frames by themselves."
+            )
+        log.warning("%s Each is now paired with its next frame.", doubt)
+
+
+def _mention_strays(files: Sequence[Path]) -> None:
+    if files:
+        message = "Leaving out %d image(s) that are not named like the frames beside them: %s."
+        log.warning(message, len(files), some(files))
+
+
+def _pair_in_turn(
+    listed: Sequence[Named], in_folders: Sequence[Named], pairing: str, report: Report, keeps_gaps: bool
+) -> list[FlowItem]:
     folders = defaultdict(list)
     for frame in in_folders:
-        folders[Path(as_unpacked(frame[1])).parent].append(frame)
-    if strict and pairing != "ab":
-        for frames in folders.values():
-            _refuse_ab_names(frames)
+        folders[folder_of(frame[1])].append(frame)
     are_scenes = all(_SCENE.fullmatch(file.stem) for _, file in listed)
     given = _sequences(listed) if are_scenes else [listed]
     found = [sequence for frames in folders.values() for sequence in _sequences(frames)]
     paired = {name for sequence in found for name, _ in sequence}
-    if strays := [file for name, file in in_folders if name not in paired]:
-        message = "Leaving out %d image(s) that are not named like the frames beside them: %s."
-        log.warning(message, len(strays), some(strays))
+    _mention_strays([file for name, file in in_folders if name not in paired])
     items = [item for sequence in given for item in _pairs(sequence, pairing, report)]
     gaps = []
     for sequence in found:
         pairs = _pairs(sequence, pairing, report)
         for item, spans_gap in zip(pairs, _span_gaps(pairs), strict=True):
-            if strict and spans_gap:
+            if spans_gap and not keeps_gaps:
                 gaps.append(f"{item.files[0]} to {item.files[1].name}")
             else:
                 items.append(item)
@@ -80,45 +124,9 @@ def _pairs(sequence: Sequence[Named], pairing: str, report: Report) -> list[Flow
     return [FlowItem(name, sequence[0][0], (file, after), "frames") for (name, file), (_, after) in pairs]
 
 
-def _refuse_ab_names(frames: Sequence[Named]) -> None:
-    """Such names are PIV's pairs or two cameras, and nothing in the files tells which."""
-    lettered = [frame for frame in frames if _ENDS_IN_LETTER.fullmatch(frame[1].stem)]
-    pairs = _pair_by_letter(lettered, lambda problem: None) if 2 * len(lettered) > len(frames) else []
-    if len(pairs) > 1:
-        first, second = pairs[0].files
-        raise UserError(
-            f"{first} and {second.name} are named like the A and B of a pair. To pair them, set data.pairing=ab. "
-            "If they come from two cameras, keep each in a folder of its own."
-        )
-
-
 def step_of(pairing: str) -> int:
     """Return how many frames lie between the start of one pair and that of the next."""
     return 2 if pairing == "ab" else 1
-
-
-def _pair_by_letter(frames: Sequence[Named], report: Report) -> list[FlowItem]:
-    """Pair the frames whose names or folders differ only by an A and a B, if that is how most are named."""
-    files = {Path(as_unpacked(file)): file for _, file in frames}
-    items = []
-    sources: dict[Path, str] = {}
-    for name, file in frames:
-        place = Path(as_unpacked(file))
-        if partner := next((files[each] for each in _with_b_for_a(place) if each in files), None):
-            items.append(FlowItem(name, sources.setdefault(place.parent, name), (file, partner), "frames"))
-    if 4 * len(items) <= len(frames):
-        return []
-    for file in sorted(set(files.values()).difference(*(item.files for item in items))):
-        report(DataError(f"{file} has no partner frame, whose name would differ by an A or a B. Restore it."))
-    return items
-
-
-def _with_b_for_a(file: Path) -> Iterator[Path]:
-    """Yield `file` with one a of its stem or folder turned into a b, the last first."""
-    text = str(file)
-    for at in reversed(range(len(str(file.parent)) - len(file.parent.name), len(text) - len(file.suffix))):
-        if text[at] in "aA":
-            yield Path(text[:at] + ("b" if text[at] == "a" else "B") + text[at + 1 :])
 
 
 def _sequences(frames: Sequence[Named]) -> list[Sequence[Named]]:
@@ -131,7 +139,7 @@ def _sequences(frames: Sequence[Named]) -> list[Sequence[Named]]:
                 groups[scene[1]].append(frame)
         return list(groups.values())
     for frame in frames:
-        groups[_NUMBER.sub("#", frame[1].stem)].append(frame)
+        groups[NUMBER.sub("#", frame[1].stem)].append(frame)
     sequences: list[Sequence[Named]] = [group for group in groups.values() if len(group) > 1]
     # Names such as `left` and `right` follow no pattern, and give only an order.
     return sequences if 2 * sum(map(len, sequences)) > len(frames) else [frames] * bool(frames)
@@ -159,6 +167,28 @@ def _seconds(stem: str) -> float:
     year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
     start = datetime(year, month, day, hour, minute, second, tzinfo=UTC)
     return start.timestamp() + float(f"0.{match[7] or 0}")
+
+
+def runs_of(names: Sequence[str]) -> list[list[str]]:
+    """Group the names of pairs by recording: those of one folder that differ only in their counter or their time.
+
+    The counter is the last number that varies, and not a camera's. Where its values repeat, as in `run1_001` and
+    `run2_001`, the other numbers tell the runs apart.
+    """
+    alike: dict[object, dict[str, list[str]]] = defaultdict(dict)
+    for name in sorted(names, key=natural_key):
+        folder, _, stem = name.rpartition("/")
+        # A date and time count as one number.
+        parts = _COUNTER.split(_DATE.sub(lambda date: "".join(filter(None, date.groups())), stem))
+        alike[folder, *parts[::2]][name] = parts[1::2]
+    runs = defaultdict(list)
+    for pattern, numbers in alike.items():
+        counts = [len(set(column)) for column in zip(*numbers.values(), strict=True)]
+        counter = max((at for at, count in enumerate(counts) if count > 1), default=0)
+        repeats = bool(counts) and counts[counter] < len(numbers)
+        for name, its in numbers.items():
+            runs[pattern, *(its[:counter] if repeats else ())].append(name)
+    return list(runs.values())
 
 
 def lone_frame(file: Path) -> DataError:

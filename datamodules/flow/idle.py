@@ -8,6 +8,7 @@ from taskzoo.datamodules.flow.batch import FlowItem
 from taskzoo.datamodules.flow.mix import MixedSet
 
 FOR_NETCDF = ("variable", "wind_variables", "level", "input_frames", "scale_input", "task.wind_conversion")
+FOR_PIV = ("pixel_spacing", "frame_interval", "mask")
 AUGMENTATIONS = ("zoom", "eraser", "flip")
 
 
@@ -21,6 +22,10 @@ def idle_for(
         causes[FOR_NETCDF] = "It is for NetCDF fields, and this data has none"
     elif "predict" in items:
         causes["wind_variables", "input_frames"] = "predict reads two frames at a time, and no winds"
+    if "predict" not in items:
+        causes[FOR_PIV] = "Only predict reads it"
+    elif formats == {"g5nr"}:
+        causes[FOR_PIV] = "A NetCDF file states its own grid, times and missing values"
     if not formats & {"g5nr", "frames"}:
         causes["pairing",] = "The data's layout already says which frames are a pair"
     # In `eval`, the part of a mix that has these layouts may be one that is only trained on.

@@ -20,12 +20,13 @@ from taskzoo.datamodules.flow.augment import ZOOM, Augmentation, Size
 from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch, FlowInput, FlowItem
 from taskzoo.datamodules.flow.finder import FORMATS, SampleFinder
 from taskzoo.datamodules.flow.frame_pairs import CHAIRS_SPLIT_FILE, SintelPass, renderings_of
-from taskzoo.datamodules.flow.idle import idle_for
+from taskzoo.datamodules.flow.idle import FOR_PIV, idle_for
 from taskzoo.datamodules.flow.mix import parse_mix, parse_zoom
 from taskzoo.datamodules.flow.packed import PackedCrop, PackedFrames
 from taskzoo.datamodules.flow.pictures import draw_sample
 from taskzoo.datamodules.flow.samples import SampleReader, facts_of
 from taskzoo.datamodules.flow.series import Window, WindReader
+from taskzoo.datamodules.flow.setups import Setup, with_masks
 from taskzoo.datamodules.flow.time_split import SERIES_FORMATS, places_by_time, places_in_turn
 from taskzoo.datamodules.flow.winds import CONVERSIONS
 from taskzoo.datamodules.folder_data import FolderData
@@ -35,6 +36,7 @@ from taskzoo.io.images import Pixels
 from taskzoo.io.images.levels import FLOAT_TOLERANCE
 from taskzoo.io.kinds import some
 from taskzoo.io.video import probe_video
+from taskzoo.measures.vectors import Scale
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,9 @@ USUAL_CROPS = {
 OTHER_CROP = (368, 496)
 #: Floats within a narrower range are a physical field, or a picture in which a network sees next to nothing.
 LEAST_CONTRAST = 0.1
+
+#: In mm or s.
+Step = Annotated[float, Field(ge=1e-12, le=10**9)]
 
 
 class FlowData(FolderData[FlowItem, FlowBatch]):
@@ -69,9 +74,13 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         wind_conversion: how winds become pixels. `spherical` uses each axis's own spacing, and `windflow` the
             east-west spacing for both.
         loss: the task's. With `unsupervised`, samples need no true flow.
-        level: the vertical level of a NetCDF file that has several, in the file's own units.
+        level: the vertical level of a NetCDF file that has several, or a list of them, in the file's own units.
         wind_variables: the names of the eastward and the northward wind. None finds U and V, or CF's names.
-        pairing: `consecutive` pairs each frame with the next, and `ab` takes frames two by two, as in PIV.
+        pairing: `consecutive` pairs each frame with the next, and `ab` takes frames two by two, as in PIV. Either
+            pairs frames that are named as the two exposures of a double frame.
+        pixel_spacing: for `predict`, the millimetres per pixel, or [x, y].
+        frame_interval: for `predict`, the seconds from one frame to the next.
+        mask: for `predict`, an image that is white where there is no flow, or a folder with one for each pair.
         mix: data sets under `root` by folder name, each with its weight or a dict of `mix.MixedSet`'s fields.
         val_gap: how many samples separate training from validation in a single series. None is a fiftieth.
         zoom: the least and the most power of two by which photos are zoomed.
@@ -82,7 +91,8 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
 
     batch_type = FlowBatch
     training_only = ("augment", "zoom", "eraser", "flip")
-    locations = (*FolderData.locations, "sintel_pass", "mix")
+    # A scale holds for one recording, so weights never bring theirs.
+    locations = (*FolderData.locations, "sintel_pass", "mix", *FOR_PIV)
     sources = ("mix",)
     fixed_on_resume = (
         *FolderData.fixed_on_resume,
@@ -109,9 +119,12 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         scale_input: Annotated[float, Field(ge=0.001, le=16)] | None = None,
         wind_conversion: str = "spherical",
         loss: str = "l1",
-        level: float | None = None,
+        level: float | Annotated[Sequence[float], Field(min_length=1)] | None = None,
         wind_variables: Sequence[str] | None = None,
         pairing: Literal["consecutive", "ab"] = "consecutive",
+        pixel_spacing: Step | Annotated[Sequence[Step], Field(min_length=2, max_length=2)] | None = None,
+        frame_interval: Step | None = None,
+        mask: str | Path | None = None,
         mix: Mapping[str, int | Mapping[str, Any] | None] | None = None,
         val_gap: Annotated[int, Field(ge=0, le=MAX_STEPS)] | None = None,
         zoom: Sequence[float] = ZOOM,
@@ -132,14 +145,17 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         self.crop = None if crop_size == "auto" else parse_size("data.crop_size", crop_size)
         check_within("data.crop_size", max(self.crop or [1]), 1, MAX_CROP)
         self.sintel_pass = sintel_pass
+        self.scale = Scale(pixel_spacing, frame_interval)
+        self.mask = None if mask is None else Path(mask).expanduser()
         self.input_frames = input_frames
         self.pairing = pairing
         self.mix = parse_mix(mix or {})
         self.val_gap = val_gap
         self.augmentation = Augmentation(augment, parse_zoom("data.zoom", zoom), eraser, flip)
         wind_names = tuple(wind_variables) if wind_variables else None
+        levels = tuple(dict.fromkeys(level)) if isinstance(level, Sequence) else level
         self._winds = WindReader(
-            variable, scale_input, wind_conversion, level, wind_names, loss != UNSUPERVISED
+            variable, scale_input, wind_conversion, levels, wind_names, loss != UNSUPERVISED
         )
         self._sizes: dict[Path, Size] = {}  # of each checked pair's first frame
 
@@ -185,15 +201,30 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
 
     def _finder(self, format: str | None = None, sintel_pass: str | None = None) -> SampleFinder:
         choices = (format or self.format, sintel_pass or self.sintel_pass, self.pairing, self.input_frames)
-        return SampleFinder(
-            *choices, self.winds, self.image_suffixes, self.listing_rules, self.report, self.predict_options
-        )
+        rules = (self.image_suffixes, self.listing_rules, self.predict_options)
+        return SampleFinder(*choices, self.winds, *rules, self.report, self.on_error, lambda: self.problems)
 
     def demo_items(self) -> dict[str, list[FlowItem]]:
         return demo.demo_items()
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[FlowItem]:
-        return self._finder().inputs(inputs)
+        return self._finder().inputs(inputs, self.mask, is_piv=self.scale.is_stated)
+
+    def prepare_predicting(self, inputs: Sequence[Path], count: int | None = None) -> None:
+        super().prepare_predicting(inputs, count)
+        if self.mask:
+            self.items = {"predict": with_masks(self.items["predict"], self.mask, self._sizes)}
+
+    def setups(self) -> dict[str, Setup]:
+        """Return that of each pair of images to predict on, by its name."""
+        setups = {}
+        for item in self.items.get("predict", []):
+            if not isinstance(item, Window):
+                apart = self.predict_options.frame_step if isinstance(item, photos.VideoPair) else 1
+                setups[item.name] = Setup(
+                    self.scale._replace(frames_apart=apart), self.mask and item.files[-1]
+                )
+        return setups
 
     def check_arrays(self, arrays: Sequence[Pixels]) -> None:
         """`taskzoo.predict` takes arrays for pictures, but NetCDF fields are equalised to become pictures."""

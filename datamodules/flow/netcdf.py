@@ -16,6 +16,7 @@ from taskzoo.datamodules.flow import abi, cf, cf_levels, units
 from taskzoo.datamodules.flow.batch import Floats
 from taskzoo.datamodules.flow.cf_times import EPOCH, clock_of
 from taskzoo.datamodules.flow.projections import in_metres, unit_of
+from taskzoo.datamodules.flow.tracking import FLAG_MEANINGS
 from taskzoo.datamodules.flow.winds import Grid
 from taskzoo.errors import DataError, UserError, import_extra
 from taskzoo.io.files import atomic_write, unreadable
@@ -27,8 +28,21 @@ NETCDF_SUFFIXES = (".nc", ".nc4")
 GRID_TOLERANCE = 0.25
 LATITUDE_ATTRIBUTES = {"standard_name": "latitude", "units": "degrees_north"}
 LONGITUDE_ATTRIBUTES = {"standard_name": "longitude", "units": "degrees_east"}
+FLAG_ATTRIBUTES = {
+    "flag_values": np.arange(len(FLAG_MEANINGS), dtype=np.int8),
+    "flag_meanings": " ".join(FLAG_MEANINGS),
+}
 #: Attributes that begin like this describe how a variable is stored, or name other variables.
-OF_STORAGE = ("_", "scale_factor", "add_offset", "missing_value", "valid_", "bounds", "coordinates")
+OF_STORAGE = (
+    "_",
+    "scale_factor",
+    "add_offset",
+    "missing_value",
+    "valid_",
+    "bounds",
+    "coordinates",
+    "formula_terms",
+)
 
 
 class Traits(NamedTuple):
@@ -47,7 +61,9 @@ class Frame(NamedTuple):
     step: int
     seconds: float  # since EPOCH
     grid: Grid
-    traits: Traits = Traits()
+    traits: Traits
+    tracer: str  # the tracked variable's name in the file
+    level: float | None  # as it was asked for
 
 
 #: The NetCDF and HDF5 libraries crash if two threads call them at once, as a reader and a writer would.
@@ -91,7 +107,10 @@ def probe_frames(
             )
             levels.append(cf_levels.levels_of(dataset, field, index, len(seconds)))
         grid = _grid(path, plane)
-        frames = [Frame(path, step, time, grid) for step, time in enumerate(seconds.tolist())]
+        frames = [
+            Frame(path, step, time, grid, Traits(), fields[0].name, level)
+            for step, time in enumerate(seconds.tolist())
+        ]
         if not strict:
             return frames
         if plane.mapping is None:
@@ -157,9 +176,12 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def write_winds(
-    path: Path, winds: Floats, frame: Frame, conversion: str, maps: Mapping[str, Floats] | None = None
+    path: Path, winds: Floats, frame: Frame, conversion: str, seconds: float, maps: Mapping[str, Any]
 ) -> None:
-    """Write 2 x H x W winds as CF-style `U` and `V`, with the grid and time of `frame`'s file, and other `maps`."""
+    """Write 2 x H x W winds as CF-style `U` and `V`, with the grid, time and level of `frame`, and other `maps`.
+
+    `seconds` lie between the frames.
+    """
     with _opened(frame.file) as source:
         plane = cf.plane_of(frame.file, source)
         order = _order(frame.file, plane)
@@ -175,12 +197,24 @@ def write_winds(
                 _attributes(plane.columns) if mapping else LONGITUDE_ATTRIBUTES,
             ),
         }
+        levels = _levels(source, plane, frame)
     fields = {
         name: (wind, {"standard_name": cf.WIND_STANDARD_NAMES[name], "units": "m s-1"})
         for name, wind in zip(cf.WINDS, winds, strict=True)
-    } | {name: (values, {"units": "1"}) for name, values in (maps or {}).items()}
+    } | {
+        name: (values, FLAG_ATTRIBUTES if name == "flags" else {"units": "1"})
+        for name, values in maps.items()
+    }
+    shared = ({"grid_mapping": "crs"} if mapping else {}) | (
+        {"coordinates": " ".join(levels)} if levels else {}
+    )
     with _created(path) as output:
         output.setncatts({"Conventions": "CF-1.8", "source": "taskzoo", "wind_conversion": conversion})
+        output.setncatts({"tracer": frame.tracer, "frame_interval_s": seconds})
+        output.setncatts({"level": frame.traits.level} if frame.traits.level else {})
+        for name, (value, attributes) in levels.items():
+            output.createVariable(name, "f8").setncatts(attributes)
+            output[name][...] = value
         for name, (values, attributes) in coordinates.items():
             output.createDimension(name, len(values))
             output.createVariable(name, values.dtype.newbyteorder("="), (name,)).setncatts(attributes)
@@ -188,11 +222,21 @@ def write_winds(
         if mapping:
             output.createVariable("crs", "i4").setncatts(mapping)
         for name, (values, attributes) in fields.items():
+            kind, fill = ("i1", None) if name == "flags" else ("f4", np.nan)
             variable = output.createVariable(
-                name, "f4", tuple(coordinates), fill_value=np.nan, compression="zlib", complevel=1
+                name, kind, tuple(coordinates), fill_value=fill, compression="zlib", complevel=1
             )
-            variable.setncatts(attributes | ({"grid_mapping": "crs"} if mapping else {}))
+            variable.setncatts(attributes | shared)
             variable[0] = values[order]
+
+
+def _levels(dataset: Any, plane: cf.Plane, frame: Frame) -> dict[str, tuple[float, dict[str, Any]]]:
+    """Return the vertical coordinates that the file states for a frame, each with its value and attributes."""
+    field = dataset.variables[frame.tracer]
+    when = clock_of(frame.file, dataset, field, True).index_of(np.array([frame.step]))
+    index = cf_levels.map_index(frame.file, dataset, plane, field, when, frame.level)
+    stated = cf_levels.levels_of(dataset, field, index, 1)
+    return {axis.name: (float(values[0]), _attributes(axis)) for axis, values in stated}
 
 
 def _attributes(variable: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 import logging
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from taskzoo.datamodules.flow.batch import Floats, FlowItem, Pair
+from taskzoo.datamodules.flow.batch import Floats, FlowItem, Named, Pair
 from taskzoo.datamodules.flow.cf import WINDS
 from taskzoo.datamodules.flow.frame_sequences import GAP_FACTOR, lone_frame
 from taskzoo.datamodules.flow.netcdf import Frame, Traits, has_winds, probe_frames, read_fields
@@ -43,7 +43,7 @@ class Selection(NamedTuple):
 
 
 def find_windows(
-    series: Mapping[str, Sequence[tuple[str, Path]]],
+    series: Mapping[str, Sequence[Named]],
     selection: Selection,
     length: int,
     report: Report,
@@ -118,7 +118,7 @@ def _probe_all(files: Sequence[Path], selection: Selection, report: Report) -> l
 
     frames = []
     try:
-        rows = json.loads(cached_array(files, f"flow-frames-3 {selection}", table).tobytes())
+        rows = json.loads(cached_array(files, f"flow-frames-4 {selection}", table).tobytes())
     except DataError:
         for file in files:
             try:
@@ -127,8 +127,8 @@ def _probe_all(files: Sequence[Path], selection: Selection, report: Report) -> l
                 report(problem)
         return frames
     return [
-        Frame(files[index], step, seconds, Grid(*grid), Traits(*traits))
-        for index, step, seconds, grid, traits in rows
+        Frame(files[index], step, seconds, Grid(*grid), Traits(*traits), *rest)
+        for index, step, seconds, grid, traits, *rest in rows
     ]
 
 
@@ -139,15 +139,43 @@ class WindReader:
     variable: str
     scale_input: float | None
     conversion: str
-    level: float | None = None
+    level: float | tuple[float, ...] | None = None
     wind_variables: tuple[str, ...] | None = None
     needs_truth: bool = True
     strict: bool = True  # as in `probe_frames`
 
-    def selection(self, predicting: bool = False) -> Selection:
+    @property
+    def _required_winds(self) -> tuple[str, ...]:
         """Winds that the user has named must be there, even for a loss that does without."""
-        winds = self.wind_variables or (WINDS if self.needs_truth else ())
-        return Selection((self.variable,) if predicting else (self.variable, *winds), self.level, self.strict)
+        return self.wind_variables or (WINDS if self.needs_truth else ())
+
+    def windows(
+        self,
+        series: Mapping[str, Sequence[Named]],
+        length: int,
+        report: Report,
+        overlap: bool,
+        predicting: bool = False,
+    ) -> list[Window]:
+        """As `find_windows`. Each of a list of levels is a series of its own, and ends its windows' names."""
+        variables = (self.variable, *(() if predicting else self._required_winds))
+        if not isinstance(self.level, tuple):
+            return find_windows(
+                series, Selection(variables, self.level, self.strict), length, report, overlap
+            )
+        windows = []
+        for level in self.level:
+            end = f"_level{level:g}"
+            for each in find_windows(
+                series, Selection(variables, level, self.strict), length, report, overlap
+            ):
+                if each.frames[0].traits.level:
+                    windows.append(replace(each, name=each.name + end, source=each.source + end))
+                else:
+                    report(
+                        DataError(f"{each.files[0]}: {self.variable} has no levels. Leave data.level out.")
+                    )
+        return windows
 
     def grid(self, window: Window) -> Grid:
         return window.frames[0].grid.scaled(self.scale_input)
@@ -171,11 +199,11 @@ class WindReader:
         return self._images(window, fields), np.any([np.isnan(field) for field in fields], 0)
 
     def _cached(self, window: Window, kind: str, compute: Callable[[Window], Any]) -> Any:
-        tag = f"flow-{kind}-2 {self} {[frame.step for frame in window.frames]}"
+        tag = f"flow-{kind}-2 {self} {[(frame.step, frame.level) for frame in window.frames]}"
         return cached_array(window.files, tag, partial(compute, window))
 
     def _tracer(self, frame: Frame) -> Floats:
-        return read_fields(frame, [self.variable], self.level, self.strict)[0]
+        return read_fields(frame, [self.variable], frame.level, self.strict)[0]
 
     def _has_values(self, window: Window) -> Any:
         return np.isfinite([regrid(self._tracer(frame), self.grid(window)) for frame in window.frames])
@@ -192,7 +220,7 @@ class WindReader:
         flows = []
         for start, frame in enumerate(window.frames[:-1]):
             names = [self.variable, *self._wind_names(frame)]
-            field, *winds = read_fields(frame, names, self.level, self.strict)
+            field, *winds = read_fields(frame, names, frame.level, self.strict)
             fields.append(field)
             stacked = np.stack(winds) if winds else np.full((2, *field.shape), np.nan, np.float32)
             flows += list(winds_to_flow(regrid(stacked, grid), self.wind_scale(window, start)))
@@ -200,6 +228,6 @@ class WindReader:
         return np.stack([*self._images(window, fields), *flows])
 
     def _wind_names(self, frame: Frame) -> tuple[str, ...]:
-        if required := self.selection().variables[1:]:
-            return required
+        if self._required_winds:
+            return self._required_winds
         return WINDS if not frame.grid.is_projected and has_winds(frame.file) else ()

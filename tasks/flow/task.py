@@ -20,6 +20,7 @@ from taskzoo.core.step.loop import datamodule_of
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import check_tiling
 from taskzoo.core.tolerances import Limited
+from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch, FlowInput
 from taskzoo.datamodules.flow.series import Window
 from taskzoo.errors import UserError, check_within
@@ -39,6 +40,7 @@ from taskzoo.tasks.flow.confidence import occlusion, uncertainty
 from taskzoo.tasks.flow.inference import Network, run_on_frames
 from taskzoo.tasks.flow.loss import TERMS, FlowLoss, both_ways
 from taskzoo.tasks.flow.previews import preview_row
+from taskzoo.tasks.flow.vectors import VectorSettings
 from taskzoo.tasks.flow.writer import FlowWriter
 
 Iterations = Annotated[int, Field(ge=1, le=1000)]
@@ -58,6 +60,10 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         max_flow: The length in pixels from which true flow is left out of the loss. None keeps all, as
             the loss on a pyramid always does.
         wind_conversion: How winds become flow, `spherical` or `windflow`.
+        output_formats: What `predict` writes for images: `flo`, and PIV's vectors as `netcdf` or `openpiv`. None of
+            them means `flo`, or all three where the data has a scale or a mask.
+        vector_step: How many pixels lie between those vectors.
+        outlier_threshold: That of the normalised median test, which flags them. None tests nothing.
         tile: A frame with more pixels than a square of this side is predicted in such squares. None runs
             whole frames.
         tile_overlap: How many pixels neighbouring tiles share.
@@ -98,6 +104,9 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         gamma: Annotated[float, Field(ge=0, le=2)] = 0.8,
         max_flow: Annotated[FloatOrInfinity, Field(gt=0)] | None = 400.0,
         wind_conversion: Literal["spherical", "windflow"] = "spherical",
+        output_formats: Sequence[Literal["flo", "netcdf", "openpiv"]] = (),
+        vector_step: Annotated[int, Field(ge=1, le=1024)] = 8,
+        outlier_threshold: Annotated[float, Field(gt=0, le=1000)] | None = 2.0,
         tile: int | None = 768,
         tile_overlap: int = 128,
         frame_scale: Annotated[float, Field(ge=0.01, le=4)] = 1.0,
@@ -123,6 +132,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         self.objective = FlowLoss(
             loss, gamma, max_flow, smoothness, smoothness_order, visibility, visibility_from
         )
+        self.vectors = VectorSettings(tuple(output_formats), vector_step, outlier_threshold)
         self.tile = tile
         self.tile_overlap = tile_overlap
         self.frame_scale = frame_scale
@@ -143,6 +153,8 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
             idle["tile_overlap"] = "task.tile=null runs whole frames. Leave it out."
         if self.extra_losses:
             idle.pop("max_flow", None)  # it also masks the flows that the user's losses get
+        if isinstance(self.data_for_inputs, FlowData):
+            idle |= self.vectors.idle_arguments(self.data_for_inputs.setups())
         return idle
 
     def forward(self, *frames: Tensor) -> Tensor:
@@ -270,7 +282,8 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         return torch.cat([output.flow, uncertainty(self.network, output, self.objective.loss)], 1)
 
     def writer(self, folder: OutputFolder) -> Writer:
-        return FlowWriter(folder, self.wind_conversion)
+        setups = self.data_for_inputs.setups() if isinstance(self.data_for_inputs, FlowData) else {}
+        return FlowWriter(folder, self.wind_conversion, self.vectors, setups)
 
     def example_inputs(self, count: int) -> tuple[Tensor, ...]:
         # The export is checked on these frames, also after resizing, so they are a smooth texture that moves.

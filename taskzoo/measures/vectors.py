@@ -24,6 +24,10 @@ class Scale(NamedTuple):
     frames_apart: int = 1  # how many intervals lie between the frames of a pair
 
     @property
+    def is_stated(self) -> bool:
+        return self.pixel_spacing is not None or self.frame_interval is not None
+
+    @property
     def length_unit(self) -> str:
         return "pixel" if self.pixel_spacing is None else "m"
 

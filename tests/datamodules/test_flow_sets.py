@@ -235,14 +235,3 @@ def test_ab_pairs_go_by_their_letters_or_else_two_by_two(tmp_path, pairs):
     wanted[1][1].unlink()
     with pytest.raises(UserError, match=f"{wanted[1][0].name} has no partner"):
         FlowData(pairing="ab").prepare_predicting([tmp_path])
-
-
-def test_ab_names_under_the_usual_pairing_stop_unless_they_are_one_pair(tmp_path):
-    files = [tmp_path / f"{name}.png" for name in ("1_a", "1_b", "2_a", "2_b")]
-    for file in files[:2]:
-        save_frame(file)
-    assert [item.files for item in FlowData().predict_items([tmp_path], None)] == [tuple(files[:2])]
-    for file in files[2:]:
-        save_frame(file)
-    with pytest.raises(UserError, match="1_a.png and 1_b.png.*data.pairing=ab"):
-        FlowData().predict_items([tmp_path], None)

@@ -136,8 +136,8 @@ def test_a_missing_frame_does_not_shift_the_later_ab_pairs(tmp_path):
 
 
 def test_a_stored_run_keeps_its_pairs(tmp_path):
-    assert paired("f1 f2 f3 f9", tmp_path, strict=False) == [(0, 1), (1, 2), (2, 3)]
-    assert paired("1a 1b 2a 2b", tmp_path, strict=False) == [(0, 2), (1, 3)]
+    assert paired("f1 f2 f3 f9", tmp_path, rules=2) == [(0, 1), (1, 2), (2, 3)]
+    assert paired("1a 1b 2a 2b", tmp_path, rules=2) == [(0, 2), (1, 3)]
 
 
 def test_arrays_of_humidity_stop_and_equalised_ones_give_the_files_flow(tmp_path):
@@ -195,7 +195,8 @@ def test_the_datas_idle_arguments(tmp_path):
         return set(data.idle_arguments())
 
     netcdf = {"variable", "wind_variables", "level", "input_frames", "scale_input", "task.wind_conversion"}
-    assert idle("photos") == netcdf | {"pairing", "sintel_pass"}
+    piv = {"pixel_spacing", "frame_interval", "mask"}
+    assert idle("photos") == netcdf | piv | {"pairing", "sintel_pass"}
     assert idle("photos", augment=False) == idle("photos") | {"zoom", "eraser", "flip"}
-    assert idle("photos", format="frames", loss="unsupervised") == netcdf | {"sintel_pass"}
-    assert idle("winds") == {"zoom", "sintel_pass"}
+    assert idle("photos", format="frames", loss="unsupervised") == netcdf | piv | {"sintel_pass"}
+    assert idle("winds") == piv | {"zoom", "sintel_pass"}

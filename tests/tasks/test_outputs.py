@@ -21,7 +21,9 @@ from taskzoo.datamodules.inversion import InversionBatch
 from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.images import write_pixels
-from taskzoo.tasks.flow.writer import draw_winds
+from taskzoo.measures.vectors import Scale, vector_field
+from taskzoo.tasks.flow.plots import draw_winds
+from taskzoo.tasks.flow.vector_files import write_netcdf, write_table
 from taskzoo.tasks.inversion.results import Reconstruction
 from taskzoo.tasks.inversion.writer import InversionWriter
 from taskzoo.tasks.sr import SuperResolution
@@ -162,13 +164,18 @@ def write_codes(path):
     InversionWriter(OutputFolder(path.parent)).add(InversionBatch([path.stem], [0], image), answer)
 
 
-@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.jpg", "a.webp", "a.flo", "a.nc", "winds.png", "a.npy"])
+@pytest.mark.parametrize(
+    "name",
+    ["a.png", "a.tif", "a.jpg", "a.webp", "a.flo", "a.nc", "vectors.nc", "a.txt", "winds.png", "a.npy"],
+)
 def test_a_file_is_the_same_each_time_and_a_full_disk_leaves_none(name, tmp_path):
     (frame,) = probe_frames(write_series(tmp_path / "source.nc", 1), ["QV"])
     winds = np.random.default_rng(0).random((2, 40, 40), np.float32)
     write = {
         "a.flo": lambda path: write_flo(path, winds.transpose(1, 2, 0)),
-        "a.nc": lambda path: write_winds(path, winds, frame, "spherical"),
+        "a.nc": lambda path: write_winds(path, winds, frame, "spherical", 60, {}),
+        "vectors.nc": lambda path: write_netcdf(path, vector_field(winds, step=2), Scale()),
+        "a.txt": lambda path: write_table(path, vector_field(winds, step=2), Scale()),
         "winds.png": lambda path: draw_winds(path, winds, frame.grid),
         "a.npy": write_codes,
     }.get(name, lambda path: write_pixels(path, PIXELS))

@@ -1,0 +1,156 @@
+"""What `predict` writes for PIV."""
+
+import cv2
+import netCDF4
+import numpy as np
+import pytest
+import torch
+
+from taskzoo.core.data.samples import collate
+from taskzoo.core.outputs import OutputFolder, PredictOptions
+from taskzoo.datamodules.flow import FlowData
+from taskzoo.errors import UserError
+from taskzoo.tasks.flow import OpticalFlow
+from tests.flow_files import write_series
+from tests.videos import moving_frames, save_video
+
+HEIGHT, WIDTH = 20, 32
+SCALE = {"pixel_spacing": 0.5, "frame_interval": 0.01}
+
+
+class Brightness(torch.nn.Module):
+    """Flows right by the first frame's count, and down by the second's."""
+
+    channels = 1
+
+    def forward(self, first, second):
+        return 255 * torch.cat([first, second], 1)
+
+
+def save(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    assert cv2.imwrite(str(path), np.asarray(pixels, np.uint8))
+    return path
+
+
+def save_run(folder, flows, name="{}_{}.png"):
+    for number, flow in enumerate(flows):
+        for letter, count in zip("ab", flow, strict=True):
+            save(folder / name.format(number, letter), np.full((HEIGHT, WIDTH), count))
+
+
+def prepared(folder, data, options=None, **arguments):
+    task = OpticalFlow(Brightness(), **arguments)
+    task.data_for_inputs = FlowData(channels=1, **data)
+    task.data_for_inputs.predict_options = PredictOptions(**{"overlay": False} | (options or {}))
+    task.data_for_inputs.prepare_predicting([folder / "in"])
+    return task
+
+
+def predict(folder, *keys, **arguments):
+    task = prepared(folder, *keys, **arguments)
+    data = task.data_for_inputs
+    writer = task.writer(OutputFolder(folder / "out", options=data.predict_options))
+    batches = (collate([data.load_input(item, 0)]) for item in data.items["predict"])
+    writer.finish([record for batch in batches for record in writer.add(batch, task.infer(batch)) or []])
+    return sorted(file.relative_to(folder / "out").as_posix() for file in (folder / "out").rglob("*.*"))
+
+
+def read(path):
+    """Return the columns of a table, or the same from NetCDF, by the readers that others use."""
+    if path.suffix == ".txt":
+        table = np.genfromtxt(path, names=True)
+        return {name: table[name].reshape(len(set(table["y"])), -1) for name in table.dtype.names}
+    with netCDF4.Dataset(path) as dataset:
+        maps = {
+            name: np.ma.filled(variable[:].astype(float), np.nan)
+            for name, variable in dataset.variables.items()
+        }
+    return maps | dict(zip("xy", np.meshgrid(maps["x"], maps["y"]), strict=True))
+
+
+def test_a_scale_asks_for_vectors_in_metres_with_y_up(tmp_path):
+    save_run(tmp_path / "in", [(2, 1), (4, 5)])
+    mask = np.zeros((HEIGHT, WIDTH))
+    mask[:3, 26:] = 1
+    files = predict(tmp_path, SCALE | {"mask": save(tmp_path / "in/0_mask.png", mask)})
+    assert files == [f"{stem}.{kind}" for stem in ("0_a", "1_a") for kind in ("flo", "nc", "txt")] + [
+        "mean.nc",
+        "mean.txt",
+    ]
+    hidden = np.array([[0, 0, 0, 1], [0, 0, 0, 0]], bool)
+    for kind, blank in (("nc", np.nan), ("txt", 0)):
+        for stem, (u, v) in {"0_a": (0.1, -0.05), "mean": (0.15, -0.15)}.items():
+            found = read(tmp_path / f"out/{stem}.{kind}")
+            np.testing.assert_allclose(found["x"][0], [0.002, 0.006, 0.010, 0.014])
+            np.testing.assert_allclose(found["y"][:, 0], [0.008, 0.004])
+            np.testing.assert_allclose(
+                [found["u"], found["v"]], np.where(hidden, blank, [[[u]], [[v]]]), 1e-6
+            )
+            assert (found["mask"] == hidden).all() and not found["flags"].any()
+    assert "u and v in m/s; y points up" in (tmp_path / "out/0_a.txt").read_text()
+    with netCDF4.Dataset(tmp_path / "out/mean.nc") as mean:
+        assert (mean.y_direction, mean["y"].units, mean["v"].units, mean["vorticity"].units) == (
+            "up",
+            "m",
+            "m s-1",
+            "s-1",
+        )
+        assert mean["u_std"][1, 1] == pytest.approx(np.std([0.1, 0.2], ddof=1))
+        assert (mean["valid_pairs"][:] == 2 * ~hidden).all()
+    assert ((cv2.readOpticalFlow(str(tmp_path / "out/0_a.flo"))[..., 0] > 1e9) == mask).all()
+
+
+def test_without_a_scale_each_runs_mean_is_in_pixels(tmp_path):
+    save_run(tmp_path / "in", [(2, 0), (4, 0)], "run1_{}_{}.png")
+    save_run(tmp_path / "in", [(6, 0), (8, 0)], "run2_{}_{}.png")
+    save_run(tmp_path / "in/single", [(1, 0)])
+    files = predict(tmp_path, {}, output_formats=["openpiv"])
+    means = {name: read(tmp_path / "out" / name)["u"].mean() for name in files if "mean" in name}
+    assert len(files) == 7 and means == {"run1_0_a_mean.txt": 3, "run2_0_a_mean.txt": 7}
+    assert "x and y in pixel, u and v in pixel/frame" in (tmp_path / "out/run1_0_a.txt").read_text()
+
+
+def test_a_videos_frame_step_lengthens_the_interval(tmp_path):
+    (tmp_path / "in").mkdir()
+    save_video(tmp_path / "in/clip.mp4", moving_frames(4))
+    predict(tmp_path, SCALE, {"frame_step": 3}, vector_step=1)
+    flow = cv2.readOpticalFlow(str(tmp_path / "out/clip/000000.flo"))
+    np.testing.assert_allclose(read(tmp_path / "out/clip/000000.nc")["u"], flow[..., 0] * 0.0005 / 0.03, 1e-6)
+
+
+def test_each_pair_may_have_its_own_mask(tmp_path):
+    save_run(tmp_path / "in", [(2, 0), (4, 0)])
+    layer = np.zeros((HEIGHT, WIDTH, 4))
+    layer[:, :8, 3] = 255  # black paint
+    save(tmp_path / "in/masks/0_a.png", layer)
+    with pytest.raises(UserError, match=r"has no image 1_a\.\*"):
+        prepared(tmp_path, {"mask": tmp_path / "in/masks"})
+    save(tmp_path / "in/masks/1_a.tif", layer[..., 0])
+    predict(tmp_path, {"mask": tmp_path / "in/masks"})
+    np.testing.assert_allclose(read(tmp_path / "out/mean.nc")["u"][0], [4, 3, 3, 3])
+
+
+@pytest.mark.parametrize(
+    ("mask", "cause"),
+    [(np.zeros((WIDTH, HEIGHT)), "is 20 x 32, but"), (np.ones((HEIGHT, WIDTH)), "the whole frame")],
+)
+def test_a_mask_that_cannot_be_meant_is_refused(tmp_path, mask, cause):
+    save_run(tmp_path / "in", [(2, 0)])
+    with pytest.raises(UserError, match=cause):
+        prepared(tmp_path, {"mask": save(tmp_path / "mask.png", mask)})
+
+
+def test_keys_that_would_do_nothing_are_refused(tmp_path):
+    save_run(tmp_path / "in", [(2, 0)])
+    write_series(tmp_path / "winds/in")
+    keys = {"output_formats", "vector_step", "outlier_threshold"}
+    assert keys & prepared(tmp_path, {}).idle_arguments().keys() == keys - {"output_formats"}
+    assert not keys & prepared(tmp_path, SCALE).idle_arguments().keys()
+    winds = prepared(tmp_path / "winds", SCALE, output_formats=["openpiv"])
+    assert (
+        keys <= winds.idle_arguments().keys()
+        and SCALE.keys() <= winds.data_for_inputs.idle_arguments().keys()
+    )
+    with pytest.raises(UserError, match="no effect on a .flo file"):
+        predict(tmp_path, SCALE, output_formats=["flo"])
