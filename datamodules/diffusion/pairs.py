@@ -1,5 +1,6 @@
 """The two sides of `task.condition=image`: each target, and the image that the model is given for it."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,8 @@ from taskzoo.io.images import (
     read_as_shown,
     with_channels,
 )
+
+log = logging.getLogger(__name__)
 
 SIDES = SideNames("condition_root", "condition", "target")
 DAMAGE_KEYS = ("degradation", "damage", "noise_sigma", "jpeg_quality")
@@ -142,6 +145,10 @@ class Pairs:
                 f"{alone.files[0]} has no condition, though other images have. Name its folder with "
                 "data.condition_root or data.val_condition_root. Test data goes in test/ inside both roots."
             )
+        log.info(
+            "Pairs are cut to %d x %d at their own resolution. Scores take the central crop.",
+            *self.size[::-1],
+        )
         return {
             split: [ImageItem(each.name, each.source, each.files) for each in found[split]] for split in found
         }
