@@ -69,6 +69,7 @@ checkpoint:
   every: null # besides each validation
   every_minutes: 15
   keep_every: null
+  copy_to: null # a URL where the run's folder is kept too, such as s3://bucket/runs/a
 
 parameters: # shell patterns over the model's parameter names
   freeze: []

@@ -16,7 +16,7 @@ from taskzoo.cli import hydra_flags
 from taskzoo.cli.key_flags import with_flags_as_overrides
 from taskzoo.cli.stopping import StopAtSignal
 from taskzoo.engine.config import tree
-from taskzoo.engine.config.nested import contains, select
+from taskzoo.engine.config.nested import contains, map_text, select
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.configure import configure
 from taskzoo.engine.distributed.processes import end_with_parent
@@ -25,6 +25,7 @@ from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import explain
 from taskzoo.engine.spinning import limit_spinning
 from taskzoo.errors import UserError, suggestion
+from taskzoo.io.urls import without_known_secrets
 
 log = logging.getLogger(__name__)
 
@@ -121,6 +122,7 @@ def _dispatch(
                 f"--package: {options.package} is not a key. {suggestion(options.package, config)}"
             )
         shown = select(config, options.package) if options.package else config
+        shown = map_text(shown, without_known_secrets)
         print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
     elif sweep:
         run_sweep = pkgutil.resolve_name(sweep)
@@ -129,6 +131,7 @@ def _dispatch(
     else:
         refuse_unworkable_job(request)
         invocation = configure(request)
+        sys.argv[1:] = map(without_known_secrets, sys.argv[1:])  # which loggers record, and other ranks get
         run = pkgutil.resolve_name(function)
         stop.begin_work()
         with invocation.hydra_runtime():

@@ -12,7 +12,7 @@ import tifffile
 from PIL import Image
 from torch import Tensor
 
-from taskzoo.commands.predict import input_paths
+from taskzoo.commands.predict import input_path
 from taskzoo.core.data import AnyData
 from taskzoo.errors import UserError
 from taskzoo.io.images import Pixels
@@ -59,7 +59,7 @@ def _on_disk(files: Mapping[str, bytes]) -> Iterator[Path]:
 def _one_by_one(inputs: Iterable[Any]) -> Iterator[Any]:
     for each in inputs:
         if isinstance(each, str | Path):
-            yield from input_paths(each)
+            yield input_path(each)
         elif isinstance(each, bytes | bytearray | memoryview | Image.Image):
             yield each
         elif isinstance(each, list | tuple | Iterator) or getattr(each, "ndim", 0) == 4:

@@ -36,9 +36,11 @@ from taskzoo.engine.run.journal import Journal
 from taskzoo.engine.run.journal_parts import Step
 from taskzoo.engine.run.journal_review import Earlier
 from taskzoo.engine.trainer import inference_trainer
-from taskzoo.errors import UserError
+from taskzoo.errors import UserError, check_local
+from taskzoo.io import mirrors
 from taskzoo.io.files import OUTPUT_MARKER
 from taskzoo.io.kinds import some
+from taskzoo.io.urls import is_url
 
 log = logging.getLogger(__name__)
 
@@ -130,16 +132,17 @@ def _refuse_idle_options(settings: PredictSettings, data: AnyData, writer: Write
     )
 
 
-def input_paths(named: Any) -> list[Path]:
-    paths = [
-        Path(each).expanduser()
-        for each in (named if isinstance(named, list) else [named])
-        if each is not None
-    ]
-    for path in paths:
-        if not path.exists():
-            raise UserError(f"input: {path} does not exist. Name a file or a folder.")
-    return paths
+def input_path(named: str | Path) -> Path:
+    check_local("input", named)
+    if not (path := Path(named).expanduser()).exists():
+        raise UserError(f"input: {path} does not exist. Name a file or a folder.")
+    return path
+
+
+def _inputs(settings: PredictSettings) -> list[Path]:
+    named = settings.input if isinstance(settings.input, list) else [settings.input]
+    copies: dict[Any, Path] = mirrors.local_paths(each for each in named if is_url(each))
+    return [copies.get(each) or input_path(each) for each in named if each is not None]
 
 
 def _output_path(settings: PredictSettings, inputs: list[Path]) -> Path:
@@ -217,7 +220,7 @@ def _trial_task(settings: PredictSettings, weights: Weights) -> AnyTask:
 def predict(invocation: Invocation[PredictSettings]) -> None:
     settings = invocation.settings
     weights = build.check_runnable(invocation.weights)
-    inputs = input_paths(settings.input)
+    inputs = _inputs(settings)
     output = _output_path(settings, inputs)
     options = options_in(settings)
     with Cluster(settings, invocation.request) as cluster:

@@ -11,6 +11,7 @@ from pytorch_lightning.callbacks import StochasticWeightAveraging
 from pytorch_lightning.loggers import Logger
 
 from taskzoo.commands.repeats import REPEAT_KEYS
+from taskzoo.core.signals import in_background
 from taskzoo.engine import optimization, preparation, resuming
 from taskzoo.engine.callbacks.averaging import AveragingEnd
 from taskzoo.engine.callbacks.clock import StepClock
@@ -20,8 +21,9 @@ from taskzoo.engine.callbacks.restorer import ChangedScores, Restorer
 from taskzoo.engine.callbacks.supervisor import Supervisor
 from taskzoo.engine.checkpoint import files
 from taskzoo.engine.config.nested import Config, select
+from taskzoo.engine.config.request import COPY_KEY
 from taskzoo.engine.config.settings import Settings
-from taskzoo.engine.configure import Invocation
+from taskzoo.engine.configure import Invocation, named_copy
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.distributed.listing import share_listing
 from taskzoo.engine.distributed.strategies import always_connects
@@ -31,12 +33,15 @@ from taskzoo.engine.loggers import chosen
 from taskzoo.engine.loggers.metrics_file import MetricsFile
 from taskzoo.engine.plan import Plan, recorded_config
 from taskzoo.engine.preparation import Prepared
-from taskzoo.engine.run import console
+from taskzoo.engine.run import console, offsite
 from taskzoo.engine.run.failures import Interrupted, explain, is_out_of_memory
 from taskzoo.engine.run.folder import RunFolder, claimed_folder, environment
 from taskzoo.engine.run.history import History, plot_curves
+from taskzoo.engine.run.local_data import with_local_data
 from taskzoo.engine.run.sample_table import SAMPLES_FILE, describe_scoring, with_sources, write_samples
 from taskzoo.engine.trainer import training_trainer
+from taskzoo.errors import UserError
+from taskzoo.io import mirrors
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +49,13 @@ log = logging.getLogger(__name__)
 def train(invocation: Invocation) -> None:
     with Cluster(invocation.settings, invocation.request, always_connects(invocation.settings)) as cluster:
         opened: list[TrainingRun] = []
+        if (
+            cluster.rank and cluster.rank % cluster.per_node == 0
+        ):  # a further node copies while the first does
+            in_background(lambda: with_local_data(invocation.settings.data))
 
         def open_run() -> tuple[Settings, Plan, bool]:
-            opened.append(run := TrainingRun(_decide(invocation, cluster), cluster))
+            opened.append(run := _decide(invocation, cluster))
             run.open(invocation)
             return run.settings, run.plan, run.is_done
 
@@ -71,23 +80,41 @@ def train(invocation: Invocation) -> None:
             run.close(None)
 
 
-def _decide(invocation: Invocation, cluster: Cluster) -> Prepared:
+def _decide(invocation: Invocation, cluster: Cluster) -> "TrainingRun":
     settings = invocation.settings
     is_resuming = invocation.request.values.get("resume") is not None
     advice = ", or continue that run with resume=auto"
     with claimed_folder(settings.run_dir, settings.task.name, is_resuming, advice=advice) as folder:
         invocation = invocation.in_folder(folder.path)
+        copier = _copier(invocation, folder, is_resuming)
         with invocation.hydra_runtime():
             prepared = paths.checked(preparation.decide(invocation, cluster, folder), cluster)
-            return fitted(prepared, cluster, invocation.request)
+            prepared = fitted(prepared, cluster, invocation.request)
+        if copier is not None:
+            copier.claim()
+        return TrainingRun(prepared, cluster, copier)
+
+
+def _copier(invocation: Invocation, folder: RunFolder, is_resuming: bool) -> offsite.Copier | None:
+    if (url := invocation.settings.checkpoint.copy_to) is None:
+        return None
+    # A run folder may be a stranger's, or a second copy of one's own.
+    is_only_saved = folder.holds_run() and url != named_copy(invocation.request)
+    if is_only_saved and not offsite.has_copied(folder.path, url):
+        raise UserError(
+            f"The run in {folder.path} was copied to {url}, and a saved file may not say where files are sent. "
+            f"Type {shlex.quote(f'{COPY_KEY}={url}')} to go on with that, or {COPY_KEY}=null."
+        )
+    return offsite.Copier(folder.path, url, is_resuming)
 
 
 class TrainingRun:
     """One rank's part in a run. Only rank zero opens and closes it."""
 
-    def __init__(self, prepared: Prepared, cluster: Cluster) -> None:
+    def __init__(self, prepared: Prepared, cluster: Cluster, copier: offsite.Copier | None = None) -> None:
         self.prepared = prepared
         self.cluster = cluster
+        self.copier = copier
         self.settings = prepared.settings
         self.plan = prepared.plan
         self.progress = prepared.progress
@@ -132,7 +159,9 @@ class TrainingRun:
         cluster = self.cluster
         data = self.prepared.data
         folder.write("overrides.yaml", list(self.overrides))
-        folder.write("split.json", data.split_record() | {"skipped": data.problems})
+        folder.write(
+            "split.json", data.split_record() | {"skipped": data.problems, "urls": mirrors.versions()}
+        )
         devices = {
             "accelerator": cluster.accelerator,
             "devices": cluster.per_node,
@@ -145,6 +174,8 @@ class TrainingRun:
         is_resumed = self.prepared.checkpoint is not None
         self.history = History(folder.path / "metrics.csv", self.progress.step if is_resumed else -1)
         cluster.on_lost_rank = lambda: self._write_result("failed", "A rank ended unexpectedly.")
+        if self.copier is not None:
+            self.copier.request()
 
     def _recorded_config(self) -> Config:
         config = recorded_config(self.settings, self.plan)
@@ -193,7 +224,9 @@ class TrainingRun:
                 self._record()
         clock = StepClock()
         self.reporter = Reporter(task, plan, self.settings.trainer, clock, self.progress)
-        supervisor = Supervisor(task, self.settings, plan, self.cluster, self.progress, self.reporter)
+        supervisor = Supervisor(
+            task, self.settings, plan, self.cluster, self.progress, self.reporter, self.copier
+        )
         callbacks = [*self._first_callbacks(), clock, *self._users_callbacks(), self.reporter, supervisor]
         loggers = self._start_loggers()
         wandb = chosen.wandb_among(self.plan.loggers)
@@ -274,6 +307,8 @@ class TrainingRun:
             else:
                 self._write_result("failed", explain(error) or repr(error))
             self._plot()
+        if self.copier is not None:
+            self.copier.request()  # now, as W&B may take minutes to finish
         if error is None:
             chosen.finish(started_loggers, 0, self.folder.checkpoints / files.BEST)
             self._print_outcome()
@@ -282,6 +317,12 @@ class TrainingRun:
         if is_interrupted:
             folder = shlex.quote(str(self.folder.path))
             log.info("Interrupted at step %d. Continue with resume=%s", self.progress.step, folder)
+        if self.copier is not None and (failure := self.copier.close()):
+            resume = shlex.quote(f"resume={self.folder.path}")
+            message = f"{failure} The copy lacks the run's end, which is only here. {resume} copies it again."
+            if error is None:
+                raise UserError(message)
+            log.error("%s", message)
 
     def _plot(self) -> None:
         if self.history is None or self.reporter is None:

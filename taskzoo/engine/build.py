@@ -16,6 +16,7 @@ from taskzoo.engine.checkpoint.weights import Weights, check_model
 from taskzoo.engine.config.components import Component, is_node
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.lora import merged_state
+from taskzoo.engine.run.local_data import with_local_data
 from taskzoo.errors import UserError
 from taskzoo.io.kinds import some
 
@@ -27,7 +28,7 @@ def build_data(settings: Settings, **changes: Any) -> AnyData:
     for each in (settings.task, settings.data):
         _check_given(_split_losses(each)[0])
     component, _ = _split_losses(settings.data)
-    data: AnyData = component.with_values(**changes).build(DataModule, seed=settings.seed)
+    data: AnyData = with_local_data(component.with_values(**changes)).build(DataModule, seed=settings.seed)
     wanted = settings.task.subclass_of(Task).batch_type
     if data.batch_type is not wanted:
         raise UserError(

@@ -13,14 +13,15 @@ from taskzoo.core.checkpoint import Description
 from taskzoo.engine.config import layers, options, stored, tree, user_files
 from taskzoo.engine.config.draft import ConfigDraft
 from taskzoo.engine.config.hydra_session import running
-from taskzoo.engine.config.nested import Config, assign
+from taskzoo.engine.config.nested import Config, assign, select
 from taskzoo.engine.config.overrides import refuse_unknown_keys
-from taskzoo.engine.config.request import Request
+from taskzoo.engine.config.request import COPY_KEY, Request, parse, quote
 from taskzoo.engine.config.resume import Change, newly_typed, resumed_draft
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.run.folder import RunFolder
 from taskzoo.errors import UserError, check_local
 from taskzoo.io.limits import set_limits
+from taskzoo.io.urls import hide_secret, is_url, without_known_secrets
 
 if TYPE_CHECKING:
     from taskzoo.engine.checkpoint.weights import Weights
@@ -59,7 +60,7 @@ class Invocation(Generic[SettingsT]):
 
 def configure(request: Request) -> Invocation:
     """Return the checked settings of a command, and put its limits on files into force."""
-    request = request.with_our_keys()
+    request = _with_restored_folder(request.with_our_keys())
     weights = None
     changes: dict[str, Change] = {}
     overrides = [each.text for each in request.without("resume", "run_dir").overrides]
@@ -79,7 +80,7 @@ def configure(request: Request) -> Invocation:
     settings = draft.settings()
     _warn_of_unannotated_paths(settings)
     set_limits(**settings.limits.model_dump())
-    return Invocation(settings, draft, weights, tuple(overrides), changes)
+    return Invocation(settings, draft, weights, tuple(map(without_known_secrets, overrides)), changes)
 
 
 def new_draft(request: Request, saved: Description | None = None, saved_in: Path = Path()) -> ConfigDraft:
@@ -127,6 +128,37 @@ def _named_weights(request: Request) -> str | None:
         named = new_draft(request).resolved()["weights"]
     check_local("weights", named)
     return None if named is None else str(named)
+
+
+def named_copy(request: Request) -> str | None:
+    """Return `checkpoint.copy_to` if this command's own words or YAML files give it, and not a saved file."""
+    named = request.values.get(COPY_KEY)
+    if COPY_KEY not in request.values and request.config_dirs:
+        named = select(tree.outline(request, tree.typed_choices(request)).values, COPY_KEY)
+    if "${" in str(named):
+        named = select(new_draft(request).resolved(), COPY_KEY)
+    return hide_secret(named) if is_url(named) else None
+
+
+def _with_restored_folder(request: Request) -> Request:
+    """Bring a run that is to be resumed from its copy onto this machine, and name its folder in the URL's place."""
+    resume = request.values.get("resume") if request.command == "train" else None
+    if "${" in str(resume) and not any(each.key == "resume" and each.verbatim for each in request.overrides):
+        resume = new_draft(request).resolved()["resume"]
+    if not is_url(url := named_copy(request) if resume == "auto" else resume):
+        return request
+    from taskzoo.engine.run import offsite  # here, as it imports NumPy
+
+    folder = _typed_folder(request, "run_dir")
+    if resume == "auto":
+        if folder is not None:
+            offsite.restore(url, folder)
+        return request
+    folder = folder or offsite.default_folder(url)
+    if not offsite.restore(url, folder):
+        raise UserError(f"resume: {url} holds no copy of a run. Name the URL that checkpoint.copy_to had.")
+    words = [f"resume={quote(str(folder))}", *[f"{COPY_KEY}={quote(url)}"] * (COPY_KEY not in request.values)]
+    return replace(request, overrides=(*request.without("resume").overrides, *map(parse, words)))
 
 
 def _folder_to_resume(request: Request) -> RunFolder | None:

@@ -35,6 +35,7 @@ from taskzoo.engine.run import console
 from taskzoo.engine.run.folder import RunFolder
 from taskzoo.engine.run.progress import RunProgress
 from taskzoo.errors import UserError
+from taskzoo.io import mirrors
 
 log = logging.getLogger(__name__)
 
@@ -151,6 +152,11 @@ def _has_changed(data: AnyData, folder: RunFolder) -> bool:
         raise UserError(
             "The run's validation data is gone, and files held out now would be ones that it has trained on. "
             "Put it back, or name it with data.val_root."
+        )
+    then = split.get("urls", {})
+    if changed := [url for url, version in mirrors.versions().items() if then.get(url, version) != version]:
+        log.warning(
+            "Files at %s were added, removed or written again since the run began.", ", ".join(changed)
         )
     if split["fingerprint"] == data.listing.fingerprint:
         return False

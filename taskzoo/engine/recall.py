@@ -10,6 +10,7 @@ from taskzoo.core.data.scored import seen_by_name
 from taskzoo.engine.checkpoint.weights import Weights
 from taskzoo.engine.config.components import nodes_in
 from taskzoo.engine.config.settings import Settings
+from taskzoo.engine.run.local_data import with_local_data
 from taskzoo.errors import UserError
 from taskzoo.io.files import is_folder
 
@@ -32,7 +33,7 @@ def split_record_of(weights: Weights, settings: Settings) -> dict[str, Any]:
     )
     logging.disable(logging.WARNING)  # about data that this command may not use
     try:
-        data: AnyData = component.build(DataModule)
+        data: AnyData = with_local_data(component).build(DataModule)
         data.listing_rules = record.get("listing_rules", 1)
         listing = data.find_usable()
         seen = seen_by_name(listing, data.split_keys, record["held_out"])

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 #: Keys that say where and how a run is carried out. Its outcome would have been the same with other values.
 INCIDENTAL_KEYS = (
     "activation_checkpointing",
+    "checkpoint.copy_to",
     "checkpoint.every*",
     "compile",
     "data.num_workers",

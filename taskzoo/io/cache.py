@@ -1,4 +1,4 @@
-"""Keeps decoded arrays on disk, so that taking a crop costs a few pages instead of a whole decode."""
+"""Keeps decoded arrays, so that a crop costs a few pages instead of a decode, and copies of whole data sets."""
 
 import contextlib
 import functools
@@ -8,14 +8,16 @@ import logging
 import math
 import mmap
 import os
+import secrets
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from filelock import BaseFileLock, FileLock, Timeout
 from numpy.typing import NDArray
 
 from taskzoo.errors import UserError
@@ -31,6 +33,7 @@ RECOUNT_SECONDS = 600
 HEADER_BYTES = 256
 SMALL_BYTES = 2**16  # an entry up to this size is read whole, and a larger one is mapped
 ARRAYS = "arrays"
+COPIES = "copies"
 SUFFIX = ".array"
 
 
@@ -44,6 +47,8 @@ class _Allowance:
 
 
 _allowances: dict[str, _Allowance] = {}
+#: By the folder of a copy, the lock that shows other processes that this one reads it.
+_readings: dict[Path, BaseFileLock] = {}
 
 
 def cache_folder() -> Path:
@@ -142,7 +147,7 @@ def _store(folder: str, entry: str, array: NDArray[Any]) -> None:
     try:
         private_folder(ARRAYS)  # it may have been deleted meanwhile
         if size > allowance.size:
-            allowance.size = _make_room(folder, size)
+            allowance.size = _allowance_for(size)
         allowance.size -= size
         with atomic_write(entry) as temporary, temporary.open("wb") as file:
             with contextlib.suppress(OSError):  # not every file system has modes
@@ -168,11 +173,27 @@ def _bound() -> float:
     raise UserError(f"TASKZOO_CACHE_GB={text} must be a number of gigabytes, such as {DEFAULT_GIGABYTES}.")
 
 
-def _make_room(folder: str, size: int) -> float:
-    """Evict what has lain unused longest until `size` fits. Returns how much may be written now."""
+def _allowance_for(size: int) -> float:
+    """Make room for an array, and return how much may be written now."""
     bound = _bound()
-    entries = []
+    wanted = max(size, bound / 100)
+    room = _make_room(0 if size > bound else wanted, evicts_recent_copies=False)
+    if min(room.under_bound, room.on_disk) < size:
+        is_disk = room.on_disk < room.under_bound
+        raise OSError("the disk is nearly full" if is_disk else f"{bound / 10**9:g} GB are used")
+    return max(size, min(wanted, room.under_bound / 16, room.on_disk / 16))
+
+
+class _Room(NamedTuple):
+    under_bound: float
+    on_disk: float
+
+
+def _make_room(wanted: float, evicts_recent_copies: bool, reserved: int = 0) -> _Room:
+    """Evict what has lain unused longest until `wanted` bytes fit, of which `reserved` are counted already."""
     stale = time.time() - IN_USE_SECONDS
+    entries: list[tuple[float, int, str | Copy]] = [(*copy.usage(), copy) for copy in Copy.all()]
+    folder = private_folder(ARRAYS)
     for file in list(os.scandir(folder)):
         with contextlib.suppress(FileNotFoundError):  # another process is evicting too
             status = file.stat()
@@ -180,18 +201,100 @@ def _make_room(folder: str, size: int) -> float:
                 os.unlink(file.path)
             elif file.name.endswith(SUFFIX):
                 entries.append((status.st_mtime, status.st_size, file.path))
-    under_bound = bound - sum(entry_size for _, entry_size, _ in entries)
+    under_bound = _bound() + reserved - sum(size for _, size, _ in entries)
     on_disk = shutil.disk_usage(folder).free - FREE_BYTES_KEPT
-    room = min(under_bound, on_disk)
-    wanted = max(size, bound / 100)
-    for used_at, entry_size, path in sorted(entries):
-        if room >= wanted or used_at > stale or size > bound:
+    freed = 0
+    for used_at, size, entry in sorted(entries, key=lambda entry: entry[0]):
+        if min(under_bound, on_disk) + freed >= wanted:
             break
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-        room += entry_size
-    if room < size:
-        raise OSError(
-            "the disk is nearly full" if on_disk < under_bound else f"{bound / 10**9:g} GB are used"
+        if isinstance(entry, Copy):
+            freed += size if (used_at < stale or evicts_recent_copies) and entry.evict() else 0
+        elif used_at < stale:
+            Path(entry).unlink(missing_ok=True)
+            freed += size
+    return _Room(under_bound + freed, on_disk + freed)
+
+
+class Copy:
+    """A folder in the cache that a job cannot do without. It is evicted only while no process holds it."""
+
+    def __init__(self, name: str) -> None:
+        self._place = private_folder(COPIES) / name
+        self._lock_file = self._place.with_name(f"{name}.lock")
+        self._size_file = self._place / "size"
+        self.folder = self._place / "files"
+
+    @classmethod
+    def all(cls) -> list["Copy"]:
+        return [cls(each.name) for each in private_folder(COPIES).iterdir() if each.is_dir()]
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[Path]:
+        """Yield the folder, which no other process writes inside this block. It stays until this process ends."""
+        with FileLock(self._lock_file):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if self._place not in _readings:
+                reading = FileLock(self._place / f"{secrets.token_hex(8)}.reader", thread_local=False)
+                reading.acquire()
+                _readings[self._place] = reading
+            self._size_file.touch()
+            yield self.folder
+
+    def reserve(self, size: int, what: str, present: int = 0) -> None:
+        """Inside `held`: make room for `size` bytes in all, of which `present` are there, or refuse `what`."""
+        _check_fits(size, 0, what)
+        self._size_file.write_text(str(size))  # first, so that jobs which start together count each other
+        try:
+            room = _make_room(size - present, evicts_recent_copies=True, reserved=size - present)
+            if room.under_bound < size - present:  # arrays that are in use give way later
+                _check_fits(size, sum(copy.usage()[1] for copy in Copy.all()) - size, what)
+            if size > present and room.on_disk < size - present:
+                raise UserError(
+                    f"{what} needs {_gigabytes(size - present)} more in the cache, but the disk of {_folder()} "
+                    f"has only {_gigabytes(max(0, room.on_disk))} to spare. Set TASKZOO_CACHE_DIR to a larger disk."
+                )
+        except UserError:
+            self._size_file.write_text(str(present))
+            raise
+
+    def usage(self) -> tuple[float, int]:
+        """Return when it was last opened, and the bytes that are reserved for it."""
+        try:
+            return self._size_file.stat().st_mtime, int(self._size_file.read_text() or 0)
+        except (OSError, ValueError):
+            return 0, 0
+
+    def is_read_by_others(self) -> bool:
+        own = _readings.get(self._place)
+        for file in self._place.glob("*.reader"):
+            if own is None or file.name != Path(own.lock_file).name:
+                try:
+                    FileLock(file).acquire(timeout=0).lock.release()
+                except Timeout:
+                    return True
+                file.unlink(missing_ok=True)  # its process has ended
+        return False
+
+    def evict(self) -> bool:
+        if self._place in _readings:
+            return False
+        with contextlib.suppress(Timeout), FileLock(self._lock_file, timeout=0):
+            if not self.is_read_by_others():
+                shutil.rmtree(self.folder, ignore_errors=True)  # before the size, in case of a kill
+                shutil.rmtree(self._place, ignore_errors=True)
+                return True
+        return False
+
+
+def _check_fits(size: int, others: int, what: str) -> None:
+    if size + others > (bound := _bound()):
+        used = f", of which other data in use takes {_gigabytes(others)}" if others else ""
+        raise UserError(
+            f"{what} needs {_gigabytes(size)} in the cache, which holds {_gigabytes(bound)}{used}. Set "
+            f"TASKZOO_CACHE_GB={math.ceil((size + others) / 10**9)} or more, and TASKZOO_CACHE_DIR to a disk with "
+            "that much room."
         )
-    return max(size, min(wanted, room / 16))
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 10**9:,.0f} GB" if size >= 10**11 else f"{size / 10**9:.3g} GB"

@@ -81,7 +81,7 @@ def test_every_rank_lists_for_a_class_of_the_users(base):
 
     first, second = Learning(), Learning()
     first.prepare_training()
-    answers = iter([None, share_listing(RANK_ONE, first)])
+    answers = iter([None, {}, share_listing(RANK_ONE, first)])  # the result, the URLs and the listing
     cluster = SimpleNamespace(rank=1, share=lambda _: next(answers), wait_for_all=lambda: None)
     list_once(cluster, second, second.prepare_training)
     assert second.classes == ["cat"] and second.items == first.items

@@ -93,7 +93,7 @@ def test_a_saved_interpolation_cannot_name_code(tmp_path):
         settings_of(f"resume={run}")
 
 
-@pytest.mark.parametrize("key", [*sorted(PATH_KEYS - {"sets"}), "sets.new", "data.root", "logger.save_dir"])
+@pytest.mark.parametrize("key", [*sorted(PATH_KEYS - {"sets", "input", "resume"}), "logger.save_dir"])
 def test_a_url_is_no_local_path(key, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=f"{key} takes a path on this machine, and not a memory:// URL"):

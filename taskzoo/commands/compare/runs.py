@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 IGNORED_KEYS = (
     "run_dir",
     "resume",
+    "checkpoint.copy_to",
     "logger",
     "log_to_run",
     "data.num_workers",

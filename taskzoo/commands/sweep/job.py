@@ -14,12 +14,14 @@ from taskzoo.commands.sweep.folders import JOB_FILE, job_folder
 from taskzoo.commands.sweep.summary import ranked_scores
 from taskzoo.core.signals import SAVED_AND_STOPPED, stop_signals
 from taskzoo.engine.config.hydra_session import JOB_NUMBER_VARIABLE
-from taskzoo.engine.config.request import parse, quote
+from taskzoo.engine.config.nested import map_text
+from taskzoo.engine.config.request import COPY_KEY, parse, quote
 from taskzoo.engine.distributed.processes import pass_signal, start_child
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted
 from taskzoo.engine.run.folder import RunFolder
 from taskzoo.errors import UserError
+from taskzoo.io.urls import is_url, joined, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ class Job:
     metric: str
     mode: str
     log_name: str
+    copy_to: str | None
 
     def __call__(self, _config: Any) -> float:
         """Return the job's objective. A failure gives the worst value, so that the other jobs still run."""
@@ -43,10 +46,12 @@ class Job:
         # Hydra gets values with a `++`, which would switch off the job's own check of their keys.
         overrides = [parse(text.removeprefix("++")) for text in texts]
         swept = [each for each in overrides if each.key not in self.shared]
-        label = ",".join(each.text.replace("'", "").lstrip("+") for each in swept) or "job"
-        values = {each.key: each.value for each in swept}
+        label = ",".join(without_secrets(each.text.replace("'", "").lstrip("+")) for each in swept) or "job"
+        values = {each.key: map_text(each.value, without_secrets) for each in swept}
         run = job_folder(self.folder, hydra.job.num, label, values, self.shared, self.sweep_id)
         arguments = [each.text for each in swept] + [f"run_dir={quote(str(run.path))}"]
+        if is_url(copy_to := values.get(COPY_KEY, self.copy_to)):
+            arguments.append(f"{COPY_KEY}={quote(joined(copy_to, run.path.name))}")
         log.info("\nJob %d: %s", hydra.job.num, label)
         run.path.mkdir(parents=True, exist_ok=True)
         record = {"job": hydra.job.num, "sweep": self.sweep_id, "values": values}

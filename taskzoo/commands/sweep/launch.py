@@ -66,6 +66,7 @@ def sweep(request: Request) -> None:
         metric,
         mode,
         f"{request.command}.log",
+        settings.checkpoint.copy_to if request.command == "train" else None,
     )
     console.announce(
         f"sweep of task {settings.task.name} | preset {settings.preset} | in {folder} | "

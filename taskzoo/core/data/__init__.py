@@ -28,6 +28,7 @@ from taskzoo.errors import DataError, UserError, check_within
 from taskzoo.io.digests import FileHash
 from taskzoo.io.files import file_hash, is_folder
 from taskzoo.io.images import LATER_SUFFIXES
+from taskzoo.io.urls import as_named
 
 log = logging.getLogger(__name__)
 
@@ -386,7 +387,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def split_record(self) -> dict[str, Any]:
         """What a run keeps of its split."""
-        root = None if self.root is None else str(self.root)
+        root = None if self.root is None else as_named(self.root)
         return {"root": root, "listing_rules": self.listing_rules, **self.listing.split_record()}
 
     def setup(self, stage: str) -> None:

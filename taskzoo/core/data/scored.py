@@ -12,6 +12,7 @@ from taskzoo.core.data.listing import Listing
 from taskzoo.core.data.seen import Seen
 from taskzoo.core.items import ItemT, spread
 from taskzoo.errors import UserError
+from taskzoo.io.urls import as_named
 
 #: So many training items are kept, for weights whose baseline must still be fitted.
 BASELINE_SAMPLES = 2048
@@ -22,7 +23,7 @@ def choose_scored(
 ) -> tuple[Listing[ItemT], str]:
     """Return a listing whose `val` items are those to score, and the choice in words. `record` is the weights'."""
     is_same_data = record.get("fingerprint") == listing.fingerprint or (
-        keys.root is not None and record.get("root") == str(keys.root)
+        keys.root is not None and record.get("root") == as_named(keys.root)
     )
     held_out = record.get("held_out", []) if is_same_data else []
     seen = Seen.in_record(record)
@@ -54,7 +55,7 @@ def may_be_data_of(root: Path | None, record: Mapping[str, Any]) -> bool:
     if root is None:
         return False
     has_held_out = any(os.path.exists(root / name) for name in record.get("held_out", [])[:1])
-    return has_held_out or record.get("root") == str(root)
+    return has_held_out or record.get("root") == as_named(root)
 
 
 def seen_by_name(listing: Listing[ItemT], keys: SplitKeys, held_out: Sequence[str]) -> Seen:

@@ -25,6 +25,7 @@ from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.lightning_compat import may_stop_early
 from taskzoo.engine.plan import Plan
 from taskzoo.engine.run.failures import Interrupted
+from taskzoo.engine.run.offsite import Copier
 from taskzoo.engine.run.progress import RunProgress
 from taskzoo.errors import DataError, UserError
 
@@ -61,6 +62,7 @@ class Supervisor(Callback):
         cluster: Cluster,
         progress: RunProgress,
         reporter: Reporter,
+        copier: Copier | None = None,
     ) -> None:
         self.task = task
         self.settings = settings
@@ -68,6 +70,7 @@ class Supervisor(Callback):
         self.cluster = cluster
         self.progress = progress
         self.reporter = reporter
+        self.copier = copier  # only rank zero has one
         self.clock = reporter.clock
         self.stop_request = StopRequest()
         self._saved_at = time.monotonic()
@@ -158,7 +161,7 @@ class Supervisor(Callback):
         self._save(trainer, self._is_best())
         if is_out_of_time and self.progress.step < self.plan.timing.max_steps:
             log.info("The time that this command was given is up.")
-            raise Interrupted(signal.SIGTERM)
+            self._stop(signal.SIGTERM)
 
     def _is_out_of_time(self, trainer: Trainer) -> bool:
         """Lightning turns `trainer.max_time` into a Timer."""
@@ -193,6 +196,13 @@ class Supervisor(Callback):
 
     def _save_and_stop(self, trainer: Trainer, signal_number: int) -> None:
         self._save(trainer)
+        self._stop(signal_number)
+
+    def _stop(self, signal_number: int) -> None:
+        if (
+            self.settings.checkpoint.copy_to
+        ):  # all ranks wait, as launchers kill the others once one has ended
+            self.cluster.share(self.copier.copy if self.copier else lambda: None)
         raise Interrupted(signal_number)
 
     def _save(self, trainer: Trainer, is_best: bool = False) -> None:
@@ -204,6 +214,8 @@ class Supervisor(Callback):
         self.progress.seconds_per_step = self.clock.median_seconds() or self.progress.seconds_per_step
         self.reporter.reduce_sums()
         trainer.save_checkpoint(self.plan.run_dir / "checkpoints" / files.LAST, False, storage_options=copies)
+        if self.copier is not None:
+            self.copier.request()
         self._saved_step = step
         self._saved_at = time.monotonic()
         self.clock.restart()

@@ -18,9 +18,10 @@ from taskzoo.engine.config.expansion import check_interpolations
 from taskzoo.engine.config.hydra_session import Runtime, running
 from taskzoo.engine.config.nested import Config, as_text, assign, leaves, map_text, revealed, select
 from taskzoo.engine.config.overrides import typed_values
-from taskzoo.engine.config.request import Request
+from taskzoo.engine.config.request import COPY_KEY, URL_KEY, Request
 from taskzoo.engine.config.settings import PATH_KEYS, SCHEMAS, Given, Settings
 from taskzoo.errors import UserError, check_local
+from taskzoo.io.urls import hide_secret, is_url
 
 SINGLE = ("task", "model", "data", "optimizer", "scheduler")
 
@@ -76,11 +77,13 @@ def with_typed_paths(config: Config, request: Request) -> Config:
 
 
 def absolute(key: str, value: Any, is_ours: bool = True) -> Any:
-    """Make paths absolute. Other code than ours may know what to do with a URL."""
+    """Make paths absolute, and mask the secrets of URLs. Other code than ours may take a URL in any key."""
 
     def make(text: str) -> str:
         if not text:
             raise UserError(f"{key} is empty. Give a path, or leave the key out.")
+        if is_url(text) and URL_KEY.fullmatch(key):
+            return hide_secret(text)
         if is_ours:
             check_local(key, text)
         is_local = not (text.startswith("hf:") or "://" in text or (key, text) == ("resume", "auto"))
@@ -129,6 +132,8 @@ class ConfigDraft:
         config["run_dir"] = run_dir and str(run_dir)
         for key in PATH_KEYS & config.keys():
             config[key] = absolute(key, config[key])
+        if is_url(copy_to := select(config, COPY_KEY)):
+            assign(config, COPY_KEY, hide_secret(copy_to))
         for component in list(components(config)):
             for name in component.path_arguments():
                 value = component.get(name)

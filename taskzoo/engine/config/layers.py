@@ -26,6 +26,7 @@ from taskzoo.engine.config.tree import Composition, ConfigFile
 from taskzoo.engine.config.trust import KnownCode
 from taskzoo.engine.config.user_files import is_given
 from taskzoo.errors import UserError
+from taskzoo.io.urls import Url, is_url
 
 if TYPE_CHECKING:
     from taskzoo.core.data import DataModule
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 NEW_RUN_COMMANDS = ("train", "benchmark", "check")
 #: The beginnings of the keys that only training reads.
 TRAINING_KEYS = (
+    "checkpoint.copy_to",
     "checkpoint.every",
     "checkpoint.keep_every",
     "optimizer.",
@@ -61,6 +63,8 @@ LOADER_KEYS = (
     "on_error",
     "seed",
 )
+#: In these URLs, the server is one that the user's own settings choose.
+HOSTLESS_SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf", "file", "memory")
 #: The keys beside a node's arguments that the engine itself reads.
 ENGINE_KEYS = dict.fromkeys(SINGLE, ("name",)) | {
     "data": ("name", "global_batch_size"),
@@ -232,7 +236,14 @@ def _preprocessing(config: Config, part: Part, request: Request, asked: Collecti
         key in sources or key.startswith("sets") for key in (*request.values, *asked)
     ):
         skipped |= {*_data_class(data).locations, *data.path_arguments()}
-    return {key: value for key, value in part.args.items() if key not in skipped}
+    kept = {key: value for key, value in part.args.items() if key not in skipped}
+    for key, value in kept.items() if request.command == "eval" else ():
+        if f"data.{key}" in sources and is_url(value) and Url.of(value).scheme not in HOSTLESS_SCHEMES:
+            raise UserError(
+                f"The weights had data.{key}={value}, and a saved file may not choose a server to call. "
+                "Type that key yourself, or name other data."
+            )
+    return kept
 
 
 # Typed values.

@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 
 from taskzoo.engine.config.settings import PATH_KEYS
 from taskzoo.errors import UserError, check_local
+from taskzoo.io.urls import hide_secrets
 
 #: The names of a W&B run, which are text whatever they look like.
 RUN_NAME_KEY = re.compile(r"logger\.(\w+\.)?(name|group|project|entity|id)")
@@ -21,6 +22,9 @@ RUN_NAME_KEY = re.compile(r"logger\.(\w+\.)?(name|group|project|entity|id)")
 ARGUMENT_KEY = re.compile(r"(task|model|data|logger|callbacks)\..+")
 #: One entry of a list of texts. Unlike Hydra's grammar, it needs quotes only around a comma.
 _LISTED_TEXT = re.compile(r"""\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,]*?)\s*(?:,|\Z)""", re.DOTALL)
+COPY_KEY = "checkpoint.copy_to"
+#: The keys that take a URL.
+URL_KEY = re.compile(r"data\.\w*root|input|sets(\..+)?|resume|checkpoint\.copy_to")
 
 
 def quote(text: str) -> str:
@@ -96,7 +100,10 @@ def _try_parse(argument: str) -> Override | None:
 def parse(argument: str, sweep: bool = False) -> Typed:
     left, equals, raw = argument.partition("=")
     key = left.lstrip("+~")
-    is_text = holds_path(key) or bool(RUN_NAME_KEY.fullmatch(key))
+    if URL_KEY.fullmatch(key) and key != "sets" and "${oc.env:" not in raw:  # before anything can record it
+        raw = hide_secrets(raw)
+        argument = left + equals + raw
+    is_text = holds_path(key) or bool(RUN_NAME_KEY.fullmatch(key)) or key == COPY_KEY
     may_be_text = bool(equals) and (is_text or bool(ARGUMENT_KEY.fullmatch(key)))
     may_sweep = sweep and key != "run_dir" and not _exists(raw)
     override = _try_parse(argument)
@@ -145,7 +152,8 @@ class Request:
                 raise UserError(f"--config-dir: {folder} is not a folder.")
         overrides = tuple(parse(argument, sweep) for argument in arguments)
         for each in overrides:  # some of these are opened before the config is composed
-            if holds_path(each.key) or each.key in ("hydra.run.dir", "hydra.sweep.dir"):
+            is_path = holds_path(each.key) or each.key in ("hydra.run.dir", "hydra.sweep.dir")
+            if is_path and not URL_KEY.fullmatch(each.key):
                 check_local(each.key, each.value)
         return cls(command, overrides, folders)
 

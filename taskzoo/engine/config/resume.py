@@ -28,6 +28,7 @@ from taskzoo.engine.config.settings import TrainSettings
 from taskzoo.engine.config.trust import KnownCode
 from taskzoo.engine.config.user_files import with_typed
 from taskzoo.errors import UserError
+from taskzoo.io.urls import is_url
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Change(NamedTuple):
 
     @property
     def is_path(self) -> bool:
-        return _is_absolute(self.before) and _is_absolute(self.now)
+        return all(_is_absolute(each) or is_url(each) for each in self)
 
 
 def newly_typed(request: Request, earlier: Sequence[str]) -> Request:

@@ -25,8 +25,9 @@ from taskzoo.core.bounds import MAX_BATCH, MAX_GLOBAL_BATCH, MAX_STEPS, RateFact
 from taskzoo.core.schedules import Length
 from taskzoo.engine.config.components import Component
 from taskzoo.engine.config.environment import Readings, unresolved
-from taskzoo.engine.config.nested import Config
+from taskzoo.engine.config.nested import Config, map_text
 from taskzoo.errors import UserError, suggestion
+from taskzoo.io.urls import is_url, without_known_secrets
 
 MAX_DEVICES = 256  # on one node
 MAX_NODES = 16_384
@@ -34,6 +35,7 @@ MAX_PREDICTIONS = 2_000_000
 MAX_SHEET_SAMPLES = 1024
 
 Location = Annotated[Path, Strict(False)]
+PathOrUrl = str | Path  # it stays text, as a Path would make one slash of a URL's two
 Count = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 CountOrZero = Annotated[int, Field(ge=0, le=MAX_STEPS)]
 BatchCount = Annotated[int, Field(ge=1, le=MAX_BATCH)]
@@ -140,6 +142,16 @@ class CheckpointSettings(Section):
     every: Length | None = None
     every_minutes: NonNegativeFloat | None = None
     keep_every: Length | None = None
+    copy_to: str | None = None
+
+    @field_validator("copy_to")
+    @classmethod
+    def _is_writable_url(cls, given: str | None) -> str | None:
+        if given is not None and (not is_url(given) or given.startswith(("http://", "https://", "hf://"))):
+            raise PydanticCustomError(
+                "url", "the URL of a store, such as s3://bucket/runs/a or file:///mnt/runs/a"
+            )
+        return given
 
 
 class StrategySettings(Section):
@@ -221,7 +233,8 @@ class Settings(Section):
 
     def as_record(self, config: Config) -> Config:
         """Return `config`, an amended `as_config()`, for files and loggers: with `${oc.env:...}` unresolved."""
-        return unresolved(config, self._config, self._readings)
+        # A URL's secret may also stand in an expression, or in a key that a URL was put together from.
+        return dict(map_text(unresolved(config, self._config, self._readings), without_known_secrets))
 
     @classmethod
     def checked(
@@ -246,12 +259,12 @@ class TrainSettings(Settings):
 
 
 class EvalSettings(Settings):
-    sets: dict[str, Location]
+    sets: dict[str, PathOrUrl]
     log_to_run: bool
 
 
 class PredictSettings(Settings):
-    input: Location | list[Location] | None = None
+    input: PathOrUrl | list[PathOrUrl] | None = None
     output: Location | None = None
     count: Annotated[int, Field(ge=1, le=MAX_PREDICTIONS)] | None = None
     overwrite: bool

@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 from taskzoo.core.data import AnyData
 from taskzoo.core.data.listing import Listing
 from taskzoo.engine.distributed.cluster import Cluster
+from taskzoo.io import mirrors
 
 T = TypeVar("T")
 
 
 def share_listing(cluster: Cluster, data: AnyData | None) -> Listing[Any] | None:
     """Every rank calls it, rank zero with its DataModule. None means that the rank must list for itself."""
+    mirrors.fetch(cluster.share(mirrors.versions))  # each node needs its own copy of the data behind URLs
     # A user's class may keep what it learns in any attribute, which the listing would lack.
     listing = cluster.share(lambda: data.listing if data is not None and data.is_built_in else None)
     if listing is None or cluster.rank == 0:

@@ -15,6 +15,8 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from taskzoo.io.urls import as_named, without_secrets
+
 log = logging.getLogger("taskzoo")
 
 #: Their warnings are about our use of them, so users can do nothing about them.
@@ -44,6 +46,10 @@ def debugging() -> bool:
     return os.environ.get("TASKZOO_DEBUG", "") not in ("", "0")
 
 
+def _shown(record: logging.LogRecord) -> str:
+    return without_secrets(as_named(record.getMessage()))
+
+
 class _Console(logging.Handler):
     """Holds lines back until `announce`, so that a command's first line says what will run."""
 
@@ -55,10 +61,10 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if self.held is not None:
             self.held.append(record)
-            self.status(record.getMessage().partition("\n")[0])
+            self.status(_shown(record).partition("\n")[0])
             return
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: ERROR_PREFIX}.get(record.levelno, "")
-        text = prefix + record.getMessage()
+        text = prefix + _shown(record)
         if not getattr(record, "file_only", False):
             stream = sys.stderr if record.levelno >= logging.ERROR else sys.stdout
             with _unless_gone(stream):

@@ -140,10 +140,14 @@ class RunFolder:
             for partial in partial_files_of(path):
                 partial.unlink()
 
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+
     def release_if_unused(self, remove: bool) -> None:
         """A command that stops at a mistake leaves no empty folder behind, and no mark on one of the user's."""
         if self._lock is not None and set(os.listdir(self.path)) - self._found == {OUTPUT_MARKER}:
-            self._lock.close()
+            self.release()
             (self.path / OUTPUT_MARKER).unlink()
             if remove and not self._found:
                 self.path.rmdir()
