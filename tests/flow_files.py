@@ -10,6 +10,7 @@ TINY_PYRAMID = [
     "model.estimator_widths=[4,4]",
     "model.dilated_widths=[4,4,4,4,4,4]",
 ]
+TINY_PIVNET = ["model.width=4", "model.dilations=[1]", "model.reach=2"]
 
 
 def texture(height, width, seed=0, channels=3):

@@ -21,4 +21,5 @@ scale_input: null
 wind_conversion: ${task.wind_conversion}
 loss: ${task.loss}
 val_gap: null # samples between training and validation in a single series
+demo_images: photos # or particles
 group_by: auto # what stays in one split: auto, file, sequence or folder

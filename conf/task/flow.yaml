@@ -23,6 +23,7 @@ task:
   smoothness_order: 1
   visibility: splat # splat, consistency or all
   visibility_from: 0
+  classical_method: dis # the baseline: dis, or cross_correlation for PIV
   confidence: [] # for predict: occlusion, uncertainty
   output_formats: [] # for predict: any of flo, netcdf and openpiv. [] is flo, or all three with a scale or a mask
   vector_step: 8 # pixels between the vectors of netcdf and openpiv

@@ -17,6 +17,8 @@ Named = tuple[str, Path]
 
 #: The `task.loss` that needs no true flow.
 UNSUPERVISED = "unsupervised"
+#: The formats of the items whose pairs are made anew, with exact flow.
+DRAWN = ("demo", "particles")
 #: What `predict` writes for a pair of photos, and for one of NetCDF frames: the flow, and its picture.
 PHOTO_OUTPUTS = ("{}.flo", "{}_flow.png")
 WIND_OUTPUTS = ("{}.nc", "{}_winds.png")

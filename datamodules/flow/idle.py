@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from taskzoo.core.data.listing_cache import LEAST_ITEMS
 from taskzoo.core.items import spread
-from taskzoo.datamodules.flow.batch import FlowItem
+from taskzoo.datamodules.flow.batch import DRAWN, FlowItem
 from taskzoo.datamodules.flow.mix import MixedSet
 
 FOR_NETCDF = ("variable", "wind_variables", "level", "input_frames", "scale_input", "task.wind_conversion")
@@ -37,6 +37,8 @@ def idle_for(
         causes["zoom",] = "NetCDF fields are not zoomed, though data.scale_input resamples them"
     if not augments:
         causes[AUGMENTATIONS] = "data.augment is false"
-    if formats == {"demo"}:
+    if formats.isdisjoint(DRAWN):
+        causes["demo_images",] = "The data is not the demo's"
+    elif formats.issubset(DRAWN):
         causes["augment", "format", *AUGMENTATIONS] = "The bundled data makes each of its pairs anew"
     return {name: f"{cause}. Leave it out." for names, cause in causes.items() for name in names}

@@ -15,9 +15,9 @@ from taskzoo.core.data.listing import Fact
 from taskzoo.core.data.loaders import Clip
 from taskzoo.core.data.seen import Content
 from taskzoo.core.data.splitter import Place, choose_held_out
-from taskzoo.datamodules.flow import demo, photos
+from taskzoo.datamodules.flow import demo, particles, photos
 from taskzoo.datamodules.flow.augment import ZOOM, Augmentation, Size
-from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch, FlowInput, FlowItem
+from taskzoo.datamodules.flow.batch import DRAWN, UNSUPERVISED, FlowBatch, FlowInput, FlowItem
 from taskzoo.datamodules.flow.finder import FORMATS, SampleFinder
 from taskzoo.datamodules.flow.frame_pairs import CHAIRS_SPLIT_FILE, SintelPass, renderings_of
 from taskzoo.datamodules.flow.idle import FOR_PIV, idle_for
@@ -86,6 +86,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         zoom: the least and the most power of two by which photos are zoomed.
         eraser: the chance that rectangles of a crop's second frame are painted over.
         flip: whether augmenting includes flips. `auto` flips photos, but not winds.
+        demo_images: what `demo` draws: moving `photos`, or the `particles` of PIV.
         **shared: the folders, splits and loader settings of `FolderData`.
     """
 
@@ -96,10 +97,10 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
     sources = ("mix",)
     fixed_on_resume = (
         *FolderData.fixed_on_resume,
-        *("format", "sintel_pass", "pairing", "mix", "val_gap"),
+        *("format", "sintel_pass", "pairing", "mix", "val_gap", "demo_images"),
         *("variable", "wind_variables", "level", "input_frames", "scale_input"),
     )
-    carried = ("variable", "input_frames", "scale_input", "zoom")
+    carried = ("variable", "input_frames", "scale_input", "zoom", "demo_images")
     names_tell_videos = False  # a source such as `scene_2` is a whole scene here
 
     channels = Fact[int | None]()
@@ -130,6 +131,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         zoom: Sequence[float] = ZOOM,
         eraser: Fraction = 0.0,
         flip: bool | Literal["auto"] = True,
+        demo_images: Literal["photos", "particles"] = "photos",
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
@@ -151,6 +153,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         self.pairing = pairing
         self.mix = parse_mix(mix or {})
         self.val_gap = val_gap
+        self.demo_images = demo_images
         self.augmentation = Augmentation(augment, parse_zoom("data.zoom", zoom), eraser, flip)
         wind_names = tuple(wind_variables) if wind_variables else None
         levels = tuple(dict.fromkeys(level)) if isinstance(level, Sequence) else level
@@ -205,7 +208,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         return SampleFinder(*choices, self.winds, *rules, self.report, self.on_error, lambda: self.problems)
 
     def demo_items(self) -> dict[str, list[FlowItem]]:
-        return demo.demo_items()
+        return particles.particle_items() if self.demo_images == "particles" else demo.demo_items()
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[FlowItem]:
         return self._finder().inputs(inputs, self.mask, is_piv=self.scale.is_stated)
@@ -240,8 +243,8 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
             )
 
     def check(self, item: FlowItem) -> None:
-        # A window was checked when it was listed, and the demo makes its own flow.
-        if not (isinstance(item, Window) or item.format == "demo"):
+        # A window was checked when it was listed, and a drawn pair has no files of its own.
+        if not (isinstance(item, Window) or item.format in DRAWN):
             self._sizes[item.files[0]] = photos.probe_size(item, self.probe)
 
     # Splitting.
@@ -253,8 +256,8 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         """A pair is known by its frames, in each rendering that the data has of them."""
         if isinstance(item, Window):
             return [(frame.file, frame.step) for frame in item.frames]
-        if item.format == "demo":  # its pairs are drawn anew from a photo
-            return [item.files[:1]]
+        if item.format in DRAWN:  # from a photo, or from nothing
+            return [(file,) for file in item.files[:1]]
         if isinstance(item, photos.VideoPair):
             return [(item.files[0], item.number + offset) for offset in (0, 1)]
         return [(file,) for frame in item.files[:2] for file in renderings_of(frame, item.format)]
@@ -304,7 +307,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         super().prepare_training(held_out)
         train = self.items["train"]
         self.channels = self._reader(train[0]).channels
-        if train[0].format != "demo":
+        if train[0].format not in DRAWN:
             self._settle_crop(train)
         if self.mix:
             train = [item for item in train for _ in range(self.mix[_set_of(item)].weight)]

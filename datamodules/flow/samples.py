@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from taskzoo.core.seeds import derive_seed
-from taskzoo.datamodules.flow import demo, photos
+from taskzoo.datamodules.flow import demo, particles, photos
 from taskzoo.datamodules.flow.augment import Augmentation, Random, Size
-from taskzoo.datamodules.flow.batch import FlowBatch, FlowInput, FlowItem, Pair
+from taskzoo.datamodules.flow.batch import DRAWN, FlowBatch, FlowInput, FlowItem, Pair
 from taskzoo.datamodules.flow.packed import PackedCrop, PackedFrames, pack_crop
 from taskzoo.datamodules.flow.pictures import longest
 from taskzoo.datamodules.flow.series import Window, WindReader
@@ -25,10 +25,9 @@ class SampleReader:
 
     def whole(self, item: FlowItem, seed: int) -> FlowBatch:
         """Return a sample for scoring."""
-        if item.format == "demo":
+        if item.format in DRAWN:
             size = (2 * self.crop[0], 2 * self.crop[1])
-            fixed = Random(derive_seed(item.name) % 2**32)
-            return self._sample(item, seed, demo.make_pair(item, size, self.channels, fixed))
+            return self._drawn(item, seed, size, Random(derive_seed(item.name) % 2**32))
         if not isinstance(item, Window):
             return self._sample(item, seed, photos.read_pair(item, self.channels))
         sample = self._sample(item, seed, self.winds.pair(item))
@@ -38,8 +37,8 @@ class SampleReader:
     def crop_of(self, item: FlowItem, seed: int, augmentation: Augmentation) -> FlowBatch | PackedCrop:
         """Return a sample for training."""
         random = Random(seed % 2**32)
-        if item.format == "demo":
-            return self._sample(item, seed, demo.make_pair(item, self.crop, self.channels, random))
+        if item.format in DRAWN:
+            return self._drawn(item, seed, self.crop, random)
         is_unsupervised = not self.winds.needs_truth
         if isinstance(item, Window):
             start = random.randint(len(item.frames) - 1)
@@ -64,6 +63,11 @@ class SampleReader:
         return FlowInput(
             item.name, seed, first, second, scale, torch.from_numpy(missing), item.frames[0], item.seconds()
         )
+
+    def _drawn(self, item: FlowItem, seed: int, size: Size, random: Random) -> FlowBatch:
+        if item.format == "particles":
+            return self._sample(item, seed, particles.make_pair(size, random))
+        return self._sample(item, seed, demo.make_pair(item, size, self.channels, random))
 
     def _sample(self, item: FlowItem, seed: int, pair: Pair) -> FlowBatch:
         flow = np.array(pair.flow.transpose(2, 0, 1), order="C")
@@ -97,7 +101,7 @@ def facts_of(item: FlowItem, sample: FlowBatch) -> Iterator[tuple[str, str]]:
         )
     if isinstance(item, Window | photos.VideoPair):
         yield "size", f"{width} x {height}"
-    elif item.format != "demo":
+    elif item.format not in DRAWN:
         yield from image_facts(item.files[0])
     if isinstance(item, Window):
         yield "interval", f"{item.seconds() / 60:.3g} minutes"

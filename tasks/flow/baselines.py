@@ -1,4 +1,4 @@
-"""Flow without a network: one steady flow for all samples, and a classical method."""
+"""Flow without a network: one steady flow for all samples, and classical methods."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from taskzoo.datamodules.flow.batch import FlowBatch
+from taskzoo.models.piv import CrossCorrelation
 
 #: DIS stops at the finest level of its pyramid that has at most this many pixels, which keeps it cheap.
 DIS_PIXELS = 2**19
@@ -46,6 +47,14 @@ def dis_flow(batch: FlowBatch) -> Tensor:
     """Return the flow by dense inverse search (Kroeger et al. 2016), at OpenCV's best preset."""
     pairs = torch.stack([batch.first.mean(1), batch.second.mean(1)], 1).float().cpu()
     return torch.stack([_dis(pair) for pair in pairs]).to(batch.flow)
+
+
+def correlation_flow(batch: FlowBatch) -> Tensor:
+    return CrossCorrelation().forward(batch.first, batch.second)
+
+
+#: The choices of `task.classical_method`, each with the name under which it is scored.
+CLASSICAL_METHODS = {"dis": ("DIS", dis_flow), "cross_correlation": ("cross-correlation", correlation_flow)}
 
 
 def _dis(pair: Tensor) -> Tensor:

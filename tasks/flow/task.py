@@ -35,7 +35,7 @@ from taskzoo.models.pwcnet import pretrained as pwcnet
 from taskzoo.models.raft import pretrained as raft
 from taskzoo.models.sea_raft import pretrained as sea_raft
 from taskzoo.tasks.flow import protocol, scores
-from taskzoo.tasks.flow.baselines import dis_flow, fit_means, mean_name, steady_flow
+from taskzoo.tasks.flow.baselines import CLASSICAL_METHODS, fit_means, mean_name, steady_flow
 from taskzoo.tasks.flow.confidence import occlusion, uncertainty
 from taskzoo.tasks.flow.inference import Network, run_on_frames
 from taskzoo.tasks.flow.loss import TERMS, FlowLoss, both_ways
@@ -73,6 +73,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         visibility: How that loss finds hidden pixels: `splat`, `consistency`, or `all` to count every pixel.
         visibility_from: The step from which it does.
         confidence: The maps that `predict` adds to the flow: `occlusion` and `uncertainty`.
+        classical_method: The baseline that matches the frames: `dis`, or PIV's `cross_correlation`.
         shared: The arguments of every task, such as `ema_decay` and `extra_losses`.
     """
 
@@ -85,7 +86,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
     # SEA-RAFT comes before RAFT, because its files also have RAFT's tensor names.
     weight_readers = tuple(family.recognise for family in (sea_raft, raft, flownet, pwcnet, maskflownet))
     inherited = ("channels", "wind_conversion")
-    carried = ("iterations", "frame_scale", "tile", "tile_overlap")
+    carried = ("iterations", "frame_scale", "tile", "tile_overlap", "classical_method")
     baseline_name = "zero flow"
     baseline_samples = 16
     preview_titles = ("flow",)
@@ -115,6 +116,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         visibility: Literal["splat", "consistency", "all"] = "splat",
         visibility_from: Annotated[int, Field(ge=0, le=MAX_STEPS)] = 0,
         confidence: Sequence[Literal["occlusion", "uncertainty"]] = (),
+        classical_method: Literal["dis", "cross_correlation"] = "dis",
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
@@ -138,6 +140,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         self.frame_scale = frame_scale
         self.wind_conversion = wind_conversion
         self.confidence = tuple(confidence)
+        self.classical_method = classical_method
         self._is_iterative = protocol.opts_into(model, protocol.Iterative, "iterated_flow")
         self._is_staged = protocol.opts_into(model, protocol.Staged, "staged_flow")
         self._adapts_weights = offers(model, protocol.AdaptsWeights)
@@ -246,7 +249,8 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         return torch.zeros_like(batch.flow)
 
     def baselines(self, batch: FlowBatch) -> dict[str, Tensor]:
-        answers = super().baselines(batch) | {"DIS": dis_flow(batch)}
+        name, method = CLASSICAL_METHODS[self.classical_method]
+        answers = super().baselines(batch) | {name: method(batch)}
         steady = steady_flow(self.baseline_state, batch)
         return answers if steady is None else answers | {"mean flow": steady}
 

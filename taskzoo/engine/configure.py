@@ -78,6 +78,8 @@ def configure(request: Request) -> Invocation:
     else:
         draft = new_draft(request)
     settings = draft.settings()
+    if weights is None and request.command in ("eval", "predict"):
+        weights = _empty_weights(settings)
     _warn_of_unannotated_paths(settings)
     set_limits(**settings.limits.model_dump())
     return Invocation(settings, draft, weights, tuple(map(without_known_secrets, overrides)), changes)
@@ -118,6 +120,15 @@ def _warn_of_unannotated_paths(settings: Settings) -> None:
                     "If it is a path, annotate it as Path in %s.",
                     *(component.key, name, component.target),
                 )
+
+
+def _empty_weights(settings: Settings) -> "Weights | None":
+    """A classical method, whose class says `needs_no_weights`, runs without a file."""
+    from taskzoo.engine.checkpoint.weights import Weights  # here, as it imports torch
+
+    if not getattr(settings.model.factory, "needs_no_weights", False):
+        return None
+    return Weights(Path(settings.model.name), Description(), {})
 
 
 def _named_weights(request: Request) -> str | None:

@@ -183,6 +183,8 @@ def ready_task(invocation: Invocation, plan: Plan, checkpoint: Checkpoint | None
     """Build the task, with the weights that its first step will find."""
     settings = invocation.settings
     task = build.build_task(plan.task, plan.model, settings.seed, checkpoint)
+    if not list(task.parameters()):
+        raise UserError(f"model: {type(task.model).__name__} has nothing to train. Choose another model.")
     schedule = optimization.build_schedule(settings, plan.timing)
     idle.check_training(settings, schedule)
     task.optimize_with(

@@ -17,7 +17,7 @@ from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import SCHEMAS, Settings
 from taskzoo.engine.configure import configure
 from tests.contract.variants.keypoints import TINY_TIMM, TINY_VITPOSE
-from tests.flow_files import TINY_PYRAMID
+from tests.flow_files import TINY_PIVNET, TINY_PYRAMID
 
 SEED = 0
 HUGE = str(10**9)
@@ -63,6 +63,7 @@ COMPANIONS = {
 }
 #: What makes a model small that is not the one of its task's tiny preset.
 SMALL = {"model=flownets": ["model.width=2"], "model=pwcnet": TINY_PYRAMID, "model=maskflownet": TINY_PYRAMID}
+SMALL |= {"model=pivnet": TINY_PIVNET}
 SMALL |= {"model=timm": TINY_TIMM, "model=timm_animals": TINY_TIMM, "model=vitpose": TINY_VITPOSE}
 
 

@@ -5,7 +5,7 @@ import torch
 
 from taskzoo.engine.config import tree
 from tests.contract.variants.keypoints import TINY_ANIMALS, TINY_TIMM, TINY_VITPOSE
-from tests.flow_files import TINY_PYRAMID
+from tests.flow_files import TINY_PIVNET, TINY_PYRAMID
 from tests.runs import column, distance, picture_distance, signal_in_step
 from tests.simulated import waits_by_step
 from tests.sr_networks import keys_for
@@ -16,6 +16,8 @@ OTHER_NETWORKS = {
     "PWCNet": ("flow", *TINY_PYRAMID),
     "MaskFlowNet": ("flow", *TINY_PYRAMID),
     "SEARAFT": ("flow",),
+    "PIVNet": ("flow", *TINY_PIVNET),
+    "CrossCorrelation": None,
     "E4E": ("inversion",),
     "ReStyle": ("inversion", "model.passes=2"),
     "TimmHeatmaps": ("keypoints", *TINY_TIMM, "task.losses.kl=1"),

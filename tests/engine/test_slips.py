@@ -164,7 +164,10 @@ def test_each_of_our_models_and_experiments_names_its_task():
         assert tree.task_of("model", tree.compose("train", {"task": task}).choices["model"]) == task
 
 
-FLOW_MODELS = "anything, flownets, liteflow, maskflownet, pwcnet, raft, raft_small, sea_raft_m, sea_raft_s"
+FLOW_MODELS = (
+    "anything, cross_correlation, flownets, liteflow, maskflownet, pivnet, pwcnet, raft, raft_small, "
+    "sea_raft_m, sea_raft_s"
+)
 
 
 @pytest.mark.parametrize(
