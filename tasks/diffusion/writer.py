@@ -1,5 +1,6 @@
 """Writes samples, a grid of the first ones, and the class or prompt that each was asked to show."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from taskzoo.io.text import write_csv
 from taskzoo.tasks.diffusion.conditions import Condition
 from taskzoo.tasks.diffusion.pairs import Ensemble
 from taskzoo.tasks.diffusion.pictures import ensemble_grid, ensemble_row, sample_grid
+
+log = logging.getLogger(__name__)
 
 GRID_IMAGES = 100
 GRID_ROWS = 16
@@ -59,6 +62,12 @@ class SampleWriter(Writer):
         if self.condition.table:
             rows = [record[:2] for record in records]
             write_csv(self.folder.path(self.condition.table), ("file", self.condition.noun), rows)
+            if not self.condition.turns:
+                log.warning(
+                    "No %s was asked for, so the images follow none. Add %s.",
+                    self.condition.noun,
+                    self.condition.key,
+                )
 
 
 class EnsembleWriter(Writer):

@@ -17,7 +17,7 @@ from taskzoo.io.downloads import fetch_hub
 from taskzoo.io.images import read_tensor
 from taskzoo.io.text import read_records
 from taskzoo.models.adapters.diffusers_dit import DiT, own_name
-from taskzoo.models.text_encoder import TextEncoder
+from taskzoo.models.text_encoder import CLASSES, TextEncoder
 from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import Diffusion
 from tests.configs import decided, settings_of
@@ -66,6 +66,27 @@ def test_tokens_are_those_of_transformers_normalised_and_ignore_their_batch(t5):
     wanted = (theirs - theirs.mean(1, True)) / theirs.std(1, correction=0, keepdim=True)
     torch.testing.assert_close(ours.float(), wanted, atol=2e-3, rtol=0)
     assert torch.equal(empty, torch.zeros(1, 12, dtype=torch.float16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [*CLASSES, "clip"])
+def test_each_kind_of_encoder_is_read_from_a_pipelines_folder(kind, tmp_path):
+    """The tokenizer is an old one, without a tokenizer.json."""
+    small = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    words = small | {"vocab_size": 16, "pad_token_id": 0, "max_position_embeddings": 12}
+    settings = {"text_config": words, "vision_config": small} if kind == "clip" else words
+    whole = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings)).eval()
+    whole.save_pretrained(tmp_path / "text_encoder")
+    (folder := tmp_path / "tokenizer").mkdir()
+    (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\ncat\n")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BertTokenizer"}))
+    if kind == "umt5":  # for which transformers converts only SentencePiece's files
+        transformers.BertTokenizer.from_pretrained(folder).save_pretrained(folder)
+    ours, long = TextEncoder(tmp_path, 120)(["a cat", "a " * 200])
+    network = whole.text_model if kind == "clip" else whole.encoder if "t5" in kind else whole
+    theirs = network(torch.tensor([[2, 5, 6, 3]])).last_hidden_state[0].detach()
+    torch.testing.assert_close(ours.float(), nn.functional.layer_norm(theirs, (8,)), atol=2e-3, rtol=0)
+    assert len(long) <= 12 or "t5" in kind
 
 
 def changed(t5, folder, **entries):

@@ -155,8 +155,12 @@ def _public_part(part: Part, component: Component) -> Part:
     if not component.target.startswith("taskzoo."):
         return replace(part, args=_without_places(part.args))
     # The other text of our own classes is a choice or a label, which may look like anything.
-    paths = component.path_arguments()
-    kept = {name: each for name, each in part.args.items() if not (name in paths and _is_place(each))}
+    paths, texts = component.path_arguments(), component.text_arguments()
+    kept = {
+        name: each
+        for name, each in part.args.items()
+        if not (name in texts or (name in paths and _is_place(each)))
+    }
     nested = {name: _without_places(each) for name, each in kept.items() if isinstance(each, dict)}
     return replace(part, args=kept | nested)
 
