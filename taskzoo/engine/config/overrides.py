@@ -42,7 +42,7 @@ def refuse_unknown_keys(request: Request, *configs: Config) -> None:
         parent = each.key.rpartition(".")[0]
         if name.endswith("._target_") and _is_plain_value(parent, configs):
             added.append(f"{parent}.")  # the user's own code replaces a plain value, and brings its own keys
-        elif each.adds or is_node(each.value) or is_trainer_argument or _is_open(each.key, configs):
+        elif each.adds or is_node(each.value) or is_trainer_argument or _is_open(each.key, request, configs):
             added.append(f"{each.key}.")
         elif not (f"{each.key}.".startswith(tuple(added)) or any(contains(one, each.key) for one in configs)):
             raise UserError(_unknown_key(configs[0], each.key))
@@ -52,11 +52,15 @@ def _is_plain_value(key: str, configs: Sequence[Config]) -> bool:
     return any(contains(config, key) and not is_node(select(config, key)) for config in configs)
 
 
-def _is_open(key: str, configs: Sequence[Config]) -> bool:
+def _is_open(key: str, request: Request, configs: Sequence[Config]) -> bool:
     """Whether users name this entry themselves. A task says so by an empty dict as its argument's value."""
-    argument = ".".join(key.split(".")[:2])
-    is_task_entry = key.startswith("task.") and any(select(config, argument) == {} for config in configs)
-    return is_task_entry or key.startswith(OPEN_SECTIONS)
+    section, *names = key.split(".")
+    if section != "task" or len(names) < 2:
+        return key.startswith(OPEN_SECTIONS)
+    # An experiment or the weights may have filled that dict since.
+    if (task := select(configs[0], "task.name")) in tree.options("task", request.config_dirs):
+        configs = (*configs, tree.outline(request, {"task": task}).values)
+    return any(select(config, f"task.{names[0]}") == {} for config in configs)
 
 
 def _unknown_key(config: Config, key: str) -> str:
