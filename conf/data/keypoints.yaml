@@ -11,6 +11,7 @@ colours: ${task.colours}
 animals: ${task.animals}
 animal_size: ${task.animal_size}
 centre_keypoints: ${task.centre_keypoints}
+chambers: ${task.chambers}
 format: auto # auto, unity, coco, dlc, yolo, cvat, labelme or label_studio
 labels_file: null
 spacing_file: null
@@ -42,3 +43,4 @@ any_heading: false # true turns images all the way round, for animals seen from 
 flip: auto # auto, true or false
 flip_pairs: null
 demo_count: 640
+demo_images: long_axis # the phantoms of the demo: long_axis, or apical views of beating hearts

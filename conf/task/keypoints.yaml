@@ -26,6 +26,7 @@ task:
   log_lengths: false
   lengths: null # {name: [keypoint, keypoint]}; null is lvid, septum and posterior_wall where they exist
   curve_anchors: null # {curve: [keypoint, ...]}, besides those of Unity's curves
+  chambers: {} # {name: {contour: curve}} measures volumes and beats; see experiment=keypoints_heart
   min_confidence: 0.05
   pck_threshold: 0.05 # of the longer side of the box or frame
   oks_sigmas: null # {keypoint: sigma}, besides COCO's

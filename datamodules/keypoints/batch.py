@@ -41,6 +41,7 @@ class Truth:
         source: tells images apart, since several objects may share one.
         annotation: the object, for COCO labels.
         ignored: the image's crowds and objects without keypoints.
+        cine: a number that the frames of one recording share.
     """
 
     def __init__(
@@ -49,11 +50,13 @@ class Truth:
         source: str = "",
         annotation: Annotation | None = None,
         ignored: tuple[Annotation, ...] = (),
+        cine: int | None = None,
     ) -> None:
         self.shapes = shapes
         self.source = source
         self.annotation = annotation
         self.ignored = ignored
+        self.cine = cine
         #: Under `task.animals`, where the others describe only the frame's first animal.
         self.frame: FrameLabels | None = None
 

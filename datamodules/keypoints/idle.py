@@ -30,6 +30,7 @@ def _of_files(data: "KeypointData", items: Sequence[KeypointItem]) -> Causes:
             )
     else:
         yield ["demo_count"], "It counts the demo's phantoms, and these are your own images. Leave it out."
+        yield ["demo_images"], "It chooses the demo's phantoms, and these are your own images. Leave it out."
     if data.pixel_spacing is not None:
         yield ["spacing_file"], "data.pixel_spacing replaces the table. Leave one of the two out."
     if "predict" in data.items:
@@ -58,6 +59,7 @@ def _of_animals(data: "KeypointData") -> Causes:
         keys = ["tracks_file", "augmentation.pasting"]
         yield keys, "It is for several animals. Use experiment=keypoints_animals, or leave it out."
         return
+    yield ["demo_images"], "Under task.animals the demo draws animals. Leave it out."
     yield ["train_size"], "task.animals trains on whole crops. Set data.crop_size, or leave it out."
     if "predict" not in data.items:
         yield ["tracks_file"], "Only predict reads it. Leave it out."

@@ -1,4 +1,4 @@
-"""Lists what `predict` works on: images, DICOM files and stretches of video."""
+"""Lists what `predict` works on: images, DICOM files, and stretches of videos and TIFF stacks."""
 
 import logging
 import os
@@ -21,9 +21,10 @@ log = logging.getLogger(__name__)
 OVERLAY = "{}_overlay.png"
 LABELLED_VIDEO = "{}_overlay.mp4"
 LENGTHS_PLOT = "{}_lengths.png"
+BEATS_PLOT = "{}_beats.png"
 TRACKS = "{}_tracks.csv"
 SLEAP_TRACKS = "{}_tracks.slp"
-OWN_FILES = (OVERLAY, LABELLED_VIDEO, LENGTHS_PLOT, TRACKS, SLEAP_TRACKS)
+OWN_FILES = (OVERLAY, LABELLED_VIDEO, LENGTHS_PLOT, BEATS_PLOT, TRACKS, SLEAP_TRACKS)
 TABLES = ("labels.json", "keypoints.csv", "lengths.csv")
 #: A video is shared among devices and resumed in stretches of this many frames.
 FRAMES_PER_ITEM = 32
@@ -66,7 +67,7 @@ def _items_of(stem: str, file: Path, options: PredictOptions) -> list[KeypointIt
     seconds = None if media.is_plain_image(file) else media.probe(file).seconds
     if seconds is None:
         return [KeypointItem(stem, stem, (file,), labelled_as="upright")]
-    if options.overlay:
+    if options.overlay and not media.stack_in(file):  # the core install reads a stack, and does without
         import_extra("av", "video", f"Writing the labelled video of {file}")
     frames = options.frames_of(file, len(seconds))
     items = []

@@ -92,6 +92,7 @@ class KeypointItem(Item):
     frame: int | None = None  # the labelled frame's number, where the first file is a video or cine
     dataset: str | None = None  # which video, where the first file is HDF5, as SLEAP's packages are
     animals: tuple["KeypointItem", ...] = ()  # under `task.animals`, all that the frame shows
+    cine: int | None = None  # under `task.chambers`, a number that the frames of one recording share
 
     @property
     def image(self) -> tuple[tuple[Path, ...], str | None, int | None]:

@@ -1,10 +1,13 @@
-"""One way to the pixels of an image, a DICOM file or a video's frame."""
+"""One way to the pixels of an image, a DICOM file, or a frame of a video or of a TIFF stack."""
 
 import hashlib
+import math
 import os
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from taskzoo.core.data.seen import Content
 from taskzoo.datamodules.keypoints.embedded import image_in
@@ -16,6 +19,7 @@ from taskzoo.io.dicom import is_dicom, probe_dicom, read_dicom
 from taskzoo.io.files import file_hash, file_version
 from taskzoo.io.images import (
     IMAGE_SUFFIXES,
+    Levels,
     Normalise,
     Picture,
     Pixels,
@@ -24,7 +28,11 @@ from taskzoo.io.images import (
     read_counts,
 )
 from taskzoo.io.images.kept import read_kept
+from taskzoo.io.images.pixels import UINT16
+from taskzoo.io.images.stacks import Stack, probe_stack
 from taskzoo.io.video import is_video, probe_video, read_frame
+
+SECONDS_IN = {"s": 1, "sec": 1, "ms": 1e-3, "msec": 1e-3, "min": 60}
 
 
 class Medium(NamedTuple):
@@ -36,22 +44,48 @@ class Medium(NamedTuple):
 
 
 def is_plain_image(file: Path) -> bool:
-    """Tell whether `taskzoo.io.images` reads the file. Its name decides where it can, which saves opening it."""
-    return file.name.lower().endswith(IMAGE_SUFFIXES) or not (is_video(file) or is_dicom(file))
+    """Tell whether the file is one picture for `taskzoo.io.images`."""
+    return not (is_video(file) or is_dicom_file(file) or stack_in(file))
+
+
+def is_dicom_file(file: Path) -> bool:
+    """The file's name decides where it can, which saves opening it."""
+    return not (file.name.lower().endswith(IMAGE_SUFFIXES) or is_video(file)) and is_dicom(file)
+
+
+def stack_in(file: Path) -> Stack | None:
+    """Return a TIFF's planes if they lie along one axis, as a video's frames do."""
+    stack = probe_stack(file)
+    if stack and (len(stack.axes) > 1 or stack.axes == "C"):
+        raise DataError(
+            f"{file}: its planes lie along {stack.axes}. Save one channel and one slice over time."
+        )
+    return stack
 
 
 def probe(file: Path) -> Medium:
     if is_plain_image(file):
         image = probe_image(image_in(file), name=str(file))
         return Medium((image.height, image.width), image.orientation)
+    if stack := stack_in(file):
+        return Medium(stack.plane[:2], seconds=np.arange(len(stack), dtype=np.float64) * _interval(stack))
     info = probe_video(file) if is_video(file) else probe_dicom(file)
     is_still = info.frames == 1 and not is_video(file)
     return Medium((info.height, info.width), seconds=None if is_still else info.seconds)
 
 
+def _interval(stack: Stack) -> float:
+    """Return the seconds between planes, or NaN. ImageJ's `fps` is only the speed of its player."""
+    stated = stack.calibration.metadata if stack.calibration else {}
+    step = stated.get("finterval", stated.get("TimeIncrement"))
+    unit = SECONDS_IN.get(stated.get("tunit", stated.get("TimeIncrementUnit", "s")), math.nan)
+    return step * unit if isinstance(step, int | float) and 0 < step < math.inf else math.nan
+
+
 def times(video: Path) -> Array:
     """Return when each frame of a video or cine is shown."""
-    return (probe_video(video) if is_video(video) else probe_dicom(video)).seconds
+    seconds = probe(video).seconds
+    return np.zeros(1) if seconds is None else seconds
 
 
 def read(
@@ -70,7 +104,17 @@ def read(
             if keep and image is file
             else read_clipped(image, normalise, name=str(file))
         )
+    if stack := stack_in(file):
+        return Picture(_plane(stack, frame, normalise), None, 1)
     return Picture(read_frame(file, frame, reach) if is_video(file) else read_dicom(file, frame), None, 1)
+
+
+def _plane(stack: Stack, number: int, normalise: Normalise | None) -> Pixels:
+    if normalise is None:
+        return stack.read(number)
+    if levels := stack.levels(number, normalise):
+        return Levels.of_type(UINT16).to_counts(levels.to_unit(stack.read(number)))
+    return stack.read_in_range(number)
 
 
 def probe_frame(file: Path, frame: int, dataset: str | None) -> Size | None:
@@ -82,7 +126,9 @@ def probe_frame(file: Path, frame: int, dataset: str | None) -> Size | None:
     return medium.size if 0 <= frame < (1 if medium.seconds is None else len(medium.seconds)) else None
 
 
-def read_labelled(file: Path, frame: int, dataset: str | None, keep: bool = False) -> Pixels:
+def read_labelled(
+    file: Path, frame: int, dataset: str | None, keep: bool = False, normalise: Normalise | None = None
+) -> Pixels:
     """Return such a frame. With `keep` a video's goes through the cache, or each visit would decode from a keyframe."""
     if dataset is not None:
         try:
@@ -94,7 +140,7 @@ def read_labelled(file: Path, frame: int, dataset: str | None, keep: bool = Fals
         return pixels[..., :3].copy()
     if keep and is_video(file):
         return cached_array([file], f"frame-{frame}", lambda: read_frame(file, frame))
-    return read(file, frame).pixels
+    return read(file, frame, normalise=normalise).pixels
 
 
 def _hdf5_video(file: Path, dataset: str) -> Any:

@@ -16,7 +16,8 @@ from taskzoo.core.data.loaders import Clip
 from taskzoo.core.data.seen import Content
 from taskzoo.core.data.splitter import Place
 from taskzoo.datamodules.keypoints import (
-    drawing,
+    checking,
+    finding,
     idle,
     label_files,
     media,
@@ -24,30 +25,22 @@ from taskzoo.datamodules.keypoints import (
     sources,
     spacing,
 )
-from taskzoo.datamodules.keypoints.animals.arena import ARENA_SCHEMA, arena_items
 from taskzoo.datamodules.keypoints.animals.body import Body, measure_body
 from taskzoo.datamodules.keypoints.animals.crops import AnimalCropper
-from taskzoo.datamodules.keypoints.animals.grouping import each_animal, whole_frames
-from taskzoo.datamodules.keypoints.animals.tracks import with_tracks
+from taskzoo.datamodules.keypoints.animals.grouping import each_animal
 from taskzoo.datamodules.keypoints.augmentation import Augmentation, faces_any_way
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
-from taskzoo.datamodules.keypoints.boxes import list_boxes
-from taskzoo.datamodules.keypoints.context import Context
 from taskzoo.datamodules.keypoints.cropper import Cropper
-from taskzoo.datamodules.keypoints.frames import ImageFinder
+from taskzoo.datamodules.keypoints.demo import demo_data
 from taskzoo.datamodules.keypoints.framing import (
     Framer,
-    choose_framing,
-    one_per_image,
     stored_input,
-    with_boxes,
 )
 from taskzoo.datamodules.keypoints.geometry import Size
-from taskzoo.datamodules.keypoints.inputs import list_inputs
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
 from taskzoo.datamodules.keypoints.mirror import check_sides, mirrored_names
 from taskzoo.datamodules.keypoints.notes import Notes
-from taskzoo.datamodules.keypoints.phantoms import PHANTOM_SCHEMA, PhantomItem, phantom_items
+from taskzoo.datamodules.keypoints.phantoms import PhantomItem
 from taskzoo.datamodules.keypoints.samples import Labeller
 from taskzoo.datamodules.keypoints.scenes import SceneReader
 from taskzoo.datamodules.keypoints.settings import (
@@ -68,13 +61,12 @@ from taskzoo.errors import UserError, check_choice
 from taskzoo.io.digests import FileHash
 
 DEFAULT_CROPS = {"frame": (640, 640), "fit": (640, 640), "box": (256, 256)}
-LARGEST_PHANTOM = 192
 
 
 class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
     """Labelled frames, at their own scale or fitted to the crop, or labelled objects scaled to it.
 
-    The arguments up to `loss_keypoints`, and from `animals` to `centre_keypoints`, must be the task's.
+    The arguments up to `loss_keypoints`, from `animals` to `centre_keypoints`, and `chambers` must be the task's.
 
     Args:
         keypoint_names: the keypoints in the order of the network's channels. None takes the labels' own.
@@ -110,6 +102,8 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
         animals: unless None, a sample is a whole frame with all its animals.
         animal_size, centre_keypoints: these size and place the crops of those. None takes them from the labels.
         tracks_file: another tracker's boxes, in which `predict` then looks for the animals.
+        demo_images: the demo's phantoms: `long_axis` stills, or apical views of `beating` hearts.
+        chambers: if there are any, each frame is told its cine, so that its beat can be scored.
         **shared: the folders, splits and loader settings of `DataModule`.
     """
 
@@ -160,6 +154,8 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
         animal_size: AnimalSize = None,
         centre_keypoints: Sequence[str] | None = None,
         tracks_file: str | Path | None = None,
+        demo_images: Literal["long_axis", "beating"] = "long_axis",
+        chambers: Mapping[str, Any] | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
@@ -195,64 +191,35 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
         self.tracks_file = None if tracks_file is None else Path(tracks_file).expanduser()
         self.body = None
         self.demo_count = demo_count
+        self.demo_images = demo_images
+        self.chambers = chambers
         self.group_by = group_by
         self.colours = parse_colours(colours)
         self._reader = SceneReader(neighbour_offset, exif_labels, allow_swapped_size)
         self.schema = Schema()
         self.notes = Notes()
-        self._finders: list[ImageFinder] = []
-        self._cut_counts: dict[tuple[str, tuple[Path, ...]], int] = {}
+        self._folders = finding.LabelledFolders()
+        self._checker = checking.Checker()
 
     # Finding and checking.
 
     @property
-    def _is_stored_run(self) -> bool:
+    def is_stored_run(self) -> bool:
         """Whether the run began under rules that let more pass, so that only a new run stops at it."""
         return self.listing_rules < 3
 
     def discover(self, root: Path) -> dict[str, list[KeypointItem]]:
-        labels_file = self.labels_file if root == (self.root or root) else None
-        self._finders.append(
-            finder := ImageFinder(label_files.labelled_folder(root, self.format), self.notes)
-        )
-        numbered = self.neighbour_offset > 0
-        rules = (self.listing_rules, self.split_names)
-        context = Context(finder, self.schema, self.report, self.notes, numbered, *rules, bool(self.animals))
-        found = label_files.read_folder(context, labels_file, self.format)
-        if self.framing == "auto":
-            self.framing = choose_framing([item for items in found.values() for item in items], self.notes)
-        calibrator = self._calibrator([root])
-        return {split: calibrator.calibrate(self._framed(items)) for split, items in found.items()}
-
-    def _framed(self, items: list[KeypointItem]) -> list[KeypointItem]:
-        """Return the labelled items that suit the framing."""
-        if self.animals:
-            return whole_frames(items, self.keypoint_names or self.schema.names, self.notes)
-        if self.framing != "box":
-            return one_per_image(items, self.framing, self.report)
-        if self.image_is_box or self._is_stored_run:
-            return items
-        return with_boxes(
-            items, self.notes, "Use labels with boxes, or train on whole images with task.framing=fit."
-        )
-
-    def _calibrator(self, folders: Iterable[Path]) -> spacing.Calibrator:
-        found = dict.fromkeys(table for folder in folders for table in spacing.find_tables(folder))
-        table = spacing.SpacingTable([self.spacing_file] if self.spacing_file else found)
-        of_run = self.trained_on.get("pixel_spacing") or {}
-        return spacing.Calibrator(self.pixel_spacing, of_run, table, self.notes, self._is_stored_run)
+        return self._folders.read(self, root)
 
     def split_record(self) -> dict[str, Any]:
         roots = (self.root, self.val_root, self.test_root)
         return super().split_record() | spacing.record_of_spacing(self.pixel_spacing, roots)
 
     def demo_items(self) -> dict[str, list[KeypointItem]]:
-        if self.animals:
-            self.schema = ARENA_SCHEMA
-            return {"train": list(arena_items(self.demo_count))}
-        self.schema = PHANTOM_SCHEMA
         self.framing = "frame" if self.framing == "auto" else self.framing
-        return {"train": list(phantom_items(self.demo_count, min(*self.crop, LARGEST_PHANTOM)))}
+        kind = "animals" if self.animals else self.demo_images
+        self.schema, items = demo_data(kind, self.demo_count, min(self.crop))
+        return {"train": items}
 
     def find(self) -> dict[str, list[KeypointItem]]:
         if self.labels_file is not None and not (self.root or self.val_root or self.test_root):
@@ -260,9 +227,9 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
         try:
             found = super().find()
             items = [item for each in found.values() for item in each]
-            remarks.on_images(self._finders, (item for item in items if item.files), self.notes)
+            self._folders.note_unused(self, items)
         finally:
-            self._finders = []  # or every loader worker would carry their listings
+            self._folders = finding.LabelledFolders()
             self.notes.say()
         remarks.refuse_shares(items)
         if self.keypoint_names is not None and self.schema.names:
@@ -273,18 +240,7 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
         return found
 
     def check(self, item: KeypointItem) -> None:
-        if isinstance(item, PhantomItem) or item.is_clip:
-            return
-        for animal in item.animals[1:]:
-            self.check(animal)
-        scene, orientation = self.reader.probe(item)
-        if self.schema.names:
-            if not self._is_stored_run:
-                remarks.check_points(item, self.labeller.points)
-            remarks.on_sample(item, scene, self.notes)
-            remarks.on_orientation(item, scene, orientation, self.notes)
-        if not self.animals and (cut := self.framer.count_cut(scene)):
-            self._cut_counts[item.name, item.files] = cut
+        self._checker.check(self, item)
 
     def settle_problems(self) -> None:
         self.notes.say()
@@ -305,15 +261,15 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
         root = self.root or self.val_root or self.test_root
         if root is None or not items[0].files:
             return super().places(items, held_out)
-        reach = None if self._is_stored_run and held_out else max(1, self.neighbour_offset)
+        reach = None if self.is_stored_run and held_out else max(1, self.neighbour_offset)
         return sources.Groupings(items, root, self.neighbour_offset > 0).places(
             self.group_by, held_out, reach
         )
 
     def review_split(self, listing: Listing[KeypointItem]) -> None:
         train, val = listing.items["train"], listing.items["val"]
-        if self.root is not None and (self._is_stored_run or not listing.held_out):
-            groupings = sources.Groupings(train + val, self.root, self.neighbour_offset > 0)
+        if self.root is not None and (self.is_stored_run or not listing.held_out):
+            groupings = sources.Groupings([*train, *val], self.root, self.neighbour_offset > 0)
             sources.warn_of_overlap(groupings, self.group_by, len(train), self.val_root is None)
 
     def prepare_training(self, held_out: Sequence[str] = ()) -> None:
@@ -322,11 +278,7 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
         train = each_animal(self.items["train"])
         if self.any_heading == "auto" and self.augment:
             self.any_heading = faces_any_way(train, self.labeller.names)
-        remarks.on_coverage(self.labeller.trained, train, self.notes)
-        self.notes.say()
-        remarks.on_cut_labels(
-            [self._cut_counts.get((item.name, item.files), 0) for item in train], self.framing
-        )
+        self._checker.review_training(self, train)
 
     def idle_arguments(self) -> dict[str, str]:
         return idle.idle_arguments(self)
@@ -350,27 +302,7 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
 
     def predict_items(self, inputs: Sequence[Path], count: int | None) -> list[KeypointItem]:
         self.framing = "frame" if self.framing == "auto" else self.framing
-        if not any(path.suffix.lower() == ".json" for path in inputs):
-            items = list_inputs(inputs, self.report, self.predict_options)
-        elif len(inputs) == 1 and self.framing == "box":
-            items = list_boxes(
-                inputs[0], self.root, self.labels_file, self.min_box_score, self.report, self.notes
-            )
-        else:
-            raise UserError("input: a COCO file of boxes must be the only input, and needs task.framing=box.")
-        if self.framing == "box" and not self.image_is_box:
-            items = with_boxes(
-                items, self.notes, "Give a COCO file or a detector's list of boxes as the input."
-            )
-        if self.animals and self.tracks_file:
-            items = with_tracks(items, self.tracks_file)
-        folders = dict.fromkeys(path if path.is_dir() else path.parent for path in inputs)
-        return [self._with_neighbours(item) for item in self._calibrator(folders).calibrate(items)]
-
-    def _with_neighbours(self, item: KeypointItem) -> KeypointItem:
-        """List all files that decide a still's result, so that a resumed `predict` sees them change."""
-        neighbours = () if item.is_clip else tuple(filter(None, self.reader.neighbours(item)))
-        return replace(item, files=item.files + neighbours) if neighbours else item
+        return finding.items_to_predict(self, inputs)
 
     # Reading.
 
@@ -392,7 +324,7 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
         flip = self.flip if self.augment else False
         stated = self.schema.flip_pairs if self.labeller.names == self.schema.names else None
         pairs = stated if self.flip_pairs is None else self.flip_pairs
-        if pairs is not None and flip is not False and not self._is_stored_run:
+        if pairs is not None and flip is not False and not self.is_stored_run:
             source = "The labels' flip_idx" if self.flip_pairs is None else "data.flip_pairs"
             check_sides(self.labeller.names, pairs, source)
         return mirrored_names(self.labeller.names, flip, pairs, self.listing_rules)
@@ -434,19 +366,7 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
     # The check command.
 
     def survey(self, item: KeypointItem) -> Iterable[tuple[str, str]]:
-        _, scene = self.reader.read(item)
-        yield from remarks.facts_of_file(item, self.normalise)
-        if self.animals:
-            yield "animals", str(len(scene.animals))
-        else:
-            yield "labels cut off by the centred crop", str(self.framer.count_cut(scene))
-        if self.neighbour_offset:
-            yield "neighbouring frames", str(sum(map(bool, self.reader.neighbours(item))))
-        for each in scene.animals or (scene,):
-            yield from remarks.facts_of_labels(each, self.labeller.names)
+        return checking.survey(self, item)
 
     def draw(self, sample: KeypointBatch) -> Tensor:
-        """Tint the image with the targets that the loss will see."""
-        colours = drawing.palette(self.labeller.names, self.schema.colours | self.colours)
-        tints = [colours[name] for name in self.labeller.trained]
-        return drawing.tinted(drawing.middle_frame(sample.image), sample.targets_half / 255, tints)
+        return checking.draw(self, sample)

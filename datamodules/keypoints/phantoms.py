@@ -62,7 +62,7 @@ def write_phantoms(folder: Path, items: Sequence[PhantomItem]) -> None:
     for item in items:
         Image.fromarray(item.pixels()[..., 0]).save(folder / f"{item.name}.png")
         labels = {
-            name: {"type": "curve" if name == CURVE else "point"}
+            name: {"type": "curve" if len(stroke.points) > 1 else "point"}
             | {axis: " ".join(f"{value:.3f}" for value in stroke.points[:, n]) for n, axis in enumerate("xy")}
             for name, (stroke,) in item.labels.items()
         }
@@ -98,28 +98,55 @@ def _labels(heart: Heart) -> Labels:
     }
 
 
-def _inside(signed_distance: Array) -> Array:
+def inside(signed_distance: Array) -> Array:
     """1 where the distance is negative, with an edge about a pixel wide."""
     return np.clip(0.5 - signed_distance / 1.5, 0, 1)
+
+
+class Stencil(NamedTuple):
+    """Makes masks of shapes in a heart's own axes."""
+
+    own: Array  # H x W x 2: where each pixel lies in those
+
+    @classmethod
+    def of(cls, size: tuple[int, int], origin: Array, axes: Array) -> "Stencil":
+        rows, columns = np.indices(size) + 0.5
+        return cls((np.stack([columns, rows], 2) - origin) @ axes.T)
+
+    def ellipse(self, x: float, y: float, a: float, b: float) -> Array:
+        return inside((np.hypot((self.own[..., 0] - x) / a, (self.own[..., 1] - y) / b) - 1) * min(a, b))
+
+    def line(self, start: Array, end: Array) -> Array:
+        along = np.clip((self.own - start) @ (end - start) / np.sum((end - start) ** 2), 0, 1)
+        distance = np.linalg.norm(self.own - start - along[..., None] * (end - start), axis=2)
+        return inside(distance - self.own.shape[1] / 110)
+
+
+def scan(ground: float, layers: Sequence[tuple[Array, float]], rng: np.random.Generator) -> NDArray[np.uint8]:
+    """Paint each mask with its level, and return the H x W x 1 picture that a sector probe gives of that."""
+    height, side = layers[0][0].shape
+    echo = np.full((height, side), ground)
+    for mask, level in layers:
+        echo += mask * (level - echo)
+    # Speckle is the magnitude of a random complex field, blurred more across the beam than along it.
+    field = rng.normal(size=(2, height, side))
+    field = (field + np.roll(field, 1, 2) + 0.5 * np.roll(field, 1, 1)) / 1.5
+    speckle = 0.45 + 0.44 * np.hypot(*field)
+    rows, columns = np.indices(echo.shape) + 0.5
+    down = rows + 0.12 * side
+    across = np.abs(columns - side / 2)
+    sector = inside(np.hypot(down, across) - 0.12 * side - height) * inside(0.6 * across - 0.7 * down)
+    image = echo * speckle * sector * (1.1 - 0.3 * rows / side)
+    return np.asarray((255 * image.clip(0, 1)).round()[..., None], np.uint8)
 
 
 @lru_cache(maxsize=2048)
 def _draw(number: int, side: int) -> NDArray[np.uint8]:
     heart = _heart(number, side)
     rng = np.random.default_rng(derive_seed("speckle", number))
-    rows, columns = np.indices(heart.size) + 0.5
-    own = (np.stack([columns, rows], 2) - heart.centre) @ heart.axes.T
+    stencil = Stencil.of(heart.size, heart.centre, heart.axes)
+    ellipse, line = stencil.ellipse, stencil.line
     long, short = heart.radii
-    u = own[..., 0]
-    v = own[..., 1]
-
-    def ellipse(x: float, y: float, a: float, b: float) -> Array:
-        return _inside((np.hypot((u - x) / a, (v - y) / b) - 1) * min(a, b))
-
-    def line(start: Array, end: Array) -> Array:
-        along = np.clip((own - start) @ (end - start) / np.sum((end - start) ** 2), 0, 1)
-        return _inside(np.linalg.norm(own - start - along[..., None] * (end - start), axis=2) - side / 110)
-
     muscle = ellipse(
         0, (heart.wall - heart.septum) / 2, long + 0.06 * side, short + (heart.wall + heart.septum) / 2
     )
@@ -133,18 +160,4 @@ def _draw(number: int, side: int) -> NDArray[np.uint8]:
         (np.maximum(line(hinge, tips), line(hinge * [1.2, -0.4], tips * [1, -1])), 0.85),
         (line(apex, apex * [0.75, 0.6]), 0.7),
     ]
-    echo = np.full(heart.size, rng.uniform(0.2, 0.32))
-    for mask, level in layers:
-        echo += mask * (level - echo)
-
-    # Speckle is the magnitude of a random complex field, blurred more across the beam than along it.
-    field = rng.normal(size=(2, *heart.size))
-    field = (field + np.roll(field, 1, 2) + 0.5 * np.roll(field, 1, 1)) / 1.5
-    speckle = 0.45 + 0.44 * np.hypot(*field)
-    down = rows + 0.12 * side
-    across = np.abs(columns - side / 2)
-    sector = _inside(np.hypot(down, across) - 0.12 * side - heart.size[0]) * _inside(
-        0.6 * across - 0.7 * down
-    )
-    image = echo * speckle * sector * (1.1 - 0.3 * rows / side)
-    return np.asarray((255 * image.clip(0, 1)).round()[..., None], np.uint8)
+    return scan(rng.uniform(0.2, 0.32), layers, rng)

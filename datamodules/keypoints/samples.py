@@ -249,7 +249,7 @@ class Labeller:
         truth = Truth({})
         if not train:
             shapes = {name: list(map(sample_stroke, strokes)) for name, strokes in labels.items() if strokes}
-            truth = Truth(shapes, str(item.image), scene.annotation, scene.ignored)
+            truth = Truth(shapes, str(item.image), scene.annotation, scene.ignored, item.cine)
         fields: list[Any] = [
             *(item.name, seed, image, *view_fields(scene, matrix)),
             torch.from_numpy(scene.region).float(),

@@ -74,7 +74,7 @@ class SceneReader:
         file = item.files[0]
         offset = self.neighbour_offset
         frames = [
-            media.read_labelled(file, each, item.dataset, keep)
+            media.read_labelled(file, each, item.dataset, keep, self.normalise)
             if each == number or media.probe_frame(file, each, item.dataset)
             else None
             for each in ((number - offset, number, number + offset) if offset else (number,))
@@ -87,7 +87,9 @@ class SceneReader:
         offset = self.neighbour_offset
         count = len(media.times(item.files[0])) if offset else number + 1
         frames = [
-            media.read(item.files[0], each, reach=2 * offset).pixels if 0 <= each < count else None
+            media.read(item.files[0], each, 2 * offset, normalise=self.normalise).pixels
+            if 0 <= each < count
+            else None
             for each in ((number - offset, number, number + offset) if offset else (number,))
         ]
         height, width, _ = next(each for each in frames if each is not None).shape

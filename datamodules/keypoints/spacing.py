@@ -125,7 +125,7 @@ class Calibrator:
 
     def _of_file(self, file: Path) -> tuple[Spacing | None, tuple[Region, ...]]:
         header = _dicom_header(file)
-        stated = self._stated(file, header) or self.table.get(file)
+        stated = self._stated(file) or self.table.get(file)
         if header is None:
             return stated, ()
         if header.doubt and (header.regions or not stated):
@@ -141,13 +141,13 @@ class Calibrator:
             each._replace(spacing=each.spacing and (stated or each.spacing)) for each in header.regions
         )
 
-    def _stated(self, file: Path, header: DicomInfo | None) -> Spacing | None:
+    def _stated(self, file: Path) -> Spacing | None:
         """Return `data.pixel_spacing` as it was typed, or as the run had it if the file is one of its own."""
         folders = self.of_run.get("folders", ())
         is_runs_own = any(Path(os.path.realpath(file.parent)).is_relative_to(each) for each in folders)
         if not (value := self.typed or (is_runs_own and self.of_run["mm"])):
             return None
-        aspect = 1 if isinstance(value, Sequence) else header.pixel_aspect if header else _pixel_aspect(file)
+        aspect = 1 if isinstance(value, Sequence) else pixel_aspect(file)
         if math.isclose(aspect, 1, rel_tol=SQUARE_TOLERANCE):
             return parse_spacing(value)
         if self.typed and not self.is_stored_run:
@@ -173,14 +173,19 @@ class Calibrator:
 
 def _dicom_header(file: Path) -> DicomInfo | None:
     try:
-        return None if media.is_plain_image(file) or is_video(file) else probe_dicom(file)
+        return probe_dicom(file) if media.is_dicom_file(file) else None
     except DataError:  # the start-up check reports it
         return None
 
 
-def _pixel_aspect(file: Path) -> float:
-    """Return the width of an image's or a video's pixels over their height."""
+def pixel_aspect(file: Path) -> float:
+    """Return the width of a file's pixels over their height."""
     try:
+        if media.is_dicom_file(file):
+            return probe_dicom(file).pixel_aspect
+        if stack := media.stack_in(file):
+            across, down = (stack.calibration and stack.calibration.pixel_size) or (1, 1)
+            return across / down
         if is_video(file):
             return float(probe_video(file).pixel_aspect)
         across, down = read_appearance(file).dpi or (1, 1)

@@ -1,5 +1,6 @@
 """Turns a batch into points and curves: runs the network in tiles, decodes its peaks and traces its ridges."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.keypoints.batch import Canvas, KeypointBatch, KeypointInput
+from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.datamodules.keypoints.targets import TargetStyle
+from taskzoo.datamodules.keypoints.ultrasound import Mask, scanned_area
 from taskzoo.tasks.keypoints import decoding
 from taskzoo.tasks.keypoints.anatomy import Route
 from taskzoo.tasks.keypoints.bands import BandDecoder
@@ -110,6 +113,27 @@ class ShapeFinder:
         ridges = [Ridges(decoder.curve_maps, decoder.stride)] if self.routes else []
         return Shapes(points, confidence, ridges, tuple(heatmaps.values()))
 
+    def finish(self, batch: AnyBatch, found: KeypointPrediction) -> KeypointPrediction:
+        """Do the host's part: trace the curves, and drop what lies outside an ultrasound scan."""
+        found = found._replace(curves=self.trace(batch, found), ridges=())
+        files = batch.file if isinstance(batch, KeypointInput) else ()
+        areas = {file: scanned_area(file) for file in set(files)}
+        if all(area is None for area in areas.values()):
+            return found
+        is_outside = np.zeros(found.confidence.shape, bool)
+        for row, file, points, curves in zip(
+            is_outside, files, found.points.detach().double().cpu().numpy(), found.curves, strict=True
+        ):
+            if (area := areas[file]) is not None:
+                row[:] = ~_within(area, points)
+                outside = [name for name, curve in curves.items() if not _within(area, curve.points).all()]
+                curves.update(dict.fromkeys(outside, Curve(np.full((1, 2), math.nan), 0.0)))
+        dropped = torch.from_numpy(is_outside).to(found.points.device)
+        return found._replace(
+            points=found.points.masked_fill(dropped[..., None], math.nan),
+            confidence=found.confidence.masked_fill(dropped, 0),
+        )
+
     def trace(self, batch: AnyBatch, found: Shapes | KeypointPrediction) -> list[dict[str, Curve]]:
         """On the host, trace each sample's curves that show at all, and those with a label to be scored against."""
         if not self.routes:
@@ -131,3 +155,8 @@ class ShapeFinder:
                 {name: tracer.trace(name, route, least[name]) for name, route in self.routes.items()}
             )
         return curves
+
+
+def _within(area: Mask, points: Array) -> Mask:
+    x, y = np.nan_to_num(points).clip(0, np.array(area.shape[::-1]) - 1).astype(int).T
+    return np.asarray(area[y, x])

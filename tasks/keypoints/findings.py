@@ -11,7 +11,7 @@ from taskzoo.datamodules.keypoints import drawing
 from taskzoo.datamodules.keypoints.batch import KeypointBatch
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.datamodules.keypoints.notes import printable
-from taskzoo.io.dicom import Region, spacing_within
+from taskzoo.io.dicom import Region, Spacing, spacing_within
 from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction
 
 LONGEST_CAPTION = 60
@@ -22,6 +22,22 @@ class Length(NamedTuple):
     unit: str
     confidence: float
     ends: Array
+
+
+class Scale(NamedTuple):
+    """What is known of one image's mm per pixel."""
+
+    whole_frame: Spacing | None = None
+    regions: Sequence[Region] = ()
+
+    @classmethod
+    def of(cls, spacing: Sequence[float], regions: Sequence[Region] = ()) -> "Scale":
+        x, y = spacing
+        return cls(None if math.isnan(x + y) else (x, y), regions)
+
+    def along(self, line: Array) -> Spacing | None:
+        """Return the spacing that holds for all of n x 2 positions, if one is trusted to."""
+        return spacing_within(self.regions, line) if self.regions else self.whole_frame
 
 
 class Findings(NamedTuple):
@@ -66,31 +82,21 @@ class Namer(NamedTuple):
             each[index].double().cpu().numpy()
             for each in (prediction.points, prediction.confidence, batch.spacing)
         )
-        return self.name(points, confidence, prediction.curves[index], spacing)
+        return self.name(points, confidence, prediction.curves[index], Scale.of(spacing.tolist()))
 
-    def name(
-        self,
-        points: Array,
-        confidence: Array,
-        curves: Mapping[str, Curve],
-        spacing: Array,
-        regions: Sequence[Region] = (),
-    ) -> Findings:
+    def name(self, points: Array, confidence: Array, curves: Mapping[str, Curve], scale: Scale) -> Findings:
         """Return one sample, given its K x 2 peaks, their heights, its traced curves and its mm per pixel."""
         shapes = {
             name: curves.get(name) or Curve(point[None], height)
             for name, point, height in zip(self.names, points, confidence.tolist(), strict=True)
         }
-        found = {
-            name: [each.points] for name, each in shapes.items() if each.confidence >= self.min_confidence
-        }
-        whole_frame = None if np.isnan(spacing).any() else tuple(spacing)
+        found = {name: [each.points] for name, each in shapes.items() if each.reaches(self.min_confidence)}
         lengths = {}
         for name, ends in self.lengths.items():
             line = np.concatenate([shapes[end].points for end in ends])
-            scale = spacing_within(regions, line) if regions else whole_frame
-            unit = "mm" if scale else "px"
-            value = math.hypot(*(line[1] - line[0]) * (scale or 1))
+            spacing = scale.along(line)
+            unit = "mm" if spacing else "px"
+            value = math.hypot(*(line[1] - line[0]) * (spacing or 1))
             weakest = float(np.min([shapes[end].confidence for end in ends]))
             lengths[name] = Length(value if found.keys() >= set(ends) else None, unit, weakest, line)
         return Findings(shapes, found, lengths)

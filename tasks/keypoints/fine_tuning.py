@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from taskzoo.io.kinds import some
+from taskzoo.tasks.keypoints import anatomy
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ def kept_arguments(args: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[
     def entries(key: str) -> dict[str, Any]:
         return {str(name): value for name, value in (earlier.get(key) or {}).items()}
 
-    kept = {
+    kept: dict[str, Any] = {
         "lengths": {name: ends for name, ends in entries("lengths").items() if exist(ends)},
         "curve_anchors": {
             name: anchors
@@ -38,6 +39,16 @@ def kept_arguments(args: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[
             "The labels lack an end of these lengths of the weights, so they are not measured: %s.",
             some(lost),
         )
-    unset = {key for key in kept if args.get(key) is None or (key == "data_skeleton" and not args[key])}
+    lengths = anatomy.choose_lengths(args.get("lengths") or kept["lengths"] or None, names - curves)
+    kept["chambers"] = {
+        name: fields
+        for name, fields in entries("chambers").items()
+        if fields and fields.get("contour") in (None, *curves) and fields.get("diameter") in (None, *lengths)
+    }
+    unset = {
+        key
+        for key in kept
+        if args.get(key) is None or (key in ("data_skeleton", "chambers") and not args[key])
+    }
     colours = {name: colour for name, colour in entries("colours").items() if name in names}
     return {key: kept[key] for key in unset if kept[key]} | {"colours": colours | (args.get("colours") or {})}

@@ -25,6 +25,16 @@ def with_lengths(
     )
 
 
+def measured(
+    batch: KeypointBatch | KeypointInput, found: KeypointPrediction, ends: Tensor
+) -> KeypointPrediction:
+    """Return `found` with its lengths and their units."""
+    unknown = spacings(batch, found.points, ends)[..., 0].isnan().tolist()
+    units = [["px" if each else "mm" for each in row] for row in unknown]
+    lengths = with_lengths(batch, found.points, found.confidence, ends)
+    return lengths._replace(curves=found.curves, heatmaps=found.heatmaps, length_units=units)
+
+
 def spacings(batch: KeypointBatch | KeypointInput, points: Tensor, ends: Tensor) -> Tensor:
     """Return N x M x 2 mm per pixel, which are NaN where they are unknown."""
     found = batch.spacing[:, None].repeat(1, len(ends), 1)
@@ -32,12 +42,6 @@ def spacings(batch: KeypointBatch | KeypointInput, points: Tensor, ends: Tensor)
         for number, line in enumerate(points[index, ends].detach().double().cpu().numpy() if regions else ()):
             found[index, number] = found.new_tensor(spacing_within(regions, line) or (math.nan, math.nan))
     return found
-
-
-def units(batch: KeypointBatch | KeypointInput, points: Tensor, ends: Tensor) -> list[list[str]]:
-    """Return each sample's unit of each length."""
-    unknown = spacings(batch, points, ends)[..., 0].isnan().tolist()
-    return [["px" if each else "mm" for each in row] for row in unknown]
 
 
 @torch.no_grad()
@@ -53,11 +57,11 @@ def training_errors(
         points = torch.zeros_like(batch.points).index_copy_(1, channels, places)
         confidence = torch.zeros_like(batch.points[..., 0]).index_copy_(1, channels, heights)
         found = with_lengths(batch, points, confidence, ends)
-    measured, errors = scorer.length_errors(batch, found, ends)
+    is_scored, errors = scorer.length_errors(batch, found, ends)
     return [
         (f"{name}_error_{unit}", mean)
         for unit, rows in scorer.by_unit(batch).items()
         for name, mean in zip(
-            scorer.lengths, errors.abs().where(measured & rows, math.nan).nanmean(0), strict=True
+            scorer.lengths, errors.abs().where(is_scored & rows, math.nan).nanmean(0), strict=True
         )
     ]

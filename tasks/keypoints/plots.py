@@ -1,7 +1,7 @@
-"""Plots of lengths: over a video's time, and against their labels."""
+"""Plots of measures: over a video's time, and against their labels."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from taskzoo.datamodules.keypoints.drawing import animal_colour
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.datamodules.keypoints.notes import printable
 from taskzoo.io.images import Pixels
+from taskzoo.metrics.keypoints import UNITS, Pairs
 from taskzoo.tasks.keypoints.findings import LONGEST_CAPTION, Findings
-from taskzoo.tasks.keypoints.scores import UNITS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -42,17 +42,11 @@ def lengths_over_time(
             colour = "C0" if animal is None else np.divide(animal_colour(animal), 255)
             panel.plot(times[run], row[run], ".-", color=colour, linewidth=0.8, markersize=1.5)
         panel.set(xlabel=unit_of_time, ylabel=unit)
-    return _pixels(figure)
+    return rendered(figure)
 
 
-def bland_altman(rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> Pixels | None:
-    """Return a panel for each length and unit that the rows of samples.csv have values for, if any."""
-    measured = {}
-    for name in names:
-        for unit in UNITS:
-            pairs = np.array([[row[f"{name}_{unit}"], row[f"{name}_bias_{unit}"]] for row in rows])
-            if len(pairs := pairs[np.isfinite(pairs).all(1)]):
-                measured[name, unit] = pairs.T
+def bland_altman(measured: Pairs, footer: str = "") -> Pixels | None:
+    """Return a panel for each measure and unit, if there are any."""
     if not measured:
         return None
     figure, panels = _panels([name for name, _ in measured], columns=min(3, len(measured)), size=(4.8, 3.8))
@@ -68,7 +62,7 @@ def bland_altman(rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> Pix
         panel.set(xlabel=f"mean of prediction and label ({unit})", ylabel=f"prediction - label ({unit})")
         panel.margins(y=0.3)
         panel.legend(title=f"{len(difference):,} samples", fontsize="small", title_fontsize="small")
-    return _pixels(figure)
+    return rendered(figure, footer)
 
 
 def _panels(titles: Sequence[str], columns: int, size: tuple[float, float]) -> tuple["Figure", list["Axes"]]:
@@ -82,9 +76,11 @@ def _panels(titles: Sequence[str], columns: int, size: tuple[float, float]) -> t
     return figure, panels
 
 
-def _pixels(figure: "Figure") -> Pixels:
+def rendered(figure: "Figure", footer: str = "") -> Pixels:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
+    if footer:
+        figure.supxlabel(footer, fontsize="small", color="dimgrey")
     canvas: Any = FigureCanvasAgg(figure)
     canvas.draw()
     return np.array(canvas.buffer_rgba())[..., :3]

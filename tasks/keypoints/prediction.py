@@ -1,5 +1,6 @@
 """What the keypoints task answers. Positions are (x, y) in pixels of the upright source image."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,10 @@ class Curve(NamedTuple):
     points: Array  # n x 2
     confidence: float
 
+    def reaches(self, least: float) -> bool:
+        """Tell whether it counts as found. What lay outside an ultrasound scan has no position."""
+        return self.confidence >= least and not math.isnan(self.points[0, 0])
+
 
 class Ridges(NamedTuple):
     """The fused heatmaps of one sample that its curves are traced in. They are zero off the image."""
@@ -23,7 +28,7 @@ class Ridges(NamedTuple):
 
 
 class KeypointPrediction(NamedTuple):
-    points: Tensor  # N x K x 2: each heatmap's peak, however weak
+    points: Tensor  # N x K x 2: each heatmap's peak, however weak; NaN if it lies outside an ultrasound scan
     confidence: Tensor  # N x K in 0..1
     lengths: Tensor  # N x M in the order of the task's `lengths`: mm or px, as `length_units` says
     length_confidence: Tensor  # N x M: that of the weaker end

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import torch
@@ -13,13 +14,25 @@ from torchmetrics import Metric
 
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, Truth
 from taskzoo.datamodules.keypoints.labels import BOX_FILL
-from taskzoo.metrics.keypoints import Distances, LengthErrors, Median, Share, curve_distance, measure
+from taskzoo.io.images import to_tensor
+from taskzoo.metrics.keypoints import (
+    UNITS,
+    Distances,
+    LengthErrors,
+    Median,
+    Row,
+    Share,
+    curve_distance,
+    measure,
+    pairs_in,
+)
 from taskzoo.metrics.keypoints_oks import Detection, OksPrecision
+from taskzoo.tasks.keypoints import plots
+from taskzoo.tasks.keypoints.heart.chambers import NOTICE
+from taskzoo.tasks.keypoints.heart.scores import ChamberScorer
 from taskzoo.tasks.keypoints.prediction import KeypointPrediction
 
 log = logging.getLogger(__name__)
-
-UNITS = ("mm", "px")
 
 
 def score_names(lengths: Sequence[str], has_curves: bool) -> list[str]:
@@ -49,6 +62,7 @@ class Scorer:
     min_confidence: float
     pck_threshold: float
     oks_sigmas: Mapping[str, float]
+    chambers: ChamberScorer
 
     @property
     def curve_key(self) -> str:
@@ -80,6 +94,7 @@ class Scorer:
             **{key: Share(key) for key in shares},
             **{f"lengths_{unit}": LengthErrors(self.lengths, unit) for unit in UNITS},
             "oks": OksPrecision(self.oks_sigmas),
+            **self.chambers.build_metrics(),
         }
 
     def update(
@@ -103,6 +118,7 @@ class Scorer:
                 metrics[f"{name}_detection_rate"].update(measured[:, number], has_ends[:, number])
         if found.curves:
             metrics["curves"].update(*self._curve_errors(batch, found))
+        self.chambers.update(metrics, batch, found)
         if detections := self._detections(batch, found):
             metrics["oks"].update(detections)
 
@@ -119,7 +135,14 @@ class Scorer:
             for unit, rows in self.by_unit(batch).items():
                 columns[f"{name}_{unit}"] = found.lengths.where(measured & rows, math.nan)[:, number]
                 columns[f"{name}_bias_{unit}"] = errors.where(measured & rows, math.nan)[:, number]
-        return columns | each
+        return columns | self.chambers.rows(batch, found) | each
+
+    def summary_pictures(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        drawn = {
+            "bland_altman": plots.bland_altman(pairs_in(rows, product(self.lengths, UNITS))),
+            "bland_altman_chambers": plots.bland_altman(self.chambers.compare(rows), NOTICE),
+        }
+        return {title: to_tensor(plot) for title, plot in drawn.items() if plot is not None}
 
     @staticmethod
     def by_unit(batch: KeypointBatch) -> dict[str, Tensor]:

@@ -20,12 +20,10 @@ from taskzoo.core.published import Signature
 from taskzoo.core.task import Task
 from taskzoo.core.tiling import MAX_TILE
 from taskzoo.core.tolerances import Limited
-from taskzoo.datamodules.keypoints import KeypointData, drawing
-from taskzoo.datamodules.keypoints.animals.arena import write_arena
+from taskzoo.datamodules.keypoints import KeypointData, demo, drawing
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
 from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE
 from taskzoo.datamodules.keypoints.mirror import partners_for_flip_test
-from taskzoo.datamodules.keypoints.phantoms import PhantomItem, write_phantoms
 from taskzoo.datamodules.keypoints.settings import (
     AnimalCount,
     AnimalSize,
@@ -35,19 +33,20 @@ from taskzoo.datamodules.keypoints.settings import (
 )
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.errors import UserError
-from taskzoo.io.images import to_tensor
 from taskzoo.losses import heatmap
 from taskzoo.losses.weighted_sum import WeightedSum
 from taskzoo.metrics.images import SampleMean
-from taskzoo.tasks.keypoints import anatomy, checks, fine_tuning, grids, idle, plots, published
+from taskzoo.tasks.keypoints import anatomy, checks, fine_tuning, grids, idle, published
 from taskzoo.tasks.keypoints.animals import previews as animal_previews
 from taskzoo.tasks.keypoints.animals.finder import Networks
 from taskzoo.tasks.keypoints.animals.top_down import TopDown, pixels_of
 from taskzoo.tasks.keypoints.baseline import Baselines
 from taskzoo.tasks.keypoints.finder import ShapeFinder
 from taskzoo.tasks.keypoints.findings import Namer
+from taskzoo.tasks.keypoints.heart.chambers import choose_chambers
+from taskzoo.tasks.keypoints.heart.scores import ChamberScorer
 from taskzoo.tasks.keypoints.heatmaps import Heatmaps, by_stride
-from taskzoo.tasks.keypoints.lengths import training_errors, units, with_lengths
+from taskzoo.tasks.keypoints.lengths import measured, training_errors
 from taskzoo.tasks.keypoints.loss import HeatmapLoss
 from taskzoo.tasks.keypoints.names import choose_names, match_by_name
 from taskzoo.tasks.keypoints.outputs.writer import KeypointWriter, OutputSettings
@@ -56,12 +55,11 @@ from taskzoo.tasks.keypoints.previews import preview_row
 from taskzoo.tasks.keypoints.protocol import HeatmapModel
 from taskzoo.tasks.keypoints.scores import Scorer, score_names
 
-DEMO_FRAMES_SAVED = 6
 EXAMPLE_SIZE = (64, 96)
 TILE_STEP = 4 * SIZE_MULTIPLE
 #: A share of an object's size.
 Share = Annotated[float, Field(ge=1e-6, le=100)]
-ERROR_SCORE = re.compile(r"(curve_)?error_px/.*|.*_(error|bias|sd)_(mm|px)", re.DOTALL)
+ERROR_SCORE = re.compile(r"(curve_)?error_px/.*|.*_(error|bias|sd)_(mm2?|px[23]?|ml|percent)", re.DOTALL)
 
 
 class Keypoints(Task[KeypointBatch, Any]):
@@ -98,6 +96,7 @@ class Keypoints(Task[KeypointBatch, Any]):
         track_gap: Without a count, a track ends after so many frames out of sight.
         data_skeleton, data_flip_pairs: The labels' own skeleton, and the names that traded places in training's flips.
         data_individuals: What the labels' DeepLabCut project calls its animals. Drafts use those names.
+        chambers: The fields of `Chamber` by name: the hearts' chambers whose volumes and beats to measure.
         **shared: The arguments of every task, such as `ema_decay`.
     """
 
@@ -151,6 +150,7 @@ class Keypoints(Task[KeypointBatch, Any]):
         data_skeleton: Sequence[Sequence[str]] | None = None,
         data_flip_pairs: Sequence[Sequence[str]] | None = None,
         data_individuals: Sequence[str] | None = None,
+        chambers: Mapping[str, Any] | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(model, **shared)
@@ -187,7 +187,9 @@ class Keypoints(Task[KeypointBatch, Any]):
         self.has_writer = False
         self.finder = ShapeFinder(names, self.routes, self.style, min_confidence)
         scored = score_names(list(self.lengths), has_curves=bool(curves))
-        self.scorer = Scorer(names, curves, scored, min_confidence, pck_threshold, sigmas)
+        self.chambers = choose_chambers(chambers, curves, self.lengths, bool(animals))
+        of_chambers = ChamberScorer(self.chambers, names, self.lengths)
+        self.scorer = Scorer(names, curves, scored, min_confidence, pck_threshold, sigmas, of_chambers)
         self.top_down = None
         if animals:
             keys = (animals, animal_size, centre_keypoints, min_centre_confidence, track_gap)
@@ -257,15 +259,12 @@ class Keypoints(Task[KeypointBatch, Any]):
         shapes = self.finder.find(
             self._final_heatmaps, batch, self.tile, batch_size_of(self), not self.has_writer
         )
+        none = shapes.confidence[:, :0]
+        found = KeypointPrediction(shapes.points, shapes.confidence, none, none, [], (), ridges=shapes.ridges)
         if self.has_writer:
-            no_lengths = shapes.confidence[:, :0]
-            return KeypointPrediction(
-                shapes.points, shapes.confidence, no_lengths, no_lengths, [], (), ridges=shapes.ridges
-            )
-        found = with_lengths(batch, shapes.points, shapes.confidence, self.length_ends)
-        length_units = units(batch, shapes.points, self.length_ends)
-        curves = self.finder.trace(batch, shapes)
-        return found._replace(curves=curves, heatmaps=shapes.heatmaps, length_units=length_units)
+            return found
+        found = self.finder.finish(batch, found._replace(heatmaps=shapes.heatmaps))
+        return measured(batch, found, self.length_ends)
 
     def infer(self, batch: KeypointInput) -> Any:
         prediction = self.predict(batch)
@@ -302,7 +301,7 @@ class Keypoints(Task[KeypointBatch, Any]):
     def writer(self, folder: OutputFolder) -> Writer:
         self.has_writer = True
         linking = self.top_down.linking if self.top_down else None
-        return KeypointWriter(folder, self.finder, self.namer, self.outputs, linking)
+        return KeypointWriter(folder, self.finder, self.namer, self.outputs, linking, self.chambers)
 
     # Scoring.
 
@@ -355,8 +354,7 @@ class Keypoints(Task[KeypointBatch, Any]):
         return {"keypoints": stacked([row(batch, prediction, index, self.namer) for index in shown])}
 
     def summary_pictures(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-        plot = plots.bland_altman(rows, self.scorer.lengths)
-        return {} if plot is None else {"bland_altman": to_tensor(plot)}
+        return self.scorer.summary_pictures(rows)
 
     # Weights and exports.
 
@@ -384,9 +382,5 @@ class Keypoints(Task[KeypointBatch, Any]):
     @classmethod
     def prepare(cls, args: Mapping[str, Any], data: DataModule[Any, Any], run_dir: Path) -> dict[str, Any]:
         """Tell the model the crop's size, and save a few held-out phantoms for the demo to predict on."""
-        phantoms = [item for item in data.items.get("val", ()) if isinstance(item, PhantomItem)]
-        if phantoms and args.get("animals"):
-            write_arena(run_dir / "arena.mp4", phantoms[0].number)
-        elif phantoms:
-            write_phantoms(run_dir / "phantoms", phantoms[:DEMO_FRAMES_SAVED])
+        demo.save_examples(run_dir, data.items.get("val", ()))
         return {"data_crop_size": list(data.crop)} if isinstance(data, KeypointData) else {}

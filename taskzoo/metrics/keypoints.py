@@ -1,6 +1,7 @@
 """Scores of points, curves and lengths against their labels, in source pixels or millimetres."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +10,13 @@ from torchmetrics import Metric
 
 from taskzoo.core.distributed import gather_objects
 from taskzoo.datamodules.keypoints.labels import Array, points_along
+
+UNITS = ("mm", "px")
+
+#: One sample's scores. A measure has two: `NAME_UNIT` as predicted, and `NAME_bias_UNIT`, that less the label's.
+Row = Mapping[str, float]
+#: By a measure's name and unit: the predicted values, and their differences from the labels.
+Pairs = dict[tuple[str, str], Array]
 
 
 class _Sums(Metric):
@@ -95,17 +103,63 @@ class LengthErrors(_Sums):
         self.add(measured, errors.abs(), errors, errors.double().square())
 
     def compute(self) -> dict[str, Tensor]:
-        scores = {}
-        for name, (count, absolute, signed, squared) in zip(self.names, self.sums.T, strict=True):
-            if count:
-                scores[f"{name}_error_{self.unit}"] = absolute / count
-                scores[f"{name}_bias_{self.unit}"] = signed / count
-                scores[f"{name}_{self.unit}_samples"] = count
-            if count > 1:
-                scores[f"{name}_sd_{self.unit}"] = (
-                    (squared - signed**2 / count).clamp(min=0) / (count - 1)
-                ).sqrt()
+        scores: dict[str, Tensor] = {}
+        for name, sums in zip(self.names, self.sums.T, strict=True):
+            scores |= _agreement(name, self.unit, *sums)
         return scores
+
+
+def pairs_in(rows: Sequence[Row], measures: Iterable[tuple[str, str]]) -> Pairs:
+    """Return 2 x n for each name and unit that some rows have, in an order that does not depend on theirs."""
+    found = {}
+    for name, unit in measures:
+        pairs = (
+            (row.get(f"{name}_{unit}", math.nan), row.get(f"{name}_bias_{unit}", math.nan)) for row in rows
+        )
+        if known := sorted(pair for pair in pairs if math.isfinite(sum(pair))):
+            found[name, unit] = np.array(known).T
+    return found
+
+
+class Agreement(Metric):
+    """The scores of `LengthErrors`, for measures that `compare` works out from several samples' rows."""
+
+    full_state_update = False
+
+    def __init__(self, compare: Callable[[Sequence[Row]], Pairs]) -> None:
+        super().__init__(sync_on_compute=False, compute_with_cache=False)
+        self.compare = compare
+        self.rows: list[Row] = []
+
+    def update(self, rows: Sequence[Row]) -> None:
+        self.rows += rows
+
+    def reset(self) -> None:
+        super().reset()
+        self.rows = []
+
+    def compute(self) -> dict[str, Tensor]:
+        rows = [row for of_rank in gather_objects(self.rows) for row in of_rank]
+        scores: dict[str, Tensor] = {}
+        for (name, unit), (_, differences) in self.compare(rows).items():
+            errors = torch.from_numpy(differences)
+            sums = (errors.new_tensor(len(errors)), errors.abs().sum(), errors.sum(), errors.square().sum())
+            scores |= _agreement(name, unit, *sums)
+        return scores
+
+
+def _agreement(
+    name: str, unit: str, count: Tensor, absolute: Tensor, signed: Tensor, squared: Tensor
+) -> dict[str, Tensor]:
+    """Return the scores of `count` differences, given their three sums."""
+    scores = {
+        f"{name}_error_{unit}": absolute / count,
+        f"{name}_bias_{unit}": signed / count,
+        f"{name}_{unit}_samples": count,
+    }
+    if count > 1:
+        scores[f"{name}_sd_{unit}"] = ((squared - signed**2 / count).clamp(min=0) / (count - 1)).sqrt()
+    return scores if count else {}
 
 
 def measure(points: Tensor, ends: Tensor, spacing: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from taskzoo.core.pipeline import WriteQueue, predictions
 from taskzoo.datamodules.keypoints import KeypointData
 from taskzoo.errors import UserError
 from taskzoo.io.video import probe_video, read_frames
+from taskzoo.metrics.keypoints import pairs_in
 from taskzoo.tasks.keypoints import Keypoints, plots
 from tests.dicom_files import PATIENT, example, with_region
 from tests.keypoints_data import coco_set, open_data, perfect, save_json, score, thing
@@ -272,13 +273,13 @@ def test_each_keypoints_error_and_their_median(tmp_path):
 
 
 def test_bland_altman_plots_differences_against_means_with_their_limits(monkeypatch):
-    monkeypatch.setattr(plots, "_pixels", lambda figure: figure.axes)
+    monkeypatch.setattr(plots, "rendered", lambda figure, _: figure.axes)
     pairs = [(11, 1), (23, 3), (32, 2), (np.nan, np.nan)]
     table = [{"w_mm": value, "w_bias_mm": bias, "w_px": np.nan, "w_bias_px": np.nan} for value, bias in pairs]
-    (panel,) = plots.bland_altman(table, ["w"])
+    (panel,) = plots.bland_altman(pairs_in(table, [("w", "mm"), ("w", "px")]))
     assert panel.collections[0].get_offsets().tolist() == [[10.5, 1], [21.5, 3], [31, 2]]
     assert [line.get_ydata()[0] for line in panel.lines] == pytest.approx([2, 0.04, 3.96])
-    assert plots.bland_altman(table[3:], ["w"]) is None
+    assert plots.bland_altman(pairs_in(table[3:], [("w", "mm")])) is None
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from taskzoo.datamodules.keypoints import drawing
 from taskzoo.datamodules.keypoints.batch import KeypointBatch
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.io.images import Picture, to_tensor
-from taskzoo.tasks.keypoints.findings import Namer
+from taskzoo.tasks.keypoints.findings import Namer, Scale
 from taskzoo.tasks.keypoints.prediction import AnimalPrediction
 from taskzoo.tasks.keypoints.previews import SMALLEST_SIDE
 
@@ -41,6 +41,5 @@ def _window(points: Array, size: tuple[int, int]) -> list[int]:
 
 def _drawn(picture: Image.Image, poses: Array, namer: Namer) -> Tensor:
     namer = namer._replace(lengths={})
-    no_spacing = np.full(2, np.nan)
-    animals = (namer.name(pose, np.where(np.isnan(pose[:, 0]), -1.0, 1.0), {}, no_spacing) for pose in poses)
+    animals = (namer.name(pose, np.where(np.isnan(pose[:, 0]), -1.0, 1.0), {}, Scale()) for pose in poses)
     return to_tensor(np.asarray(namer.draw(picture, animals)))

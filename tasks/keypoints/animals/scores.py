@@ -17,11 +17,11 @@ from taskzoo.datamodules.keypoints.animals.body import Body
 from taskzoo.datamodules.keypoints.animals.crops import in_boxes
 from taskzoo.datamodules.keypoints.batch import FrameLabels, KeypointBatch
 from taskzoo.datamodules.keypoints.labels import Array
-from taskzoo.metrics.keypoints import Distances, LengthErrors, Median, Share, measure
+from taskzoo.metrics.keypoints import UNITS, Distances, LengthErrors, Median, Share, measure
 from taskzoo.metrics.keypoints_tracks import TrackedFrame, closest_pairs, count_identities
 from taskzoo.tasks.keypoints.linking import Linking, pose_distances
 from taskzoo.tasks.keypoints.prediction import AnimalPrediction
-from taskzoo.tasks.keypoints.scores import UNITS, Scorer
+from taskzoo.tasks.keypoints.scores import Scorer
 
 #: An animal is found if its median point is within this share of its size.
 MATCH_RADIUS = 1 / 6

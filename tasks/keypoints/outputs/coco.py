@@ -33,7 +33,7 @@ def write_project(folder: OutputFolder, drafts: Drafts) -> None:
                 "score": 1.0,
             }
             entry |= origin.coco_fields or {}
-            findings = still.result.findings(row)
+            findings = still.findings(row)
             box = origin.box or [0, 0, width, height]
             if still.result.individuals is not None and findings.found:
                 points = np.concatenate([lines[0] for lines in findings.found.values()])

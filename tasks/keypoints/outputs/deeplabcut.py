@@ -57,7 +57,7 @@ def write_project(folder: OutputFolder, drafts: Drafts) -> None:
         with _table(folder.path(f"dlc/{FRAMES_FOLDER}/{name}/{DRAFTS}"), 3, individuals, names, "xy") as file:
             csv.writer(file).writerows(_label_row(still, names, len(individuals) or 1) for still in stills)
     for name, result in drafts.videos.items():
-        if len(result.peaks):
+        if len(result.peaks) and result.namer.points:
             write_tracks(folder.path(f"dlc/videos/{name}DLC_{DRAFTS_SCORER}.csv"), result)
     with atomic_write(folder.path("dlc/config.yaml")) as temporary:
         settings = _settings(folder.root.absolute() / "dlc", individuals, list(by_folder), drafts)
@@ -77,7 +77,7 @@ def _label_row(still: Still, names: Sequence[str], count: int) -> list[Any]:
     tracks = [] if still.result.individuals is None else still.result.individuals[still.rows].tolist()
     columns = tracks if tracks and max(tracks) < count else range(len(still.rows))
     cells = np.full((count, len(names), 2), np.nan)
-    for column, findings in zip(columns, map(still.result.findings, still.rows), strict=True):
+    for column, findings in zip(columns, map(still.findings, still.rows), strict=True):
         cells[column] = findings.positions(names) - TO_OUR_PIXELS
     return [FRAMES_FOLDER, still.folder, still.name, *(rounded(value, 2) for value in cells.flat)]
 

@@ -2,18 +2,21 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints import media
+from taskzoo.datamodules.keypoints import handles, media
 from taskzoo.datamodules.keypoints.drawing import as_image
+from taskzoo.datamodules.keypoints.labels import points_along
 from taskzoo.io.files import atomic_write
 from taskzoo.io.images import Appearance, jpeg, read_appearance, write_pixels
 from taskzoo.io.stems import fit_stems
-from taskzoo.tasks.keypoints.findings import Namer
+from taskzoo.tasks.keypoints.findings import Findings, Namer
 from taskzoo.tasks.keypoints.outputs.results import Result
+from taskzoo.tasks.keypoints.prediction import Curve
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,18 @@ class Still(NamedTuple):
     result: Result
     rows: range
     frame: int = 0
+
+    def findings(self, row: int) -> Findings:
+        """Return one of `rows`, with each curve's handles among its points."""
+        findings = self.result.findings(row)
+        for curve in self.result.namer.curves:
+            line, confidence = findings.shapes[curve]
+            places = points_along(line, np.linspace(0, 1, handles.COUNT))[:, None]
+            for name, place in zip(handles.handles_of(curve), places, strict=True):
+                findings.shapes[name] = Curve(place, confidence)
+                if curve in findings.found:
+                    findings.found[name] = [place]
+        return findings
 
     def save(self, path: Path) -> None:
         """Write the pixels that the network saw, and how to show them. Labels get shared, so no other metadata."""
@@ -50,7 +65,7 @@ class Drafts(NamedTuple):
 
     stills: list[Still]
     videos: dict[str, Result]  # by the folder of their frames
-    namer: Namer
+    namer: Namer  # it has handles in place of the curves
     individuals: Sequence[str] = ()  # what the labelling project calls its animals
 
 
@@ -64,7 +79,7 @@ def choose_drafts(
     # DeepLabCut has one level of folders, and validation holds out whole ones.
     wanted = {origin: origin[0].replace("/", "_") for origin in origins}
     folders = dict(zip(wanted, fit_stems(list(wanted.values()), ["{}"]), strict=True))
-    drafts = Drafts([], {}, namer, individuals)
+    drafts = Drafts([], {}, _with_handles(namer), individuals)
     for folder, result in zip(map(folders.__getitem__, origins), results, strict=True):
         if not result.is_video:
             name = PurePosixPath(result.stem).name + (result.file.suffix if _stays_jpeg(result) else ".png")
@@ -77,6 +92,14 @@ def choose_drafts(
             frame = result.frames[place]
             drafts.stills.append(Still(folder, f"img{frame:06d}.png", result, result.rows_at(place), frame))
     return drafts
+
+
+def _with_handles(namer: Namer) -> Namer:
+    """The skeleton joins them, so that a labelling tool shows the curve."""
+    rows = list(map(handles.handles_of, namer.curves))
+    bones = [bone for row in rows for bone in pairwise(row)]
+    names = [*namer.points, *(name for row in rows for name in row)]
+    return namer._replace(names=names, curves=(), skeleton=[*namer.skeleton, *bones])
 
 
 def _folder_of(stem: str) -> str:

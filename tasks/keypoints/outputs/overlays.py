@@ -43,7 +43,8 @@ def write_labelled_video(path: Path, result: Result, crf: int) -> None:
     def frames() -> Iterator[Pixels]:
         for place, number in enumerate(result.frames):
             objects = map(result.findings, result.rows_at(place))
-            yield np.asarray(_drawn(as_image(media.read(result.file, number)), result, objects))
+            picture = media.read(result.file, number, normalise="auto")
+            yield np.asarray(_drawn(as_image(picture), result, objects))
 
     duration = result.seconds[-1] - result.seconds[0]
     rate = (len(result.frames) - 1) / duration if duration > 0 else DEFAULT_RATE

@@ -79,10 +79,13 @@ def _shows_an_animal(result: Result) -> Mask:
 
 def doubts(result: Result, is_there: Mask) -> Array:
     """Rate each frame by its worst animal, and by animals that flicker. From about 1 up, something is amiss."""
-    peaks = result.peaks[:, [name not in result.namer.curves for name in result.namer.names]]
-    confidence = np.nan_to_num(peaks[..., 2])
+    confidence = np.nan_to_num(result.peaks[..., 2])
+    for row in range(len(result.curves or ())):  # a curve's weakest stretch says more than its peak
+        for name, curve in result.traced(row).items():
+            confidence[row, result.namer.names.index(name)] = np.nan_to_num(curve.confidence)
     is_found = (confidence >= result.namer.min_confidence) & is_there[:, None]
-    points = np.where(is_found[..., None], peaks[..., :2], np.nan)
+    is_found &= [name not in result.namer.curves for name in result.namer.names]
+    points = np.where(is_found[..., None], result.peaks[..., :2], np.nan)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # of points that are never found
         size = np.nanmedian(np.linalg.norm(np.nanmax(points, 1) - np.nanmin(points, 1), axis=1))

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from taskzoo.datamodules.keypoints import media
 from taskzoo.datamodules.keypoints.batch import KeypointInput
 from taskzoo.datamodules.keypoints.labels import Array, Origin
 from taskzoo.io.dicom import Region
-from taskzoo.tasks.keypoints.findings import Findings, Namer
+from taskzoo.tasks.keypoints.findings import Findings, Namer, Scale
 from taskzoo.tasks.keypoints.linking import Linking
 from taskzoo.tasks.keypoints.prediction import AnimalPrediction, Curve, KeypointPrediction
 
@@ -125,6 +126,16 @@ class Result:
         """When each of `frames` is shown."""
         return np.empty(0) if self.medium.seconds is None else self.medium.seconds[self.frames]
 
+    def times(self) -> tuple[Array, str]:
+        """Return what a plot counts `frames` in: seconds where they are known, and else their numbers."""
+        is_timed = np.isfinite(self.seconds).all()
+        return (self.seconds, "seconds") if is_timed else (np.asarray(self.frames, float), "frame")
+
+    @cached_property
+    def scale(self) -> Scale:
+        record = self.records[0]
+        return Scale.of(record["spacing"], [Region(*each) for each in record.get("regions", ())])
+
     def rows_at(self, place: int) -> range:
         """Return the rows of one of `frames`, or with 0 those of a still."""
         return range(*self.places.searchsorted((place, place + 1)))
@@ -157,13 +168,13 @@ class Result:
         is_break = (np.diff(tracks[rows]) != 0) | (np.diff(self.places[rows]) != 1)
         return np.split(rows, np.flatnonzero(is_break) + 1) if len(rows) else []
 
+    def traced(self, row: int) -> dict[str, Curve]:
+        curves = self.curves[row] if self.curves else {}
+        return {name: Curve(points.numpy(), confidence) for name, (points, confidence) in curves.items()}
+
     def findings(self, row: int) -> Findings:
         peaks = self.peaks[row].astype(float)
-        traced = self.curves[row] if self.curves else {}
-        curves = {name: Curve(points.numpy(), confidence) for name, (points, confidence) in traced.items()}
-        record = self.records[0]
-        regions = [Region(*each) for each in record.get("regions", ())]
-        found = self.namer.name(peaks[:, :2], peaks[:, 2], curves, np.array(record["spacing"]), regions)
+        found = self.namer.name(peaks[:, :2], peaks[:, 2], self.traced(row), self.scale)
         return found if self.individuals is None else found._replace(individual=int(self.individuals[row]))
 
     def __iter__(self) -> Iterator[Findings]:
@@ -176,7 +187,7 @@ class Result:
         peaks = self.peaks.copy()
         for run in self.runs():
             for point, track in enumerate(peaks[run].swapaxes(0, 1)):
-                is_found = track[:, 2] >= self.namer.min_confidence
+                is_found = (track[:, 2] >= self.namer.min_confidence) & ~np.isnan(track[:, 0])
                 if is_found.any():
                     known: Array = np.where(is_found[:, None], track[:, :2], np.nan)
                     padded = np.pad(known, ((window // 2, window // 2), (0, 0)), mode="edge")

@@ -42,7 +42,7 @@ def write_project(folder: OutputFolder, drafts: Drafts) -> None:
             labels.suggestions.append(sleap_io.SuggestionFrame(video, number))
             instances = []
             for row in still.rows:
-                points = still.result.findings(row).positions(drafts.namer.points) - TO_OUR_PIXELS
+                points = still.findings(row).positions(drafts.namer.points) - TO_OUR_PIXELS
                 name = _track_name(still.result, row, drafts.individuals)
                 track = tracks.setdefault(name, sleap_io.Track(name)) if name else None
                 if not np.isnan(points).all():

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,11 @@ import numpy as np
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.io.files import atomic_write
 from taskzoo.io.text import write_csv
+from taskzoo.measures import cardiac
 from taskzoo.tasks.keypoints.findings import Findings, Length, Namer, decimals
 from taskzoo.tasks.keypoints.outputs.results import Result, place_of
+
+CURVES = "curves.csv"
 
 Row = list[Any]
 #: A peak's x and y are written with two decimals, and its confidence with three.
@@ -31,16 +35,24 @@ def write_tables(folder: OutputFolder, results: Sequence[Result], namer: Namer) 
     }
     write_json(folder.path("labels.json"), entries)
 
-    def write(name: str, header: Sequence[str], rows_of: Callable[[Result, int], Iterable[Row]]) -> None:
-        times = ("frame", "seconds") if has_video else ()
-        write_csv(folder.path(name), (*whose, *header, *times), _rows(results, rows_of, has_video))
+    write_table(folder.path("keypoints.csv"), ("keypoint", "x", "y", "confidence"), results, _point_rows)
+    write_table(folder.path("lengths.csv"), ("length", "value", "unit", "confidence"), results, _length_rows)
+    if namer.curves:
+        header = ("curve", "x", "y", "confidence", "x_mm", "y_mm", "length", "unit")
+        write_table(folder.path(CURVES), header, results, _curve_rows)
 
+
+def write_table(
+    path: Path,
+    header: Sequence[str],
+    results: Sequence[Result],
+    rows_of: Callable[[Result, int], Iterable[Row]],
+) -> None:
+    """Write the cells that `rows_of` gives for each object, between the columns that say whose they are, and when."""
     has_video = any(result.is_video for result in results)
     whose = ("image", "individual") if any(each.individuals is not None for each in results) else ("image",)
-    write("keypoints.csv", ("keypoint", "x", "y", "confidence"), _point_rows)
-    write("lengths.csv", ("length", "value", "unit", "confidence"), _length_rows)
-    if has_video and namer.curves:
-        write("curves.csv", ("curve", "x", "y", "confidence"), _curve_rows)
+    times = ("frame", "seconds") if has_video else ()
+    write_csv(path, (*whose, *header, *times), _rows(results, rows_of, has_video))
 
 
 def write_json(path: Path, contents: Any) -> None:
@@ -77,11 +89,18 @@ def _point_rows(result: Result, row: int) -> Iterator[Row]:
 
 
 def _curve_rows(result: Result, row: int) -> Iterator[Row]:
-    shapes = result.findings(row).shapes
-    for name in result.namer.curves:
-        points, confidence = shapes[name]
-        for x, y in points.tolist():
-            yield [name, rounded(x, 2), rounded(y, 2), rounded(confidence, 3)]
+    for name, curve in result.traced(row).items():
+        spacing = result.scale.along(curve.points)
+        is_found = curve.reaches(result.namer.min_confidence) and len(curve.points) > 1
+        length = cardiac.curve_length(curve.points * (spacing or 1)) if is_found else math.nan
+        of_curve = [rounded(length, decimals(length)), "mm" if spacing else "px"]
+        confidence = rounded(curve.confidence, 3)
+        in_px = curve.points.round(2).tolist() if np.isfinite(curve.points).all() else [[None, None]]
+        in_mm = (
+            (curve.points * spacing).round(decimals(min(spacing))).tolist() if spacing and is_found else ()
+        )
+        for position, scaled in zip_longest(in_px, in_mm, fillvalue=(None, None)):
+            yield [name, *position, confidence, *scaled, *of_curve]
 
 
 def _length_rows(result: Result, row: int) -> Iterator[Row]:

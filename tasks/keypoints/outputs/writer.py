@@ -1,11 +1,10 @@
 """Writes predictions: tables, an overlay for each image, a labelled copy of each video, and labels to correct."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
-
-import numpy as np
 
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.keypoints.batch import KeypointInput
@@ -17,11 +16,13 @@ from taskzoo.datamodules.keypoints.inputs import (
     TABLES,
     TRACKS,
 )
-from taskzoo.errors import UserError
+from taskzoo.errors import UserError, install_advice
 from taskzoo.io.images import write_pixels
 from taskzoo.tasks.keypoints import plots
 from taskzoo.tasks.keypoints.finder import ShapeFinder
 from taskzoo.tasks.keypoints.findings import Namer
+from taskzoo.tasks.keypoints.heart import outputs as heart
+from taskzoo.tasks.keypoints.heart.chambers import Chamber
 from taskzoo.tasks.keypoints.linking import Linking
 from taskzoo.tasks.keypoints.outputs import coco, deeplabcut, overlays, picking, results, sleap, tables
 from taskzoo.tasks.keypoints.outputs.drafts import choose_drafts
@@ -65,25 +66,22 @@ class KeypointWriter(Writer):
         namer: Namer,
         settings: OutputSettings,
         linking: Linking | None = None,
+        chambers: Mapping[str, Chamber] | None = None,
     ) -> None:
         super().__init__(folder)
         self.finder = finder
         self.namer = namer
         self.settings = settings
         self.linking = linking
+        self.chambers = chambers or {}
         #: The files with a video's whole tracks, and their writers.
         self.tracks = {TRACKS: deeplabcut.write_tracks} if namer.points else {}
         if "slp" in settings.output_formats:
             sleap.library()  # so that a missing extra shows before the work
-            self.tracks[SLEAP_TRACKS] = sleap.write_tracks
+            self.tracks |= {SLEAP_TRACKS: sleap.write_tracks} if namer.points else {}
         self.formats = [LABEL_FORMATS[name] for name in dict.fromkeys(settings.output_formats)]
-        self.shared_files = (*TABLES, *(last for _, last in self.formats))
-        if self.formats and not namer.points:
-            raise UserError(
-                "task.output_formats: these formats hold points only, and the network finds only curves."
-            )
-        if self.formats and namer.curves:
-            log.warning("task.output_formats: these formats hold points only, so they leave the curves out.")
+        further = [tables.CURVES] * bool(namer.curves) + list(heart.TABLES if chambers else ())
+        self.shared_files = (*TABLES, *further, *(last for _, last in self.formats))
 
     def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
         drawn = {key for key, acts in (("output_format", has_stills), ("video_quality", has_videos)) if acts}
@@ -94,7 +92,7 @@ class KeypointWriter(Writer):
 
     def add(self, batch: KeypointInput, prediction: KeypointPrediction | AnimalPrediction) -> list[Record]:
         if isinstance(prediction, KeypointPrediction) and not prediction.curves:
-            prediction = prediction._replace(curves=self.finder.trace(batch, prediction))
+            prediction = self.finder.finish(batch, prediction)
         records = results.records_of(batch, prediction, self.folder.root)
         for record in records if self.folder.options.overlay else ():
             origin = record["origin"]
@@ -112,6 +110,8 @@ class KeypointWriter(Writer):
         found = results.by_file(records, self.namer, self.folder, self.linking)
         files = [each.smoothed(self.settings.smooth_frames) for each in found]
         tables.write_tables(self.folder, files, self.namer)
+        if self.chambers:
+            heart.write_chambers(self.folder, files, self.chambers)
         for result in files:
             for pattern, write in self.tracks.items() if result.is_video else ():
                 write(self.folder.path(pattern.format(result.stem)), result)
@@ -140,11 +140,13 @@ class KeypointWriter(Writer):
 
     def _draw_video(self, result: Result) -> None:
         if self.namer.lengths:
-            is_timed = np.isfinite(result.seconds).all()
-            times, unit = (result.seconds, "seconds") if is_timed else (np.asarray(result.frames), "frame")
+            times, unit = result.times()
             names = list(self.namer.lengths)
             plot = plots.lengths_over_time(result, times[result.places], unit, names, result.runs())
             write_pixels(self.folder.path(LENGTHS_PLOT.format(result.stem)), plot)
+        if not find_spec("av"):  # only a TIFF stack gets this far without
+            log.info("%s gets no labelled video. %s", result.file, install_advice("video"))
+            return
         path = self.folder.path(LABELLED_VIDEO.format(result.stem))
         log.info("Drawing %s frames into %s", f"{len(result.frames):,}", path)
         overlays.write_labelled_video(path, result, self.folder.options.crf)

@@ -1,0 +1,1 @@
+"""Volumes, beats and ejection fractions of the chambers in `task.chambers`."""
