@@ -24,4 +24,12 @@ format: auto # auto, photos or paired
 degradation: bicubic # makes conditions where there are none: bicubic, mild, real, noise, jpeg, or a _target_
 noise_sigma: 15.0 # in levels of 255
 jpeg_quality: 40
-damage: null # any of the ranges in sr.yaml
+# The ranges that sr.yaml explains. Each is null, which keeps the degradation's own value.
+damage: {
+  clean_prob, video_prob, video_codecs, video_qp_range, blur_prob, kernel_range, sinc_prob, kernel_prob, blur_sigma,
+  betag_range, betap_range, resize_prob, resize_range, resize_mode_list, gaussian_noise_prob, noise_range,
+  poisson_scale_range, gray_noise_prob, jpeg_prob, jpeg_range, blur_prob2, kernel_range2, sinc_prob2, kernel_prob2,
+  blur_sigma2, betag_range2, betap_range2, resize_prob2, resize_range2, resize_mode_list2, gaussian_noise_prob2,
+  noise_range2, poisson_scale_range2, gray_noise_prob2, jpeg_prob2, jpeg_range2, resize_mode_list3, final_sinc_prob,
+  final_kernel_range, antialias
+  }

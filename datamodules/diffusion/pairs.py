@@ -100,7 +100,7 @@ class Pairs:
     def settled(self, kinds: Kinds, channels: int, normalise: Normalise) -> Self:
         if any(side % self.scale for side in self.size):
             raise UserError(
-                f"task.image_size={list(self.size)} must be multiples of task.scale={self.scale}."
+                f"task.image_size={list(self.size)} does not suit task.scale={self.scale}. Set it to a multiple."
             )
         return replace(
             self,
@@ -120,7 +120,12 @@ class Pairs:
         return self.scale == 1 and not self.degradation.is_random and self.condition_channels >= self.channels
 
     def check_made(self, example: object) -> None:
-        """Refuse to make conditions that the model could only learn to copy."""
+        """Refuse to make conditions that are of no use: copies, or the targets' kind where the model takes another."""
+        if self.target_depth is not None:
+            raise UserError(
+                f"{example} has no condition, and this model's cannot be made from its targets. Name them with "
+                "data.condition_root=DIR, or set task.target_depth=null."
+            )
         if self.makes_copies:
             raise UserError(
                 f"task.condition=image would make {example} both the condition and the target. Name its partners with "
@@ -138,9 +143,8 @@ class Pairs:
         found = pairing.find(
             suffixes, self.roots.get(root), self.format, None if self.makes_copies else made_by
         )
-        if self.roots and (
-            alone := next((each for part in found.values() for each in part if not each.files[1:]), None)
-        ):
+        alone = next((each for part in found.values() for each in part if not each.files[1:]), None)
+        if alone and self.roots:
             raise UserError(
                 f"{alone.files[0]} has no condition, though other images have. Name its folder with "
                 "data.condition_root or data.val_condition_root. Test data goes in test/ inside both roots."
@@ -186,9 +190,8 @@ class Pairs:
         sides = [self.degradation.context(side // self.scale) * self.scale for side in self.size]
         top, left = _corner(target.shape, sides, random, train)
         target = crops.mirror_up_to(target[top : top + sides[0], left : left + sides[1]], self.scale)
-        target = target[
-            : len(target) // self.scale * self.scale, : target.shape[1] // self.scale * self.scale
-        ]
+        rows, columns = (length - length % self.scale for length in target.shape[:2])
+        target = target[:rows, :columns]
         condition = self.degradation.apply(target, random, train)
         return self._cut(with_channels(condition, self.condition_channels), target, random, train)
 

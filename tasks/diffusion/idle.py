@@ -66,6 +66,6 @@ def _of_conditions(task: "Diffusion") -> Iterator[tuple[str, str]]:
         for name in () if isinstance(task.condition, kind) else names:
             yield name, f"The model follows no {what}. Train with {keys}, or leave it out."
     if not task.condition.meanings():
-        yield "label_dropout", "The model has no condition. Train with one, or leave it out."
+        yield "label_dropout", "The model has no condition. Add task.conditional=true, or leave it out."
     elif not task.classes:
         yield "conditional", "task.condition replaces it. Leave it out, or set task.condition=null."

@@ -77,6 +77,7 @@ def changes_samples(key, kind, damage, photo):
 
 def test_the_config_lists_every_key():
     listed = yaml.safe_load((tree.ROOT / "data" / "sr.yaml").read_text())["damage"]
+    assert listed == yaml.safe_load((tree.ROOT / "data" / "diffusion.yaml").read_text())["damage"]
     assert listed == dict.fromkeys(KEYS)
 
 

@@ -13,6 +13,7 @@ from torch import nn
 import taskzoo
 from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.diffusion import DiffusionData
+from taskzoo.engine.build import build_data
 from taskzoo.errors import UserError
 from taskzoo.io.downloads import fetch_hub
 from taskzoo.metrics.images import crps
@@ -21,7 +22,7 @@ from taskzoo.models.adapters.diffusers_unet import DiffusersUNet
 from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import Diffusion
 from taskzoo.tasks.diffusion.sampling import USUAL_STEPS
-from tests.configs import decided
+from tests.configs import decided, settings_of
 
 HUB_MODEL = "google/ddpm-cifar10-32"
 TINY = ("task=diffusion", "preset=tiny", "task.condition=image", "trainer.accelerator=cpu", "logger=none")
@@ -196,10 +197,17 @@ def test_conditions_are_made_from_a_folder_alone(tmp_path):
     assert listed(root=root, scale=4, degradation="real").dataset("train")[0].condition.shape == (3, 2, 2)
 
 
+def test_the_ranges_of_damage_are_keys():
+    settings = settings_of(*TINY, "data.degradation=real", "data.damage.jpeg_range=[40,50]")
+    assert list(build_data(settings).pairs.degradation.ranges.first.jpeg_range) == [40, 50]
+
+
 def test_mistaken_pairs_are_named(tmp_path):
     keys = write_pairs(tmp_path, lambda target: target[::2, ::2])
     with pytest.raises(UserError, match=r"ant\.png both the condition and the target"):
         listed(root=keys["root"])
+    with pytest.raises(UserError, match="cannot be made from its targets"):
+        listed(root=keys["root"], condition_channels=1, target_depth="uint8")
     with pytest.raises(UserError, match=r"is 12 x 10, but .* at task\.scale=1 needs 24 x 20"):
         listed(**keys)
     with pytest.raises(UserError, match=r"has no condition, .* data\.val_condition_root"):
