@@ -97,7 +97,8 @@ class _Walk:
         Beside loose data, an archive is most likely what that was unpacked from. Beside more packs than there are
         pictures, those illustrate the set.
         """
-        kinds = [".tar file(s)", ".parquet file(s)", ".mdb file(s)"]
+        # Parquet beside shards is their metadata, as img2dataset writes it.
+        kinds = [".tar file(s)" if ".tar file(s)" in self.passed_over else ".parquet file(s)", ".mdb file(s)"]
         packs = [path for kind in kinds for path in self.passed_over.get(kind, ()) if _PACK.search(path)]
         if not packs or ".png" not in self.endings:
             return []

@@ -84,6 +84,13 @@ def test_loose_images_count_before_an_archive_unless_they_only_illustrate_it(tmp
     assert "(cover.png)" in caplog.text and "(a-1.tar/clip.mp4)" in caplog.text
 
 
+def test_packs_of_metadata_change_no_name(tmp_path):
+    write_tar(tmp_path / "images-0.tar", {"1.png": png(1)})
+    write_tar(tmp_path / "notes.tar", {"1.txt": b"a note"})
+    (tmp_path / "images-0.parquet").write_bytes(b"is not opened")
+    assert list(listed(tmp_path)) == ["1.png"]
+
+
 HOSTILE = [
     "../x.png",
     "/tmp/y.png",

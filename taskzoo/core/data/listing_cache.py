@@ -6,12 +6,15 @@ import hashlib
 import logging
 import os
 import pickle
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from stat import S_ISDIR
 from typing import Any
+
+import numpy as np
 
 from taskzoo.core.data import AnyData
 from taskzoo.core.data.item_arrays import in_arrays
@@ -107,7 +110,7 @@ def _state_of(paths: Iterable[Path]) -> str:
 
 @functools.cache
 def _code() -> bytes:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(f"{sys.version} {np.__version__}".encode())
     for package in ("core", "io", "datamodules"):
         for file in sorted(Path(str(resources.files(f"taskzoo.{package}"))).rglob("*.py")):
             digest.update(file.read_bytes())
@@ -140,10 +143,12 @@ def _recorded() -> Iterator[list[Line]]:
 
 
 def _read(key: str) -> tuple[Listing[Any], list[Line]] | None:
-    # Only this user can write to the folder, so its pickles are our own.
     with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
         for file in private_folder(FOLDER).glob(f"*{key}*.listing"):
             with file.open("rb") as stream:
+                # Loading a pickle can run code, so it must be one that this user wrote.
+                if hasattr(os, "getuid") and os.fstat(stream.fileno()).st_uid != os.getuid():
+                    continue
                 kept: tuple[Listing[Any], list[Line]] = pickle.load(stream)
             file.touch()  # the least recently used go first
             return kept

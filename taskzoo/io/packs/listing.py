@@ -25,18 +25,19 @@ def list_members(
 ) -> list[Path]:
     """List the members with these endings of the `packs` under `root`, which may be the one pack itself."""
     wanted = tuple(ending for ending in endings if ending in READABLE)
-    found, faults = [], []
-    folders = _folders_of(root, packs)
+    names, faults = {}, []
     for pack in tqdm(packs, desc="Indexing", unit="shard", leave=False, delay=2, disable=None):
         try:
-            names = _names_in(pack, wanted, passed_over)
+            names[pack] = _names_in(pack, wanted, passed_over)
         except DataError as fault:
             faults.append(fault)
-        else:
-            above, series = folders[pack]
-            found += [(pack, name, above + _inside(series, name)) for name in names]
     if faults:  # not for data.on_error=skip, as a shard may be a large part of the data
         raise UserError(some(faults, 10, "\n"))
+    found = [
+        (pack, name, above + _inside(series, name))
+        for pack, (above, series) in _folders_of(root, [pack for pack in packs if names[pack]]).items()
+        for name in names[pack]
+    ]
     if len({place for _, _, place in found}) < len(found):
         found = [(pack, name, _with_pack(place, pack)) for pack, name, place in found]
     found.sort(key=lambda entry: [natural_key(part) for part in entry[2].split("/")])

@@ -15,20 +15,19 @@ _opening = threading.Lock()
 
 
 def lmdb_entries(path: str) -> Iterator[Entry]:
-    with _handle(path).begin(buffers=True) as transaction:
+    with _handle(path, os.stat(path)).begin(buffers=True) as transaction:
         for key, value in transaction.cursor():
             if suffix := image_suffix(value):
                 name = safe_name(bytes(key).decode(errors="surrogateescape"))
                 yield Entry(name + suffix, 0, len(value))
 
 
-def read_value(path: str, name: str) -> bytes:
-    with _handle(path).begin() as transaction:
+def read_value(path: str, status: os.stat_result, name: str) -> bytes:
+    with _handle(path, status).begin() as transaction:
         return bytes(transaction.get(unquote_to_bytes(name.rpartition(".")[0])))
 
 
-def _handle(path: str) -> Any:
-    status = os.stat(path)
+def _handle(path: str, status: os.stat_result) -> Any:
     key, version = (status.st_dev, status.st_ino), (status.st_size, status.st_mtime_ns)
     with _opening:
         known, handle = _handles.pop(key, (None, None))

@@ -67,7 +67,7 @@ class Member(type(Path())):  # type: ignore[misc]  # Path itself has no subclass
         if mode != "rb" or (found := self._find()) is None:
             return Path(self).open(mode, *args, **options)
         if found.index.is_lmdb:
-            return io.BytesIO(read_value(found.index.store, found.name))
+            return io.BytesIO(read_value(found.index.store, found.status, found.name))
         if found.size <= READ_WHOLE_BYTES:
             return io.BytesIO(found.index.read(found.start, found.size))
         return io.BufferedReader(_Window(found))
