@@ -110,6 +110,38 @@ def test_pairs_come_from_every_kind_of_pack(tmp_path):
         assert found == set(zip(highs.values(), lows.values(), strict=True))
 
 
+def test_diffusions_conditions_and_captions_come_from_packs(tmp_path):
+    targets, conditions = (
+        {f"{number}.png": png(first + number) for number in range(12)} for first in (0, 50)
+    )
+    loose = {
+        "root": write_loose(tmp_path / "a", targets),
+        "condition_root": write_loose(tmp_path / "b", conditions),
+    }
+    packed = {
+        "root": write_shards(tmp_path / "c", targets),
+        "condition_root": write_lmdb(tmp_path / "d.lmdb", conditions),
+    }
+    assert_same_batch(
+        *(prepared(DiffusionData(image_size=8, condition="image", **keys)) for keys in (loose, packed))
+    )
+    rows = [{"image": {"bytes": targets[name], "path": name}, "text": f"no. {name}"} for name in targets]
+    both = [row | {"conditioning_image": data} for row, data in zip(rows, conditions.values(), strict=True)]
+    data = prepared(
+        DiffusionData(image_size=8, condition="image", root=write_table(tmp_path / "e.parquet", both))
+    )
+    found = {tuple(file.read_bytes() for file in item.files) for part in data.items.values() for item in part}
+    assert found == set(zip(targets.values(), conditions.values(), strict=True))
+
+    write_loose(loose["root"], {f"{name[:-4]}.txt": f"no. {name}".encode() for name in targets})
+    shards = write_shards(tmp_path / "f", targets, fields=lambda name: {"txt": f"no. {name}"})
+    roots = (loose["root"], shards, write_table(tmp_path / "g.parquet", rows))
+    first, *others = (prepared(DiffusionData(image_size=8, condition="text", root=root)) for root in roots)
+    assert first.items["train"][0].captions == (f"no. {first.items['train'][0].name}",)
+    for data in others:
+        assert_same_batch(data, first)
+
+
 def test_flows_frames_and_truth_may_lie_in_different_shards(tmp_path):
     loose = tmp_path / "loose"
     for number in range(4):
@@ -151,11 +183,11 @@ def listings(monkeypatch, tmp_path):
 @pytest.mark.parametrize("kind", ["loose", "shards"])
 def test_a_second_start_and_a_resumed_one_list_nothing(tmp_path, listings, caplog, kind):
     root = WRITERS[kind](tmp_path / kind, two_classes() | {"cat/small.png": png(50, 8)})
-    first = prepared(MODULES["diffusion"](root=root, channels=None))
+    first = prepared(MODULES["diffusion"](root=root))
     caplog.clear()
-    second = prepared(MODULES["diffusion"](root=root, channels=None, batch_size=3, seed=0))
+    second = prepared(MODULES["diffusion"](root=root, batch_size=3, seed=5))
     assert "are smaller than 16 x 16" in caplog.text
-    resumed = MODULES["diffusion"](root=root, channels=3)
+    resumed = MODULES["diffusion"](root=root)
     resumed.seen = Seen.in_record(first.split_record())
     prepared(resumed, first.held_out)
     assert listings == [first]
@@ -164,6 +196,7 @@ def test_a_second_start_and_a_resumed_one_list_nothing(tmp_path, listings, caplo
     for data in (first, second, resumed):
         assert isinstance(data.items["train"], LazyItems)
         assert (data.split_record(), data.describe()) == (plain.split_record(), plain.describe())
+        data.seed = plain.seed
         assert_same_batch(data, plain)
         assert [data.dataset("val")[row].place.tolist() for row in range(2)] == [[0, 2], [1, 2]]
 

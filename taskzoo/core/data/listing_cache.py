@@ -59,10 +59,9 @@ def list_for_training(data: AnyData, held_out: Sequence[str] = ()) -> None:
         split: in_arrays(items) if len(items) >= LEAST_ITEMS else items for split, items in data.items.items()
     }
     # A resumed run passes in what this start has decided, and must find the same listing.
-    learnt = data.describe() | data.split_record()
+    learnt = data.split_record()
     decided = {
-        name: learnt.get(name, value) if value in (None, "auto") else value
-        for name, value in arguments.items()
+        name: learnt.get(name, value) if value == "auto" else value for name, value in arguments.items()
     }
     if not any("cannot be read (" in problem for problem in listing.problems):  # a disk may fail for a moment
         _write(f"{key}.{_key(state, data, decided, data.held_out, listing.seen)}", (data.listing, lines))

@@ -15,6 +15,11 @@ from taskzoo.io.packs.entries import CUT_OFF, Entry, image_suffix, safe_name
 #: The names of columns, and of the keys in a `.json` member.
 CLASS_KEYS = ("label", "labels", "cls", "class", "fine_label")
 CAPTION_KEYS = ("text", "caption", "txt", "prompt")
+#: The columns of diffusers' paired sets, and the folders by which such pairs are known.
+PAIR_FOLDERS = {
+    **dict.fromkeys(("conditioning_image", "input_image", "original_image"), "input/"),
+    **dict.fromkeys(("image", "edited_image"), "target/"),
+}
 ROWS_AT_ONCE = 64
 
 Row = dict[str, Any]
@@ -42,7 +47,8 @@ def _entries(path: str, file: Any, flat: IO[bytes]) -> Iterator[Entry]:
     classes = _class_names(file.schema_arrow.metadata or {})
     label = next((key for key in (*CLASS_KEYS, *classes) if key in columns), None)
     caption = next((key for key in CAPTION_KEYS if key in columns), None)
-    wanted = [*images, *filter(None, (label, caption))]
+    wanted = list(dict.fromkeys([*images, *filter(None, (label, caption))]))
+    folders = _folders(images)
 
     def put(data: bytes) -> tuple[int, int]:
         return flat.tell(), flat.write(data)
@@ -53,11 +59,10 @@ def _entries(path: str, file: Any, flat: IO[bytes]) -> Iterator[Entry]:
             name = _class_name(row.get(label), classes.get(label or "", ()))
             texts = {".cls": name, ".txt": first_text(row.get(caption))}
             fields = [(suffix, *put(text.encode())) for suffix, text in texts.items() if text is not None]
-            # With several images in a row, each column is a folder, as `hr/` and `lr/` are.
             rows.append(
                 [
-                    (f"{column}/" if len(images) > 1 else "", *member)
-                    for column in images
+                    (folder, *member)
+                    for column, folder in zip(images, folders, strict=True)
                     for data in [_bytes_of(row[column])]
                     for member in [(_suffix(row[column], data), *put(data)), *fields]
                 ]
@@ -69,6 +74,14 @@ def _entries(path: str, file: Any, flat: IO[bytes]) -> Iterator[Entry]:
     for name, members in zip(names, rows, strict=True):
         for folder, suffix, start, size in members:
             yield Entry(safe_name(folder + name + suffix), start, size)
+
+
+def _folders(images: Sequence[str]) -> list[str]:
+    """With several images in a row, each column is a folder, as `hr/` and `lr/` are."""
+    sides = [PAIR_FOLDERS.get(column, "") for column in images]
+    if sorted(sides) == ["input/", "target/"]:
+        return sides
+    return [f"{column}/" if len(images) > 1 else "" for column in images]
 
 
 def _image_columns(path: str, rows: Sequence[Row], columns: Sequence[str]) -> list[str]:
