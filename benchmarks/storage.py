@@ -15,9 +15,12 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
+import psutil
+from pytorch_lightning import Callback
 
 from benchmarks.startup import Cost, run_command
 from taskzoo.io.files import list_files
@@ -51,26 +54,39 @@ def write_shards(root: Path, count: int) -> None:
             shard.write(bytes(1024))
 
 
+class FirstStep(Callback):
+    """Notes the CPU seconds that the command and its workers have used by the end of a step."""
+
+    def __init__(self, file: str) -> None:
+        self.file = Path(file)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        own = psutil.Process()
+        self.file.write_text(
+            str(sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(recursive=True))))
+        )
+
+
 def start(folder: Path, run: str, steps: int = 1) -> Cost:
     os.environ["TASKZOO_CACHE_DIR"] = str(folder / "cache")
     return run_command(
         "train",
         *("task=diffusion", "preset=tiny", "task.conditional=true", "logger=none", "resume=auto"),
         *(f"data.root={folder}/data", "data.val_fraction=0.1", "data.num_workers=1"),
+        *("+callbacks.step._target_=benchmarks.storage.FirstStep", f"+callbacks.step.file={folder}/step.txt"),
         *(f"run_dir={folder}/{run}", f"trainer.max_steps={steps}", "trainer.limit_val_batches=1"),
     )
 
 
 def time_starts(counts: Sequence[int], scratch: Path) -> None:
-    print("| Samples | Start | CPU seconds | Seconds | Peak MB |\n|---|---|---|---|---|")
+    print("| Samples | Start | CPU seconds to step 1 | In all | Peak MB |\n|---|---|---|---|---|")
     for count in counts:
         folder = scratch / str(count)
         write_shards(folder / "data", count)
         for name, run, steps in (("first", "a", 1), ("second", "b", 1), ("resumed", "a", 2)):
-            seconds, cpu_seconds, peak = start(folder, run, steps)
-            print(
-                f"| {count:,} | {name} | {cpu_seconds:.1f} | {seconds:.1f} | {peak / 1e6:.0f} |", flush=True
-            )
+            _, in_all, peak = start(folder, run, steps)
+            to_step = float((folder / "step.txt").read_text())
+            print(f"| {count:,} | {name} | {to_step:.1f} | {in_all:.1f} | {peak / 1e6:.0f} |", flush=True)
 
 
 def time_reading(scratch: Path) -> None:

@@ -198,6 +198,14 @@ def test_an_index_is_built_once_and_again_when_its_pack_changes(tmp_path, monkey
     assert len(list((tmp_path / "cache").rglob("*.bytes"))) == 2
 
 
+def test_parquet_that_the_cache_cannot_hold_is_refused_before_any_is_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setenv("TASKZOO_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TASKZOO_CACHE_GB", "0.00002")  # room for one of the two files
+    with pytest.raises(UserError, match=r"Unpacking the parquet files in .*TASKZOO_CACHE_GB"):
+        listed(write_parquet(tmp_path / "set", two_classes()))
+    assert not list((tmp_path / "cache").rglob("*.bytes"))
+
+
 @pytest.mark.parametrize("compression", [None, "zlib"])
 def test_a_stack_in_a_shard_is_read_by_plane(tmp_path, compression):
     planes = np.random.default_rng(0).integers(0, 2**16, (5, 200, 200), np.uint16)

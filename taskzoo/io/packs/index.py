@@ -8,8 +8,9 @@ import os
 import weakref
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from taskzoo.errors import DataError, UserError
-from taskzoo.io.cache import cache_folder, private_folder
+from taskzoo.io.cache import Copy, cache_folder, private_folder
 from taskzoo.io.digests import digest_of
 from taskzoo.io.files import atomic_write, unreadable
 from taskzoo.io.packs.entries import Entry
@@ -102,33 +103,63 @@ def sizes_in(pack: Path) -> dict[str, int]:
     return dict(zip(names, arrays["spans"][:, 1].tolist(), strict=False))
 
 
-def check_pack(pack: Path) -> None:
-    """Raise DataError for a pack that is cut off or damaged."""
-    sizes_in(pack)
+def make_room(packs: Iterable[Path]) -> None:
+    """Refuse at once the parquet files whose flat copies the cache could not hold."""
+    for folder, inside in groupby(filter(_is_parquet, map(str, packs)), os.path.dirname):
+        with _flat_copies(folder, list(inside)):
+            pass
+
+
+def _is_parquet(pack: str) -> bool:
+    return pack.lower().endswith(".parquet")
+
+
+def _prefix(pack: str) -> str:
+    return f"{digest_of(os.path.realpath(pack)):016x}"
+
+
+@contextlib.contextmanager
+def _flat_copies(source: str, packs: Sequence[str]) -> Iterator[Path]:
+    """Yield the cache's folder for the parquet files in `source`, locked, and with room for `packs`."""
+    sizes = {_prefix(pack): os.path.getsize(pack) for pack in packs if os.path.exists(pack)}
+    try:
+        copy = Copy(f"parquet-{_prefix(source)}")
+        with copy.held() as folder:
+            present = {file.name.partition(".")[0]: file.stat().st_size for file in folder.glob("*.bytes")}
+            if (needed := sum((sizes | present).values())) > copy.usage()[1]:
+                copy.reserve(needed, f"Unpacking the parquet files in {source or '.'}", sum(present.values()))
+            yield folder
+    except OSError as error:
+        raise UserError(
+            f"{packs[0]} cannot be unpacked into the cache in {cache_folder()} ({error.strerror or error}). "
+            "Move the cache with TASKZOO_CACHE_DIR."
+        ) from None
 
 
 def _load(pack: str, version: Version, wanted: Iterable[str]) -> tuple[str, Arrays]:
-    is_parquet = pack.lower().endswith(".parquet")
+    """Return the file that holds the bytes, and the index. Of a node's workers, the first to come builds them."""
+    if _is_parquet(pack):
+        with _flat_copies(os.path.dirname(pack), [pack]) as folder:
+            return _kept_in(folder, pack, version, wanted)
     try:
         folder = private_folder(FOLDER)
-    except OSError as error:
-        if is_parquet:
-            raise _no_room(pack, error) from None
+        lock = FileLock(folder / f".{_prefix(pack)}.lock").acquire()
+    except OSError:  # there is no cache
         return pack, _build(pack, None)
-    prefix = f"{digest_of(os.path.realpath(pack)):016x}"
-    file = folder / f"{prefix}.{digest_of(version, FORMAT):016x}.npz"
-    flat = file.with_suffix(".bytes") if is_parquet else None
+    with lock:
+        return _kept_in(folder, pack, version, wanted)
+
+
+def _kept_in(folder: Path, pack: str, version: Version, wanted: Iterable[str]) -> tuple[str, Arrays]:
+    file = folder / f"{_prefix(pack)}.{digest_of(version, FORMAT):016x}.npz"
+    flat = file.with_suffix(".bytes") if _is_parquet(pack) else None
     store = str(flat or pack)
-    if arrays := _read(file, store, wanted):
-        return store, arrays
-    # The workers of a node may all get here at once, and one of them does the work.
-    with FileLock(folder / f".{prefix}.lock"):
-        if not (arrays := _read(file, store, wanted)):
-            for outdated in folder.glob(f"{prefix}.*"):
-                outdated.unlink(missing_ok=True)
-            arrays = _build(pack, flat)
-            with contextlib.suppress(OSError), atomic_write(file) as temporary:
-                np.savez(temporary, **arrays)  # type: ignore[arg-type]
+    if not (arrays := _read(file, store, wanted)):
+        for outdated in folder.glob(f"{_prefix(pack)}.*"):
+            outdated.unlink(missing_ok=True)
+        arrays = _build(pack, flat)
+        with contextlib.suppress(OSError), atomic_write(file) as temporary:
+            np.savez(temporary, **arrays)  # type: ignore[arg-type]
     return store, arrays
 
 
@@ -145,11 +176,8 @@ def _build(pack: str, flat: Path | None) -> Arrays:
     if flat is None:
         entries = list((lmdb_entries if pack.lower().endswith(".mdb") else tar_entries)(pack))
     else:
-        try:
-            with atomic_write(flat) as temporary, temporary.open("wb") as file:
-                entries = list(parquet_entries(pack, file))
-        except OSError as error:
-            raise _no_room(pack, error) from None
+        with atomic_write(flat) as temporary, temporary.open("wb") as file:
+            entries = list(parquet_entries(pack, file))
     if repeated := [name for name, count in Counter(each.name for each in entries).items() if count > 1]:
         raise DataError(
             f"{pack} holds {repeated[0]} more than once. Write it again, with a key for each sample."
@@ -165,10 +193,3 @@ def _build(pack: str, flat: Path | None) -> Arrays:
 
 def _hash(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest())
-
-
-def _no_room(pack: str, error: OSError) -> UserError:
-    return UserError(
-        f"{pack} cannot be unpacked into the cache in {cache_folder()} ({error.strerror or error}). "
-        "Move the cache with TASKZOO_CACHE_DIR."
-    )

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.files import PassedOver, is_junk, natural_key, relative_name
 from taskzoo.io.kinds import DATA_SUFFIXES, STILL_SUFFIXES, some
-from taskzoo.io.packs.index import sizes_in
+from taskzoo.io.packs.index import make_room, sizes_in
 from taskzoo.io.packs.member import listed_member
 
 #: The readers of other kinds, such as video and NetCDF, need a real file.
@@ -25,6 +25,7 @@ def list_members(
 ) -> list[Path]:
     """List the members with these endings of the `packs` under `root`, which may be the one pack itself."""
     wanted = tuple(ending for ending in endings if ending in READABLE)
+    make_room(packs)
     names, faults = {}, []
     for pack in tqdm(packs, desc="Indexing", unit="shard", leave=False, delay=2, disable=None):
         try:

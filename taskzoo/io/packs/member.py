@@ -18,7 +18,7 @@ _THROUGH_PACK = re.compile(rf"(?:{PACK_NAME})(?={re.escape(os.sep)})", re.IGNORE
 
 
 class _Found(NamedTuple):
-    index: Index
+    pack: Index
     name: str
     start: int
     size: int
@@ -66,10 +66,10 @@ class Member(type(Path())):  # type: ignore[misc]  # Path itself has no subclass
     def open(self, mode: str = "r", *args: Any, **options: Any) -> IO[Any]:
         if mode != "rb" or (found := self._find()) is None:
             return Path(self).open(mode, *args, **options)
-        if found.index.is_lmdb:
-            return io.BytesIO(read_value(found.index.store, found.status, found.name))
+        if found.pack.is_lmdb:
+            return io.BytesIO(read_value(found.pack.store, found.status, found.name))
         if found.size <= READ_WHOLE_BYTES:
-            return io.BytesIO(found.index.read(found.start, found.size))
+            return io.BytesIO(found.pack.read(found.start, found.size))
         return io.BufferedReader(_Window(found))
 
     def read_bytes(self) -> bytes:
@@ -104,7 +104,7 @@ class _Window(io.RawIOBase):
 
     def _take(self, count: int) -> bytes:
         count = max(0, min(count, self.found.size - self.position))
-        data = self.found.index.read(self.found.start + self.position, count) if count else b""
+        data = self.found.pack.read(self.found.start + self.position, count) if count else b""
         self.position += len(data)
         return data
 

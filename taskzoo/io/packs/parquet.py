@@ -4,6 +4,7 @@ A row becomes the members that WebDataset would give it: an image, and a `.cls` 
 """
 
 import json
+import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
@@ -29,6 +30,8 @@ def parquet_entries(path: str, flat: IO[bytes]) -> Iterator[Entry]:
     """Write the members' bytes to `flat`, and yield where they lie in it."""
     arrow = import_extra("pyarrow", "parquet", f"Reading {path}")
     parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
+    if not os.access(path, os.R_OK):
+        raise DataError(f"{path}: the file cannot be read (Permission denied).")
     try:
         with parquet.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
             yield from _entries(path, file, flat)
