@@ -15,6 +15,9 @@ from taskzoo.io.files import list_files, relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES, probe_image, read_image
 from taskzoo.measures.vectors import Marks, Scale
 
+#: A mask with no larger value numbers its regions, and all but 0 are masked.
+MOST_LABELS = 63
+
 
 class Setup(NamedTuple):
     """That of one pair."""
@@ -56,6 +59,8 @@ def with_masks(items: Sequence[FlowItem], masks: Path, sizes: Mapping[Path, Size
 def read_mask(file: Path) -> Marks:
     """Return the H x W pixels to leave out: those that are bright, or painted on a transparent layer."""
     picture = read_image(file)
-    is_layer = picture.alpha is not None and not picture.alpha.all()
-    values = np.atleast_3d(picture.alpha if is_layer else picture.pixels).max(2)  # type: ignore[arg-type]
-    return np.asarray(values > values.max() / 2)
+    values = picture.pixels.max(2)
+    alpha = np.ones(values.shape) if picture.alpha is None else picture.alpha.reshape(values.shape)
+    is_opaque = alpha > alpha.max() / 2
+    is_bright = is_opaque & (values > (values.max() / 2 if values.max() > MOST_LABELS else 0))
+    return np.asarray(is_bright if is_bright.any() or is_opaque.all() else is_opaque)

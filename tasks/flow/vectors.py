@@ -1,6 +1,7 @@
 """Writes what PIV reports: each pair's vectors, and the mean of each run."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -98,7 +99,7 @@ class VectorWriter:
                 {"long_name": "how many vectors were averaged", "units": "1"},
             )
             self._write(stem, mean.field, scale, more)
-            log.info("%s is the mean of %d pairs, %s to %s.", stem, len(names), names[0], names[-1])
+            log.info("Averaged %d pairs, %s to %s, into %s.*.", len(names), names[0], names[-1], stem)
 
     def _files(self, stem: str) -> dict[str, str]:
         files = {name: VECTOR_OUTPUTS[name].format(stem) for name in self.formats}
@@ -119,8 +120,7 @@ def _named_means(runs: Sequence[Sequence[str]]) -> dict[str, Sequence[str]]:
     """Name the mean of each run of several pairs: `mean` where its folder has no other, else after its first pair."""
     several = [run for run in runs if len(run) > 1]
     plain = ["".join(run[0].rpartition("/")[:2]) + "mean" for run in several]
-    taken = {name for run in runs for name in run}
+    uses = Counter([*plain, *(name for run in runs for name in run)])
     return {
-        stem if plain.count(stem) == 1 and stem not in taken else f"{run[0]}_mean": run
-        for stem, run in zip(plain, several, strict=True)
+        stem if uses[stem] == 1 else f"{run[0]}_mean": run for stem, run in zip(plain, several, strict=True)
     }

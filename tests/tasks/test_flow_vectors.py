@@ -5,10 +5,12 @@ import netCDF4
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder, PredictOptions
 from taskzoo.datamodules.flow import FlowData
+from taskzoo.datamodules.flow.setups import read_mask
 from taskzoo.errors import UserError
 from taskzoo.tasks.flow import OpticalFlow
 from tests.flow_files import write_series
@@ -72,7 +74,7 @@ def read(path):
 def test_a_scale_asks_for_vectors_in_metres_with_y_up(tmp_path):
     save_run(tmp_path / "in", [(2, 1), (4, 5)])
     mask = np.zeros((HEIGHT, WIDTH))
-    mask[:3, 26:] = 1
+    mask[:3, 26:] = [[1], [2], [3]]
     files = predict(tmp_path, SCALE | {"mask": save(tmp_path / "in/0_mask.png", mask)})
     assert files == [f"{stem}.{kind}" for stem in ("0_a", "1_a") for kind in ("flo", "nc", "txt")] + [
         "mean.nc",
@@ -98,7 +100,7 @@ def test_a_scale_asks_for_vectors_in_metres_with_y_up(tmp_path):
         )
         assert mean["u_std"][1, 1] == pytest.approx(np.std([0.1, 0.2], ddof=1))
         assert (mean["valid_pairs"][:] == 2 * ~hidden).all()
-    assert ((cv2.readOpticalFlow(str(tmp_path / "out/0_a.flo"))[..., 0] > 1e9) == mask).all()
+    assert ((cv2.readOpticalFlow(str(tmp_path / "out/0_a.flo"))[..., 0] > 1e9) == (mask > 0)).all()
 
 
 def test_without_a_scale_each_runs_mean_is_in_pixels(tmp_path):
@@ -117,6 +119,21 @@ def test_a_videos_frame_step_lengthens_the_interval(tmp_path):
     predict(tmp_path, SCALE, {"frame_step": 3}, vector_step=1)
     flow = cv2.readOpticalFlow(str(tmp_path / "out/clip/000000.flo"))
     np.testing.assert_allclose(read(tmp_path / "out/clip/000000.nc")["u"], flow[..., 0] * 0.0005 / 0.03, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "form", ["1.png", "1.tif", "P.png", "RGB.jpg", "RGBA.png", "I;16.tif", "F.tif", "L.bmp"]
+)
+def test_a_mask_reads_alike_however_it_is_saved(tmp_path, form):
+    wanted = np.zeros((HEIGHT, WIDTH), bool)
+    wanted[3:12, 5:18] = True
+    image = Image.fromarray(wanted).convert("L").convert(form[:-4])
+    if image.mode == "RGBA":
+        image.putpixel((0, 0), (255, 255, 255, 0))
+    if image.mode == "F":
+        image = Image.fromarray(wanted.astype(np.float32))
+    image.save(tmp_path / form)
+    np.testing.assert_array_equal(read_mask(tmp_path / form), wanted)
 
 
 def test_each_pair_may_have_its_own_mask(tmp_path):
@@ -154,3 +171,68 @@ def test_keys_that_would_do_nothing_are_refused(tmp_path):
     )
     with pytest.raises(UserError, match="no effect on a .flo file"):
         predict(tmp_path, SCALE, output_formats=["flo"])
+
+
+def photograph(places, size):
+    """Return particles at N x 2 places, in pixels from the lower left corner, as a camera would store them."""
+    across = np.exp(-((np.arange(size[1]) + 0.5 - places[:, :1]) ** 2) / 1.2)
+    down = np.exp(-((size[0] - np.arange(size[0]) - 0.5 - places[:, 1:]) ** 2) / 1.2)
+    return (180 * down.T @ across).clip(0, 255).round()
+
+
+def save_rotation(folder, angle, pairs, size=(192, 256)):
+    """The particles turn anticlockwise by `angle` about the frame's centre."""
+    centre = np.array(size[::-1]) / 2
+    turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+    for number in range(pairs):
+        places = np.random.default_rng(number).uniform(-10, 2 * centre + 10, (3000, 2))
+        save(folder / f"{number:03}_A.tif", photograph(places, size))
+        save(folder / f"{number:03}_B.tif", photograph((places - centre) @ turn + centre, size))
+
+
+PREDICT = ("predict", "task=flow", "model=cross_correlation", "input=in", "trainer.accelerator=cpu")
+PREDICT += ("data.pixel_spacing=0.05", "data.frame_interval=0.002")
+STOP_IN_THIRD = """
+import os, signal
+from taskzoo.tasks.flow import OpticalFlow
+original = OpticalFlow.infer
+def infer(task, batch):
+    if batch.name == ["002_A"]:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return original(task, batch)
+OpticalFlow.infer = infer
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", [10, -10])
+def test_a_rigid_rotation_has_its_velocity_and_vorticity_in_both_formats(cli, tmp_path, rate):
+    save_rotation(tmp_path / "in", rate * 0.002, 1)
+    cli.run(*PREDICT, "output=out", cwd=tmp_path)
+    for kind in ("nc", "txt"):
+        found = read(tmp_path / f"out/000_A.{kind}")
+        x, y, u, v = (found[name] for name in "xyuv")
+        true = rate * np.stack([0.0048 - y, x - 0.0064])
+        error = np.hypot(*([u, v] - true)).mean() / np.hypot(*true).mean()
+        spin = found.get("vorticity", np.gradient(v, x[0], axis=1) - np.gradient(u, y[:, 0], axis=0))
+        print(f"{kind}: velocity off by {error:.1%}; vorticity {np.nanmedian(spin):.2f} for {2 * rate} 1/s")
+        assert error < 0.05 and np.nanmedian(spin) == pytest.approx(2 * rate, rel=0.03)
+    assert cv2.imread(str(tmp_path / "out/000_A_vectors.png")).std() > 10
+
+
+@pytest.mark.slow
+def test_the_mean_is_the_same_in_batches_and_after_a_stop_on_two_ranks(cli, tmp_path):
+    save_rotation(tmp_path / "in", 0.02, 5, (96, 128))
+    keys = (*PREDICT, "overlay=false", f"data.mask={save(tmp_path / 'mask.png', np.eye(96, 128))}")
+    cli.run(*keys, "output=whole", "data.val_batch_size=3", cwd=tmp_path)
+    assert cli.start(*keys, "output=out", cwd=tmp_path, patch=STOP_IN_THIRD).wait().codes == [143]
+    assert (
+        "from an earlier predict" in cli.run(*keys, "output=out", "resume=auto", cwd=tmp_path, ranks=2).output
+    )
+    whole, resumed = (read(tmp_path / folder / "mean.nc") for folder in ("whole", "out"))
+    assert whole["valid_pairs"].max() == 5
+    for name, values in whole.items():
+        np.testing.assert_allclose(resumed[name], values, rtol=1e-4, atol=1e-6 * np.nanmax(np.abs(values)))
+    save(tmp_path / "mask.png", np.zeros((96, 128)))
+    cli.run(*keys, "output=out", "resume=auto", cwd=tmp_path)
+    assert whole["mask"].any() and not read(tmp_path / "out/mean.nc")["mask"].any()
