@@ -195,7 +195,7 @@ def test_the_datas_idle_arguments(tmp_path):
         return set(data.idle_arguments())
 
     netcdf = {"variable", "wind_variables", "level", "input_frames", "scale_input", "task.wind_conversion"}
-    piv = {"pixel_spacing", "frame_interval", "mask"}
+    piv = {"pixel_spacing", "frame_interval", "mask", "demo_images"}
     assert idle("photos") == netcdf | piv | {"pairing", "sintel_pass"}
     assert idle("photos", augment=False) == idle("photos") | {"zoom", "eraser", "flip"}
     assert idle("photos", format="frames", loss="unsupervised") == netcdf | piv | {"sintel_pass"}
