@@ -187,6 +187,30 @@ def test_settings_hold_urls_without_their_secrets(tmp_path, monkeypatch):
         settings_of(*TINY, "checkpoint.copy_to=runs")
 
 
+def test_a_saved_config_cannot_send_a_variable_to_a_server_of_its_choice(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter22")
+    monkeypatch.setenv("STORE", "memory://mine")
+    run = shutil.copytree(ROOT / "tests/fixtures/format2/run", tmp_path / "run")
+    config = yaml.safe_load((run / "config.yaml").read_text())
+
+    def resumed(root, *words):
+        config["data"]["root"], config["from_environment"] = root, {"data.root": []}
+        (run / "config.yaml").write_text(yaml.safe_dump(config))
+        return settings_of(f"resume={run}", *words).data.get("root")
+
+    for root in (
+        "memory://theirs/${oc.env:TOKEN}",
+        "${oc.env:STORE}@theirs",
+        "${oc.env:X,memory}://${oc.env:TOKEN}",
+    ):
+        with pytest.raises(UserError, match="may not send the environment to a server"):
+            resumed(root)
+    assert resumed("${oc.env:STORE}/photos") == "memory://mine/photos"
+    assert (
+        resumed("memory://a/${oc.env:TOKEN}", "data.root=memory://a/${oc.env:TOKEN}") == "memory://a/hunter22"
+    )
+
+
 def test_a_url_gives_the_samples_of_its_folder(tmp_path):
     photos(tmp_path / "photos", range(4))
     photos(tmp_path / "photos/extra", range(4, 6))

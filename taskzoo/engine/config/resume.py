@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,6 +33,8 @@ from taskzoo.io.urls import is_url
 
 log = logging.getLogger(__name__)
 
+#: One variable, and at most a path after it, so that the user's own environment chooses the server.
+URL_IN_VARIABLE = re.compile(r"\$\{oc\.env:\w+\}(/[\w./*-]*)?")
 #: Groups whose option may be replaced. The others say what the saved weights and optimizer state mean.
 REPLACEABLE = ("scheduler", "strategy", "logger", "callbacks")
 FIXED_KEYS = (
@@ -126,6 +129,7 @@ def resumed_draft(
         reading = environment.Reading(old_folder, frozenset(record["run_dir"]))
         draft = replace(draft, earlier_readings={("run_dir",): reading})
     resolved = draft.resolved()
+    _check_urls(config, resolved, request, today.values)
     changes |= _changed_values(resolved, defaults | saved, fresh)
     if read := sorted({name for each in environment.readings(config).values() for name in each.variables}):
         log.info("The run reads %s from the environment again.", ", ".join(read))
@@ -135,6 +139,20 @@ def resumed_draft(
             raise UserError(_cannot_change(f"{key}={change.now}", folder))
     given = with_typed({}, (each for each in overrides.typed_values(fresh) if each.key in changes))
     return replace(draft, given=given), changes
+
+
+def _check_urls(config: Config, resolved: Config, request: Request, today: Config) -> None:
+    """A saved file could send any variable to a server of its choice, as a part of the data's URL."""
+    for place, (expression, _) in environment.readings(config).items():
+        key = ".".join(place)
+        has_url = any(is_url(value) for _, value in leaves({key: select(resolved, key)}))
+        if place[0] != "data" or not has_url or URL_IN_VARIABLE.fullmatch(str(expression)):
+            continue
+        if expression not in (request.values.get(key), select(today, key)):
+            raise UserError(
+                f"The run had {key}={expression}, and a saved file may not send the environment to a server. "
+                "Type that key yourself, or add the --config-dir whose YAML has it."
+            )
 
 
 def _option(saved: Config, group: str) -> Any:
