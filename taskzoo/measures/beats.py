@@ -37,7 +37,7 @@ class Beat(NamedTuple):
 class Rhythm(NamedTuple):
     beats: list[Beat]  # the whole ones
     period: float = math.nan  # frames from beat to beat; NaN with fewer than two
-    note: str = ""  # why there is no beat, or how many were left out
+    note: str = ""  # why there is no beat, or what is doubtful
 
 
 def find_beats(sizes: ArrayLike, min_found: float = MIN_FOUND) -> Rhythm:
@@ -64,6 +64,8 @@ def find_beats(sizes: ArrayLike, min_found: float = MIN_FOUND) -> Rhythm:
     beats = [_on_found_frames(beat, values) for beat in whole if not hidden[beat.ed : beat.es + 1].any()]
     if left_out := len(whole) - len(beats):
         return Rhythm(beats, _period(whole), f"{left_out} beat(s) left out, for frames without confidence")
+    if len(beats) == 1:  # a probe that drifts can make one fall in size, and only a heart repeats it
+        return Rhythm(beats, note="only one beat, so check in the plot that it is one")
     return Rhythm(beats, _period(whole), "" if beats else "no whole beat")
 
 

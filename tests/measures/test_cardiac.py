@@ -91,7 +91,9 @@ def test_every_whole_beat_is_found_at_any_rate_and_no_other(period):
         beats, found_period, note = find_beats(sizes * rng.normal(1, 0.005, len(sizes)))
         phases = first + np.array(beats) / period
         np.testing.assert_allclose(phases, np.arange(1, count + 1)[:, None] + (0, 0.4), atol=0.11)
-        assert not note and (count == 1 or found_period == pytest.approx(period, rel=0.1))
+        assert (
+            "only one" in note if count == 1 else not note and found_period == pytest.approx(period, rel=0.1)
+        )
 
 
 def test_a_clip_that_starts_at_the_r_wave_has_its_first_beat():

@@ -132,8 +132,8 @@ def _check_single(tiff: tifffile.TiffFile) -> None:
     )
     if is_stack or any(not (page.is_reduced or page.is_mask) for page in later):
         raise BadImage(
-            "it is a stack of several pages, not one image. Save each page as its own file or, for task=sr, "
-            "the stack as an ImageJ or OME .tif"
+            "it is a stack of several pages, not one image. Save each page as its own file or, for sr and "
+            "keypoints' predict, the stack as an ImageJ or OME .tif"
         )
 
 
