@@ -66,6 +66,8 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
     predicted: frozenset[str]
     #: The `clip_of` each input of `predict` that has one, by name.
     clips = Fact[dict[str, Clip]]()
+    #: So many consecutive training samples share a micro-batch. The plan reads an argument of this name.
+    kept_together = 1
 
     # How a subclass reads. It defines `load` or `load_packed`, and likewise for inputs.
 
@@ -159,7 +161,9 @@ class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
         Packed batches are unpacked on `device`, which by default is the Trainer's, or else the CPU.
         """
         samples = self.dataset("train")
-        sampler = StepSampler(len(samples), self._global_batch(), steps, self.seed, *self._rank_and_world())
+        sampler = StepSampler(
+            len(samples), self._global_batch(), steps, self.seed, *self._rank_and_world(), self.kept_together
+        )
         return self._loader(
             samples, sampler, self.batch_size, stack=collate_in_order, unpack=unpack_together, device=device
         )

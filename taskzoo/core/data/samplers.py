@@ -22,13 +22,29 @@ class Draw(NamedTuple):
 PADDING = Draw(0, 0, valid=False)
 
 
+def group_size(batch: int, most: int) -> int:
+    """Return the largest size up to `most` at which a batch divides into equal groups."""
+    return max(size for size in range(1, most + 1) if batch % size == 0)
+
+
 # Both derive from DistributedSampler so that Lightning leaves them in place.
 class StepSampler(DistributedSampler[Draw]):
-    """Step s covers positions s*G to (s+1)*G - 1 of an endless stream of shuffles, dealt round the ranks."""
+    """Step s covers positions s*G to (s+1)*G - 1 of an endless stream of shuffles, dealt round the ranks.
+
+    They are dealt in runs of up to `together`, so that each run reaches one device on any number of them.
+    """
 
     def __init__(
-        self, size: int, global_batch: int, steps: Callable[[], range], seed: int, rank: int, world_size: int
+        self,
+        size: int,
+        global_batch: int,
+        steps: Callable[[], range],
+        seed: int,
+        rank: int,
+        world_size: int,
+        together: int = 1,
     ) -> None:
+        self.run = group_size(global_batch // world_size, together)
         self.size = size
         self.global_batch = global_batch
         self.steps = steps
@@ -45,7 +61,8 @@ class StepSampler(DistributedSampler[Draw]):
         end = steps.stop * self.global_batch
         shuffled_pass = -1
         order = np.arange(0)
-        for position in range(first + self.rank, end, self.num_replicas):
+        starts = range(first + self.rank * self.run, end, self.num_replicas * self.run)
+        for position in (start + index for start in starts for index in range(self.run)):
             current_pass, offset = divmod(position, self.size)
             if current_pass != shuffled_pass:
                 # RandomState's stream is frozen, so a run resumes alike under a newer NumPy.
