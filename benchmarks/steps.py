@@ -6,6 +6,7 @@ Both sides compute in the same precision, except under `mixed`, which sets our b
 import argparse
 import statistics
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 
@@ -75,7 +76,7 @@ def compare(task: str, setting: Setting, peer_precision: str, accelerator: str, 
 
 
 def main() -> None:
-    known = tree.options("task")
+    known = [task for task in tree.options("task") if find_spec(f"benchmarks.cases.{task}")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=known, help=f"of {', '.join(known)}")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))

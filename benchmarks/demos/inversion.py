@@ -26,7 +26,7 @@ TUNED = "task.tune_steps=350"
 TUNED_DIGITS = 16
 RESTYLE_STEPS = 500  # a quarter of the demo's, as each has five passes
 #: The amounts of the strip. SeFa's are lengths, and the PCA's are standard deviations.
-AMOUNTS = {"sefa": (-4, -2, 2, 4), "pca": (-6, -3, 3, 6)}
+AMOUNTS = {"sefa": (-2, -1, 1, 2), "pca": (-2, -1, 1, 2)}
 
 
 def _metrics(command: str, *arguments: str) -> dict[str, float]:
@@ -65,7 +65,8 @@ def refinement(run_dir: Path) -> dict[str, float]:
 
 
 def random_generator(_run_dir: Path) -> dict[str, float]:
-    scores = _metrics("train", "task=inversion", "task.demo_generator.steps=0", "logger=none")
+    unfitted = "task.demo_generator={widths: [32, 32, 16], style_dim: 32, steps: 0}"
+    scores = _metrics("train", "task=inversion", unfitted, "logger=none")
     return {"mse_random_generator": scores["mse"]}
 
 

@@ -1,5 +1,5 @@
 # @package _global_
-# Fits a tiny 16 px generator to the training digits, then inverts the held-out ones.
+# Inverts held-out digits with the 16 px generator that task=gan's demo trains.
 model:
   widths: [16, 32, 48, 64]
   depths: [1, 1, 1, 1]
@@ -8,7 +8,7 @@ model:
 task:
   image_size: 16
   losses: { lpips: 0.0 }
-  demo_generator: { widths: [48, 32, 16], style_dim: 32, steps: 1000 }
+  demo_generator: auto # with data.root, a tiny one is fitted to those images
   progressive_start: 200
   progressive_every: 50
 

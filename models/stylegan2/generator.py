@@ -1,7 +1,7 @@
 """The generator of Karras et al., "Analyzing and Improving the Image Quality of StyleGAN" (2020)."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -10,13 +10,30 @@ from torch.nn import functional
 
 from taskzoo.core.bounds import DepthOrZero, Width, bounded
 from taskzoo.errors import UserError
-from taskzoo.models.stylegan2.layers import GAIN, SLOPE, EqualisedLinear, Holder, StyleLayer, ToRGB
+from taskzoo.models.stylegan2.layers import GAIN, SLOPE, Holder, StyleLayer, StyleLinear, ToRGB
 from taskzoo.models.stylegan2.noise import seeded_normal
 
 MAPPING_RATE = 0.01
 AVERAGED_CODES = 10_000
 #: Enough for images of 4096 px.
 Widths = Annotated[Sequence[Width], Field(min_length=1, max_length=11)]
+Side = Literal[4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
+
+
+def widths_for(
+    side: int, given: Sequence[int] | None, key: str, base: int | None = None, most: int = 512
+) -> list[int]:
+    """Return the channels at sides 4 to `side`: those `given` under `key`, or else those of NVIDIA's rule."""
+    sides = [2**power for power in range(2, side.bit_length())]
+    if given is None:
+        base = base or (32768 if side >= 512 else 16384)
+        return [max(1, min(most, base // each)) for each in sides]
+    if len(given) != len(sides):
+        own = 2 ** (len(given) + 1)
+        raise UserError(
+            f"{key}={list(given)} is for images of {own} px, not {side}. Set task.image_size={own}, or {key}=null."
+        )
+    return list(given)
 
 
 class StyleGAN2(nn.Module):
@@ -24,9 +41,12 @@ class StyleGAN2(nn.Module):
 
     Args:
         widths: The channels at sides 4, 8, 16 and so on. The last of those sides is the image's.
+            None is `channel_base` over each side, up to `channel_max`.
         style_dim: The length of z, of w and of each style.
         mapping_depth: The layers of the network that maps z to w.
         conv_clamp: Keeps each layer's output within plus and minus this, as NVIDIA's generators do. None does not.
+        image_size: The image's side. None takes it from `widths`, or is 1024.
+        channel_base, channel_max: See `widths`. None is 16384, or 32768 for images from 512 px on.
     """
 
     latent_avg: Tensor
@@ -34,21 +54,23 @@ class StyleGAN2(nn.Module):
     @bounded("model")
     def __init__(
         self,
-        widths: Widths = (512, 512, 512, 512, 512, 256, 128, 64, 32),
+        widths: Widths | None = (512, 512, 512, 512, 512, 256, 128, 64, 32),
         style_dim: Width = 512,
         mapping_depth: DepthOrZero = 8,
-        conv_clamp: Annotated[float, Field(gt=0)] | None = None,
+        conv_clamp: Annotated[float, Field(gt=0, lt=2**63)] | None = None,
+        image_size: Side | None = None,
+        channel_base: Annotated[int, Field(ge=1, le=2**24)] | None = None,
+        channel_max: Width = 512,
     ) -> None:
         super().__init__()
-        self.size: int = 2 ** (len(widths) + 1)
+        self.has_own_widths = widths is not None
+        self.size: int = image_size or (2 ** (len(widths) + 1) if widths else 1024)
+        self.widths = widths = widths_for(self.size, widths, "model.widths", channel_base, channel_max)
         self.n_styles = 2 * len(widths)
         self.style_dim = style_dim
         self.conv_clamp = conv_clamp
         self.style = nn.ModuleDict(
-            {
-                str(i + 1): EqualisedLinear(style_dim, style_dim, rate=MAPPING_RATE)
-                for i in range(mapping_depth)
-            }
+            {str(i + 1): StyleLinear(style_dim, style_dim, rate=MAPPING_RATE) for i in range(mapping_depth)}
         )
         self.input = Holder(input=torch.randn(1, widths[0], 4, 4))
         self.conv1 = StyleLayer(widths[0], widths[0], style_dim, doubles=False, limit=conv_clamp)
@@ -63,6 +85,10 @@ class StyleGAN2(nn.Module):
         for layer, noise in enumerate(self.draw_noise(torch.zeros(1, dtype=torch.int64))):
             self.noises.register_buffer(f"noise_{layer}", noise.clone())
         self.register_buffer("latent_avg", torch.zeros(style_dim))
+
+    def idle_arguments(self) -> dict[str, str]:
+        names = ("channel_base", "channel_max") if self.has_own_widths else ()
+        return dict.fromkeys(names, "model.widths names every width. Leave one of the two out.")
 
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, StyleLayer | ToRGB)]

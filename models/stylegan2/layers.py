@@ -18,6 +18,22 @@ def blur_kernel() -> Tensor:
     return torch.outer(taps, taps) / 16
 
 
+class Blur(torch.autograd.Function):
+    """Filters each channel by a symmetric 4 x 4 kernel. Its derivative is itself, with the opposite padding.
+
+    The second derivative of torch's own depthwise convolution loops over the channels, which a GPU does slowly.
+    """
+
+    @staticmethod
+    def forward(context: Any, features: Tensor, kernel: Tensor, padding: int) -> Tensor:
+        context.kernel, context.padding = kernel, padding
+        return functional.conv2d(features, kernel.to(features.dtype), padding=padding, groups=len(kernel))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return Blur.apply(gradients[0], context.kernel, 3 - context.padding), None, None
+
+
 def full_precision(like: Tensor) -> AbstractContextManager[Any]:
     """Suspend autocast. Codes are small offsets from a large average, which 16 bits would round away."""
     kind = like.device.type
@@ -32,7 +48,7 @@ class EqualisedLinear(nn.Module):
     """A linear layer whose weights are stored at unit scale, times `1 / rate`."""
 
     def __init__(self, inputs: int, outputs: int, bias: float = 0.0, rate: float = 1.0) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # not `nn.Linear`'s, which would draw weights of its own for `StyleLinear`
         self.weight = nn.Parameter(torch.randn(outputs, inputs) / rate)
         self.bias = nn.Parameter(torch.full((outputs,), bias))
         self.rate = rate
@@ -42,6 +58,15 @@ class EqualisedLinear(nn.Module):
         with full_precision(vectors):
             vectors = vectors.to(self.weight.dtype)
             return torch.addmm(self.bias, vectors, self.weight.T, beta=self.rate, alpha=self.scale)
+
+
+class StyleLinear(EqualisedLinear, nn.Linear):  # type: ignore[misc]
+    """The generator's linear layers are also torch's, so that `parameters.lora_rank` adapts them."""
+
+    def __init__(self, inputs: int, outputs: int, bias: float = 0.0, rate: float = 1.0) -> None:
+        super().__init__(inputs, outputs, bias, rate)
+        self.in_features = inputs
+        self.out_features = outputs
 
 
 class Holder(nn.Module):
@@ -59,7 +84,7 @@ class ModulatedKernel(nn.Module):
     def __init__(self, inputs: int, outputs: int, side: int, style_dim: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(1, outputs, inputs, side, side))
-        self.modulation = EqualisedLinear(style_dim, inputs, bias=1.0)
+        self.modulation = StyleLinear(style_dim, inputs, bias=1.0)
         self.scale = 1 / math.sqrt(inputs * side**2)
 
     def forward(self, code: Tensor) -> Tensor:
@@ -84,6 +109,7 @@ class StyleLayer(nn.Module):
         self.activate = Holder(bias=torch.zeros(outputs))
         self.doubles = doubles
         self.limit = limit
+        self.is_differentiated_twice = False
         self.register_buffer("blur", blur_kernel().repeat(outputs, 1, 1, 1), persistent=False)
 
     def forward(self, features: Tensor, code: Tensor, noise: Tensor) -> Tensor:
@@ -95,7 +121,10 @@ class StyleLayer(nn.Module):
         features = features * scales.to(features.dtype)[:, :, None, None]
         if self.doubles:
             features = functional.conv_transpose2d(features, weight.transpose(0, 1), stride=2)
-            features = functional.conv2d(features, self.blur, padding=1, groups=len(self.blur))
+            if self.is_differentiated_twice:
+                features = Blur.apply(features, self.blur, 1)
+            else:
+                features = functional.conv2d(features, self.blur, padding=1, groups=len(self.blur))
         else:
             features = functional.conv2d(features, weight, padding=1)
         features = features * gains.to(features.dtype)[:, :, None, None]

@@ -1,4 +1,4 @@
-"""Translates the generator in a snapshot of NVlabs/stylegan2-ada-pytorch into the names of rosinality's files."""
+"""Translates a snapshot of NVlabs/stylegan2-ada-pytorch: its generator into the names of rosinality's files."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -76,6 +76,28 @@ def translate(file: WeightsFile) -> dict[str, Tensor]:
     if isinstance(clamp, str) or not (clamp is None or 0 < clamp < 2**63):
         raise synthesis.damaged("has a conv_clamp that is no positive number")
     return state if clamp is None else state | {"conv_clamp": torch.tensor(float(clamp))}
+
+
+def translate_discriminator(file: WeightsFile) -> dict[str, Tensor]:
+    """Return the tensors of `D`, under the names of `Discriminator`."""
+    network = Stored(file.contents.get("D"), "D", file.path)
+    blocks = [network.child(f"b{4 << level}") for level in reversed(range(len(network.members)))]
+    if not blocks or any(block.setting("architecture") != "resnet" for block in blocks):
+        raise UserError(f"{file.path}: D is not a residual discriminator.")
+    *halving, last = blocks
+    layers = {"last": last.child("conv"), "hidden": last.child("fc"), "logit": last.child("out")}
+    layers["from_rgb"] = blocks[0].child("fromrgb")
+    state = {}
+    for index, block in enumerate(halving):
+        _check_filter(block)
+        layers |= {
+            f"blocks.{index}.first": block.child("conv0"),
+            f"blocks.{index}.second": block.child("conv1"),
+        }
+        state[f"blocks.{index}.skip"] = block.child("skip").tensor("weight")
+    return state | {
+        f"{ours}.{name}": layers[ours].tensor(name) for ours in layers for name in ("weight", "bias")
+    }
 
 
 def _mapping(mapping: Stored) -> dict[str, Tensor]:

@@ -1,25 +1,39 @@
 """Finds a generator in a weights file, and reads its architecture off the tensors."""
 
 import hashlib
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from taskzoo.core.checkpoint import Checkpoint, Description, Export
 from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.core.weights import check_described, load_exactly
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile, read_weights, strip_prefixes
-from taskzoo.io.tensor_names import count_numbered, under
+from taskzoo.io.tensor_names import count_numbered, renamed, under
 from taskzoo.models.stylegan2 import nvidia
 from taskzoo.models.stylegan2.generator import StyleGAN2
 from taskzoo.models.stylegan2.layers import blur_kernel
 
-#: Where a generator lies: on its own, inside a pSp checkpoint, or inside one of our exports.
+log = logging.getLogger(__name__)
+
+#: Where a generator lies: on its own, inside a pSp checkpoint, or inside an export of inversion.
 PREFIXES = ("", "decoder.", "generator.")
 WRAPPERS = ("g_ema", "g", "state_dict")
+#: From the names of rosinality's discriminator to ours.
+DISCRIMINATOR_NAMES = (
+    (r"^convs\.0\.\d", "from_rgb"),
+    (r"^final_conv\.\d", "last"),
+    (r"^final_linear\.0", "hidden"),
+    (r"^final_linear\.1", "logit"),
+    (r"conv1\.\d", "first"),
+    (r"conv2\.\d", "second"),
+    (r"skip\.1\.weight", "skip"),
+)
 
 
 def shape_of(state: Mapping[str, Tensor], key: str, ndim: int, source: Path) -> torch.Size:
@@ -30,17 +44,50 @@ def shape_of(state: Mapping[str, Tensor], key: str, ndim: int, source: Path) -> 
     return state[key].shape
 
 
-def find_generator(file: WeightsFile) -> dict[str, Tensor] | None:
+def find_generator(file: WeightsFile, prefixes: Sequence[str] = PREFIXES) -> dict[str, Tensor] | None:
     """Return the generator's tensors, or None if the file holds none."""
     if nvidia.holds_snapshot(file):
         return nvidia.translate(file)
     tensors = file.tensors(*WRAPPERS)
-    for prefix in PREFIXES:
+    for prefix in prefixes:
         state = strip_prefixes(under(prefix, tensors))
         if "input.input" in state or "conv1.conv.modulation.weight" in state:
             clamp = file.contents.get("conv_clamp")  # beside g_ema, where rosinality's code overlooks it
             return state | ({"conv_clamp": clamp} if isinstance(clamp, Tensor) else {})
     return None
+
+
+def _trained_here(file: WeightsFile) -> dict[str, Tensor] | None:
+    """Return the generator's tensors if the file is a checkpoint or an export of the GAN task."""
+    description, state = Description(), {}
+    if export := Export.read(file.contents, file.metadata, file.path):
+        description, state = export.description, export.network
+    elif (checkpoint := Checkpoint(file.contents, file.path)).holds_task:
+        description, state = checkpoint.description, checkpoint.network
+    if "input.input" not in state:
+        return None
+    if any(".lora_" in key for key in state):
+        raise UserError(f"{file.path} has LoRA adapters. Export it to .safetensors, and name that file.")
+    clamp = description.model and description.model.args.get("conv_clamp")
+    return state | ({"conv_clamp": torch.tensor(float(clamp))} if isinstance(clamp, int | float) else {})
+
+
+def find_discriminator(file: WeightsFile) -> dict[str, Tensor]:
+    """Return the tensors of a published file's discriminator, or none. The generator is of use without it."""
+    if isinstance(file.contents.get("d"), Mapping):
+        learnt = {key: each for key, each in file.tensors("d").items() if not key.endswith(".kernel")}
+        blocks = [(rf"^convs\.{at + 1}\.", f"blocks.{at}.") for at in range(count_numbered(learnt, "convs"))]
+        return renamed(learnt, [*DISCRIMINATOR_NAMES, *blocks])
+    try:
+        return nvidia.translate_discriminator(file) if file.contents.get("D") else {}
+    except UserError as error:
+        log.info("%s Only its generator is read.", error)
+        return {}
+
+
+def _discriminator_widths(state: Mapping[str, Tensor]) -> list[int]:
+    blocks = [f"blocks.{at}.first.bias" for at in reversed(range(count_numbered(state, "blocks")))]
+    return [state[key].numel() for key in ("last.bias", *blocks) if key in state]
 
 
 def infer_architecture(state: Mapping[str, Tensor], source: Path) -> dict[str, Any]:
@@ -84,27 +131,30 @@ def build_generator(file: WeightsFile, tensors: Mapping[str, Tensor]) -> StyleGA
 
 
 def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
-    """Translate `file` if it holds a generator, which `load_model` can return but no task trains."""
-    state = find_generator(file)
+    """Translate `file` if it is a StyleGAN2's own, and not an encoder's that holds one too."""
+    state = find_generator(file, prefixes=[""])
     if state is None:
         return None
-    return Imported(
-        "stylegan2",
-        infer_architecture(state, file.path),
-        build_generator(file, state).state_dict(),
-        not_a_task=f"{file.path} is a StyleGAN2 generator. To train an encoder for it, pass it as "
-        "task=inversion task.generator=FILE; weights= takes the encoder.",
-    )
+    generator = build_generator(file, state)
+    discriminator = find_discriminator(file)
+    widths = _discriminator_widths(discriminator)
+    task_args = {
+        "image_size": generator.size,
+        "discriminator_widths": widths if len(widths) == len(generator.widths) else None,
+    }
+    arguments = infer_architecture(state, file.path)
+    return Imported("stylegan2", arguments, generator.state_dict(), task_args, discriminator)
 
 
 def read_generator(source: str | Path) -> StyleGAN2:
-    """Load a StyleGAN2 file, or the generator inside a pSp checkpoint or an export."""
+    """Load a StyleGAN2 file, ours or published, or the generator inside a pSp checkpoint or an export."""
     file = read_weights(source)
-    tensors = find_generator(file)
+    tensors = _trained_here(file) or find_generator(file)
     if tensors is None:
         raise UserError(
-            f"{file.path} holds no StyleGAN2 generator. Name a .pkl of stylegan2-ada-pytorch, a file with the entry "
-            "g_ema in the layout of rosinality/stylegan2-pytorch, or a pSp checkpoint."
+            f"{file.path} holds no StyleGAN2 generator. Name a checkpoint of task=gan, a .pkl of "
+            "stylegan2-ada-pytorch, a file with the entry g_ema in the layout of rosinality/stylegan2-pytorch, "
+            "or a pSp checkpoint."
         )
     return build_generator(file, tensors)
 

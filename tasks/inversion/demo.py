@@ -1,26 +1,45 @@
-"""Fits the demo's tiny generator, as no trained StyleGAN2 can be bundled."""
+"""The demo's generator: a bundled GAN for the digits, and for other images a tiny one that is quick to fit."""
 
 import itertools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from tqdm import trange
 
+from taskzoo.core.data import AnyData
 from taskzoo.io.files import atomic_write
 from taskzoo.models.stylegan2 import StyleGAN2
+from taskzoo.models.stylegan2.pretrained import published_layout, read_generator
 
 log = logging.getLogger(__name__)
 
 DEMO_STEM = "demo_generator"
+#: An export of `task=gan`'s demo. docs/tasks/gan.md has its commands.
+DIGITS_GAN = Path(__file__).with_name("digits_gan.safetensors")
+USUAL_FIT: dict[str, Any] = {"widths": [48, 32, 16], "style_dim": 32, "steps": 1000}
 LABEL = "taskzoo's demo generator: a tiny StyleGAN2 fitted to a few images, not a trained GAN."
 BATCH = 32
 WEIGHT_RATE = 0.05
 CODE_RATE = 0.1
+
+
+def write_demo_generator(settings: Mapping[str, Any] | str, data: AnyData, folder: Path) -> Path:
+    """Save the generator that `task.demo_generator` asks for in the run's `folder`, and return its file."""
+    file = free_demo_file(folder)
+    if settings == "auto" and data.root is None:
+        log.info("The generator is the bundled GAN that task=gan trained on the digits.")
+        with atomic_write(file) as partial:
+            torch.save(published_layout(read_generator(DIGITS_GAN)), partial)
+    else:
+        images = torch.cat([batch.image for batch in data.plain_training_batches(2048)])
+        fit_demo_generator(images, file, **(USUAL_FIT if isinstance(settings, str) else settings))
+    return file
 
 
 def free_demo_file(folder: Path) -> Path:
@@ -31,7 +50,9 @@ def free_demo_file(folder: Path) -> Path:
 
 def fit_demo_generator(images: Tensor, file: Path, widths: Sequence[int], style_dim: int, steps: int) -> None:
     """Optimise a generator jointly with one z per image (Bojanowski et al., 2018), and save it as `file`."""
-    log.info("Fitting the demo generator to %d training images; it is not a trained GAN.", len(images))
+    log.info(
+        "Fitting the demo generator to %d training images; it is no GAN, which task=gan trains.", len(images)
+    )
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         generator = StyleGAN2(widths, style_dim, mapping_depth=2)

@@ -10,10 +10,17 @@ from torch.nn import functional
 
 from taskzoo.core.annotations import check_kind
 from taskzoo.core.paths import existing
+from taskzoo.core.published import TypedArgs
 from taskzoo.errors import UserError
+from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.deterministic import adaptive_average
 from taskzoo.models.stylegan2 import StyleGAN2
-from taskzoo.models.stylegan2.pretrained import hash_generator, read_generator
+from taskzoo.models.stylegan2.pretrained import find_generator, hash_generator, read_generator
+
+NO_GENERATOR = """Inversion needs a generator. Name a StyleGAN2 file with task.generator=FILE, or train one first:
+  taskzoo-train task=gan data.root=photos run_dir=runs/gan
+  taskzoo-train task=inversion data.root=photos task.generator=runs/gan/checkpoints/best.ckpt
+That encoder's predict then edits photos, as docs/tasks/inversion.md shows."""
 
 DemoWidth = Annotated[int, Field(ge=1, le=1024)]
 #: The keys of `task.demo_generator`. Seven widths make 256 px, at which its training images still fit in memory.
@@ -24,13 +31,13 @@ DEMO_KEYS = {
 }
 
 
-def check_demo_generator(settings: Mapping[str, Any] | None) -> None:
+def check_demo_generator(settings: Mapping[str, Any] | str | None) -> None:
     """Refuse a `task.demo_generator` that cannot be fitted."""
-    if not settings:
+    if not settings or settings == "auto":
         return
-    if settings.keys() != DEMO_KEYS.keys():
+    if not isinstance(settings, Mapping) or settings.keys() != DEMO_KEYS.keys():
         raise UserError(
-            f"task.demo_generator={dict(settings)} must have a list of widths, a style_dim and steps, "
+            f"task.demo_generator={settings} must be auto, or have a list of widths, a style_dim and steps, "
             "as in {widths: [48, 32, 16], style_dim: 32, steps: 1000}."
         )
     for name, annotation in DEMO_KEYS.items():
@@ -40,7 +47,7 @@ def check_demo_generator(settings: Mapping[str, Any] | None) -> None:
 def open_generator(file: str | Path | None, expected_hash: str | None) -> StyleGAN2:
     """Load the generator in `file`, and refuse it if its hash is not the expected one."""
     if not (file := existing("generator", file)):
-        raise UserError("Inversion needs a generator. Name a StyleGAN2 file with task.generator=FILE.")
+        raise UserError(NO_GENERATOR)
     generator = read_generator(file)
     if expected_hash is not None and (found := hash_generator(generator)) != expected_hash:
         raise UserError(
@@ -49,6 +56,15 @@ def open_generator(file: str | Path | None, expected_hash: str | None) -> StyleG
             "task.generator_hash=null."
         )
     return generator
+
+
+def refuse_as_weights(file: WeightsFile, args: TypedArgs) -> None:
+    """The last of the weight readers, for a file that holds only a generator."""
+    if find_generator(file) is not None:
+        raise UserError(
+            f"weights: {file.path} is a StyleGAN2 generator. To train an encoder for it, pass it as "
+            "task=inversion task.generator=FILE; weights= takes the encoder."
+        )
 
 
 def check_match(codes_shape: Sequence[int], generator: StyleGAN2, file: str | Path | None) -> None:

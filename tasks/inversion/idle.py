@@ -38,7 +38,7 @@ def idle_arguments(task: "Inversion") -> Iterator[tuple[str, str]]:
 def _of_start(task: "Inversion") -> Iterator[tuple[str, str]]:
     start = task.encoder_start
     if not Path(task.generator_file or "").name.startswith(DEMO_STEM):
-        yield "demo_generator", "It is fitted only without task.generator. Leave one of the two out."
+        yield "demo_generator", "It is used only without task.generator. Leave one of the two out."
     if start.from_average and not offers(task.model, StartsFromAverage):
         yield "start_from_average", "The encoder has no method start_from(average). Add one, or leave it out."
     if start.trunk_start != "imagenet":

@@ -24,10 +24,10 @@ from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2 import pretrained as pretrained_generators
 from taskzoo.tasks.inversion.baseline import CheapEncoders
 from taskzoo.tasks.inversion.codes import PassResult
-from taskzoo.tasks.inversion.demo import fit_demo_generator, free_demo_file
+from taskzoo.tasks.inversion.demo import write_demo_generator
 from taskzoo.tasks.inversion.editing import parse_edits
 from taskzoo.tasks.inversion.framing import warn_of_framing
-from taskzoo.tasks.inversion.generator import check_demo_generator, open_generator
+from taskzoo.tasks.inversion.generator import check_demo_generator, open_generator, refuse_as_weights
 from taskzoo.tasks.inversion.idle import idle_arguments
 from taskzoo.tasks.inversion.loss import InversionLoss
 from taskzoo.tasks.inversion.predicting import Predicting
@@ -68,7 +68,7 @@ class Inversion(Predicting):
         refine_steps: The steps of Adam that each image's codes take outside training.
         refine_lr: The learning rate of those steps.
         demo_generator: The `widths`, `style_dim` and `steps` of the tiny generator that `prepare` fits to the
-            data if `generator` is None.
+            data if `generator` is None. "auto" is a bundled GAN for the bundled digits, and otherwise the usual fit.
         progressive_start, progressive_every: The step at which a model's first delta joins, and those between two.
         discriminator_lr, r1_weight: The rate and the gradient penalty of the `gan` loss's discriminator.
         tune_steps, tune_lr: Outside training, the steps of Adam that a copy of the generator takes for each image.
@@ -91,7 +91,7 @@ class Inversion(Predicting):
     )
     lead_metric = "mse"
     higher_is_better = ("psnr", "ssim", "arcface_similarity")
-    weight_readers = (pretrained_encoders.recognise, pretrained_generators.recognise)
+    weight_readers = (pretrained_encoders.recognise, refuse_as_weights)
     inherited = ("generator", "generator_hash", "image_size", "car_crop", "start_from_average")
     carried = ("face_pool",)
     sources = ("generator",)
@@ -120,7 +120,7 @@ class Inversion(Predicting):
         imagenet_file: str | Path | None = None,
         refine_steps: Annotated[int, Field(ge=0, le=MOST_STEPS)] = 0,
         refine_lr: Annotated[float, Field(ge=0, le=10_000)] = 0.02,
-        demo_generator: Mapping[str, Any] | None = None,
+        demo_generator: Mapping[str, Any] | Literal["auto"] | None = None,
         progressive_start: Annotated[int, Field(ge=0, le=MAX_STEPS)] = 20_000,
         progressive_every: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 2000,
         discriminator_lr: Annotated[float, Field(ge=1e-12, le=1)] = 2e-5,
@@ -175,9 +175,7 @@ class Inversion(Predicting):
         file = args.get("generator")
         if not file and args.get("demo_generator"):
             check_demo_generator(args["demo_generator"])
-            file = free_demo_file(run_dir)
-            images = torch.cat([batch.image for batch in data.plain_training_batches(2048)])
-            fit_demo_generator(images, file, **args["demo_generator"])
+            file = write_demo_generator(args["demo_generator"], data, run_dir)
         generator = open_generator(file, args.get("generator_hash"))
         return {
             "generator": str(file),

@@ -22,8 +22,8 @@ class Imported:
     model_args: dict[str, Any]
     state: dict[str, Tensor]  # exactly the keys of that model's state dict
     task_args: dict[str, Any] = field(default_factory=dict)
-    #: Set for a network that `load_model` can return but no task can run: what to tell who tries.
-    not_a_task: str | None = None
+    #: The state dict of the task's discriminator, where the file has one.
+    discriminator: dict[str, Tensor] = field(default_factory=dict)
 
 
 #: The task's arguments that the user typed.

@@ -13,7 +13,7 @@ from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.trainable import ExtraLoss
 from taskzoo.core.weights import load_exactly
 from taskzoo.engine.checkpoint.weights import Weights, check_model
-from taskzoo.engine.config.components import Component, is_node
+from taskzoo.engine.config.components import Component, is_node, parameters_of
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.lora import merged_state
 from taskzoo.engine.run.local_data import with_local_data
@@ -101,8 +101,6 @@ def load_network(settings: Settings, weights: Weights) -> nn.Module:
 def check_runnable(weights: Weights | None) -> Weights:
     if weights is None:
         raise UserError("No weights were given. Add weights=FILE, such as a run's checkpoints/best.ckpt.")
-    if weights.not_a_task:
-        raise UserError(f"weights: {weights.path}: {weights.not_a_task}")
     return weights
 
 
@@ -122,16 +120,20 @@ def load_for_fine_tuning(task: AnyTask, weights: Weights) -> frozenset[str]:
 
     Return the tensors that LoRA must train in full: theirs, and embedding tables that hold new classes.
     """
-    check_runnable(weights)
     own = task.model.state_dict()
     saved = weights.description
     built = task.description
     assert built.task is not None and built.model is not None
+    # Where the file is older than a number among the arguments, it had that one's default.
+    defaults = {name: each.default for name, each in parameters_of(type(task.model)).items()}
+    numbers = {
+        name: defaults[name] for name in built.model.args if isinstance(defaults.get(name), int | float)
+    }
     is_same_network = (
         saved.model is not None
         and saved.model.name == built.model.name
         and saved.model.target in (None, built.model.target)
-        and all(built.model.args.get(key) == value for key, value in saved.model.args.items())
+        and all(built.model.args.get(key) == value for key, value in (numbers | saved.model.args).items())
     )
     if is_same_network and own.keys() != weights.state.keys():
         # The user changed nothing, so the file is damaged. This raises, and names the tensors.
@@ -142,6 +144,8 @@ def load_for_fine_tuning(task: AnyTask, weights: Weights) -> frozenset[str]:
         raise UserError(f"weights: no tensor of {weights.path} fits this model. Leave the model's keys out.")
     task.model.load_state_dict(fitting, strict=False)
     log.info("Fine-tuning from %s.", weights.path)
+    if task.adversary is not None:
+        task.adversary.fine_tune_from(weights.discriminator, weights.path)
     if reset := [key for key in own if key not in fitting]:
         log.warning("Reset, because the file has nothing that fits: %s.", _layers(reset))
     if unused := [key for key in weights.state if key not in own]:

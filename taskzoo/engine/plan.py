@@ -1,5 +1,6 @@
 """The plan: a value for each `auto` of the settings, and every length in optimizer steps."""
 
+import logging
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from taskzoo.core.bounds import MAX_GLOBAL_BATCH
+from taskzoo.core.data.samplers import group_size
 from taskzoo.core.schedules import Length, to_steps, whole_steps
 from taskzoo.core.task import AnyTask, Task
 from taskzoo.core.task.optional import lead_metric_of
@@ -15,12 +17,20 @@ from taskzoo.engine.config.nested import Config, select
 from taskzoo.engine.config.settings import Compiling, Settings
 from taskzoo.errors import UserError, check_at_least, check_choice
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Batching:
     per_device: int
     accumulate: int
     total: int
+    #: So many samples must share a micro-batch.
+    group: int = 1
+
+    def sizes(self, share: int) -> list[int]:
+        """Return the micro-batches into which `share` samples divide, largest first."""
+        return [size for size in range(share, 0, -1) if share % size == 0 and size % self.group == 0]
 
 
 @dataclass(frozen=True)
@@ -76,20 +86,17 @@ def plan_batches(settings: Settings, world_size: int) -> Batching:
     size = settings.batch.batch_size
     total = settings.batch.global_batch_size
     accumulate = settings.trainer.accumulate_grad_batches
-    if size == "auto":
-        if total is None:
+    if total is None:
+        if size == "auto":
             raise UserError(
                 "data.batch_size=auto needs data.global_batch_size, which it never changes. Set both."
             )
-        size = 1  # until it is fitted
-    if total is None:
         total = size * accumulate * world_size
         if total > MAX_GLOBAL_BATCH:
             raise UserError(
                 f"data.batch_size={size} and trainer.accumulate_grad_batches={accumulate} on {world_size} "
                 f"device(s) make a global batch of {total:,}, and the limit is {MAX_GLOBAL_BATCH:,}."
             )
-        return Batching(size, accumulate, total)
     parts = world_size * accumulate
     if total % parts:
         among = f"{world_size} devices" + (f" x {accumulate} accumulated batches" if accumulate > 1 else "")
@@ -97,8 +104,29 @@ def plan_batches(settings: Settings, world_size: int) -> Batching:
             f"The global batch of {total} does not divide among {among}. Use a device count that divides it, "
             f"or set data.global_batch_size={max(1, round(total / parts)) * parts}."
         )
-    per_device = max(each for each in range(1, min(size, total // parts) + 1) if total // parts % each == 0)
-    return Batching(per_device, total // (world_size * per_device), total)
+    group = _group(settings, total)
+    most = group if size == "auto" else size  # until it is fitted
+    per_device = next(
+        (each for each in Batching(0, 0, total, group).sizes(total // parts) if each <= most), 0
+    )
+    if not per_device:
+        raise UserError(
+            f"data.batch_size: a device would take {min(most, total // parts)} sample(s) at a time, which splits "
+            f"the groups of {group} that this task compares. Use batches that are a multiple of {group}, fewer "
+            "devices, or smaller groups."
+        )
+    return Batching(per_device, total // (world_size * per_device), total, group)
+
+
+def _group(settings: Settings, total: int) -> int:
+    """It follows from the global batch alone, so that no device count changes it."""
+    wanted = settings.data.get("kept_together")
+    if not isinstance(wanted, int) or wanted < 1:  # the DataModule names such a mistake
+        return 1
+    group = group_size(total, min(wanted, total))
+    if group < wanted:
+        log.info("A global batch of %d is compared in groups of %d, and not %d.", total, group, wanted)
+    return group
 
 
 def limited(limit: float | None, steps: int) -> int:

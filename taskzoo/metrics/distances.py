@@ -96,14 +96,14 @@ class Distances:
         self, batch: Placed, labels: Tensor | None, generate: Generate
     ) -> list[tuple[Tensor, Sequence[int]]]:
         """Generate this batch's share of the samples, in parts no larger than the batch."""
-        share = self._share_of(batch) if self.names else []
+        share = self.share_of(batch) if self.names else []
         parts: list[tuple[Tensor, Sequence[int]]] = []
         for start in range(0, len(share), len(batch.seed)):
             rows, seeds = zip(*share[start : start + len(batch.seed)], strict=True)
             parts.append((generate(seeds, None if labels is None else labels[list(rows)]), seeds))
         return parts
 
-    def _share_of(self, batch: Placed) -> list[tuple[int, int]]:
+    def share_of(self, batch: Placed) -> list[tuple[int, int]]:
         """List the samples that fall to this batch: the row whose class each one takes, and its seed.
 
         A real image's share follows from its place in the split, so no batch size or rank changes it.

@@ -8,8 +8,11 @@ import pytest
 
 from taskzoo.engine.config import tree
 from tests.contract.variants import Variant, all_variants
+from tests.contract.variants.inversion import ADVERSARIAL
 
-CASES = dict.fromkeys(tree.options("task"), Variant()) | all_variants()
+CASES = (
+    dict.fromkeys(tree.options("task"), Variant()) | {"gan": Variant(refused=ADVERSARIAL)} | all_variants()
+)
 #: A variant runs these with `make test`, and the others with `make test-slow`.
 QUICK_FOR_VARIANTS = ("test_a_run_leaves_its_folder", "test_eval_repeats")
 #: These bring a model of their own, or test the comparison itself.
@@ -20,12 +23,21 @@ QUICK_FOR_ONE_TASK = re.compile(
     r"|onnx_matches|kills_at_random|mixed_precision_stays|on_three_processes"
     r"|it_resumes|it_fine_tunes"
 )
+#: All that `make test` runs for `gan`, which shares most of its code with other tasks.
+QUICK_FOR_GAN = re.compile(
+    r"a_run_leaves|eval_repeats|processes_train_as_one.*ddp(?!_)|stopped_in_mid|replays_are_plain|reads_nothing_back"
+)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in list(items):
-        case = item.callspec.params.get("contract_case") if hasattr(item, "callspec") else None
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        is_contract = item.path.is_relative_to(Path(__file__).parent)
+        is_gans = is_contract and "gan" in map(given.get, ("contract_case", "task", "name"))
+        if is_gans and not QUICK_FOR_GAN.search(item.name):
+            item.add_marker(pytest.mark.slow)
+        case = given.get("contract_case")
         if case is None:
             continue
         if "-" not in case:

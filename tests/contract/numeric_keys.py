@@ -33,6 +33,8 @@ EXAMPLES = {
     "task.beta_range": [0.0001, 0.02],
     "task.classes": None,
     "frames": [0, 1],
+    "model.widths": [8, 8, 8],
+    "task.discriminator_widths": [8, 8, 8],
     "task.noise_draw": [-1.2, 1.2],
     "data.mix": {"photos": 2},
     "task.losses": {"denoising": 1.0},

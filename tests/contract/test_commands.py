@@ -68,7 +68,8 @@ def test_wandb_reads_back(task, trained, weights):
         "media/images",
     ):
         assert key in text["history"]
-    assert "val/worst_samples" in text["history"]
+    # A GAN's scores compare whole sets, so no sample is the worst.
+    assert ("val/worst_samples" in text["history"]) == (task != "gan")
     assert f"best/{lead}" in text["summary"] and f"baseline/{lead}" in text["summary"]
 
 

@@ -62,10 +62,11 @@ def lay_out_flow(root, images):
         write_flow(root / name / "flow10.flo", np.full((*form.pixels.shape[:2], 2), 0.5, np.float32))
 
 
-LAYOUTS = dict.fromkeys(["sr", "inversion", "diffusion"], lay_out_images)
+LAYOUTS = dict.fromkeys(["sr", "inversion", "diffusion", "gan"], lay_out_images)
 LAYOUTS |= {"keypoints": lay_out_keypoints, "flow": lay_out_flow}
+GENERATIVE = ("diffusion", "gan")
 every_task = pytest.mark.parametrize("task", LAYOUTS)
-every_task_with_input = pytest.mark.parametrize("task", [task for task in LAYOUTS if task != "diffusion"])
+every_task_with_input = pytest.mark.parametrize("task", [task for task in LAYOUTS if task not in GENERATIVE])
 
 
 def plain(height=24, width=40, seed=0):
@@ -137,7 +138,7 @@ def test_every_image_form_gives_the_samples_of_its_clean_twin(task, every_form, 
         assert [name for name in items if not same(samples[name], clean.load(twins[name], 5, train))] == []
         assert not same(samples["png-rgb-8"], samples["png-grey-8"])
     collate(list(samples.values()))  # grey, colour and every depth share a training batch
-    if task != "diffusion":
+    if task not in GENERATIVE:
         inputs, twins = (by_name(each.predict_items([each.root], None), each.root) for each in (data, clean))
         assert inputs.keys() == every_form.keys()
         assert [

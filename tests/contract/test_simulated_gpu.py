@@ -27,7 +27,6 @@ OTHER_NETWORKS = {
     "DiffusersUNet": ("diffusion", "task.process=edm"),
     "SpandrelNetwork": ("sr",),
     "RestorationUNet": ("sr", "model.widths=[4,8]"),
-    "StyleGAN2": None,
 }
 #: Further keys, where the options of one network need different ones.
 OPTION_KEYS = {name.lower(): keys_for(name) for name in ("SPAN", "RealPLKSR", "ESRGAN", "HAT", "DAT")} | {

@@ -126,7 +126,7 @@ def test_the_name_is_in_no_record_and_no_export(task, server, place, cli):
     assert not mentions((work / f"{NAME}.safetensors").read_bytes())
     scores = cli.run("eval", f"weights={NAME}.safetensors", f"data.root={NAME}", **place).result
     assert scores["samples"] == done.result["samples"]  # the digests still tell what was held out
-    inputs = ["count=1"] if task == "diffusion" else [f"input={NAME}"]
+    inputs = ["count=1"] if task in ("diffusion", "gan") else [f"input={NAME}"]
     cli.run("predict", f"weights={NAME}.safetensors", *inputs, "output=out", **place)
     assert "data.root" in cli.fails("eval", f"weights={NAME}.safetensors", **place)  # and not the demo's data
 

@@ -129,7 +129,7 @@ def test_trains_on_the_generators_samples_and_refuses_a_mismatch(cli, tmp_path):
     assert "do not match" in cli.fails(
         "train", *recipe, f"task.generator={larger}", f"run_dir={tmp_path / 'no'}"
     )
-    assert "task.generator=FILE" in cli.fails("eval", f"weights={fitting}")
+    assert "task.generator=FILE" in cli.fails("eval", "task=inversion", f"weights={fitting}")
 
 
 def test_two_ranks_end_with_one_encoder(cli, tmp_path):

@@ -4,7 +4,7 @@ Each micro-batch goes through `begin`, `forward` and Lightning's backward pass. 
 through `update`, and `step` ends it.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
@@ -29,6 +29,14 @@ class HasPhases(Protocol):
         """Set what `loss` reads in this step. Return a value that is equal wherever `loss` runs the same code."""
 
 
+@runtime_checkable
+class HasRunningState(Protocol):
+    """A task with a state that moves once a step. Moved in `loss`, it would depend on how the step is divided."""
+
+    def end_step(self, step: int, reported: Sequence[Mapping[str, Tensor]]) -> None:
+        """Move it, after the update and before the EMA. `reported` is of each of this rank's micro-batches."""
+
+
 class Recorder(Protocol):
     """Replays `Stepper.loss` from recordings."""
 
@@ -45,11 +53,13 @@ class Stepper:
     def __init__(self, task: "AnyTask") -> None:
         self.task = task
         self._phased = task if isinstance(task, HasPhases) else None
+        self._stateful = task if isinstance(task, HasRunningState) else None
         #: Micro-batches of one phase and one shape run the same operations in `loss`.
         self.phase: Hashable = None
         self.recorder: Recorder | None = None
         #: What the last micro-batch logs, by name.
         self.reported: dict[str, Tensor] = {}
+        self._reported_in_step: list[dict[str, Tensor]] = []
         self.discriminator_losses: list[Tensor] = []
         #: Of the last step, before clipping. If it is not finite, that step was skipped.
         self.gradient_norm = torch.zeros(())
@@ -76,6 +86,8 @@ class Stepper:
         self.set_phase(task.global_step)
         total = task.step_loss(batch)
         self.sums.pending.append(self.reported)
+        if self._stateful is not None:
+            self._reported_in_step.append(self.reported)
         policy_of(task.trainer).log_training(
             task, {f"train/{name}": each for name, each in self.reported.items()}
         )
@@ -120,7 +132,7 @@ class Stepper:
         step_if_finite(optimizer, self.gradient_norm)
 
     def step(self, index: int, optimizer: Any, closure: Callable[[], Any] | None) -> None:
-        """Run the last micro-batch and the update. Then move the learning rates, the EMA and the sums."""
+        """Run the last micro-batch and the update. Then move the learning rates, any state, the EMA and the sums."""
         task = self.task
         step = task.global_step
         optimizer.step(closure=closure)
@@ -128,6 +140,9 @@ class Stepper:
             return
         # Not in a later hook, since those run after a checkpoint of this step is saved.
         task.optimization.set_rates(step + 1)
+        if self._stateful is not None:
+            self._stateful.end_step(step, self._reported_in_step)
+            self._reported_in_step = []
         task.network_set.update_average(step)
         self.sums.pending.append({GRADIENT_NORM: self.gradient_norm})
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 from typing_extensions import TypeVar
 
-from taskzoo.core.adversarial import Adversary
+from taskzoo.core.adversarial import Adversary, Augment, unchanged
 from taskzoo.core.arguments import RemembersArguments, saved_arguments
 from taskzoo.core.checkpoint import Checkpoint, Description
 from taskzoo.core.data import AnyData
@@ -197,7 +197,9 @@ class Task(LightningModule, RemembersArguments, Generic[BatchT, PredictionT, Mod
         """Return a new discriminator for `adversarial_terms`, or None. Only training asks; read no files here."""
         return None
 
-    def adversarial_terms(self, fake: Tensor, real: Tensor, shown: Tensor | None = None) -> dict[str, Tensor]:
+    def adversarial_terms(
+        self, fake: Tensor, real: Tensor, shown: Tensor | None = None, augment: Augment = unchanged
+    ) -> dict[str, Tensor]:
         """From `loss`: return the model's term `gan`, and have the discriminator trained in the same step.
 
         There is no term in validation, since the loss of a moving opponent cannot rank checkpoints.
@@ -206,11 +208,12 @@ class Task(LightningModule, RemembersArguments, Generic[BatchT, PredictionT, Mod
             fake: what the model made, which should pass for real.
             real: samples of the real thing.
             shown: the fakes that the discriminator learns from, if they are not `fake`.
+            augment: changes both kinds before the discriminator sees them. R1 is taken through it.
         """
         if self.adversary is None or not (self.training and torch.is_grad_enabled()):
             return {}
-        term = self.adversary.model_loss(fake)
-        values = self.adversary.own_values(fake if shown is None else shown, real)
+        term = self.adversary.model_loss(fake, augment)
+        values = self.adversary.own_values(fake if shown is None else shown, real, augment)
         self.stepper.discriminator_losses.append(values["loss"])
         for name, value in values.items():
             self.report(f"discriminator_{name}", value)

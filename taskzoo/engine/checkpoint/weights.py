@@ -34,8 +34,7 @@ class Weights:
     description: Description
     state: dict[str, Tensor]  # of the bare network: the EMA, if there is one
     baseline: dict[str, Tensor] = field(default_factory=dict)
-    #: Set for a network that no task can run: what to tell who tries.
-    not_a_task: str | None = None
+    discriminator: dict[str, Tensor] = field(default_factory=dict)
 
 
 def read_named(named: str, request: Request) -> Weights:
@@ -94,7 +93,7 @@ def _read_ours(file: WeightsFile) -> Weights | None:
     state = merged_state(checkpoint.network)
     if any("_orig_mod." in key for key in state):  # a user's own script compiled the model
         state = strip_prefixes({f"model.{key}": value for key, value in state.items()})
-    return Weights(file.path, description, state, checkpoint.baseline)
+    return Weights(file.path, description, state, checkpoint.baseline, checkpoint.discriminator)
 
 
 def _bounded(description: Description, path: Path) -> Description:
@@ -109,7 +108,7 @@ def _read_published(file: WeightsFile, request: Request) -> Weights | None:
     for name, found in _readings(file, request):
         if found:
             description = Description(Part(name, found.task_args), Part(found.model, found.model_args))
-            return Weights(file.path, description, found.state, not_a_task=found.not_a_task)
+            return Weights(file.path, description, found.state, discriminator=found.discriminator)
     return None
 
 

@@ -18,7 +18,7 @@ from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.fast.passes import run_pass, steps_of_each_phase
-from taskzoo.engine.plan import Batching, Plan
+from taskzoo.engine.plan import Plan
 from taskzoo.engine.preparation import Prepared
 from taskzoo.engine.run.failures import in_short
 from taskzoo.errors import UserError
@@ -57,7 +57,7 @@ def _fitted_plan(prepared: Prepared, cluster: Cluster) -> Plan:
     plan = prepared.plan
     total = plan.batching.total
     share = total // (cluster.world_size * prepared.settings.trainer.accumulate_grad_batches)
-    sizes = [size for size in range(share, 0, -1) if share % size == 0]
+    sizes = plan.batching.sizes(share)
     try:
         size = _largest_that_fits(prepared, cluster, sizes)
     except UserError:
@@ -67,13 +67,13 @@ def _fitted_plan(prepared: Prepared, cluster: Cluster) -> Plan:
         log.warning("data.batch_size=auto takes %d, since a trial pass failed (%s).", size, in_short(error))
     finally:
         torch.cuda.empty_cache()
-    batching = Batching(size, total // (cluster.world_size * size), total)
+    batching = replace(plan.batching, per_device=size, accumulate=total // (cluster.world_size * size))
     return replace(plan, batching=batching, is_batch_fitted=True)
 
 
 def _largest_that_fits(prepared: Prepared, cluster: Cluster, sizes: list[int]) -> int:
     if len(sizes) == 1:
-        return 1
+        return sizes[0]
     # A copy, since a pass moves BatchNorm's statistics and whatever else a task keeps.
     task = copy.deepcopy(prepared.task.cpu()).to(cluster.device).train()
     wrap_blocks(task.model, False, prepared.settings.activation_checkpointing)
@@ -91,7 +91,7 @@ def _largest_that_fits(prepared: Prepared, cluster: Cluster, sizes: list[int]) -
             two = _bytes_kept(partial(run_passes, 2)) / len(steps_of_each_phase(task, prepared.plan))
             room = psutil.virtual_memory().available / cluster.per_node - further
             fitting = (size for size in sizes if CPU_HEADROOM * size * two / 2 <= room)
-        return next(fitting, 1)  # without the headroom, one may fit still
+        return next(fitting, sizes[-1])  # without the headroom, the smallest may fit still
 
 
 def _fits_gpu(task: AnyTask, run_passes: Callable[[], None], further: int) -> bool:
@@ -131,9 +131,11 @@ def out_of_memory(plan: Plan, was_training: bool) -> UserError:
         return UserError(
             f"Out of memory in validation. Continue with {resume} and a lower data.val_batch_size or task.tile."
         )
-    if size == 1:
-        return UserError(f"Out of memory, with one sample at a time. {LESS_MEMORY}")
-    smaller = max(each for each in range(1, size) if size % each == 0)
+    if size == plan.batching.group:
+        return UserError(
+            f"Out of memory, with one {'group' if size > 1 else 'sample'} at a time. {LESS_MEMORY}"
+        )
+    smaller = plan.batching.sizes(size)[1]
     return UserError(
         f"Out of memory, with {size} samples at a time. Continue with: {resume} data.batch_size={smaller}\n"
         f"The global batch stays {plan.batching.total}. activation_checkpointing=true saves memory too."

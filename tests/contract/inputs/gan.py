@@ -1,0 +1,2 @@
+def arguments(folder):
+    return ["count=5"]

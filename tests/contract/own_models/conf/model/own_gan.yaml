@@ -1,0 +1,2 @@
+name: own_gan
+_target_: own_gan.OwnModel
