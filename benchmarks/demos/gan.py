@@ -10,6 +10,7 @@ from torch.nn import functional
 import taskzoo
 from taskzoo.datamodules.demo.digits import load_digits
 from taskzoo.datamodules.gan import GANData
+from taskzoo.tasks.gan import GAN
 
 SAMPLES = 500
 
@@ -25,6 +26,7 @@ def judge(weights: Path, seed: int = 0) -> dict[str, float]:
     for training, than the closest 0.1% of real digits come to another.
     """
     task = taskzoo.load_task(weights, overrides=[f"seed={seed}"])
+    assert isinstance(task, GAN)
     samples = _small(torch.cat(list(taskzoo.predict(task, count=SAMPLES))))
     images, digits = (torch.from_numpy(array) for array in load_digits())
     real = images.flatten(1)
