@@ -31,10 +31,10 @@ SIDE = 256
 PAIRS = 4
 #: Each recording's noise in grey levels, and the share of its particles that the second frame has others for.
 RECORDINGS = {"clean": (0, 0.0), "noisy": (15, 0.2)}
+#: In OpenPIV's package. Its version 0.27.1 stops on test3, most of which is black.
 REAL_PAIRS = (
     ("data/test1/exp1_001_a.bmp", "exp1_001_b.bmp"),
     ("data/test2/2image_00.tif", "2image_01.tif"),
-    ("data/test3/pair_4_frame_0.jpg", "pair_4_frame_1.jpg"),
     ("data/test4/Camera1-0101.tif", "Camera1-0102.tif"),
     ("data/test5/Pattern_1_A.tif", "Pattern_1_B.tif"),
 )
@@ -105,30 +105,31 @@ def score_drawn(methods: dict[str, Method], has_openpiv: bool) -> None:
         for quality, recording in RECORDINGS.items():
             errors = []
             for seed in range(PAIRS):
-                frames = record(flow, *recording, seed)
-                misses = [at_centres(method(*frames)) - truth for method in methods.values()]
+                first, second = record(flow, *recording, seed)
+                misses = [at_centres(method(first, second)) - truth for method in methods.values()]
                 if has_openpiv:
-                    misses += [run_openpiv(*frames, "symmetric") - halfway, run_openpiv(*frames) - truth]
+                    misses.append(run_openpiv(first, second, "symmetric") - halfway)
+                    misses.append(run_openpiv(first, second) - truth)
                 errors.append(np.abs(misses).mean((1, 2)))
             rows.append([name, quality, *np.mean(errors, 0)])
     peers = ["OpenPIV", "OpenPIV, second image"] if has_openpiv else []
-    console.table(["mean error in px", "images", *methods, *peers], rows)
+    print(console.table(["mean error in px", "images", *methods, *peers], rows))
 
 
 def compare_real(methods: dict[str, Method], package: Path, picture: Path | None) -> None:
     rows = []
-    for first, second in REAL_PAIRS:
-        files = (package / first, (package / first).with_name(second))
+    for path, partner in REAL_PAIRS:
+        files = (package / path, (package / path).with_name(partner))
         frames = [read_image(file).pixels[..., 0] for file in files]
-        frames = [each[: len(each) // 32 * 32, : each.shape[1] // 32 * 32] for each in frames]
-        theirs = run_openpiv(*frames)
-        ours = {name: method(*frames) for name, method in methods.items()}
+        first, second = [each[: len(each) // 32 * 32, : each.shape[1] // 32 * 32] for each in frames]
+        theirs = run_openpiv(first, second)
+        ours = {name: method(first, second) for name, method in methods.items()}
         distances = (np.median(abs(at_centres(each) - theirs)) for each in ours.values())
         rows.append([files[0].name, np.median(abs(theirs)), *distances])
-        if picture and first == REAL_PAIRS[1][0]:
+        if picture and path == REAL_PAIRS[1][0]:
             fields = ours | {"OpenPIV": np.kron(np.pad(theirs, (0, 1), "edge"), np.ones((8, 8)))}
-            draw(frames[0], fields, picture)
-    console.table(["median distance from OpenPIV in px", "its median motion", *methods], rows)
+            draw(first, fields, picture)
+    print(console.table(["median distance from OpenPIV in px", "its median motion", *methods], rows))
 
 
 def draw(frame: Any, fields: dict[str, Any], picture: Path) -> None:

@@ -10,11 +10,14 @@ from torch.nn import functional
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_STAGES, bounded
-from taskzoo.models.piv.matching import CELL, normalised, softened
+from taskzoo.models.piv.matching import CELL, normalised
 from taskzoo.models.raft.padding import EvenPadding
 from taskzoo.models.warping import destinations, sample, share_inside, warp
 
 Side = Annotated[int, Field(ge=8, le=512, multiple_of=2)]
+#: Of the median test. At the usual 0.1 px and 2, it takes the fastest vectors of a small vortex for outliers.
+NOISE = 0.4
+THRESHOLD = 3
 
 
 class CrossCorrelation(nn.Module, RemembersArguments):
@@ -41,11 +44,9 @@ class CrossCorrelation(nn.Module, RemembersArguments):
         )
         flow = torch.zeros_like(first).repeat(1, 2, 1, 1)
         pixels = destinations(flow)
-        for number, side in enumerate(self.windows, 1):
+        for side in self.windows:
             deformed = _windows(first * share_inside(flow), side), _windows(warp(second, flow), side)
             vectors = _without_outliers(_at_centres(flow, side) + _peaks(*deformed))
-            if number < len(self.windows):  # noise in the deformation would grow from pass to pass
-                vectors = softened(vectors, 0.15)
             flow = sample(vectors, (pixels + 0.5) / (side // 2))
         return padding.remove(flow)
 
@@ -90,8 +91,8 @@ def _without_outliers(vectors: Tensor) -> Tensor:
         around = functional.pad(vectors, (1, 1, 1, 1), mode="reflect").unfold(2, 3, 1).unfold(3, 3, 1)
         neighbours = around.flatten(4)[..., [0, 1, 2, 3, 5, 6, 7, 8]]
         median = _median(neighbours)
-        residuals = (vectors - median) / (_median((neighbours - median[..., None]).abs()) + 0.1)
-        vectors = torch.where(residuals.square().sum(1, keepdim=True) > 2**2, median, vectors)
+        residuals = (vectors - median) / (_median((neighbours - median[..., None]).abs()) + NOISE)
+        vectors = torch.where(residuals.square().sum(1, keepdim=True) > THRESHOLD**2, median, vectors)
     return vectors
 
 

@@ -1,12 +1,14 @@
 """PIV: the drawn particles, cross-correlation, the network and their commands."""
 
+from functools import partial
+
 import cv2
 import numpy as np
 import pytest
 import tifffile
 import torch
 
-from benchmarks.piv import FLOWS, SIDE, record
+from benchmarks.piv import FLOWS, SIDE, record, run_network, vortices
 from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.flow import FlowData, particles
 from taskzoo.engine import build
@@ -149,3 +151,9 @@ def test_the_commands_take_a_users_12_bit_pairs(cli, tmp_path):
     cli.run("predict", *classical, pair, f"output={tmp_path / 'out'}")
     (written,) = (tmp_path / "out").glob("*.flo")
     assert np.abs(cv2.readOpticalFlow(str(written)) - truth).mean() < 0.2
+
+
+def test_correlation_keeps_the_peaks_of_small_vortices():
+    flow = partial(vortices, amplitude=2, wavelength=96)
+    found = run_network(CrossCorrelation(), *record(flow, noise=0, loss=0, seed=9))
+    assert found.real[48:-8:96, 24::96].mean() == pytest.approx(-2, abs=0.2)
