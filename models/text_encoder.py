@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ from taskzoo.io.tensor_files import read_weights
 from taskzoo.io.tensor_names import under
 from taskzoo.io.text import read_text
 from taskzoo.models.transformers_folders import build_network, find_folder, parameters_hash, read_folder
+
+log = logging.getLogger(__name__)
 
 KEY = "task.text_encoder"
 CLASSES = {
@@ -35,6 +38,9 @@ VOCABULARIES = ("tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "vo
 TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json")
 #: In an export that embeds the encoder, the tensor that holds its config and its tokenizer as JSON.
 SETTINGS = "settings"
+#: What a tokenizer gives for letters that it lacks.
+UNKNOWN = ("<unk>", "[UNK]")
+TOKENISED_AT_ONCE = 10_000
 
 
 class TextEncoder(nn.Module):
@@ -71,9 +77,26 @@ class TextEncoder(nn.Module):
         self.tokenizer.enable_truncation(self.max_tokens)
         self.hash = hashlib.sha256(ascii([parameters_hash(self.network), words]).encode()).hexdigest()[:32]
 
-    def measure(self, captions: Sequence[str]) -> list[tuple[int, bool]]:
-        """Return how many tokens each caption has, and whether it is cut."""
-        return [(len(each), bool(each.overflowing)) for each in self.tokenizer.encode_batch(list(captions))]
+    def review(self, texts: Sequence[str], noun: str) -> int:
+        """Warn of those that lose words, calling each a `noun`. Return the most tokens that one has."""
+        unknown = set(map(self.tokenizer.token_to_id, UNKNOWN))
+        longest, cut, foreign = 1, 0, 0
+        for start in range(0, len(texts), TOKENISED_AT_ONCE):
+            for each in self.tokenizer.encode_batch(list(texts[start : start + TOKENISED_AT_ONCE])):
+                longest = max(longest, len(each))
+                cut += bool(each.overflowing)
+                foreign += not unknown.isdisjoint(each.ids)
+        if cut:
+            advice = "task.max_tokens sets that, up to the encoder's limit."
+            log.warning(
+                "%s %s(s) are cut to their first %d tokens. %s", f"{cut:,}", noun, self.max_tokens, advice
+            )
+        if foreign:
+            advice = "For other languages, choose a multilingual one."
+            log.warning(
+                "%s %s(s) have letters that %s cannot tell apart. %s", f"{foreign:,}", noun, KEY, advice
+            )
+        return longest
 
     @torch.no_grad()
     def forward(self, captions: Sequence[str]) -> list[Tensor]:

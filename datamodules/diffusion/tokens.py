@@ -9,11 +9,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from taskzoo.datamodules.diffusion.latents import keep, left_the_cache
+from taskzoo.errors import UserError
 from taskzoo.io.cache import cache_folder, find_array
 
 log = logging.getLogger(__name__)
 
-MEASURED_AT_ONCE = 10_000
 ENCODED_AT_ONCE = 64
 
 
@@ -21,8 +21,8 @@ class Encoder(Protocol):
     hash: str
     max_tokens: int
 
-    def measure(self, captions: Sequence[str]) -> list[tuple[int, bool]]:
-        """Return how many tokens each caption has, and whether it is cut."""
+    def review(self, texts: Sequence[str], noun: str) -> int:
+        """Warn of those that lose words, and return the most tokens that one has."""
 
     def __call__(self, captions: Sequence[str]) -> list[Tensor]:
         """Return tokens x width for each caption, on the CPU."""
@@ -33,16 +33,9 @@ class TokenCache:
 
     def __init__(self, encoder: Encoder, captions: Sequence[str]) -> None:
         self.tag = f"tokens-{encoder.hash}-{encoder.max_tokens}-"
-        parts = (
-            captions[start : start + MEASURED_AT_ONCE] for start in range(0, len(captions), MEASURED_AT_ONCE)
-        )
-        measured = [each for part in parts for each in encoder.measure(part)]
-        self.length = max([1, *(length for length, _ in measured)])
-        if cut := sum(is_cut for _, is_cut in measured):
-            log.warning(
-                "%s caption(s) are cut to their first %d tokens. task.max_tokens sets that, up to the encoder's limit.",
-                *(f"{cut:,}", encoder.max_tokens),
-            )
+        if not any(captions):
+            raise UserError("Every caption is empty. Fill them in, or name their column with data.captions.")
+        self.length = encoder.review(captions, "caption")
 
     def fill(self, encoder: Encoder, captions: Sequence[str]) -> None:
         """Encode those that the cache lacks."""

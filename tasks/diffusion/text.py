@@ -53,13 +53,15 @@ class Text(Condition):
 
     @cached_property
     def encoder(self) -> TextEncoder:
-        return open_encoder(self.source, self.known_hash, self.max_tokens)
+        encoder = open_encoder(self.source, self.known_hash, self.max_tokens)
+        encoder.review(self.chosen, self.noun)
+        return encoder
 
     def check(self, model: nn.Module) -> None:
         require_transformer(model, TakesText, "task.condition=text")
 
     def load(self) -> None:
-        self.encode(self.chosen[:PROMPTS_KEPT] or [""], torch.device("cpu"))
+        _ = self.encoder
 
     def of(self, batch: DiffusionBatch) -> Given:
         if batch.text is not None:
@@ -84,10 +86,6 @@ class Text(Condition):
             self._tokens.clear()
         for prompt in set(words) - self._tokens.keys():
             (self._tokens[prompt],) = self.encoder([prompt])
-            if prompt in self.chosen and self.encoder.measure([prompt])[0][1]:
-                log.warning(
-                    "The prompt %r is cut to its first %d tokens.", prompt[:40], self.encoder.max_tokens
-                )
         text, mask = stack_tokens([self._tokens[prompt] for prompt in words])
         return {"text": text.to(device).float(), "text_mask": mask.to(device)}
 

@@ -11,6 +11,7 @@ from torch import nn
 import taskzoo
 from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.diffusion import DiffusionData
+from taskzoo.datamodules.diffusion.tokens import TokenCache
 from taskzoo.engine.run.sharing import WITHHELD, public_config
 from taskzoo.errors import UserError
 from taskzoo.io.downloads import fetch_hub
@@ -125,6 +126,11 @@ def test_a_config_that_does_not_fit_is_refused(t5, tmp_path, entries, message):
         TextEncoder(changed(t5, tmp_path / "t5", **entries), 20)
 
 
+def test_captions_that_are_all_empty_are_refused(t5):
+    with pytest.raises(UserError, match="Every caption is empty"):
+        TokenCache(TextEncoder(t5, 20), [""])
+
+
 def test_another_encoder_is_refused(t5, tmp_path):
     task = text_task(text_encoder(tmp_path, seed=1), text_encoder_hash=TextEncoder(t5, 20).hash)
     with pytest.raises(UserError, match="is not the encoder that these weights were trained with"):
@@ -224,6 +230,7 @@ def test_an_own_model_gets_cached_tokens_and_none_where_they_are_dropped(t5, cap
         task, datamodule=data, verbose=False
     )
     assert "2 caption(s) are cut to their first 16 tokens" in caplog.text
+    assert "1 caption(s) have letters that task.text_encoder cannot tell apart" in caplog.text
     batch = collate([data.dataset("train")[index] for index in range(8)])
     is_dropped = batch.label_draw < 0.5
     kept = [("" if dropped else caption) for caption, dropped in zip(batch.caption, is_dropped, strict=True)]
