@@ -80,5 +80,5 @@ def build_network(
 
 def parameters_hash(network: nn.Module) -> str:
     """Digest the numbers alone, since their names and order change with the version of transformers."""
-    digests = (hashlib.sha256(each.cpu().contiguous().numpy()).digest() for each in network.parameters())
+    digests = (hashlib.sha256(each.cpu().contiguous().numpy().data).digest() for each in network.parameters())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]

@@ -75,7 +75,7 @@ class LatentCache:
                         raise UserError(
                             f"{self.key} gives NaN or a huge latent for {items[number].name}. Check its weights."
                         )
-                    keep(self.key, *self._key(items[number]), entry, len(items))
+                    keep(self.key, "latents", *self._key(items[number]), entry, len(items))
 
     def find(self, item: ImageItem, mirrored: bool, read: Callable[[ImageItem], object]) -> Tensor:
         """Return the item's entry. `read` raises the error of a file that could not be encoded."""
@@ -92,18 +92,16 @@ class LatentCache:
         read: Callable[[ImageItem], object],
     ) -> Tensor:
         """Return a fresh sample of the item's latent."""
-        mean, deviation = self.find(item, mirrored, read).float()
-        return mean + deviation * torch.from_numpy(
-            random.standard_normal(tuple(mean.shape), dtype=np.float32)
-        )
+        mean, deviation = self.find(item, mirrored, read).float().numpy()
+        return torch.from_numpy(mean + deviation * random.standard_normal(mean.shape, dtype=np.float32))
 
 
-def keep(key: str, files: Sequence[Path], tag: str, entry: Tensor, count: int) -> None:
+def keep(key: str, noun: str, files: Sequence[Path], tag: str, entry: Tensor, count: int) -> None:
     """Cache one of `count` entries of the network that `key` names. No run can go on without them."""
     cached_array(files, tag, entry.numpy)
     if find_array(files, tag) is None:
         raise UserError(
-            f"{key}: the cache in {cache_folder()} has no room for what it encodes, of which this process "
+            f"{key}: the cache in {cache_folder()} has no room for the {noun}, of which this process "
             f"has {count * entry.nbytes / 1e9:.2g} GB. Raise TASKZOO_CACHE_GB, or move it with TASKZOO_CACHE_DIR."
         )
 

@@ -46,7 +46,7 @@ class TokenCache:
         for start in tqdm(starts, desc="Encoding", unit="batch", leave=False, delay=2, disable=None):
             part = missing[start : start + ENCODED_AT_ONCE]
             for caption, tokens in zip(part, encoder(part), strict=True):
-                keep("task.text_encoder", (), self.tag + caption, tokens, len(missing))
+                keep("task.text_encoder", "tokens", (), self.tag + caption, tokens, len(missing))
 
     def read(self, caption: str, name: str) -> tuple[Tensor, Tensor]:
         """Return the padded tokens of the sample `name`, and a mask that is false for the padding."""

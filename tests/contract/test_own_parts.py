@@ -73,7 +73,8 @@ def test_lora_trains_our_model_and_is_merged_on_export(tiny, weights, cli, tmp_p
     )
     groups = checkpoint(run)["optimizer_states"][0]["param_groups"]
     (group,) = (each for each in groups if each.get("name") != "discriminator")
-    assert all(".lora_" in name for name in group["param_names"])
+    # Like a discriminator, a loss's own module is no part of the model, and is trained in full.
+    assert all(".lora_" in name for name in group["param_names"] if not name.startswith("auxiliary."))
     export = tmp_path / "merged.safetensors"
     cli.run("export", f"weights={run / 'checkpoints' / 'last.ckpt'}", f"output={export}")
     before = dict(taskzoo.load_model(weights).named_parameters())
