@@ -28,6 +28,7 @@ task:
   output_formats: [] # for predict: any of flo, netcdf and openpiv. [] is flo, or all three with a scale or a mask
   vector_step: 8 # pixels between the vectors of netcdf and openpiv
   outlier_threshold: 2.0 # of the normalised median test; null tests nothing
+  min_correlation: 0.25 # vectors are flagged where the frames match less well along them; null tests nothing
 
 optimizer:
   lr: 4.0e-4

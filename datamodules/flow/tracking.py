@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
 from taskzoo.datamodules.flow.batch import Floats
 from taskzoo.datamodules.flow.winds import Grid, regrid
+from taskzoo.measures.matching import local_correlation
 
 #: The values of a flag are the positions of these.
 FLAG_MEANINGS = ("tracked", "featureless", "unmatched", "missing")
@@ -20,8 +20,6 @@ LEAST_CONTRAST = 1e-5
 #: The side of the square in which the frames must match. In a smaller one, noise would match by chance.
 MATCH_WINDOW = 15
 LEAST_CORRELATION = 0.3
-#: At least this much of that square must have values in both frames.
-LEAST_SHARE = 0.1
 
 
 def tracking_flags(first: Floats, second: Floats, flow: Floats, missing: Any, grid: Grid) -> NDArray[np.int8]:
@@ -35,25 +33,10 @@ def tracking_flags(first: Floats, second: Floats, flow: Floats, missing: Any, gr
     highest = ndimage.maximum_filter(np.where(lacks, 0, first), CONTRAST_WINDOW)
     lowest = ndimage.minimum_filter(np.where(lacks, 1, first), CONTRAST_WINDOW)
     flags = np.full(first.shape, TRACKED, np.int8)
-    flags[~(_correlation(first, second, flow, lacks) >= LEAST_CORRELATION)] = UNMATCHED
+    before, after = (np.where(lacks, np.float32("nan"), each) for each in (first, second))
+    flags[~(local_correlation(before, after, flow, MATCH_WINDOW) >= LEAST_CORRELATION)] = UNMATCHED
     flags[highest - lowest < LEAST_CONTRAST] = FEATURELESS
     return np.where(missing, MISSING, _resized(flags, missing.shape)).astype(np.int8)
-
-
-def _correlation(first: Floats, second: Floats, flow: Floats, lacks: Any) -> Any:
-    """Correlate the detail of `first` around each cell with that of `second` where the flow leads."""
-    ends = np.indices(first.shape, np.float32) + flow[::-1]
-    arrived = ndimage.map_coordinates(np.where(lacks, np.nan, second), ends, order=1, cval=np.nan)
-    known = ~lacks & np.isfinite(arrived)
-
-    def local_mean(values: Any) -> Any:
-        return cv2.blur(np.where(known, values, np.float32(0)), (MATCH_WINDOW, MATCH_WINDOW))
-
-    with np.errstate(divide="ignore", invalid="ignore"):
-        share = local_mean(np.float32(1))
-        before, after = (each - local_mean(each) / share for each in (first, arrived))
-        correlation = local_mean(before * after) / np.sqrt(local_mean(before**2) * local_mean(after**2))
-    return np.where(share >= LEAST_SHARE, correlation, np.nan)
 
 
 def _resized(values: Any, shape: tuple[int, ...]) -> Any:

@@ -64,6 +64,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
             them means `flo`, or all three where the data has a scale or a mask.
         vector_step: How many pixels lie between those vectors.
         outlier_threshold: That of the normalised median test, which flags them. None tests nothing.
+        min_correlation: They are also flagged where the frames match less well along the flow. None tests nothing.
         tile: A frame with more pixels than a square of this side is predicted in such squares. None runs
             whole frames.
         tile_overlap: How many pixels neighbouring tiles share.
@@ -108,6 +109,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         output_formats: Sequence[Literal["flo", "netcdf", "openpiv"]] = (),
         vector_step: Annotated[int, Field(ge=1, le=1024)] = 8,
         outlier_threshold: Annotated[float, Field(gt=0, le=1000)] | None = 2.0,
+        min_correlation: Annotated[float, Field(gt=0, lt=1)] | None = 0.25,
         tile: int | None = 768,
         tile_overlap: int = 128,
         frame_scale: Annotated[float, Field(ge=0.01, le=4)] = 1.0,
@@ -134,7 +136,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         self.objective = FlowLoss(
             loss, gamma, max_flow, smoothness, smoothness_order, visibility, visibility_from
         )
-        self.vectors = VectorSettings(tuple(output_formats), vector_step, outlier_threshold)
+        self.vectors = VectorSettings(tuple(output_formats), vector_step, outlier_threshold, min_correlation)
         self.tile = tile
         self.tile_overlap = tile_overlap
         self.frame_scale = frame_scale

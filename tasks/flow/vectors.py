@@ -10,22 +10,24 @@ from taskzoo.datamodules.flow.batch import VECTOR_OUTPUTS, VECTOR_PICTURE, Float
 from taskzoo.datamodules.flow.frame_sequences import runs_of
 from taskzoo.datamodules.flow.setups import Setup, read_mask
 from taskzoo.errors import UserError
+from taskzoo.io.kinds import some
 from taskzoo.measures.vectors import Marks, Scale, VectorField, mean_field, vector_field
 from taskzoo.tasks.flow.plots import draw_vectors
 from taskzoo.tasks.flow.vector_files import read_vectors, speed_attributes, write_netcdf, write_table
 
 log = logging.getLogger(__name__)
 
-#: A pair's name, and the rows and columns of its vectors.
-Record = tuple[str, tuple[int, int]]
+#: A pair's name, the rows and columns of its vectors, and whether most of them are flagged.
+Record = tuple[str, tuple[int, int], bool]
 
 
 class VectorSettings(NamedTuple):
-    """The task's `output_formats`, `vector_step` and `outlier_threshold`."""
+    """The task's `output_formats`, `vector_step`, `outlier_threshold` and `min_correlation`."""
 
     formats: Sequence[str] = ()
     step: int = 8
     threshold: float | None = 2.0
+    min_correlation: float | None = 0.25
 
     def formats_for(self, setups: Mapping[str, Setup]) -> list[str]:
         """Return those that hold vectors. Unless any are named, a scale or a mask asks for all."""
@@ -35,7 +37,7 @@ class VectorSettings(NamedTuple):
     def idle_arguments(self, setups: Mapping[str, Setup]) -> dict[str, str]:
         if setups and self.formats_for(setups):
             return {}
-        keys = ["vector_step", "outlier_threshold"]
+        keys = ["vector_step", "outlier_threshold", "min_correlation"]
         if setups:
             return dict.fromkeys(keys, "No vectors are written. Add 'task.output_formats=[netcdf,openpiv]'.")
         keys += ["output_formats"] * (set(self.formats) != {"netcdf"})
@@ -65,21 +67,35 @@ class VectorWriter:
         file = self.setups.get(name, Setup()).mask
         return read_mask(file) if file else None
 
-    def add(self, name: str, flow: Floats, mask: Marks | None) -> Record | None:
-        """Write the vectors of 2 x H x W flow, if any are asked for."""
+    @property
+    def needs_frames(self) -> bool:
+        return bool(self.formats and self.settings.min_correlation)
+
+    def add(
+        self, name: str, flow: Floats, mask: Marks | None, frames: Sequence[Floats] | None
+    ) -> Record | None:
+        """Write the vectors of 2 x H x W flow, if any are asked for. `frames` are grey."""
         if not self.formats:
             return None
         scale = self.setups.get(name, Setup()).scale
-        field = vector_field(flow, scale, self.settings.step, mask, self.settings.threshold)
+        _, step, threshold, min_correlation = self.settings
+        field = vector_field(flow, scale, step, mask, threshold, frames, min_correlation or 0)
         self._write(name, field, scale, {})
-        return name, (len(field.y), len(field.x))
+        return name, (len(field.y), len(field.x)), bool(field.flags.sum() > (~field.mask).sum() / 2)
 
     def finish(self, records: Sequence[Record]) -> None:
         """Average the pairs' own files, in the order of their names.
 
         A mean then depends on neither batches, ranks nor a stop, and thousands of pairs take the memory of one.
         """
-        shapes = dict(records)
+        shapes = {name: shape for name, shape, _ in records}
+        if failed := [name for name, _, is_mostly_flagged in records if is_mostly_flagged]:
+            log.warning(
+                "Most vectors are flagged in %d pair(s): %s. They may have few particles, be no pairs, or move "
+                "further than the model reaches (model.reach, or the first of model.windows).",
+                len(failed),
+                some(failed),
+            )
         for stem, run in self.means.items():
             names = [name for name in run if name in shapes]
             if len(names) < 2:  # the others were skipped

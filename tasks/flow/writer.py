@@ -46,16 +46,17 @@ class FlowWriter(Writer):
 
     def needed(self, batch: Any, prediction: Any) -> tuple[Any, Any]:
         unstaged = prediction._replace(stages=[]) if isinstance(prediction, FlowOutput) else prediction
-        return batch._replace(first=None, second=None) if batch.frame is None else batch, unstaged
+        needs_frames = batch.frame is not None or self.vectors.needs_frames
+        return batch if needs_frames else batch._replace(first=None, second=None), unstaged
 
     def add(self, batch: FlowInput, prediction: Tensor | FlowOutput) -> list[Record | None] | None:
         output = prediction if isinstance(prediction, FlowOutput) else FlowOutput(prediction, stages=[])
         records = []
-        for index, name in enumerate(batch.name):
+        for index in range(len(batch.name)):
             flow = output.flow[index].cpu().numpy()
             maps = {kind: values[index].float().cpu() for kind, values in output.extras.items()}
             if batch.frame is None:
-                records.append(self._write_flow(name, flow, maps))
+                records.append(self._write_flow(batch, index, flow, maps))
             else:
                 self._write_winds(batch, index, flow, maps)
         return records if any(records) else None
@@ -63,7 +64,10 @@ class FlowWriter(Writer):
     def finish(self, records: list[Record]) -> None:
         self.vectors.finish(records)
 
-    def _write_flow(self, name: str, flow: Floats, maps: Mapping[str, Tensor]) -> Record | None:
+    def _write_flow(
+        self, batch: FlowInput, index: int, flow: Floats, maps: Mapping[str, Tensor]
+    ) -> Record | None:
+        name = batch.name[index]
         mask = self.vectors.mask_of(name)
         if self.writes_flo:
             flo, picture = (output.format(name) for output in PHOTO_OUTPUTS)
@@ -77,7 +81,10 @@ class FlowWriter(Writer):
                 write_image(path, values)
             else:
                 write_pixels(path, values[0].numpy())  # as floats, which may exceed 1
-        return self.vectors.add(name, flow, mask)
+        frames = None
+        if self.vectors.needs_frames:
+            frames = [images[index].float().mean(0).cpu().numpy() for images in (batch.first, batch.second)]
+        return self.vectors.add(name, flow, mask, frames)
 
     def _write_winds(self, batch: FlowInput, index: int, flow: Floats, maps: Mapping[str, Tensor]) -> None:
         assert batch.wind_scale is not None and batch.missing is not None

@@ -10,10 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from taskzoo.measures.matching import local_correlation
+
 Values = NDArray[np.float64]
 Marks = NDArray[np.bool_]
 
 METRES_PER_MM = 1e-3
+#: The side, in pixels, of the square in which frames must match. In a smaller one, particles would match by chance.
+MATCH_WINDOW = 31
 
 
 class Scale(NamedTuple):
@@ -55,7 +59,7 @@ class VectorField(NamedTuple):
     y: Values  # h, descending
     u: Values  # to the right; NaN where masked
     v: Values  # upwards
-    flags: Marks  # outliers, which keep their values, and vectors that have none
+    flags: Marks  # outliers and poor matches, which keep their values, and vectors that have none
     mask: Marks
 
     @property
@@ -76,10 +80,14 @@ def vector_field(
     step: int = 8,
     mask: ArrayLike | None = None,
     threshold: float | None = 2.0,
+    frames: Sequence[ArrayLike] | None = None,
+    min_correlation: float = 0.25,
 ) -> VectorField:
     """Return the mean flow of each square of `step` pixels, as the velocity at its centre.
 
     A square is masked if any of its pixels is true in the H x W `mask`. `threshold` is that of `median_test`.
+    That passes wrong vectors which agree with each other. So given both H x W `frames`, a vector is also flagged
+    where the flow does not lead from the pattern of one to that of the other.
     """
     flow = np.asarray(flow)
     scale = scale or Scale()
@@ -96,6 +104,9 @@ def vector_field(
     is_known = np.isfinite(cells).all(0)
     right, down = np.where(is_known & ~masked, cells, np.nan)
     flags = ~is_known if threshold is None else ~is_known | median_test(right, down, threshold)
+    if frames is not None:
+        first, second = (np.where(False if mask is None else mask, np.nan, each) for each in frames)
+        flags |= ~(thinned(local_correlation(first, second, flow, MATCH_WINDOW))[0] >= min_correlation)
     across, along = scale.pixel
     x = step * (np.arange(columns) + 0.5) * across
     y = (height - step * (np.arange(rows) + 0.5)) * along

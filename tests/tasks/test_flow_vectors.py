@@ -41,8 +41,10 @@ def save_run(folder, flows, name="{}_{}.png"):
             save(folder / name.format(number, letter), np.full((HEIGHT, WIDTH), count))
 
 
-def prepared(folder, data, options=None, **arguments):
-    task = OpticalFlow(Brightness(), **arguments)
+def prepared(folder, data, options=None, model=None, **arguments):
+    task = OpticalFlow(
+        model or Brightness(), **{"min_correlation": None} | arguments
+    )  # flat frames match nothing
     task.data_for_inputs = FlowData(channels=1, **data)
     task.data_for_inputs.predict_options = PredictOptions(**{"overlay": False} | (options or {}))
     task.data_for_inputs.prepare_predicting([folder / "in"])
@@ -161,7 +163,7 @@ def test_a_mask_that_cannot_be_meant_is_refused(tmp_path, mask, cause):
 def test_keys_that_would_do_nothing_are_refused(tmp_path):
     save_run(tmp_path / "in", [(2, 0)])
     write_series(tmp_path / "winds/in")
-    keys = {"output_formats", "vector_step", "outlier_threshold"}
+    keys = {"output_formats", "vector_step", "outlier_threshold", "min_correlation"}
     assert keys & prepared(tmp_path, {}).idle_arguments().keys() == keys - {"output_formats"}
     assert not keys & prepared(tmp_path, SCALE).idle_arguments().keys()
     winds = prepared(tmp_path / "winds", SCALE, output_formats=["openpiv"])
@@ -188,6 +190,27 @@ def save_rotation(folder, angle, pairs, size=(192, 256)):
         places = np.random.default_rng(number).uniform(-10, 2 * centre + 10, (3000, 2))
         save(folder / f"{number:03}_A.tif", photograph(places, size))
         save(folder / f"{number:03}_B.tif", photograph((places - centre) @ turn + centre, size))
+
+
+class Shift(torch.nn.Module):
+    channels = 1
+
+    def forward(self, first, second):
+        return torch.cat([torch.full_like(first, 3), torch.zeros_like(first)], 1)
+
+
+def test_vectors_that_agree_with_each_other_but_not_with_the_frames_are_flagged(tmp_path, caplog):
+    size = (96, 128)
+    places = np.random.default_rng(0).uniform(-50, 140, (2000, 2))
+    for name, moved in {"right": 3, "beyond": 40}.items():
+        for letter, shift in zip("ab", (0, moved), strict=True):
+            frame = photograph(places + [shift, 0], size)
+            frame[:, 64 + shift :] *= name != "right"  # no particles
+            save(tmp_path / f"in/{name}_1_{letter}.png", frame)
+    predict(tmp_path, SCALE, model=Shift(), min_correlation=OpticalFlow(Shift()).vectors.min_correlation)
+    right, beyond = (read(tmp_path / f"out/{name}_1_a.txt")["flags"] for name in ("right", "beyond"))
+    assert not right[:, :8].any() and right[:, 12:].all() and beyond.mean() > 0.95
+    assert "Most vectors are flagged in 1 pair(s): beyond_1_a" in caplog.text
 
 
 PREDICT = ("predict", "task=flow", "model=cross_correlation", "input=in", "trainer.accelerator=cpu")

@@ -30,7 +30,7 @@ class AnyNetwork(nn.Module):
 
 KEYS = {
     SuperResolution: "scale channels",
-    OpticalFlow: "channels iterations train_iterations gamma max_flow vector_step outlier_threshold",
+    OpticalFlow: "channels iterations train_iterations gamma max_flow vector_step outlier_threshold min_correlation",
     Diffusion: "image_size channels timesteps min_snr label_dropout sampling_steps eta guidance preview_count "
     "metric_samples sigma_data shift strength repaints max_tokens repa_block "
     "scale condition_channels samples_per_input",
