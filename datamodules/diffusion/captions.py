@@ -1,6 +1,5 @@
 """The captions of a folder of images: in sidecar files, as kohya's scripts keep them, or in Hugging Face's tables."""
 
-import codecs
 import json
 import logging
 import os
@@ -56,7 +55,6 @@ class Captions:
         tables, self.sidecars = _find(root, names, suffixes)
         #: By the image's name and then by the table.
         self.rows: dict[str, dict[Path, list[str]]] = defaultdict(dict)
-        self._has_warned = False
         for table in () if is_suffix else tables:
             self._add_table(table, names, choice)
 
@@ -91,7 +89,7 @@ class Captions:
     def of(self, image: Path) -> tuple[str, ...]:
         """Return the image's captions, of which a table may have several. DataError says why there are none."""
         name = relative_name(image, self.root)
-        found = {file: [self._read_sidecar(file)] for file in self.sidecars.get(name, ())} | self.rows.get(
+        found = {file: [_read_sidecar(file)] for file in self.sidecars.get(name, ())} | self.rows.get(
             name, {}
         )
         # A table beside the shards may replace their own captions, if data.captions names its column.
@@ -109,25 +107,19 @@ class Captions:
             )
         return versions.pop()
 
-    def _read_sidecar(self, file: Path) -> str:
-        """`read_text` guesses at encodings, which a word or two cannot tell apart, and refuses an empty file."""
-        try:
-            check_label_bytes(file, file.stat().st_size)
-            data = file.read_bytes()
-        except OSError as error:
-            raise unreadable(file, error) from None
-        try:
-            text = data.decode(
-                "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-            )
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-            if not self._has_warned:
-                self._has_warned = True
-                log.warning("%s is not UTF-8, so it and any like it are read as Windows-1252.", file)
-        if "\0" in text:
-            raise DataError(f"{file}: it is damaged or not text. Save it again as UTF-8.")
-        return text
+
+def _read_sidecar(file: Path) -> str:
+    """Only Unicode is read, since a few words cannot tell one regional encoding from another."""
+    try:
+        check_label_bytes(file, file.stat().st_size)
+        data = file.read_bytes()
+        if "\0" not in (text := data.decode(json.detect_encoding(data))):
+            return text
+    except OSError as error:
+        raise unreadable(file, error) from None
+    except UnicodeDecodeError:
+        pass
+    raise DataError(f"{file}: it is damaged or in a regional encoding. Save it as UTF-8.")
 
 
 def _tidy(caption: str) -> str:

@@ -52,7 +52,7 @@ class LatentCache:
         return (), f"{self.tag}-{hashlib.sha256(pixels.tobytes()).hexdigest()}"
 
     def missing(self, items: Iterable[ImageItem]) -> list[ImageItem]:
-        return [item for item in items if find_array(*self._key(item)) is None]
+        return list(dict.fromkeys(item for item in items if find_array(*self._key(item)) is None))
 
     def fill(
         self,

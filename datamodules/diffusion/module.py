@@ -308,8 +308,9 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         recipe = network_hash if self.normalise == "range" else f"{network_hash}-{self.normalise}"
         cache = LatentCache(key, recipe, self.image_size, self.flip, self._arrays)
         # Every node goes through all images, since its cache may be on a disk of its own.
-        items = list(dict.fromkeys(item for split in splits for item in self.items[split]))
-        missing = cache.missing(items[self.trainer.local_rank :: self.trainer.num_devices])
+        share = slice(self.trainer.local_rank, None, self.trainer.num_devices)
+        parts = (self.items[split] for split in splits)
+        missing = cache.missing(part[index] for part in parts for index in range(len(part))[share])
         samples: Samples[ImageItem, Any] = Samples(
             missing, self._load_to_encode, skip_errors=self.on_error == "skip"
         )

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from taskzoo.core.protocols import offers, require
 from taskzoo.core.weights import warn_of_other_names
+from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.errors import UserError, check_choice
 from taskzoo.tasks.diffusion.model_checks import Given, run_model
@@ -54,6 +55,17 @@ class Condition:
 
     def load(self) -> None:
         """Read any frozen network now, so that a wrong one stops the command before any work."""
+
+    def supply(self, data: DiffusionData, device: torch.device) -> None:
+        """Have the data cache what that network gives, so that no step runs it."""
+
+    def as_supplied(self, batch: DiffusionBatch) -> DiffusionBatch:
+        """Add what `supply` would, at the greatest size that it may have."""
+        return batch
+
+    def embeddable(self) -> dict[str, dict[str, Tensor]]:
+        """Return that network's tensors, by the argument that names it."""
+        return {}
 
     def of(self, batch: DiffusionBatch) -> Given:
         """Return the condition that the batch's images have."""

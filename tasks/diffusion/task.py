@@ -256,9 +256,7 @@ class Diffusion(Generative):
             device = self.trainer.strategy.root_device
             if isinstance(self.space, Latents):
                 data.use_latents(self.space.autoencoder.to(device).encode, self.space.autoencoder.hash)
-            if isinstance(self.condition, Text):
-                data.use_tokens(self.condition.encoder.to(device))
-                self.condition.encoder.cpu()
+            self.condition.supply(data, device)
             if stage == "fit" and self.alignment:
                 self.load_for("fit")
                 self.alignment.supply(data, device)
@@ -286,8 +284,7 @@ class Diffusion(Generative):
 
     def as_in_a_run(self, batch: DiffusionBatch) -> DiffusionBatch:
         latent, noise = self.space.clean_and_noise(batch)
-        batch = batch._replace(latent=latent, noise=noise)
-        return self.condition.with_tokens(batch) if isinstance(self.condition, Text) else batch
+        return self.condition.as_supplied(batch._replace(latent=latent, noise=noise))
 
     # Validation.
 
@@ -363,11 +360,9 @@ class Diffusion(Generative):
         return export_to_diffusers(self, folder)
 
     def embeddable(self) -> dict[str, dict[str, Tensor]]:
-        networks = {}
+        networks = self.condition.embeddable()
         if isinstance(self.space, Latents):
             networks["autoencoder"] = self.space.autoencoder.as_tensors()
-        if isinstance(self.condition, Text):
-            networks["text_encoder"] = self.condition.encoder.as_tensors()
         return networks
 
     @classmethod

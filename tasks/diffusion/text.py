@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.errors import UserError
 from taskzoo.models.text_encoder import TextEncoder, stack_tokens
@@ -63,6 +64,20 @@ class Text(Condition):
     def load(self) -> None:
         _ = self.encoder
 
+    def supply(self, data: DiffusionData, device: torch.device) -> None:
+        data.use_tokens(self.encoder.to(device))
+        self.encoder.cpu()
+
+    def as_supplied(self, batch: DiffusionBatch) -> DiffusionBatch:
+        text, mask = self.of(batch).values()
+        room = self.encoder.max_tokens - mask.shape[1]
+        return batch._replace(
+            text=functional.pad(text, (0, 0, 0, room)).half(), text_mask=functional.pad(mask, (0, room))
+        )
+
+    def embeddable(self) -> dict[str, dict[str, Tensor]]:
+        return {"text_encoder": self.encoder.as_tensors()}
+
     def of(self, batch: DiffusionBatch) -> Given:
         if batch.text is not None:
             return {"text": batch.text.float(), "text_mask": batch.text_mask}
@@ -91,14 +106,6 @@ class Text(Condition):
 
     def turns_in_previews(self, batch: DiffusionBatch) -> Sequence[str]:
         return self.chosen or list(dict.fromkeys(batch.caption or ()))[:PREVIEW_CAPTIONS]
-
-    def with_tokens(self, batch: DiffusionBatch) -> DiffusionBatch:
-        """Add what a run caches, at the greatest length that it may have."""
-        text, mask = self.of(batch).values()
-        room = self.encoder.max_tokens - mask.shape[1]
-        return batch._replace(
-            text=functional.pad(text, (0, 0, 0, room)).half(), text_mask=functional.pad(mask, (0, room))
-        )
 
     def example(self, count: int, size: tuple[int, int]) -> Given:
         length = self.encoder.max_tokens

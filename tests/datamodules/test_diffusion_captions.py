@@ -91,10 +91,14 @@ def test_sidecars_do_in_any_naming_and_encoding(root, seed):
     assert read(root) == WANTED
 
 
-def test_a_sidecar_in_a_code_page_is_read_with_a_warning(root, caplog):
-    (root / NAMES[0]).with_suffix(".txt").write_bytes("café".encode("cp1252"))
-    assert read(root, on_error="skip") == {NAMES[0]: ("café",)}
-    assert "Windows-1252" in caplog.text
+@pytest.mark.parametrize(
+    ("caption", "encoding"), [("café", "cp1252"), ("кошка", "cp1251"), ("猫", "shift_jis")]
+)
+def test_a_sidecar_in_a_regional_encoding_is_not_guessed_at(root, caption, encoding):
+    for name in NAMES:
+        (root / name).with_suffix(".txt").write_bytes(caption.encode(encoding))
+    with pytest.raises(UserError, match="regional encoding. Save it as UTF-8"):
+        read(root)
 
 
 def test_tables_in_subfolders_may_give_several_captions_and_samples_draw_from_them(root, caplog):
