@@ -191,7 +191,8 @@ def test_pairs_beyond_the_chairs_list_are_counted(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("stems", "pairs", "warning"),
     [
-        ("a1 a2 b1 b2", "a1-a2 b1-b2", None),
+        ("cat1 cat2 dog1 dog2", "cat1-cat2 dog1-dog2", None),
+        ("a1 a2 b1 b2", "a1-a2 b1-b2", "a1.png and .*b1.png may be the two"),
         ("left right", "left-right", None),
         ("cover f1 f2 f3", "f1-f2 f2-f3", "Leaving out 1 image.*cover.png"),
         ("00001_10 00001_11 00002_10 00002_11 map", "00001_10-00001_11 00002_10-00002_11", "map.png"),
