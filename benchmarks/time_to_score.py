@@ -26,6 +26,8 @@ STEPS = {
     "flow": (1000, 600),
     "diffusion": (1600, 1200),
 }
+#: `inversion_fast` was tuned on a generator that is fitted to the digits, and not on the demo's GAN.
+KEYS = {"inversion": ["task.demo_generator={widths: [48,32,16], style_dim: 32, steps: 1000}"]}
 UNSEEN_DATA = {"sr": sr.extra_scores, "flow": flow.extra_scores}
 
 
@@ -95,7 +97,8 @@ def main() -> None:
         runs: dict[str, list[Run]] = {name: [] for name in recipes}
         for seed in SEEDS:
             for name, settings in recipes.items():
-                runs[name].append(run(parent / f"{task}_{name}_{seed}", *settings, f"seed={seed}"))
+                keys = (*settings, *KEYS.get(task, ()), f"seed={seed}")
+                runs[name].append(run(parent / f"{task}_{name}_{seed}", *keys))
         target = statistics.median(each.best for each in runs["default"])
         default, fast = (summary(task, each, target) for each in runs.values())
         print(

@@ -39,9 +39,8 @@ class Outcome:
 def serve(connection, task, folder):
     """Answer each `Case` of `task` that arrives with its `Outcome`."""
     folder = Path(folder)
-    inputs = folder / "inputs"
-    inputs.mkdir()
-    to_predict = runpy.run_path(str(Path(__file__).with_name("inputs") / f"{task}.py"))["arguments"](inputs)
+    to_predict = _inputs(task, folder / "inputs")
+    conditions = _inputs("sr", folder / "conditions")
     warm = folder / "warm"
     for command, arguments in (_training(task, warm), _predicting(warm, warm / "out", to_predict)):
         _run_rank(command, arguments, dict(os.environ), folder, folder / "warm.txt", None)
@@ -52,7 +51,8 @@ def serve(connection, task, folder):
 
     def attempt(case):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            return _try(case, Path(scratch), warm, to_predict, most_seconds)
+            inputs = conditions if "task.condition=image" in case.options else to_predict
+            return _try(case, Path(scratch), warm, inputs, most_seconds)
 
     while True:
         outcome = attempt(case := connection.recv())
@@ -61,6 +61,11 @@ def serve(connection, task, folder):
             if beyond.verdict == "wrong":
                 outcome = replace(beyond, detail=f"with {BEYOND_64_BITS}: {beyond.detail}")
         connection.send(outcome)
+
+
+def _inputs(task, folder):
+    folder.mkdir()
+    return runpy.run_path(str(Path(__file__).with_name("inputs") / f"{task}.py"))["arguments"](folder)
 
 
 def _training(task, run):
