@@ -11,6 +11,7 @@ from taskzoo.core.data.item_arrays import LazyItems, in_arrays
 from taskzoo.core.data.seen import Seen
 from taskzoo.datamodules.diffusion import DiffusionData
 from taskzoo.datamodules.flow import FlowData
+from taskzoo.datamodules.gan import GANData
 from taskzoo.datamodules.inversion import InversionData
 from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.errors import UserError
@@ -31,6 +32,7 @@ from tests.packs import (
 MODULES = {
     "diffusion": lambda **keys: DiffusionData(image_size=16, conditional=True, **keys),
     "sr": lambda **keys: SuperResolutionData(patch_size=4, **keys),
+    "gan": lambda **keys: GANData(image_size=16, **keys),
     "inversion": lambda **keys: InversionData(image_size=16, **keys),
 }
 
