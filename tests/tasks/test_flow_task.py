@@ -247,6 +247,6 @@ def test_a_global_frame_is_predicted_in_under_4_gb(cli, reference, tmp_path):
     assert done.codes == [0], output
     assert int(output.split("peak=")[1].split()[0]) * 1024 < 4e9
     with netCDF4.Dataset(tmp_path / "out/0.nc") as winds:
-        is_flat = winds["flags"][0] == FEATURELESS  # where enlarging has repeated a corner
+        is_flat = winds["flags"][0] == FEATURELESS  # where enlarging has repeated the border
         np.testing.assert_array_equal(winds["V"][0].mask, np.isnan(humidity) | is_flat)
         assert is_flat.mean() < 1e-4
