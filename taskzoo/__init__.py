@@ -1,4 +1,4 @@
-"""Five vision workloads on one training engine."""
+"""Six vision workloads on one training engine."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

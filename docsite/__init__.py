@@ -1,0 +1,1 @@
+"""The tools that build the manual, and run its guides."""
