@@ -2,4 +2,4 @@ defaults:
   - common
   - _self_
 
-count: 16 # samples on the sheet
+count: 16

@@ -15,16 +15,16 @@ defaults:
   - experiment: null
   - experiment_demo: null # added when the preset is demo or tiny, if the experiment has one
 
-preset: auto # auto, demo, full or tiny
+preset: auto
 weights: null
-needs_weights: null # set by a recipe that fine-tunes; from_scratch=true runs it without
+needs_weights: null
 from_scratch: false
 run_dir: null
 seed: 0
-precision: auto # auto, 32, bf16 or 16
-compile: auto # auto, true, false or graphs; auto keeps what a trial shows to be right and faster
-kernels: auto # a model's own fused kernels: auto, true or false
-trial_seconds: 600 # the most that the trial of one fast path may take
+precision: auto
+compile: auto
+kernels: auto
+trial_seconds: 600
 activation_checkpointing: false
 
 task:
@@ -38,10 +38,10 @@ data:
   split: auto
   val_fraction: 0.1
   split_seed: 0
-  folds: null # cross-validation by source
+  folds: null
   fold: 0
-  train_on: null # folders or label files that are training data, whatever their names suggest
-  batch_size: 8 # on one device, or auto. On a GPU, a full recipe that has a global batch takes auto
+  train_on: null
+  batch_size: 8
   global_batch_size: null
   val_batch_size: 1
   num_workers: auto
@@ -64,17 +64,17 @@ trainer:
   max_nonfinite_steps: 20
 
 checkpoint:
-  monitor: null # the task's lead metric
-  mode: auto # auto, min or max
-  every: null # besides each validation
+  monitor: null
+  mode: auto
+  every: null
   every_minutes: 15
   keep_every: null
-  copy_to: null # a URL where the run's folder is kept too, such as s3://bucket/runs/a
+  copy_to: null
 
-parameters: # shell patterns over the model's parameter names
+parameters:
   freeze: []
-  no_decay: [] # auto is norms and biases
-  groups: {} # name: {match: [...], lr_factor: 0.1, weight_decay: 0}
+  no_decay: []
+  groups: {}
   layer_decay: null
   lora_rank: null
 

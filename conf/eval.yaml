@@ -2,5 +2,5 @@ defaults:
   - common
   - _self_
 
-sets: {} # name: folder
+sets: {}
 log_to_run: false

@@ -1,3 +1,4 @@
+# torch's Adam.
 name: adam
 _target_: torch.optim.Adam
 lr: 1.0e-3

@@ -1,3 +1,4 @@
+# torch's AdamW, whose weight decay is decoupled.
 name: adamw
 _target_: torch.optim.AdamW
 lr: 1.0e-3

@@ -8,4 +8,4 @@ weight_decay: 0.0
 momentum: 0.9
 scale: 0.6
 iterations: 5
-min_side: 16 # a matrix with fewer rows or columns goes to AdamW
+min_side: 16

@@ -1,3 +1,4 @@
+# torch's RAdam, which needs no warm-up.
 name: radam
 _target_: torch.optim.RAdam
 lr: 1.0e-3

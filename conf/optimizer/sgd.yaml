@@ -1,3 +1,4 @@
+# torch's SGD with momentum.
 name: sgd
 _target_: torch.optim.SGD
 lr: 1.0e-2

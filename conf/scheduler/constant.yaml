@@ -1,5 +1,6 @@
+# The rate stays as it is, after any warm-up.
 name: constant
 _target_: taskzoo.core.schedules.Schedule
-warmup: 0 # steps, epochs as in 3ep, or a share of the run as in 5%
-warmup_shape: linear # linear, cosine or constant
-warmup_start: 0.01 # as a multiple of the rate
+warmup: 0
+warmup_shape: linear
+warmup_start: 0.01

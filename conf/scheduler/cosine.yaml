@@ -1,3 +1,4 @@
+# The rate falls along half a cosine.
 defaults: [constant]
 
 name: cosine

@@ -1,6 +1,7 @@
+# The rate falls by a factor at each milestone.
 defaults: [constant]
 
 name: multistep
 _target_: taskzoo.core.schedules.MultiStepDecay
-milestones: ["50%", "80%", "90%", "95%"] # or steps, or epochs as in 3ep
+milestones: ["50%", "80%", "90%", "95%"]
 gamma: 0.5

@@ -1,3 +1,4 @@
+# The rate falls by a factor at even intervals.
 defaults: [constant]
 
 name: step

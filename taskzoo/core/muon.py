@@ -38,16 +38,18 @@ def _shorter_side(parameter: Tensor) -> int:
 
 
 class Muon(AdamW):
-    """A kernel counts as a matrix with a row for each output channel.
+    """Orthogonalised momentum for matrices, and AdamW for the rest. A kernel has a row for each output channel.
 
     Args:
-        params, lr, weight_decay: for all parameters. The decay is decoupled.
+        params: the parameters, or their groups.
+        lr: the learning rate. That of the recipe's Adam is a good start.
         betas, eps: AdamW's, for biases, norms and thin matrices.
-        momentum: of the matrices' Nesterov momentum.
+        weight_decay: decoupled, and for all parameters.
+        momentum: the matrices' Nesterov momentum.
         scale: the root mean square of a matrix's update, as a share of `lr`. AdamW's is about 0.2 to 0.4.
         iterations: Newton-Schulz steps.
-        min_side: a matrix with fewer rows or columns is thin. Layers that read or write an image are, as are
-            tables of attention biases, and they learn faster under AdamW.
+        min_side: a matrix with fewer rows or columns is thin, and goes to AdamW. Layers that read or write an image
+            are thin, as are tables of attention biases.
     """
 
     #: The update depends on each parameter's shape, which flat partitions do not keep.

@@ -53,7 +53,9 @@ class Lookahead(_SlowWeights, Adam):
     """Adam with slow weights: Zhang et al., "Lookahead Optimizer: k steps forward, 1 step back" (2019).
 
     Args:
-        params, lr, betas, eps, weight_decay: as for `torch.optim.Adam`.
+        params: the parameters, or their groups.
+        lr: the learning rate.
+        betas, eps, weight_decay: as for `torch.optim.Adam`.
         k: the steps between two updates of the slow weights.
         alpha: how far the slow weights move towards the fast ones.
     """
@@ -79,8 +81,11 @@ class Ranger(_SlowWeights, RAdam):
     """RAdam (Liu et al., 2020) with slow weights, gradient centralisation and decoupled weight decay.
 
     Args:
-        params, lr, betas, eps, weight_decay: as for `torch.optim.RAdam`.
-        k, alpha: as for `Lookahead`.
+        params: the parameters, or their groups.
+        lr: the learning rate.
+        betas, eps, weight_decay: as for `torch.optim.RAdam`.
+        k: the steps between two updates of the slow weights.
+        alpha: how far the slow weights move towards the fast ones.
     """
 
     needs_shapes: ClassVar[bool] = True

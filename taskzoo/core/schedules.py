@@ -59,7 +59,10 @@ def _blend(start: float, end: float, progress: float, shape: str) -> float:
 class Schedule:
     """A constant rate after an optional warm-up. Subclasses' clocks start when the warm-up ends.
 
-    A schedule's lengths may also be shares of the run, as in "5%".
+    Args:
+        warmup: how long the rate rises: steps, epochs as in `3ep`, or a share of the run as in `5%`.
+        warmup_shape: how it rises.
+        warmup_start: where it begins, as a multiple of the rate that follows.
     """
 
     @bounded("scheduler")
@@ -136,7 +139,12 @@ def _grown(gamma: float, times: int) -> float:
 
 
 class StepDecay(Schedule):
-    """Multiplies the rate by `gamma` after each `every`."""
+    """Multiplies the rate by `gamma` after each `every`.
+
+    Args:
+        every: steps, epochs as in `3ep`, or a share of the run as in `25%`.
+        gamma: multiplies the rate each time.
+    """
 
     @bounded("scheduler")
     def __init__(self, every: Length = "10ep", gamma: Gamma = 0.1, **warmup: Any) -> None:
@@ -155,7 +163,12 @@ class StepDecay(Schedule):
 
 
 class MultiStepDecay(Schedule):
-    """Multiplies the rate by `gamma` at each milestone."""
+    """Multiplies the rate by `gamma` at each milestone.
+
+    Args:
+        milestones: each in steps, in epochs as in `3ep`, or a share of the run as in `50%`.
+        gamma: multiplies the rate each time.
+    """
 
     @bounded("scheduler")
     def __init__(self, milestones: Sequence[Length] = (), gamma: Gamma = 0.1, **warmup: Any) -> None:
@@ -182,7 +195,11 @@ class MultiStepDecay(Schedule):
 
 
 class Cosine(Schedule):
-    """Half a cosine, down to `final_factor` times the rate."""
+    """Half a cosine, down to `final_factor` times the rate.
+
+    Args:
+        final_factor: the last rate, as a multiple of `optimizer.lr`.
+    """
 
     @bounded("scheduler")
     def __init__(self, final_factor: RateFactor = 0.0, **warmup: Any) -> None:
@@ -194,7 +211,17 @@ class Cosine(Schedule):
 
 
 class OneCycle(Schedule):
-    """torch's OneCycleLR, with `optimizer.lr` as the peak."""
+    """torch's OneCycleLR, with `optimizer.lr` as the peak.
+
+    Args:
+        pct_start: the share of the run in which the rate rises.
+        shape: that of the rise and the fall.
+        div_factor: the first rate is the peak divided by this.
+        final_div_factor: the last rate is the first divided by this.
+        cycle_momentum: move the momentum, or Adam's first beta, against the rate.
+        base_momentum: the momentum at the peak.
+        max_momentum: the momentum at both ends.
+    """
 
     @bounded("scheduler")
     def __init__(
@@ -235,7 +262,17 @@ class OneCycle(Schedule):
 
 
 class Plateau(Schedule):
-    """Multiplies the rate by `gamma` when `monitor` has not improved for over `patience` validations."""
+    """Multiplies the rate by `gamma` when `monitor` has not improved for over `patience` validations.
+
+    Args:
+        monitor: the validation metric to watch.
+        mode: whether it should fall or rise. In a config, `auto` asks the task.
+        gamma: multiplies the rate each time.
+        patience: how many validations in a row may bring no gain.
+        threshold: the least that counts as a gain, as a share of the best value.
+        cooldown: the validations after each fall that are not counted.
+        min_factor: the lowest rate, as a multiple of `optimizer.lr`.
+    """
 
     @bounded("scheduler")
     def __init__(

@@ -65,20 +65,22 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     Constructors read no files. Each `prepare_*` method leaves all that it has found in `listing`.
 
     Args:
-        root: the folder of the data, which may have splits of its own.
-        val_root, test_root: folders of validation and test data.
-        demo: use the bundled data where there is no `root`.
-        split: what `eval` scores: `auto`, `all`, `train`, `val` or `test`. Only `all` and `train` let a score
-            cover samples that were trained on, in validation too.
+        root: the folder, pack or URL of the data. It may have `train`, `val` and `test` splits of its own.
+        val_root: validation data that lies elsewhere.
+        test_root: test data that lies elsewhere.
+        demo: use the bundled data where there is no `data.root`.
+        split: what `eval` scores. `auto` is what the run held out, or in another folder its validation split, its
+            test split or every file. Only `all` and `train` score samples that were trained on, in validation too.
         val_fraction: the share of the sources that is held out where there is no validation data.
         split_seed: chooses those sources.
-        batch_size, val_batch_size: per device.
-        num_workers: loader processes per device; `auto` is up to 8 beside a GPU, and none on a CPU,
-            where `eval` and `predict` read in a thread.
+        batch_size: the most samples that a device takes at a time in training.
+        val_batch_size: samples, tiles or frames per call of the network in validation and `predict`. It never changes
+            a score.
+        num_workers: loader processes per device. `auto` is up to 8 beside a GPU, and none on a CPU.
         on_error: `stop` at a bad file, or `skip` and count it.
-        seed: for the order of samples and their augmentation.
-        folds, fold: cross-validation. The training sources are dealt into `folds` parts by `split_seed`, and
-            part `fold`, counted from 0, validates.
+        seed: decides the order of samples and their augmentation. A run sets it to its own `seed`.
+        folds: cross-validate, by dealing the training sources into this many parts.
+        fold: the part that validates, counted from 0.
         train_on: shell patterns of the folders and label files that are training data, whatever their names suggest.
     """
 

@@ -51,9 +51,10 @@ class Task(LightningModule, RemembersArguments, Generic[BatchT, PredictionT, Mod
 
     Args:
         model: the network to train.
-        ema_decay: keeps a moving average of the weights, which is what gets scored and used. None for none.
-        ema_warmup: caps that decay at (1 + step) / (10 + step).
-        extra_losses: the user's own losses by name, as `ExtraLoss`. See `extra_terms`.
+        ema_decay: keep an exponential moving average (EMA) of the weights, with this decay. It is then what gets
+            scored, exported and used to predict.
+        ema_warmup: cap that decay at (1 + step) / (10 + step), so that the average follows a young model.
+        extra_losses: your own losses by name. In a config, they are entries of `task.losses` with a `_target_`.
     """
 
     #: A NamedTuple that states shapes and ranges. The DataModule declares the same one.

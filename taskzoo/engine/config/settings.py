@@ -88,6 +88,37 @@ class Section(BaseModel):
 
 
 class TrainerSettings(Section):
+    """The keys under `trainer`. A length is a number of optimizer steps, or epochs as in `3ep`.
+
+    Args:
+        accelerator: `auto` takes CUDA if there is any.
+        devices: how many to use on each node, a list of GPU numbers, or `auto` for all GPUs.
+        num_nodes: how many machines share the run.
+        max_steps, max_epochs: the run's length. Typing one replaces the recipe's; with both, the shorter wins.
+        val_check_interval: how often to validate and save, in steps or as in `0.5ep`. A run also does both at its end.
+        accumulate_grad_batches: batches to a step. Typing it unsets `data.global_batch_size`.
+        gradient_clip_val: the largest gradient norm.
+        limit_val_batches: validate on this many batches per device, or on this share of them.
+        log_every_n_steps: the steps between two rows of `metrics.csv` and of the loggers.
+        fast_dev_run: try one step and one validation batch, or this many of each.
+        deterministic: ask torch for deterministic GPU kernels. `warn` goes on where it has none.
+        sync_batchnorm: take BatchNorm's statistics over all devices.
+        max_nonfinite_steps: a step whose gradient is not finite is skipped. This many in a row fail the run.
+        gradient_clip_algorithm: `value` clips each element of the gradient instead of its norm.
+        limit_train_batches: shorten the epoch to this many steps, or to this share.
+        overfit_batches: train on this many batches only, or on this share, to see whether the model can learn them.
+        check_val_every_n_epoch: validate after every so many epochs, in place of `trainer.val_check_interval`.
+        num_sanity_val_steps: any number but 0 validates in full before the first step.
+        min_steps, min_epochs: early stopping waits this long.
+        max_time: stop and save after this long, as `DD:HH:MM:SS` or `{hours:12}`. The exit status is then 143, and a
+            resumed run starts a fresh clock.
+        enable_progress_bar: show the progress of training.
+        enable_model_summary: print Lightning's table of layers.
+        benchmark: let cuDNN time its kernels and take the fastest.
+        detect_anomaly: have autograd name the operation that gave a NaN. It is slow.
+        profiler: one of Lightning's profilers, by name or as a node with a `_target_`.
+    """
+
     accelerator: Literal["auto", "cpu", "gpu", "cuda"]
     devices: Annotated[int, Field(le=MAX_DEVICES)] | str | list[int]
     num_nodes: Annotated[int, Field(ge=1, le=MAX_NODES)]
@@ -137,6 +168,17 @@ def _seconds_in(duration: Any) -> float:
 
 
 class CheckpointSettings(Section):
+    """The keys under `checkpoint`.
+
+    Args:
+        monitor: the metric that picks `best.ckpt` and ranks sweeps. Without one, the task's lead metric.
+        mode: whether that metric should fall or rise. `auto` asks the task.
+        every: save `last.ckpt` this often too, in steps or as in `3ep`. Each validation saves it anyway.
+        every_minutes: save `last.ckpt` at least this often.
+        keep_every: write a `step_*.ckpt` this often, in steps or as in `3ep`. These are never removed.
+        copy_to: a URL where the run's folder is kept too, such as `s3://bucket/runs/a`.
+    """
+
     monitor: str | None = None
     mode: Literal["auto", "min", "max"]
     every: Length | None = None
@@ -155,18 +197,44 @@ class CheckpointSettings(Section):
 
 
 class StrategySettings(Section):
+    """The keys under `strategy`.
+
+    Args:
+        name: set by the option that `strategy=` chooses.
+        timeout: the seconds that a rank waits for the others.
+        stage: for DeepSpeed: 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too.
+    """
+
     name: str
     timeout: Annotated[float, Field(gt=0, le=10**9)]
     stage: Literal[1, 2, 3] | None = None
 
 
 class GroupSettings(Section):
+    """The keys under `parameters.groups.NAME`.
+
+    Args:
+        match: shell patterns of its parameters. A parameter joins the first group that matches it.
+        lr_factor: its learning rate, as a multiple of `optimizer.lr`.
+        weight_decay: replaces `optimizer.weight_decay`.
+    """
+
     match: Patterns | str
     lr_factor: RateFactor = 1.0
     weight_decay: WeightDecay | None = None
 
 
 class ParameterSettings(Section):
+    """The keys under `parameters`. They take shell patterns over the names of `model.named_parameters()`.
+
+    Args:
+        freeze: patterns of the parameters that are not trained. A frozen BatchNorm keeps its statistics too.
+        no_decay: patterns of the parameters that get no weight decay, or `auto` for norms and biases.
+        groups: parameters with a rate or decay of their own, as `NAME: {match: [...], lr_factor: 0.1}`.
+        layer_decay: each block's learning rate is this times that of the block after it.
+        lora_rank: freeze the model, and train LoRA adapters of this rank. It needs the `lora` extra.
+    """
+
     freeze: Patterns | str = ()
     no_decay: Patterns | str = ()
     groups: dict[str, GroupSettings | None] = {}
@@ -175,19 +243,60 @@ class ParameterSettings(Section):
 
 
 class LimitSettings(Section):
+    """The keys under `limits`. A larger file is refused before memory is allocated for it.
+
+    Args:
+        max_pixels: the most in one image, flow field or grid. Without a value, 500 million.
+        max_label_bytes: the most in a label file or table. Without a value, 2 GiB.
+    """
+
     max_pixels: PositiveFloat | None = None
     max_label_bytes: PositiveFloat | None = None
 
 
 class BatchSettings(Section):
-    """The keys under `data` that the plan reads."""
+    """The keys under `data` that the plan reads.
+
+    Args:
+        batch_size: the most samples that a device takes at a time. `auto` takes what fits, and is the default on a GPU
+            for a full recipe with a global batch. Typing a number alone unsets `data.global_batch_size`.
+        global_batch_size: the samples in one optimizer step, over all devices. Gradients are accumulated to reach it.
+    """
 
     batch_size: BatchCount | Literal["auto"]
     global_batch_size: Annotated[int, Field(ge=1, le=MAX_GLOBAL_BATCH)] | None = None
 
 
 class Settings(Section):
-    """What every command has."""
+    """What every command has.
+
+    Args:
+        preset: the size of the run: `full`, `demo` for a laptop, or `tiny` for tests. `auto` is the demo until you
+            name data, weights, a model or an experiment.
+        weights: a checkpoint, an export, a published file or `hf:owner/name`. `train` fine-tunes it.
+        needs_weights: set by a recipe that fine-tunes, to say what it expects in `weights`.
+        from_scratch: run such a recipe without `weights`.
+        run_dir: the folder that the run writes. Without one, `runs/<task>/<time>`.
+        seed: decides the initial weights, the order of the data, augmentation and sampling, but not the split.
+        precision: `32`, `bf16` or `16`. `auto` takes mixed precision for training where the device is fast at it.
+        compile: `true` compiles the model's blocks, and `graphs` also replays each step as a CUDA graph. `auto` keeps
+            what a trial shows to be right and faster.
+        kernels: use a model's own fused kernels. `auto` keeps them if a trial shows them to be right and faster.
+        trial_seconds: the longest that the trial of one fast path may take.
+        activation_checkpointing: save memory by computing each block again in the backward pass.
+        trainer: the devices, the run's length and how often it validates.
+        checkpoint: when to save, and which checkpoint is best.
+        strategy: how several devices share the work.
+        parameters: which parameters are trained, and how fast.
+        limits: the largest files that are read.
+        task: the workload, with its losses and scores.
+        model: the network.
+        data: where the data is, and how it is split and prepared.
+        optimizer: the optimizer and its learning rate.
+        scheduler: how the learning rate moves.
+        logger: where metrics go besides `metrics.csv`. It may be a list.
+        callbacks: `early_stopping`, or your own. It may be a list.
+    """
 
     preset: Literal["demo", "full", "tiny"]
     weights: str | Path | None = None  # text, as it may be hf:owner/name
@@ -255,15 +364,43 @@ class Settings(Section):
 
 
 class TrainSettings(Settings):
+    """The keys of `train`.
+
+    Args:
+        resume: the folder, `last.ckpt` or URL of a run to continue. `auto` starts or continues `run_dir`.
+    """
+
     resume: str | Path | None = None
 
 
 class EvalSettings(Settings):
+    """The keys of `eval`.
+
+    Args:
+        sets: folders to score in one table, as `sets.NAME=DIR`.
+        log_to_run: add the scores to the W&B run that trained the weights.
+    """
+
     sets: dict[str, PathOrUrl]
     log_to_run: bool
 
 
 class PredictSettings(Settings):
+    """The keys of `predict`.
+
+    Args:
+        input: a file, a folder or a URL, or a list of them.
+        output: the folder for the results.
+        count: how many samples a generative model makes.
+        overwrite: replace earlier results of the same names.
+        resume: `auto` goes on with a stopped `predict` into this `output`.
+        frames: a part of each video, as `[FIRST,LAST]`, counted from 0 with both ends included.
+        frame_step: take every so many frames.
+        overlay: draw keypoints and flow, as pictures or as a labelled video.
+        output_format: of the images: `png`, `jpg`, `webp` or `tiff`. `auto` is PNG, or TIFF for inputs that need it.
+        video_quality: that of the videos, from 0 to 100, which loses nothing in compression.
+    """
+
     input: PathOrUrl | list[PathOrUrl] | None = None
     output: Location | None = None
     count: Annotated[int, Field(ge=1, le=MAX_PREDICTIONS)] | None = None
@@ -278,6 +415,15 @@ class PredictSettings(Settings):
 
 
 class ExportSettings(Settings):
+    """The keys of `export`.
+
+    Args:
+        output: a `.safetensors`, `.onnx` or `.pth` file, or the folder for a `format` that needs one.
+        overwrite: replace an earlier export.
+        embed: put the frozen networks that prediction needs into a `.safetensors` file. `auto` omits those on a hub.
+        format: `auto` goes by the suffix of `output`. Diffusion also has `diffusers`.
+    """
+
     output: Location | None = None
     overwrite: bool
     embed: bool | Literal["auto"]
@@ -285,10 +431,23 @@ class ExportSettings(Settings):
 
 
 class CheckSettings(Settings):
+    """The keys of `check`.
+
+    Args:
+        count: how many augmented training samples `samples.png` shows.
+    """
+
     count: Annotated[int, Field(ge=0, le=MAX_SHEET_SAMPLES)] | None = None
 
 
 class BenchmarkSettings(Settings):
+    """The keys of `benchmark`.
+
+    Args:
+        steps: how many are timed, after three of warm-up.
+        max_seconds: fewer steps are timed if they take longer than this.
+    """
+
     steps: Annotated[int, Field(ge=1, le=10**6)]
     max_seconds: PositiveFloat
 
