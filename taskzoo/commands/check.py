@@ -21,9 +21,7 @@ from taskzoo.core.items import Item
 from taskzoo.core.seeds import derive_seed
 from taskzoo.core.task import Task
 from taskzoo.engine import build, idle
-from taskzoo.engine.config.settings import (
-    CheckSettings,
-)
+from taskzoo.engine.config.settings import CheckSettings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.recall import split_record_of
 from taskzoo.engine.run import console
@@ -213,7 +211,9 @@ def _save_sheet(data: AnyData, items: Sequence[Item], count: int, path: Path) ->
             continue
         if drawing is not None:
             fitted = pictures.fit(drawing, most=SHEET_WIDTH // 2)
-            drawings.append(pictures.captioned(fitted, item.name[-(fitted.shape[2] // 6) :]))
+            drawings.append(
+                pictures.captioned(fitted, item.name[-(fitted.shape[2] // pictures.LETTER_WIDTH) :])
+            )
     if drawings:
         columns = SHEET_WIDTH // max(drawing.shape[2] for drawing in drawings)
         write_image(path, pictures.grid(drawings, min(columns, math.ceil(math.sqrt(len(drawings))))))

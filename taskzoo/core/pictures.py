@@ -1,17 +1,28 @@
 """Lays images out as captioned sheets. Images are C x H x W in 0..1, with 1 or 3 channels."""
 
+import functools
 import textwrap
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torch.nn import functional
 
 GAP = 4
 CAPTION_HEIGHT = 16
+CAPTION_SIZE = 10
 LETTER_WIDTH = 6
+
+
+@functools.cache
+def font(size: float) -> ImageFont.FreeTypeFont:
+    """Return matplotlib's DejaVu Sans, which has the accents, Greek and Cyrillic that Pillow's own font lacks."""
+    import matplotlib  # here, as it is slow to import
+
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
 
 
 def as_rgb(image: Tensor) -> Tensor:
@@ -50,7 +61,8 @@ def grid(images: Sequence[Tensor], columns: int) -> Tensor:
 def captioned(image: Tensor, caption: str) -> Tensor:
     """Put a line of text above an image."""
     strip = Image.new("L", (image.shape[2], CAPTION_HEIGHT), 255)
-    ImageDraw.Draw(strip).text((1, 2), caption.encode("ascii", "replace").decode(), fill=0)
+    text = caption.encode(errors="replace").decode()  # a file's name need not be valid Unicode
+    ImageDraw.Draw(strip).text((1, 2), text, fill=0, font=font(CAPTION_SIZE))
     return torch.cat([as_rgb(torch.from_numpy(np.array(strip))[None] / 255), as_rgb(image)], 1)
 
 
