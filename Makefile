@@ -1,8 +1,9 @@
 PYTHON ?= python3
+PORT ?= 8000
 BIN := .venv/bin
 LOWEST := .venv/lowest
 
-.PHONY: demo test lint test-slow test-lowest test-gpu gpu-report bench bench-demos bench-quality
+.PHONY: demo docs site test lint test-slow test-guides test-lowest test-gpu gpu-report bench bench-demos bench-quality
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -13,6 +14,10 @@ $(BIN)/python:
 
 .venv/dev.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@ .venv/core.installed .venv/docs.installed
+
+.venv/docs.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet -e ".[docs]"
 	touch $@ .venv/core.installed
 
 # Each direct dependency at the lowest version that pyproject.toml allows.
@@ -25,6 +30,14 @@ $(LOWEST)/installed: pyproject.toml
 demo: .venv/core.installed
 	$(BIN)/python scripts/train.py task=sr
 
+# A broken link fails the build.
+site: .venv/docs.installed
+	$(BIN)/python -m docsite.keys
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docsite . build/site
+
+docs: site
+	$(BIN)/python -m http.server --bind 127.0.0.1 --directory build/site $(PORT)
+
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -36,6 +49,9 @@ test: lint
 
 test-slow: .venv/dev.installed
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow and not gpu"
+
+test-guides: .venv/dev.installed
+	$(BIN)/python -m docsite.guides
 
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 8 --dist loadgroup

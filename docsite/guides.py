@@ -38,7 +38,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("pages", nargs="*", type=Path, help="by default, all of docs/guides")
-    parser.add_argument("--output", type=Path, help="gets a folder for each page; by default, a temporary one")
+    parser.add_argument(
+        "--output", type=Path, help="gets a folder for each page; by default, a temporary one"
+    )
     given = parser.parse_args()
     output = given.output or Path(tempfile.mkdtemp(prefix="taskzoo-guides-"))
     verdicts = []
