@@ -15,8 +15,13 @@ CASES = (
 )
 #: A variant runs these with `make test`, and the others with `make test-slow`.
 QUICK_FOR_VARIANTS = ("test_a_run_leaves_its_folder", "test_eval_repeats")
-#: These bring a model of their own, or test the comparison itself.
-NOT_FOR_VARIANTS = ("test_it_", "test_a_model_without_forward", "test_the_comparison_fails")
+#: These bring a model of their own, or test the comparison itself. Recomputing blocks meets the strategy only
+#: in DDP's reduction and in stage 3's gathering of weights, so those two do.
+NOT_FOR_VARIANTS = re.compile(
+    r"test_it_|without_forward|the_comparison_fails|activation_checkpointing.*(sharded|deepspeed[12])"
+)
+#: This goes through every file that is written, whichever network gave the results.
+FOR_EACH_WRITER = "test_a_kill_at_any_moment"
 #: These take long or depend little on the task, so `make test` runs them for one.
 QUICK_FOR_ONE_TASK = re.compile(
     r"the_comparison_fails|without_forward|it_exports|lora_trains|muon|train_as_one.*(sharded|deepspeed)"
@@ -42,7 +47,9 @@ def pytest_collection_modifyitems(items):
             continue
         if "-" not in case:
             is_slow = case != "sr" and QUICK_FOR_ONE_TASK.search(item.name)
-        elif item.name.startswith(NOT_FOR_VARIANTS):
+        elif NOT_FOR_VARIANTS.search(item.name) or (
+            item.name.startswith(FOR_EACH_WRITER) and not CASES[case].writes_other_files
+        ):
             items.remove(item)
             continue
         else:

@@ -3,6 +3,7 @@
 import json
 import math
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,7 +51,7 @@ def test_a_run_leaves_its_folder_and_says_what_it_did(task, trained, weights):
     assert "Warning" not in trained.output
 
 
-def test_wandb_reads_back(task, trained, weights):
+def test_wandb_reads_back(task, tiny, trained, weights):
     (records,) = wandb_records(trained.run_dir)
     text = {
         kind: json.dumps([each for each in records if each["type"] == kind])
@@ -59,17 +60,13 @@ def test_wandb_reads_back(task, trained, weights):
     loaded = taskzoo.load_task(weights)
     lead = lead_metric_of(loaded, loaded.description.task.args)
     assert task in text["run"] and "global_batch_size" in text["run"]
-    for key in (
-        "train/loss",
-        "train/lr",
-        "train/grad_norm",
-        "train/samples_per_second",
-        f"val/{lead}",
-        "media/images",
-    ):
+    for key in ("train/loss", "train/lr", "train/grad_norm", "train/samples_per_second", f"val/{lead}"):
         assert key in text["history"]
+    # A run that reads a network from the user's own folder sends only numbers.
+    is_bundled = not any(Path(each.partition("=")[2]).is_absolute() for each in tiny)
+    assert ("media/images" in text["history"]) == is_bundled
     # A GAN's scores compare whole sets, so no sample is the worst.
-    assert ("val/worst_samples" in text["history"]) == (task != "gan")
+    assert ("val/worst_samples" in text["history"]) == (is_bundled and task != "gan")
     assert f"best/{lead}" in text["summary"] and f"baseline/{lead}" in text["summary"]
 
 

@@ -16,6 +16,8 @@ class Variant:
     reference_patch: str = ""
     #: The file in inputs/ that makes the arguments of `predict`, if it is not the task's own.
     inputs: str = ""
+    #: Whether `predict` writes other files than for the task's default.
+    writes_other_files: bool = False
 
 
 def all_variants():

@@ -17,6 +17,10 @@ def text_with_repa(folder):
 
 VARIANTS = {
     "latent_dit": Variant(latent_dit),
-    "pairs": Variant(["task.condition=image", "task.scale=2", "task.samples_per_input=2"], inputs="sr"),
+    "pairs": Variant(
+        ["task.condition=image", "task.scale=2", "task.samples_per_input=2"],
+        inputs="sr",
+        writes_other_files=True,
+    ),
     "text_with_repa": Variant(text_with_repa),
 }

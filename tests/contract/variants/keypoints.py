@@ -25,6 +25,7 @@ VARIANTS = {
     "animals": Variant(
         ["experiment=keypoints_animals", *TINY_ANIMALS, "model.head_width=8", "parameters.no_decay=[]"],
         refused={"onnx": "task.animals: ONNX"},
+        writes_other_files=True,
         reference_patch=FLOAT64_BATCHNORM,
     ),
     "vitpose": Variant(["model=vitpose", *TINY_VITPOSE]),
