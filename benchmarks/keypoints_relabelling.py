@@ -18,7 +18,8 @@ from scipy.ndimage import gaussian_filter
 
 from benchmarks.probes import train
 from taskzoo.datamodules.keypoints.animals.arena import ANIMAL_COUNT, SHAPE, SIDE, arena_item, draw_arena
-from taskzoo.datamodules.keypoints.deeplabcut import DRAFTS, FRAMES_FOLDER, TO_OUR_PIXELS
+from taskzoo.datamodules.keypoints.formats.deeplabcut import DRAFTS, FRAMES_FOLDER
+from taskzoo.datamodules.keypoints.labels import TO_OUR_PIXELS
 from taskzoo.engine.distributed.processes import command_line
 from taskzoo.engine.run.folder import new_folder
 from taskzoo.io.video import write_video

@@ -15,7 +15,8 @@ from benchmarks.keypoints_targets import crowded_labels
 from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.keypoints.batch import KeypointBatch
 from taskzoo.datamodules.keypoints.labels import KeypointItem
-from taskzoo.datamodules.keypoints.samples import Labeller, Scene
+from taskzoo.datamodules.keypoints.samples import Labeller
+from taskzoo.datamodules.keypoints.scenes import Scene
 from taskzoo.datamodules.keypoints.targets import TargetStyle
 from taskzoo.models.hrnet import HRNet
 from taskzoo.tasks.keypoints import Keypoints

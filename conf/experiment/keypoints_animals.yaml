@@ -1,5 +1,5 @@
 # @package _global_
-# Several animals in a frame: a centre network and a pose network, trained together on crops that the labels size.
+# Finds several animals in a frame and follows them, with a centre network and a pose network that train together.
 defaults:
   - override /task: keypoints
   - override /model: timm_animals

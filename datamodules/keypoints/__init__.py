@@ -1,4 +1,4 @@
-"""Images with landmark and contour labels, in Unity's and COCO's formats."""
+"""Images with landmark and contour labels, as the usual annotation tools save them."""
 
 from taskzoo.datamodules.keypoints.module import KeypointData
 

@@ -4,24 +4,25 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
+from taskzoo.core.bounds import Fraction
 from taskzoo.datamodules.keypoints.geometry import Distortion, Size
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Labels
-from taskzoo.errors import check_within
 
 log = logging.getLogger(__name__)
 
-#: A logarithm of 4 is a factor of 55, and a shear of 90 degrees would flatten the image to a line.
-LIMITS = dict(shift=4, scale=4, aspect=4, rotation=360, shear=89, gamma=4, blank_middle=1)
-LIMITS |= dict(contrast=4, noise=1, occlusion=1, pasting=1)
 #: Objects face any way if half of them are turned by more degrees than this against a typical one.
 MOST_STEADY_TURN = 25
 HEADINGS_COMPARED = 100
+
+#: As a natural logarithm, 4 is a factor of 55.
+UpToFour = Annotated[float, Field(ge=0, le=4)]
 
 
 class Degradation(NamedTuple):
@@ -48,23 +49,34 @@ class Degradation(NamedTuple):
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Limits of the random draws. `scale`, `aspect`, `gamma` and `contrast` limit natural logarithms."""
+    """The limits of the random changes.
 
-    shift: float = 0.25
-    scale: float = 0.6
-    aspect: float = 0.2
-    rotation: float = 40.0
-    shear: float = 20.0
-    gamma: float = 0.8
-    blank_middle: float = 0.3
-    contrast: float = 0.0
-    noise: float = 0.0  # the greatest standard deviation, as a share of white
-    occlusion: float = 0.0  # the longest side of a patch that hides the image, as a share of the image's
-    pasting: float = 0.0  # the chance of each of two copies of an animal beside the one that is cropped
+    Args:
+        shift: The largest move, as a share of half the crop.
+        scale: The largest change of size, as a natural logarithm: 0.7 is from half to double.
+        aspect: The largest stretch of the height against the width, as a natural logarithm.
+        rotation: The largest turn, in degrees.
+        shear: The largest shear, in degrees.
+        gamma: The largest change of gamma, as a natural logarithm.
+        blank_middle: With `task.neighbour_offset`, how often only the neighbouring frames are shown.
+        contrast: The largest change of contrast, as a natural logarithm.
+        noise: The largest standard deviation of added noise, as a share of white.
+        occlusion: The longest side of a patch that hides part of the image, as a share of the image's.
+        pasting: For several animals, the chance of each of two copies of an animal being pasted beside the cropped
+            one. It teaches the networks to part animals that touch.
+    """
 
-    def __post_init__(self) -> None:
-        for key, value in vars(self).items():
-            check_within(f"data.augmentation.{key}", value, 0, LIMITS[key])
+    shift: UpToFour = 0.25
+    scale: UpToFour = 0.6
+    aspect: UpToFour = 0.2
+    rotation: Annotated[float, Field(ge=0, le=360)] = 40.0
+    shear: Annotated[float, Field(ge=0, le=89)] = 20.0
+    gamma: UpToFour = 0.8
+    blank_middle: Fraction = 0.3
+    contrast: UpToFour = 0.0
+    noise: Fraction = 0.0
+    occlusion: Fraction = 0.0
+    pasting: Fraction = 0.0
 
     def draw(
         self, rng: np.random.Generator, flip: bool, any_heading: bool = False

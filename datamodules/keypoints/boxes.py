@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from taskzoo.datamodules.keypoints.coco import is_coco, read_coco
-from taskzoo.datamodules.keypoints.coco_objects import Entry
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.frames import ImageFinder
+from taskzoo.datamodules.keypoints.formats.coco import is_coco, read_coco
+from taskzoo.datamodules.keypoints.formats.coco_objects import Entry
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder
+from taskzoo.datamodules.keypoints.formats.values import fields, numbers, sequence, text
 from taskzoo.datamodules.keypoints.inputs import OVERLAY, TABLES
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Origin, Schema
 from taskzoo.datamodules.keypoints.notes import Notes
-from taskzoo.datamodules.keypoints.values import fields, numbers, sequence, text
 from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io.kinds import some
 from taskzoo.io.stems import fit_stems

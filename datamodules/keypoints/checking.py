@@ -30,7 +30,7 @@ class Checker:
             self.check(data, animal)
         scene, orientation = data.reader.probe(item)
         if data.schema.names:
-            if not data.is_stored_run:
+            if not data.is_lenient:
                 remarks.check_points(item, data.labeller.points)
             remarks.on_sample(item, scene, data.notes)
             remarks.on_orientation(item, scene, orientation, data.notes)

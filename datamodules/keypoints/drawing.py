@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from torch import Tensor
 
-from taskzoo.core.pictures import as_rgb
+from taskzoo.core import pictures
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.datamodules.keypoints.notes import printable
 from taskzoo.io.images import Picture, Pixels, from_tensor, to_tensor
@@ -86,7 +86,7 @@ def overlay(
     skeleton: Sequence[Sequence[str]] = (),
 ) -> Tensor:
     """Do `annotate` for C x H x W in 0..1."""
-    picture = Image.fromarray(from_tensor(as_rgb(image)))
+    picture = Image.fromarray(from_tensor(pictures.as_rgb(image)))
     return to_tensor(np.asarray(annotate(picture, shapes, colours, lengths, least, bones(shapes, skeleton))))
 
 
@@ -143,10 +143,8 @@ def annotate(
             dot(*vertices(line)[0], unit, colours[name], None)
         else:
             dot(*vertices(line)[0], 3 * unit, colours[name], "black")
-    if not lengths:  # a video would load the font for every frame
-        return picture
-    font = ImageFont.load_default(13 * unit)
     for caption, ends in lengths:
+        font = pictures.font(13 * unit)
         x, y = vertices(ends.mean(0, keepdims=True))[0]
         room = picture.width - font.getlength(caption)
         place = (max(0, min(x + 8 * unit, room)), y)
@@ -162,7 +160,7 @@ def _drawn_legend(legend: Legend, unit: int, room: int) -> Image.Image:
     if len(legend) > fitting:
         legend = (*legend[: fitting - 1], (f"and {len(legend) - fitting + 1} more", (0, 0, 0, 0)))
     names = [printable(name)[:LONGEST_NAME] for name, _ in legend]
-    font = ImageFont.load_default(9 * unit)
+    font = pictures.font(9 * unit)
     key = Image.new("RGBA", (step + 2 * unit + round(max(map(font.getlength, names))), step * len(names)))
     pen = ImageDraw.Draw(key)
     for row, (name, (_, colour)) in enumerate(zip(names, legend, strict=True)):
@@ -178,4 +176,4 @@ def tinted(image: Tensor, heatmaps: Tensor, colours: Sequence[tuple[int, ...]]) 
     tint = (torch.tensor(colours) / 255)[channel].permute(2, 0, 1)
     # Cell i sits between pixels 2 i - 1 and 2 i.
     rows, columns = (((torch.arange(2 * side) + 1) // 2).clamp(max=side - 1) for side in strength.shape)
-    return torch.lerp(as_rgb(image), tint[:, rows][:, :, columns], 0.8 * strength[rows][:, columns])
+    return torch.lerp(pictures.as_rgb(image), tint[:, rows][:, :, columns], 0.8 * strength[rows][:, columns])

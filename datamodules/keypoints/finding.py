@@ -5,14 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from taskzoo.datamodules.keypoints import label_files, remarks, spacing
+from taskzoo.datamodules.keypoints import remarks, spacing
 from taskzoo.datamodules.keypoints.animals.grouping import whole_frames
 from taskzoo.datamodules.keypoints.animals.tracks import with_tracks
 from taskzoo.datamodules.keypoints.boxes import list_boxes
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.frames import ImageFinder
+from taskzoo.datamodules.keypoints.formats import label_files
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.handles import join_handles
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder
 from taskzoo.datamodules.keypoints.framing import choose_framing, one_per_image, with_boxes
-from taskzoo.datamodules.keypoints.handles import join_handles
 from taskzoo.datamodules.keypoints.inputs import list_inputs
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.sources import Groupings
@@ -34,8 +35,16 @@ class LabelledFolders:
     def read(self, data: "KeypointData", root: Path) -> Splits:
         labels_file = data.labels_file if root == (data.root or root) else None
         self.finders.append(finder := ImageFinder(label_files.labelled_folder(root, data.format), data.notes))
-        rules = (data.neighbour_offset > 0, data.listing_rules, data.split_names, bool(data.animals))
-        context = Context(finder, data.schema, data.report, data.notes, *rules)
+        context = Context(
+            finder,
+            data.schema,
+            data.report,
+            data.notes,
+            numbered=data.neighbour_offset > 0,
+            listing_rules=data.listing_rules,
+            split_names=data.split_names,
+            finds_animals=bool(data.animals),
+        )
         found = label_files.read_folder(context, labels_file, data.format)
         items = [item for each in found.values() for item in each]
         if context.uses_all_fields and not data.animals:
@@ -67,7 +76,7 @@ def _framed(data: "KeypointData", items: list[KeypointItem]) -> list[KeypointIte
         return whole_frames(items, data.keypoint_names or data.schema.names, data.notes)
     if data.framing != "box":
         return one_per_image(items, data.framing, data.report)
-    if data.image_is_box or data.is_stored_run:
+    if data.image_is_box or data.is_lenient:
         return items
     advice = "Use labels with boxes, or train on whole images with task.framing=fit."
     return with_boxes(items, data.notes, advice)
@@ -77,7 +86,7 @@ def _calibrator(data: "KeypointData", folders: Iterable[Path]) -> spacing.Calibr
     found = dict.fromkeys(table for folder in folders for table in spacing.find_tables(folder))
     table = spacing.SpacingTable([data.spacing_file] if data.spacing_file else found)
     of_run = data.trained_on.get("pixel_spacing") or {}
-    return spacing.Calibrator(data.pixel_spacing, of_run, table, data.notes, data.is_stored_run)
+    return spacing.Calibrator(data.pixel_spacing, of_run, table, data.notes, data.is_lenient)
 
 
 def items_to_predict(data: "KeypointData", inputs: Sequence[Path]) -> list[KeypointItem]:

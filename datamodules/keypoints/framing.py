@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from taskzoo.datamodules.keypoints import geometry, samples
+from taskzoo.datamodules.keypoints import geometry, views
 from taskzoo.datamodules.keypoints.animals.tracks import TrackedClip
 from taskzoo.datamodules.keypoints.batch import KeypointInput
 from taskzoo.datamodules.keypoints.geometry import Distortion, Size
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem
 from taskzoo.datamodules.keypoints.notes import Notes
-from taskzoo.datamodules.keypoints.samples import Scene
+from taskzoo.datamodules.keypoints.scenes import Scene, reaching_out
 from taskzoo.datamodules.keypoints.video_frames import PackedFrames
 from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io.images import Pixels
@@ -47,12 +47,12 @@ class Framer:
     ) -> KeypointInput:
         """Return the whole view of `frames` as a sample for `predict`."""
         matrix, size = self.whole_view(scene)
-        make = samples.fitted_input if self.framing == "fit" else samples.network_input
-        image = (samples.FrameCanvas if self._is_large(size) else make)(frames, matrix, size)
+        make = views.fitted_input if self.framing == "fit" else views.network_input
+        image = (views.FrameCanvas if self._is_large(size) else make)(frames, matrix, size)
         origin = item.origin
         if origin and origin.box and scene.annotation:  # the box has turned upright with its image
             origin = origin._replace(box=scene.annotation.box.tolist())
-        view = samples.view_fields(scene, matrix)
+        view = views.view_fields(scene, matrix)
         fields: list[Any] = [item.name, seed, image, *view, item.files[0], origin, item.regions]
         return KeypointInput(*fields)
 
@@ -66,13 +66,13 @@ class Framer:
         if (
             self.framing == "box"
             or self._is_large(size)
-            or samples.must_average(matrix)
+            or views.must_average(matrix)
             or shown.dtype != np.uint8
         ):
             return self.whole_input(item, seed, frames, scene)
         filled = [np.zeros_like(shown) if each is None else each for each in frames]
         pixels = torch.from_numpy(np.stack(filled))
-        view = samples.view_fields(scene, matrix)
+        view = views.view_fields(scene, matrix)
         return PackedFrames(
             item.name, seed, pixels, *view, item.files[0], item.origin, item.regions, (matrix, size)
         )
@@ -89,8 +89,11 @@ class Framer:
 
     def count_cut(self, scene: Scene) -> int:
         """How many labels the centred, undistorted training view cuts off."""
-        placement = self._place(scene, self.crop)
-        return samples.count_cut_when_centred(scene.labels, placement, self.crop, self.training_size)
+        (zoom, _, x), (_, _, y), _ = self._place(scene, self.crop).tolist()
+        height, width = self.training_size
+        left = ((self.crop[1] - width) / 2 - x) / zoom
+        top = ((self.crop[0] - height) / 2 - y) / zoom
+        return len(reaching_out(scene.labels, left, top, left + width / zoom, top + height / zoom))
 
     def _place(self, scene: Scene, crop: Size, rng: np.random.Generator | None = None) -> Array:
         if self.framing == "frame":
@@ -105,7 +108,7 @@ def stored_input(
 ) -> KeypointInput:
     """Return a sample for `predict` under `task.animals`."""
     tracked = item.tracked.get(number, []) if isinstance(item, TrackedClip) else None
-    view = samples.view_fields(scene, np.eye(3))
+    view = views.view_fields(scene, np.eye(3))
     image = torch.from_numpy(np.require(np.asarray(frames[0]), requirements=("C", "W")))
     fields: list[Any] = [item.name, seed, image, *view, item.files[0], item.origin, item.regions, tracked]
     return KeypointInput(*fields)

@@ -18,6 +18,8 @@ from taskzoo.io.dicom import Region, Spacing
 
 Array = NDArray[np.float64]
 
+#: DeepLabCut and SLEAP put a pixel's centre at whole numbers, and we put its corner there.
+TO_OUR_PIXELS = 0.5
 #: The share of its box that an object is taken to fill where the labels state no area. Ultralytics uses the same.
 BOX_FILL = 0.53
 
@@ -153,6 +155,11 @@ def positions_of(labels: Labels) -> Array:
     return np.concatenate(
         [np.empty((0, 2)), *(each.points for strokes in labels.values() for each in strokes)]
     )
+
+
+def box_around(points: Array) -> Array:
+    """Return the x, y, width and height of the smallest box around n x 2 positions."""
+    return np.concatenate([points.min(0), np.ptp(points, axis=0)])
 
 
 def polyline_lengths(points: Array) -> Array:

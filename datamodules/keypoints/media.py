@@ -1,5 +1,6 @@
 """One way to the pixels of an image, a DICOM file, or a frame of a video or of a TIFF stack."""
 
+import base64
 import hashlib
 import math
 import os
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taskzoo.core.data.seen import Content
-from taskzoo.datamodules.keypoints.embedded import image_in
+from taskzoo.datamodules.keypoints.formats.values import fields
 from taskzoo.datamodules.keypoints.geometry import Size
 from taskzoo.datamodules.keypoints.labels import Array
 from taskzoo.errors import DataError, import_extra
@@ -30,6 +31,7 @@ from taskzoo.io.images import (
 from taskzoo.io.images.kept import read_kept
 from taskzoo.io.images.pixels import UINT16
 from taskzoo.io.images.stacks import Stack, probe_stack
+from taskzoo.io.text import read_json
 from taskzoo.io.video import is_video, probe_video, read_frame
 
 SECONDS_IN = {"s": 1, "sec": 1, "ms": 1e-3, "msec": 1e-3, "min": 60}
@@ -180,3 +182,14 @@ def pixel_hash(file: Path) -> str:
 
 def _hash_of(pixels: Pixels) -> str:
     return hashlib.sha256(f"{pixels.shape}".encode() + pixels.tobytes()).hexdigest()
+
+
+def image_in(file: Path) -> Path | bytes:
+    """Return what `taskzoo.io.images` reads for a sample's file: a labelme file's image, or else the file itself."""
+    if file.suffix.lower() != ".json":
+        return file
+    contents = read_json(file)
+    try:
+        return base64.b64decode(fields(contents, "the file")["imagedata"])
+    except (KeyError, TypeError, ValueError):
+        raise DataError(f"{file}: its imageData is no image in base64. Save it again in labelme.") from None

@@ -15,33 +15,21 @@ from taskzoo.core.data.listing import Fact, Listing
 from taskzoo.core.data.loaders import Clip
 from taskzoo.core.data.seen import Content
 from taskzoo.core.data.splitter import Place
-from taskzoo.datamodules.keypoints import (
-    checking,
-    finding,
-    idle,
-    label_files,
-    media,
-    remarks,
-    sources,
-    spacing,
-)
+from taskzoo.datamodules.keypoints import checking, finding, idle, media, remarks, sources, spacing
 from taskzoo.datamodules.keypoints.animals.body import Body, measure_body
 from taskzoo.datamodules.keypoints.animals.crops import AnimalCropper
 from taskzoo.datamodules.keypoints.animals.grouping import each_animal
 from taskzoo.datamodules.keypoints.augmentation import Augmentation, faces_any_way
 from taskzoo.datamodules.keypoints.batch import KeypointBatch, KeypointInput
-from taskzoo.datamodules.keypoints.cropper import Cropper
 from taskzoo.datamodules.keypoints.demo import demo_data
-from taskzoo.datamodules.keypoints.framing import (
-    Framer,
-    stored_input,
-)
+from taskzoo.datamodules.keypoints.formats import label_files
+from taskzoo.datamodules.keypoints.framing import Framer, stored_input
 from taskzoo.datamodules.keypoints.geometry import Size
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Schema
 from taskzoo.datamodules.keypoints.mirror import check_sides, mirrored_names
 from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.datamodules.keypoints.phantoms import PhantomItem
-from taskzoo.datamodules.keypoints.samples import Labeller
+from taskzoo.datamodules.keypoints.samples import Cropper, Labeller
 from taskzoo.datamodules.keypoints.scenes import SceneReader
 from taskzoo.datamodules.keypoints.settings import (
     AnimalCount,
@@ -66,45 +54,40 @@ DEFAULT_CROPS = {"frame": (640, 640), "fit": (640, 640), "box": (256, 256)}
 class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
     """Labelled frames, at their own scale or fitted to the crop, or labelled objects scaled to it.
 
-    The arguments up to `loss_keypoints`, from `animals` to `centre_keypoints`, and `chambers` must be the task's.
-
     Args:
-        keypoint_names: the keypoints in the order of the network's channels. None takes the labels' own.
-        curve_names: those of them that are curves. None takes them from the labels.
-        framing: `frame` keeps the pixels' size, `fit` scales the whole image to the crop, and `box` scales each
-            object's box to it. `auto` is `box` for labels with boxes, `fit` for objects without, and else `frame`.
-        neighbour_offset: if above 0, the frames this far before and after are added, for 9 channels.
-        targets: the widths and weights of the heatmaps, by the field names of `TargetStyle`.
-        losses: the task's loss weights. Weight maps are drawn only if `sum` is among them.
-        loss_keypoints: the keypoints to draw targets for. None means all.
-        format: `unity`, `coco`, `dlc`, `slp`, `yolo`, `cvat`, `labelme` or `label_studio`. `auto` recognises it.
-        labels_file: the labels of the images in `root`, where they are not in a usual place.
-        spacing_file: the table of centimetres per pixel, where it is not in a usual place.
-        pixel_spacing: the millimetres per pixel of every image, or [x, y], in place of a table.
-        exif_labels: whether an image with an EXIF rotation was labelled as `stored` or `upright`. `auto` goes by
-            the labels' format and stated size, and refuses the image if they do not tell.
-        crop_size: a side or [height, width] of the network's input, in multiples of 32. `auto` is 640, or 256 for
-            boxes.
-        train_size: training sees at most this much of the crop. None means all of it.
-        box_padding: the factor by which an object's box is grown before it is scaled.
-        augment: distort training samples at random.
-        augmentation: the limits of those distortions, by the field names of `Augmentation`.
-        flip: also mirror them. `auto` does so only if the names come in left and right pairs, or have no side.
-        flip_pairs: the pairs of names that trade places in a mirror. None finds them from the names.
-        demo_count: how many phantoms the demo draws.
-        group_by: what is held out whole: each `file`, numbered `sequence` or `folder`. `auto` is the video that the
+        keypoint_names, curve_names, framing, neighbour_offset, targets, losses, loss_keypoints, colours: They follow
+            the task's keys of the same names. Set those.
+        animals, animal_size, centre_keypoints, chambers: They follow the task's keys of the same names. Set those.
+        format: The labels' format: `dlc`, `slp`, `yolo`, `cvat`, `labelme`, `label_studio`, `coco` or `unity`.
+            `auto` recognises it.
+        labels_file: The one file to read the labels from. In `predict`, a COCO file that lists the ids of the images
+            that a detector's boxes lie in.
+        spacing_file: The table of centimetres per pixel, if it is not `01_database_physical.csv` in the data's folder.
+        pixel_spacing: The millimetres per pixel of every image, or [x, y]. It replaces a table's or a DICOM header's.
+        exif_labels: Whether an image with an EXIF rotation was labelled as `stored` or `upright`. `auto` goes by
+            the labels' format and stated size, and stops if they do not tell.
+        crop_size: The side or [height, width] of the network's input, in multiples of 32 from 64 to 8,192. `auto` is
+            640, or 256 for boxes. For several animals it follows from their size.
+        train_size: Training sees at most this much of the crop, which saves memory. None is all of it.
+        box_padding: The factor by which an object's box is grown before it is scaled to the crop.
+        augment: Whether training samples are distorted at random.
+        augmentation: The limits of those distortions.
+        flip: Whether they are also mirrored. `auto` does so only if each name has a left or right partner, or lies
+            on the midline.
+        flip_pairs: All pairs of names that trade places in a mirror, as in `[[a,b],[c,d]]`. None takes them from the
+            labels or the names.
+        demo_count: How many frames the demo draws.
+        group_by: What is held out whole: each `file`, numbered `sequence` or `folder`. `auto` is the video that the
             labels state, or else the folder, or within a single folder the sequence.
-        allow_swapped_size: accept labels that state an image's width as its height, and its height as its width.
-        colours: the task's, which replace those of the labels.
-        any_heading: turn images all the way round, as for animals seen from above. `auto` asks the labels.
+        allow_swapped_size: Accept labels that state an image's width and height the wrong way round.
+        any_heading: Turn images all the way round in training, as for animals seen from above. `auto` does so if the
+            labelled shapes lie at all angles.
         min_box_score: `predict` leaves out a detector's boxes below this score.
-        image_is_box: with `framing=box`, an image without a box is already cut to its object.
-        animals: unless None, a sample is a whole frame with all its animals.
-        animal_size, centre_keypoints: these size and place the crops of those. None takes them from the labels.
-        tracks_file: another tracker's boxes, in which `predict` then looks for the animals.
-        demo_images: the demo's phantoms: `long_axis` stills, or apical views of `beating` hearts.
-        chambers: if there are any, each frame is told its cine, so that its beat can be scored.
-        **shared: the folders, splits and loader settings of `DataModule`.
+        image_is_box: With `task.framing=box`, take an image without a box as already cut to its object.
+        tracks_file: Another tracker's boxes and ids for several animals, in which `predict` then finds the keypoints.
+            It is a table, or a folder with a table named after each video.
+        demo_images: What the demo draws: `long_axis` stills, or apical views of `beating` hearts.
+        **shared: The folders, splits and loader settings of `DataModule`.
     """
 
     batch_type = KeypointBatch
@@ -204,8 +187,8 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
     # Finding and checking.
 
     @property
-    def is_stored_run(self) -> bool:
-        """Whether the run began under rules that let more pass, so that only a new run stops at it."""
+    def is_lenient(self) -> bool:
+        """Whether a resumed run began under rules that accepted more labels, which must not stop it now."""
         return self.listing_rules < 3
 
     def discover(self, root: Path) -> dict[str, list[KeypointItem]]:
@@ -261,14 +244,14 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
         root = self.root or self.val_root or self.test_root
         if root is None or not items[0].files:
             return super().places(items, held_out)
-        reach = None if self.is_stored_run and held_out else max(1, self.neighbour_offset)
+        reach = None if self.is_lenient and held_out else max(1, self.neighbour_offset)
         return sources.Groupings(items, root, self.neighbour_offset > 0).places(
             self.group_by, held_out, reach
         )
 
     def review_split(self, listing: Listing[KeypointItem]) -> None:
         train, val = listing.items["train"], listing.items["val"]
-        if self.root is not None and (self.is_stored_run or not listing.held_out):
+        if self.root is not None and (self.is_lenient or not listing.held_out):
             groupings = sources.Groupings([*train, *val], self.root, self.neighbour_offset > 0)
             sources.warn_of_overlap(groupings, self.group_by, len(train), self.val_root is None)
 
@@ -324,7 +307,7 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
         flip = self.flip if self.augment else False
         stated = self.schema.flip_pairs if self.labeller.names == self.schema.names else None
         pairs = stated if self.flip_pairs is None else self.flip_pairs
-        if pairs is not None and flip is not False and not self.is_stored_run:
+        if pairs is not None and flip is not False and not self.is_lenient:
             source = "The labels' flip_idx" if self.flip_pairs is None else "data.flip_pairs"
             check_sides(self.labeller.names, pairs, source)
         return mirrored_names(self.labeller.names, flip, pairs, self.listing_rules)

@@ -4,12 +4,11 @@ import logging
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from taskzoo.datamodules.keypoints import media, samples
-from taskzoo.datamodules.keypoints.embedded import image_in
-from taskzoo.datamodules.keypoints.frames import ImageFinder
+from taskzoo.datamodules.keypoints import media, scenes
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.notes import Notes, printable
-from taskzoo.datamodules.keypoints.samples import Scene
+from taskzoo.datamodules.keypoints.scenes import Scene
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.files import relative_name
 from taskzoo.io.images import Normalise, image_facts
@@ -32,8 +31,8 @@ def on_images(finders: Iterable[ImageFinder], items: Iterable[KeypointItem], not
 def on_sample(item: KeypointItem, scene: Scene, notes: Notes) -> None:
     """Note the labels of one sample that cannot be learnt or scored as they stand."""
     height, width = scene.size
-    if outside := samples.reaching_out(scene.labels, 0, 0, width, height):
-        samples.check_positions(item, scene)
+    if outside := scenes.reaching_out(scene.labels, 0, 0, width, height):
+        scenes.check_positions(item, scene)
         notes.warn(
             "{count} label(s) reach outside their image. They are kept and scored, though no prediction lies "
             "there: {some}.",
@@ -98,7 +97,7 @@ def on_cut_labels(counts: Sequence[int], framing: str) -> None:
 def facts_of_file(item: KeypointItem, normalise: Normalise) -> Iterator[tuple[str, str]]:
     """Yield what `check` counts about a sample's image."""
     if item.files and media.is_plain_image(item.files[0]):
-        yield from image_facts(image_in(item.files[0]), normalise, name=str(item.files[0]))
+        yield from image_facts(media.image_in(item.files[0]), normalise, name=str(item.files[0]))
     yield "pixel spacing", "known" if item.spacing else "by region" if item.regions else "unknown"
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
+from taskzoo.core.annotations import check_finite, check_kind
 from taskzoo.datamodules.keypoints.augmentation import Augmentation
 from taskzoo.datamodules.keypoints.geometry import SIZE_MULTIPLE, Size
 from taskzoo.datamodules.keypoints.targets import TargetStyle
@@ -29,12 +30,12 @@ SettingsT = TypeVar("SettingsT", Augmentation, TargetStyle)
 
 
 def build_settings(kind: type[SettingsT], key: str, values: Mapping[str, Any] | None) -> SettingsT:
-    known = [each.name for each in fields(kind)]
+    known = {each.name: each.type for each in fields(kind)}
     for name, value in (values or {}).items():
         if name not in known:
             raise UserError(f"{key}.{name} is not a key. {suggestion(name, known)}")
-        if not isinstance(value, int | float):
-            raise UserError(f"{key}.{name}={value} must be a number.")
+        check_finite(f"{key}.{name}", value, known[name])
+        check_kind(f"{key}.{name}", value, known[name])
     return kind(**(values or {}))
 
 

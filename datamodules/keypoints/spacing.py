@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from taskzoo.datamodules.keypoints import media
+from taskzoo.datamodules.keypoints.formats.values import BLANKS
 from taskzoo.datamodules.keypoints.frames import unity_frame
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.keypoints.notes import Notes
-from taskzoo.datamodules.keypoints.values import BLANKS
 from taskzoo.errors import DataError, UserError, check_within
 from taskzoo.io.dicom import MM_PER_CM, DicomInfo, Region, Spacing, probe_dicom
 from taskzoo.io.images import read_appearance
@@ -108,7 +108,7 @@ class Calibrator:
     of_run: Mapping[str, Any]  # the `record_of_spacing` of the weights, in `eval` and `predict`
     table: SpacingTable
     notes: Notes
-    is_stored_run: bool = False  # which must go on, so oblong pixels do not stop it
+    is_lenient: bool = False  # then oblong pixels do not stop the run
 
     def calibrate(self, items: list[KeypointItem]) -> list[KeypointItem]:
         """Return the items with their spacing or their regions."""
@@ -150,7 +150,7 @@ class Calibrator:
         aspect = 1 if isinstance(value, Sequence) else pixel_aspect(file)
         if math.isclose(aspect, 1, rel_tol=SQUARE_TOLERANCE):
             return parse_spacing(value)
-        if self.typed and not self.is_stored_run:
+        if self.typed and not self.is_lenient:
             raise UserError(
                 f"data.pixel_spacing={value} is one value for both axes, but the pixels of {file} are {aspect:.3g} "
                 "times as wide as high. Give both, as in 'data.pixel_spacing=[x,y]'."

@@ -3,34 +3,40 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from taskzoo.datamodules.keypoints.geometry import Size
 from taskzoo.datamodules.keypoints.labels import Array, Stroke, sample_stroke
-from taskzoo.errors import check_within
 
 STRIDES = (4, 2)
 SAMPLES_PER_PATCH = 16
 
 Levels = NDArray[np.uint8]
+Sd = Annotated[float, Field(ge=0.5, le=255)]
+Weight = Annotated[float, Field(ge=1, le=255)]
 
 
 @dataclass(frozen=True)
 class TargetStyle:
-    """Standard deviations in cells, the same at both strides, and the weights at a label."""
+    """The Gaussians that the network learns. Their widths are standard deviations in heatmap cells.
 
-    dot_sd: float = 4.0
-    curve_sd: float = 2.0
-    dot_weight_sd: float = 20.0
-    curve_weight_sd: float = 10.0
-    dot_weight: float = 80
-    curve_weight: float = 20
+    Args:
+        dot_sd: The width of a point's target.
+        curve_sd: The width of a curve's target.
+        dot_weight_sd, curve_weight_sd: How far from a point or a curve the `sum` loss weighs errors more.
+        dot_weight, curve_weight: The `sum` loss's weight on a point or a curve, where the background has 1.
+    """
 
-    def __post_init__(self) -> None:
-        for key, value in vars(self).items():
-            check_within(f"task.targets.{key}", value, 0.5 if key.endswith("sd") else 1, 255)
+    dot_sd: Sd = 4.0
+    curve_sd: Sd = 2.0
+    dot_weight_sd: Sd = 20.0
+    curve_weight_sd: Sd = 10.0
+    dot_weight: Weight = 80
+    curve_weight: Weight = 20
 
 
 def render(

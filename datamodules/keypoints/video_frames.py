@@ -11,7 +11,7 @@ from taskzoo.core.data.packed import to_unit
 from taskzoo.datamodules.keypoints.batch import KeypointInput
 from taskzoo.datamodules.keypoints.geometry import Size
 from taskzoo.datamodules.keypoints.labels import Array
-from taskzoo.datamodules.keypoints.samples import fit_into
+from taskzoo.datamodules.keypoints.views import fit_into
 
 
 class PackedFrames(NamedTuple):

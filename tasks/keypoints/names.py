@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from taskzoo.core.protocols import offers, require
 from taskzoo.core.published import Imported
 from taskzoo.core.weights import warn_of_other_names
+from taskzoo.datamodules.keypoints.formats.unity import read_keys
 from taskzoo.datamodules.keypoints.labels import Schema
-from taskzoo.datamodules.keypoints.unity import read_keys
 from taskzoo.errors import UserError
 from taskzoo.tasks.keypoints.protocol import AdaptsKeypoints, StatesKeypointCount
 

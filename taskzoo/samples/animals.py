@@ -1,4 +1,4 @@
-"""Drawn mice: a DeepLabCut project/ on clean floors, a clean and a littered video in videos/, and littered frames in test/."""
+"""Drawn mice: labelled on clean floors in project/ and on littered ones in test/, and one clip of each in videos/."""
 
 import csv
 from collections.abc import Iterable
@@ -10,7 +10,8 @@ from scipy.ndimage import gaussian_filter
 
 from taskzoo.datamodules.keypoints.animals.arena import ARENA_SCHEMA, SHAPE, SIDE, arena_item, draw_arena
 from taskzoo.datamodules.keypoints.animals.body import poses_of
-from taskzoo.datamodules.keypoints.deeplabcut import DRAFTS, FRAMES_FOLDER, TO_OUR_PIXELS
+from taskzoo.datamodules.keypoints.formats.deeplabcut import DRAFTS, FRAMES_FOLDER
+from taskzoo.datamodules.keypoints.labels import TO_OUR_PIXELS
 from taskzoo.io.images import Pixels, write_pixels
 from taskzoo.io.video import write_video
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from taskzoo.datamodules.keypoints import KeypointData
-from taskzoo.datamodules.keypoints.frames import ImageFinder
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder
 from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.errors import DataError, UserError
 from tests import keypoints_formats as formats

@@ -13,8 +13,8 @@ from taskzoo.datamodules.keypoints.geometry import (
     translation,
 )
 from taskzoo.datamodules.keypoints.labels import Stroke
-from taskzoo.datamodules.keypoints.samples import network_input
 from taskzoo.datamodules.keypoints.targets import TargetStyle, render
+from taskzoo.datamodules.keypoints.views import network_input
 from taskzoo.losses.heatmap import heatmap_losses
 
 CROP = (160, 160)

@@ -22,7 +22,8 @@ from taskzoo.core.data.samples import collate_by_shape
 from taskzoo.core.data.workers import thread_pool
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.flow.formats import read_flow
-from taskzoo.datamodules.keypoints import geometry, samples
+from taskzoo.datamodules.keypoints import geometry
+from taskzoo.datamodules.keypoints.views import fitted_input, network_input
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.configure import configure
 from taskzoo.engine.run.journal import FOLDER
@@ -367,6 +368,4 @@ def test_predict_fits_frames_to_the_crop_as_validation_does(size, dtype):
         (64, 96),
     )
     tolerance = 1e-4 if cv2.getVersionMajor() > 4 else 0.04
-    torch.testing.assert_close(
-        samples.fitted_input(*view), samples.network_input(*view), atol=tolerance, rtol=0
-    )
+    torch.testing.assert_close(fitted_input(*view), network_input(*view), atol=tolerance, rtol=0)

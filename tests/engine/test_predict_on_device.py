@@ -15,7 +15,7 @@ from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.core.pipeline import HostCopy
 from taskzoo.datamodules.flow import FlowData
-from taskzoo.datamodules.keypoints import KeypointData, framing, samples
+from taskzoo.datamodules.keypoints import KeypointData, framing, scenes
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.tasks.flow import OpticalFlow
@@ -94,7 +94,7 @@ def largest_framing_error(device):
     for kind, channels, has_neighbours in product(("fit", "frame"), (1, 3), (False, True)):
         framer = framing.Framer(kind, (64, 96), (64, 96), 1)
         size = tuple(map(int, rng.integers(20, 120, 2)))
-        scene = samples.upright_scene(item, size, 1, "upright")
+        scene = scenes.upright_scene(item, size, 1, "upright")
         clips = rng.integers(0, 256, (2, 2, *size, channels), np.uint8)
         clips = [[None, *clip] if has_neighbours else [clip[0]] for clip in clips]
         found = unpack_on(collate([framer.video_input(item, 0, clip, scene) for clip in clips]), device)

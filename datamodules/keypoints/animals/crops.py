@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from taskzoo.datamodules.keypoints import geometry, samples
+from taskzoo.datamodules.keypoints import geometry
 from taskzoo.datamodules.keypoints.animals.body import CENTRE_CROP, Body, poses_of
 from taskzoo.datamodules.keypoints.animals.pasting import paste, turn_and_move
 from taskzoo.datamodules.keypoints.batch import FrameLabels
-from taskzoo.datamodules.keypoints.cropper import Cropper
 from taskzoo.datamodules.keypoints.geometry import Size, transform
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem, Stroke
-from taskzoo.datamodules.keypoints.samples import Scene
+from taskzoo.datamodules.keypoints.samples import Cropper
+from taskzoo.datamodules.keypoints.scenes import Scene, renamed
 from taskzoo.datamodules.keypoints.targets import render
 from taskzoo.datamodules.keypoints.views import PackedViews, View, view_of
 from taskzoo.io.images import Pixels
@@ -58,7 +58,7 @@ class AnimalCropper:
         crop = single.framer.crop
         view, matrix = self._view(pixels, middle, self.body.pose_scale(crop), crop, rng)
         if single.mirror is not None and np.linalg.det(matrix) < 0:
-            animal = samples.renamed(animal, single.mirror)
+            animal = renamed(animal, single.mirror)
         sample: Any = single.labeller.sample(item, seed, view, animal, matrix, train)
 
         scale = self.body.centre_scale

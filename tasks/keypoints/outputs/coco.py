@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from taskzoo.core.outputs import OutputFolder
-from taskzoo.datamodules.keypoints.figures import box_between
+from taskzoo.datamodules.keypoints.formats.figures import box_between
 from taskzoo.datamodules.keypoints.labels import BOX_FILL
 from taskzoo.io.files import OUTPUT_MARKER
 from taskzoo.tasks.keypoints.findings import Findings

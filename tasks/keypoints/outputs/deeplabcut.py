@@ -12,7 +12,8 @@ import numpy as np
 import yaml
 
 from taskzoo.core.outputs import OutputFolder
-from taskzoo.datamodules.keypoints.deeplabcut import DRAFTS, DRAFTS_SCORER, FRAMES_FOLDER, TO_OUR_PIXELS
+from taskzoo.datamodules.keypoints.formats.deeplabcut import DRAFTS, DRAFTS_SCORER, FRAMES_FOLDER
+from taskzoo.datamodules.keypoints.labels import TO_OUR_PIXELS
 from taskzoo.io.files import OUTPUT_MARKER, atomic_write
 from taskzoo.tasks.keypoints.outputs.drafts import Drafts, Still
 from taskzoo.tasks.keypoints.outputs.results import Result

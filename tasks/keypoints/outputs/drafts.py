@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints import handles, media
+from taskzoo.datamodules.keypoints import media
 from taskzoo.datamodules.keypoints.drawing import as_image
+from taskzoo.datamodules.keypoints.formats import handles
 from taskzoo.datamodules.keypoints.labels import points_along
 from taskzoo.io.files import atomic_write
 from taskzoo.io.images import Appearance, jpeg, read_appearance, write_pixels

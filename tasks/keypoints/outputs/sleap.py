@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from taskzoo.core.outputs import OutputFolder
-from taskzoo.datamodules.keypoints.sleap import TO_OUR_PIXELS
+from taskzoo.datamodules.keypoints.labels import TO_OUR_PIXELS
 from taskzoo.errors import import_extra
 from taskzoo.io.files import OUTPUT_MARKER, atomic_write
 from taskzoo.io.video import is_video, probe_video

@@ -6,11 +6,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from taskzoo.core.data import SPLITS
-from taskzoo.datamodules.keypoints import cvat, deeplabcut, json_labels, label_studio, labelme, sleap, yolo
-from taskzoo.datamodules.keypoints.coco import is_coco
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.figures import LabelledImage, make_items
-from taskzoo.datamodules.keypoints.frames import ImageFinder
+from taskzoo.datamodules.keypoints.formats import (
+    cvat,
+    deeplabcut,
+    json_labels,
+    label_studio,
+    labelme,
+    sleap,
+    yolo,
+)
+from taskzoo.datamodules.keypoints.formats.coco import is_coco
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.figures import LabelledImage, make_items
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder
 from taskzoo.datamodules.keypoints.labels import KeypointItem
 from taskzoo.errors import UserError
 from taskzoo.io.files import OUTPUT_MARKER, relative_name
@@ -63,16 +71,16 @@ def read_folder(
     if labels_file is not None:
         return _read_named(context, labels_file, label_format)
     finder = context.finder
-    # Unity and COCO come first, so that a folder gives the samples that it gave before the others were read.
+    # Unity's and COCO's files win over a tool's own, which they are often exported from.
     files = {} if label_format in TOOLS else json_labels.choose(context, label_format)
     if files and not any(label_studio.is_label_studio(each.contents) for each in files.values()):
-        if label_format == "auto" and not context.is_stored_run:
+        if label_format == "auto" and not context.is_lenient:
             _refuse_others(files, finder.root)
         _note_unread_projects([], context)
         return json_labels.read(files, label_format, context)
     wanted = [name for name in TOOLS if label_format in ("auto", name)]
     found = {name: paths for name in wanted if (paths := TOOLS[name].find(finder))}
-    if len(found) > 1 and context.listing_rules < 4:  # which knew no .slp
+    if len(found) > 1 and context.listing_rules < 4:  # those rules read no .slp
         found.pop("slp", None)
     if len(found) > 1:
         raise UserError(
@@ -117,7 +125,7 @@ def _read_tool(
     names = some([relative_name(file, context.finder.root) for file in files])
     context.notes.guess("Labels: {some}.", f"{names} ({tool.title})")
     images = tool.read(files, context)
-    if len(images) == 1 and (is_named or context.is_stored_run):  # then its name says nothing
+    if len(images) == 1 and (is_named or context.is_lenient):  # a lone file trains, whatever its name
         images = {"train": next(iter(images.values()))}
     return make_items({split: images[split] for split in SPLITS if split in images}, context)
 

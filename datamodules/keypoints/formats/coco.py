@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from taskzoo.datamodules.keypoints.coco_objects import Entry, ObjectReader
-from taskzoo.datamodules.keypoints.context import Context
+from taskzoo.datamodules.keypoints.formats.coco_objects import Entry, ObjectReader
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.sketch import turned_box
+from taskzoo.datamodules.keypoints.formats.values import fields, numbers, sequence, stated_size, text
 from taskzoo.datamodules.keypoints.frames import source_of, stated_video
 from taskzoo.datamodules.keypoints.labels import Annotation, KeypointItem, Labels
 from taskzoo.datamodules.keypoints.notes import Notes
-from taskzoo.datamodules.keypoints.sketch import turned_box
-from taskzoo.datamodules.keypoints.values import fields, numbers, sequence, stated_size, text
 from taskzoo.errors import DataError
 from taskzoo.io.files import natural_key
 
@@ -181,7 +181,7 @@ def _one_per_view(items: list[KeypointItem], context: Context) -> Iterator[Keypo
         if not others:
             yield first
             continue
-        if context.is_old_run:
+        if context.listing_rules < 2:
             context.notes.warn(
                 "{count} sample(s) have the same input as another, but other targets: {some}. A new run would "
                 "join them.",

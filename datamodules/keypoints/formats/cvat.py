@@ -11,15 +11,14 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints import cvat_export
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.cvat_export import Frame, Shape, is_keyframe, is_outside
-from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage, box_between
-from taskzoo.datamodules.keypoints.frames import ImageFinder
-from taskzoo.datamodules.keypoints.label_places import in_usual_places
+from taskzoo.datamodules.keypoints.formats import cvat_export
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.cvat_export import Frame, Shape, is_keyframe, is_outside
+from taskzoo.datamodules.keypoints.formats.figures import Figure, LabelledImage, box_between
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder, in_usual_places
+from taskzoo.datamodules.keypoints.formats.sketch import Sketch, turned_box
+from taskzoo.datamodules.keypoints.formats.values import composed, stated_size
 from taskzoo.datamodules.keypoints.labels import Array
-from taskzoo.datamodules.keypoints.sketch import Sketch, turned_box
-from taskzoo.datamodules.keypoints.values import composed, stated_size
 from taskzoo.errors import DataError
 from taskzoo.io.files import relative_name
 from taskzoo.io.text import parse_number

@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage
-from taskzoo.datamodules.keypoints.frames import ImageFinder, folded
-from taskzoo.datamodules.keypoints.values import BLANKS, composed, read_yaml
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.figures import Figure, LabelledImage
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder, folded
+from taskzoo.datamodules.keypoints.formats.values import BLANKS, composed, read_yaml
+from taskzoo.datamodules.keypoints.labels import TO_OUR_PIXELS
 from taskzoo.errors import DataError
 from taskzoo.io.files import relative_name
 from taskzoo.io.text import parse_number, read_text
 
-#: DeepLabCut puts a pixel's centre at whole numbers, and we put its corner there.
-TO_OUR_PIXELS = 0.5
 FRAMES_FOLDER = "labeled-data"
 #: The individual that owns the keypoints of no animal, such as an arena's corners.
 NO_ANIMAL = "single"
@@ -53,14 +52,14 @@ def choose_tables(files: list[Path], context: Context) -> list[Path]:
     scorer = _settings(root).get("scorer")
     joined = [file for file in files if file.parent == root]
     parts = [file for file in files if file.parent != root]
-    is_earlier = context.listing_rules < 4
+    reads_drafts = context.listing_rules > 3
     own = f"CollectedData_{scorer}.csv"
     chosen = [
         file
-        for file in (joined if joined and (is_earlier or _are_joined(joined, parts, scorer)) else parts)
+        for file in (joined if joined and (not reads_drafts or _are_joined(joined, parts, scorer)) else parts)
         if file.name == own or not file.with_name(own).is_file()
     ]
-    if not is_earlier:
+    if reads_drafts:
         chosen = [file for file in chosen if not _is_drafts(file)] + [
             file for file in files if _is_drafts(file)
         ]

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.figures import Figure, box_between
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.figures import Figure, box_between
+from taskzoo.datamodules.keypoints.formats.sketch import Sketch, turned_box
+from taskzoo.datamodules.keypoints.formats.values import brief, fields, numbers, sequence, text
 from taskzoo.datamodules.keypoints.labels import Array
-from taskzoo.datamodules.keypoints.sketch import Sketch, turned_box
-from taskzoo.datamodules.keypoints.values import brief, fields, numbers, sequence, text
 from taskzoo.errors import DataError
 
 Entry = dict[str, Any]

@@ -12,10 +12,10 @@ import numpy as np
 
 from taskzoo.core.data import SPLITS
 from taskzoo.core.data.split_names import SPLIT_WORDS
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage
-from taskzoo.datamodules.keypoints.frames import ImageFinder
-from taskzoo.datamodules.keypoints.values import brief, composed, read_yaml
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.figures import Figure, LabelledImage
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder
+from taskzoo.datamodules.keypoints.formats.values import brief, composed, read_yaml
 from taskzoo.errors import DataError
 from taskzoo.io.files import list_files, relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES, probe_image

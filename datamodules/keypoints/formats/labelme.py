@@ -10,18 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage, box_between
-from taskzoo.datamodules.keypoints.frames import ImageFinder
-from taskzoo.datamodules.keypoints.sketch import Sketch
-from taskzoo.datamodules.keypoints.values import (
-    brief,
-    fields,
-    numbers,
-    sequence,
-    stated_size,
-    text,
-)
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.figures import Figure, LabelledImage, box_between
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder
+from taskzoo.datamodules.keypoints.formats.sketch import Sketch
+from taskzoo.datamodules.keypoints.formats.values import brief, fields, numbers, sequence, stated_size, text
 from taskzoo.errors import DataError, suggestion
 from taskzoo.io.files import relative_name
 from taskzoo.io.images import probe_image
@@ -79,7 +72,7 @@ def read_files(files: list[Path], context: Context) -> dict[str, list[LabelledIm
             context.report(DataError(f"{file}: {error}"))
             continue
         # `DataModule` sorts a new run's samples by their folders.
-        split = context.split_names.of_folder(name.rpartition("/")[0]) if context.is_stored_run else None
+        split = context.split_names.of_folder(name.rpartition("/")[0]) if context.is_lenient else None
         # labelme turns an image upright before it embeds it, and shows an embedded one as it is stored.
         seen = "stored" if image == file else "upright"
         splits[split or "train"].append(LabelledImage(str(file), image, figures, size, seen))

@@ -9,19 +9,17 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.figures import Figure, LabelledImage
-from taskzoo.datamodules.keypoints.frames import ImageFinder
-from taskzoo.datamodules.keypoints.label_places import in_usual_places
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.figures import Figure, LabelledImage
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder, in_usual_places
+from taskzoo.datamodules.keypoints.formats.values import composed
+from taskzoo.datamodules.keypoints.labels import TO_OUR_PIXELS
 from taskzoo.datamodules.keypoints.mirror import check_sides
-from taskzoo.datamodules.keypoints.values import composed
 from taskzoo.errors import DataError, UserError, import_extra
 from taskzoo.io.files import relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES
 from taskzoo.io.kinds import format_of
 
-#: SLEAP puts a pixel's centre at whole numbers, and we put its corner there.
-TO_OUR_PIXELS = 0.5
 #: SLEAP suggests saving a project again and again, as labels.v001.slp, labels.v002.slp and so on.
 VERSION = re.compile(r"(.*?)(?:\.v(\d+))?(?:\.pkg)?\.slp", re.IGNORECASE | re.DOTALL)
 #: SLEAP fills these folders with copies of the labels, and with its networks' answers.

@@ -9,12 +9,17 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.figures import LabelledImage
-from taskzoo.datamodules.keypoints.frames import ImageFinder
-from taskzoo.datamodules.keypoints.label_places import in_usual_places
-from taskzoo.datamodules.keypoints.label_studio_regions import BOXES, POINTS, Entry, kind_of, read_figures
-from taskzoo.datamodules.keypoints.values import fields, sequence, stated_size
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.figures import LabelledImage
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder, in_usual_places
+from taskzoo.datamodules.keypoints.formats.label_studio_regions import (
+    BOXES,
+    POINTS,
+    Entry,
+    kind_of,
+    read_figures,
+)
+from taskzoo.datamodules.keypoints.formats.values import fields, sequence, stated_size
 from taskzoo.errors import DataError
 from taskzoo.io.files import relative_name
 from taskzoo.io.images import IMAGE_SUFFIXES, probe_image

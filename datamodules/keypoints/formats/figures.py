@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints.context import Context
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.values import composed
 from taskzoo.datamodules.keypoints.frames import source_of, stated_video
 from taskzoo.datamodules.keypoints.labels import (
     BOX_FILL,
@@ -15,10 +16,10 @@ from taskzoo.datamodules.keypoints.labels import (
     KeypointItem,
     Labels,
     Stroke,
+    box_around,
     frame_name,
     positions_of,
 )
-from taskzoo.datamodules.keypoints.values import composed
 from taskzoo.errors import DataError
 from taskzoo.io.files import relative_name
 
@@ -70,10 +71,10 @@ class LabelledImage(NamedTuple):
 
 
 def box_between(corners: Array) -> Array:
-    """Return the smallest box around n x 2 positions."""
+    """Return the box around corners that a file states."""
     if not (np.abs(corners) < FARTHEST).all():
         raise DataError("a box needs finite corners.")
-    return np.concatenate([corners.min(0), np.ptp(corners, axis=0)])
+    return box_around(corners)
 
 
 def make_items(splits: dict[str, list[LabelledImage]], context: Context) -> dict[str, list[KeypointItem]]:
@@ -162,6 +163,9 @@ def _annotation(figure: Figure, order: tuple[int, int], name: str, context: Cont
     if figure.box is not None:
         area = BOX_FILL * float(figure.box[2] * figure.box[3])
         return Annotation(order, figure.category, names, points, figure.box, area or None)
-    context.notes.guess("{count} object(s) have no box, so the box of their keypoints is used: {some}.", name)
+    if not context.finds_animals:  # which need no boxes
+        context.notes.guess(
+            "{count} object(s) have no box, so the box of their keypoints is used: {some}.", name
+        )
     box = box_between(np.concatenate([positions_of(figure.labels), *figure.rough]))
     return Annotation(order, figure.category, names, points, box, None, has_own_box=False)

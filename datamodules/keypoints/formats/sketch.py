@@ -6,8 +6,8 @@ from itertools import combinations
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.figures import Figure, box_between
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.figures import Figure, box_between
 from taskzoo.datamodules.keypoints.labels import Array, positions_of
 from taskzoo.errors import DataError
 
@@ -214,7 +214,7 @@ def _with_rest(figures: list[Figure], parts: list[Figure]) -> list[Figure]:
 
 
 def _with_lone_box(figures: list[Figure], boxes: list[Figure]) -> list[Figure]:
-    """Give a stored run its samples: a box outside any group counts only for an image's one object."""
+    """Under listing rules before 4, a box outside any group counts only for an image's one object."""
     is_lone = len(boxes) == len(figures) == 1 and figures[0].labels and figures[0].box is None
     if is_lone and _holders(_boxes_of(boxes), figures[0]):
         figures[0].box = boxes[0].box

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from taskzoo.core.data import LISTING_RULES
 from taskzoo.core.data.split_names import SplitNames
-from taskzoo.datamodules.keypoints.frames import ImageFinder
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder
 from taskzoo.datamodules.keypoints.labels import Schema
 from taskzoo.datamodules.keypoints.notes import Notes
 from taskzoo.errors import Report
@@ -23,13 +23,8 @@ class Context(NamedTuple):
     finds_animals: bool = False  # each is cut out of its frame, so all of an object's points must lie on it
 
     @property
-    def is_old_run(self) -> bool:
-        """Whether the samples must be those that the first listing rules gave."""
-        return self.listing_rules < 2
-
-    @property
-    def is_stored_run(self) -> bool:
-        """Whether the run began under rules that let more pass, which must not stop it now."""
+    def is_lenient(self) -> bool:
+        """Whether a resumed run began under rules that accepted more labels, which must not stop it now."""
         return self.listing_rules < 3
 
     @property

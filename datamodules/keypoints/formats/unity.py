@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.frames import ImageFinder, source_of, stated_video
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.image_finder import ImageFinder
+from taskzoo.datamodules.keypoints.formats.values import brief, fields, numbers, stated_size, text
+from taskzoo.datamodules.keypoints.frames import source_of, stated_video
 from taskzoo.datamodules.keypoints.labels import KeypointItem, Labels, Schema, Stroke
 from taskzoo.datamodules.keypoints.notes import Notes
-from taskzoo.datamodules.keypoints.values import brief, fields, numbers, stated_size, text
 from taskzoo.errors import DataError, suggestion
 from taskzoo.io.text import read_json
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from taskzoo.core.data import SPLITS
-from taskzoo.datamodules.keypoints.coco import is_coco, lacks_keypoints, read_coco
-from taskzoo.datamodules.keypoints.context import Context
-from taskzoo.datamodules.keypoints.label_places import in_usual_places
+from taskzoo.datamodules.keypoints.formats.coco import is_coco, lacks_keypoints, read_coco
+from taskzoo.datamodules.keypoints.formats.context import Context
+from taskzoo.datamodules.keypoints.formats.image_finder import in_usual_places
+from taskzoo.datamodules.keypoints.formats.unity import find_unity_files, read_labels_json, read_unity
 from taskzoo.datamodules.keypoints.labels import KeypointItem
-from taskzoo.datamodules.keypoints.unity import find_unity_files, read_labels_json, read_unity
 from taskzoo.errors import DataError, UserError
 from taskzoo.io.files import relative_name
 
@@ -29,7 +29,7 @@ class LabelFile(NamedTuple):
 def read(files: dict[str, LabelFile], label_format: str, context: Context) -> dict[str, list[KeypointItem]]:
     """Return the items of each split's file."""
     root = context.finder.root
-    if len(files) == 1 and context.is_stored_run:  # then a single file was trained on, whatever its name
+    if len(files) == 1 and context.is_lenient:  # then a single file was trained on, whatever its name
         files = {"train": next(iter(files.values()))}
     _refuse_without_keypoints(list(files.values()))
 
@@ -61,7 +61,7 @@ def choose(context: Context, label_format: str) -> dict[str, LabelFile]:
     """Return each split's file, or nothing if the folder has neither format."""
     root = context.finder.root
     # Under the first listing rules labels.json, or a file with keypoint in its name, hid all others.
-    prefer_whole = context.is_old_run
+    prefer_whole = context.listing_rules < 2
     unity = {} if label_format == "coco" else find_unity_files(root)
     candidates = [] if label_format == "unity" else in_usual_places(root, ".json")
     # Any tool may call its export labels.json, so that name does not hide the user's own split.

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.datamodules.keypoints.labels import BOX_FILL, Annotation, Array
+from taskzoo.datamodules.keypoints.formats.values import numbers, sequence, text
+from taskzoo.datamodules.keypoints.labels import BOX_FILL, Annotation, Array, box_around
 from taskzoo.datamodules.keypoints.notes import Notes
-from taskzoo.datamodules.keypoints.values import numbers, sequence, text
 from taskzoo.errors import DataError
 
 Entry = dict[str, Any]
@@ -114,7 +114,7 @@ class ObjectReader:
             self.notes.guess(
                 "{count} object(s) have no bbox, so the box of their keypoints is used: {some}.", place
             )
-        return np.concatenate([points.min(0), np.ptp(points, axis=0)]).clip(-1e9, 1e9)
+        return box_around(points).clip(-1e9, 1e9)
 
     def _area(self, entry: Entry, box: Array, place: str, is_scored: bool) -> float | None:
         stated = numbers(entry.get("area"), "area")
