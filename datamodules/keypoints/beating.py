@@ -16,10 +16,8 @@ from numpy.typing import NDArray
 
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.keypoints.labels import Array, Labels, Schema, Stroke, frame_name, polyline_lengths
-from taskzoo.datamodules.keypoints.phantoms import PhantomItem, Stencil, inside, scan
-from taskzoo.datamodules.keypoints.spacing import COLUMNS
-from taskzoo.io.dicom import MM_PER_CM
-from taskzoo.io.text import write_csv, write_records
+from taskzoo.datamodules.keypoints.phantoms import PhantomItem, Stencil, inside, scan, write_spacings
+from taskzoo.io.text import write_records
 
 CURVE = "curve-lv-endo"
 SCHEMA = Schema(
@@ -165,27 +163,41 @@ def items(count: int, side: int) -> Iterator[BeatingItem]:
         )
 
 
-def write_cines(folder: Path, numbers: Iterable[int], side: int, views: int = len(VIEWS)) -> None:
-    """Save the hearts' cines as ImageJ stacks, with their pixel spacings, and their true figures in truth.csv."""
-    folder.mkdir(parents=True, exist_ok=True)
+class Recording(NamedTuple):
+    name: str
+    frames: NDArray[np.uint8]  # T x H x W
+    frame_rate: int
+    spacing: float  # mm per pixel
+
+
+def record(numbers: Iterable[int], side: int) -> tuple[list[Recording], list[dict[str, Any]]]:
+    """Return a cine of each view of these hearts, and the true figures of each cine and each pair of views."""
+    recordings = []
     truth = []
-    spacings = []
     for number in numbers:
         heart = Heart.of(number, side)
-        name = f"heart-{number:04d}"
-        for view in range(views):
-            cine = f"{name}_{VIEWS[view]}"
-            timing = _write_cine(folder / f"{cine}.tif", heart, view)
-            truth.append({"image": cine, **heart.answer(view, view), **timing})
-            spacings.append([cine, *[round(heart.spacing / MM_PER_CM, 6)] * 2])
-        if views > 1:
-            truth.append({"image": f"{name}_{VIEWS[0]}+{name}_{VIEWS[1]}", **heart.answer(0, 1)})
+        names = [f"heart-{number:04d}_{view}" for view in VIEWS]
+        for view, name in enumerate(names):
+            frames, timing = _record_view(heart, view)
+            recordings.append(Recording(name, frames, timing["frame_rate"], heart.spacing))
+            truth.append({"image": name, **heart.answer(view, view), **timing})
+        truth.append({"image": "+".join(names), **heart.answer(0, 1)})
+    return recordings, truth
+
+
+def write_cines(folder: Path, numbers: Iterable[int], side: int) -> None:
+    """Save the hearts' cines as ImageJ stacks, with their pixel spacings, and their true figures in truth.csv."""
+    folder.mkdir(parents=True, exist_ok=True)
+    recordings, truth = record(numbers, side)
+    for name, frames, frame_rate, _ in recordings:
+        metadata = {"axes": "TYX", "finterval": 1 / frame_rate}
+        tifffile.imwrite(folder / f"{name}.tif", frames, imagej=True, metadata=metadata)
     write_records(folder / "truth.csv", truth)
-    write_csv(folder / "01_database_physical.csv", COLUMNS, spacings)
+    write_spacings(folder, {each.name: (each.spacing, each.spacing) for each in recordings})
 
 
-def _write_cine(file: Path, heart: Heart, view: int) -> dict[str, Any]:
-    """Record two to four whole beats of uneven length. Return what truth.csv says of them."""
+def _record_view(heart: Heart, view: int) -> tuple[NDArray[np.uint8], dict[str, Any]]:
+    """Return the frames of two to four whole beats of uneven length, and their true timing."""
     rng = np.random.default_rng(derive_seed("rhythm", heart.number, view))
     frame_rate = FRAME_RATES[(heart.number + view) % len(FRAME_RATES)]
     whole = int(rng.integers(2, 5))
@@ -196,9 +208,8 @@ def _write_cine(file: Path, heart: Heart, view: int) -> dict[str, Any]:
     first, last = np.interp(ends, counted, starts)
     phases = np.interp(np.arange(first, last, 1 / frame_rate), starts, counted)
     frames = np.stack([heart.draw(view, phase)[..., 0] for phase in phases])
-    tifffile.imwrite(file, frames, imagej=True, metadata={"axes": "TYX", "finterval": 1 / frame_rate})
     ed_frames = (starts[1 : whole + 1] - first) * frame_rate
-    return {
+    return frames, {
         "heart_rate_bpm": round(60 / float(durations[1:-1].mean()), 1),
         "frame_rate": frame_rate,
         "beats": whole,

@@ -1,7 +1,7 @@
 """Drawn phantoms that resemble a long-axis echocardiogram, with exact labels and pixel spacings."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +14,7 @@ from PIL import Image
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.keypoints.labels import Array, KeypointItem, Labels, Schema, Stroke
 from taskzoo.datamodules.keypoints.spacing import COLUMNS
-from taskzoo.io.dicom import MM_PER_CM
+from taskzoo.io.dicom import MM_PER_CM, Spacing
 from taskzoo.io.text import write_csv
 
 CURVE = "curve-lv-post-endo"
@@ -56,20 +56,25 @@ def phantom_items(count: int, side: int) -> Iterator[PhantomItem]:
 
 def write_phantoms(folder: Path, items: Sequence[PhantomItem]) -> None:
     """Save phantoms as a data folder: images, labels and pixel spacings."""
-    folder.mkdir(parents=True, exist_ok=True)
     frames = {}
-    spacings = []
     for item in items:
-        Image.fromarray(item.pixels()[..., 0]).save(folder / f"{item.name}.png")
+        file = folder / f"{item.name}.png"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(item.pixels()[..., 0]).save(file)
         labels = {
             name: {"type": "curve" if len(stroke.points) > 1 else "point"}
             | {axis: " ".join(f"{value:.3f}" for value in stroke.points[:, n]) for n, axis in enumerate("xy")}
             for name, (stroke,) in item.labels.items()
         }
         frames[f"{item.name}.png"] = {"labels": labels}
-        spacings.append([item.name, *(round(mm / MM_PER_CM, 6) for mm in item.spacing or ())])
     (folder / "labels.json").write_text(json.dumps(frames, indent=1), encoding="utf-8")
-    write_csv(folder / "01_database_physical.csv", COLUMNS, spacings)
+    write_spacings(folder, {item.name: item.spacing for item in items if item.spacing})
+
+
+def write_spacings(folder: Path, spacings: Mapping[str, Spacing]) -> None:
+    """Save each file's mm per pixel in Unity's table, which counts in cm."""
+    rows = ([name, *(round(mm / MM_PER_CM, 6) for mm in spacing)] for name, spacing in spacings.items())
+    write_csv(folder / "01_database_physical.csv", COLUMNS, rows)
 
 
 def _heart(number: int, side: int) -> Heart:
