@@ -1,5 +1,5 @@
 # @package _global_
-# The default recipe with Muon, and half as long. Tuned on the demo, and not tried at full size.
+# The default recipe with Muon and half as many epochs, as tuned on the demo alone.
 defaults:
   - override /task: keypoints
   - override /optimizer: muon

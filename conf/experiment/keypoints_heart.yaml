@@ -1,5 +1,5 @@
 # @package _global_
-# The left ventricle in apical views, with its volumes, beats and ejection fraction. Research software.
+# Measures the left ventricle's volumes, beats and ejection fraction in apical views, for research only.
 defaults:
   - override /task: keypoints
 

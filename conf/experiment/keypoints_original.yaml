@@ -1,5 +1,5 @@
 # @package _global_
-# The original script's recipe.
+# The recipe of the Unity project's script: RAdam, a plateau schedule and synchronised BatchNorm.
 defaults:
   - override /task: keypoints
   - override /optimizer: radam

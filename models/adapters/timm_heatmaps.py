@@ -29,16 +29,17 @@ class TimmHeatmaps(nn.Module, RemembersArguments):
     """Maps pixel / 255 - 0.5 to one heatmap per keypoint, at about a quarter of the input's size.
 
     Args:
-        keypoint_count: How many heatmaps there are.
-        in_channels: 3 for one frame, or 9 for a frame between its two neighbours.
-        backbone: A name of timm's, such as `resnet50.a1_in1k` or `vit_small_patch14_dinov2.lvd142m`.
-        pretrained: Whether a new run starts from that backbone's published weights.
-        head: `auto` is a feature pyramid, or transposed convolutions if the backbone has one stride only.
-            `linear` is the single layer of the official HRNet pose files, which has no sigmoid.
-        head_width: The channels of the head. None is 64 for the pyramid and 256 for the convolutions.
-        coarsest_stride: The pyramid leaves out the stages beyond it, unless the backbone is an HRNet.
-        drop_path: The backbone's stochastic depth.
-        data_crop_size: The data's `crop_size`. Backbones that take one size only are built for it.
+        keypoint_count: The number of heatmaps. The data sets it.
+        in_channels: 3, or 9 with `task.neighbour_offset`. The data sets it.
+        backbone: Any of timm's names, such as `resnet18.a1_in1k` or `vit_small_patch14_dinov2.lvd142m`.
+        pretrained: Whether a new run downloads the backbone's published weights, and starts from them.
+        head: `auto` is a feature pyramid, or transposed convolutions if the backbone has one stride only, as a ViT
+            has. `linear` is the single layer of the official HRNet pose files, which has no sigmoid.
+        head_width: The head's channels, if not 64 for the pyramid and 256 for the convolutions.
+        coarsest_stride: The pyramid leaves out the backbone's stages beyond this stride, which makes it quicker.
+            An HRNet keeps them all.
+        drop_path: The backbone's stochastic depth. Raise it against overfitting.
+        data_crop_size: Follows `data.crop_size`, for backbones that take one size only.
     """
 
     mean: Tensor
@@ -70,9 +71,9 @@ class TimmHeatmaps(nn.Module, RemembersArguments):
         self.timm_arguments = _arguments_for(
             backbone, crop, HEATMAP_STRIDE if head == "linear" else coarsest_stride
         )
-        self.timm_arguments |= {"in_chans": in_channels} | (
-            {"drop_path_rate": drop_path} if drop_path else {}
-        )
+        self.timm_arguments["in_chans"] = in_channels
+        if drop_path:  # not every backbone takes the argument
+            self.timm_arguments["drop_path_rate"] = drop_path
         self.fixed_input_size = crop if "img_size" in self.timm_arguments else None
         self.backbone = self._create()
         described: Any = self.backbone
@@ -162,12 +163,10 @@ class TimmHeatmaps(nn.Module, RemembersArguments):
         features = self.backbone(normalised.contiguous(memory_format=torch.channels_last))
         if self.is_channels_last:
             features = [each.permute(0, 3, 1, 2) for each in features]
-        if (
-            self.reads_tokens
-        ):  # timm leaves the final norm out, and a few of a ViT's tokens are huge without one
-            features = [
-                functional.layer_norm(features[0].movedim(1, 3), features[0].shape[1:2]).movedim(3, 1)
-            ]
+        if self.reads_tokens:
+            # timm leaves the final norm out, and a few of a ViT's tokens are huge without one.
+            tokens = features[0].movedim(1, 3)
+            features = [functional.layer_norm(tokens, tokens.shape[3:]).movedim(3, 1)]
         # In half precision the sigmoid's tails, which are most of a heatmap, would round away.
         output: Tensor = self.head(features).float()
         return output if self.has_linear_output else output.sigmoid()

@@ -42,16 +42,19 @@ class ViTPose(nn.Module, RemembersArguments):
     """Maps pixel / 255 - 0.5, at one size only, to one heatmap per keypoint. The defaults are ViTPose-B's.
 
     Args:
-        keypoint_count: How many heatmaps there are.
-        in_channels: 3 for one frame, or 9 for a frame between its two neighbours.
-        width, depth, heads, mlp_ratio: The transformer's size.
+        keypoint_count: The number of heatmaps. The data sets it.
+        in_channels: 3, or 9 with `task.neighbour_offset`. The data sets it.
+        width: The channels of each token.
+        depth: The number of transformer blocks.
+        heads: The number of attention heads. It must divide `width`.
+        mlp_ratio: How many times wider than `width` each block's MLP is.
         simple_decoder: Whether the head is one convolution after interpolation, and not two transposed ones.
         experts: Above 1 it is ViTPose+, whose blocks have this many experts, one for each data set.
         expert_width: How many of a block's channels the experts make.
-        expert: The one that is used. 0 is COCO's in the published files.
-        drop_path: The stochastic depth of the last block.
-        norm_eps: That of the layer norms.
-        data_crop_size: The data's `crop_size`, which is the size of the input.
+        expert: The expert to use. 0 is COCO's in the published files.
+        drop_path: The stochastic depth of the last block. Raise it against overfitting.
+        norm_eps: The epsilon of the layer norms.
+        data_crop_size: Follows `data.crop_size`, the only size that the network takes.
     """
 
     heatmap_strides = (4,)
@@ -174,10 +177,8 @@ def _arguments(config: dict[str, Any], config_file: Path) -> dict[str, Any]:
     transformers = import_extra("transformers", "transformers", f"Reading {config_file.parent}")
     stated = config.get("backbone_config") or {}
     backbone = transformers.VitPoseBackboneConfig().to_dict() | {"out_indices": None} | stated
-    is_usual = (backbone["hidden_act"], backbone["qkv_bias"], config.get("scale_factor", 4)) == (
-        "gelu",
-        True,
-        4,
+    is_usual = (
+        backbone["hidden_act"] == "gelu" and backbone["qkv_bias"] and config.get("scale_factor", 4) == 4
     )
     if not (is_usual and backbone["patch_size"] in (PATCH, [PATCH, PATCH], (PATCH, PATCH))):
         raise UserError(

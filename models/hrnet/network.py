@@ -112,10 +112,11 @@ class HRNet(nn.Module, RemembersArguments):
     """Maps pixel / 255 - 0.5 to one heatmap per keypoint, at a quarter and at half of the input's size.
 
     Args:
-        keypoint_count: How many heatmaps there are at each size.
-        in_channels: 3 for one frame, or 9 for a frame between its two neighbours.
-        widths: The channels of each of 2 to 4 branches, from stride 4 on. Each is a multiple of 4.
-        stage_modules: For each branch after the first, the exchange modules of the stage that adds it.
+        keypoint_count: The number of heatmaps. The data sets it.
+        in_channels: 3, or 9 with `task.neighbour_offset`. The data sets it.
+        widths: The channels of each of 2 to 4 branches, from stride 4 on. Each is a multiple of 4. Lower them
+            for a smaller network.
+        stage_modules: The depth of each stage, in exchange modules. It has one entry fewer than `widths`.
         branch_blocks: The bottleneck blocks of each branch in an exchange module.
         stem_width: The channels of the two strided convolutions at the start.
         stem_blocks: The bottleneck blocks between those and the first stage.

@@ -1,9 +1,13 @@
-"""What Unity's keypoint names mean: the lengths between them, and where each contour starts and ends."""
+"""Reads the keys that name keypoints: the names, lengths, skeleton and curves' anchors. Unity's are built in."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import nn
+
+from taskzoo.core.protocols import offers, require
 from taskzoo.errors import UserError, suggestion
+from taskzoo.tasks.keypoints.protocol import StatesKeypointCount
 
 
 class Route(NamedTuple):
@@ -31,6 +35,21 @@ ROUTES = {
     "curve-lv-post-endo": Route(("lv-post-endo-apex", "mv-post-hinge"), 11),
     "curve-lv-post-epi": Route(("lv-post-epi-apex", "lv-post-epi-base"), 11),
 }
+
+
+def choose_names(given: Sequence[str] | None, model: nn.Module) -> list[str]:
+    """Return `task.keypoint_names` as text, or numbers from 1 if there are none."""
+    if not given:
+        return numbered(require(model, StatesKeypointCount, "task.keypoint_names=null").keypoint_count)
+    names = [str(name) for name in given]
+    count = model.keypoint_count if offers(model, StatesKeypointCount) else len(names)
+    if not len(names) == len(set(names)) == count:
+        raise UserError(f"task.keypoint_names must list the network's {count} different names.")
+    return names
+
+
+def numbered(count: int) -> list[str]:
+    return [str(number) for number in range(1, count + 1)]
 
 
 def named(key: str, value: Any, known: Collection[str]) -> tuple[str, ...]:

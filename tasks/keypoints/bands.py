@@ -34,9 +34,8 @@ class BandDecoder:
         self._height = 0
         self._decoded = 0
         self._pending: list[Tensor] = []  # the rows from a halo above the decoded ones onwards
-        self._best: dict[
-            int, Tensor
-        ] = {}  # by channel: the peak's strength, x and y in cells, and confidence
+        #: By channel: the strongest peak's strength, its x and y in cells, and its confidence.
+        self._best: dict[int, Tensor] = {}
 
     @property
     def stride(self) -> int:
@@ -63,9 +62,8 @@ class BandDecoder:
     def points(self) -> tuple[Tensor, Tensor]:
         """Return the positions on the source image (1 x K x 2) and their confidences (1 x K)."""
         best = torch.stack(list(self._best.values()))[None]
-        return decoding.place_on_source(best[..., 1:3], self.to_source, self.frame_size, self.stride), best[
-            ..., 3
-        ]
+        cells, confidence = best[..., 1:3], best[..., 3]
+        return decoding.place_on_source(cells, self.to_source, self.frame_size, self.stride), confidence
 
     def _decode(self, rows: Tensor) -> None:
         band = torch.cat([*self._pending, rows], 2)

@@ -63,7 +63,7 @@ class Baselines:
 
     @property
     def _purpose(self) -> list[int]:
-        """What a state is fitted for. `eval` may name other lengths, or another framing, than training did."""
+        """The framing and lengths that a state is fitted for, since `eval` may name others than training did."""
         return [int(self.sees_box), len(self.names), *(end for pair in self.ends for end in pair)]
 
     def suits(self, state: State) -> bool:

@@ -69,7 +69,7 @@ class ShapeFinder:
             )
 
     def limited(self, shapes: Shapes) -> list[Limited]:
-        """The place of a weak peak is arbitrary, as is that of the peak along a ridge."""
+        """Return what a fast path must keep. A weak peak's place is arbitrary, as is that of a ridge's peak."""
         is_point = shapes.points.new_tensor([name not in self.routes for name in self.names]).bool()
         is_found = is_point & (shapes.confidence >= self.min_confidence)
         heights = (shapes.confidence, *(each.maps for each in shapes.ridges))

@@ -1,13 +1,32 @@
-"""The lengths, skeleton and other keypoint settings that a fine-tuning run takes over from its weights."""
+"""What a fine-tuning run takes over from its weights: each keypoint's head, and settings such as the lengths."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor, nn
+
+from taskzoo.core.protocols import offers
+from taskzoo.core.weights import warn_of_other_names
 from taskzoo.io.kinds import some
 from taskzoo.tasks.keypoints import anatomy
+from taskzoo.tasks.keypoints.protocol import AdaptsKeypoints
 
 log = logging.getLogger(__name__)
+
+
+def match_by_name(
+    model: nn.Module, state: dict[str, Tensor], earlier: Sequence[str] | None, names: Sequence[str]
+) -> dict[str, Tensor]:
+    """Fit `state`, which learnt the keypoints `earlier`, to `names`, or warn that the model cannot."""
+    if not earlier:
+        log.warning("The weights name no keypoints, so their heatmaps are taken to be in this run's order.")
+        return state
+    old = [str(name) for name in earlier]
+    if offers(model, AdaptsKeypoints):
+        return model.adapt_keypoints(state, old, names)
+    warn_of_other_names(model, "keypoints", "a head", old, names)
+    return state
 
 
 def kept_arguments(args: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,9 +51,8 @@ def kept_arguments(args: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[
         "skeleton": list(filter(exist, earlier.get("skeleton") or ())),
         "data_skeleton": list(filter(exist, earlier.get("data_skeleton") or ())),
     }
-    if args.get("lengths") is None and (
-        lost := [name for name in entries("lengths") if name not in kept["lengths"]]
-    ):
+    lost = [name for name in entries("lengths") if name not in kept["lengths"]]
+    if lost and args.get("lengths") is None:
         log.info(
             "The labels lack an end of these lengths of the weights, so they are not measured: %s.",
             some(lost),

@@ -39,6 +39,7 @@ from taskzoo.metrics.images import SampleMean
 from taskzoo.tasks.keypoints import anatomy, checks, fine_tuning, grids, idle, published
 from taskzoo.tasks.keypoints.animals import previews as animal_previews
 from taskzoo.tasks.keypoints.animals.finder import Networks
+from taskzoo.tasks.keypoints.animals.scores import AnimalScorer
 from taskzoo.tasks.keypoints.animals.top_down import TopDown, pixels_of
 from taskzoo.tasks.keypoints.baseline import Baselines
 from taskzoo.tasks.keypoints.finder import ShapeFinder
@@ -48,7 +49,6 @@ from taskzoo.tasks.keypoints.heart.scores import ChamberScorer
 from taskzoo.tasks.keypoints.heatmaps import Heatmaps, by_stride
 from taskzoo.tasks.keypoints.lengths import measured, training_errors
 from taskzoo.tasks.keypoints.loss import HeatmapLoss
-from taskzoo.tasks.keypoints.names import choose_names, match_by_name
 from taskzoo.tasks.keypoints.outputs.writer import KeypointWriter, OutputSettings
 from taskzoo.tasks.keypoints.prediction import AnimalPrediction, KeypointPrediction, joined
 from taskzoo.tasks.keypoints.previews import preview_row
@@ -69,34 +69,51 @@ class Keypoints(Task[KeypointBatch, Any]):
 
     Args:
         model: Any module that meets `HeatmapModel`.
-        keypoint_names: The heatmaps' names, in channel order. None numbers the model's from 1.
-        curve_names: Those that are curves rather than points. None takes the names that start with "curve-".
-        colours: Red, green and blue in 0..1 by name, for the pictures.
-        framing: How the data brings an image to the model: auto, frame, fit or box.
-        neighbour_offset: Above 0, the frames this far before and after are shown too, as 9 channels.
-        targets: The fields of `TargetStyle`: how wide the targets are, and how the sum loss weighs them.
-        losses: The weights of `clamp`, `sum` and `kl`. 0 only logs a loss, and None skips it.
-        loss_keypoints: The names to train on. None is all.
+        keypoint_names: The points and curves to find, in the order of the heatmaps. They come from the labels or
+            the weights. Without either, they are numbered from 1.
+        curve_names: Those of the names that are curves. They come from the labels, or else are the names that
+            start with `curve-`.
+        colours: The colours in pictures, as red, green and blue from 0 to 1: `{nose: [1, 0.5, 0]}`.
+        framing: How an image reaches the network. `frame` keeps the size of its pixels, `fit` scales all of it to
+            the crop, and `box` scales each object's box to the crop. `auto` goes by the labels.
+        neighbour_offset: Above 0, the network also sees the frames this far before and after. The images' names
+            must then end in the frame's number.
+        targets: The Gaussians that the network learns to draw. `dot_sd` and `curve_sd` are their widths in heatmap
+            cells. The other four shape the weights of the `sum` loss.
+        losses: The weight of each loss; 0 only logs it, and `null` skips it. `clamp` is the squared error of the
+            labelled keypoints' heatmaps, and `sum` the same with more weight near the labels. `kl` compares the
+            heatmaps as distributions, which pulls hard on a map that is still empty.
+        loss_keypoints: The names to train on, if not all.
         log_lengths: Whether to score the lengths on training batches too.
-        lengths: The two points of each length to measure. None takes Unity's, where their points exist.
-        curve_anchors: The points that each curve runs through, besides those of Unity's curves.
-        min_confidence: The height below which a peak counts as not found.
-        pck_threshold: The error that `pck` allows, as a share of the object's size.
-        oks_sigmas: The sigma of each keypoint in OKS, besides COCO's.
-        tile: The side in pixels above which an image is run in tiles. It is a multiple of 128.
-        flip_test: Whether to average each answer with that for the mirrored image.
-        skeleton: The pairs of points that pictures join. None takes `data_skeleton`.
-        output_formats: Any of `coco`, `dlc` and `slp`: further label sets that `predict` writes.
-        frames_to_correct: How many of each video's frames go into those.
-        smooth_frames: A video's points are medians over this odd number of frames.
-        animals: `auto`, or how many there are, finds several in each frame. The model must meet `FindsCentres`.
-        animal_size: The diameter in pixels of the circle around an animal's centre that holds its points.
-        centre_keypoints: The points whose mean is that centre. None is all.
-        min_centre_confidence: The height below which a centre's peak is no animal.
-        track_gap: Without a count, a track ends after so many frames out of sight.
-        data_skeleton, data_flip_pairs: The labels' own skeleton, and the names that traded places in training's flips.
-        data_individuals: What the labels' DeepLabCut project calls its animals. Drafts use those names.
-        chambers: The fields of `Chamber` by name: the hearts' chambers whose volumes and beats to measure.
+        lengths: The two ends of each length to measure: `{body: [nose, tail]}`. Without any, Unity's `lvid`,
+            `septum` and `posterior_wall` are measured where their points exist.
+        curve_anchors: The points that a curve must run through, in order: `{outline: [a, b, c]}`. Those of Unity's
+            curves are built in. A curve without any follows the strongest ridge of its heatmap.
+        min_confidence: A point or curve with less confidence counts as not found.
+        pck_threshold: The error that `pck` allows, as a share of the longer side of the object's box, or else of
+            the box around its labels.
+        oks_sigmas: Each keypoint's sigma in the OKS scores: `{paw: 0.08}`. COCO's 17 are built in, and others
+            have 0.05.
+        tile: An image with a longer side, in pixels, goes through the network in tiles. Lower it to save memory.
+        flip_test: Whether to average each answer with that for the mirrored image, at twice the cost. It needs
+            weights that were trained with flips, or names in left and right pairs.
+        skeleton: The pairs of points that pictures join, if not the labels' own: `[[nose, neck], [neck, tail]]`.
+        output_formats: The formats in which `predict` also writes its answers as labels to correct.
+        frames_to_correct: How many frames of each video go into those labels. The most doubtful are taken.
+        smooth_frames: Each found point of a video moves to its median over this odd number of frames. That removes
+            short jumps, and also trims a fast motion's extremes. Curves are not smoothed.
+        animals: Finds several animals in each frame, and tracks them. Give their number if it is fixed, or else
+            `auto`. `experiment=keypoints_animals` sets it, with a model that suits.
+        animal_size: The diameter, in pixels, of the circle around an animal's centre that holds its points. It
+            comes from the labels.
+        centre_keypoints: The points whose mean is an animal's centre. They come from the labels.
+        min_centre_confidence: A centre with less confidence is no animal. Lower it if animals are missed.
+        track_gap: With `animals=auto`, a track ends after so many frames out of sight.
+        data_skeleton: The labels' own skeleton. The data sets it.
+        data_flip_pairs: The names that traded places when training flipped an image. The data sets it.
+        data_individuals: What the labels' DeepLabCut project calls its animals. The data sets it.
+        chambers: The heart chambers whose volumes and beats to measure: `{lv: {contour: CURVE}}`. An entry may also
+            have `diameter`, `biplane`, `min_confidence` and `min_found`, which the heart's page describes.
         **shared: The arguments of every task, such as `ema_decay`.
     """
 
@@ -155,7 +172,7 @@ class Keypoints(Task[KeypointBatch, Any]):
     ) -> None:
         super().__init__(model, **shared)
         check_shared_keys(framing, neighbour_offset, animals)
-        names = choose_names(keypoint_names, model)
+        names = anatomy.choose_names(keypoint_names, model)
         self.in_channels = 9 if neighbour_offset else 3
         self.weighted = WeightedSum(losses, heatmap.TERMS, bool(self.extra_losses))
         computed = [*self.weighted.weights, *self.weighted.unweighted]
@@ -176,25 +193,24 @@ class Keypoints(Task[KeypointBatch, Any]):
         self.objective = HeatmapLoss(computed, names, loss_keypoints)
         self.lengths = anatomy.choose_lengths(lengths, points)
         self.routes = anatomy.choose_routes(curve_anchors, curves, points)
-        self.prediction_columns = dict.fromkeys(("points", "confidence", "heatmaps"), list(names))
-        self.prediction_columns |= dict.fromkeys(
-            ("lengths", "length_confidence", "length_units"), list(self.lengths)
-        )
         self.log_lengths = log_lengths
         self.min_confidence = min_confidence
         self.tile = tile
-        #: Once there is a writer, `predict` leaves to it all that would make the host wait for the device.
+        #: With a writer, `predict` leaves tracing and lengths to the writer's threads, and so needs no host sync.
         self.has_writer = False
         self.finder = ShapeFinder(names, self.routes, self.style, min_confidence)
         scored = score_names(list(self.lengths), has_curves=bool(curves))
         self.chambers = choose_chambers(chambers, curves, self.lengths, bool(animals))
         of_chambers = ChamberScorer(self.chambers, names, self.lengths)
         self.scorer = Scorer(names, curves, scored, min_confidence, pck_threshold, sigmas, of_chambers)
+        self.prediction_columns = dict.fromkeys(("points", "confidence"), list(names))
         self.top_down = None
         if animals:
             keys = (animals, animal_size, centre_keypoints, min_centre_confidence, track_gap)
             self.top_down = TopDown(model, self.scorer, self.style.dot_sd, tile, *keys)
-            self.prediction_columns = dict.fromkeys(("points", "confidence"), list(names))
+        else:
+            by_length = dict.fromkeys(("lengths", "length_confidence", "length_units"), list(self.lengths))
+            self.prediction_columns |= {"heatmaps": list(names), **by_length}
         self.colours = parse_colours(colours)
         palette = drawing.palette(names, self.colours)
         if skeleton is None:
@@ -210,7 +226,7 @@ class Keypoints(Task[KeypointBatch, Any]):
         ends = [[names.index(end) for end in pair] for pair in self.lengths.values()]
         self.register_buffer("length_ends", torch.tensor(ends).long().view(-1, 2), persistent=False)
         # Outside the engine, auto is not resolved. It means box where the labels have boxes.
-        self.cheap_answers = Baselines(
+        self.training_baselines = Baselines(
             names, curves, ends, sees_box=framing in ("box", "auto") and not animals
         )
 
@@ -310,37 +326,45 @@ class Keypoints(Task[KeypointBatch, Any]):
         # Users name keypoints and lengths, so error_px/soil_samples or oks_gap_error_mm could match a pattern.
         return super().maximises(metric) and not ERROR_SCORE.fullmatch(metric)
 
+    @property
+    def _active_scorer(self) -> Scorer | AnimalScorer:
+        return self.top_down.scorer if self.top_down else self.scorer
+
     def build_metrics(self) -> dict[str, Metric]:
-        if self.top_down:
-            return self.top_down.scorer.build_metrics()
-        logged = {f"loss_{name}": SampleMean() for name in self.weighted.unweighted}
-        return self.scorer.build_metrics() | logged
+        logged = () if self.top_down else self.weighted.unweighted
+        return self._active_scorer.build_metrics() | {f"loss_{name}": SampleMean() for name in logged}
 
     def update_metrics(self, metrics: Mapping[str, Metric], batch: KeypointBatch, prediction: Any) -> None:
-        (self.top_down or self).scorer.update(metrics, batch, prediction, self.length_ends)
+        self._active_scorer.update(metrics, batch, prediction, self.length_ends)
         if not self.top_down and prediction.heatmaps and self.weighted.unweighted:
             losses = self.objective.losses(batch, by_stride(prediction.heatmaps, batch.image))
             for name in self.weighted.unweighted:
                 metrics[f"loss_{name}"].update(losses[name])
 
     def sample_scores(self, batch: KeypointBatch, prediction: Any) -> dict[str, Tensor]:
-        return (self.top_down or self).scorer.rows(batch, prediction, self.length_ends)
+        return self._active_scorer.rows(batch, prediction, self.length_ends)
 
     def metric_definitions(self) -> dict[str, str]:
-        return (self.top_down or self).scorer.definitions()
+        return self._active_scorer.definitions()
 
     def scored_inputs(self, batch: KeypointBatch) -> list[Tensor]:
         """Models may scale an image as they like, but one that is given the true box has an easier task."""
-        return [batch.points, batch.absent, batch.frame_size, batch.spacing, self.cheap_answers.views(batch)]
+        return [
+            batch.points,
+            batch.absent,
+            batch.frame_size,
+            batch.spacing,
+            self.training_baselines.views(batch),
+        ]
 
     def fit_baseline(self, batches: Iterable[KeypointBatch]) -> dict[str, Tensor]:
-        return self.cheap_answers.fit(batches)
+        return self.training_baselines.fit(batches)
 
     def has_fitted_baseline(self) -> bool:
-        return self.cheap_answers.suits(self.baseline_state)
+        return self.training_baselines.suits(self.baseline_state)
 
     def baselines(self, batch: KeypointBatch) -> dict[str, Any]:
-        answers = self.cheap_answers.answers(self.baseline_state, batch)
+        answers = self.training_baselines.answers(self.baseline_state, batch)
         return {
             name: AnimalPrediction.of_one(each) if self.top_down else each for name, each in answers.items()
         }
@@ -373,7 +397,7 @@ class Keypoints(Task[KeypointBatch, Any]):
         )
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
-        return match_by_name(self.model, state, args.get("keypoint_names"), self.keypoint_names)
+        return fine_tuning.match_by_name(self.model, state, args.get("keypoint_names"), self.keypoint_names)
 
     @classmethod
     def adapt_arguments(cls, args: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:

@@ -120,9 +120,8 @@ def trace_ridge(values: Array, count: int, sd: float) -> Curve:
 
 
 def _cost(values: Array, exponent: int) -> Array:
-    return np.asarray(
-        (1 - values.clip(0, 1)) ** exponent + 1e-9
-    )  # a path could wander over cells that cost 0
+    """No cell is free, or a path could wander over those that are."""
+    return np.asarray((1 - values.clip(0, 1)) ** exponent + 1e-9)
 
 
 def _cheapest(cost: Array, start: Cells, end: Cells) -> Cells:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from taskzoo.datamodules.keypoints.labels import Array, points_along
 
 UNITS = ("mm", "px")
 
-#: One sample's scores. A measure has two: `NAME_UNIT` as predicted, and `NAME_bias_UNIT`, that less the label's.
+T = TypeVar("T")
+
+#: One sample's scores. A measure has two: `NAME_UNIT` as predicted, and `NAME_bias_UNIT`, predicted minus true.
 Row = Mapping[str, float]
 #: By a measure's name and unit: the predicted values, and their differences from the labels.
 Pairs = dict[tuple[str, str], Array]
@@ -35,6 +38,23 @@ class _Sums(Metric):
         self.sums += torch.where(counted, rows, 0).sum(1)
 
 
+class Collected(Metric, Generic[T]):
+    """Keeps Python objects, for a score that needs those of all ranks at once. Metric states hold only tensors."""
+
+    full_state_update = False
+
+    def __init__(self) -> None:
+        super().__init__(sync_on_compute=False, compute_with_cache=False)
+        self.collected: list[T] = []
+
+    def reset(self) -> None:
+        super().reset()
+        self.collected = []
+
+    def of_all_ranks(self) -> list[T]:
+        return [each for of_rank in gather_objects(self.collected) for each in of_rank]
+
+
 class Distances(_Sums):
     """The mean distance over all labels as `key`, and for each name as `key/name`."""
 
@@ -54,26 +74,19 @@ class Distances(_Sums):
         }
 
 
-class Median(Metric):
+class Median(Collected[float]):
     """The median of the counted values as `key`; nothing if none was counted."""
 
-    full_state_update = False
-
     def __init__(self, key: str) -> None:
-        super().__init__(sync_on_compute=False, compute_with_cache=False)
+        super().__init__()
         self.key = key
-        self.values: list[float] = []
 
     def update(self, counted: Tensor, values: Tensor) -> None:
-        self.values += values[counted].tolist()
-
-    def reset(self) -> None:
-        super().reset()
-        self.values = []
+        self.collected += values[counted].tolist()
 
     def compute(self) -> dict[str, Tensor]:
-        values = np.concatenate(gather_objects(self.values))
-        return {self.key: torch.tensor(np.median(values))} if len(values) else {}
+        values = self.of_all_ranks()
+        return {self.key: torch.tensor(np.median(values))} if values else {}
 
 
 class Share(_Sums):
@@ -121,27 +134,19 @@ def pairs_in(rows: Sequence[Row], measures: Iterable[tuple[str, str]]) -> Pairs:
     return found
 
 
-class Agreement(Metric):
+class Agreement(Collected[Row]):
     """The scores of `LengthErrors`, for measures that `compare` works out from several samples' rows."""
 
-    full_state_update = False
-
     def __init__(self, compare: Callable[[Sequence[Row]], Pairs]) -> None:
-        super().__init__(sync_on_compute=False, compute_with_cache=False)
+        super().__init__()
         self.compare = compare
-        self.rows: list[Row] = []
 
     def update(self, rows: Sequence[Row]) -> None:
-        self.rows += rows
-
-    def reset(self) -> None:
-        super().reset()
-        self.rows = []
+        self.collected += rows
 
     def compute(self) -> dict[str, Tensor]:
-        rows = [row for of_rank in gather_objects(self.rows) for row in of_rank]
         scores: dict[str, Tensor] = {}
-        for (name, unit), (_, differences) in self.compare(rows).items():
+        for (name, unit), (_, differences) in self.compare(self.of_all_ranks()).items():
             errors = torch.from_numpy(differences)
             sums = (errors.new_tensor(len(errors)), errors.abs().sum(), errors.sum(), errors.square().sum())
             scores |= _agreement(name, unit, *sums)
@@ -181,8 +186,7 @@ def curve_distance(predicted: Array, instances: Sequence[Array]) -> float:
 
 def _mean_distance(line: Array, other: Array, samples: int = 128) -> float:
     points = points_along(line, (np.arange(samples) + 0.5) / samples)
-    starts = other
     steps = np.diff(other, axis=0, append=other[-1:])
-    offsets = points[:, None] - starts
+    offsets = points[:, None] - other
     shares = ((offsets * steps).sum(2) / np.maximum((steps**2).sum(1), 1e-12)).clip(0, 1)
     return float(np.linalg.norm(offsets - shares[..., None] * steps, axis=2).min(1).mean())

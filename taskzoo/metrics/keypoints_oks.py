@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torchmetrics import Metric
 
-from taskzoo.core.distributed import gather_objects
 from taskzoo.datamodules.keypoints.labels import Annotation, Array
+from taskzoo.metrics.keypoints import Collected
 
 _PAIRED = dict(
     eye=0.025, ear=0.035, shoulder=0.079, elbow=0.072, wrist=0.062, hip=0.107, knee=0.087, ankle=0.089
 )
+#: In the order of COCO's keypoints.
 COCO_SIGMAS = {"nose": 0.026} | {
     f"{side}_{part}": s for part, s in _PAIRED.items() for side in ("left", "right")
 }
@@ -33,27 +33,19 @@ class Detection(NamedTuple):
     score: float
 
 
-class OksPrecision(Metric):
+class OksPrecision(Collected[Detection]):
     """AP over OKS thresholds 0.5 to 0.95, AP at 0.5 and 0.75, and recall; each a mean over categories."""
 
-    full_state_update = False
-
     def __init__(self, sigmas: Mapping[str, float]) -> None:
-        super().__init__(sync_on_compute=False, compute_with_cache=False)
+        super().__init__()
         self.sigmas = COCO_SIGMAS | dict(sigmas)
-        self.detections: list[Detection] = []
 
     def update(self, detections: Sequence[Detection]) -> None:
-        self.detections += detections
-
-    def reset(self) -> None:
-        super().reset()
-        self.detections = []
+        self.collected += detections
 
     def compute(self) -> dict[str, Tensor]:
-        everything = [each for rank in gather_objects(self.detections) for each in rank]
         categories: dict[str, dict[str, list[Detection]]] = defaultdict(lambda: defaultdict(list))
-        for each in sorted(everything, key=lambda each: (each.truth.order, each.image)):
+        for each in sorted(self.of_all_ranks(), key=lambda each: (each.truth.order, each.image)):
             categories[each.truth.category][each.image].append(each)
         if not categories:
             return {}

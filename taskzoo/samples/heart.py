@@ -1,4 +1,4 @@
-"""Drawn, beating hearts: labelled frames of 200 in labelled/, DICOM cines of 3 others in cines/, and truth.csv."""
+"""Labelled frames of 200 drawn hearts in labelled/, DICOM cines of 3 others in cines/, and their truth.csv."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The entries of `task.chambers`."""
+"""Reads and checks `task.chambers`."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ DIAMETERS = {"curve-lv-endo": "lvid"}
 
 
 class Chamber(NamedTuple):
+    """An entry of `task.chambers`."""
+
     contour: str | None = None  # a curve from one hinge of the valve to the other
     diameter: str | None = None  # a length, for the fractional shortening
     biplane: Sequence[str] = ()  # the two words by which the names of one heart's two views differ

@@ -17,7 +17,7 @@ from taskzoo.io.images import write_pixels
 from taskzoo.io.kinds import some
 from taskzoo.io.text import write_csv
 from taskzoo.measures.cines import Cine, Figures, biplane, measure_cine
-from taskzoo.tasks.keypoints.findings import Findings, decimals
+from taskzoo.tasks.keypoints.findings import Findings
 from taskzoo.tasks.keypoints.heart.chambers import NOTICE, Chamber
 from taskzoo.tasks.keypoints.heart.plots import plot_beats
 from taskzoo.tasks.keypoints.outputs.results import Result
@@ -38,7 +38,7 @@ def write_chambers(folder: OutputFolder, results: Sequence[Result], chambers: Ma
 
     def size_rows(result: Result, row: int) -> Iterator[Row]:
         for name, cine in measured[result.stem].items():
-            area, wall, volume, diameter = map(_cell, cine.sizes[row])
+            area, wall, volume, diameter = map(rounded, cine.sizes[row])
             yield [name, area, wall, diameter, *(("mm", volume) if cine.in_mm else ("px", None))]
 
     write_table(folder.path(SIZES), SIZE_COLUMNS, results, size_rows)
@@ -55,9 +55,9 @@ def write_chambers(folder: OutputFolder, results: Sequence[Result], chambers: Ma
             plot = plot_beats(result, measured[result.stem], chambers)
             write_pixels(folder.path(BEATS_PLOT.format(result.stem)), plot)
     for name, chamber in chambers.items():
-        for pair in _pairs([each.stem for each in videos], chamber.biplane) if chamber.biplane else ():
+        for pair in _pairs([each.stem for each in videos], chamber.biplane):
             figures, note = biplane(*(measured[stem][name] for stem in pair))
-            cines.append(["+".join(pair), name, "biplane", *[None] * 4, *map(_cell, figures), note, NOTICE])
+            cines.append(["+".join(pair), name, "biplane", *[None] * 4, *map(rounded, figures), note, NOTICE])
     write_csv(folder.path(BEATS), (*BEAT_COLUMNS, *Figures._fields, "notice"), beats)
     write_csv(folder.path(CINES), (*CINE_COLUMNS, *Figures._fields, "note", "notice"), cines)
     log.info("%s has %d beat(s) of %d cine(s). %s", folder.root / BEATS, len(beats), len(videos), NOTICE)
@@ -104,7 +104,12 @@ def _scaled(lines: Sequence[Any], result: Result, spacing: Spacing | None, facto
 def _beat_rows(result: Result, cine: Cine) -> Iterator[Row]:
     for number, (beat, figures) in enumerate(zip(cine.rhythm.beats, cine.beats, strict=True), 1):
         frames = [result.frames[place] for place in beat]
-        yield [number, *frames, *(rounded(result.seconds[place], 6) for place in beat), *map(_cell, figures)]
+        yield [
+            number,
+            *frames,
+            *(rounded(result.seconds[place], 6) for place in beat),
+            *map(rounded, figures),
+        ]
 
 
 def _cine_row(result: Result, cine: Cine, chamber: Chamber) -> Row:
@@ -122,11 +127,13 @@ def _cine_row(result: Result, cine: Cine, chamber: Chamber) -> Row:
     ]
     method = "single plane" if chamber.contour else "diameter"
     counts = (len(beats), rounded(rate, 1), len(result.frames), found)
-    return [method, *counts, *map(_cell, cine.mean), "; ".join(filter(None, notes))]
+    return [method, *counts, *map(rounded, cine.mean), "; ".join(filter(None, notes))]
 
 
 def _pairs(stems: Sequence[str], views: Sequence[str]) -> list[tuple[str, str]]:
     """Pair the cines whose names differ only in the words for their views, in any case."""
+    if not views:
+        return []
     first, second = views
     others = {stem.lower(): stem for stem in stems}
     partners = {stem: stem.lower().replace(first, second) for stem in stems}
@@ -136,10 +143,9 @@ def _pairs(stems: Sequence[str], views: Sequence[str]) -> list[tuple[str, str]]:
     if lone := sorted(set(stems).difference(*pairs)):
         log.warning(
             "%d cine(s) get no biplane figures, as no other is named alike but for %s and %s: %s.",
-            *(len(lone), first, second, some(lone)),
+            len(lone),
+            first,
+            second,
+            some(lone),
         )
     return pairs
-
-
-def _cell(value: float) -> float | None:
-    return rounded(value, decimals(value))

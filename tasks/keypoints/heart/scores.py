@@ -57,9 +57,9 @@ class ChamberScorer:
                 true = self._size(chamber, label, labelled, scale)
                 predicted = np.where(np.isnan(true), math.nan, self._size(chamber, answer, points, scale))
                 values = np.array([predicted, predicted - true])
-                for measures, own in ((IN_MM, in_mm), (IN_PX, not in_mm)):
-                    scaled = values * (1, 1, 1 if in_mm else MM3_PER_ML, 1) if own else values * math.nan
-                    row |= _cells(name, measures, scaled)
+                blank = np.full_like(values, math.nan)
+                row |= _cells(name, IN_MM, values if in_mm else blank)
+                row |= _cells(name, IN_PX, blank if in_mm else values * (1, 1, MM3_PER_ML, 1))
             yield row
 
     def _size(self, chamber: Chamber, contour: Array | None, points: Array, scale: Array) -> Array:
@@ -75,9 +75,8 @@ class ChamberScorer:
         for name, chamber in self.chambers.items():
             of_cines = [row for sizes in (IN_MM, IN_PX) for row in _cine_rows(name, chamber, rows, sizes)]
             pairs |= pairs_in(of_cines, _named(name, FIGURES))
-            pairs |= pairs_in(
-                rows, _named(name, [*IN_MM[:3], *IN_PX[:3]])
-            )  # a diameter is scored as a length
+            # The diameter is left out, as it is scored among the lengths.
+            pairs |= pairs_in(rows, _named(name, [*IN_MM[:3], *IN_PX[:3]]))
         return pairs
 
 

@@ -49,33 +49,25 @@ def write_table(
     rows_of: Callable[[Result, int], Iterable[Row]],
 ) -> None:
     """Write the cells that `rows_of` gives for each object, between the columns that say whose they are, and when."""
-    has_video = any(result.is_video for result in results)
-    whose = ("image", "individual") if any(each.individuals is not None for each in results) else ("image",)
-    times = ("frame", "seconds") if has_video else ()
-    write_csv(path, (*whose, *header, *times), _rows(results, rows_of, has_video))
+    whose = ["image", "individual"] if any(each.individuals is not None for each in results) else ["image"]
+    when = ["frame", "seconds"] if any(each.is_video for each in results) else []
+
+    def rows() -> Iterator[Row]:
+        for result in results:
+            seconds = result.seconds.tolist()
+            for row, place in enumerate(result.places.tolist()):
+                names = [result.name(row), result.individual(row)][: len(whose)]
+                times: Row = [None] * len(when)
+                if result.is_video:
+                    times = [result.frames[place], rounded(seconds[place], 6)]
+                yield from ([*names, *cells, *times] for cells in rows_of(result, row))
+
+    write_csv(path, (*whose, *header, *when), rows())
 
 
 def write_json(path: Path, contents: Any) -> None:
     with atomic_write(path) as temporary:
         temporary.write_text(json.dumps(contents, indent=1), encoding="utf-8")
-
-
-def _rows(
-    results: Sequence[Result], rows_of: Callable[[Result, int], Iterable[Row]], timed: bool
-) -> Iterator[Row]:
-    for result in results:
-        seconds = result.seconds.tolist()
-        for row, place in enumerate(result.places.tolist()):
-            whose = (
-                [result.name(row)]
-                if result.individuals is None
-                else [result.name(row), result.individual(row)]
-            )
-            when = (
-                [result.frames[place], rounded(seconds[place], 6)] if result.is_video else [None] * 2 * timed
-            )
-            for cells in rows_of(result, row):
-                yield [*whose, *cells, *when]
 
 
 def _point_rows(result: Result, row: int) -> Iterator[Row]:
@@ -93,7 +85,7 @@ def _curve_rows(result: Result, row: int) -> Iterator[Row]:
         spacing = result.scale.along(curve.points)
         is_found = curve.reaches(result.namer.min_confidence) and len(curve.points) > 1
         length = cardiac.curve_length(curve.points * (spacing or 1)) if is_found else math.nan
-        of_curve = [rounded(length, decimals(length)), "mm" if spacing else "px"]
+        of_curve = [rounded(length), "mm" if spacing else "px"]
         confidence = rounded(curve.confidence, 3)
         in_px = curve.points.round(2).tolist() if np.isfinite(curve.points).all() else [[None, None]]
         in_mm = (
@@ -128,9 +120,10 @@ def _label(name: str, findings: Findings, namer: Namer) -> dict[str, str]:
 
 
 def _length_entry(length: Length) -> dict[str, Any]:
-    value = None if length.value is None else rounded(length.value, decimals(length.value))
+    value = None if length.value is None else rounded(length.value)
     return {"value": value, "unit": length.unit, "conf": rounded(length.confidence, 3)}
 
 
-def rounded(value: float, digits: int) -> float | None:
-    return None if math.isnan(value) else round(float(value), digits)
+def rounded(value: float, digits: int | None = None) -> float | None:
+    """Return a table's cell, which is blank for NaN. Without `digits`, it has those that suit a measure."""
+    return None if math.isnan(value) else round(float(value), decimals(value) if digits is None else digits)

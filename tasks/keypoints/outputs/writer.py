@@ -78,9 +78,10 @@ class KeypointWriter(Writer):
         self.tracks = {TRACKS: deeplabcut.write_tracks} if namer.points else {}
         if "slp" in settings.output_formats:
             sleap.library()  # so that a missing extra shows before the work
-            self.tracks |= {SLEAP_TRACKS: sleap.write_tracks} if namer.points else {}
+            if namer.points:
+                self.tracks[SLEAP_TRACKS] = sleap.write_tracks
         self.formats = [LABEL_FORMATS[name] for name in dict.fromkeys(settings.output_formats)]
-        further = [tables.CURVES] * bool(namer.curves) + list(heart.TABLES if chambers else ())
+        further = [*([tables.CURVES] if namer.curves else []), *(heart.TABLES if chambers else ())]
         self.shared_files = (*TABLES, *further, *(last for _, last in self.formats))
 
     def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
@@ -94,15 +95,15 @@ class KeypointWriter(Writer):
         if isinstance(prediction, KeypointPrediction) and not prediction.curves:
             prediction = self.finder.finish(batch, prediction)
         records = results.records_of(batch, prediction, self.folder.root)
-        for record in records if self.folder.options.overlay else ():
+        for record in records:
             origin = record["origin"]
-            if not (origin["frames"] or origin["coco_fields"]):
+            if self.folder.options.overlay and not (origin["frames"] or origin["coco_fields"]):
                 self._draw_still(record["name"], Result.of([record], self.namer, self.folder, self.linking))
         return records
 
     def finish_video(self, name: str, records: list[Record]) -> Record:
         # Refuse a name that is taken now, not hours later.
-        for pattern in (*self.tracks, *[LABELLED_VIDEO] * self.folder.options.overlay):
+        for pattern in [*self.tracks, LABELLED_VIDEO] if self.folder.options.overlay else self.tracks:
             self.folder.check(pattern.format(records[0]["origin"]["stem"]))
         return results.joined(records)
 
@@ -112,12 +113,14 @@ class KeypointWriter(Writer):
         tables.write_tables(self.folder, files, self.namer)
         if self.chambers:
             heart.write_chambers(self.folder, files, self.chambers)
-        for result in files:
-            for pattern, write in self.tracks.items() if result.is_video else ():
+        for result in (each for each in files if each.is_video):
+            for pattern, write in self.tracks.items():
                 write(self.folder.path(pattern.format(result.stem)), result)
         if self.formats:
             self._write_drafts(files, unsmoothed={each.stem: each for each in found})
-        for result in files if self.folder.options.overlay else ():
+        if not self.folder.options.overlay:
+            return
+        for result in files:
             if result.is_video:
                 self._draw_video(result)
             elif result.origin(0).coco_fields:
