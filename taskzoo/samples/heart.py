@@ -35,7 +35,7 @@ def _write_dicom(file: Path, recording: beating.Recording) -> None:
     cine = pydicom.Dataset()
     cine.SOPClassUID = pydicom.uid.UltrasoundMultiFrameImageStorage
     cine.Modality = "US"
-    cine.FrameTime = round(1000 / recording.frame_rate, 4)
+    cine.FrameTime = round(1000 / recording.frame_rate, 8)  # the field holds 16 characters
     cine.SequenceOfUltrasoundRegions = [region]
     cine.set_pixel_data(recording.frames, "MONOCHROME2", 8)
     cine.save_as(file, enforce_file_format=True)

@@ -15,8 +15,9 @@ from taskzoo.datamodules.keypoints.batch import KeypointInput
 from taskzoo.datamodules.keypoints.labels import Origin, sample_stroke
 from taskzoo.datamodules.keypoints.ultrasound import scanned_area
 from taskzoo.errors import UserError
-from taskzoo.io.dicom import Region
+from taskzoo.io.dicom import Region, probe_dicom, read_dicom
 from taskzoo.measures import cardiac
+from taskzoo.samples import heart as sample
 from taskzoo.tasks.keypoints import Keypoints, fine_tuning
 from taskzoo.tasks.keypoints.prediction import Curve, KeypointPrediction
 from tests.dicom_files import example, with_region
@@ -193,6 +194,22 @@ def test_a_phantoms_labels_give_the_answer_that_it_states():
         measured = [cardiac.disc_volume(ed), cardiac.disc_volume(es), cardiac.strain(ed, es)]
         stated = [heart.answer(1, 1)[key] for key in ("edv_ml", "esv_ml", "strain_percent")]
         assert measured == pytest.approx(stated, rel=0.01)
+
+
+def test_the_samples_cines_and_frames_state_their_scale_and_times(tmp_path, monkeypatch):
+    pytest.importorskip("pydicom")
+    monkeypatch.setattr(sample, "LABELLED_FRAMES", 6)
+    monkeypatch.setattr(sample, "NEW_HEARTS", [1000])
+    sample.write(tmp_path)
+    for name, frames, frame_rate, spacing in beating.record([1000], sample.SIDE)[0]:
+        file = tmp_path / "cines" / f"{name}.dcm"
+        info = probe_dicom(file)
+        assert info.seconds == pytest.approx(np.arange(len(frames)) / frame_rate)
+        assert info.regions[0].spacing == pytest.approx((spacing, spacing))
+        assert np.array_equal(read_dicom(file, 3)[..., 0], frames[3])
+    _, items = open_data(tmp_path / "labelled", chambers={"lv": {"contour": beating.CURVE}})
+    drawn = [(each.cine, pytest.approx(each.spacing)) for each in beating.items(6, sample.SIDE)]
+    assert [(each.cine, each.spacing) for each in items] == drawn
 
 
 def test_a_stack_is_a_cine_with_its_own_times_and_levels(tmp_path):
