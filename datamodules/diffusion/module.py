@@ -16,6 +16,7 @@ from taskzoo.core.bounds import Texts, as_list, bounded
 from taskzoo.core.data import SPLITS
 from taskzoo.core.data.item_arrays import LazyItems
 from taskzoo.core.data.listing import Fact, Listing
+from taskzoo.core.data.loaders import make_loader
 from taskzoo.core.data.samples import Samples
 from taskzoo.core.data.seen import Content
 from taskzoo.core.pictures import captioned, fit, panels, under_text
@@ -314,7 +315,7 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         samples: Samples[ImageItem, Any] = Samples(
             missing, self._load_to_encode, skip_errors=self.on_error == "skip"
         )
-        loader = self._loader(samples, range(len(missing)), self.val_batch_size)
+        loader = make_loader(self, samples, range(len(missing)), self.val_batch_size)
         cache.fill(missing, loader, encode, self.trainer.strategy.root_device)
         self.trainer.strategy.barrier()
         return cache

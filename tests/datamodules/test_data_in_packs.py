@@ -1,7 +1,9 @@
 """DataModules take packs as they take folders, and keep a large listing in arrays and in the cache."""
 
 import logging
+import os
 import pickle
+import shutil
 
 import pytest
 import torch
@@ -222,3 +224,14 @@ def test_any_change_lists_again(tmp_path, listings, caplog):
     for file in (tmp_path / "cache/listings").iterdir():
         file.write_bytes(file.read_bytes()[:100])
     assert lists()
+
+
+@pytest.mark.skipif(not hasattr(os, "getuid"), reason="files have no owner's number")
+def test_a_listing_that_another_user_owns_is_not_loaded(tmp_path, listings, monkeypatch):
+    root = write_loose(tmp_path / "a", two_classes())
+    first = prepared(MODULES["diffusion"](root=root))
+    other = os.getuid() + 1
+    shutil.copytree(tmp_path / "cache/listings", tmp_path / f"cache/listings-{other}")
+    monkeypatch.setattr(os, "getuid", lambda: other)
+    second = prepared(MODULES["diffusion"](root=root))
+    assert listings == [first, second]

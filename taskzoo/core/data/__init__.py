@@ -1,33 +1,37 @@
-"""The DataModule base: finds, checks and splits every task's data."""
+"""The contract that every task's data fills in. The other files here find, split and load it."""
 
-import gc
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Literal
+from typing import Annotated, Any, ClassVar, Generic, Literal, cast
 
+import torch
 from pydantic import Field
+from pytorch_lightning import LightningDataModule
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import MAX_BATCH, bounded
 from taskzoo.core.checkpoint import Description
-from taskzoo.core.data.dividing import SplitKeys, divided, for_folds
+from taskzoo.core.data import finding, loaders
+from taskzoo.core.data.dividing import SplitKeys, check_folds, divided, for_folds
 from taskzoo.core.data.listing import Fact, Listing
-from taskzoo.core.data.loaders import Clip, Loaders
+from taskzoo.core.data.loaders import Clip
+from taskzoo.core.data.packed import Packed
 from taskzoo.core.data.problems import summarise
-from taskzoo.core.data.samples import BatchT
+from taskzoo.core.data.samples import BatchT, Samples, unpacked
 from taskzoo.core.data.scored import choose_scored, may_be_data_of
 from taskzoo.core.data.seen import Content, Digests, Seen, digests_of
-from taskzoo.core.data.split_names import SplitNames, refuse_doubtful, sort_by_folder
+from taskzoo.core.data.split_names import SplitNames, refuse_doubtful
 from taskzoo.core.data.splitter import Place, choose_held_out
 from taskzoo.core.items import ItemT, fingerprint
 from taskzoo.core.outputs import PredictOptions
-from taskzoo.errors import DataError, UserError, check_within
+from taskzoo.errors import DataError, UserError
 from taskzoo.io.digests import FileHash
-from taskzoo.io.files import file_hash, is_folder
-from taskzoo.io.images import LATER_SUFFIXES
+from taskzoo.io.files import file_hash
 from taskzoo.io.urls import as_named
 
 log = logging.getLogger(__name__)
@@ -44,19 +48,7 @@ def _expanded(path: str | Path | None) -> Path | None:
     return None if path is None else Path(path).expanduser()
 
 
-def _check_folds(folds: int | None, fold: int, val_root: str | Path | None) -> None:
-    if folds is None:
-        if fold:
-            raise UserError(f"data.fold={fold} needs the number of folds. Add data.folds=5.")
-        return
-    check_within("data.fold", fold, 0, folds - 1)
-    if val_root is not None:
-        raise UserError(
-            "data.folds validates on a part of data.root. Leave data.val_root out, or data.folds."
-        )
-
-
-class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, BatchT]):
+class DataModule(LightningDataModule, RemembersArguments, Generic[ItemT, BatchT]):
     """A subclass says what is in a folder (`discover`) and how to read one item (`load`).
 
     A sample is a `batch_type` without the batch axis, whose first fields are `name` and `seed`.
@@ -105,6 +97,10 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     #: A resumed run keeps the rules that it began with, so that it goes on with the same samples.
     listing_rules = Fact[int]()
+    #: The `clip_of` each input of `predict` that has one, by name.
+    clips = Fact[dict[str, Clip]]()
+    #: So many consecutive training samples share a micro-batch. The plan reads an argument of this name.
+    kept_together = 1
 
     @bounded("data")
     def __init__(
@@ -127,7 +123,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         train_on: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        _check_folds(folds, fold, val_root)
+        check_folds(folds, fold, val_root)
         self.root = _expanded(root)
         self.val_root = _expanded(val_root)
         self.test_root = _expanded(test_root)
@@ -137,15 +133,15 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         self.split_seed = split_seed
         self.batch_size = batch_size
         self.val_batch_size = val_batch_size
-        self.num_workers = num_workers
-        self.on_error = on_error
+        self.num_workers: int | str = num_workers
+        self.on_error: str = on_error
         self.seed = seed
         self.folds = folds
         self.fold = fold
         self.train_on = [str(name) for name in train_on or ()]
         #: How many samples lie between a video's training and validation parts. None is the usual share.
         self.val_gap: int | None = None
-        self.listing = Listing()
+        self.listing: Listing[ItemT] = Listing()
         self.listing_rules = LISTING_RULES
         self.clips = {}
         #: What the weights have seen before this run.
@@ -157,10 +153,32 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         self.predicted: frozenset[str] = frozenset()
         self.predict_options = PredictOptions()
         self._reported: list[str] = []
-        self._containers: set[tuple[Path, ...]] = set()
-        self._doubtful: dict[tuple[Path, ...], str] = {}
+        self._shared_files: set[tuple[Path, ...]] = set()
+        self._doubtful: finding.Doubtful = {}
 
-    # What a subclass supplies, besides the methods of `Loaders` that read a sample.
+    # How a subclass reads. It defines `load` or `load_packed`, and likewise for inputs.
+
+    def load(self, item: ItemT, seed: int, train: bool) -> BatchT:
+        """Read one sample, augmented if `train`. All randomness comes from `seed`."""
+        return unpacked(self.load_packed(item, seed, train))
+
+    def load_packed(self, item: ItemT, seed: int, train: bool) -> BatchT | Packed[BatchT]:
+        """As `load`, but the sample may be `Packed`. The loaders call this unless `load` is overridden."""
+        raise NotImplementedError(f"{type(self).__name__} must define load.")
+
+    def load_input(self, item: ItemT, seed: int) -> Any:
+        """Read one of `predict_items` as a NamedTuple for `Task.infer`."""
+        return unpacked(self.load_packed_input(item, seed))
+
+    def load_packed_input(self, item: ItemT, seed: int) -> Any:
+        """As `load_input`, but it may be `Packed`. The loaders call this unless `load_input` is overridden."""
+        return self.load(item, seed, train=False)
+
+    def load_frame(self, item: ItemT, seed: int, number: int) -> Any:
+        """Read one frame of an item with a clip, as `load_packed_input` would a still. Its `name` is the item's."""
+        raise NotImplementedError
+
+    # How it lists and describes its data.
 
     def discover(self, root: Path) -> dict[str, list[ItemT]]:
         """List the items under `root` in a fixed order: `train`, and `val` or `test` if it has them.
@@ -181,7 +199,7 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
         By default that is its files' bytes. Override it for items without files, or that share one, as rows do.
         """
-        return [item.files] if item.files and item.files not in self._containers else []
+        return [item.files] if item.files and item.files not in self._shared_files else []
 
     def places(self, items: Sequence[ItemT], held_out: Sequence[str]) -> list[Place]:
         """Say which items belong together, and in what order. A run that has begun passes what it held out."""
@@ -222,6 +240,14 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     # The listing.
 
     @property
+    def items(self) -> Mapping[str, Sequence[ItemT]]:
+        return self.listing.items
+
+    @items.setter
+    def items(self, items: Mapping[str, Sequence[ItemT]]) -> None:
+        self.listing = replace(self.listing, items=items)
+
+    @property
     def problems(self) -> list[str]:
         """Those of the listing, and any that were reported since."""
         return list(dict.fromkeys([*self.listing.problems, *self._reported]))
@@ -236,22 +262,8 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def find(self) -> dict[str, list[ItemT]]:
         """List the data as it lies on disk. Override it for data that is not under `root`."""
-        if self.root is not None:
-            found = self._discover("data.root", self.root)
-        elif self.demo:
-            found = self.demo_items()
-        elif self.val_root is None and self.test_root is None:
-            raise UserError("No data was given. Name a folder with data.root=DIR, or try preset=demo.")
-        else:
-            found = {}
-        for split, root in (("val", self.val_root), ("test", self.test_root)):
-            if root is not None:
-                inside = self._discover(f"data.{split}_root", root)
-                found[split] = inside.get(split) or [item for items in inside.values() for item in items]
-                # A validation folder inside data.root must not be trained on as well.
-                taken = {item.files for item in found[split] if item.files}
-                if root != self.root and "train" in found:
-                    found["train"] = [item for item in found["train"] if item.files not in taken]
+        found, doubtful = finding.in_roots(self)
+        self._doubtful |= doubtful
         return found
 
     @property
@@ -261,22 +273,6 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
     def follows_folder_names(self, found: dict[str, list[ItemT]]) -> bool:
         """Whether a training item in a folder such as `val2017` belongs to that split instead."""
         return True
-
-    def _discover(self, key: str, root: Path) -> dict[str, list[ItemT]]:
-        if not is_folder(root):
-            cause = "is a file" if root.exists() else "does not exist"
-            is_compressed = root.name.lower().endswith((".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst"))
-            advice = (
-                "Decompress it to a plain .tar." if is_compressed else "Name the folder that holds your data."
-            )
-            raise UserError(f"{key}: {root} {cause}. {advice}")
-        found = self.discover(root)
-        if self.listing_rules > 2 and self.follows_folder_names(found):
-            found, doubtful = sort_by_folder(found, root, self.split_names)
-            self._doubtful |= doubtful
-        if not any(found.values()) and not self.problems:
-            raise UserError(f"{key}: {root} holds no data for this task. See its page in docs/tasks/.")
-        return found
 
     def usable(self, items: Iterable[ItemT]) -> list[ItemT]:
         """Return the items that pass `check`, and report the others."""
@@ -311,25 +307,9 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
 
     def find_usable(self) -> Listing[ItemT]:
         """List the data, undivided and without the items that fail `check`."""
-        if self.listing_rules < 3 and self.root is not None:
-            log.info(
-                "The run began with an earlier taskzoo, so the data is listed and paired as it was then. "
-                "A new run, and eval with data.split=all, know more file types and namings."
-            )
-        collecting = gc.isenabled()
-        gc.disable()  # with many files, the collector would scan the growing lists over and over
-        try:
-            found = {
-                split: self.usable(filter(self._is_listed, items)) for split, items in self.find().items()
-            }
-        finally:
-            if collecting:
-                gc.enable()
+        found = finding.usable_items(self)
         self.settle_problems()
-        sources = {item.files: item.source for items in found.values() for item in items}
-        self._containers = {
-            item.files for items in found.values() for item in items if sources[item.files] != item.source
-        }
+        self._shared_files = finding.shared_files(found)
         return Listing(
             found,
             self.listing.facts,
@@ -338,9 +318,6 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
             fold=self.split_keys.fold_record,
             seen=self.seen,
         )
-
-    def _is_listed(self, item: ItemT) -> bool:
-        return self.listing_rules > 1 or not any(file.suffix.lower() in LATER_SUFFIXES for file in item.files)
 
     def choose_sources(self, sources: Iterable[str]) -> list[str]:
         """Return those of two or more whole sources that a new run holds out."""
@@ -392,6 +369,52 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
         root = None if self.root is None else as_named(self.root)
         return {"root": root, "listing_rules": self.listing_rules, **self.listing.split_record()}
 
+    # Samples and loaders.
+
+    def overrides(self, method: str) -> bool:
+        """Whether `load` or `load_input` is a subclass's own, which then decides what a sample is."""
+        return getattr(getattr(self, method), "__func__", None) is not getattr(DataModule, method)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the class is taskzoo's own, which needs only its listing, and can read in a thread or from memory."""
+        return type(self).__module__.startswith("taskzoo.")
+
+    @property
+    def streamed(self) -> dict[str, range]:
+        """The frames of each input of `predict` that is read frame by frame."""
+        return {name: clip.frames for name, clip in self.clips.items() if clip.is_streamed}
+
+    def dataset(self, split: str) -> Samples[ItemT, BatchT]:
+        """Return the samples of `train`, `val`, `test` or `predict`."""
+        return loaders.samples_of(self, split)
+
+    def plain_training_batches(self, limit: int) -> Iterator[BatchT]:
+        """Yield up to `limit` evenly spread training samples, unaugmented, for fitting a baseline.
+
+        Data that is only scored has none, and yields the scored samples.
+        """
+        return loaders.plain_batches(self, limit)
+
+    def training_batch(self, device: torch.device, size: int | None = None) -> BatchT:
+        """Return a run's first `size` samples, by default `batch_size`, as a batch on `device`. It needs no Trainer."""
+        return cast(BatchT, loaders.first_batch(self, size or self.batch_size, device))
+
+    def loader_for_steps(
+        self, steps: Callable[[], range], device: torch.device | None = None
+    ) -> DataLoader[Any]:
+        """Return a loader of the training batches of these steps. `steps` is asked anew at each pass.
+
+        Packed batches are unpacked on `device`, which by default is the Trainer's, or else the CPU.
+        """
+        return loaders.for_training(self, steps, device)
+
+    def inference_loader(self, split: str, left_out: Container[str] = ()) -> DataLoader[Any]:
+        """Go once through a split, without the names in `left_out`. Each step is a list with a batch per shape."""
+        return loaders.for_inference(self, split, left_out)
+
+    # Lightning's hooks.
+
     def setup(self, stage: str) -> None:
         if not self.items and stage != "predict":
             # Under a user's own Trainer, a task that was loaded from weights says what those have seen.
@@ -399,6 +422,22 @@ class DataModule(Loaders[ItemT, BatchT], RemembersArguments, Generic[ItemT, Batc
             if isinstance(description, Description):
                 self.seen = Seen.in_record(description.split)
             self.prepare_training()
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return self.loader_for_steps(partial(loaders.remaining_steps, self))
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self.inference_loader("val")
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self.inference_loader("test")
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self.inference_loader("predict", self.predicted)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Spawned workers get a pickle of this object through `load`.
+        return self.__dict__ | {"trainer": None}
 
 
 AnyData = DataModule[Any, Any]

@@ -11,7 +11,7 @@ from taskzoo.core.data.listing import Listing
 from taskzoo.core.data.seen import Digests, Seen
 from taskzoo.core.data.splitter import Place, Splitter, are_like_trained
 from taskzoo.core.items import Item, ItemT, with_source
-from taskzoo.errors import UserError
+from taskzoo.errors import UserError, check_within
 from taskzoo.io.kinds import some
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,18 @@ class SplitKeys:
     @property
     def fold_record(self) -> list[int] | None:
         return [self.fold, self.folds, self.split_seed] if self.folds else None
+
+
+def check_folds(folds: int | None, fold: int, val_root: str | Path | None) -> None:
+    if folds is None:
+        if fold:
+            raise UserError(f"data.fold={fold} needs the number of folds. Add data.folds=5.")
+        return
+    check_within("data.fold", fold, 0, folds - 1)
+    if val_root is not None:
+        raise UserError(
+            "data.folds validates on a part of data.root. Leave data.val_root out, or data.folds."
+        )
 
 
 def for_folds(listing: Listing[ItemT], keys: SplitKeys) -> Listing[ItemT]:

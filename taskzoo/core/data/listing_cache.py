@@ -1,4 +1,8 @@
-"""Keeps a large listing in the cache, so that a second start lists, checks and splits nothing."""
+"""Keeps a large listing in the cache, so that a second start lists, checks and splits nothing.
+
+A listing is a pickle, since its items are objects of any class. No data can supply one: it is read only from a folder
+that this user alone can open, from a file that this user owns, under a name that hashes the data's inode change times.
+"""
 
 import contextlib
 import functools

@@ -1,24 +1,25 @@
-"""The half of a DataModule that turns listed items into Lightning's loaders."""
+"""Makes a DataModule's loaders: which samples each step has, and where they are read, stacked and unpacked."""
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
-from taskzoo.core.data.listing import Fact, Listing
-from taskzoo.core.data.packed import CPU, Packed, moved, unpack_on, unpack_together
+from taskzoo.core.data.packed import CPU, moved, unpack_on, unpack_together
 from taskzoo.core.data.samplers import PaddedSampler, StepSampler
-from taskzoo.core.data.samples import BatchT, Samples, collate_by_shape, collate_in_order, unpacked
+from taskzoo.core.data.samples import Samples, collate_by_shape, collate_in_order
 from taskzoo.core.data.workers import WorkerLoader, cores_per_rank, read_ahead, start_worker
-from taskzoo.core.items import ItemT, spread
+from taskzoo.core.items import spread
 from taskzoo.core.seeds import derive_seed
 from taskzoo.errors import UserError
+
+if TYPE_CHECKING:
+    from taskzoo.core.data import AnyData
+
+MAX_AUTO_WORKERS = 8
 
 
 class Clip(NamedTuple):
@@ -53,213 +54,127 @@ def _in_turn(stages: Sequence[Callable[[Any], Any]], step: Any) -> Any:
     return step
 
 
-class Loaders(LightningDataModule, Generic[ItemT, BatchT]):
-    """`DataModule` sets and documents these attributes."""
+def samples_of(data: "AnyData", split: str) -> Samples[Any, Any]:
+    if split not in data.items:
+        raise UserError(f"The data has no {split} split.")
+    read: Callable[[Any, int], Any]
+    if split == "predict":
+        read = data.load_input if data.overrides("load_input") else data.load_packed_input
+    else:
+        read = partial(data.load if data.overrides("load") else data.load_packed, train=split == "train")
+    return Samples(
+        data.items[split],
+        read,
+        read_frame=data.load_frame,
+        skip_errors=data.on_error == "skip",
+        substitute=split == "train",
+        skip_log=data.skip_log,
+    )
 
-    listing: Listing[ItemT]
-    batch_size: int
-    val_batch_size: int
-    num_workers: int | str
-    on_error: str
-    seed: int
-    skip_log: Path | None
-    predicted: frozenset[str]
-    #: The `clip_of` each input of `predict` that has one, by name.
-    clips = Fact[dict[str, Clip]]()
-    #: So many consecutive training samples share a micro-batch. The plan reads an argument of this name.
-    kept_together = 1
 
-    # How a subclass reads. It defines `load` or `load_packed`, and likewise for inputs.
+def plain_batches(data: "AnyData", limit: int) -> Iterator[Any]:
+    pool = data.items.get("train") or data.items["val"]
+    items = spread(pool, limit)
+    samples = Samples(items, partial(data.load, train=False), skip_errors=data.on_error == "skip")
+    for start in range(0, len(items), data.val_batch_size):
+        indices = range(start, min(start + data.val_batch_size, len(items)))
+        yield from collate_by_shape([samples[index] for index in indices])
 
-    def load(self, item: ItemT, seed: int, train: bool) -> BatchT:
-        """Read one sample, augmented if `train`. All randomness comes from `seed`."""
-        return unpacked(self.load_packed(item, seed, train))
 
-    def load_packed(self, item: ItemT, seed: int, train: bool) -> BatchT | Packed[BatchT]:
-        """As `load`, but the sample may be `Packed`. The loaders call this unless `load` is overridden."""
-        raise NotImplementedError(f"{type(self).__name__} must define load.")
+def global_batch(data: "AnyData") -> int:
+    trainer = data.trainer
+    return data.batch_size * (trainer.world_size * trainer.accumulate_grad_batches if trainer else 1)
 
-    def load_input(self, item: ItemT, seed: int) -> Any:
-        """Read one of `predict_items` as a NamedTuple for `Task.infer`."""
-        return unpacked(self.load_packed_input(item, seed))
 
-    def load_packed_input(self, item: ItemT, seed: int) -> Any:
-        """As `load_input`, but it may be `Packed`. The loaders call this unless `load_input` is overridden."""
-        return self.load(item, seed, train=False)
+def steps_per_epoch(data: "AnyData") -> int:
+    return math.ceil(len(data.items["train"]) / global_batch(data))
 
-    def load_frame(self, item: ItemT, seed: int, number: int) -> Any:
-        """Read one frame of an item with a clip, as `load_packed_input` would a still. Its `name` is the item's."""
-        raise NotImplementedError
 
-    def overrides(self, method: str) -> bool:
-        """Whether `load` or `load_input` is a subclass's own, which then decides what a sample is."""
-        return getattr(getattr(self, method), "__func__", None) is not getattr(Loaders, method)
+def remaining_steps(data: "AnyData") -> range:
+    """With `max_steps`, the whole run is one pass of the loader. Without it, one epoch is."""
+    start = data.trainer.global_step if data.trainer else 0
+    if data.trainer and data.trainer.max_steps > 0:
+        return range(start, data.trainer.max_steps)
+    return range(start, start + steps_per_epoch(data))
 
-    @property
-    def items(self) -> Mapping[str, Sequence[ItemT]]:
-        return self.listing.items
 
-    @items.setter
-    def items(self, items: Mapping[str, Sequence[ItemT]]) -> None:
-        self.listing = replace(self.listing, items=items)
+def for_training(data: "AnyData", steps: Callable[[], range], device: torch.device | None) -> DataLoader[Any]:
+    samples = data.dataset("train")
+    sampler = StepSampler(
+        len(samples), global_batch(data), steps, data.seed, *_rank_and_world(data), data.kept_together
+    )
+    return make_loader(
+        data, samples, sampler, data.batch_size, stack=collate_in_order, unpack=unpack_together, device=device
+    )
 
-    @property
-    def is_built_in(self) -> bool:
-        """Whether the class is taskzoo's own, which needs only its listing, and can read in a thread or from memory."""
-        return type(self).__module__.startswith("taskzoo.")
 
-    @property
-    def streamed(self) -> dict[str, range]:
-        """The frames of each input of `predict` that is read frame by frame."""
-        return {name: clip.frames for name, clip in self.clips.items() if clip.is_streamed}
+def first_batch(data: "AnyData", size: int, device: torch.device) -> Any:
+    samples = data.dataset("train").left_packed()
+    draws = StepSampler(len(samples), size, lambda: range(1), data.seed, 0, 1)
+    return moved(unpack_together(collate_in_order([samples[draw] for draw in draws]), device), device)
 
-    def dataset(self, split: str) -> Samples[ItemT, BatchT]:
-        """Return the samples of `train`, `val`, `test` or `predict`."""
-        if split not in self.items:
-            raise UserError(f"The data has no {split} split.")
-        read: Callable[[ItemT, int], Any]
+
+def for_inference(data: "AnyData", split: str, left_out: Container[str]) -> DataLoader[Any]:
+    samples = data.dataset(split)
+
+    def seed_of(index: int) -> int:
+        # Scores must compare across runs, so only predictions follow `seed`.
         if split == "predict":
-            read = self.load_input if self.overrides("load_input") else self.load_packed_input
-        else:
-            read = partial(self.load if self.overrides("load") else self.load_packed, train=split == "train")
-        return Samples(
-            self.items[split],
-            read,
-            read_frame=self.load_frame,
-            skip_errors=self.on_error == "skip",
-            substitute=split == "train",
-            skip_log=self.skip_log,
-        )
+            return derive_seed(data.seed, "predict", index)
+        return derive_seed("score", samples.items[index].name)
 
-    def plain_training_batches(self, limit: int) -> Iterator[BatchT]:
-        """Yield up to `limit` evenly spread training samples, unaugmented, for fitting a baseline.
+    streamed = data.streamed if split == "predict" else {}
+    names = [item.name for item in samples.items] if streamed or left_out else []
+    videos = {index: streamed[name] for index, name in enumerate(names) if name in streamed}
+    skipped = {index for index, name in enumerate(names) if name in left_out}
+    size = data.val_batch_size
+    sampler = PaddedSampler(len(samples), seed_of, *_rank_and_world(data), size, videos, skipped)
+    is_training = data.trainer is not None and data.trainer.state.fn == "fit"
+    return make_loader(data, samples, sampler, size, may_read_ahead=data.is_built_in and not is_training)
 
-        Data that is only scored has none, and yields the scored samples.
-        """
-        pool = self.items.get("train") or self.items["val"]
-        items = spread(pool, limit)
-        samples = Samples(items, partial(self.load, train=False), skip_errors=self.on_error == "skip")
-        for start in range(0, len(items), self.val_batch_size):
-            indices = range(start, min(start + self.val_batch_size, len(items)))
-            yield from collate_by_shape([samples[index] for index in indices])
 
-    def train_dataloader(self) -> DataLoader[Any]:
-        def steps() -> range:
-            # With max_steps the whole run is one pass of the loader; without, one epoch is.
-            start = self.trainer.global_step if self.trainer else 0
-            if self.trainer and self.trainer.max_steps > 0:
-                return range(start, self.trainer.max_steps)
-            return range(start, start + math.ceil(len(self.items["train"]) / self._global_batch()))
+def _rank_and_world(data: "AnyData") -> tuple[int, int]:
+    return (data.trainer.global_rank, data.trainer.world_size) if data.trainer else (0, 1)
 
-        return self.loader_for_steps(steps)
 
-    def loader_for_steps(
-        self, steps: Callable[[], range], device: torch.device | None = None
-    ) -> DataLoader[Any]:
-        """Return a loader of the training batches of these steps. `steps` is asked anew at each pass.
-
-        Packed batches are unpacked on `device`, which by default is the Trainer's, or else the CPU.
-        """
-        samples = self.dataset("train")
-        sampler = StepSampler(
-            len(samples), self._global_batch(), steps, self.seed, *self._rank_and_world(), self.kept_together
-        )
-        return self._loader(
-            samples, sampler, self.batch_size, stack=collate_in_order, unpack=unpack_together, device=device
-        )
-
-    def training_batch(self, device: torch.device, size: int | None = None) -> BatchT:
-        """Return a run's first `size` samples, by default `batch_size`, as a batch on `device`. It needs no Trainer."""
-        samples = self.dataset("train").left_packed()
-        draws = StepSampler(len(samples), size or self.batch_size, lambda: range(1), self.seed, 0, 1)
-        stacks = collate_in_order([samples[draw] for draw in draws])
-        batch: BatchT = moved(unpack_together(stacks, device), device)
-        return batch
-
-    def _global_batch(self) -> int:
-        if self.trainer is None:
-            return self.batch_size
-        return self.batch_size * self.trainer.world_size * self.trainer.accumulate_grad_batches
-
-    def val_dataloader(self) -> DataLoader[Any]:
-        return self.inference_loader("val")
-
-    def test_dataloader(self) -> DataLoader[Any]:
-        return self.inference_loader("test")
-
-    def predict_dataloader(self) -> DataLoader[Any]:
-        return self.inference_loader("predict", self.predicted)
-
-    def inference_loader(
-        self, split: str, left_out: Container[str] = (), device: torch.device | None = None
-    ) -> DataLoader[Any]:
-        """Go once through a split, without the names in `left_out`. Each step is a list with a batch per shape.
-
-        `device` is as in `loader_for_steps`.
-        """
-        samples = self.dataset(split)
-
-        def seed_of(index: int) -> int:
-            # Scores must compare across runs, so only predictions follow `seed`.
-            if split == "predict":
-                return derive_seed(self.seed, "predict", index)
-            return derive_seed("score", samples.items[index].name)
-
-        streamed = self.streamed if split == "predict" else {}
-        names = [item.name for item in samples.items] if streamed or left_out else []
-        videos = {index: streamed[name] for index, name in enumerate(names) if name in streamed}
-        skipped = {index for index, name in enumerate(names) if name in left_out}
-        size = self.val_batch_size
-        sampler = PaddedSampler(len(samples), seed_of, *self._rank_and_world(), size, videos, skipped)
-        is_training = self.trainer is not None and self.trainer.state.fn == "fit"
-        may_read_ahead = self.is_built_in and not is_training
-        return self._loader(samples, sampler, size, device=device, may_read_ahead=may_read_ahead)
-
-    def _rank_and_world(self) -> tuple[int, int]:
-        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-
-    def _loader(
-        self,
-        samples: Samples[ItemT, BatchT],
-        sampler: Any,
-        size: int,
-        *,
-        stack: Callable[[Any], list[Any]] = collate_by_shape,
-        unpack: Callable[..., Any] = _unpack_each,
-        device: torch.device | None = None,
-        may_read_ahead: bool = False,
-    ) -> DataLoader[Any]:
-        target = device or (self.trainer.strategy.root_device if self.trainer else CPU)
-        on_gpu = target.type == "cuda"
-        if isinstance(self.num_workers, int):
-            workers = self.num_workers
-        else:
-            # Without a GPU the network needs every core, and a worker would only take them from it.
-            devices = self.trainer.num_devices if self.trainer else 1
-            workers = min(8, cores_per_rank(devices) - 1) if on_gpu else 0
-        in_thread = may_read_ahead and self.num_workers == "auto" and not workers
-        unpack_there = partial(unpack, device=target)
-        early: list[Callable[[Any], Any]]  # what the workers or the thread do, besides reading
-        late: list[Callable[[Any], Any]]
-        if target.type != "cpu":
-            early, late = [stack], [unpack_there]
-        elif in_thread:  # it only reads, as that is often the slower part
-            early, late = [], [stack, unpack_there]
-        else:
-            early, late = [stack, unpack_there], []
-        return _Loader(
-            samples.left_packed() if isinstance(samples, Samples) else samples,
-            finish=partial(_in_turn, late),
-            in_thread=in_thread,
-            batch_size=size,
-            sampler=sampler,
-            collate_fn=partial(_in_turn, early),
-            num_workers=max(0, min(workers, math.ceil(len(sampler) / size))),
-            worker_init_fn=start_worker,
-            pin_memory=on_gpu,
-            generator=torch.Generator(),  # or starting the loader would advance the global stream
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Spawned workers get a pickle of this object through `load`.
-        return self.__dict__ | {"trainer": None}
+def make_loader(
+    data: "AnyData",
+    samples: Samples[Any, Any],
+    sampler: Any,
+    size: int,
+    *,
+    stack: Callable[[Any], list[Any]] = collate_by_shape,
+    unpack: Callable[..., Any] = _unpack_each,
+    device: torch.device | None = None,
+    may_read_ahead: bool = False,
+) -> DataLoader[Any]:
+    target = device or (data.trainer.strategy.root_device if data.trainer else CPU)
+    on_gpu = target.type == "cuda"
+    if isinstance(data.num_workers, int):
+        workers = data.num_workers
+    else:
+        # Without a GPU the network needs every core, and a worker would only take them from it.
+        devices = data.trainer.num_devices if data.trainer else 1
+        workers = min(MAX_AUTO_WORKERS, cores_per_rank(devices) - 1) if on_gpu else 0
+    in_thread = may_read_ahead and data.num_workers == "auto" and not workers
+    unpack_there = partial(unpack, device=target)
+    early: list[Callable[[Any], Any]]  # what the workers or the thread do, besides reading
+    late: list[Callable[[Any], Any]]
+    if target.type != "cpu":
+        early, late = [stack], [unpack_there]
+    elif in_thread:  # it only reads, as that is often the slower part
+        early, late = [], [stack, unpack_there]
+    else:
+        early, late = [stack, unpack_there], []
+    return _Loader(
+        samples.left_packed() if isinstance(samples, Samples) else samples,
+        finish=partial(_in_turn, late),
+        in_thread=in_thread,
+        batch_size=size,
+        sampler=sampler,
+        collate_fn=partial(_in_turn, early),
+        num_workers=max(0, min(workers, math.ceil(len(sampler) / size))),
+        worker_init_fn=start_worker,
+        pin_memory=on_gpu,
+        generator=torch.Generator(),  # or starting the loader would advance the global stream
+    )

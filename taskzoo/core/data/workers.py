@@ -22,9 +22,8 @@ def thread_pool(count: int) -> ThreadPoolExecutor:
     usual = torch.get_num_threads()
 
     def use_one_core() -> None:
-        if (
-            max(usual, torch.get_num_threads()) > 1
-        ):  # asking first keeps torch from setting this thread up later
+        # The first call in a thread makes torch set that thread up, which would otherwise undo the setting later.
+        if max(usual, torch.get_num_threads()) > 1:
             torch.set_num_threads(1)
             # That call is for this thread, but also sets what every new thread starts with.
             in_background(lambda: torch.set_num_threads(usual)).result()

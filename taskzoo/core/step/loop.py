@@ -1,13 +1,12 @@
 """What a task asks of the Trainer that runs it."""
 
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
-from taskzoo.core.data import AnyData, DataModule
+from taskzoo.core.data import AnyData, DataModule, loaders
 
 if TYPE_CHECKING:
     from taskzoo.core.task import AnyTask
@@ -19,10 +18,8 @@ class LoopPolicy:
     def bind_schedule(self, task: "AnyTask") -> None:
         """Tell the schedule how long the run and its epochs are."""
         trainer = task.trainer
-        steps_per_epoch = 1
-        if (data := datamodule_of(task)) is not None:
-            global_batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
-            steps_per_epoch = math.ceil(len(data.items["train"]) / global_batch)
+        data = datamodule_of(task)
+        steps_per_epoch = 1 if data is None else loaders.steps_per_epoch(data)
         total = trainer.max_steps if trainer.max_steps > 0 else (trainer.max_epochs or 1) * steps_per_epoch
         task.optimization.schedule.bind(total, steps_per_epoch)
 
