@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from taskzoo.core.data.workers import cores, start_worker
 from taskzoo.core.items import Item
 from taskzoo.core.seeds import derive_seed
 from taskzoo.core.task import Task
-from taskzoo.engine import build, idle
+from taskzoo.engine import build, idle, preparation
 from taskzoo.engine.config.settings import CheckSettings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.recall import split_record_of
@@ -84,8 +85,7 @@ def check(invocation: Invocation[CheckSettings]) -> None:
         log.info("\n%s", _summary(name, split, data))
     if "test" in splits:
         _flag_trained_tests(data, splits["test"].items)
-    if obstacle is None:
-        _review(settings, data)
+    obstacle = obstacle or _ask_task(invocation, data)
     if settings.count and "train" in splits:
         _save_sheet(data, splits["train"].items, settings.count, folder.path / "samples.png")
     problems = data.problems
@@ -114,12 +114,25 @@ def _prepare(settings: CheckSettings, data: AnyData) -> UserError | None:
     return None
 
 
-def _review(settings: CheckSettings, data: AnyData) -> None:
-    """Let the task compare the data with its own files, which this machine need not have."""
-    try:
-        settings.task.subclass_of(Task).review(settings.task.arguments, data)
-    except UserError as error:
-        log.warning("The data was not compared with the task's files. %s", error)
+def _ask_task(invocation: Invocation[CheckSettings], data: AnyData) -> UserError | None:
+    """Let the task judge the data and the user's keys, as in `train`. Return what would stop it."""
+    settings = invocation.settings
+    # Building a task takes time, and may download its networks.
+    has_keys = any(key.startswith(("task.", "model.")) for key in settings.given)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            settings.task.subclass_of(Task).review(settings.task.arguments, data)
+            if not has_keys:
+                return None
+            task, model = preparation.learn_from_data(settings, data, Path(scratch), invocation.weights)
+        except UserError as error:  # this machine need not have the task's files
+            log.warning("The data was not compared with the task's files. %s", error)
+            return None
+        try:
+            idle.check_task(settings, build.build_task(task, model, settings.seed))
+        except UserError as obstacle:
+            return obstacle
+    return None
 
 
 def _found_again(data: AnyData) -> dict[str, list[Item]]:

@@ -21,7 +21,7 @@ from taskzoo.core.weights import load_exactly
 from taskzoo.engine import build, hardware, idle, lora, optimization
 from taskzoo.engine.callbacks.users import build_callbacks, plan_callbacks
 from taskzoo.engine.checkpoint import files
-from taskzoo.engine.checkpoint.weights import read_named
+from taskzoo.engine.checkpoint.weights import Weights, read_named
 from taskzoo.engine.config.components import Component
 from taskzoo.engine.config.nested import Config
 from taskzoo.engine.config.settings import Settings
@@ -78,12 +78,10 @@ def decide(invocation: Invocation, cluster: Cluster, folder: RunFolder) -> Prepa
     data_has_changed = _has_changed(data, folder)
     timing = plan_timing(settings, batching, len(data.items["train"]))
     optimization.optimizer_factory(settings.optimizer)  # before `prepare`, which may take minutes
+    task, model = settings.task, settings.model
     if is_new:
-        settings.task.subclass_of(Task).review(settings.task.arguments, data)
-    task, model = learn_from_data(settings, data, folder.path) if is_new else (settings.task, settings.model)
-    earlier = invocation.weights.description.task if is_new and invocation.weights else None
-    if earlier and isinstance(task_class := task.subclass_of(Task), AdaptsArguments):
-        task = task.with_values(**task_class.adapt_arguments(task.arguments, earlier.args))
+        task.subclass_of(Task).review(task.arguments, data)
+        task, model = learn_from_data(settings, data, folder.path, invocation.weights)
     checkpoint = files.newest_whole(folder.checkpoints)
     plan = Plan(
         run_dir=folder.path,
@@ -164,13 +162,19 @@ def _has_changed(data: AnyData, folder: RunFolder) -> bool:
     return True
 
 
-def learn_from_data(settings: Settings, data: AnyData, folder: Path) -> tuple[Component, Component]:
-    """Return the task and the model, with the arguments that follow from the data or from files."""
+def learn_from_data(
+    settings: Settings, data: AnyData, folder: Path, weights: Weights | None = None
+) -> tuple[Component, Component]:
+    """Return the task and the model, with the arguments that follow from the data, files and `weights`."""
     described = data.describe()
     task = settings.task.with_known(described)
-    prepared = task.subclass_of(Task).prepare(task.arguments, data, folder)
+    task_class = task.subclass_of(Task)
+    prepared = task_class.prepare(task.arguments, data, folder)
     idle.check_learnt(settings, described | prepared)
-    return task.with_known(prepared), settings.model.with_known(described | prepared)
+    task = task.with_known(prepared)
+    if weights and weights.description.task and isinstance(task_class, AdaptsArguments):
+        task = task.with_values(**task_class.adapt_arguments(task.arguments, weights.description.task.args))
+    return task, settings.model.with_known(described | prepared)
 
 
 def _fit_baseline(task: AnyTask, data: AnyData, cluster: Cluster) -> None:

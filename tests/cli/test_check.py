@@ -100,3 +100,10 @@ def test_limits_reach_the_check(cli, tmp_path):
 def test_a_missing_folder_leaves_nothing_behind(cli, tmp_path):
     assert "does not exist" in cli.fails("check", *SMALL, "data.root=nowhere", cwd=tmp_path)
     assert not list(tmp_path.rglob("*_check"))
+
+
+def test_a_tasks_key_without_effect_is_refused_as_in_training(cli, tmp_path):
+    keys = ("task=sr", "preset=tiny", "count=0", "data.num_workers=0", "task.tile_overlap=4")
+    output = cli.fails("check", *keys, "task.tile=null", cwd=tmp_path)
+    assert "Training would stop. task.tile_overlap=4 has no effect" in output
+    assert "No problems found." in cli.run("check", *keys, "task.tile=16", cwd=tmp_path).output
