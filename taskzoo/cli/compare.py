@@ -77,9 +77,8 @@ def _compare(words: list[str], config_dirs: list[str], stop: StopAtSignal) -> No
         raise UserError(f"worst={keys['worst']} must be a count from 0 to {MOST_WORST}.")
     check_choice("overwrite", keys["overwrite"].lower(), ("true", "false"))
 
-    from taskzoo.commands.compare.command import (
-        compare,
-    )  # here, so that a typo is answered before torch is loaded
+    # Imported here, so that a typo is answered before torch is loaded.
+    from taskzoo.commands.compare.command import compare
 
     stop.begin_work()
     compare(

@@ -145,7 +145,7 @@ def _predict_all(task: AnyTask, data: AnyData) -> list[tuple[str, Any]]:
 
 
 def _predict_video(task: AnyTask, data: AnyData, item: Item) -> Any:
-    """It has a loader of its own, so that a task may leave the frames to be computed as they are taken."""
+    """Give the video a loader of its own, so that a task can compute its frames lazily."""
     alone = copy.copy(data)
     alone.items, alone.clips = {"predict": [item]}, {item.name: data.clips[item.name]}
     alone.num_workers = "auto" if data.num_workers else 0  # workers would start anew for each stretch

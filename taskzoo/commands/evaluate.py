@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
@@ -35,6 +35,11 @@ from taskzoo.errors import UserError
 log = logging.getLogger(__name__)
 
 UNNAMED = ""  # the set under data.root
+
+
+class ScoredSet(NamedTuple):
+    data: AnyData
+    split: str  # which of its samples are scored, in words
 
 
 class _ShowProgress(Callback):
@@ -85,13 +90,9 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
                     log.info("The baseline is fitted on %s, as the weights hold none.", _fitted_on(data))
                 (logged,) = trainer.validate(task, datamodule=data, verbose=False)
                 assert task.scores is not None
-                ours = {f"val/{metric}" for metric in task.scores.metrics}
-                own = {key.removeprefix("val/"): value for key, value in logged.items() if key not in ours}
-                scores[name] = replace(
-                    task.scores,
-                    metrics=task.scores.metrics
-                    | {key: own[key] for key in own if key not in task.scores.metrics},
-                )
+                # What the task or a callback has logged by itself follows the scores.
+                own = {key.removeprefix("val/"): value for key, value in logged.items()}
+                scores[name] = replace(task.scores, metrics=task.scores.metrics | own | task.scores.metrics)
         except BaseException as error:
             if cluster.rank == 0:
                 status = "interrupted" if isinstance(error, Interrupted) else "failed"
@@ -108,10 +109,7 @@ def evaluate(invocation: Invocation[EvalSettings]) -> None:
                 _add_to_training_run(weights, scores, folder, settings)
 
 
-def _prepared_sets(
-    settings: EvalSettings, weights: Weights, cluster: Cluster
-) -> dict[str, tuple[AnyData, str]]:
-    """Return each set's DataModule, with the split that it scores in words."""
+def _prepared_sets(settings: EvalSettings, weights: Weights, cluster: Cluster) -> dict[str, ScoredSet]:
     no_other_place = {
         name: None for name in data_sources(settings.data) if name in settings.data.path_arguments()
     }
@@ -122,7 +120,7 @@ def _prepared_sets(
     sets = {}
     for name, change in changes.items():
         data = build.build_data(settings, **change)
-        sets[name] = data, list_once(cluster, data, partial(data.prepare_scoring, record))
+        sets[name] = ScoredSet(data, list_once(cluster, data, partial(data.prepare_scoring, record)))
     return sets
 
 
@@ -134,7 +132,7 @@ def _open_folder(
     settings: Settings,
     precision: str,
     weights: Weights,
-    sets: dict[str, tuple[AnyData, str]],
+    sets: dict[str, ScoredSet],
     cluster: Cluster,
 ) -> Path:
     with claimed_folder(settings.run_dir, settings.task.name, suffix="_eval") as folder:
@@ -155,26 +153,25 @@ def _write_outputs(
     task: AnyTask,
     arguments: Mapping[str, Any],
     result: dict[str, Any],
-    sets: dict[str, tuple[AnyData, str]],
+    sets: dict[str, ScoredSet],
     scores: dict[str, Scores],
     fits_baseline: bool,
 ) -> None:
-    results = {
-        name: {
-            "split": sets[name][1],
+    results = {}
+    for name, each in scores.items():
+        data, split = sets[name]
+        items = data.items["val"]
+        results[name] = {
+            "split": split,
             "samples": len(each.rows),
-            "skipped": len(sets[name][0].items["val"]) - len(each.rows) + len(sets[name][0].problems)
-            if sets[name][0].on_error == "skip"
-            else 0,
-            "already_trained": sets[name][0].already_trained,
+            "skipped": len(items) - len(each.rows) + len(data.problems) if data.on_error == "skip" else 0,
+            "already_trained": data.already_trained,
             "metrics": each.metrics,
             "baseline": each.baseline,
             "baselines": each.baselines,
-            **({"baseline_fitted_on": _fitted_on(sets[name][0])} if fits_baseline else {}),
-            "scoring": describe_scoring(task, arguments, fingerprint(sets[name][0].items["val"]), each),
+            **({"baseline_fitted_on": _fitted_on(data)} if fits_baseline else {}),
+            "scoring": describe_scoring(task, arguments, fingerprint(items), each),
         }
-        for name, each in scores.items()
-    }
     named = {name: each for name, each in results.items() if name != UNNAMED}
     first = next(iter(results.values()))
     folder.write(
@@ -183,7 +180,7 @@ def _write_outputs(
     rows = [
         {"set": name, **row} if named else row
         for name, each in scores.items()
-        for row in with_sources(each.rows, sets[name][0].items["val"])
+        for row in with_sources(each.rows, sets[name].data.items["val"])
     ]
     write_samples(folder.path, rows)
     for name, each in scores.items():

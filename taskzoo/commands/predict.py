@@ -169,7 +169,7 @@ def _deciding_settings(settings: PredictSettings, weights: Weights) -> dict[str,
     digest = hashlib.sha256()
     for tensor in weights.state.values():
         digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
-    data = settings.data.without(*LOADER_KEYS, "flip")  # which is for training alone
+    data = settings.data.without(*LOADER_KEYS, "flip")  # only training flips
     arguments = {
         f"{component.key}.{name}": value
         for component in (settings.task, settings.model, data)
@@ -199,9 +199,8 @@ def _open_output(settings: PredictSettings, writer: Writer, journal: Journal) ->
             "Keeping %d file(s) that were changed after predict wrote them: %s.", len(changed), some(changed)
         )
     folder.is_replaceable = partial(earlier.may_replace, folder.root)
-    if not (
-        folder.root.is_dir() and any(folder.root.iterdir())
-    ):  # never hide a user's own folder from readers
+    # Listings pass over a folder with the marker, so one that holds the user's own files gets none.
+    if not (folder.root.is_dir() and any(folder.root.iterdir())):
         folder.path(OUTPUT_MARKER).touch()
     for name in () if earlier.is_finished else writer.shared_files:
         folder.check(name)

@@ -49,9 +49,8 @@ log = logging.getLogger(__name__)
 def train(invocation: Invocation) -> None:
     with Cluster(invocation.settings, invocation.request, always_connects(invocation.settings)) as cluster:
         opened: list[TrainingRun] = []
-        if (
-            cluster.rank and cluster.rank % cluster.per_node == 0
-        ):  # a further node copies while the first does
+        # The other nodes copy a URL's data while rank zero does.
+        if cluster.rank and cluster.rank % cluster.per_node == 0:
             in_background(lambda: with_local_data(invocation.settings.data))
 
         def open_run() -> tuple[Settings, Plan, bool]:

@@ -92,11 +92,8 @@ def _faults(annotation: Any, validate: Callable[[TypeAdapter[Any]], object]) -> 
         validate(TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True)))
     except ValidationError as error:
         return error.errors()
-    except (
-        PydanticUserError,
-        TypeError,
-    ):  # an annotation that pydantic cannot read, or a value that is an object
-        pass
+    except (PydanticUserError, TypeError):
+        pass  # pydantic cannot read the annotation, or the value is an object
     return []
 
 

@@ -15,6 +15,7 @@ from torch.optim import AdamW
 from torch.optim.optimizer import ParamsT
 
 from taskzoo.core.bounds import BelowOne, Betas, Epsilon, LearningRate, WeightDecay, bounded
+from taskzoo.core.optimizers import add_settings
 
 #: Of the odd polynomial that pushes all singular values towards 1, from Jordan et al., "Muon" (2024).
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -69,10 +70,7 @@ class Muon(AdamW):
         min_side: Annotated[int, Field(ge=2, le=65536)] = 16,
     ) -> None:
         super().__init__(params, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, fused=True)
-        own = {"momentum": momentum, "scale": scale, "iterations": iterations, "min_side": min_side}
-        for settings in (self.defaults, *self.param_groups):
-            for name, value in own.items():
-                settings.setdefault(name, value)
+        add_settings(self, momentum=momentum, scale=scale, iterations=iterations, min_side=min_side)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

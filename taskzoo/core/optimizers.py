@@ -9,22 +9,24 @@ from torch.optim import Adam, Optimizer, RAdam
 from torch.optim.optimizer import ParamsT
 
 from taskzoo.core.bounds import Betas, Epsilon, LearningRate, WeightDecay, bounded
-from taskzoo.errors import UserError
 
 SlowPeriod = Annotated[int, Field(ge=1, le=10_000)]
 SlowShare = Annotated[float, Field(gt=0, le=1)]
+
+
+def add_settings(optimizer: Optimizer, **settings: Any) -> None:
+    """Give every parameter group these settings besides torch's, unless it has its own."""
+    for group in (optimizer.defaults, *optimizer.param_groups):
+        for name, value in settings.items():
+            group.setdefault(name, value)
 
 
 class _SlowWeights(Optimizer):
     """Every `k` steps, slow weights move `alpha` of the way to the fast ones and then replace them."""
 
     def __init__(self, params: ParamsT, betas: Sequence[float], k: int, alpha: float, **fast: Any) -> None:
-        if not isinstance(k, int):
-            raise UserError(f"optimizer.k={k} must be a whole number of steps.")
         super().__init__(params, **fast, betas=(float(betas[0]), float(betas[1])))  # type: ignore[call-arg]
-        for settings in (self.defaults, *self.param_groups):
-            settings.setdefault("k", k)
-            settings.setdefault("alpha", alpha)
+        add_settings(self, k=k, alpha=alpha)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

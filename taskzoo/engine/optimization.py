@@ -87,7 +87,7 @@ def build_schedule(settings: Settings, timing: Timing) -> Schedule | TorchSchedu
 
 
 def _warn_of_unreached(settings: Settings, timing: Timing, schedule: Schedule | TorchScheduler) -> None:
-    """These are no reason to stop, since a short trial of a full recipe has them too."""
+    """Warn of lengths that the run ends before. It goes on, since a short trial of a full recipe has them too."""
     late = []
     if isinstance(schedule, Schedule) and schedule.warmup_steps >= timing.max_steps:
         log.warning(

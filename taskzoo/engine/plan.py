@@ -25,7 +25,7 @@ class Batching:
     per_device: int
     accumulate: int
     total: int
-    #: So many samples must share a micro-batch.
+    #: The size of the groups that a task compares, which no micro-batch may split.
     group: int = 1
 
     def sizes(self, share: int) -> list[int]:
@@ -43,7 +43,7 @@ class Timing:
 
     @property
     def validations(self) -> int:
-        """How many follow a step."""
+        """How many the run has, besides any before its first step."""
         return math.ceil(self.max_steps / self.validate_every)
 
     def validates_at(self, step: int) -> bool:
@@ -119,7 +119,7 @@ def plan_batches(settings: Settings, world_size: int) -> Batching:
 
 
 def _group(settings: Settings, total: int) -> int:
-    """It follows from the global batch alone, so that no device count changes it."""
+    """Return how many samples must share a micro-batch. No device count may change that."""
     wanted = settings.data.get("kept_together")
     if not isinstance(wanted, int) or wanted < 1:  # the DataModule names such a mistake
         return 1

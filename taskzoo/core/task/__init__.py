@@ -10,7 +10,6 @@ import torch
 from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 from typing_extensions import TypeVar
 
@@ -18,6 +17,7 @@ from taskzoo.core.adversarial import Adversary, Augment, unchanged
 from taskzoo.core.arguments import RemembersArguments, saved_arguments
 from taskzoo.core.checkpoint import Checkpoint, Description
 from taskzoo.core.data import AnyData
+from taskzoo.core.data.packed import moved
 from taskzoo.core.data.samples import BatchT
 from taskzoo.core.kernels import run_in_dtype
 from taskzoo.core.optim.optimization import Optimization
@@ -405,9 +405,7 @@ class Task(LightningModule, RemembersArguments, Generic[BatchT, PredictionT, Mod
         return super().load_from_checkpoint(checkpoint_path, *args, **keywords)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        if device.type == "cpu":
-            return batch
-        return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+        return batch if device.type == "cpu" else moved(batch, device)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -95,7 +95,7 @@ def absolute(key: str, value: Any, is_ours: bool = True) -> Any:
 
 @dataclass(frozen=True)
 class ConfigDraft:
-    """Its interpolations are still in place, because some may depend on a run folder that is not yet made."""
+    """A config whose interpolations are unresolved, because some depend on a run folder that is not yet made."""
 
     request: Request
     config: Config

@@ -143,7 +143,7 @@ def under_weights(
             else:
                 config[group][key] = value
     _restore_secrets(config, draft, saved_in)
-    return _settled(draft, replace(draft, config=config), saved_in), taken
+    return _check_overruled(draft, replace(draft, config=config), saved_in), taken
 
 
 def _amends(data: Part | None, key: str, request: Request) -> bool:
@@ -171,8 +171,8 @@ def _restore_secrets(config: Config, own: ConfigDraft, saved_in: Path) -> None:
         assign(config, key, select(own.config, key))
 
 
-def _settled(own: ConfigDraft, loaded: ConfigDraft, saved_in: Path) -> ConfigDraft:
-    """Weights overrule the defaults of the user's classes. Anything else in the user's files must agree."""
+def _check_overruled(own: ConfigDraft, loaded: ConfigDraft, saved_in: Path) -> ConfigDraft:
+    """Return `loaded` without the given keys that the weights replaced, and refuse any that was no mere default."""
     replaced = [
         key
         for key, given in own.given.items()

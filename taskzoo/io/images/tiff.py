@@ -27,11 +27,8 @@ _COLOUR_BANDS: dict[int, int] = {
     PHOTOMETRIC.YCBCR: 3,
     PHOTOMETRIC.SEPARATED: 4,
 }
-_ALPHA_KINDS = (
-    EXTRASAMPLE.ASSOCALPHA,
-    EXTRASAMPLE.UNASSALPHA,
-    999,
-)  # CorelDRAW writes 999 for straight alpha
+#: CorelDRAW writes 999 for straight alpha.
+_ALPHA_KINDS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA, 999)
 _PIXEL_TAGS = re.compile(
     "Image(Width|Length)|Sample|Compression|Photometric|FillOrder|Strip|Tile|Orientation|Planar|Predictor|JPEG"
 )
