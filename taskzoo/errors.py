@@ -85,11 +85,16 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def install_advice(extra: str) -> str:
-    """Say how to add an extra, also where taskzoo came from a wheel or a git URL."""
+    """Say how to add an extra, or several as `a,b`, also where taskzoo came from a wheel or a git URL."""
     advice = f"In the taskzoo checkout, run: pip install '.[{extra}]'"
     try:
         requirements = [line.partition(";") for line in metadata.requires("taskzoo") or ()]
     except metadata.PackageNotFoundError:
         return advice
-    packages = [f"'{package.strip()}'" for package, _, marker in requirements if f'"{extra}"' in marker]
+    wanted = [f'"{name}"' for name in extra.split(",")]
+    packages = dict.fromkeys(
+        f"'{package.strip()}'"
+        for package, _, marker in requirements
+        if any(each in marker for each in wanted)
+    )
     return f"{advice}\nWithout a checkout, run: pip install {' '.join(packages)}" if packages else advice
