@@ -70,6 +70,11 @@ def test_a_job_that_cannot_work_is_refused_before_torch_is_imported(variables, a
     assert done.returncode == 1 and advice in done.stderr and "Traceback" not in done.stderr, done.stderr
 
 
+def test_a_sweep_is_refused_in_several_tasks(cli, tmp_path):
+    message = cli.fails("train", "-m", *SHORT, "seed=0,1", f"run_dir={tmp_path / 'sweep'}", env=step(2)[0])
+    assert "Ask for one task" in message and not (tmp_path / "sweep").exists()
+
+
 @pytest.mark.slow
 def test_without_srun_the_keys_may_ask_for_one_task(place, cli, tmp_path):
     assert place(batch_script(4), "trainer.devices=4").world_size == 4
@@ -207,6 +212,19 @@ def test_gpus_use_gloo_where_torch_has_no_nccl(place, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     cluster._connect()
     assert backends == ["gloo"]
+
+
+def test_the_ranks_of_one_machine_listen_only_on_loopback(cli):
+    patch = """
+import os, psutil, torch.distributed as dist
+original = dist.init_process_group
+def connect(*arguments, **options):
+    original(*arguments, **options)
+    print({each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"}, flush=True)
+    os._exit(0)
+dist.init_process_group = connect
+"""
+    assert cli.run("train", *SHORT, "strategy=ddp", patch=patch).output.endswith("\n{'127.0.0.1'}\n")
 
 
 def test_ranks_that_never_come_are_named_as_the_cause(cli):

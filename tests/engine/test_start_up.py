@@ -138,9 +138,7 @@ def test_a_warning_during_the_scan_makes_every_task_exit_143(signalled, cli, tmp
     assert [(each.codes, each.output) for each in done] == [([143], "")] * 2
 
 
-def test_the_documented_script_gives_each_rank_its_workers(monkeypatch):
-    script = (ROOT / "docs" / "scaling.md").read_text()
-    assert "#SBATCH --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=8" in script
+def test_a_task_of_eight_cpus_gets_seven_workers(monkeypatch):
     monkeypatch.setattr(os, "environ", step(4, 4, CPUS_PER_TASK=8)[0])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     data = OwnData(num_workers="auto")

@@ -20,6 +20,7 @@ from taskzoo.engine.config.hydra_session import JOB_NUMBER_VARIABLE, run_hydra_m
 from taskzoo.engine.config.request import Request, Typed, parse, quote
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.configure import configure
+from taskzoo.engine.distributed import slurm
 from taskzoo.engine.distributed.processes import command_line
 from taskzoo.engine.run import console
 from taskzoo.engine.run.folder import RunFolder, new_folder, refuse_existing
@@ -34,6 +35,11 @@ PLUGINS = {
 
 
 def sweep(request: Request) -> None:
+    if slurm.tasks_are_ranks():
+        raise UserError(
+            "srun started this sweep several times, and each would run every job. Ask for one task. To give each "
+            "job N devices, add trainer.devices=N."
+        )
     if os.environ.pop("WANDB_RUN_ID", None):
         log.warning("WANDB_RUN_ID is not used, as each job of a sweep is a W&B run of its own.")
     request = request.with_our_keys(sweep=True)

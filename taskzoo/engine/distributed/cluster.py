@@ -3,11 +3,12 @@
 import contextlib
 import logging
 import os
+import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from taskzoo.engine.config.request import Request
 from taskzoo.engine.config.settings import Settings
 from taskzoo.engine.distributed.launchers import Launch, LaunchedEnvironment, find_launch
 from taskzoo.engine.distributed.processes import command_line, start_child
+from taskzoo.engine.distributed.slurm import is_under_torchrun
 from taskzoo.engine.run import console
 from taskzoo.engine.run.failures import Interrupted
 from taskzoo.errors import UserError
@@ -234,10 +236,34 @@ class Cluster:
     def _make_groups(self) -> None:
         # torch for Windows has no NCCL.
         backend = "nccl" if self.accelerator == "cuda" and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, rank=self.rank, world_size=self.world_size, timeout=self.timeout)
+        with self._store_on_loopback():
+            dist.init_process_group(backend, rank=self.rank, world_size=self.world_size, timeout=self.timeout)
         if backend != "gloo":
             self._control = dist.new_group(backend="gloo", timeout=self.timeout)
         self._patient = dist.new_group(backend="gloo", timeout=max(self.timeout, START_UP_WAIT))
+
+    @contextlib.contextmanager
+    def _store_on_loopback(self) -> Iterator[None]:
+        """torch's store listens on every interface and asks for no password, even for the ranks of one machine.
+
+        A process group shares a store that is open already. torchrun has opened its own.
+        """
+        address, port = self.environment.main_address, self.environment.main_port
+        store = None
+        if self.rank == 0 and address == "127.0.0.1" and sys.platform in LOOPBACK and not is_under_torchrun():
+            with contextlib.suppress(OSError):  # torch then reports the port that is taken
+                listener = socket.create_server((address, port), backlog=socket.SOMAXCONN).detach()
+                store = dist.TCPStore(
+                    address,
+                    port,
+                    None,
+                    True,
+                    wait_for_workers=False,
+                    multi_tenant=True,
+                    master_listen_fd=listener,
+                )
+        yield
+        del store
 
     def _watch_children(self) -> None:
         """NCCL does not notice a dead peer, and neither backend does before all have connected."""

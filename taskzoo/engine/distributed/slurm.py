@@ -18,10 +18,13 @@ def number(name: str, default: int) -> int:
     return int(os.environ.get(f"SLURM_{name}", default))
 
 
+def is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def tasks_are_ranks() -> bool:
     """Whether srun has started this command several times, and has left starting the ranks to no torchrun."""
-    is_under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
-    return number("STEP_NUM_TASKS", 1) > 1 and not (is_under_torchrun or _is_typed_in_a_step_shell())
+    return number("STEP_NUM_TASKS", 1) > 1 and not (is_under_torchrun() or _is_typed_in_a_step_shell())
 
 
 def tasks_on_each_node() -> list[int]:
