@@ -15,6 +15,7 @@ from taskzoo.core.checkpoint import Description, Part
 from taskzoo.engine.config import tree
 from taskzoo.engine.loggers import chosen
 from taskzoo.engine.loggers.wandb_privacy import checkpoint_to_send, sends_data
+from taskzoo.engine.run.console import NO_TELEMETRY
 from taskzoo.engine.run.sharing import WITHHELD, public_config, public_description
 from taskzoo.errors import UserError
 from tests.configs import settings_of
@@ -336,3 +337,15 @@ def test_the_checkpoint_for_wandb_loads_and_holds_no_folder(tmp_path):
     assert mentions(stored.read_bytes(), folder) and not mentions(copy.read_bytes(), folder)
     ours, theirs = (taskzoo.load_model(each).state_dict() for each in (copy, stored))
     assert all(ours[key].equal(value) for key, value in theirs.items())
+
+
+def test_a_command_turns_the_libraries_reports_off_unless_the_user_has_chosen():
+    program = (
+        "import os; from taskzoo.cli.arguments import exit_status; exit_status(lambda: os.system('env'))"
+    )
+    variables = {name: value for name, value in os.environ.items() if name not in NO_TELEMETRY}
+    variables["HF_HUB_DISABLE_TELEMETRY"] = "0"
+    lines = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True).splitlines()
+    assert {"ORT_DISABLE_TELEMETRY=1", "WANDB_ERROR_REPORTING=false", "HF_HUB_DISABLE_TELEMETRY=0"} <= set(
+        lines
+    )

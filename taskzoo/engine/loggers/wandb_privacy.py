@@ -53,7 +53,7 @@ def in_words(send_data: bool) -> str:
 
 
 def withhold_error_reports() -> None:
-    """The client's reports of its own failures hold tracebacks, and so paths. Only a variable turns them off."""
+    """The client's reports of its own failures hold paths, so they are off even where a user has asked for them."""
     os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 

@@ -36,6 +36,12 @@ LIGHTNING_NOISE = (
     "predict returned None",
     "You have overridden `transfer_batch_to_device` in `LightningModule`",
 )
+#: Without these, the libraries report their use or their errors to their makers. A user's own value stays.
+NO_TELEMETRY = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_ERROR_REPORTING": "false",
+}
 PLAIN_LINE_SECONDS = 10
 #: Names a file for the log from a command's first line on, so that a sweep's job leaves its start-up error there.
 LOG_VARIABLE = "TASKZOO_JOB_LOG"
@@ -99,7 +105,9 @@ _console = _Console()
 
 
 def start() -> None:
-    """Route our log to the terminal, and silence the libraries'."""
+    """Route our log to the terminal, and silence the libraries. Call it before importing them."""
+    for name, value in NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
     log.addHandler(_console)
     log.setLevel(logging.INFO)
     log.propagate = False
