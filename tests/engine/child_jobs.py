@@ -6,16 +6,13 @@ import sys
 import time
 
 
-def count_then(ending):
-    yield from range(2)
+def end_with(ending):
     if ending == "crash":
         os.abort()
-    if ending == "error":
-        raise ValueError("the first line\nthe second")
+    raise ValueError("the first line\nthe second")
 
 
 def hang_with_a_helper(file):
     helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     file.write_text(f"{os.getpid()} {helper.pid}")
     time.sleep(600)
-    yield

@@ -19,7 +19,8 @@ from taskzoo.core.task import Task
 from taskzoo.core.tolerances import Limited
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.configure import configure
-from taskzoo.engine.fast import inference
+from taskzoo.engine.fast import inference, verdicts
+from taskzoo.engine.fast.child import in_child
 from taskzoo.engine.fast.inference import Trial
 from taskzoo.engine.fast.predictor import FastPaths, Predictor
 from taskzoo.engine.run.journal import FOLDER
@@ -102,7 +103,7 @@ def pretended_seconds(task, _steps):
 
 @pytest.fixture
 def choose(monkeypatch, caplog, tmp_path):
-    monkeypatch.setattr(inference, "in_child", here)
+    monkeypatch.setattr(verdicts, "in_child", here)
     monkeypatch.setattr(inference, "seconds_per_step", pretended_seconds)
     monkeypatch.setattr(logging.getLogger("taskzoo"), "propagate", True)
     caplog.set_level(logging.INFO, inference.log.name)
@@ -150,11 +151,11 @@ def test_a_verdict_holds_only_for_its_weights_and_inputs(choose):
 
 
 @pytest.mark.slow
-def test_a_crash_ends_only_the_child():
-    trial = Trial(partial(toy, "crash"), CPU, 600, {})
-    verdict = trial.decide([[batch_of(1)]], HALF, ["kernels"])
-    assert FastPaths(**verdict["paths"]) == HALF and verdict["has_failed"]
-    assert "kernels=true crashed" in verdict["refusals"][0]
+def test_a_crash_ends_only_the_child(choose, monkeypatch):
+    monkeypatch.setattr(verdicts, "in_child", in_child)
+    monkeypatch.setattr(inference, "LEAST_SPEEDUP", 0)
+    paths, (line,) = choose("crash")
+    assert paths == HALF and "precision=16 kernels=true crashed" in line
 
 
 @pytest.mark.parametrize("at_once", [False, True])
@@ -242,17 +243,15 @@ def test_only_the_first_steps_shapes_are_compiled(photos, monkeypatch):
 
 @pytest.mark.slow
 def test_a_child_rebuilds_the_commands_task(photos, monkeypatch):
-    verdicts = []
+    found = []
     monkeypatch.setattr("taskzoo.commands.predict.asked_paths", lambda *_: (FastPaths(), ["precision"]))
-    monkeypatch.setattr(
-        inference, "remembered", lambda _, decide, *__: verdicts.append(decide()) or verdicts[0]
-    )
+    monkeypatch.setattr(inference, "remembered", lambda _, decide, *__: found.append(decide()) or found[0])
     monkeypatch.setattr(inference, "seconds_per_step", lambda *_: 1000)
     monkeypatch.setattr(inference, "STEPS_THAT_REPAY", 1)
     run("out")
-    (verdict,) = verdicts
-    assert not verdict["has_failed"], verdict
-    assert recorded(photos / "out") == {verdict["paths"]["precision"]}
+    (verdict,) = found
+    assert "failure" not in verdict, verdict
+    assert recorded(photos / "out") == {"16" if verdict.get("gain", 0) >= inference.LEAST_SPEEDUP else "32"}
 
 
 def recorded(folder):
@@ -262,9 +261,9 @@ def recorded(folder):
 
 #: The simulated GPU exists only in the command's own process, so the trial runs there.
 LONG_JOB = """
-from taskzoo.engine.fast import inference
+from taskzoo.engine.fast import inference, verdicts
 from tests.engine.test_fast_prediction import here, pretended_seconds
-inference.in_child, inference.seconds_per_step, inference.STEPS_THAT_REPAY = here, pretended_seconds, 1
+verdicts.in_child, inference.seconds_per_step, inference.STEPS_THAT_REPAY = here, pretended_seconds, 1
 inference.SECONDS_THAT_REPAY |= {"precision": 0}
 """
 

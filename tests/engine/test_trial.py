@@ -43,8 +43,8 @@ def try_here(monkeypatch, tmp_path):
         return function(*pickle.loads(pickle.dumps(args)))
 
     monkeypatch.setattr(planted.Planted, "wait", staticmethod(wait))
-    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(trial, "in_child", here)
+    monkeypatch.setattr(verdicts, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(verdicts, "in_child", here)
 
     def run(fault, *more):
         invocation, cluster, prepared = decided(tmp_path, *planted.arguments(fault), *more)
@@ -89,23 +89,24 @@ def test_a_verdict_holds_for_a_sweep_but_not_for_other_shapes_or_versions(try_he
 
 
 def test_a_child_that_fails_costs_only_its_path(try_here, monkeypatch):
-    monkeypatch.setattr(trial, "in_child", lambda *_, seconds: in_child(os.abort, seconds=seconds))
+    monkeypatch.setattr(verdicts, "in_child", lambda *_, seconds: in_child(os.abort, seconds=seconds))
     plan, verdict = try_here("crash")
     assert not plan.kernels and "crashed" in verdict["failure"]
 
 
 def test_a_failure_is_tried_again_after_a_day():
     def verdict(answer):
-        return verdicts.remembered({}, lambda: answer, torch.device("cpu"), lambda each: each == "crashed")
+        return verdicts.remembered({}, lambda: answer, torch.device("cpu"))
 
     def age():
         os.utime(next(verdicts.private_folder("trials").iterdir()), (0, 0))
 
-    assert [verdict("crashed"), verdict("fine")] == ["crashed", "crashed"]
+    crashed, fine = {"failure": "crashed"}, {"gain": 2.0}
+    assert [verdict(crashed), verdict(fine)] == [crashed, crashed]
     age()
-    assert verdict("fine") == "fine"
+    assert verdict(fine) == fine
     age()
-    assert verdict("crashed") == "fine"
+    assert verdict(crashed) == fine
 
 
 # The child.
@@ -115,19 +116,20 @@ def test_a_failure_is_tried_again_after_a_day():
     ("ending", "said"),
     [("crash", "crashed with status"), ("error", r"failed \(ValueError: the first line\)")],
 )
-def test_a_childs_results_come_before_its_failure(ending, said):
-    results = []
+def test_a_childs_failure_is_put_into_words(ending, said):
     with pytest.raises(ChildFailed, match=said):
-        for each in in_child(child_jobs.count_then, ending, seconds=60):
-            results.append(each)
-    assert results == [0, 1]
+        in_child(child_jobs.end_with, ending, seconds=60)
+
+
+def test_a_childs_result_comes_back():
+    assert in_child(divmod, 7, 2, seconds=60) == (3, 1)
 
 
 def test_a_child_that_hangs_is_ended_with_its_helpers(tmp_path):
     file = tmp_path / "ids"
     for seconds in (1, 4, 16):  # until the child has had time to start
         with pytest.raises(ChildFailed, match=f"took longer than {seconds} s"):
-            next(in_child(child_jobs.hang_with_a_helper, file, seconds=seconds))
+            in_child(child_jobs.hang_with_a_helper, file, seconds=seconds)
         if file.exists():
             break
     for pid in file.read_text().split():

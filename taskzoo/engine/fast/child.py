@@ -6,7 +6,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,8 +22,8 @@ class ChildFailed(Exception):
     """Its text completes a sentence about the trial's subject, as in "the kernels crashed"."""
 
 
-def in_child(function: Callable[..., Iterator[T]], *args: Any, seconds: float) -> Iterator[T]:
-    """Yield what a module-level generator function yields in a child. If that then fails, raise `ChildFailed`.
+def in_child(function: Callable[..., T], *args: Any, seconds: float) -> T:
+    """Return what a module-level function returns in a child, or raise `ChildFailed`.
 
     Not `multiprocessing`, whose children would run the user's main script again.
     """
@@ -34,14 +34,14 @@ def in_child(function: Callable[..., Iterator[T]], *args: Any, seconds: float) -
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ChildFailed(f"could not be sent to another process ({in_short(error)})") from None
         status = _run(folder, seconds)
-        for file in sorted(folder.glob("*.result")):
-            if isinstance(result := pickle.loads(file.read_bytes()), ChildFailed):
-                raise result
-            yield result
-    if status is None:
-        raise ChildFailed(f"took longer than {seconds:g} s")
-    if status:
-        raise ChildFailed(f"crashed with status {status}")
+        if not (folder / "result").exists():
+            raise ChildFailed(
+                f"took longer than {seconds:g} s" if status is None else f"crashed with status {status}"
+            )
+        result: T | ChildFailed = pickle.loads((folder / "result").read_bytes())
+    if isinstance(result, ChildFailed):
+        raise result
+    return result
 
 
 def _run(folder: Path, seconds: float) -> int | None:
@@ -71,17 +71,13 @@ def serve() -> None:
     """The child's side."""
     end_with_parent()
     folder = Path(sys.argv[1])
-    for number, result in enumerate(_results(folder / "job")):
-        (folder / "partial").write_bytes(pickle.dumps(result))
-        (folder / "partial").rename(folder / f"{number:06}.result")
-    os._exit(0)  # a spoilt CUDA state can hang the interpreter's own exit
-
-
-def _results(job: Path) -> Iterator[Any]:
     try:
-        with job.open("rb") as file:
+        with (folder / "job").open("rb") as file:
             sys.path[:] = pickle.load(file)  # first, since the job may name the user's modules
             function, args = pickle.load(file)
-        yield from function(*args)
+        result = function(*args)
     except Exception as error:
-        yield ChildFailed(f"failed ({in_short(error)})")
+        result = ChildFailed(f"failed ({in_short(error)})")
+    (folder / "partial").write_bytes(pickle.dumps(result))
+    (folder / "partial").rename(folder / "result")
+    os._exit(0)  # a spoilt CUDA state can hang the interpreter's own exit

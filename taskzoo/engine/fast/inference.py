@@ -4,13 +4,12 @@ import copy
 import hashlib
 import logging
 import os
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,9 +20,8 @@ from taskzoo.core.task import AnyTask
 from taskzoo.core.tolerances import Limited, StatesLimits
 from taskzoo.engine import hardware
 from taskzoo.engine.config.settings import Settings
-from taskzoo.engine.fast.child import ChildFailed, in_child
 from taskzoo.engine.fast.predictor import FastPaths, Predictor, on_device, use_kernels
-from taskzoo.engine.fast.verdicts import code_digest, remembered
+from taskzoo.engine.fast.verdicts import Verdict, code_digest, from_child, remembered, seconds_per_call
 from taskzoo.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -33,21 +31,13 @@ Steps = Sequence[Sequence[Any]]
 
 #: The second shows what is gained on shapes that were not compiled.
 TRIAL_STEPS = 2
-#: The trial itself runs about twenty steps.
+#: The trial itself runs some twenty steps.
 STEPS_THAT_REPAY = 100
 #: How long the network must take over the whole job on one device.
 SECONDS_THAT_REPAY = {"precision": 120, "kernels": 120, "compile": 600}
 #: A child that hangs may cost a quarter of the job, or this long, within `trial_seconds`.
 LEAST_CHILD_SECONDS = 60
 LEAST_SPEEDUP = 1.05
-TIMED_SECONDS = 0.5
-
-
-class Verdict(TypedDict):
-    paths: dict[str, Any]
-    speedup: float
-    refusals: list[str]
-    has_failed: bool
 
 
 def asked_paths(settings: Settings, task: AnyTask, accelerator: str) -> tuple[FastPaths, list[str]]:
@@ -103,39 +93,42 @@ class Trial:
             return asked
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # the child needs as much
-        in_time = replace(self, seconds=min(self.seconds, max(LEAST_CHILD_SECONDS, job_seconds / 4)))
-        facts = {"predict": [asked, keys, code_digest(task), _digest(steps)], **self.facts}
-        verdict = remembered(
-            facts, partial(in_time.decide, steps, asked, keys), self.device, lambda it: it["has_failed"]
-        )
-        chosen = FastPaths(**verdict["paths"])
-        gain = f"with {chosen.in_words()}: the network is {verdict['speedup']:.1f} times as fast"
-        log.info("Predicting %s.", "; ".join(["plainly" if chosen == asked else gain, *verdict["refusals"]]))
-        return chosen
+        seconds = min(self.seconds, max(LEAST_CHILD_SECONDS, job_seconds / 4))
+        facts = {"code": code_digest(task), "inputs": _digest(steps), **self.facts}
 
-    def decide(self, steps: Steps, asked: FastPaths, keys: Sequence[str]) -> Verdict:
-        verdict = Verdict(paths=asked._asdict(), speedup=1.0, refusals=[], has_failed=False)
-        half = asked._replace(precision="16") if "precision" in keys else asked
-        if half != asked:
-            self._try(steps, asked, half, verdict)
-        # Kernels need half precision. They round less often, so they may keep limits that it misses alone.
-        if "kernels" in keys and half.precision != "32":
-            self._try(steps, asked, half._replace(kernels=True), verdict)
-        if "compile" in keys:
-            self._try(steps, asked, FastPaths(**verdict["paths"])._replace(compile=True), verdict)
-        return verdict
+        def verdict_on(fast: FastPaths) -> Verdict:
+            job = (self.make_task, steps, self.device, asked.precision, fast)
+            decide = partial(from_child, compare, *job, seconds=seconds)
+            return remembered(facts | {"paths": [asked, fast]}, decide, self.device)
 
-    def _try(self, steps: Steps, plain: FastPaths, fast: FastPaths, verdict: Verdict) -> None:
-        arguments = (self.make_task, steps, self.device, plain.precision, fast)
-        try:
-            ((speedup, fault),) = in_child(compare, *arguments, seconds=self.seconds)
-        except ChildFailed as failure:
-            speedup, fault = 0.0, str(failure)
-            verdict["has_failed"] = True
-        if fault or speedup < LEAST_SPEEDUP * verdict["speedup"]:
-            verdict["refusals"].append(f"{fast.in_words()} {fault or 'is no faster'}")
+        return _fastest(asked, keys, verdict_on)
+
+
+def _fastest(asked: FastPaths, keys: Sequence[str], verdict_on: Callable[[FastPaths], Verdict]) -> FastPaths:
+    """Try the paths of `keys` in turn, keep each that is faster than the best so far, and say what is gained."""
+    chosen, speedup = asked, 1.0
+    refusals = []
+
+    def consider(fast: FastPaths) -> None:
+        nonlocal chosen, speedup
+        verdict = verdict_on(fast)
+        if "gain" in verdict and verdict["gain"] >= LEAST_SPEEDUP * speedup:
+            chosen, speedup = fast, verdict["gain"]
         else:
-            verdict["paths"], verdict["speedup"] = fast._asdict(), speedup
+            reason = verdict.get("failure") or verdict.get("disagreement", "is no faster")
+            refusals.append(f"{fast.in_words()} {reason}")
+
+    half = asked._replace(precision="16") if "precision" in keys else asked
+    if half != asked:
+        consider(half)
+    # Kernels need half precision. They round less often, so they may keep limits that it misses alone.
+    if "kernels" in keys and half.precision != "32":
+        consider(half._replace(kernels=True))
+    if "compile" in keys:
+        consider(chosen._replace(compile=True))
+    gain = f"with {chosen.in_words()}: the network is {speedup:.1f} times as fast"
+    log.info("Predicting %s.", "; ".join(["plainly" if chosen == asked else gain, *refusals]))
+    return chosen
 
 
 def _digest(steps: Steps) -> str:
@@ -155,8 +148,8 @@ def compare(
     device: torch.device,
     plain_precision: str,
     fast: FastPaths,
-) -> Iterator[tuple[float, str | None]]:
-    """In the child: yield how many times as fast the paths are, and what is wrong with their results."""
+) -> Verdict:
+    """In the child: check the results of the `fast` paths against the plain ones, and time both."""
     if device.type == "cuda":
         hardware.select_gpu(device)
     task = make_task().to(device)
@@ -174,8 +167,9 @@ def compare(
     if fast.compile:
         predictor.compile_for(steps, device)
     found = results()
-    fault = "overflows" if predictor.has_overflowed() else first_excess(expected, found)
-    yield 0.0 if fault else plain_seconds / seconds_per_step(task, steps), fault
+    if fault := "overflows" if predictor.has_overflowed() else first_excess(expected, found):
+        return Verdict(disagreement=fault)
+    return Verdict(gain=plain_seconds / seconds_per_step(task, steps))
 
 
 def first_excess(expected: Sequence[Limited], found: Sequence[Limited]) -> str | None:
@@ -187,14 +181,9 @@ def first_excess(expected: Sequence[Limited], found: Sequence[Limited]) -> str |
 
 @torch.no_grad()
 def seconds_per_step(task: AnyTask, steps: Steps) -> float:
-    """Return the mean time of `infer` in the quickest of a few rounds. The first may be loading kernels."""
-    rounds: list[float] = []
-    while len(rounds) < 2 or sum(rounds[1:]) < TIMED_SECONDS:
-        start = time.perf_counter()
+    def infer_all() -> None:
         for step in steps:
             for batch in on_device(task, step):
                 task.run_inference(task.infer, batch)
-        if task.device.type == "cuda":
-            torch.cuda.synchronize(task.device)
-        rounds.append(time.perf_counter() - start)
-    return min(rounds) / len(steps)
+
+    return seconds_per_call(infer_all, task.device, rounds=1) / len(steps)  # a step may take many seconds

@@ -1,11 +1,10 @@
 """The child's side of a training trial: one fast path beside the plain one, on real batches."""
 
 import gc
-import math
+import itertools
 import os
-import time
-from collections.abc import Iterator, Sequence
-from typing import Any, TypedDict
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,33 +19,23 @@ from taskzoo.engine.configure import Invocation
 from taskzoo.engine.fast import paths
 from taskzoo.engine.fast.agreement import LOSS, disagreement
 from taskzoo.engine.fast.passes import run_pass, steps_of_each_phase
+from taskzoo.engine.fast.verdicts import Verdict, seconds_per_call
 from taskzoo.engine.plan import Plan
 
 NUDGES = 2
 #: Under float16. Without it small gradients vanish, and with the usual 65,536 the first steps overflow.
 LOSS_SCALE = 256.0
-WARM_UP_PASSES = 3
 TIMED_ROUNDS = 3
-ROUND_SECONDS = 0.5
-
-
-class Verdict(TypedDict, total=False):
-    #: How many times as fast a pass is with the path as without. Only a path that agrees is timed.
-    gain: float
-    disagreement: str
-    #: What became of the child, if it gave no answer.
-    failure: str
 
 
 def measure(
     invocation: Invocation, plan: Plan, path: paths.FastPath, batches: Sequence[Any], device: torch.device
-) -> Iterator[Verdict]:
-    """Yield the verdict on adding `path` to the plan. The two `batches` differ."""
+) -> Verdict:
+    """Return the verdict on adding `path` to the plan. The two `batches` differ."""
     if device.type == "cuda":
         hardware.select_gpu(device)
     if path.key == "compile" and (cause := blocks.compiling_obstacle(device.type)):
-        yield Verdict(failure=f"cannot work, because {cause}")
-        return
+        return Verdict(failure=f"cannot work, because {cause}")
     deterministic = invocation.settings.trainer.deterministic
     hardware.tune_for_training(device.type, bool(deterministic))
     if deterministic:
@@ -60,9 +49,8 @@ def measure(
 
     with invocation.hydra_runtime():
         if fault := bench().disagreement(faster):
-            yield Verdict(disagreement=fault)
-        else:
-            yield Verdict(gain=bench().seconds(plan) / bench().seconds(faster))
+            return Verdict(disagreement=fault)
+        return Verdict(gain=bench().seconds(plan) / bench().seconds(faster))
 
 
 class Bench:
@@ -100,9 +88,8 @@ class Bench:
         plain = {step: [results(second, step, nudge) for nudge in range(1 + NUDGES)] for step in steps}
         paths.apply(task, self.settings, faster, task.device.type, scaler=self.scaler)
         for step, (exact, *nudged) in plain.items():
-            results(
-                first, step, nudge=1
-            )  # a path must not hold on to the first inputs or weights that it meets
+            # A path must not hold on to the first inputs or weights that it meets.
+            results(first, step, nudge=1)
             if fault := disagreement(results(second, step), exact, nudged):
                 return fault
         return None
@@ -110,17 +97,12 @@ class Bench:
     def seconds(self, plan: Plan) -> float:
         """Time a pass on the paths of `plan`."""
         paths.apply(self.task, self.settings, plan, self.task.device.type, scaler=self.scaler)
-        once = min(self._time(1) for _ in range(WARM_UP_PASSES))
-        # Several at a time, so that the host can run ahead of the GPU as it does in training.
-        return min(self._time(math.ceil(ROUND_SECONDS / once)) for _ in range(TIMED_ROUNDS))
+        batches = itertools.cycle(self.batches)
 
-    def _time(self, passes: int) -> float:
-        start = time.perf_counter()
-        for number in range(passes):
-            run_pass(self.task, self.batches[number % 2], self.plan.precision, 1, self.scaler)
-        if self.task.device.type == "cuda":
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) / passes
+        def one_pass() -> None:
+            run_pass(self.task, next(batches), self.plan.precision, 1, self.scaler)
+
+        return seconds_per_call(one_pass, self.task.device, TIMED_ROUNDS)
 
 
 def _make_revealing(task: AnyTask) -> None:

@@ -16,9 +16,9 @@ from taskzoo.engine.blocks import compiling_helps
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.fast import paths, verdicts
-from taskzoo.engine.fast.child import ChildFailed, in_child
-from taskzoo.engine.fast.measuring import Verdict, measure
+from taskzoo.engine.fast.measuring import measure
 from taskzoo.engine.fast.paths import COMPILED, GRAPHS, PATHS, FastPath
+from taskzoo.engine.fast.verdicts import Verdict
 from taskzoo.engine.plan import Plan
 from taskzoo.engine.preparation import Prepared
 from taskzoo.engine.run.folder import RunFolder
@@ -62,10 +62,7 @@ def run_trial(invocation: Invocation, prepared: Prepared, cluster: Cluster, trie
     def decide(path: FastPath, before: Plan) -> Verdict:
         log.info("Trying %s, once for this machine and these shapes; compile=false skips it.", path.name)
         job = (invocation, replace(before, loggers=(), callbacks=()), path, batches, cluster.device)
-        try:
-            return next(in_child(measure, *job, seconds=prepared.settings.trial_seconds))
-        except ChildFailed as failure:
-            return Verdict(failure=str(failure))
+        return verdicts.from_child(measure, *job, seconds=prepared.settings.trial_seconds)
 
     for path in tried:
         if path is GRAPHS and "gain" not in found.get(COMPILED, {}):
@@ -74,7 +71,6 @@ def run_trial(invocation: Invocation, prepared: Prepared, cluster: Cluster, trie
             facts | {"path": path.name, "compile": plan.compile, "kernels": plan.kernels},
             partial(decide, path, plan),
             cluster.device,
-            is_doubtful=lambda verdict: "failure" in verdict,
         )
         if _is_kept(found[path]):
             plan = path.added_to(plan)
