@@ -1,6 +1,7 @@
+# Stops a run that no longer improves.
 early_stopping:
   _target_: taskzoo.engine.callbacks.early_stopping.EarlyStopping
   monitor: ${checkpoint.monitor}
-  mode: auto # auto, min or max
-  patience: 5 # validations
+  mode: auto
+  patience: 5
   min_delta: 0.0

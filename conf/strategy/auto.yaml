@@ -1,2 +1,3 @@
-name: auto # one plain process, or DDP for several
-timeout: 1800 # seconds that a rank waits for the others
+# One plain process, or DDP for several.
+name: auto
+timeout: 1800

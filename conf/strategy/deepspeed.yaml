@@ -1,4 +1,5 @@
+# DeepSpeed's ZeRO, which can also shard gradients and weights. It needs the deepspeed extra.
 defaults: [auto]
 
 name: deepspeed
-stage: 2 # 1 shards the optimizer state, 2 the gradients too, 3 the weights too
+stage: 2

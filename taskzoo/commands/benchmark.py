@@ -21,9 +21,7 @@ from taskzoo.core.task.optional import HasStandIns, as_in_a_run
 from taskzoo.engine import preparation
 from taskzoo.engine.callbacks.clock import WARM_UP_STEPS, StepClock
 from taskzoo.engine.config.layers import names_data
-from taskzoo.engine.config.settings import (
-    BenchmarkSettings,
-)
+from taskzoo.engine.config.settings import BenchmarkSettings
 from taskzoo.engine.configure import Invocation
 from taskzoo.engine.distributed.cluster import Cluster
 from taskzoo.engine.distributed.listing import share_listing

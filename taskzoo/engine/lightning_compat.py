@@ -191,9 +191,8 @@ class _ControlledFitLoop(_FitLoop, LoopPolicy):
     def on_advance_start(self) -> None:
         if self.is_in_resumed_epoch:  # its start hooks ran before the checkpoint, and its end hooks did not
             self.is_in_resumed_epoch = False
-            if (
-                bar := self.trainer.progress_bar_callback
-            ) is not None:  # which has no saved state to go on from
+            # A progress bar has no saved state to go on from.
+            if (bar := self.trainer.progress_bar_callback) is not None:
                 bar.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
         else:
             super().on_advance_start()

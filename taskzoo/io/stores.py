@@ -247,9 +247,8 @@ class Store:
             except UserError:
                 raise
             except Exception as error:  # each store's client has errors of its own
-                is_disguised = self._is_web and isinstance(
-                    error, FileNotFoundError
-                )  # as all its failures are
+                # fsspec reports every failure of a web server as a missing file.
+                is_disguised = self._is_web and isinstance(error, FileNotFoundError)
                 failure = (is_disguised and error.__cause__) or error
                 lasting = _lasting_cause(failure)
                 if lasting is None and (pause := next(pauses, None)) is not None:

@@ -29,10 +29,8 @@ class AveragingEnd(Callback):
             )
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if (
-            trainer.current_epoch - 1 != self.averaging.swa_end
-        ):  # the run ended early, and nothing was averaged
-            return
+        if trainer.current_epoch - 1 != self.averaging.swa_end:
+            return  # the run ended early, and nothing was averaged
         task = cast(AnyTask, module)
         norms = [each for each in task.model.modules() if isinstance(each, _BatchNorm) and each.training]
         if norms:

@@ -19,10 +19,10 @@ class EarlyStopping(Callback):
     """Stops a run that no longer improves.
 
     Args:
-        monitor: the metric to watch.
+        monitor: the validation metric to watch. Null is the one that picks `best.ckpt`.
         mode: `min`, `max`, or `auto` for the metric's own direction.
-        patience: how many validations in a row may bring no gain.
-        min_delta: the least that counts as a gain.
+        patience: the run stops after this many validations in a row without a gain.
+        min_delta: a gain counts only if it is larger than this, in the metric's unit.
     """
 
     @bounded("callbacks.early_stopping")

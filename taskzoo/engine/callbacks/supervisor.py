@@ -103,8 +103,8 @@ class Supervisor(Callback):
         validates = timing.validates_at(step) or self._stops_early(trainer)
         self._bad_steps = (self._bad_steps + 1) * ~self.task.stepper.gradient_norm.isfinite()
         # On a GPU, reading the count is a host sync, so it waits for a step that has one anyway.
-        looks = self.cluster.accelerator == "cpu" or step % self.settings.trainer.log_every_n_steps == 0
-        is_healthy = self._check_health(step) if looks or is_due or validates else True
+        is_cheap = self.cluster.accelerator == "cpu" or step % self.settings.trainer.log_every_n_steps == 0
+        is_healthy = self._check_health(step) if is_cheap or is_due or validates else True
         if signal_number:
             self._save_and_stop(trainer, signal_number)
         if is_due and is_healthy and not validates:
@@ -199,9 +199,8 @@ class Supervisor(Callback):
         self._stop(signal_number)
 
     def _stop(self, signal_number: int) -> None:
-        if (
-            self.settings.checkpoint.copy_to
-        ):  # all ranks wait, as launchers kill the others once one has ended
+        # All ranks wait for the copy, as launchers kill the others once one has ended.
+        if self.settings.checkpoint.copy_to:
             self.cluster.share(self.copier.copy if self.copier else lambda: None)
         raise Interrupted(signal_number)
 

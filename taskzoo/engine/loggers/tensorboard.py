@@ -11,7 +11,11 @@ from taskzoo.errors import import_extra
 
 
 class RunTensorBoardLogger(TensorBoardLogger):
-    """Writes to `save_dir/tensorboard`, also after a resume, and shows the config as text."""
+    """Writes curves, previews and the config for TensorBoard. A resumed run continues the same curves.
+
+    Args:
+        save_dir: the folder that gets `tensorboard/`, if not the run's.
+    """
 
     def __init__(self, save_dir: str | Path = ".") -> None:
         import_extra("torch.utils.tensorboard", "tensorboard", "logger=tensorboard")

@@ -73,11 +73,17 @@ class GuardedWandbLogger(WandbLogger):
     """Lightning's W&B logger, but it goes offline instead of prompting, and its failures never end a run.
 
     Args:
-        project, entity, name, group, tags, id: as for `wandb.init`.
-        log_checkpoint: upload `best.ckpt` as an artifact at the end.
-        save_dir: where W&B keeps its files.
-        send_data: also send previews, file names, paths, the command line and the package list. The engine
-            turns `auto` into true for the bundled data.
+        project: the W&B project that gets the run.
+        entity: the team that owns the project. Null follows `WANDB_ENTITY`, and then your account.
+        name: the run's name. Null follows `WANDB_NAME`, and then the run's folder. Where the folder's name may
+            not be sent, the task and six digits stand for it.
+        group: the group to show the run in. Null follows `WANDB_RUN_GROUP`. A sweep's jobs share one.
+        tags: labels to filter runs by. An empty list follows `WANDB_TAGS`.
+        id: the W&B run to write to. Null follows `WANDB_RUN_ID`, or makes a new one, which a resumed run keeps.
+        log_checkpoint: upload the best weights as an artifact when the run has finished.
+        save_dir: where W&B keeps its files, if not in the run's folder.
+        send_data: also send previews, file names, paths, the command line and the package list. `auto` does so
+            only for the bundled data.
     """
 
     def __init__(
@@ -171,7 +177,7 @@ class GuardedWandbLogger(WandbLogger):
                 return run
         if wandb.run is None:
             wandb.teardown()  # or it keeps the settings that it has read so far
-        os.environ["WANDB_MODE"] = mode  # process-wide, which also switches its error reports off
+        os.environ["WANDB_MODE"] = mode  # for the whole process, and so for a user's own calls too
         run = self._init(mode)
         level = logging.INFO if reason.startswith(("its", "you")) else logging.WARNING
         log.log(

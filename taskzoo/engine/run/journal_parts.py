@@ -33,9 +33,8 @@ class Step:
     #: What the writer returned for them, as text. None where that could not be saved, or was needed no more.
     records: str | None
     digests: dict[str, str] = field(default_factory=dict)  # of `files`
-    places: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # the way from the output folder to each input's files
+    #: The relative path from the output folder to each input's files.
+    places: dict[str, list[str]] = field(default_factory=dict)
     details: dict[str, str] = field(default_factory=dict)  # a digest of all else that each input was given
 
 

@@ -131,9 +131,8 @@ class Copier:
                     f"checkpoint.copy_to: the run at {self.url} has gone further than {self.folder}. Continue from "
                     f"there with {resume}, or choose a new URL."
                 )
-        elif files and (
-            CONFIG in files or not self._is_resuming
-        ):  # without one, it has died before its first copy
+        # A copy without a config is that of a run which died before its first copy, and may be this one's.
+        elif files and (CONFIG in files or not self._is_resuming):
             raise UserError(
                 f"checkpoint.copy_to: {self.url} holds another run. Choose a new URL, or continue it with {resume}"
             )

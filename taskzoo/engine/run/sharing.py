@@ -1,4 +1,7 @@
-"""What may leave the machine: a config for a dashboard, and a description for weights that are handed on."""
+"""What may leave the machine: a config for a dashboard, and a description for weights that are handed on.
+
+docs/privacy.md says the same for users, and must follow any change here.
+"""
 
 import functools
 import hashlib
