@@ -12,6 +12,7 @@ for name in [each for each in os.environ if each.startswith(("SLURM_", "WANDB_")
 os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    ORT_DISABLE_TELEMETRY="1",
     WANDB__DISABLE_STATS="true",
     WANDB__DISABLE_META="true",
     MASTER_ADDR="127.0.0.1",
