@@ -96,7 +96,7 @@ class TimmHeatmaps(nn.Module, RemembersArguments):
         self.reads_tokens = doublings > 0
         self.heatmap_strides = (stride / 2**doublings,)
 
-        # They are saved, as a name without a tag may come to mean other weights in a later timm.
+        # The normalisation is saved, as a name without a tag may mean other weights in a later timm.
         for name in ("mean", "std"):
             values = torch.tensor(described.pretrained_cfg[name]).expand(3).repeat(in_channels // 3)
             self.register_buffer(name, values.view(1, -1, 1, 1))

@@ -348,7 +348,7 @@ class Keypoints(Task[KeypointBatch, Any]):
         return self._active_scorer.definitions()
 
     def scored_inputs(self, batch: KeypointBatch) -> list[Tensor]:
-        """Models may scale an image as they like, but one that is given the true box has an easier task."""
+        """Return what two runs must share to be comparable: the labels and the view, but not the scaled image."""
         return [
             batch.points,
             batch.absent,

@@ -86,7 +86,7 @@ def _correlation(values: Array) -> float:
 
 
 def _troughs(curve: Array) -> list[int]:
-    """The last one need not be followed by a rise."""
+    """Return the frames of the deep minima. The last one need not be followed by a rise."""
     found, _ = signal.find_peaks(-np.append(curve, math.inf), prominence=PROMINENCE * _swing(curve))
     return list(found.tolist())
 
@@ -126,6 +126,9 @@ def _on_found_frames(beat: Beat, values: Array) -> Beat:
 
 
 def _period(beats: list[Beat]) -> float:
-    """End-systole is the sharper turn. An interval far above the others spans a beat that was not seen."""
+    """Return the mean frames between end-systoles, which are sharper turns than end-diastoles.
+
+    An interval far above the others spans a beat that was not seen, and is left out.
+    """
     intervals = np.diff([beat.es for beat in beats])
     return float(intervals[intervals < 1.5 * np.median(intervals)].mean()) if len(intervals) else math.nan

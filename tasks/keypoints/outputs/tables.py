@@ -71,7 +71,7 @@ def write_json(path: Path, contents: Any) -> None:
 
 
 def _point_rows(result: Result, row: int) -> Iterator[Row]:
-    """Read the peaks themselves, since `findings` of each frame would take longer than decoding it."""
+    """Read the peaks directly, since building `Findings` for a frame takes longer than decoding the frame."""
     peaks = np.rint(result.peaks[row] * PEAK_SCALES) / PEAK_SCALES
     cells = peaks.astype(object)
     cells[np.isnan(peaks)] = None

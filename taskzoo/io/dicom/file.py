@@ -165,7 +165,7 @@ def _check_start(path: str, start: bytes) -> None:
 
 
 def _transfer_syntax(path: str, header: Any) -> Any:
-    """Old archives' files do not state theirs, but pydicom has found it out."""
+    """Return the stated transfer syntax, or for old files that state none, the one that pydicom has detected."""
     from pydicom import uid
 
     is_implicit, is_little = header.original_encoding

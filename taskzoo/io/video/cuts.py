@@ -42,7 +42,7 @@ def whole_packets(path: str, container: "InputContainer", stream: "VideoStream")
             packets.append(Packet(packet.pts, packet.size, packet.is_keyframe))
     form = container.format.name.partition(",")[0]
     reached, promised = max(ends.values(), default=0.0), (container.duration or 0) / 1e6
-    # Writers round the duration, and FFmpeg guesses that of the others.
+    # A stated duration is rounded, and that of MPEG and raw streams is only FFmpeg's guess.
     if reached < promised - max(0.25, promised / 100) and form not in ("mpeg", *RAW_STREAMS):
         raise damaged(path, f"it ends after {reached:.1f} of its {promised:.1f} seconds")
     with open(path, "rb") as file:
@@ -124,7 +124,7 @@ def _ogg_is_cut(file: BinaryIO, size: int) -> bool:
 
 
 def _transport_stream_is_cut(file: BinaryIO, size: int) -> bool:
-    """Its packets have 188 bytes from a G on, and may have 4 more before them or 16 after."""
+    """Its packets have 188 bytes that begin with the sync byte G, and may have 4 more before them or 16 after."""
     tail = _read(file, size - 3 * 204, 3 * 204)
     return not any(tail[-last::-step][:3] == b"GGG" for last, step in ((188, 188), (188, 192), (204, 204)))
 

@@ -1,4 +1,4 @@
-"""Opens a video with FFmpeg and decodes it, and says truly why that fails."""
+"""Opens a video with FFmpeg and decodes it, and turns FFmpeg's failures into messages that name the cause."""
 
 import contextlib
 import errno
@@ -42,7 +42,7 @@ def opened(path: str | Path) -> Iterator[tuple["InputContainer", "VideoStream"]]
     if impostor := name_impostor(start):
         raise DataError(f"{path}: {impostor}.")
     kind = name_format(start)
-    # Only its name tells a stream of JPEGs from one.
+    # Motion JPEG begins as a single JPEG image does, so only the suffix tells them apart.
     form = "mjpeg" if kind == "a JPEG image" and str(path).lower().endswith((".mjpeg", ".mjpg")) else None
     try:
         options = {"format_whitelist": ",".join(_FORMATS)}

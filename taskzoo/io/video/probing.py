@@ -29,6 +29,9 @@ BT709, UNSPECIFIED, BT601, BT2020 = 1, 2, 6, 9
 _MATRICES = (BT709, 4, 5, BT601, 7, BT2020)
 _NO_MATRIX = (0, UNSPECIFIED, 3)
 
+#: The warnings that `_remark` has given.
+_remarked: set[str] = set()
+
 
 class Colours(NamedTuple):
     """What a video's values mean."""
@@ -117,9 +120,6 @@ def _remark(path: str, text: str) -> None:
         log.warning("%s: %s. Further such videos are not named.", path, text)
 
 
-_remarked: set[str] = set()
-
-
 def _rate(path: str, container: "InputContainer", stream: "VideoStream") -> Fraction:
     if container.format.name == "dv":  # FFmpeg gives its clock's rate as the average
         return Fraction(stream.guessed_rate or 25)
@@ -147,7 +147,7 @@ def _list_frames(path: str, first: "VideoFrame") -> tuple[int, NDArray[np.int64]
     with opened(path) as (container, stream):
         packets = whole_packets(path, container, stream)
         form, codec = container.format.name, stream.codec_context.name
-        # These stamp the order of storage, or only some frames.
+        # These formats' time stamps follow the order of storage, or are missing from some frames.
         is_untimed = form in ("mpeg", *RAW_STREAMS) or (form in ("avi", "asf") and stream.has_b_frames)
     stamps = [packet.stamp for packet in packets]
     # A packet may be half a frame, VP8's hidden frame, or MPEG-4's note that nothing has changed.
@@ -165,7 +165,7 @@ def _list_frames(path: str, first: "VideoFrame") -> tuple[int, NDArray[np.int64]
     shown = shown[shown >= (first.pts or 0)]  # frames before the first keyframe cannot be decoded
     if not len(shown):
         raise damaged(path, "it has no frame")
-    # Seeking in these can overshoot.
+    # Seeking in FLV and MPEG-TS can overshoot, so they are always decoded from the start.
     keys = [packet.stamp for packet in packets if packet.is_keyframe and form not in ("flv", "mpegts")]
     return len(shown), shown, np.flatnonzero(np.isin(shown, keys))
 

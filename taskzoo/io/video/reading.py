@@ -38,8 +38,9 @@ def read_frames(path: str | Path) -> Iterator[Pixels]:
 def read_frame(path: str | Path, number: int, reach: int = 0, guess_matrix: bool = True) -> Pixels:
     """Return the frame with this `number`, counted from 0.
 
-    Rising numbers go on from the last call, and may step back by a few frames, or by `reach`. Any other is decoded
-    from the keyframe before it. Without `guess_matrix` all untagged video is BT.601, as stored runs have read it.
+    Decoding goes on from the last call if `number` is ahead of it, or behind it by a few frames or by `reach`.
+    Otherwise it starts at the keyframe before `number`. `guess_matrix=False` reads all untagged video as BT.601,
+    which runs that began with that rule need to resume on the same pixels.
     """
     info = probe_video(path)
     if not 0 <= number < info.frames:
@@ -115,7 +116,7 @@ def _decode(path: str | Path, info: VideoInfo, number: int) -> Generator["VideoF
         sought = number or None
         if stamps is not None and sought:
             if not stream.codec_context.codec.intra_only:
-                # The first packet may name the encoder, whose old mistakes the decoder then follows.
+                # The first packet may name the encoder's version, whose known bugs the decoder then works around.
                 next(container.demux(stream)).decode()
             container.seek(int(stamps[number]), stream=stream)
         for frame in decode(container, stream):

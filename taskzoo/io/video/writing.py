@@ -48,7 +48,7 @@ class VideoWriter:
         )
         self._crf = crf
         colours = self._info.colours if self._info else Colours()
-        # Enlarged, a small video is one that players take for BT.709, even if they ignore its tags.
+        # BT.601 becomes BT.709, which players that ignore the tags assume once a small video is enlarged.
         self._colours = colours._replace(matrix=BT2020 if colours.matrix == BT2020 else BT709)
         self._count = 0
         self._sound: SoundTracks | None = None
