@@ -13,7 +13,7 @@ import yaml
 
 from taskzoo.engine.config.request import Request
 from taskzoo.engine.configure import configure
-from taskzoo.engine.loggers import chosen
+from taskzoo.engine.loggers import chosen, wandb_upload
 from taskzoo.engine.loggers import wandb as ours
 from taskzoo.engine.loggers.wandb_sweep import beside_sweep
 from tests.runs import ROOT, TINY, column, during_step, result, signal_in_step, wandb_records
@@ -215,3 +215,14 @@ def test_a_server_that_is_down_does_not_hold_a_signalled_job(moment, status, ser
     subprocess.run([WANDB, *advice], env=os.environ | server.variables, cwd=server.home, check=True)
     (run,) = server.runs.values()
     assert run.column("val/psnr") == pytest.approx(column(tmp_path, "val/psnr"))
+
+
+def test_a_signal_that_also_ended_wandbs_process_leaves_the_rest_to_sync(monkeypatch):
+    def finish():
+        raise ConnectionResetError
+
+    hooks = []
+    monkeypatch.setattr(wandb_upload.atexit, "register", lambda *call: hooks.append(call))
+    with pytest.raises(ConnectionResetError):
+        wandb_upload.wait_for_upload(finish, 0)
+    assert not wandb_upload.wait_for_upload(finish, 143) and hooks == [(os._exit, 143)]

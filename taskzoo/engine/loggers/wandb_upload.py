@@ -17,7 +17,8 @@ POLL_SECONDS = 0.1
 
 def wait_for_upload(finish: Callable[[], None], exit_code: int) -> bool:
     """Call `finish`. Give up, and return False, soon after a signal, whether that ended the run or comes now."""
-    deadline = time.monotonic() + SECONDS_AFTER_SIGNAL if exit_code in SAVED_AND_STOPPED else math.inf
+    was_stopped = exit_code in SAVED_AND_STOPPED
+    deadline = time.monotonic() + SECONDS_AFTER_SIGNAL if was_stopped else math.inf
 
     def hurry(number: int, _frame: object) -> None:
         nonlocal deadline
@@ -29,8 +30,9 @@ def wait_for_upload(finish: Callable[[], None], exit_code: int) -> bool:
         wait([upload], POLL_SECONDS)
     for number, handler in earlier.items():
         signal.signal(number, handler)
-    if is_done := upload.done():
-        upload.result()
-    else:
-        atexit.register(os._exit, exit_code)  # it runs before W&B's own hook, which would wait again
-    return is_done
+    # A scheduler's SIGTERM goes to every process of a job, and so may have ended W&B's own.
+    if not upload.done() or (was_stopped and upload.exception()):
+        atexit.register(os._exit, exit_code)  # it runs before W&B's own hook, which would wait or fail again
+        return False
+    upload.result()
+    return True
