@@ -48,10 +48,14 @@ def particle_items() -> dict[str, list[FlowItem]]:
 
 def make_pair(size: Size, random: Random) -> Pair:
     """Return two 8-bit grey frames and their flow."""
-    seeded = (size[0] + 2 * MARGIN, size[1] + 2 * MARGIN)
-    flow = _flow(seeded, random)
-    recording = Recording.draw(random)
-    places = _seed(seeded, recording.density, random)
+    flow = _flow((size[0] + 2 * MARGIN, size[1] + 2 * MARGIN), random)
+    return photograph(flow, Recording.draw(random), random)
+
+
+def photograph(flow: Any, recording: Recording, random: Random) -> Pair:
+    """Seed a 2 x H x W flow with particles. The frames leave out its `MARGIN` on each side."""
+    size = (flow.shape[1] - 2 * MARGIN, flow.shape[2] - 2 * MARGIN)
+    places = _seed(flow.shape[1:], recording.density, random)
     moved = places + [map_coordinates(part, places[::-1], order=1, mode="nearest") for part in flow]
 
     count = places.shape[1]
@@ -80,7 +84,7 @@ def _flow(size: Size, random: Random) -> Any:
     falloff = 0.5 * random.rand()
     for octave in range(3):
         if (width := scale / 2**octave) >= 4:
-            flow += amplitude * falloff**octave * np.stack([_smooth(size, width, random) for _ in "xy"])
+            flow += amplitude * falloff**octave * np.stack([smooth_noise(size, width, random) for _ in "xy"])
     if random.rand() < 0.25:
         along = _direction(random)
         thickness = _log_uniform(random, 3, 24)
@@ -93,16 +97,16 @@ def _seed(size: Size, density: float, random: Random) -> Any:
     """Return the particles' x and y. At times the seeding is patchy, with voids."""
     places = random.rand(2, round(density * size[0] * size[1])) * [[size[1]], [size[0]]]
     if random.rand() < 0.25:
-        shares = 0.8 + 0.6 * _smooth(size, _log_uniform(random, 6, 24), random)
+        shares = 0.8 + 0.6 * smooth_noise(size, _log_uniform(random, 6, 24), random)
         places = places[:, random.rand(places.shape[1]) < shares[tuple(places[::-1].astype(int))]]
     return places
 
 
 def _background(size: Size, random: Random) -> Any:
     """Return the light that does not move: glare and, at times, a surface's texture or its reflection."""
-    light = 0.3 * random.rand() ** 2 * np.exp(0.4 * _smooth(size, _log_uniform(random, 8, 64), random))
+    light = 0.3 * random.rand() ** 2 * np.exp(0.4 * smooth_noise(size, _log_uniform(random, 8, 64), random))
     if random.rand() < 0.2:
-        light += 0.05 * random.rand() * np.exp(0.5 * _smooth(size, _log_uniform(random, 1, 4), random))
+        light += 0.05 * random.rand() * np.exp(0.5 * smooth_noise(size, _log_uniform(random, 1, 4), random))
     if random.rand() < 0.1:
         distances = _distances(size, _direction(random), random)
         light += 2 * random.rand() / (1 + (distances / random.uniform(1, 4)) ** 2)
@@ -124,7 +128,7 @@ def _spots(size: Size, places: Any, sigmas: Any, peaks: Any) -> Any:
     return canvas[2 * reach :, 2 * reach :][: size[0], : size[1]]
 
 
-def _smooth(size: Size, width: float, random: Random) -> Any:
+def smooth_noise(size: Size, width: float, random: Random) -> Any:
     """Return noise of variance 1, as a sum of Gaussian bumps whose sigma and spacing are `width`."""
     bumps = []
     for side in size:
