@@ -1,6 +1,5 @@
 # @package _global_
-# The default recipe with Muon and more weight decay, and three fifths as long.
-# Tuned on the demo, and not tried at full size.
+# The default recipe with Muon and more weight decay, three fifths as long, and tuned only on the demo.
 defaults:
   - override /task: flow
   - override /optimizer: muon

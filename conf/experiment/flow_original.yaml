@@ -1,5 +1,5 @@
 # @package _global_
-# WindFlow's recipe for RAFT on G5NR patches, with true northward labels. It ends with its schedule.
+# WindFlow's recipe for RAFT on G5NR patches, with true northward labels.
 defaults:
   - override /task: flow
   - override /optimizer: adamw

@@ -1,5 +1,5 @@
 # @package _global_
-# Particle image velocimetry. Without data.root, it trains on particle images that it draws.
+# PIVNet for particle image velocimetry, on pairs that it draws unless `data.root` is given.
 defaults:
   - override /task: flow
   - override /model: pivnet

@@ -1,6 +1,6 @@
 # @package _global_
 # @task flow
-# RAFT's second stage, on both passes of FlyingThings3D. From here on, its authors add model.freeze_batch_norm=true.
+# RAFT's second stage, on FlyingThings3D, from which on its authors add `model.freeze_batch_norm=true`.
 defaults:
   - flow_raft_chairs
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# SEA-RAFT's recipe as on FlyingThings3D, for any data. model=sea_raft_m is the larger network.
+# SEA-RAFT S on any data, by its recipe for FlyingThings3D.
 defaults:
   - override /task: flow
   - override /model: sea_raft_s

@@ -1,6 +1,6 @@
 # @package _global_
 # @task flow
-# SEA-RAFT's stage on FlyingChairs. Its authors precede it with TartanAir, whose layout is not read.
+# SEA-RAFT's stage on FlyingChairs, without its authors' earlier one on TartanAir.
 defaults:
   - flow_sea_raft
   - _self_

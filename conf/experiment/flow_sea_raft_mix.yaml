@@ -1,6 +1,6 @@
 # @package _global_
 # @task flow
-# SEA-RAFT's stage on four data sets, each in a folder of its name under data.root.
+# SEA-RAFT's stage on the folders Sintel, KITTI, HD1K and FlyingThings3D under `data.root`.
 defaults:
   - flow_sea_raft_things
   - _self_

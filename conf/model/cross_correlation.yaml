@@ -1,5 +1,5 @@
 # @task flow
-# Classical PIV with window deformation. eval and predict run it without weights.
+# Classical PIV with window deformation, which `eval` and `predict` run without weights.
 name: cross_correlation
 _target_: taskzoo.models.piv.CrossCorrelation
-windows: [64, 32, 16] # a side for each pass
+windows: [64, 32, 16]

@@ -1,5 +1,5 @@
 # @task flow
-# FlowNetS with BatchNorm: 38.7 M parameters.
+# FlowNetS with BatchNorm, of 38.7 M parameters.
 name: flownets
 _target_: taskzoo.models.flownet.FlowNetS
 channels: ${task.channels}

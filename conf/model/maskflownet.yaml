@@ -1,9 +1,9 @@
 # @task flow
-# MaskFlowNet: 20.7 M parameters, or 10.5 M without its second stage.
+# MaskFlowNet, of 20.7 M parameters, or 10.5 M without its second stage.
 name: maskflownet
 _target_: taskzoo.models.maskflownet.MaskFlowNet
 channels: ${task.channels}
-arithmetic: corrected # published weights bring their own: windflow or published
+arithmetic: corrected
 second_stage: true
 pyramid_widths: [16, 32, 64, 96, 128, 196]
 estimator_widths: [128, 128, 96, 64, 32]

@@ -1,9 +1,9 @@
 # @task flow
-# PWC-Net: 9.4 M parameters.
+# PWC-Net, of 9.4 M parameters.
 name: pwcnet
 _target_: taskzoo.models.pwcnet.PWCNet
 channels: ${task.channels}
-arithmetic: corrected # published weights bring their own: windflow, nvlabs or sniklaus
+arithmetic: corrected
 pyramid_widths: [16, 32, 64, 96, 128, 196]
 estimator_widths: [128, 128, 96, 64, 32]
 dilated_widths: [128, 128, 128, 96, 64, 32]

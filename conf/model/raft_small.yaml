@@ -1,5 +1,5 @@
 # @task flow
-# RAFT-small: 1.0 M parameters.
+# RAFT-small, of 1.0 M parameters.
 defaults: [raft]
 
 encoder_block: bottleneck

@@ -1,5 +1,5 @@
 # @task flow
-# SEA-RAFT M: 19.7 M parameters. With task.iterations=12 it is the paper's L.
+# SEA-RAFT M, of 19.7 M parameters, which with `task.iterations=12` is the paper's L.
 defaults: [sea_raft_s]
 
 name: sea_raft_m

@@ -1,5 +1,5 @@
 # @task flow
-# SEA-RAFT S: 8.9 M parameters.
+# SEA-RAFT S, of 8.9 M parameters.
 name: sea_raft_s
 _target_: taskzoo.models.sea_raft.SEARAFT
 channels: ${task.channels}
@@ -15,5 +15,5 @@ flow_widths: [128, 64]
 motion_width: 128
 refiners: 2
 head_width: 256
-mask_width: 256 # null upsamples bilinearly
-pretrained: null # null: from ImageNet, if the encoders have a ResNet's size
+mask_width: 256
+pretrained: null

@@ -96,7 +96,7 @@ def _zoomed_spans(
 
 
 def _rectangles(size: Size, random: Random) -> list[tuple[slice, slice]]:
-    """They hide what moves there."""
+    """Draw the rectangles to paint over, which teach a network to guess the flow of hidden pixels."""
     found = []
     for _ in range(random.randint(1, MOST_ERASED + 1)):
         top, left = (random.randint(side) for side in size)

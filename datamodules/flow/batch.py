@@ -36,9 +36,7 @@ class FlowBatch(NamedTuple):
     second: Tensor
     flow: Tensor  # N x 2 x H x W: along columns, then along rows; 0 where not valid
     valid: Tensor  # N x H x W, true where the flow is known
-    wind_scale: (
-        Tensor | None
-    )  # N x 2 x H x 1, each row's m/s per pixel of flow; None for photos and in training
+    wind_scale: Tensor | None  # N x 2 x H x 1, m/s per pixel of flow; None for photos and in training
     per_image: Tensor  # N, true where the benchmark averages the end-point error by image
     # The unsupervised loss reads the last two. They are None where they would make no difference.
     plain: Tensor | None = None  # N x 2 x C x H x W, both frames before they were recoloured or erased

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from taskzoo.core.outputs import PredictOptions
-from taskzoo.datamodules.flow import abi
 from taskzoo.datamodules.flow.batch import (
     CONFIDENCE_OUTPUTS,
     PHOTO_OUTPUTS,
@@ -28,9 +27,10 @@ from taskzoo.datamodules.flow.frame_pairs import (
     split_of,
 )
 from taskzoo.datamodules.flow.frame_sequences import pair_frames
-from taskzoo.datamodules.flow.netcdf import NETCDF_SUFFIXES, is_netcdf
+from taskzoo.datamodules.flow.netcdf import abi
+from taskzoo.datamodules.flow.netcdf.files import NETCDF_SUFFIXES, is_netcdf
+from taskzoo.datamodules.flow.netcdf.series import WindReader
 from taskzoo.datamodules.flow.photos import video_pairs
-from taskzoo.datamodules.flow.series import WindReader
 from taskzoo.datamodules.image_folder import mention_unused
 from taskzoo.errors import Report, UserError
 from taskzoo.io.files import list_files, name_inputs, relative_name
@@ -40,13 +40,12 @@ from taskzoo.io.video import VIDEO_SUFFIXES, is_video
 
 log = logging.getLogger(__name__)
 
-FORMATS = ("auto", "g5nr", "frames", *LAYOUTS)
 OUTPUTS = (*PHOTO_OUTPUTS, *VECTOR_OUTPUTS.values(), VECTOR_PICTURE, *CONFIDENCE_OUTPUTS.values())
 
 
 @dataclass(frozen=True)
 class SampleFinder:
-    """The first four fields are the arguments of `FlowData`."""
+    """The fields are the settings of `FlowData` that decide what is listed."""
 
     format: str
     sintel_pass: str

@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 
 
 SINTEL_PASSES = ("clean", "final")
+Format = Literal[
+    "auto", "g5nr", "frames", "sintel", "kitti", "chairs", "middlebury", "things", "hd1k", "spring"
+]
 SintelPass = Literal["both", "clean", "final"]
 CHAIRS_SPLIT_FILE = "FlyingChairs_train_val.txt"
 _THINGS_PASS = re.compile(r"frames_(clean|final)pass(_webp)?")

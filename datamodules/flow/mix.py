@@ -7,9 +7,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from taskzoo.core.annotations import check_kind
-from taskzoo.datamodules.flow.finder import FORMATS
-from taskzoo.datamodules.flow.frame_pairs import SintelPass
-from taskzoo.errors import UserError, check_choice, suggestion
+from taskzoo.datamodules.flow.frame_pairs import Format, SintelPass
+from taskzoo.errors import UserError, suggestion
 
 MAX_ZOOM_POWER = 3
 
@@ -22,7 +21,7 @@ class MixedSet:
     folder: str
     #: How often each of its pairs comes up in an epoch.
     weight: Annotated[int, Field(ge=1, le=1000)] = 1
-    format: str | None = None
+    format: Format | None = None
     sintel_pass: SintelPass | None = None
     zoom: Sequence[float] | None = None
 
@@ -43,7 +42,6 @@ def _part(name: str, entry: Any) -> MixedSet:
             raise UserError(f"{key}.{field} is not a key. {suggestion(field, kinds)}")
         check_kind(f"{key}.{field}", value, kinds[field])
     part = MixedSet(**values)
-    check_choice(f"{key}.format", part.format or "auto", FORMATS)
     if part.zoom is not None:
         parse_zoom(f"{key}.zoom", part.zoom)
     return part

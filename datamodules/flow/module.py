@@ -18,14 +18,14 @@ from taskzoo.core.data.splitter import Place, choose_held_out
 from taskzoo.datamodules.flow import demo, particles, photos
 from taskzoo.datamodules.flow.augment import ZOOM, Augmentation, Size
 from taskzoo.datamodules.flow.batch import DRAWN, UNSUPERVISED, FlowBatch, FlowInput, FlowItem
-from taskzoo.datamodules.flow.finder import FORMATS, SampleFinder
-from taskzoo.datamodules.flow.frame_pairs import CHAIRS_SPLIT_FILE, SintelPass, renderings_of
+from taskzoo.datamodules.flow.finder import SampleFinder
+from taskzoo.datamodules.flow.frame_pairs import CHAIRS_SPLIT_FILE, Format, SintelPass, renderings_of
 from taskzoo.datamodules.flow.idle import FOR_PIV, idle_for
 from taskzoo.datamodules.flow.mix import parse_mix, parse_zoom
+from taskzoo.datamodules.flow.netcdf.series import Window, WindReader
 from taskzoo.datamodules.flow.packed import PackedCrop, PackedFrames
 from taskzoo.datamodules.flow.pictures import draw_sample
 from taskzoo.datamodules.flow.samples import SampleReader, facts_of
-from taskzoo.datamodules.flow.series import Window, WindReader
 from taskzoo.datamodules.flow.setups import Setup, with_masks
 from taskzoo.datamodules.flow.time_split import SERIES_FORMATS, places_by_time, places_in_turn
 from taskzoo.datamodules.flow.winds import CONVERSIONS
@@ -62,32 +62,33 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
     """Frame pairs: photos in a benchmark's layout, NetCDF fields with their winds, or frames and videos alone.
 
     Args:
-        format: `g5nr` for NetCDF, `frames`, or a benchmark's name. `auto` recognises it from the files.
-        channels: 1 for grey or 3 for RGB. None takes 1 for NetCDF and 3 for photos.
-        crop_size: a side or [height, width] of the training crops. `auto` takes the format's usual size, or the
-            frames' own where that is smaller.
-        augment: flip crops at random, and also zoom and recolour photos. The crop is random either way.
-        sintel_pass: which renderings of Sintel and FlyingThings3D to use: `clean`, `final` or `both`.
-        variable: the NetCDF variable whose motion is tracked.
-        input_frames: how many consecutive NetCDF frames are equalised together.
-        scale_input: a factor by which the NetCDF grid is resampled. None keeps the grid.
-        wind_conversion: how winds become pixels. `spherical` uses each axis's own spacing, and `windflow` the
-            east-west spacing for both.
-        loss: the task's. With `unsupervised`, samples need no true flow.
-        level: the vertical level of a NetCDF file that has several, or a list of them, in the file's own units.
-        wind_variables: the names of the eastward and the northward wind. None finds U and V, or CF's names.
+        format: A benchmark's layout, `g5nr` for any NetCDF series, or `frames` for images and videos without true
+            flow. `auto` recognises it from the files.
+        channels, wind_conversion, loss: The task's.
+        crop_size: The side or [height, width] of the training crops; smaller frames are padded. `auto` takes the
+            layout's usual size, or the frames' own where that is smaller.
+        augment: Whether crops are flipped, and those of photos also zoomed and recoloured.
+        sintel_pass: Which renderings of Sintel and FlyingThings3D to use.
+        variable: The NetCDF field to track, by its name or CF standard name.
+        input_frames: How many consecutive NetCDF frames are equalised together. Training draws one pair of them.
+        scale_input: A factor by which the NetCDF grid is resampled. Winds are written on the file's own grid.
+        level: The vertical level of a NetCDF field that has several, or a list of them, in the file's own units.
+        wind_variables: The names of the eastward and the northward wind, as in `[ua,va]`. None finds `U` and `V` in
+            any letter case, or CF's standard names.
         pairing: `consecutive` pairs each frame with the next, and `ab` takes frames two by two, as in PIV. Either
             pairs frames that are named as the two exposures of a double frame.
-        pixel_spacing: for `predict`, the millimetres per pixel, or [x, y].
-        frame_interval: for `predict`, the seconds from one frame to the next.
-        mask: for `predict`, an image that is white where there is no flow, or a folder with one for each pair.
-        mix: data sets under `root` by folder name, each with its weight or a dict of `mix.MixedSet`'s fields.
-        val_gap: how many samples separate training from validation in a single series. None is a fiftieth.
-        zoom: the least and the most power of two by which photos are zoomed.
-        eraser: the chance that rectangles of a crop's second frame are painted over.
-        flip: whether augmenting includes flips. `auto` flips photos, but not winds.
-        demo_images: what `demo` draws: moving `photos`, or the `particles` of PIV.
-        **shared: the folders, splits and loader settings of `FolderData`.
+        pixel_spacing: For `predict`, the millimetres per pixel, or [x, y]. Without it, lengths are in pixels.
+        frame_interval: For `predict`, the seconds between frames or pulses. Without it, velocities are per frame.
+        mask: For `predict`, an image that is white, or painted on a transparent layer, where there is no flow. For a
+            body that moves, a folder with a mask named like each first frame.
+        mix: Folders under `data.root`, each with how often its pairs come up in an epoch. In place of that number, a
+            dict may give the `weight`, and the set's own `folder`, `format`, `sintel_pass` and `zoom`.
+        val_gap: How many samples separate training from validation in a single series. None is a fiftieth of them.
+        zoom: The least and the most power of two by which photos are zoomed.
+        eraser: The chance that rectangles of a crop's second frame are painted over, as RAFT's recipe does.
+        flip: Whether augmenting includes flips. `auto` flips photos, but not winds.
+        demo_images: What is drawn without `data.root`: moving `photos`, or the `particles` of PIV.
+        **shared: The folders, splits and loader settings of `FolderData`.
     """
 
     batch_type = FlowBatch
@@ -110,7 +111,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
     def __init__(
         self,
         *,
-        format: str = "auto",
+        format: Format = "auto",
         channels: int | None = None,
         crop_size: int | Sequence[int] | str = "auto",
         augment: bool = True,
@@ -135,14 +136,13 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        check_choice("data.format", format, FORMATS)
         check_choice("task.channels", channels, (None, 1, 3))
         check_choice("task.wind_conversion", wind_conversion, CONVERSIONS)
         if wind_variables is not None and len(wind_variables) != 2:
             raise UserError(
                 f"data.wind_variables={wind_variables} must be two names, eastward first, as in [u,v]."
             )
-        self.format = format
+        self.format: str = format
         self.channels = channels
         self.crop = None if crop_size == "auto" else parse_size("data.crop_size", crop_size)
         check_within("data.crop_size", max(self.crop or [1]), 1, MAX_CROP)
@@ -219,7 +219,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
             self.items = {"predict": with_masks(self.items["predict"], self.mask, self._sizes)}
 
     def setups(self) -> dict[str, Setup]:
-        """Return that of each pair of images to predict on, by its name."""
+        """Return the scale and mask of each pair of images to predict on, by its name."""
         setups = {}
         for item in self.items.get("predict", []):
             if not isinstance(item, Window):
@@ -266,7 +266,7 @@ class FlowData(FolderData[FlowItem, FlowBatch]):
         places = super().places(items, held_out)
         series = [item for item in items if item.format in SERIES_FORMATS]
         overlap = 0 if self.pairing == "ab" else self.input_frames - 1
-        if self.listing_rules < 3:  # a stored run has split a single series by time, and no others
+        if self.listing_rules < 3:  # these rules split only a single series by time
             is_one = len(series) == len(items) and len({item.source for item in series}) == 1
             return places_in_turn(items, overlap) if is_one else places
         windows = [item for item in series if isinstance(item, Window)]

@@ -67,9 +67,8 @@ class PackedCrop(NamedTuple):
         plain = torch.stack(
             [resampled(to_unit(each).permute(0, 3, 1, 2)) for each in self.frames.unbind(1)], 1
         )
-        first, second = (plain if self.colours is None else _recoloured(plain, self.colours, inside)).unbind(
-            1
-        )
+        shown = plain if self.colours is None else _recoloured(plain, self.colours, inside)
+        first, second = shown.unbind(1)
         if self.erased_rows is not None:
             hidden = (self.erased_rows[..., None] & self.erased_columns[:, :, None]).any(1, keepdim=True)
             second = torch.where(hidden, _means(second, inside)[..., None, None], second)

@@ -11,9 +11,9 @@ from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.flow import demo, particles, photos
 from taskzoo.datamodules.flow.augment import Augmentation, Random, Size
 from taskzoo.datamodules.flow.batch import DRAWN, FlowBatch, FlowInput, FlowItem, Pair
+from taskzoo.datamodules.flow.netcdf.series import Window, WindReader
 from taskzoo.datamodules.flow.packed import PackedCrop, PackedFrames, pack_crop
 from taskzoo.datamodules.flow.pictures import longest
-from taskzoo.datamodules.flow.series import Window, WindReader
 from taskzoo.io.images import Pixels, image_facts, to_tensor
 
 
@@ -95,10 +95,8 @@ def facts_of(item: FlowItem, sample: FlowBatch) -> Iterator[tuple[str, str]]:
     yield "known flow", f"{10 * round(10 * float(sample.valid.float().mean()))}% of pixels"
     if sample.valid.any():
         length = longest(sample.flow)
-        yield (
-            "longest flow",
-            next((f"under {top} px" for top in (4, 16, 64, 200) if length < top), "200 px up"),
-        )
+        above = (f"under {top} px" for top in (4, 16, 64, 200) if length < top)
+        yield "longest flow", next(above, "200 px up")
     if isinstance(item, Window | photos.VideoPair):
         yield "size", f"{width} x {height}"
     elif item.format not in DRAWN:

@@ -20,7 +20,7 @@ MOST_LABELS = 63
 
 
 class Setup(NamedTuple):
-    """That of one pair."""
+    """The scale and the mask of one pair."""
 
     scale: Scale = Scale()
     mask: Path | None = None

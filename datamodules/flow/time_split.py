@@ -8,7 +8,7 @@ import numpy as np
 
 from taskzoo.core.data.splitter import Place
 from taskzoo.datamodules.flow.batch import FlowItem
-from taskzoo.datamodules.flow.series import Window
+from taskzoo.datamodules.flow.netcdf.series import Window
 
 SERIES_FORMATS = ("g5nr", "frames")
 

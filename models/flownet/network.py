@@ -14,6 +14,7 @@ from taskzoo.models.flow_output import FlowOutput
 from taskzoo.models.flow_pyramid import cropped, enlarged, padded, pyramid_output
 from taskzoo.models.flownet import pretrained
 from taskzoo.models.folding import conv_norm
+from taskzoo.models.stems import adapt_stems
 
 SLOPE = 0.1
 #: Each encoder stage's name, width as a multiple of `width`, kernel and stride.
@@ -83,7 +84,7 @@ class FlowNetS(nn.Module, RemembersArguments):
 
     def adapt_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Fit weights that were trained on another number of channels to this model's."""
-        return pretrained.adapt(state, self.channels)
+        return adapt_stems(state, [pretrained.STEM], self.channels, frames=2)
 
     def staged_flow(self, first: Tensor, second: Tensor) -> FlowOutput:
         """Return the final flow with its five scales."""

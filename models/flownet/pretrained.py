@@ -1,12 +1,7 @@
 """Reads WindFlow's FlowNetS checkpoints, whose tensor names are ours."""
 
-from collections.abc import Mapping
-
-from torch import Tensor
-
 from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.io.tensor_files import WeightsFile
-from taskzoo.models.stems import adapt_stems
 
 STEM = "conv1.0.weight"
 #: Other ports of FlowNetS share the first three names. They lack the last, and scale their input and output.
@@ -23,8 +18,3 @@ def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
         return None
     task_args = {"channels": 1, "wind_conversion": "windflow"}
     return Imported("flownets", {"channels": 1, "width": width}, state, task_args)
-
-
-def adapt(state: Mapping[str, Tensor], channels: int) -> dict[str, Tensor]:
-    """Fit the weights to frames of `channels` channels."""
-    return adapt_stems(state, [STEM], channels, frames=2)

@@ -32,12 +32,13 @@ ARITHMETICS = {
 class MaskFlowNet(PyramidNetwork):
     """Flow in pixels (x, then y) from `first` to `second`, which are in 0..1 and of any size.
 
-    The defaults are the full-size network. The arguments that are not listed here are those of `PWCNet`.
+    The defaults are the full-size network.
 
     Args:
         arithmetic: `corrected`, or that of the code which trained the weights: `windflow` or `published`.
         second_stage: Whether the flow is refined once more. Without that, this is MaskFlowNet-S.
         radius: How many cells the first stage's cost volumes reach to each side.
+        channels, pyramid_widths, estimator_widths, dilated_widths: As for PWC-Net.
     """
 
     arithmetic: MaskArithmetic

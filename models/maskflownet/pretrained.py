@@ -8,7 +8,7 @@ from torch import Tensor
 from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.pwcnet.layers import LEVELS
-from taskzoo.models.pwcnet.pretrained import authors_names, imported, renamed
+from taskzoo.models.pwcnet.pretrained import authors_names, imported, with_layer_names
 from taskzoo.models.stems import adapt_stems
 
 FIRST_STAGE = "MaskFlownet_S."
@@ -28,7 +28,7 @@ def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     names = {prefix + theirs: f"first_stage.{ours}" for theirs, ours in _names("a", "b", "c").items()}
     if has_second_stage:
         names |= {theirs: f"second_stage.{ours}" for theirs, ours in _names("x", "y", "z").items()}
-    state = renamed(state, names)
+    state = with_layer_names(state, names)
     channels = state[FIRST_STEM].shape[1]
     # WindFlow's files differ from the published ones only in reading grey frames.
     arithmetic = "windflow" if channels == 1 else "published"

@@ -37,7 +37,7 @@ class PIVNet(nn.Module, RemembersArguments):
     Args:
         channels: The channels of each frame, which are averaged.
         width: The channels of the network's state.
-        dilations: That of each residual layer, in cells of 4 pixels.
+        dilations: The dilation of each residual layer, in cells of 4 pixels.
         reach: The longest motion along each axis that is searched for, in pixels. No weights depend on it.
     """
 

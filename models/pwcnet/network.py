@@ -11,6 +11,7 @@ from taskzoo.models.flow_pyramid import FINEST_STRIDE
 from taskzoo.models.pwcnet import layers, pretrained
 from taskzoo.models.pwcnet.arithmetic import Arithmetic, PyramidNetwork
 from taskzoo.models.pwcnet.layers import LEVELS, Radius, SixWidths, Widths
+from taskzoo.models.stems import adapt_stems
 from taskzoo.models.warping import destinations, resize_flow, sample
 
 
@@ -77,7 +78,7 @@ class PWCNet(PyramidNetwork):
 
     def adapt_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Fit weights that were trained on another number of channels to this model's."""
-        return pretrained.adapt(state, self.channels)
+        return adapt_stems(state, [pretrained.STEM], self.channels)
 
     def estimate(self, first: Tensor, second: Tensor) -> list[Tensor]:
         arithmetic = self.arithmetic

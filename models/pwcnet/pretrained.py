@@ -8,7 +8,6 @@ from torch import Tensor
 from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.pwcnet.layers import LEVELS
-from taskzoo.models.stems import adapt_stems
 
 STEM = "pyramid.0.0.weight"
 #: sniklaus's words for 1 to 6.
@@ -21,11 +20,11 @@ def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     if state.keys() >= {"conv1aa.0.weight", "dc_conv7.weight"}:
         # deconv2 is stored, but no code calls it.
         used = {key: tensor for key, tensor in state.items() if not key.startswith("deconv2.")}
-        state = renamed(used, _nvlabs_names())
+        state = with_layer_names(used, _nvlabs_names())
         # WindFlow's files differ from NVlabs' only in reading grey frames.
         arithmetic = "windflow" if state[STEM].shape[1] == 1 else "nvlabs"
     elif state.keys() & {"moduleExtractor.moduleOne.0.weight", "netExtractor.netOne.0.weight"}:
-        state = renamed(
+        state = with_layer_names(
             {re.sub(r"\bmodule", "net", key): each for key, each in state.items()}, _sniklaus_names()
         )
         arithmetic = "sniklaus"
@@ -43,12 +42,7 @@ def imported(option: str, model_args: dict[str, object], state: dict[str, Tensor
     )
 
 
-def adapt(state: Mapping[str, Tensor], channels: int) -> dict[str, Tensor]:
-    """Fit the weights to frames of `channels` channels."""
-    return adapt_stems(state, [STEM], channels)
-
-
-def renamed(state: Mapping[str, Tensor], layers: Mapping[str, str]) -> dict[str, Tensor]:
+def with_layer_names(state: Mapping[str, Tensor], layers: Mapping[str, str]) -> dict[str, Tensor]:
     """Give each layer its name in `layers`. Other tensors keep theirs, for the loader to report."""
     parts = {key: key.rpartition(".") for key in state}
     return {layers.get(layer, layer) + dot + kind: state[key] for key, (layer, dot, kind) in parts.items()}
@@ -69,10 +63,7 @@ def authors_names(pyramid_suffixes: tuple[str, ...], flow_layer: str) -> dict[st
 
 def _nvlabs_names() -> dict[str, str]:
     names = authors_names(("a", "aa", "b"), "predict_flow")
-    names |= {
-        "conv6aa.0": "pyramid.5.0",
-        "conv6a.0": "pyramid.5.1",
-    }  # this level runs them in the other order
+    names |= {"conv6aa.0": "pyramid.5.0", "conv6a.0": "pyramid.5.1"}  # here they run in the other order
     for level in LEVELS[1:]:
         names[f"deconv{level + 1}"] = f"flow_doublers.{level}"
         names[f"upfeat{level + 1}"] = f"feature_doublers.{level}"

@@ -17,6 +17,7 @@ from taskzoo.models.raft import pretrained, sizes
 from taskzoo.models.raft.encoder import build_encoder, encoder_blocks
 from taskzoo.models.raft.padding import EvenPadding
 from taskzoo.models.raft.update import ConvexUpsampler, ConvGRU, Correlation, Update, gru_conv, upsample
+from taskzoo.models.stems import adapt_stems
 
 Kernel = Annotated[Sequence[Annotated[int, Field(ge=1, le=63)]], Field(min_length=2, max_length=2)]
 
@@ -35,7 +36,7 @@ class RAFT(nn.Module, RemembersArguments):
         context_norm: The context encoder's norm: `batch`, `instance` or `none`.
         feature_width: The channels of the features that are correlated.
         context_width: The channels of the first frame's context.
-        hidden_width: The channels of the GRUs' state.
+        hidden_width: The channels of the state that each iteration updates.
         levels: The number of scales at which the correlation is looked up.
         radius: How many cells a look-up reaches to each side.
         correlation_widths: The channels of the one or two layers that encode a look-up.
@@ -141,7 +142,7 @@ class RAFT(nn.Module, RemembersArguments):
 
     def adapt_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Fit weights that were trained on another number of channels to this model's."""
-        return pretrained.adapt(state, self.channels)
+        return adapt_stems(state, [pretrained.FEATURE_STEM, pretrained.CONTEXT_STEM], self.channels)
 
     def iterated_flow(self, first: Tensor, second: Tensor, iterations: int) -> FlowOutput:
         """Return the final flow with the flow after each iteration."""

@@ -9,7 +9,6 @@ from torch import Tensor
 from taskzoo.core.published import Imported, TypedArgs
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.io.tensor_names import renamed
-from taskzoo.models.stems import adapt_stems
 
 AUTHORS_STEM = "fnet.conv1.weight"
 #: The first convolutions, under the names that we share with torchvision.
@@ -50,11 +49,6 @@ def recognise(file: WeightsFile, args: TypedArgs) -> Imported | None:
     model_args = {"channels": channels, "centre_input": not is_windflow}
     task_args = {"channels": channels, "wind_conversion": "windflow" if is_windflow else "spherical"}
     return Imported(option, model_args, from_torchvision(state), task_args)
-
-
-def adapt(state: Mapping[str, Tensor], channels: int) -> dict[str, Tensor]:
-    """Fit the weights to frames of `channels` channels."""
-    return adapt_stems(state, [FEATURE_STEM, CONTEXT_STEM], channels)
 
 
 def _is_small(state: Mapping[str, Tensor]) -> bool:

@@ -31,13 +31,15 @@ MAX_LOG_SCALE = 10
 class SEARAFT(nn.Module, RemembersArguments):
     """Flow in pixels (x, then y) from `first` to `second`, which are in 0..1 and of any size.
 
-    The defaults are SEA-RAFT S. The arguments that are not listed here are those of `RAFT`.
+    The defaults are SEA-RAFT S.
 
     Args:
         encoder_depths: The residual blocks in each of the encoders' three layers.
         refiners: The ConvNeXt blocks in an iteration.
-        pretrained: Whether a new run's encoders start from ImageNet weights, which timm downloads. None does so
-            if they have the size of ResNet-18 or 34.
+        pretrained: Whether a new run's encoders start from ImageNet's weights, which need the `timm` extra and a
+            download. None does so if they have the size of ResNet-18 or 34.
+        channels, encoder_widths, feature_width, context_width, hidden_width, levels, radius: As for RAFT.
+        correlation_widths, flow_widths, motion_width, head_width, mask_width: As for RAFT.
     """
 
     usual_iterations = 4
@@ -111,7 +113,10 @@ class SEARAFT(nn.Module, RemembersArguments):
         return adapt(state, self.channels)
 
     def iterated_flow(self, first: Tensor, second: Tensor, iterations: int) -> FlowOutput:
-        """Return the final flow and its uncertainty, with the first guess and the flow after each iteration."""
+        """Return the final flow, with the first guess and the flow after each iteration.
+
+        Its uncertainty is the share of the error's wide component times the log of that component's scale.
+        """
         estimates = self(first, second, iterations, all_outputs=True)
         flows = [estimate[:, :2] for estimate in estimates]
         mixtures = [torch.cat([each[:, 2:3], each[:, 3:].clamp(0, MAX_LOG_SCALE)], 1) for each in estimates]
@@ -147,8 +152,6 @@ class SEARAFT(nn.Module, RemembersArguments):
             if all_outputs:
                 coarse = torch.cat([STRIDE * flow, wide - narrow, log_scale], 1)
                 outputs.append(padding.remove(upsample(coarse, hidden, self.upsampler, STRIDE)))
-        return (
-            outputs
-            if all_outputs
-            else padding.remove(upsample(STRIDE * flow, hidden, self.upsampler, STRIDE))
-        )
+        if all_outputs:
+            return outputs
+        return padding.remove(upsample(STRIDE * flow, hidden, self.upsampler, STRIDE))

@@ -55,9 +55,8 @@ def load_imagenet(model: nn.Module, resnet: str, channels: int) -> None:
     trunk = pretrained_state(resnet, "model.pretrained")
     used = [key for key in trunk if not key.startswith(("layer4.", "fc."))]
     state = _to_our_names({f"{encoder}.{key}": trunk[key] for encoder in ("fnet", "cnet") for key in used})
-    state[CONTEXT_STEM] = state[CONTEXT_STEM].repeat(
-        1, 2, 1, 1
-    )  # for two frames, and not halved, as the authors do
+    # The context reads two frames. As in the authors' code, the kernels are repeated and not halved.
+    state[CONTEXT_STEM] = state[CONTEXT_STEM].repeat(1, 2, 1, 1)
     model.load_state_dict(model.state_dict() | adapt(state, channels))
 
 

@@ -48,16 +48,8 @@ def draw_vectors(path: Path, field: VectorField, scale: Scale) -> None:
     unit = scale.length_unit
     with _figure(path, *((9, 1 + 14 * shape) if is_wide else (13, 0.7 + 4.6 * shape))) as figure:
         moving, turning = figure.subplots(*((2, 1) if is_wide else (1, 2)))
-        _colours(
-            moving,
-            x,
-            y,
-            speed,
-            f"speed ({unit}/{scale.time_unit})",
-            cmap=_speed_colours(),
-            vmin=0,
-            vmax=most_speed,
-        )
+        label = f"speed ({unit}/{scale.time_unit})"
+        _colours(moving, x, y, speed, label, cmap=_speed_colours(), vmin=0, vmax=most_speed)
         _arrows(moving, x, y, velocity)
         label = f"vorticity, anticlockwise (1/{scale.time_unit})"
         _colours(turning, x, y, spin, label, cmap="PuOr_r", vmin=-most_spin, vmax=most_spin)
@@ -107,6 +99,6 @@ def _arrows(axes: Any, x: Any, y: Any, velocity: Any) -> None:
     step = math.ceil(max(len(x), len(y)) / ARROWS)
     rows, columns = (slice(min(step, len(each)) // 2, None, step) for each in (y, x))
     shown = velocity[:, rows, columns]
-    scale = _upper(np.hypot(*shown)) * shown.shape[2]  # so long an arrow reaches the next
+    scale = _upper(np.hypot(*shown)) * shown.shape[2]  # the longest arrows reach the next
     style = {"pivot": "middle", "color": "black", "width": 0.0035}
     axes.quiver(x[columns], y[rows], *np.ma.masked_invalid(shown), scale=scale, **style)

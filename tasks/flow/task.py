@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -22,7 +22,7 @@ from taskzoo.core.tiling import check_tiling
 from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.flow.batch import UNSUPERVISED, FlowBatch, FlowInput
-from taskzoo.datamodules.flow.series import Window
+from taskzoo.datamodules.flow.netcdf.series import Window
 from taskzoo.errors import UserError, check_within
 from taskzoo.losses.flow import mask_truth
 from taskzoo.models.flow_output import FlowOutput
@@ -51,30 +51,35 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
 
     Args:
         model: Any module that meets `FlowModel`.
-        channels: The channels of each frame. None takes the model's, or 3 if it does not say.
-        iterations: How often an `Iterative` model refines its flow. None takes the model's usual number, or 12.
-        train_iterations: The same in training. None means `iterations`.
-        loss: `l1`, `l2`, `charbonnier`, `rmsvd` or SEA-RAFT's `mixture` on the true flow, or `unsupervised`.
-            `auto` is `mixture` for a model that predicts one, and otherwise `l1`.
-        gamma: The weight of each full-size stage against the next.
-        max_flow: The length in pixels from which true flow is left out of the loss. None keeps all, as
-            the loss on a pyramid always does.
-        wind_conversion: How winds become flow, `spherical` or `windflow`.
-        output_formats: What `predict` writes for images: `flo`, and PIV's vectors as `netcdf` or `openpiv`. None of
-            them means `flo`, or all three where the data has a scale or a mask.
-        vector_step: How many pixels lie between those vectors.
-        outlier_threshold: That of the normalised median test, which flags them. None tests nothing.
-        min_correlation: They are also flagged where the frames match less well along the flow. None tests nothing.
-        tile: A frame with more pixels than a square of this side is predicted in such squares. None runs
-            whole frames.
+        channels: 1 for grey frames or 3 for RGB; the data is converted. None takes what the weights have, or else 3
+            for images and 1 for NetCDF.
+        iterations: How often RAFT, SEA-RAFT or PIVNet refines its flow. More are slower, and usually more exact.
+            None takes 12, 4 and 6 for these.
+        train_iterations: The same in training. None takes `task.iterations`.
+        loss: A distance from the true flow, of which `l2` is the end-point error and `rmsvd` is for winds, or
+            `unsupervised`, which needs no truth. `auto` is `mixture` for SEA-RAFT, and otherwise `l1`.
+        gamma: The weight in the loss of each iteration against the next.
+        max_flow: True flow of this many pixels or more is not trained on. None keeps all, as PWC-Net, MaskFlowNet
+            and FlowNetS always do.
+        wind_conversion: `spherical` divides each wind by a pixel's extent along it. `windflow`, which WindFlow's
+            weights select, divides both by its width, and so is wrong by 1 / cos(latitude) for the northward one.
+        output_formats: What `predict` writes for images: `flo`, and PIV's vectors as `netcdf` or `openpiv`. An empty
+            list means `flo`, or all three where the data has a scale or a mask.
+        vector_step: The pixels between PIV's vectors. Each is the mean flow of its square.
+        outlier_threshold: A vector is flagged if its residual in the normalised median test, with a noise level of
+            0.1 px, exceeds this. None tests nothing.
+        min_correlation: A vector is flagged if the frames correlate less than this along it. None tests nothing.
+        tile: A frame with more pixels than a square of this side is predicted in such squares. None runs whole frames.
         tile_overlap: How many pixels neighbouring tiles share.
-        frame_scale: Outside training, the model sees the frames resized by this factor.
-        smoothness: The weight of smoothness against the census term, in the unsupervised loss.
+        frame_scale: Outside training, the model sees the frames resized by this factor. The flow is still in the
+            input's pixels.
+        smoothness: The weight of smooth flow against matching frames, in the unsupervised loss.
         smoothness_order: 1 favours constant flow, and 2 flow that changes linearly.
-        visibility: How that loss finds hidden pixels: `splat`, `consistency`, or `all` to count every pixel.
-        visibility_from: The step from which it does.
-        confidence: The maps that `predict` adds to the flow: `occlusion` and `uncertainty`.
-        classical_method: The baseline that matches the frames: `dis`, or PIV's `cross_correlation`.
+        visibility: The pixels that the unsupervised loss counts: those that the backward flow reaches (`splat`),
+            those that it leads back to (`consistency`), or `all`.
+        visibility_from: Before this step, it counts all pixels.
+        confidence: The maps that `predict` adds: `occlusion` for any model, and SEA-RAFT's `uncertainty`.
+        classical_method: The baseline that matches the frames: OpenCV's `dis`, or PIV's `cross_correlation`.
         shared: The arguments of every task, such as `ema_decay` and `extra_losses`.
     """
 
@@ -145,7 +150,6 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         self.classical_method = classical_method
         self._is_iterative = protocol.opts_into(model, protocol.Iterative, "iterated_flow")
         self._is_staged = protocol.opts_into(model, protocol.Staged, "staged_flow")
-        self._adapts_weights = offers(model, protocol.AdaptsWeights)
         self._finds_hidden_pixels = visibility_from == 0
 
     def idle_arguments(self) -> dict[str, str]:
@@ -201,9 +205,7 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         return self.extra_terms(flow.where(weight > 0, 0), truth)
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
-        return (
-            cast(protocol.AdaptsWeights, self.model).adapt_weights(state) if self._adapts_weights else state
-        )
+        return self.model.adapt_weights(state) if offers(self.model, protocol.AdaptsWeights) else state
 
     # Scoring.
 
@@ -266,22 +268,24 @@ class OpticalFlow(Task[FlowBatch, Tensor]):
         """Return the flow or, with `confidence`, a `FlowOutput` whose extras are those maps."""
         if not self.confidence:
             return self.predict(batch)
-        network = self._with_uncertainty if "uncertainty" in self.confidence else self.forward
-        answer = self._run(network, batch)
+        answer, *backward = self._passes(batch)
         flow = answer[:, :2]
         maps = {"uncertainty": answer[:, 2:]} if "uncertainty" in self.confidence else {}
-        if "occlusion" in self.confidence:
-            backward = self.predict(batch._replace(first=batch.second, second=batch.first))
-            maps["occlusion"] = occlusion(flow, backward)
+        if backward:
+            maps["occlusion"] = occlusion(flow, backward[0])
         return FlowOutput(flow, stages=[flow], extras=maps)
 
     def limited_results(self, batch: FlowInput) -> list[Limited]:
         """Occlusion is a threshold on the flows both ways, so those are limited in its place."""
+        return list(map(Limited.positions, self._passes(batch)))
+
+    def _passes(self, batch: FlowInput) -> list[Tensor]:
+        """Return the flow with any uncertainty as its third channel, and for occlusion the backward flow."""
         network = self._with_uncertainty if "uncertainty" in self.confidence else self.forward
         answers = [self._run(network, batch)]
         if "occlusion" in self.confidence:
             answers.append(self.predict(batch._replace(first=batch.second, second=batch.first)))
-        return list(map(Limited.positions, answers))
+        return answers
 
     def _with_uncertainty(self, first: Tensor, second: Tensor) -> Tensor:
         output = self._whole_output(first, second, self.iterations)

@@ -13,6 +13,7 @@ from taskzoo.measures.vectors import Scale, VectorField, vorticity
 
 COLUMNS = ("x", "y", "u", "v", "flags", "mask")
 AXES = "y points up from the frame's lower left corner, so v is positive upwards and vorticity anticlockwise"
+FILE_ATTRIBUTES = {"Conventions": "CF-1.8", "source": "taskzoo", "y_direction": "up", "comment": AXES}
 
 
 def write_table(path: Path, field: VectorField, scale: Scale) -> None:
@@ -40,17 +41,9 @@ def write_netcdf(
         "mask": (field.mask, {"flag_values": np.int8([0, 1]), "flag_meanings": "measured masked"}),  # type: ignore[arg-type]
     } | dict(more or {})
     stated = {"pixel_spacing_mm": scale.pixel_spacing, "frame_interval_s": scale.frame_interval}
-    described: dict[str, Any] = {
-        "Conventions": "CF-1.8",
-        "source": "taskzoo",
-        "y_direction": "up",
-        "comment": AXES,
-    }
-    described |= {
-        name: np.array(value, float, ndmin=1) for name, value in stated.items() if value is not None
-    }
+    given = {name: np.array(value, float, ndmin=1) for name, value in stated.items() if value is not None}
     with atomic_write(path, durable=False) as temporary, netcdf_file(temporary, "w", version=2) as dataset:
-        _describe(dataset, described)
+        _describe(dataset, FILE_ATTRIBUTES | given)
         dataset.createDimension("y", len(field.y))
         dataset.createDimension("x", len(field.x))
         for name, (values, attributes) in variables.items():

@@ -30,7 +30,7 @@ class VectorSettings(NamedTuple):
     min_correlation: float | None = 0.25
 
     def formats_for(self, setups: Mapping[str, Setup]) -> list[str]:
-        """Return those that hold vectors. Unless any are named, a scale or a mask asks for all."""
+        """Return the formats to write vectors in. If none is named, a scale or a mask asks for all."""
         is_piv = any(each.scale.is_stated or each.mask for each in setups.values())
         return [name for name in VECTOR_OUTPUTS if name in self.formats or (is_piv and not self.formats)]
 
@@ -110,10 +110,8 @@ class VectorWriter:
                 f"{axis}_std": (values, speed_attributes(f"standard deviation of {axis}", scale))
                 for axis, values in zip("uv", mean.deviation, strict=True)
             }
-            more["valid_pairs"] = (
-                mean.valid_pairs,
-                {"long_name": "how many vectors were averaged", "units": "1"},
-            )
+            counted = {"long_name": "how many vectors were averaged", "units": "1"}
+            more["valid_pairs"] = mean.valid_pairs, counted
             self._write(stem, mean.field, scale, more)
             log.info("Averaged %d pairs, %s to %s, into %s.*.", len(names), names[0], names[-1], stem)
 

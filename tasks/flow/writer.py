@@ -11,11 +11,12 @@ from torch import Tensor
 from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.datamodules.flow.batch import CONFIDENCE_OUTPUTS, PHOTO_OUTPUTS, WIND_OUTPUTS, Floats, FlowInput
 from taskzoo.datamodules.flow.formats import write_flo
-from taskzoo.datamodules.flow.netcdf import read_mapping, write_winds
+from taskzoo.datamodules.flow.netcdf.frames import read_mapping
+from taskzoo.datamodules.flow.netcdf.projections import geodesic_winds
+from taskzoo.datamodules.flow.netcdf.tracking import FEATURELESS, TRACKED, tracking_flags
+from taskzoo.datamodules.flow.netcdf.writing import write_winds
 from taskzoo.datamodules.flow.pictures import flow_colours, longest, with_key
-from taskzoo.datamodules.flow.projections import geodesic_winds
 from taskzoo.datamodules.flow.setups import Setup
-from taskzoo.datamodules.flow.tracking import FEATURELESS, TRACKED, tracking_flags
 from taskzoo.datamodules.flow.winds import regrid
 from taskzoo.io.images import write_image, write_pixels
 from taskzoo.models.flow_output import FlowOutput
@@ -25,7 +26,7 @@ from taskzoo.tasks.flow.vectors import Record, VectorSettings, VectorWriter
 
 class FlowWriter(Writer):
     is_thread_safe = True
-    shared_files: tuple[str, ...]  # type: ignore[misc]  # they follow the inputs
+    shared_files: tuple[str, ...]  # type: ignore[misc]  # the means, whose names depend on the inputs
 
     def __init__(
         self,

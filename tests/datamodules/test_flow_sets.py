@@ -1,6 +1,7 @@
 """The larger benchmarks, mixes of them, and frames and videos without true flow."""
 
 from collections import Counter
+from typing import get_args
 
 import cv2
 import h5py
@@ -10,6 +11,7 @@ import torch
 
 from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.flow.formats import read_flow
+from taskzoo.datamodules.flow.frame_pairs import LAYOUTS, Format
 from taskzoo.errors import DataError, UserError
 from tests.flow_files import texture, warp_error, write_flow, write_pair, write_scene
 from tests.videos import moving_frames, save_video
@@ -235,3 +237,11 @@ def test_ab_pairs_go_by_their_letters_or_else_two_by_two(tmp_path, pairs):
     wanted[1][1].unlink()
     with pytest.raises(UserError, match=f"{wanted[1][0].name} has no partner"):
         FlowData(pairing="ab").prepare_predicting([tmp_path])
+
+
+def test_every_layout_can_be_named_and_no_other():
+    assert set(get_args(Format)) == {"auto", "g5nr", "frames", *LAYOUTS}
+    with pytest.raises(UserError, match="data.format=sintl"):
+        FlowData(format="sintl")
+    with pytest.raises(UserError, match="data.mix.a.format=sintl"):
+        FlowData(mix={"a": {"format": "sintl"}})

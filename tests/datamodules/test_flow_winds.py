@@ -5,8 +5,9 @@ import torch
 
 from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
-from taskzoo.datamodules.flow import FlowData, series
-from taskzoo.datamodules.flow.netcdf import probe_frames, read_fields
+from taskzoo.datamodules.flow import FlowData
+from taskzoo.datamodules.flow.netcdf import series
+from taskzoo.datamodules.flow.netcdf.frames import probe_frames, read_fields
 from taskzoo.datamodules.flow.winds import equalise
 from taskzoo.errors import DataError, UserError
 from taskzoo.tasks.flow import writer

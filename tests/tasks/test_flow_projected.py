@@ -10,7 +10,7 @@ import torch
 from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.flow import FlowData
-from taskzoo.datamodules.flow.netcdf import probe_frames, read_fields
+from taskzoo.datamodules.flow.netcdf.frames import probe_frames, read_fields
 from taskzoo.errors import UserError
 from taskzoo.tasks.flow import writer
 from tests.flow_files import texture

@@ -11,8 +11,8 @@ import taskzoo
 from taskzoo.core.data.samples import collate
 from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.flow.batch import FlowInput
+from taskzoo.datamodules.flow.netcdf.tracking import FEATURELESS
 from taskzoo.datamodules.flow.pictures import flow_colours
-from taskzoo.datamodules.flow.tracking import FEATURELESS
 from taskzoo.errors import UserError
 from taskzoo.models.maskflownet import MaskFlowNet
 from taskzoo.models.pwcnet import PWCNet

@@ -16,7 +16,8 @@ from taskzoo.core.data.samples import collate
 from taskzoo.core.outputs import OutputFolder
 from taskzoo.datamodules.flow import FlowData
 from taskzoo.datamodules.flow.formats import read_flow, write_flo
-from taskzoo.datamodules.flow.netcdf import probe_frames, write_winds
+from taskzoo.datamodules.flow.netcdf.frames import probe_frames
+from taskzoo.datamodules.flow.netcdf.writing import write_winds
 from taskzoo.datamodules.inversion import InversionBatch
 from taskzoo.datamodules.sr import SuperResolutionData
 from taskzoo.errors import DataError, UserError

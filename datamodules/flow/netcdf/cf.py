@@ -1,12 +1,13 @@
 """Finds the fields and the axes of an open NetCDF dataset, by their usual names or CF's."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from taskzoo.datamodules.flow import units
+from taskzoo.datamodules.flow.netcdf import units
 from taskzoo.errors import DataError, suggestion
 from taskzoo.io.kinds import some
 
@@ -22,6 +23,8 @@ AXIS_UNITS: dict[tuple[str, ...], tuple[str, ...]] = {
 }
 PROJECTED_ROWS = ("y", "projection_y_coordinate", "projection_y_angular_coordinate", "grid_latitude")
 PROJECTED_COLUMNS = ("x", "projection_x_coordinate", "projection_x_angular_coordinate", "grid_longitude")
+#: How the attributes begin that say how a variable is stored, or that name other variables.
+_OF_STORAGE = re.compile("_|scale_factor|add_offset|missing_value|valid_|bounds|coordinates|formula_terms")
 
 
 class Plane(NamedTuple):
@@ -43,6 +46,11 @@ def standard_name(variable: Any) -> str:
 def numbers(variable: Any) -> Any:
     """Return all of a variable's values, with NaN where they are missing."""
     return np.ma.filled(np.ma.asarray(variable[...]).astype(np.float64), np.nan)
+
+
+def attributes_of(variable: Any) -> dict[str, Any]:
+    """Return the attributes that still hold for a variable's values once they are unpacked."""
+    return {name: variable.getncattr(name) for name in variable.ncattrs() if not _OF_STORAGE.match(name)}
 
 
 def coordinates_of(dataset: Any, field: Any) -> list[Any]:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taskzoo.datamodules.flow.batch import Floats, FlowItem, Named, Pair
-from taskzoo.datamodules.flow.cf import WINDS
 from taskzoo.datamodules.flow.frame_sequences import GAP_FACTOR, lone_frame
-from taskzoo.datamodules.flow.netcdf import Frame, Traits, has_winds, probe_frames, read_fields
+from taskzoo.datamodules.flow.netcdf.cf import WINDS
+from taskzoo.datamodules.flow.netcdf.frames import Frame, Traits, has_winds, probe_frames, read_fields
 from taskzoo.datamodules.flow.winds import Grid, equalise, equalise_known, regrid, wind_scale, winds_to_flow
 from taskzoo.errors import DataError, Report
 from taskzoo.io.cache import cached_array
@@ -159,16 +159,16 @@ class WindReader:
     ) -> list[Window]:
         """As `find_windows`. Each of a list of levels is a series of its own, and ends its windows' names."""
         variables = (self.variable, *(() if predicting else self._required_winds))
+
+        def at(level: float | None) -> list[Window]:
+            return find_windows(series, Selection(variables, level, self.strict), length, report, overlap)
+
         if not isinstance(self.level, tuple):
-            return find_windows(
-                series, Selection(variables, self.level, self.strict), length, report, overlap
-            )
+            return at(self.level)
         windows = []
         for level in self.level:
             end = f"_level{level:g}"
-            for each in find_windows(
-                series, Selection(variables, level, self.strict), length, report, overlap
-            ):
+            for each in at(level):
                 if each.frames[0].traits.level:
                     windows.append(replace(each, name=each.name + end, source=each.source + end))
                 else:

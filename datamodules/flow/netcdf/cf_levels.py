@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.datamodules.flow import cf, units
-from taskzoo.datamodules.flow.cf_times import values_at
+from taskzoo.datamodules.flow.netcdf import cf, units
+from taskzoo.datamodules.flow.netcdf.cf_times import values_at
 from taskzoo.errors import MOST_LISTED, DataError
 
 #: Coordinates with these words in their names, or with CF's marks of a vertical axis, are levels.

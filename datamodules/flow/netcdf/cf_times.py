@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from taskzoo.datamodules.flow import cf, units
+from taskzoo.datamodules.flow.netcdf import cf, units
 from taskzoo.errors import DataError
 from taskzoo.io.kinds import some
 from taskzoo.io.limits import check_pixels

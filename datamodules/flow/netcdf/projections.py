@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from taskzoo.datamodules.flow import units
 from taskzoo.datamodules.flow.batch import Floats
-from taskzoo.datamodules.flow.cf import Plane
+from taskzoo.datamodules.flow.netcdf import units
+from taskzoo.datamodules.flow.netcdf.cf import Plane
 from taskzoo.datamodules.flow.winds import Grid
 from taskzoo.errors import DataError, import_extra
 
