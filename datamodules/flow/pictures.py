@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from torch import Tensor
 from torchvision.utils import flow_to_image
 
-from taskzoo.core.pictures import fit, panels
+from taskzoo.core.pictures import fit, font, panels
 from taskzoo.datamodules.flow.batch import FlowBatch
 
 #: A picture with a shorter side than this has no room for a key.
@@ -35,11 +35,11 @@ def with_key(picture: Tensor, length: float) -> Tensor:
         return picture
     diameter = max(LEAST_WHEEL, side // 8)
     text_height = max(LEAST_TEXT, diameter // 4)
-    font = ImageFont.load_default(text_height)
+    letters = font(text_height)
     label = f"{length:.0f} px" if length >= 10 else f"{length:.2g} px"
-    width = min(side, max(diameter, round(font.getlength(label))) + 4)
+    width = min(side, max(diameter, round(letters.getlength(label))) + 4)
     card = Image.new("L", (width, diameter + text_height + 7), 255)
-    ImageDraw.Draw(card).text((width / 2, diameter + 3), label, fill=0, font=font, anchor="ma")
+    ImageDraw.Draw(card).text((width / 2, diameter + 3), label, fill=0, font=letters, anchor="ma")
     key = (torch.from_numpy(np.array(card)) / 255).repeat(3, 1, 1)
     key[:, 2 : 2 + diameter].narrow(2, (width - diameter) // 2, diameter).copy_(_wheel(diameter))
     keyed = picture.clone()
