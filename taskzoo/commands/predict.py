@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import os
+from collections.abc import Container
 from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
@@ -73,7 +74,7 @@ class WriteOutputs(Callback):
         self.earlier = earlier
         self.steps: list[Step] = []
         self.records: dict[str, Any] = {}
-        self.written = 0
+        self.written: set[str] = set()  # the items' names
         videos = data.streamed
         self.queue = WriteQueue(writer, videos, self._note, min(MAX_WRITER_THREADS, cores_per_rank(ranks)))
         self._samples = {name: len(videos[name]) if name in videos else 1 for name in journal.items}
@@ -106,7 +107,7 @@ class WriteOutputs(Callback):
         ranks = [(self.earlier.steps, self.earlier.records), *gather_objects((self.steps, self.records))]
         steps = [step for rank_steps, _ in ranks for step in rank_steps]
         records = {name: record for _, rank_records in ranks for name, record in rank_records.items()}
-        self.written = sum(len(step.inputs) for step in steps)
+        self.written = {name for step in steps for name in step.inputs}
         if trainer.is_global_zero and self.written:
             shared_files: list[str] = []
             with self.writer.folder.recording(shared_files):
@@ -121,6 +122,13 @@ class WriteOutputs(Callback):
 
 def options_in(settings: PredictSettings) -> PredictOptions:
     return PredictOptions(**{each.name: getattr(settings, each.name) for each in fields(PredictOptions)})
+
+
+def count_inputs(data: AnyData, names: Container[str]) -> int:
+    """Count the items with these names, where the stretches of one video count as one."""
+    videos = data.streamed
+    items = (item for item in data.items["predict"] if item.name in names)
+    return len({item.source if item.name in videos else item.name for item in items})
 
 
 def _refuse_idle_options(settings: PredictSettings, data: AnyData, writer: Writer) -> None:
@@ -250,10 +258,13 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
                 "Add resume=auto to go on with the stopped predict, or overwrite=true to begin again."
             )
         earlier = cluster.share(lambda: _open_output(settings, writer, journal))
-        parts = [f"task {settings.task.name}", str(weights.path), f"{len(items):,} to predict"]
+        names = {item.name for item in items}
+        total = count_inputs(data, names)
+        parts = [f"task {settings.task.name}", str(weights.path), f"{total:,} to predict"]
         console.announce(" | ".join([*parts, cluster.in_words(), *paths.for_first_line()]))
         if earlier.steps:
-            log.info("%s has %d of them from an earlier predict.", output, len(earlier.names))
+            done = total - count_inputs(data, names - earlier.names)
+            log.info("%s has %d of them from an earlier predict.", output, done)
         if earlier.is_finished:
             return
         folder.is_replaceable = partial(earlier.may_replace, output)
@@ -281,6 +292,6 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
         finally:
             with contextlib.suppress(OSError):  # a full disk has been reported
                 journal.note_written()
-        if skipped := len(items) - writing.written + len(data.problems):
+        if skipped := count_inputs(data, names - writing.written) + len(data.problems):
             log.warning("%d bad file(s) were skipped.", skipped)
-        log.info("Wrote %d result(s) to %s", writing.written - len(earlier.names), output)
+        log.info("Wrote %d result(s) to %s", count_inputs(data, writing.written - earlier.names), output)
