@@ -11,20 +11,20 @@ mask_file: ${task.mask_file}
 scale: ${task.scale}
 condition_channels: ${task.condition_channels}
 target_depth: ${task.target_depth}
-flip: false # mirror half of the training images; wrong for text, digits and one-sided organs
-captions: auto # for task.condition=text: a sidecar's suffix such as .txt, or a column of the metadata table
-dataset: null # cifar10 or mnist, kept under data.root
+flip: false
+captions: auto
+dataset: null
 download: false
-normalise: auto # auto, range or percentile
-group_by: auto # what stays in one split: auto, file, sequence or folder
+normalise: auto
+group_by: auto
 # For task.condition=image
-condition_root: null # the conditions, named like their targets in data.root
+condition_root: null
 val_condition_root: null
-format: auto # auto, photos or paired
-degradation: bicubic # makes conditions where there are none: bicubic, mild, real, noise, jpeg, or a _target_
-noise_sigma: 15.0 # in levels of 255
+format: auto
+degradation: bicubic
+noise_sigma: 15.0
 jpeg_quality: 40
-# The ranges that sr.yaml explains. Each is null, which keeps the degradation's own value.
+# Each range is null, which keeps the degradation's own value.
 damage: {
   clean_prob, video_prob, video_codecs, video_qp_range, blur_prob, kernel_range, sinc_prob, kernel_prob, blur_sigma,
   betag_range, betap_range, resize_prob, resize_range, resize_mode_list, gaussian_noise_prob, noise_range,

@@ -1,5 +1,5 @@
 # @package _global_
-# The original script's configuration for CelebA-HQ at 256 px.
+# DDPM on CelebA-HQ at 256 px, as andreasfloros/diffusion configures it.
 defaults:
   - override /task: diffusion
   - override /model: unet_celebahq256

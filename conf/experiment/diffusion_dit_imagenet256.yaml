@@ -1,7 +1,6 @@
 # @package _global_
-# DiT-XL/2 on ImageNet's classes at 256 px, in Stable Diffusion's latents (Peebles and Xie 2023), without
-# its learned variance. With task.process=flow task.noise_draw=uniform it is SiT's recipe.
-# task.losses.repa=0.5 adds representation alignment, as in diffusion_dit_repa.
+# DiT-XL/2 on ImageNet's classes at 256 px, in Stable Diffusion's latents (Peebles and Xie 2023).
+# Its learned variance is left out. With task.process=flow task.noise_draw=uniform it is SiT's recipe.
 defaults:
   - override /task: diffusion
   - override /model: dit

@@ -1,6 +1,6 @@
 # @package _global_
-# EDM on CIFAR-10 (Karras et al. 2022): 200 M images. The network has the size of their DDPM++, with
-# our blocks. Their augmentation, which the network is told about, is left out, and plain flips stand in.
+# EDM's recipe for CIFAR-10, on 200 M images (Karras et al. 2022).
+# The network has the size of their DDPM++, with our blocks. Plain flips stand in for their augmentation.
 defaults:
   - override /task: diffusion
 

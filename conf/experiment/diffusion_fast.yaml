@@ -1,6 +1,5 @@
 # @package _global_
-# The default recipe with Muon and weight decay, and three quarters as long.
-# Tuned on the demo, and not tried at full size.
+# The default recipe with Muon and weight decay, three quarters as long, as tuned on the demo.
 defaults:
   - override /task: diffusion
   - override /optimizer: muon

@@ -1,5 +1,6 @@
 # @package _global_
-# Adapts trained weights to a small folder. For LoRA, add parameters.lora_rank=8 optimizer.lr=1e-3.
+# Adapts trained weights to a folder of a few hundred images.
+# For LoRA, add parameters.lora_rank=8 optimizer.lr=1e-3.
 defaults:
   - override /task: diffusion
   - override /scheduler: cosine

@@ -1,5 +1,5 @@
 # @package _global_
-# The original script's configuration for ImageNet at 64 px, without classes.
+# DDPM on ImageNet at 64 px without classes, as andreasfloros/diffusion configures it.
 defaults:
   - override /task: diffusion
   - override /model: unet_imagenet64

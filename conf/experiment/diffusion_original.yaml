@@ -1,6 +1,6 @@
 # @package _global_
-# The original script's CIFAR-10 configuration and sampler. It leaves the batch and length
-# to its flags, so those are DDPM's. Unlike there, the EMA warms up and is what is sampled.
+# DDPM on CIFAR-10, as andreasfloros/diffusion configures and samples it.
+# That script leaves the batch and length to its flags, so those are DDPM's. Here the EMA warms up and is sampled.
 defaults:
   - override /task: diffusion
 

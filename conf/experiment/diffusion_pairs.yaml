@@ -1,5 +1,5 @@
 # @package _global_
-# Draws an image for a given one, which is joined to the noise as in SR3 and Palette, with rectified flow.
+# Image to image: a UNet on 64 px crops, given the input as in SR3 and Palette, with rectified flow.
 # The network has no attention but in its middle, since it runs on crops and tiles.
 defaults:
   - override /task: diffusion

@@ -1,6 +1,6 @@
 # @package _global_
-# Text to image at 256 px: DiT-B/2 with PixArt's cross-attention and guidance (Chen et al. 2023), as a rectified
-# flow in Stable Diffusion's latents. The length is ours. task.losses.repa=0.5 adds representation alignment.
+# Text to image at 256 px: DiT-B/2 with Flan-T5, as a rectified flow in Stable Diffusion's latents.
+# The cross-attention and guidance are PixArt's (Chen et al. 2023), and the length is ours.
 defaults:
   - override /task: diffusion
   - override /model: dit

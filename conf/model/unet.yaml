@@ -1,19 +1,18 @@
 # @task diffusion
-# DDPM's CIFAR-10 UNet: 35.7 M parameters.
+# DDPM's UNet for CIFAR-10, of 35.7 M parameters.
 name: unet
 _target_: taskzoo.models.unet.UNet
 channels: ${task.channels}
-num_classes: 0 # read off the data
-condition_channels: 0 # likewise
-widths: [128, 256, 256, 256] # one for each level; the resolution halves between them
-depth: 2 # residual blocks per level
-attention_levels: [1] # counted from 0; the middle always attends
+num_classes: 0
+condition_channels: 0
+widths: [128, 256, 256, 256]
+depth: 2
+attention_levels: [1]
 heads: 4
-head_width: null # if given, it replaces heads
+head_width: null
 groups: 32
 dropout: 0.1
 scale_shift: false
-# The ways in which diffusers' networks differ. Importing one sets them.
 norm_eps: 1.0e-5
 sin_first: false
 frequency_shift: 0.0

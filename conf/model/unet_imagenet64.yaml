@@ -1,5 +1,5 @@
 # @task diffusion
-# For 64 px images: 153.3 M parameters.
+# A UNet for 64 px images, of 153.3 M parameters.
 defaults: [unet]
 
 widths: [128, 128, 256, 256, 512, 512]

@@ -73,6 +73,9 @@ class PairRequest(NamedTuple):
     tiles_at_once: Any  # B: how many tiles the network may be given
 
 
+Request = SampleRequest | EditRequest | PairRequest
+
+
 @dataclass(frozen=True, slots=True)
 class ImageItem(Item):
     """An image file and any condition or mask or, without `files`, one `row` of the array that `source_array` names."""

@@ -1,5 +1,6 @@
 """The captions of a folder of images: in sidecar files, as kohya's scripts keep them, or in Hugging Face's tables."""
 
+import hashlib
 import json
 import logging
 import os
@@ -12,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from taskzoo.core.data.listing import Listing
 from taskzoo.datamodules.diffusion.batch import ImageItem
 from taskzoo.datamodules.image_folder import mention_unused
 from taskzoo.errors import DataError, UserError, import_extra
@@ -24,7 +26,7 @@ from taskzoo.io.text import DELIMITERS, read_table, read_text
 log = logging.getLogger(__name__)
 
 SIDECARS = (".txt", ".caption")
-#: They lie beside the images or above them.
+#: Such a table lies beside the images or above them.
 TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 #: Of several, the first is taken.
 FILE_COLUMNS = ("file_name", "filename", "image_file_name", "file", "image", "path", "image_path")
@@ -32,15 +34,23 @@ TEXT_COLUMNS = ("text", "caption", "captions", "prompt")
 
 
 def mention_captions(root: Path, images: Sequence[Path]) -> None:
-    """Say in one line that they are not read."""
+    """Say in one line that the folder has captions, which this run does not read."""
     loose = [relative_name(image, root) for image in images if not isinstance(image, packs.Member)]
     tables, sidecars = _find(root, loose, SIDECARS)
     files = sorted({*tables, *(file for files in sidecars.values() for file in files)})
     mention_unused(root, files, "hold captions", "To learn from them, add task.condition=text model=dit")
 
 
+def fingerprint_with_captions(listing: Listing[ImageItem]) -> str:
+    """Add the training captions to the listing's fingerprint, which covers only the images' files."""
+    digest = hashlib.blake2b(listing.fingerprint.encode(), digest_size=12)
+    for item in listing.items.get("train", ()):
+        digest.update(ascii(item.captions).encode())
+    return digest.hexdigest()
+
+
 class Captions:
-    """Those of the `images` under `root`.
+    """The captions of the `images` under `root`.
 
     Args:
         choice: A sidecar's suffix such as `.txt`, a table's column, or `auto` for whichever there is.

@@ -2,9 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from taskzoo.core.items import Item
 from taskzoo.datamodules.diffusion.batch import ImageItem
 from taskzoo.errors import DataError, Report, UserError
 from taskzoo.io import packs
@@ -14,7 +15,22 @@ from taskzoo.io.kinds import some
 log = logging.getLogger(__name__)
 
 
-def stated_class(file: Path, report: Report) -> str | None:
+def with_classes(
+    items: Sequence[Item], names_split: Callable[[str], bool], report: Report | None
+) -> list[ImageItem]:
+    """Give each image of one split its first subfolder as its class. With `report`, packs are asked too."""
+    paths = [item.name.split("/")[:-1] for item in items]
+    # A class may be called train, but not where every folder beside it names a split too.
+    if all(map(names_split, {"/".join(path[:1]) for path in paths})):
+        paths = [path[1:] for path in paths]
+    found = []
+    for item, path in zip(items, paths, strict=True):
+        stated = _stated_class(item.files[0], report) if report else None
+        found.append(ImageItem(item.name, item.source, item.files, stated or (path[0] if path else None)))
+    return found
+
+
+def _stated_class(file: Path, report: Report) -> str | None:
     """Return the class that a pack states for a member, which counts before its subfolder."""
     try:
         return packs.class_of(file)

@@ -33,8 +33,8 @@ class LatentCache:
     Entries are in half precision, in which ImageNet's fit the cache's default size.
 
     Args:
-        key: The one that names the network, for messages.
-        recipe: What tells that network and the reading of the images from any other.
+        key: The config key that names the network, for messages.
+        recipe: Identifies that network, and how the images are read.
     """
 
     def __init__(
@@ -52,7 +52,9 @@ class LatentCache:
         return (), f"{self.tag}-{hashlib.sha256(pixels.tobytes()).hexdigest()}"
 
     def missing(self, items: Iterable[ImageItem]) -> list[ImageItem]:
-        return list(dict.fromkeys(item for item in items if find_array(*self._key(item)) is None))
+        """Look up each entry, since any may have been evicted. That also marks the others as in use."""
+        shown = tqdm(items, desc="Checking the cache", unit="image", leave=False, delay=2, disable=None)
+        return list(dict.fromkeys(item for item in shown if find_array(*self._key(item)) is None))
 
     def fill(
         self,

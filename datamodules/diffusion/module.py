@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, cast
@@ -31,8 +32,8 @@ from taskzoo.datamodules.diffusion.batch import (
     as_tensor,
     with_place,
 )
-from taskzoo.datamodules.diffusion.captions import Captions, mention_captions
-from taskzoo.datamodules.diffusion.classes import find_labels, label_of, report_classes, stated_class
+from taskzoo.datamodules.diffusion.captions import Captions, fingerprint_with_captions, mention_captions
+from taskzoo.datamodules.diffusion.classes import find_labels, label_of, report_classes, with_classes
 from taskzoo.datamodules.diffusion.inputs import check_input, list_inputs, read_input
 from taskzoo.datamodules.diffusion.latents import Encode, LatentCache, Numbered
 from taskzoo.datamodules.diffusion.pairs import DAMAGE_KEYS, PAIR_KEYS, SIDES, Kinds, Pairs, TargetDepth
@@ -59,20 +60,19 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     """Images at one size, from a folder, one of torchvision's data sets or the bundled digits.
 
     Args:
-        image_size: a side or [height, width]. The largest central region of that shape is scaled to it.
-        channels: 1 for grey or 3 for RGB. None takes 3 if any image has colour.
-        conditional: give each image a class, which is its first subfolder inside its split.
-        classes: the classes' names in the order of their labels. None reads them off the training data.
-        flip: mirror training images left to right, at random.
-        dataset: `cifar10` or `mnist` in place of a folder. It is kept under `root`, or else in PyTorch's cache.
-        download: fetch `dataset` if it is missing.
+        image_size, channels, conditional, classes, condition, prompts, mask_file: the task's.
+        scale, condition_channels, target_depth: the task's.
         autoencoder: the task's. With one, images are read in colour, and `channels` are those of the latents.
-        mask_file: for `predict`, an image that is white where inputs are repainted, or a folder of them.
-        condition, scale, condition_channels, target_depth: the task's. Under `text`, each image has captions.
-        captions: where those are: a sidecar's suffix such as `.txt`, a column of the metadata table, or `auto`.
-        prompts: the task's, for each of which `predict` draws `count` images.
-        condition_root, val_condition_root: the conditions of the images in `root` and `val_root`, by their names.
-        format, degradation, damage, noise_sigma, jpeg_quality: how pairs are found or made, as for `sr`.
+        flip: mirror half of the training images. That suits photos, but not text, digits or one-sided organs.
+        dataset: one of torchvision's data sets in place of a folder. It lies under `root`, or else in PyTorch's cache.
+        download: fetch `dataset` if it is missing.
+        captions: where the captions are: a sidecar's suffix such as `.txt`, or a column of the metadata table.
+        condition_root, val_condition_root: the image conditions, named like their targets in `root` and `val_root`.
+        format: `paired` takes image conditions from folders in `root`, and `photos` makes them from every file.
+        degradation: how an image condition is made from its target, where the data has none.
+        damage: ranges that replace those of `degradation`, as for `sr`.
+        noise_sigma: the deviation of the `noise` degradation, in levels of 255.
+        jpeg_quality: the quality of the `jpeg` degradation.
         **shared: `normalise`, and the folders, splits and loader settings of `FolderData`.
     """
 
@@ -152,7 +152,8 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         self._trains_on_pixels = False
         roots = SIDES.roots((self.root, condition_root), (self.val_root, val_condition_root))
         damaging = Degradation(degradation, scale, noise_sigma, jpeg_quality, damage)
-        self._asked = Pairs(
+        #: As the keys describe them. `pairs` adds what the files show.
+        self._typed_pairs = Pairs(
             roots,
             format,
             self.image_size,
@@ -167,7 +168,7 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     @property
     def pairs(self) -> Pairs | None:
         is_paired = self.condition == "image"
-        return self._asked.settled(self._kinds, self._channels(), self.normalise) if is_paired else None
+        return self._typed_pairs.settled(self._kinds, self._channels(), self.normalise) if is_paired else None
 
     def idle_arguments(self) -> dict[str, str]:
         idle = dict.fromkeys(PAIR_KEYS, "It is for task.condition=image. Set that, or leave it out.")
@@ -197,18 +198,11 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
     def discover(self, root: Path) -> dict[str, list[ImageItem]]:
         if self.pairs:
             return self.pairs.find(root, self.image_suffixes, self.report, self.listing_rules)
-        found = {}
         files = list_files(root, self.image_suffixes)
-        for split, items in split_images(root, files).items():
-            paths = [item.name.split("/")[:-1] for item in items]
-            # A class may be called train, but not where every folder beside it names a split too.
-            if all(self._names_split(top) for top in {"/".join(path[:1]) for path in paths}):
-                paths = [path[1:] for path in paths]
-            found[split] = [
-                ImageItem(item.name, item.source, item.files, stated or (path[0] if path else None))
-                for item, path in zip(items, paths, strict=True)
-                for stated in [stated_class(item.files[0], self.report) if self.conditional else None]
-            ]
+        found = {
+            split: with_classes(items, self._names_split, self.report if self.conditional else None)
+            for split, items in split_images(root, files).items()
+        }
         if self.condition == "text":
             captions = Captions(root, files, self.captions)
             return {split: captions.added_to(items, self.report) for split, items in found.items()}
@@ -219,6 +213,8 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         listing = super().find_usable()
         if self.pairs and (example := self._kinds.target_alone or self.dataset_name):
             self.pairs.check_made(example)
+        if self.condition == "text":  # so that a resumed run notices edited captions
+            return replace(listing, fingerprint=fingerprint_with_captions(listing))
         return listing
 
     def _names_split(self, folder: str) -> bool:
@@ -248,8 +244,8 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         for file in item.files[:1]:
             height, width, channels, *_ = info = self.probe(file)
             if self.condition == "image":
-                self._kinds = self._kinds.with_item(item, info, self.probe, self._asked.scale)
-            if channels == 3 and not self._has_colour:
+                self._kinds = self._kinds.with_item(item, info, self.probe, self._typed_pairs.scale)
+            if channels == 3 and not self._has_colour:  # setting a fact copies the listing
                 self._has_colour = True
             rows, columns = self.image_size
             if height < rows or width < columns:
@@ -290,14 +286,14 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
         self._latents = self._encoded("task.autoencoder", encode, autoencoder_hash, self.items)
 
     def use_features(self, encode: Encode | None, teacher_hash: str) -> None:
-        """Likewise give training samples their `features`, or without `encode` an `image` beside any latent."""
+        """Cache the `features` of the training samples. Without `encode`, they get an `image` beside any latent."""
         self._trains_on_pixels = encode is None
         if encode is not None:
             recipe = f"{teacher_hash}-{self._channels()}"
             self._features = self._encoded("task.losses.repa", encode, recipe, ["train"])
 
     def use_tokens(self, encoder: Encoder) -> None:
-        """Likewise give samples the `text` and `text_mask` of their captions."""
+        """Cache the captions' tokens. From then on, samples have a `text` and a `text_mask`."""
         assert self.trainer is not None
         captions = sorted({each for part in self.items.values() for item in part for each in item.captions})
         self._tokens = TokenCache(encoder, captions)
@@ -383,7 +379,7 @@ class DiffusionData(NormalisedData[ImageItem, DiffusionBatch], FolderData[ImageI
 
     def inference_loader(self, split: str, *args: Any, **keywords: Any) -> DataLoader[Any]:
         if split == "predict" and self._most_tiles > 1:  # large inputs come in smaller batches
-            self.val_batch_size = max(1, self._asked.tiles_at_once // self._most_tiles)
+            self.val_batch_size = max(1, self._typed_pairs.tiles_at_once // self._most_tiles)
         return super().inference_loader(split, *args, **keywords)
 
     def survey(self, item: ImageItem) -> Iterable[tuple[str, str]]:

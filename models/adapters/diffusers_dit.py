@@ -38,20 +38,21 @@ class DiT(nn.Module, RemembersArguments):
     trained. Its output is also scrambled for oblong inputs. So only its layers are used, and not its `forward`.
 
     Args:
-        channels: The channels of the image or latent, and of the output.
-        num_classes: How many classes there are, or 0 for none. One more label stands for "no class".
-        width: The channels of each token.
-        layers: The number of blocks.
-        heads: The heads of each attention.
-        patch_size: The side of the patch that a token stands for.
-        dropout: The share of activations that each block drops in training.
-        norm_eps: The epsilon of the norm before each MLP. This and the rest are set by importing weights.
-        shared_embedder: Whether all blocks get one embedding of the time and the class, as in the paper.
-        time_scale: The factor on the time before it is embedded.
-        activation, attention_bias, affine_norms:
-            diffusers' `activation_fn`, `attention_bias` and `norm_elementwise_affine`.
-        text_width: The channels of a caption's tokens, to which each block then attends. 0 for no text.
-        condition_channels: The channels of an image condition, or 0 for none.
+        channels: the channels of the image or latent, and of the output.
+        num_classes: how many classes there are, which is read off the data. One more label stands for "no class".
+        condition_channels: the channels of an image condition, which are read off the data.
+        text_width: the channels of a caption's tokens, which are read off `task.text_encoder`.
+        width: the channels of each token. DiT-B, L and XL have 768, 1024 and 1152.
+        layers: the number of blocks. DiT-B, L and XL have 12, 24 and 28.
+        heads: the heads of each attention. DiT-B, L and XL have 12, 16 and 16.
+        patch_size: the side of the patch that a token stands for. Twice the side leaves a quarter of the tokens.
+        dropout: the share of activations that each block drops in training.
+        norm_eps: the epsilon of the norm before each MLP. Published weights set it.
+        shared_embedder: give all blocks one embedding of the time and class, as in the paper. Published weights set it.
+        time_scale: the factor on the time before it is embedded. Published weights set it.
+        activation: diffusers' `activation_fn`. Published weights set it.
+        attention_bias: give the attention's projections a bias. Published weights set it.
+        affine_norms: diffusers' `norm_elementwise_affine`. Published weights set it.
     """
 
     @bounded("model")

@@ -30,10 +30,10 @@ class DiffusersUNet(nn.Module, RemembersArguments):
     """A UNet2DModel with one more class than the data, which stands for "no class".
 
     Args:
-        channels, num_classes, widths, depth, attention_levels, groups, dropout, scale_shift, time_scale: As for `UNet`.
-        head_width: The channels of each head of attention. None is one head.
-        options: Further arguments of UNet2DModel, such as `act_fn` or `down_block_types`. They beat those above.
-        condition_channels: The channels of an image condition, or 0 for none.
+        channels, num_classes, condition_channels, widths, depth, attention_levels: as for `unet`.
+        groups, dropout, scale_shift, time_scale: as for `unet`.
+        head_width: the channels of each head of attention. None is one head.
+        options: further arguments of UNet2DModel, such as `{act_fn: gelu}`. They replace those above.
     """
 
     @bounded("model")

@@ -140,22 +140,22 @@ class UNet(nn.Module, RemembersArguments):
     """Predicts a diffusion target, such as the noise, from an image whose sides are multiples of `size_multiple`.
 
     Args:
-        channels: The channels of the image, and of the output.
-        widths: The channels of each level. Level l works at 1 / 2^l of the resolution.
-        depth: The residual blocks of each level on the way down. The way up has one more.
-        attention_levels: The levels, counted from 0, whose blocks have attention. The middle always has it.
-        heads: The heads of each attention.
-        head_width: If given, each attention has as many heads of this width as fit, instead of `heads`.
-        groups: The groups of each GroupNorm. It must divide every width.
-        dropout: The share of activations that each residual block drops in training.
-        scale_shift: Whether the time scales and shifts a block's features, instead of being added to them.
-        num_classes: How many classes there are, or 0 for none. One more label stands for "no class".
-        norm_eps: The epsilon of each GroupNorm. This and the rest are where diffusers' networks differ.
-        sin_first: Whether the time's embedding has its sines before its cosines.
-        frequency_shift: What is taken off the number of frequencies when they are spaced.
-        time_scale: The factor on the time before it is embedded.
-        symmetric_padding: Whether downsampling pads all sides, or only the right and the bottom.
-        condition_channels: The channels of an image condition, or 0 for none.
+        channels: the channels of the image, and of the output.
+        widths: the channels of each level. The resolution halves from one level to the next.
+        depth: the residual blocks of each level on the way down. The way up has one more.
+        attention_levels: the levels, counted from 0, whose blocks have attention. The middle always has it.
+        heads: the heads of each attention.
+        head_width: if given, each attention has as many heads of this width as fit, instead of `heads`.
+        groups: the groups of each GroupNorm. It must divide every width.
+        dropout: the share of activations that each residual block drops in training.
+        scale_shift: let the time scale and shift a block's features, instead of being added to them.
+        num_classes: how many classes there are, which is read off the data. One more label stands for "no class".
+        condition_channels: the channels of an image condition, which are read off the data.
+        norm_eps: the epsilon of each GroupNorm. Published weights set it.
+        sin_first: put the sines of the time's embedding before its cosines. Published weights set it.
+        frequency_shift: diffusers' `freq_shift`, for the time's embedding. Published weights set it.
+        time_scale: the factor on the time before it is embedded. Published weights set it.
+        symmetric_padding: pad all sides before downsampling, not only the right and bottom. Published weights set it.
     """
 
     frequencies: Tensor

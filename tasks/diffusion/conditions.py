@@ -7,18 +7,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.protocols import offers, require
 from taskzoo.core.weights import warn_of_other_names
 from taskzoo.datamodules.diffusion import DiffusionData
-from taskzoo.datamodules.diffusion.batch import DiffusionBatch
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch, EditRequest, Request
 from taskzoo.errors import UserError, check_choice
+from taskzoo.tasks.diffusion.ensembles import Ensemble
 from taskzoo.tasks.diffusion.model_checks import Given, run_model
+from taskzoo.tasks.diffusion.pipeline import Pipeline
 from taskzoo.tasks.diffusion.process import Level
 from taskzoo.tasks.diffusion.protocol import AdaptsClasses, StatesClassCount, TakesLabels
+from taskzoo.tasks.diffusion.writer import Generated, SampleWriter
 
 
 class Condition:
-    """No condition. A subclass fills in the first group of members for its kind.
+    """No condition. A subclass overrides the members that its kind needs.
 
     Args:
         dropout: The share of samples that are trained with the `blank` condition.
@@ -31,12 +35,16 @@ class Condition:
     table: ClassVar[str] = ""
     #: The key that sets `chosen`.
     key: ClassVar[str] = "task.class_name"
+    #: Whether `predict` reworks the images that it is given.
+    edits_inputs: ClassVar[bool] = True
     classes: Sequence[str] = ()
     #: How many channels it adds to the noisy image's.
     channels = 0
     #: The names of any scores of its own, and what `DefinesMetrics` says of them.
     scores: Sequence[str] = ()
     definitions: Mapping[str, str] = {}
+    #: The task's arguments that an export to diffusers must note, to be read back.
+    notes: Mapping[str, Any] = {}
 
     def __init__(self, dropout: float = 0.0, guidance: float = 1.0, chosen: Sequence[str] = ()) -> None:
         if guidance != 1 and not dropout:
@@ -48,7 +56,7 @@ class Condition:
         self.guidance = guidance
         self.chosen = list(chosen)
 
-    # What differs between the kinds.
+    # What the network is given.
 
     def check(self, model: nn.Module) -> None:
         """Refuse a model that cannot take this condition."""
@@ -106,7 +114,37 @@ class Condition:
         warn_of_other_names(model, "classes", "an embedding", old, self.classes)
         return state
 
-    # What they share.
+    # What is drawn and written. Only an image condition differs in these.
+
+    def ensemble(self, pipeline: Pipeline, batch: DiffusionBatch) -> Ensemble | None:
+        """Draw the samples for `scores`."""
+        return None
+
+    def baseline_scores(self, batch: DiffusionBatch, mean: Tensor) -> dict[str, dict[str, Tensor]]:
+        """Return the `scores` of answers that need no network. `mean` is the training images'."""
+        return {}
+
+    def infer(self, pipeline: Pipeline, batch: Request) -> Generated | Ensemble:
+        if isinstance(batch, EditRequest):
+            words = self.words_for_editing(batch.number.tolist())
+            images = pipeline.edit(batch, self.encode(words, pipeline.device))
+        else:
+            pipeline.editing.check_unused()
+            words = self.words_for(batch.number.tolist())
+            images = pipeline.generate(batch.seed.tolist(), self.encode(words, pipeline.device))
+        return Generated((images + 1) / 2, words)
+
+    def writer(self, folder: OutputFolder) -> Writer:
+        return SampleWriter(folder, self)
+
+    def preview(
+        self, pipeline: Pipeline, batch: DiffusionBatch, drawn: Ensemble | None, count: int
+    ) -> dict[str, Tensor]:
+        turns = self.turns_in_previews(batch)
+        given = self.encode(self.words_for(range(count), turns), pipeline.device)
+        return pipeline.preview(count, given, turns, self.noun)
+
+    # What all kinds share.
 
     def in_training(self, batch: DiffusionBatch) -> Given:
         if not (given := self.of(batch)):

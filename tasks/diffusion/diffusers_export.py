@@ -5,8 +5,10 @@ import json
 import logging
 import math
 from collections import deque
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,12 +17,13 @@ from taskzoo.core.protocols import require
 from taskzoo.errors import UserError, import_extra
 from taskzoo.models.adapters.diffusers_dit import CLASS_TABLE
 from taskzoo.models.adapters.diffusers_schedulers import PREDICTIONS, SCHEDULES
-from taskzoo.tasks.diffusion.generative import Generative
-from taskzoo.tasks.diffusion.pairs import GivenImage
 from taskzoo.tasks.diffusion.process import DDPM, EDM, RHO, SIGMA_MAX, SIGMA_MIN, RectifiedFlow
 from taskzoo.tasks.diffusion.protocol import ConvertsToDiffusers
 from taskzoo.tasks.diffusion.sampling import Sampler
 from taskzoo.tasks.diffusion.spaces import Latents
+
+if TYPE_CHECKING:
+    from taskzoo.tasks.diffusion.task import Diffusion
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ CHECK_GUIDANCE = 2.0
 TOLERANCE = 2e-3
 
 
-def export_to_diffusers(task: Generative, folder: Path) -> dict[str, Any]:
+def export_to_diffusers(task: "Diffusion", folder: Path) -> dict[str, Any]:
     """Fill `folder`, and sample from what was written. Return what diffusers' own files have no place for."""
     export = _Export(task)
     export.write(folder)
@@ -63,7 +66,8 @@ def export_to_diffusers(task: Generative, folder: Path) -> dict[str, Any]:
         "label_dropout": task.condition.dropout,
         "time_scale": export.time_scale,
         "uses_latent_statistics": isinstance(task.space, Latents) and task.space.autoencoder.has_statistics,
-    } | (task.condition.notes if isinstance(task.condition, GivenImage) else {})
+        **task.condition.notes,
+    }
 
 
 def _forget_sources(folder: Path) -> None:
@@ -75,7 +79,7 @@ def _forget_sources(folder: Path) -> None:
 
 
 class _Export:
-    def __init__(self, task: Generative) -> None:
+    def __init__(self, task: "Diffusion") -> None:
         self.diffusers = import_extra("diffusers", "diffusers", "format=diffusers")
         self.diffusers.utils.logging.disable_progress_bar()
         self.task = task
@@ -138,9 +142,8 @@ class _Export:
             settings["trained_betas"] = process.betas.tolist()
         if process.schedule in ("linear", "scaled_linear"):
             settings |= {"beta_start": float(process.betas[0]), "beta_end": float(process.betas[-1])}
-        if isinstance(
-            self.task.space, Latents
-        ):  # DiTPipeline gives its scheduler no generator for fresh noise
+        # DiTPipeline gives its scheduler no generator for fresh noise.
+        if isinstance(self.task.space, Latents):
             return self.diffusers.DDIMScheduler(**settings)
         variance = "fixed_large" if self.task.sampler.large_variance else "fixed_small"
         return self.diffusers.DDPMScheduler(**settings, variance_type=variance)
@@ -174,11 +177,8 @@ class _Export:
         condition = copy.copy(task.condition)
         condition.guidance = CHECK_GUIDANCE if is_guided else 1.0
         given = self.image or condition.encode(task.classes[:1], torch.device("cpu"))
-
-        def denoise(noisy: Tensor, position: float) -> Tensor:
-            level = task.process.level(position)
-            return level.clean_estimate(noisy, condition.guided(task.network, noisy, level, given))
-
+        pipeline = replace(task.pipeline, guided=partial(condition.guided, task.network))
+        denoise = partial(pipeline.denoise, given=given)
         generator = _generator()
         states = sampler.trajectory(denoise, lambda: torch.randn(1, *task.image_shape, generator=generator))
         ours = task.space.decode(deque(states, maxlen=1)[0].clean).clamp(-1, 1)

@@ -47,7 +47,7 @@ def idle_arguments(task: "Diffusion", is_predicting: bool) -> Iterator[tuple[str
     if not task.alignment:
         for name in ("repa_encoder", "repa_block"):
             yield name, "Add task.losses.repa=0.5, or leave it out."
-    if isinstance(task.condition, GivenImage):
+    if not task.condition.edits_inputs:
         for name in OF_EDITING:
             yield name, "This model takes its inputs as conditions, and does not edit them. Leave it out."
     elif not is_predicting:

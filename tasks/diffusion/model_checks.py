@@ -50,6 +50,15 @@ def require_transformer(model: nn.Module, protocol: Callable[..., ProtocolT], pu
     return require(model, protocol, purpose)
 
 
+def check_hash(name: str, source: object, known: str | None, found: str) -> None:
+    """Refuse another frozen network in the task's argument `name` than the one that the run has recorded."""
+    if known not in (None, found):
+        raise UserError(
+            f"task.{name}: {source} is not the {name.removeprefix('text_')} that these weights were trained with: "
+            f"its weights or its config differ. Name that one, or add task.{name}_hash=null to use this one regardless."
+        )
+
+
 def call_model(model: nn.Module, noisy: Tensor, time: Tensor, given: Given, **further: Any) -> Any:
     if "labels" in given:  # they go by position, so a model may call them what it likes
         return model(noisy, time, given["labels"], **further)

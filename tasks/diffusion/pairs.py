@@ -1,27 +1,25 @@
-"""An image as the condition: several samples for each, at any size, and their scores."""
+"""The condition of `task.condition=image`: several samples for each given image, at any size."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.protocols import offers, require
 from taskzoo.core.seeds import derive_seed
 from taskzoo.core.tiling import run_tiled
-from taskzoo.datamodules.diffusion.batch import DiffusionBatch
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch, PairRequest, Request
 from taskzoo.errors import UserError
 from taskzoo.io.images import LUMA
-from taskzoo.metrics.images import crps, psnr, ssim
 from taskzoo.tasks.diffusion.conditions import Condition
+from taskzoo.tasks.diffusion.ensembles import Ensemble, EnsembleWriter, ensemble_grid, ensemble_row
 from taskzoo.tasks.diffusion.model_checks import Given
+from taskzoo.tasks.diffusion.pipeline import Pipeline
 from taskzoo.tasks.diffusion.protocol import StatesConditionChannels, TakesImage
-
-if TYPE_CHECKING:
-    from taskzoo.tasks.diffusion.generative import Generative
 
 #: The value that stands for no image. It lies outside -1..1, or flat grey would mean "draw anything".
 BLANK = -2.0
@@ -29,36 +27,10 @@ BLANK = -2.0
 OVERLAP = 0.25
 
 
-class Ensemble(NamedTuple):
-    """What is drawn for B images, in 0..1."""
-
-    samples: Tensor  # B x K x C x H x W
-    mean: Tensor  # B x C x H x W
-    spread: Tensor  # like `mean`: the samples' standard deviation, which is 0 for a single one
-
-    @classmethod
-    def of(cls, samples: Tensor) -> "Ensemble":
-        """Take samples in -1..1."""
-        samples = (samples + 1) / 2
-        return cls(samples, samples.mean(1), samples.std(1, correction=min(1, samples.shape[1] - 1)))
-
-    def scores(self, target: Tensor) -> dict[str, Tensor]:
-        """Return each image's scores against its `target` in -1..1. A sample's is the average over them."""
-        truth = (target + 1) / 2
-        scores = {"crps": crps(self.samples, truth)}
-        for name, measure in (
-            ("psnr", psnr),
-            ("ssim", ssim),
-            ("mae", lambda one, other: crps(one[:, None], other)),
-        ):
-            scores[name] = torch.stack([measure(each, truth) for each in self.samples.unbind(1)]).mean(0)
-            scores[f"{name}_mean"] = measure(self.mean, truth)
-        return scores
-
-
 class GivenImage(Condition):
     """The model is given `condition`, enlarged `scale` times to the size of what it denoises."""
 
+    edits_inputs = False
     scores = ("crps", *(name + of for of in ("", "_mean") for name in ("psnr", "ssim", "mae")))
 
     def __init__(
@@ -69,7 +41,6 @@ class GivenImage(Condition):
         self.scale = scale
         self.samples = samples
         self.definitions = {"*_mean": f"samples {samples}"}
-        #: What an export must say, to be read back.
         self.notes = {"condition_channels": channels, "scale": scale, "target_depth": depth}
 
     def check(self, model: nn.Module) -> None:
@@ -105,8 +76,27 @@ class GivenImage(Condition):
         large: Tensor = functional.interpolate(images, scale_factor=self.scale, mode="bicubic")
         return large
 
-    def plain_scores(self, batch: DiffusionBatch, mean: Tensor) -> dict[str, dict[str, Tensor]]:
-        """Score the answers without a network: the conditions themselves, and the `mean` of the training targets."""
+    def ensemble(self, pipeline: Pipeline, batch: DiffusionBatch) -> Ensemble:
+        return self.draw(pipeline, batch.condition, batch.seed.tolist(), len(batch.name))
+
+    def infer(self, pipeline: Pipeline, batch: Request) -> Ensemble:
+        assert isinstance(batch, PairRequest)
+        return self.draw(pipeline, batch.condition, batch.seed.tolist(), int(batch.tiles_at_once[0]))
+
+    def writer(self, folder: OutputFolder) -> Writer:
+        return EnsembleWriter(folder)
+
+    def preview(
+        self, pipeline: Pipeline, batch: DiffusionBatch, drawn: Ensemble | None, count: int
+    ) -> dict[str, Tensor]:
+        assert drawn is not None
+        shown = range(min(count, len(batch.name)))
+        rows = [ensemble_row(batch.condition, drawn, row, batch.image) for row in shown]
+        first = {name: each[:1] for name, each in self.of(batch).items()}
+        return pipeline.preview(1, first) | {"samples": ensemble_grid(rows)}
+
+    def baseline_scores(self, batch: DiffusionBatch, mean: Tensor) -> dict[str, dict[str, Tensor]]:
+        """Score the conditions themselves, and the mean image."""
         images = self.enlarged(batch.condition)
         if images.shape[1] > batch.image.shape[1]:
             images = (images * images.new_tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True)
@@ -116,20 +106,20 @@ class GivenImage(Condition):
             for name, each in answers.items()
         }
 
-    def draw(self, task: "Generative", images: Tensor, seeds: Sequence[int], tiles_at_once: int) -> Ensemble:
+    def draw(self, pipeline: Pipeline, images: Tensor, seeds: Sequence[int], tiles_at_once: int) -> Ensemble:
         """Draw for conditions of any size in -1..1. Each sample follows from its image and seed alone.
 
         The network sees tiles of the size that it was trained on. They are blended at every step of one walk
         over the whole image, so neighbours agree on what they draw (MultiDiffusion, Bar-Tal et al. 2023).
         """
-        tile = task.image_shape[1:]
+        tile = pipeline.space.shape[1:]
         height, width = (side * self.scale for side in images.shape[2:])
         canvases = self.enlarged(_mirrored_up_to(images, [side // self.scale for side in tile]))
         overlap = int(OVERLAP * min(tile))
 
         def denoise(noisy: Tensor, position: float, condition: Tensor) -> Tensor:
             def run(noisy: Tensor, condition: Tensor) -> Tensor:
-                return task.denoise(noisy, position, {"condition": condition})
+                return pipeline.denoise(noisy, position, {"condition": condition})
 
             return run_tiled(run, (noisy, condition), tile, overlap, batch_size=tiles_at_once)
 
@@ -144,10 +134,12 @@ class GivenImage(Condition):
             rows, own_seeds = zip(*draws[start : start + together], strict=True)
             given = partial(denoise, condition=canvases[list(rows)])
             parts.append(
-                task.walk(own_seeds, task.sampler, given, size=canvases.shape[2:])[..., :height, :width]
+                pipeline.run(own_seeds, pipeline.sampler, given, size=canvases.shape[2:])[
+                    ..., :height, :width
+                ]
             )
         samples = torch.cat(parts).unflatten(0, (len(images), self.samples))
-        return Ensemble.of(samples.clamp(-1, 1) if task.sampler.clip else samples)
+        return Ensemble.of(samples.clamp(-1, 1) if pipeline.sampler.clip else samples)
 
 
 def _mirrored_up_to(images: Tensor, size: Sequence[int]) -> Tensor:

@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from taskzoo.core.pictures import beside, captioned, fit, grid, stacked, under_text
-from taskzoo.tasks.diffusion.pairs import Ensemble
 from taskzoo.tasks.diffusion.sampling import State
 
 WIDEST_GRID = 16
@@ -18,7 +16,7 @@ PROMPT_ROWS = 8
 TRAJECTORY_FRAMES = 10
 
 
-def _tile(image: Tensor) -> Tensor:
+def tile(image: Tensor) -> Tensor:
     return fit(image, least=64, most=256)
 
 
@@ -26,7 +24,7 @@ def sample_grid(images: Sequence[Tensor], turns: Sequence[str] = (), noun: str =
     """Lay images in 0..1 out nearly square. Classes that take `turns` keep to columns, and prompts get rows."""
     period = len(turns)
     if noun == "prompt" and turns:
-        parts = [[_tile(each) for each in images[turn::period]] for turn in range(min(period, len(images)))]
+        parts = [[tile(each) for each in images[turn::period]] for turn in range(min(period, len(images)))]
         blocks = [
             under_text(grid(part, PROMPT_COLUMNS), prompt) for part, prompt in zip(parts, turns, strict=False)
         ]
@@ -34,26 +32,7 @@ def sample_grid(images: Sequence[Tensor], turns: Sequence[str] = (), noun: str =
     columns = math.ceil(math.sqrt(len(images)))
     if 1 < period <= WIDEST_GRID:
         columns = period * max(1, columns // period)
-    return grid([_tile(image) for image in images], columns)
-
-
-def ensemble_row(conditions: Tensor, drawn: Ensemble, row: int, targets: Tensor | None = None) -> Tensor:
-    """Show one image's condition, what was drawn for it, and any target. Those two are in -1..1."""
-    samples = drawn.samples[row]
-    size = samples.shape[2:]
-    images = {
-        "input": (functional.interpolate(conditions[row : row + 1], size)[0] + 1) / 2,
-        "sample": samples[0],
-    }
-    if len(samples) > 1:
-        images |= {"another": samples[1], "mean": drawn.mean[row], "spread x4": 4 * drawn.spread[row]}
-    if targets is not None:
-        images["target"] = (targets[row] + 1) / 2
-    return beside([captioned(_tile(image), caption) for caption, image in images.items()])
-
-
-def ensemble_grid(rows: Sequence[Tensor]) -> Tensor:
-    return grid(rows, math.ceil(math.sqrt(len(rows) * rows[0].shape[1] / rows[0].shape[2])))
+    return grid([tile(image) for image in images], columns)
 
 
 def preview_pictures(
@@ -69,6 +48,6 @@ def preview_pictures(
         position, level, noisy, clean = states[index]
         pair = (decode(torch.stack([level.input_scale * noisy[0], clean[0]])) + 1) / 2
         caption = f"{position_name}={round(position, 2 if position > 1 else 3):g}"
-        frames.append(captioned(stacked([_tile(each) for each in pair]), caption))
+        frames.append(captioned(stacked([tile(each) for each in pair]), caption))
     samples = (decode(states[-1].clean) + 1) / 2
     return {"samples": sample_grid(list(samples), turns, noun), "trajectory": beside(frames)}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch
-from taskzoo.tasks.diffusion.pairs import Ensemble
+from taskzoo.tasks.diffusion.ensembles import Ensemble
 from taskzoo.tasks.diffusion.process import Level, NoiseProcess
 from taskzoo.tasks.diffusion.sampling import SeededNoise
 

@@ -10,6 +10,7 @@ from taskzoo.core.seeds import derive_seed
 from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.errors import UserError
 from taskzoo.models.adapters.diffusers_autoencoder import Autoencoder
+from taskzoo.tasks.diffusion.model_checks import check_hash
 from taskzoo.tasks.diffusion.sampling import SeededNoise
 
 
@@ -73,11 +74,8 @@ def open_autoencoder(source: str | Path, known_hash: str | None) -> Autoencoder:
     autoencoder = Autoencoder(source)
     if known_hash in (autoencoder.plain_hash, autoencoder.weights_hash):
         autoencoder.drop_statistics()  # these weights were trained without any
-    elif known_hash not in (None, autoencoder.hash):
-        raise UserError(
-            f"task.autoencoder: {source} is not the autoencoder that these weights were trained with: its "
-            "weights or its config differ. Name that one, or add task.autoencoder_hash=null to use this one regardless."
-        )
+    else:
+        check_hash("autoencoder", source, known_hash, autoencoder.hash)
     return autoencoder
 
 

@@ -1,4 +1,4 @@
-"""The diffusion task: its settings, training and validation. `generative` has the sampling."""
+"""The diffusion task: DDPM, EDM or rectified flow, on pixels or latents, with or without a condition."""
 
 import logging
 import math
@@ -14,13 +14,18 @@ from torchmetrics import Metric
 
 from taskzoo.core.bounds import BelowOne, Depth, FloatOrInfinity, Texts, Width, as_list, bounded
 from taskzoo.core.data import AnyData
+from taskzoo.core.outputs import OutputFolder, Writer
+from taskzoo.core.published import Signature
+from taskzoo.core.seeds import derive_seed
 from taskzoo.core.step.loop import datamodule_of
+from taskzoo.core.task import Task
+from taskzoo.core.tolerances import Limited
 from taskzoo.datamodules.diffusion import DiffusionData
-from taskzoo.datamodules.diffusion.batch import DiffusionBatch
+from taskzoo.datamodules.diffusion.batch import DiffusionBatch, Request
 from taskzoo.datamodules.diffusion.module import MAX_COUNT
 from taskzoo.datamodules.diffusion.pairs import TargetDepth
 from taskzoo.datamodules.pairs.degradations import MAX_SCALE
-from taskzoo.errors import UserError
+from taskzoo.errors import UserError, check_at_least
 from taskzoo.losses.weighted_sum import WeightedSum
 from taskzoo.metrics.distances import DistanceName, Distances
 from taskzoo.metrics.images import SampleMean
@@ -32,16 +37,19 @@ from taskzoo.tasks.diffusion.baseline import PER_PIXEL, answers, are_whole, fit_
 from taskzoo.tasks.diffusion.conditions import Classes, Condition
 from taskzoo.tasks.diffusion.diffusers_export import export_to_diffusers
 from taskzoo.tasks.diffusion.editing import Editing
-from taskzoo.tasks.diffusion.generative import Generative
+from taskzoo.tasks.diffusion.ensembles import Ensemble
+from taskzoo.tasks.diffusion.extras import check_extras
 from taskzoo.tasks.diffusion.idle import idle_arguments
-from taskzoo.tasks.diffusion.model_checks import choose_shape, run_model
+from taskzoo.tasks.diffusion.model_checks import call_model, choose_shape, run_model, size_multiple
 from taskzoo.tasks.diffusion.pairs import GivenImage
+from taskzoo.tasks.diffusion.pipeline import Pipeline
 from taskzoo.tasks.diffusion.process import DDPM, MAX_TIMESTEPS, Level, make_process
 from taskzoo.tasks.diffusion.protocol import Denoiser
 from taskzoo.tasks.diffusion.sampling import Sampler
-from taskzoo.tasks.diffusion.scores import Denoising, score
+from taskzoo.tasks.diffusion.scores import Denoising, score, squared_error
 from taskzoo.tasks.diffusion.spaces import Latents, Pixels, describe_autoencoder, open_autoencoder
 from taskzoo.tasks.diffusion.text import MAX_TOKENS, Text, describe_encoder
+from taskzoo.tasks.diffusion.writer import Generated
 
 log = logging.getLogger(__name__)
 
@@ -50,57 +58,60 @@ OF_PROCESS = ("noise_draw", "shift", "clip")
 OF_CONDITION = ("condition", "scale", "condition_channels", "target_depth", "max_tokens")
 
 
-class Diffusion(Generative):
+class Diffusion(Task[DiffusionBatch, Denoising]):
     """DDPM, EDM or rectified flow, on pixels or on latents.
 
     Args:
-        model: Any module that meets `Denoiser`.
-        image_size: A side, or the height and the width.
-        channels: 1 for grey or 3 for colour. None takes the model's. With an autoencoder, the latents'.
-        schedule: How ddpm's noise grows: linear, scaled_linear, cosine, or a list with the beta of each step.
-        timesteps: T, the number of steps in the schedule.
-        beta_range: The first and last beta of the linear schedules. None is 0.1 / T and 20 / T.
-        prediction: What ddpm's model is trained to give: noise, v or image.
-        min_snr: The cap of min-SNR loss weighting, such as 5. None weighs all steps alike.
-        conditional: Whether the model is given each image's class.
-        classes: The names of the classes, in the order of their labels.
-        label_dropout: The share of samples that are trained without their class, which guidance needs.
-        sampler: dpmpp_2m, euler, heun, ddim or ddpm.
-        sampling_steps: The steps to a sample. None is 20, 50, 18, 50 and T for those five.
-        spacing: How ddpm's steps are spread: uniform, quadratic or karras. auto suits the sampler.
-        eta: How much fresh noise ddim adds, where 1 is as much as ddpm.
-        variance: The variance of ddpm's fresh noise: small or large.
-        clip: Whether each estimate of the image is kept within -1..1. Latents never are.
-        guidance: The scale of classifier-free guidance. Above 1, samples follow their class more closely.
-        class_name: The class to sample. None takes the classes in turn.
-        preview_count: How many samples each validation shows.
-        metrics: The distances to score: any of fid, kid and fd_dinov2.
-        metric_samples: How many images to generate for them. None is one for each real image.
-        inception_file: The Inception weights for fid and kid. None downloads them.
-        dinov2_root: The folder of DINOv2-small, for fd_dinov2. None downloads it.
-        config_file: A JSON file of the original script, which `settings` and `recognise` read.
-        losses: The weights of `denoising`, the squared error (1), and of `repa`, the alignment with DINOv2 (0).
-        process: ddpm, edm or flow.
-        noise_draw: For edm and flow, the mean and deviation of ln(sigma) in training. flow also takes uniform.
-        sigma_data: The data's standard deviation, for edm. None is 0.5 for pixels and 1 for latents.
-        shift: For flow. Above 1, sampling spends more of its steps at high noise.
-        autoencoder: A diffusers autoencoder, as a folder or `hf:owner/name`, whose latents are denoised.
-        autoencoder_hash: What a run records of it, so that no other one is taken by mistake.
-        strength: The share of the steps run on a given image. None is 0.6, or 1 with a mask.
-        mask_file: An image that is white where given images are repainted, or a folder with one for each.
-        repaints: How often each step is taken with a mask. More of them fit the hole to its surroundings.
-        condition: image or text gives the model each image's partner or caption, in place of any class.
-        scale: How many times longer a side is than that of its image condition.
-        condition_channels: 1 for a grey condition or 3 for colour. None takes the data's.
-        target_depth: The type of targets that are another thing than their conditions, and so not in their counts.
-        samples_per_input: How many samples are drawn for each image condition, in `predict` and for the scores.
-        text_encoder: A text encoder of transformers, as a folder or `hf:owner/name`. None is T5-small.
-        text_encoder_hash: What a run records of it, so that no other one is taken by mistake.
-        max_tokens: Longer captions and prompts are cut.
-        prompts: What `predict` and the previews draw.
-        repa_encoder: The DINOv2 for `repa`, as a folder or `hf:owner/name`. None is that of `dinov2_root`.
-        repa_block: The block that `repa` aligns, counted from 1. None is a third of the way, and 8 at most.
-        **shared: The arguments of every task, such as `ema_decay`.
+        model: any module that meets `Denoiser`.
+        image_size: a side or [height, width], in pixels. Images are scaled and cropped to it; pairs are only cropped.
+        channels: 1 for grey or 3 for colour. None is grey if every image is.
+        process: how noise is added, and what the network learns to give.
+        schedule: how the noise of `ddpm` grows: `linear`, `scaled_linear`, `cosine`, or a list with each step's beta.
+        timesteps: the number of steps in the schedule of `ddpm`.
+        beta_range: the first and last beta of the linear schedules. None is 0.1 and 20, over `timesteps`.
+        prediction: what the network gives under `ddpm`.
+        noise_draw: [mean, deviation] of ln(sigma) in training. `auto` is [-1.2, 1.2] for `edm` and [0, 1] for `flow`,
+            which also takes `uniform`.
+        sigma_data: the data's standard deviation, for `edm`. None is 0.5 for pixels and 1 for latents.
+        min_snr: the cap of min-SNR loss weighting, such as 5. None weighs all noise levels alike.
+        losses: the weights of `denoising`, the squared error, and of `repa`, the alignment with DINOv2's features,
+            for which its authors use 0.5.
+        repa_encoder: the DINOv2 for `repa`, as a folder or `hf:owner/name`. None is that of `dinov2_root`.
+        repa_block: the block that `repa` aligns, counted from 1. None is a third of the way, and 8 at most.
+        autoencoder: a diffusers autoencoder, as a folder or `hf:owner/name`, whose latents are denoised.
+        autoencoder_hash, text_encoder_hash: recorded by the run, which refuses any other network. None accepts one.
+        conditional: give the network each image's class, which is its subfolder.
+        classes: the classes' names, in the order of their labels. None reads them off the data.
+        condition: give the network each image's partner or its caption, in place of a class.
+        label_dropout: the share of samples that are trained without their condition, which guidance needs.
+        scale: how many times longer a target's side is than that of its image condition.
+        condition_channels: 1 for a grey image condition or 3 for colour. None takes the data's.
+        target_depth: the type of targets that show another quantity than their conditions. None reads it off the data.
+        samples_per_input: how many samples are drawn for each image condition, in `predict` and for the scores.
+        text_encoder: a text encoder of transformers, as a folder or `hf:owner/name`. None is T5-small.
+        max_tokens: longer captions and prompts are cut.
+        prompts: what `predict` and the previews draw.
+        sampler: DPM-Solver++ (2M), Euler's or Heun's method, DDIM or DDPM. Each works with every process.
+        sampling_steps: the steps to a sample. None is 20 for `dpmpp_2m`, 50 for `euler` and `ddim`, 18 for `heun`,
+            which runs the network twice a step, and `timesteps` for `ddpm`.
+        spacing: how the sampler's steps are spread under the `ddpm` process: `uniform`, `quadratic` or `karras`.
+            `auto` suits the sampler.
+        shift: for `flow`. Above 1, sampling spends more of its steps at high noise.
+        eta: how much fresh noise `ddim` adds, where 1 is as much as `ddpm`.
+        variance: that of the `ddpm` sampler's fresh noise. `large` is behind the paper's FID, and needs all the steps.
+        clip: keep each estimate of the image within range. Latents are never clipped.
+        guidance: the scale of classifier-free guidance. Above 1, samples follow their condition more and vary less.
+        class_name: the class to draw. None takes the classes in turn.
+        preview_count: how many samples each validation shows.
+        strength: the share of the steps that `predict` runs on a given image. None is 0.6, or 1 with a mask.
+        mask_file: an image that is white where given images are repainted, or a folder with one for each.
+        repaints: how often each step is taken with a mask. More of them fit the hole to its surroundings.
+        metrics: the distances between real and generated images to score, as one name or a list.
+        metric_samples: how many images to generate for them. None is one for each real image.
+        inception_file: the Inception weights for `fid` and `kid`. None downloads them.
+        dinov2_root: the folder of DINOv2-small, for `fd_dinov2`. None downloads it.
+        config_file: a JSON file of andreasfloros/diffusion, to configure a run or to read a checkpoint of theirs.
+        **shared: the arguments of every task, such as `ema_decay`.
     """
 
     model_protocol = Denoiser
@@ -122,6 +133,9 @@ class Diffusion(Generative):
     baseline_samples = 2000
     settings_argument = "config_file"
     folder_formats = ("diffusers",)
+    preview_samples = 1  # `preview` is asked once, and `preview_count` says how much it shows
+    previews_show_samples = False
+    preview_titles = ("samples", "trajectory")
 
     @bounded("task")
     def __init__(
@@ -209,6 +223,7 @@ class Diffusion(Generative):
         self.editing = Editing(strength, mask_file is not None, repaints)
         self.preview_count = preview_count
         chosen = [] if class_name is None else [str(class_name)]
+        self.condition: Condition
         if condition == "text":
             self.condition = Text(
                 text_encoder, text_encoder_hash, max_tokens, label_dropout, guidance, as_list(prompts)
@@ -239,6 +254,21 @@ class Diffusion(Generative):
             autoencoder = self.keep_frozen(open_autoencoder(self.autoencoder, self.autoencoder_hash))
             self._space = Latents(self._shape_at_stride(self.model, stride=autoencoder.stride), autoencoder)
         return self._space
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """The channels, height and width of what the network denoises: an image, or its latent."""
+        return self.space.shape
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.condition.classes)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """It is made anew each time, since `network` is the EMA outside training."""
+        guided = partial(self.condition.guided, self.network)
+        return Pipeline(guided, self.sampler, self.editing, self.space, self.device, self.global_rank == 0)
 
     def load_frozen(self, stage: str) -> None:
         self._space = self.space  # now, so that a wrong autoencoder stops the command before any work
@@ -279,7 +309,7 @@ class Diffusion(Generative):
 
     def _terms(self, output: Tensor, target: Tensor, level: Level) -> dict[str, Tensor]:
         weight = 1.0 if self.min_snr is None else level.min_snr_weight(self.min_snr)
-        loss = (weight * (output - target).square().mean((1, 2, 3), keepdim=True)).mean()
+        loss = squared_error(output, target, weight).mean()
         return self.weighted({"denoising": loss}) | self.extra_terms(output, target)
 
     def as_in_a_run(self, batch: DiffusionBatch) -> DiffusionBatch:
@@ -294,10 +324,9 @@ class Diffusion(Generative):
         scored = score(partial(run_model, self.network, given=given), self.process, batch, clean, self._terms)
 
         def generate(seeds: Sequence[int], rows: Any) -> Tensor:
-            return self.generate(seeds, {name: each[rows] for name, each in given.items()})
+            return self.pipeline.generate(seeds, {name: each[rows] for name, each in given.items()})
 
-        if isinstance(self.condition, GivenImage):
-            drawn = self.condition.draw(self, batch.condition, batch.seed.tolist(), len(clean))
+        if drawn := self.condition.ensemble(self.pipeline, batch):
             scored = scored._replace(scores=scored.scores | drawn.scores(clean), drawn=drawn)
         return scored._replace(
             generated=self.distances.samples_for(batch, torch.arange(len(clean)), generate)
@@ -344,8 +373,7 @@ class Diffusion(Generative):
     def baselines(self, batch: DiffusionBatch) -> dict[str, Denoising]:
         if not self.baseline_state or self.baseline_state["mean"].shape != self.image_shape:
             return {}
-        if isinstance(self.condition, GivenImage):
-            plain = self.condition.plain_scores(batch, self.baseline_state["mean"])
+        if plain := self.condition.baseline_scores(batch, self.baseline_state["mean"]):
             return {name: Denoising(scores) for name, scores in plain.items()}
         clean, _ = self.space.clean_and_noise(batch)
         denoisers = answers(self.baseline_state, batch.label if self.classes else None, clean.device)
@@ -354,7 +382,68 @@ class Diffusion(Generative):
     def baseline(self, batch: DiffusionBatch) -> Denoising | None:
         return self.baselines(batch).get(self.baseline_name)
 
+    def preview(self, batch: DiffusionBatch, prediction: Denoising) -> dict[str, Tensor]:
+        if not self.preview_count:
+            return {}
+        return self.condition.preview(self.pipeline, batch, prediction.drawn, self.preview_count)
+
+    # Sampling.
+
+    @torch.no_grad()
+    def sample(
+        self,
+        count: int = 16,
+        seed: int = 0,
+        class_name: str | int | None = None,
+        batch_size: int = 64,
+        prompts: Sequence[str] | str = (),
+    ) -> Tensor:
+        """Return the images that `predict` writes for this `count` and `seed`: N x C x H x W in 0..1.
+
+        `prompts` take turns, until each has `count` images.
+        """
+        check_at_least("count", count)
+        asked = as_list(prompts) if class_name is None else [str(class_name)]
+        if prompts and self.condition.noun != "prompt":
+            raise UserError("prompts need a model that is trained with task.condition=text.")
+        count *= len(asked or self.condition.chosen) or 1
+        parts = []
+        for start in range(0, count, batch_size):
+            numbers = range(count)[start : start + batch_size]
+            seeds = [derive_seed(seed, "predict", number) for number in numbers]
+            words = self.condition.words_for(numbers, asked)
+            parts.append(self.pipeline.generate(seeds, self.condition.encode(words, self.device)))
+        return (torch.cat(parts) + 1) / 2
+
+    def infer(self, batch: Request) -> Generated | Ensemble:
+        return self.condition.infer(self.pipeline, batch)
+
+    def limited_results(self, batch: Request) -> list[Limited]:
+        drawn = self.infer(batch)
+        return [Limited.image(drawn.samples.flatten(0, 1) if isinstance(drawn, Ensemble) else drawn.image)]
+
+    def writer(self, folder: OutputFolder) -> Writer:
+        return self.condition.writer(folder)
+
     # Exporting and importing.
+
+    def forward(self, *tensors: Tensor) -> Any:
+        noisy, time, *others = tensors
+        given = dict(zip(self.condition.meanings(), others, strict=False))
+        return call_model(self.network, noisy, time, given)
+
+    def example_inputs(self, count: int) -> tuple[Tensor, ...]:
+        time = torch.as_tensor(self.process.training_level(torch.rand(count)).time).flatten()
+        given = self.condition.example(count, self.image_shape[1:])
+        return torch.randn(count, *self.image_shape), time, *given.values()
+
+    def signature(self) -> Signature:
+        inputs = {
+            "noisy": f"B x C x H x W: {self.process.noisy_meaning}, where x is {self.space.meaning}",
+            "time": f"B, float32: {self.process.time_meaning}",
+            **self.condition.meanings(),
+        }
+        return Signature(inputs, {self.process.output_name: "B x C x H x W"}, size_multiple(self.model))
 
     def export_folder(self, folder_format: str, folder: Path) -> dict[str, Any]:
         return export_to_diffusers(self, folder)
@@ -371,6 +460,7 @@ class Diffusion(Generative):
 
     @classmethod
     def prepare(cls, args: Mapping[str, Any], data: AnyData, run_dir: Path) -> dict[str, Any]:
+        check_extras(args)
         return describe_autoencoder(args) | describe_encoder(args)
 
     @classmethod

@@ -15,7 +15,7 @@ from taskzoo.datamodules.diffusion.batch import DiffusionBatch
 from taskzoo.errors import UserError
 from taskzoo.models.text_encoder import TextEncoder, stack_tokens
 from taskzoo.tasks.diffusion.conditions import Condition
-from taskzoo.tasks.diffusion.model_checks import Given, require_transformer
+from taskzoo.tasks.diffusion.model_checks import Given, check_hash, require_transformer
 from taskzoo.tasks.diffusion.protocol import TakesText
 
 log = logging.getLogger(__name__)
@@ -130,11 +130,7 @@ class Text(Condition):
 def open_encoder(source: str | Path, known_hash: str | None, max_tokens: int) -> TextEncoder:
     """Read the encoder, and refuse another one than the weights were trained with."""
     encoder = TextEncoder(source, max_tokens)
-    if known_hash not in (None, encoder.hash):
-        raise UserError(
-            f"task.text_encoder: {source} is not the encoder that these weights were trained with. "
-            "Name that one, or add task.text_encoder_hash=null to use this one regardless."
-        )
+    check_hash("text_encoder", source, known_hash, encoder.hash)
     return encoder
 
 

@@ -2,23 +2,23 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from taskzoo.core.outputs import OutputFolder, Writer
-from taskzoo.datamodules.diffusion.batch import EditRequest, PairRequest, SampleRequest
+from taskzoo.datamodules.diffusion.batch import EditRequest, SampleRequest
 from taskzoo.io.images import Appearance, write_image
 from taskzoo.io.text import write_csv
-from taskzoo.tasks.diffusion.conditions import Condition
-from taskzoo.tasks.diffusion.pairs import Ensemble
-from taskzoo.tasks.diffusion.pictures import ensemble_grid, ensemble_row, sample_grid
+from taskzoo.tasks.diffusion.pictures import sample_grid
+
+if TYPE_CHECKING:
+    from taskzoo.tasks.diffusion.conditions import Condition
 
 log = logging.getLogger(__name__)
 
 GRID_IMAGES = 100
-GRID_ROWS = 16
 
 
 class Generated(NamedTuple):
@@ -30,7 +30,7 @@ class SampleWriter(Writer):
     shared_files: tuple[str, ...]  # type: ignore[misc]  # they follow the condition
     is_thread_safe = True
 
-    def __init__(self, folder: OutputFolder, condition: Condition) -> None:
+    def __init__(self, folder: OutputFolder, condition: "Condition") -> None:
         super().__init__(folder)
         self.condition = condition
         self.shared_files = ("previews/grid.png", *filter(None, [condition.table]))
@@ -68,32 +68,3 @@ class SampleWriter(Writer):
                     self.condition.noun,
                     self.condition.key,
                 )
-
-
-class EnsembleWriter(Writer):
-    """Writes each input's numbered samples and, where there are several, their mean and spread."""
-
-    shared_files = ("previews/grid.png",)
-    is_thread_safe = True
-
-    def options_in_use(self, has_stills: bool, has_videos: bool) -> set[str]:
-        return {"output_format"}
-
-    def add(self, batch: PairRequest, prediction: Ensemble) -> list[Tensor | None]:
-        rows = []
-        for row, (name, number) in enumerate(zip(batch.name, batch.number.tolist(), strict=True)):
-            appearance = batch.appearance[row]
-            images = {f"{copy:05d}": (each, appearance) for copy, each in enumerate(prediction.samples[row])}
-            if len(images) > 1:
-                from_zero = appearance.levels._replace(black=0, white=appearance.levels.span)
-                images["mean"] = prediction.mean[row], appearance
-                images["spread"] = prediction.spread[row], appearance._replace(levels=from_zero)
-            for part, (image, look) in images.items():
-                file = self.folder.options.image_name(f"{name}_{part}{look.usual_suffix}")
-                write_image(self.folder.path(file), image, appearance=look)
-            rows.append(ensemble_row(batch.condition, prediction, row) if number < GRID_ROWS else None)
-        return rows
-
-    def finish(self, records: list[Any]) -> None:
-        if rows := [each for each in records if each is not None]:
-            write_image(self.folder.path("previews/grid.png"), ensemble_grid(rows))

@@ -9,7 +9,11 @@ SIDE = 32
 ZOOM = 8  # they are drawn larger and reduced, for smooth edges
 COLOURS = {"red": "#d8302f", "yellow": "#f7d330", "white": "#f6f6f2", "purple": "#8e44c8"}
 #: The colours of the sky and of the ground.
-TIMES = {"by day": ("#8fcdf5", "#58a948"), "at sunset": ("#f59a5b", "#5f7535"), "at night": ("#1a2456", "#1d4030")}
+TIMES = {
+    "by day": ("#8fcdf5", "#58a948"),
+    "at sunset": ("#f59a5b", "#5f7535"),
+    "at night": ("#1a2456", "#1d4030"),
+}
 #: Each part is a method of ImageDraw, its points with x = 0 in the middle, and a colour. None is the thing's own.
 SHAPES: dict[str, list[tuple[str, list[float], str | None]]] = {
     "house": [

@@ -100,7 +100,7 @@ def test_a_schedule_is_diffusers_own_and_exports_again(tmp_path, kind, config):
     noisy = torch.randn(2, 1, 4, 4)
     stepper = diffusers.DDPMScheduler.from_config(scheduler.config, clip_sample=False)
     wanted = stepper.step(network(noisy, 30).sample, 30, noisy).pred_original_sample
-    torch.testing.assert_close(task.denoise(noisy, 30), wanted, atol=1e-4, rtol=0)
+    torch.testing.assert_close(task.pipeline.denoise(noisy, 30), wanted, atol=1e-4, rtol=0)
     write_folder(task, "diffusers", tmp_path / "out")
     torch.testing.assert_close(imported(tmp_path / "out").sample(1), task.sample(1), atol=1e-4, rtol=0)
 

@@ -21,6 +21,7 @@ from taskzoo.models.adapters.diffusers_dit import DiT
 from taskzoo.models.adapters.diffusers_unet import DiffusersUNet
 from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import Diffusion
+from taskzoo.tasks.diffusion.pipeline import Pipeline
 from taskzoo.tasks.diffusion.sampling import USUAL_STEPS
 from tests.configs import decided, settings_of
 
@@ -44,7 +45,7 @@ def build(model=None, **args):
 
 
 def draw(task, images, tiles_at_once=64):
-    return task.condition.draw(task, images, range(len(images)), tiles_at_once)
+    return task.condition.draw(task.pipeline, images, range(len(images)), tiles_at_once)
 
 
 def random_images(*shape):
@@ -99,11 +100,11 @@ def test_the_input_is_scored_as_a_baseline(tmp_path):
 
 
 @pytest.mark.parametrize("process", ["ddpm", "edm", "flow"])
-def test_every_sampler_reaches_the_image_that_the_condition_tells(process):
+def test_every_sampler_reaches_the_image_that_the_condition_tells(process, monkeypatch):
+    monkeypatch.setattr(Pipeline, "denoise", lambda _self, _noisy, _position, given: -given["condition"])
     images = random_images(2, 1, 11, 19)
     for sampler in USUAL_STEPS:
         task = build(process=process, sampler=sampler, samples_per_input=2)
-        task.denoise = lambda _noisy, _position, given: -given["condition"]
         torch.testing.assert_close(draw(task, images).mean, (1 - images) / 2)
 
 

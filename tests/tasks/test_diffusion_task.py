@@ -9,6 +9,7 @@ from taskzoo.models.unet import UNet
 from taskzoo.tasks.diffusion import Diffusion
 from taskzoo.tasks.diffusion.baseline import fit_statistics, linear_answer
 from taskzoo.tasks.diffusion.process import DDPM
+from taskzoo.tasks.diffusion.scores import Denoising
 
 DIGITS = list("0123456789")
 
@@ -102,10 +103,10 @@ def test_the_baseline_is_the_least_squares_line_of_each_pixel():
 
 def test_guidance_extrapolates_from_the_answer_without_labels():
     noisy, labels = torch.randn(2, 1, 8, 8), torch.tensor([4, 9])
-    plain, labelled = (build().denoise(noisy, 100, each) for each in (None, {"labels": labels}))
+    plain, labelled = (build().pipeline.denoise(noisy, 100, each) for each in (None, {"labels": labels}))
     assert (plain - labelled).abs().max() > 1e-3
     torch.testing.assert_close(
-        build(guidance=3).denoise(noisy, 100, {"labels": labels}), plain + 3 * (labelled - plain)
+        build(guidance=3).pipeline.denoise(noisy, 100, {"labels": labels}), plain + 3 * (labelled - plain)
     )
 
 
@@ -134,7 +135,7 @@ def test_the_samples_for_a_distance_ignore_the_batch_size(samples, wanted):
 
 def test_previews_show_the_same_noise_each_time(samples):
     task = build()
-    first, second = (task.preview(collate([sample]), None) for sample in samples[:2])
+    first, second = (task.preview(collate([sample]), Denoising({})) for sample in samples[:2])
     assert first.keys() == {"samples", "trajectory"}
     torch.testing.assert_close(first, second, atol=0, rtol=0)
 

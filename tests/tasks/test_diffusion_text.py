@@ -1,7 +1,9 @@
 """Diffusion that follows captions. tests/contract/variants/diffusion.py takes it through every command."""
 
 import json
+import re
 import shutil
+import sys
 
 import pytest
 import pytorch_lightning as pl
@@ -202,6 +204,36 @@ def test_fine_tuning_adds_text_without_changing_the_output(t5, tmp_path, classes
     assert torch.equal(task.network(noisy, time, **given), earlier(noisy, time))
 
 
+def test_an_edited_caption_changes_the_fingerprint_that_resuming_compares(captioned):
+    def fingerprint():
+        return DiffusionData(image_size=8, root=captioned, condition="text").find_usable().fingerprint
+
+    before = fingerprint()
+    assert fingerprint() == before
+    (captioned / "a.txt").write_text("Quorvane 008", encoding="utf-8")  # of the same size
+    assert fingerprint() != before
+
+
+@pytest.mark.parametrize(
+    ("experiment", "absent", "advice"),
+    [
+        ("diffusion_text", ("diffusers", "transformers", "huggingface_hub"), "diffusers,hub,transformers"),
+        (
+            "diffusion_dit_repa",
+            ("diffusers", "transformers", "huggingface_hub"),
+            "diffusers,hub,transformers",
+        ),
+        ("diffusion_text", ("huggingface_hub",), "hub"),
+    ],
+)
+def test_all_missing_extras_are_named_at_once(experiment, absent, advice, tmp_path, monkeypatch):
+    arguments = settings_of(f"experiment={experiment}", "preset=demo").task.arguments
+    for module in absent:
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match=re.escape(f"pip install '.[{advice}]'")):
+        Diffusion.prepare(arguments, None, tmp_path)
+
+
 def test_a_unet_is_pointed_to_the_dit(t5):
     with pytest.raises(UserError, match="task.condition=text needs a transformer, not a UNet. Add model=dit"):
         text_task(t5, UNet(1, [8], 1, [], groups=2))
@@ -247,9 +279,9 @@ def test_guidance_pushes_away_from_the_answer_without_text(t5):
     plain, guided = text_task(t5, clip=False), text_task(t5, guidance=3.0, clip=False)
     noisy = torch.randn(1, 1, 8, 8)
     cat, nothing = (plain.condition.encode([prompt], plain.device) for prompt in ("a cat", ""))
-    with_text, without = plain.denoise(noisy, 300, cat), plain.denoise(noisy, 300, nothing)
+    with_text, without = plain.pipeline.denoise(noisy, 300, cat), plain.pipeline.denoise(noisy, 300, nothing)
     assert not torch.allclose(with_text, without, atol=1e-4)
-    torch.testing.assert_close(guided.denoise(noisy, 300, cat), without + 3 * (with_text - without))
+    torch.testing.assert_close(guided.pipeline.denoise(noisy, 300, cat), without + 3 * (with_text - without))
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_reference_case(reference, tmp_path, name):
         )
         assert task.sampler.times == case["sample_times"].tolist()
         noise = iter([case["init"], *case["step_noise"]])
-        check(list(task.sampler.trajectory(task.denoise, noise.__next__))[-1].clean, key)
+        check(list(task.sampler.trajectory(task.pipeline.denoise, noise.__next__))[-1].clean, key)
     check(task.process.level(case["t"].view(-1, 1, 1, 1)).add_noise(case["x0"], case["noise"]), "x_t")
     batch = DiffusionBatch(
         None, None, case["x0"], None, case["noise"], (case["t"] + 0.5) / timesteps, None, None
@@ -201,7 +201,7 @@ def test_a_diffusers_pipeline_denoises_alike(tmp_path, network, schedule, saving
     noisy = torch.randn(2, *task.image_shape)
     assert task.image_shape[1:] == (8, 12)
     expected = scheduler.step(unet(noisy, 150).sample, 150, noisy).pred_original_sample
-    torch.testing.assert_close(task.denoise(noisy, 150).clamp(-1, 1), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(task.pipeline.denoise(noisy, 150).clamp(-1, 1), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +271,7 @@ def test_trajectories_of_the_published_model_match_diffusers(published, sampler)
     start = theirs = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     gaps = []
     for state, step in zip(
-        task.sampler.trajectory(task.denoise, lambda: start), scheduler.timesteps, strict=True
+        task.sampler.trajectory(task.pipeline.denoise, lambda: start), scheduler.timesteps, strict=True
     ):
         gaps.append((state.noisy - theirs).abs().max().item())
         theirs = scheduler.step(unet(theirs, step).sample, step, theirs, **options).prev_sample
