@@ -14,6 +14,7 @@ from taskzoo.errors import UserError, import_extra
 from taskzoo.io.downloads import fetch_hub
 from taskzoo.io.images import LUMA
 from taskzoo.io.tensor_files import read_weights
+from taskzoo.io.tensor_names import under
 from taskzoo.models.diffusers_folders import (
     AUTOENCODER_FOLDERS,
     AUTOENCODER_LEVELS,
@@ -161,8 +162,7 @@ def _config_hash(network: Any) -> str:
 def _read(source: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     path = _download(str(source)) if str(source).startswith("hf:") else Path(source).expanduser()
     if path.is_file() and path.suffix == ".safetensors":
-        contents = read_weights(path).contents
-        tensors = {key.removeprefix(EMBEDDED): contents[key] for key in contents if key.startswith(EMBEDDED)}
+        tensors = under(EMBEDDED, read_weights(path).contents)
         if CONFIG in tensors:
             config = json.loads(tensors.pop(CONFIG).numpy().tobytes())
             if config.get("_class_name") in AUTOENCODER_LEVELS:

@@ -128,9 +128,8 @@ def _space_arguments(home: Path, network: Fields, notes: Fields) -> dict[str, An
     size = [side * stride for side in size] if isinstance(size, list) else size * stride
     has_statistics = all(map(fields.values.get, STATISTICS))
     if has_statistics and notes.file.is_file() and not notes.values.get("uses_latent_statistics"):
-        args["autoencoder_hash"] = Autoencoder(
-            folder
-        ).plain_hash  # our export of weights that did without them
+        # This is our export of weights that were trained without the statistics.
+        args["autoencoder_hash"] = Autoencoder(folder).plain_hash
     return args | {"image_size": size, "autoencoder": str(folder)}
 
 

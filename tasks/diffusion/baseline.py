@@ -50,6 +50,7 @@ def fit_statistics(batches: Iterable[tuple[Tensor, Tensor]], class_count: int) -
 
 
 def are_whole(statistics: Statistics, shape: tuple[int, int, int], class_count: int) -> bool:
+    """Whether saved statistics serve every baseline, for this shape and these classes."""
     return (
         "coarse_axes" in statistics
         and statistics["mean"].shape == shape
@@ -74,7 +75,7 @@ def linear_answer(statistics: Statistics, noisy: Tensor, level: Level) -> Tensor
 
 
 def wiener_answer(statistics: Statistics, groups: Tensor, noisy: Tensor, level: Level) -> Tensor:
-    """Return it from the whole image. `groups` picks the distribution of each image's coarse frequencies."""
+    """Estimate the target from the whole image. `groups` picks the distribution of each image's coarse frequencies."""
     spectra = _dct(noisy)
     target = level.target(*_split(spectra, _dct(statistics["mean"]), statistics["frequency_variance"], level))
     # Along the covariance's own axes, the coarse frequencies are independent too.

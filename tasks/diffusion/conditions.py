@@ -172,7 +172,7 @@ class Condition:
         return [turns[number % len(turns)] for number in numbers]
 
     def words_for_editing(self, numbers: Sequence[int]) -> list[str]:
-        """The same for given images, which take none unless one was asked for."""
+        """Return the class or prompt of each given image, which has none unless one was asked for."""
         if self.chosen or not self.noun:
             return self.words_for(numbers)
         if not self.dropout or self.guidance != 1:

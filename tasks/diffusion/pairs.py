@@ -109,7 +109,7 @@ class GivenImage(Condition):
     def draw(self, pipeline: Pipeline, images: Tensor, seeds: Sequence[int], tiles_at_once: int) -> Ensemble:
         """Draw for conditions of any size in -1..1. Each sample follows from its image and seed alone.
 
-        The network sees tiles of the size that it was trained on. They are blended at every step of one walk
+        The network sees tiles of the size that it was trained on. They are blended at every step of one trajectory
         over the whole image, so neighbours agree on what they draw (MultiDiffusion, Bar-Tal et al. 2023).
         """
         tile = pipeline.space.shape[1:]

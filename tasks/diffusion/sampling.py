@@ -50,7 +50,7 @@ class SeededNoise:
 
 
 class Sampler:
-    """Walks from noise to images over the positions in `times`. The task documents the arguments."""
+    """Goes from noise to images through the positions in `times`. The task documents the arguments."""
 
     def __init__(
         self,

@@ -37,7 +37,7 @@ class Pixels:
 
 
 class Latents(Pixels):
-    """The same, behind `autoencoder`."""
+    """The network denoises the latents of `autoencoder`."""
 
     meaning = "a scaled latent"
 
