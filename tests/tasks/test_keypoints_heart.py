@@ -116,6 +116,14 @@ def test_a_diameter_alone_gives_beats_and_a_strip_gives_no_millilitres(tmp_path)
     assert Image.open(out / "a_beats.png").height > 600
 
 
+def test_the_missing_video_extra_is_named_once_and_each_stack_gets_its_plot(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("taskzoo.tasks.keypoints.outputs.writer.find_spec", lambda name: None)
+    caplog.set_level("INFO")
+    out = write(tmp_path, dict.fromkeys("ab", ([contour(0)] * 2, SPACING, 0.9)), True)
+    assert caplog.text.count("no labelled videos") == 1
+    assert (len(list(out.glob("*_lengths.png"))), list(out.glob("*.mp4"))) == (2, [])
+
+
 @pytest.mark.parametrize("names", [("a", "b", "endo"), ("endo",)])
 def test_curves_come_back_from_every_label_set(names, tmp_path):
     pytest.importorskip("sleap_io")

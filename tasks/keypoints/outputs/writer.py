@@ -74,6 +74,8 @@ class KeypointWriter(Writer):
         self.settings = settings
         self.linking = linking
         self.chambers = chambers or {}
+        #: Without the video extra, only TIFF stacks get this far.
+        self._can_write_video = find_spec("av") is not None
         #: The files with a video's whole tracks, and their writers.
         self.tracks = {TRACKS: deeplabcut.write_tracks} if namer.points else {}
         if "slp" in settings.output_formats:
@@ -120,6 +122,8 @@ class KeypointWriter(Writer):
             self._write_drafts(files, unsmoothed={each.stem: each for each in found})
         if not self.folder.options.overlay:
             return
+        if not self._can_write_video and any(each.is_video for each in files):
+            log.info("The stacks get no labelled videos. %s", install_advice("video"))
         for result in files:
             if result.is_video:
                 self._draw_video(result)
@@ -147,9 +151,7 @@ class KeypointWriter(Writer):
             names = list(self.namer.lengths)
             plot = plots.lengths_over_time(result, times[result.places], unit, names, result.runs())
             write_pixels(self.folder.path(LENGTHS_PLOT.format(result.stem)), plot)
-        if not find_spec("av"):  # only a TIFF stack gets this far without
-            log.info("%s gets no labelled video. %s", result.file, install_advice("video"))
-            return
-        path = self.folder.path(LABELLED_VIDEO.format(result.stem))
-        log.info("Drawing %s frames into %s", f"{len(result.frames):,}", path)
-        overlays.write_labelled_video(path, result, self.folder.options.crf)
+        if self._can_write_video:
+            path = self.folder.path(LABELLED_VIDEO.format(result.stem))
+            log.info("Drawing %s frames into %s", f"{len(result.frames):,}", path)
+            overlays.write_labelled_video(path, result, self.folder.options.crf)
