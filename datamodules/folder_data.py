@@ -28,8 +28,8 @@ class FolderData(DataModule[ItemT, BatchT]):
 
     Args:
         group_by: what stays together when validation data is held out. `file` is each file by itself,
-            `sequence` the files of a folder that differ only in a number, and `folder` each folder. `auto` takes
-            sequences whose names or pictures show them to be videos.
+            `sequence` the files of a folder that differ only in a number, and `folder` each folder. `auto` keeps
+            a sequence together if its names or pictures suggest a video.
         **shared: the folders, splits and loader settings of `DataModule`.
     """
 
@@ -126,7 +126,7 @@ class FolderData(DataModule[ItemT, BatchT]):
 
 
 def _paths_in(value: object) -> list[Path]:
-    """Return the files and folders that any arguments name, such as those of a pair's other side."""
+    """Return the existing files and folders among the arguments, such as `lr_root`."""
     if isinstance(value, str):
         return [Path(value).expanduser()] if os.path.exists(os.path.expanduser(value)) else []
     return [path for each in members(value) for path in _paths_in(each)]

@@ -69,12 +69,12 @@ def _placed(items: Sequence[Item], index: int) -> Item:
 
 
 class GANData(NormalisedData[Item, GANBatch], FolderData[Item, GANBatch]):
-    """Square RGB images at one size.
+    """The largest central square of each image, in RGB at one size.
 
     Args:
-        image_size: the side to which each image's largest central square is scaled.
-        flip: mirror training images left to right, at random.
-        kept_together, interpolation_steps: the task's `deviation_group` and `interpolation_steps`.
+        image_size, interpolation_steps: follows the task's key of this name. Set that one.
+        flip: mirror half of the training images. That is wrong for text, digits and one-sided organs.
+        kept_together: follows `task.deviation_group`, so that each group stays on one device. Set that one.
         **shared: `normalise`, and the folders, splits and loader settings of `FolderData`.
     """
 

@@ -82,17 +82,19 @@ def car_rows(side: int) -> slice:
     return slice(side // 8, side - side // 8)
 
 
+def image_shape(side: int, car_crop: bool) -> tuple[int, int]:
+    return side - 2 * (side // 8) if car_crop else side, side
+
+
 class InversionData(NormalisedData[Item, InversionBatch], FolderData[Item, InversionBatch]):
     """Images resized to one shape, whatever their aspect.
 
     Args:
-        image_size: the side that the encoder takes.
-        car_crop: resize to 3:4 instead, which is the part of a car generator's square between its black bars.
-        flip: mirror training images left to right, at random.
-        generator_file: the task's generator. It is not opened here: having one allows generated samples.
-        generated_samples: without `root` or `demo`, how many images an epoch draws from the generator. 0 makes
+        image_size, car_crop, tune_steps, edits: follows the task's key of this name. Set that one.
+        flip: mirror half of the training images. That is wrong for text, digits and one-sided organs.
+        generator_file: follows `task.generator`. Set that one.
+        generated_samples: without `data.root`, how many of the generator's own images make an epoch. 0 makes
             missing data an error.
-        tune_steps, edits: the task's, which decide what `predict` keeps of an input and which names it needs.
         **shared: `normalise`, and the folders, splits and loader settings of `FolderData`.
     """
 
@@ -118,7 +120,7 @@ class InversionData(NormalisedData[Item, InversionBatch], FolderData[Item, Inver
     ) -> None:
         super().__init__(**shared)
         check_within("task.image_size", image_size, 1, MAX_SIDE)
-        self.shape = (len(range(image_size)[car_rows(image_size)]) if car_crop else image_size, image_size)
+        self.shape = image_shape(image_size, car_crop)
         self.flip = flip
         self.tunes = bool(tune_steps)
         self.edits = edits or {}
@@ -203,7 +205,7 @@ class InversionData(NormalisedData[Item, InversionBatch], FolderData[Item, Inver
 
     def _planes(self, file: Path, train: bool) -> Pixels:
         """Return 3 x H x W at the encoder's size. A large training image is resized once, and kept in the cache."""
-        # In 16 bits FFHQ fits the cache's default size. A run that began on floats goes on with them.
+        # In 16 bits FFHQ fits the cache's default size. Runs with earlier listing rules resume on floats.
         dtype = np.dtype(np.uint16 if self.listing_rules > 3 else np.float32)
 
         def resized() -> Tensor:

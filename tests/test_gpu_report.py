@@ -255,4 +255,5 @@ def test_make_runs_it_for_every_recipe(name, tmp_path):
     assert done.returncode == 0, text
     for command in ("Training", "Predicting"):
         compared = [side for (_, side), row in rows_of(text, command).items() if row[1]]
-        assert compared == ([AUTHORS, TUNED] if name == "sr" else [AUTHORS]), text
+        assert compared == {"sr": [AUTHORS, TUNED], "gan": []}.get(name, [AUTHORS]), text
+        assert rows_of(text, command)[name, OURS][0], text

@@ -256,7 +256,7 @@ class Checks:
         return f"{finding}; {scored}; the run continues on the CPU"
 
     def _inputs(self) -> str:
-        if self.task == "diffusion":
+        if self.task in ("diffusion", "gan"):
             return "count=2"
         (frames := self.folder / "frames").mkdir()
         write_photos([frames / f"frame_{index:04d}.png" for index in range(2)], (70, 90))

@@ -49,7 +49,7 @@ def stages(
 
     def timings(some: Sequence[str], command: str, *sides: str) -> Iterator[tuple[list[Job], float]]:
         for row in (Row(name, command, side) for name in some for side in sides):
-            if command in parts and (row.side == OURS or "peers" in parts):
+            if command in parts and (row.side == OURS or ("peers" in parts and RECIPES[row.name].make_case)):
                 yield [_timing(row, machine, scratch)], SHARE_FOR_A_TIMING
 
     first, others = names[:1], names[1:]
@@ -73,7 +73,7 @@ def _timing(row: Row, machine: Machine, scratch: Path) -> Job:
     recipe = RECIPES[row.name]
     folder = scratch / f"{row.name}_{row.title}_{(OURS, AUTHORS, TUNED).index(row.side)}"
     build: Callable[[], Any]
-    if row.side == OURS:
+    if row.side == OURS or recipe.make_case is None:
         build = partial(OurRun, recipe, machine, folder, scratch / row.name)
         package = recipe.package
     else:

@@ -29,6 +29,7 @@ class PeerRun:
         self.folder = folder
         self.is_tuned = is_tuned
         torch.manual_seed(0)
+        assert recipe.make_case is not None
         self.case: Case = recipe.make_case(machine.is_tiny)
         self.step, self.call = (self.case.shape,) * 2 if machine.is_tiny else (recipe.step, recipe.call)
         self.precision = machine.precision if is_tuned else "32"

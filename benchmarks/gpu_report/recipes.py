@@ -68,7 +68,7 @@ def _faces_and_networks(root: Path, size: Size) -> None:
 @dataclass(frozen=True)
 class Recipe:
     keys: str  # of `train`
-    make_case: Callable[[bool], Case]
+    make_case: Callable[[bool], Case] | None  # None for a recipe without a peer
     size: Size  # of the training files
     step: Shape  # the recipe's global batch
     inputs: Size | None  # of the files to predict on
@@ -138,4 +138,5 @@ RECIPES = {
         write=_faces_and_networks,
         full_keys="task.generator={networks}/generator.pt task.alexnet_file={networks}/alexnet.pth",
     ),
+    "gan": Recipe("task=gan", None, (256, 256), Shape(32, 256, 256), None, Shape(16, 256, 256)),
 }

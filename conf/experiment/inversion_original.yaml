@@ -1,6 +1,7 @@
 # @package _global_
-# The original script's recipe for faces, with its faults mended: the warm-up rises from a lower rate,
-# codes start from the average, and the run ends at epoch 43, after which its rate would be 1e-7.
+# The original script's recipe for faces, with its faults mended; it needs task.arcface_file.
+# The warm-up rises from a lower rate, codes start from the average, and the run ends
+# at epoch 43, after which its rate would be 1e-7.
 defaults:
   - override /task: inversion
   - override /model: style_encoder

@@ -1,5 +1,5 @@
 # @package _global_
-# pSp's recipe for faces (Richardson et al., 2021).
+# pSp's recipe for faces (Richardson et al., 2021), which needs task.arcface_file.
 defaults:
   - override /task: inversion
   - override /model: style_encoder_irse50

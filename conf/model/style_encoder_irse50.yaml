@@ -1,5 +1,5 @@
 # @task inversion
-# pSp's own trunk, with squeeze-excitation. It can start from ArcFace.
+# pSp's encoder on its authors' IR-SE-50 trunk, which can start from ArcFace's weights.
 defaults: [style_encoder]
 
 trunk: ir_se

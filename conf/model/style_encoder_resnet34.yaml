@@ -1,5 +1,5 @@
 # @task inversion
-# A ResNet-34 trunk without the max pool. It can start from ImageNet.
+# pSp's encoder on a ResNet-34 trunk, which can start from ImageNet's weights.
 defaults: [style_encoder]
 
 trunk: resnet

@@ -9,23 +9,23 @@ defaults:
 task:
   name: gan
   _target_: taskzoo.tasks.gan.GAN
-  image_size: 256 # a power of two
+  image_size: 256
   ema_decay: 0.9978 # a half-life of 10,000 images
 
   losses: { gan: 1.0, path_length: 2.0 }
   path_length_every: 4
   r1_every: 16
-  r1_weight: auto # gamma, the key to tune; auto is 0.0002 times an image's pixels, over the global batch
+  r1_weight: auto
   mixing: 0.9
-  augment: null # any of colour, shift and cutout; null is all for fewer than 20,000 images, and else none
+  augment: null
   deviation_group: 4
-  discriminator_widths: null # null takes the generator's
+  discriminator_widths: null
 
-  truncation: 1.0 # below 1, samples are cleaner and less varied
-  interpolation_steps: 1 # predict goes from one sample to the next in so many images
+  truncation: 1.0
+  interpolation_steps: 1
 
-  metrics: [] # any of fid, kid and fd_dinov2
-  metric_samples: 2000 # images to generate for the scores; null is one for each real image
+  metrics: []
+  metric_samples: 2000
   inception_file: null
   dinov2_root: null
 

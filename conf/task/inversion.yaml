@@ -10,19 +10,18 @@ task:
   name: inversion
   _target_: taskzoo.tasks.inversion.Inversion
   generator: null
-  generator_hash: null # recorded by a run; null accepts any generator
+  generator_hash: null
   image_size: 256
   face_pool: true
   car_crop: false
-  # auto: e4e's 2.0e-4 and 0.1 for a model with deltas, and otherwise 0
   losses: { mse: 1.0, lpips: 0.8, id: 0.0, moco: 0.0, w_norm: 0.0, delta: auto, gan: auto }
   alexnet_file: null
   lpips_file: null
   arcface_file: null
   moco_file: null
   start_from_average: true
-  init: none # none, normal, xavier, xavier_uniform, kaiming or orthogonal
-  trunk_start: random # random, arcface or imagenet
+  init: none
+  trunk_start: random
   imagenet_file: null
   refine_steps: 0
   refine_lr: 0.02
@@ -31,11 +30,11 @@ task:
   progressive_every: 2000
   discriminator_lr: 2.0e-5
   r1_weight: 10.0
-  tune_steps: 0 # pivotal tuning; its authors take 350
+  tune_steps: 0
   tune_lr: 3.0e-4
   tune_until_lpips: 0.06
   tune_locality: 0.0
-  edits: {} # name: {file: age.pt, amounts: [-3, 3]}, or {method: sefa, component: 0, layers: [0, 1], amounts: [5]}
+  edits: {}
 
 optimizer:
   lr: 1.0e-4

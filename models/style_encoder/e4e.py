@@ -27,6 +27,7 @@ class E4E(StyleEncoder):
 
     active_deltas: Tensor
 
+    # Every argument is spelt out, because `check_described` vets a file's arguments by this signature.
     def __init__(
         self,
         trunk: Trunk = "ir_se",

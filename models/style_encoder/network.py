@@ -68,9 +68,9 @@ class StyleEncoder(nn.Module, RemembersArguments):
         trunk: `ir` for improved residual units, `ir_se` for those with squeeze-excitation, or `resnet`.
         widths: The channels of the trunk's four stages.
         depths: The units in each of those stages.
-        input_size: The longest side of an image, which sets how often each head halves its input.
-        n_styles: The styles that the generator takes. Each has a head of its own.
-        style_dim: The length of each style.
+        input_size: The longest side of an image that it takes. Raise it with `task.image_size`.
+        n_styles: How many styles it gives. A run reads this from the generator.
+        style_dim: The length of each style. A run reads this from the generator.
     """
 
     channels: ClassVar[int] = 3

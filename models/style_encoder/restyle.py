@@ -21,8 +21,8 @@ class ReStyle(StyleEncoder):
     The first six arguments are those of `StyleEncoder`.
 
     Args:
-        passes: How often the task redraws the image and calls this network.
-        deltas: Whether the heads are combined as e4e's are, and so trained in stages.
+        passes: How often each image goes through the encoder and the generator. Each pass corrects the last.
+        deltas: Give one shared style and small deltas, and train in stages, as e4e does.
     """
 
     channels = 6

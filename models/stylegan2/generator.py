@@ -41,12 +41,14 @@ class StyleGAN2(nn.Module):
 
     Args:
         widths: The channels at sides 4, 8, 16 and so on. The last of those sides is the image's.
-            None is `channel_base` over each side, up to `channel_max`.
-        style_dim: The length of z, of w and of each style.
+            None takes them from `channel_base` and `channel_max`.
+        style_dim: The length of the random vector z, and of each style.
         mapping_depth: The layers of the network that maps z to w.
         conv_clamp: Keeps each layer's output within plus and minus this, as NVIDIA's generators do. None does not.
-        image_size: The image's side. None takes it from `widths`, or is 1024.
-        channel_base, channel_max: See `widths`. None is 16384, or 32768 for images from 512 px on.
+        image_size: The image's side. A run takes it from `task.image_size`.
+        channel_base: Without `widths`, each side has this many channels over the side. None is 16384, or 32768 for
+            images from 512 px on.
+        channel_max: Without `widths`, no side has more channels than this.
     """
 
     latent_avg: Tensor
@@ -124,7 +126,7 @@ class StyleGAN2(nn.Module):
         return self.sample_space().mean(0)
 
     def forward(self, codes: Tensor, noise: Sequence[Tensor] | None = None) -> Tensor:
-        """Synthesise from N x `n_styles` x `style_dim` codes, or from one w each; with the stored noise."""
+        """Draw N x `n_styles` x `style_dim` codes, or one w each. Without `noise`, the stored noise is used."""
         if codes.ndim == 2:
             codes = codes[:, None].expand(-1, self.n_styles, -1)
         if codes.shape[1:] != (self.n_styles, self.style_dim):

@@ -15,7 +15,7 @@ from taskzoo.models.stylegan2.layers import blur_kernel
 SUPPORTED = "Only unconditional RGB generators with StyleGAN2's usual layers are supported."
 
 
-class Stored:
+class SnapshotModule:
     """One of the snapshot's modules. `name` is its place in the file, for messages."""
 
     def __init__(self, description: object, name: str, source: Path) -> None:
@@ -34,8 +34,8 @@ class Stored:
     def damaged(self, cause: str) -> UserError:
         return UserError(f"{self.source}: {self.name} {cause}. The file is damaged or of another network.")
 
-    def child(self, name: str) -> "Stored":
-        return Stored(self.members.get(name), f"{self.name}.{name}", self.source)
+    def child(self, name: str) -> "SnapshotModule":
+        return SnapshotModule(self.members.get(name), f"{self.name}.{name}", self.source)
 
     def tensor(self, name: str) -> Tensor:
         value = self.members.get(name)
@@ -61,7 +61,7 @@ def holds_snapshot(file: WeightsFile) -> bool:
 
 def translate(file: WeightsFile) -> dict[str, Tensor]:
     """Return the tensors of `G_ema`, and among them its `conv_clamp` if it has one."""
-    generator = Stored(file.contents.get("G_ema"), "G_ema", file.path)
+    generator = SnapshotModule(file.contents.get("G_ema"), "G_ema", file.path)
     synthesis = generator.child("synthesis")
     if "input" in synthesis.members:
         raise UserError(f"{file.path}: it is a StyleGAN3 generator. {SUPPORTED}")
@@ -80,7 +80,7 @@ def translate(file: WeightsFile) -> dict[str, Tensor]:
 
 def translate_discriminator(file: WeightsFile) -> dict[str, Tensor]:
     """Return the tensors of `D`, under the names of `Discriminator`."""
-    network = Stored(file.contents.get("D"), "D", file.path)
+    network = SnapshotModule(file.contents.get("D"), "D", file.path)
     blocks = [network.child(f"b{4 << level}") for level in reversed(range(len(network.members)))]
     if not blocks or any(block.setting("architecture") != "resnet" for block in blocks):
         raise UserError(f"{file.path}: D is not a residual discriminator.")
@@ -100,7 +100,7 @@ def translate_discriminator(file: WeightsFile) -> dict[str, Tensor]:
     }
 
 
-def _mapping(mapping: Stored) -> dict[str, Tensor]:
+def _mapping(mapping: SnapshotModule) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
     for index in range(len(mapping.attributes["_modules"])):
         layer = mapping.child(f"fc{index}")
@@ -110,7 +110,7 @@ def _mapping(mapping: Stored) -> dict[str, Tensor]:
     return state | ({"latent_avg": mapping.tensor("w_avg")} if "w_avg" in mapping.members else {})
 
 
-def _block(block: Stored, level: int, clamp: object) -> dict[str, Tensor]:
+def _block(block: SnapshotModule, level: int, clamp: object) -> dict[str, Tensor]:
     block.expect("architecture", "skip", "a generator without skip connections")
     _check_filter(block)
     names = (
@@ -135,7 +135,7 @@ def _block(block: Stored, level: int, clamp: object) -> dict[str, Tensor]:
     )
 
 
-def _convolution(layer: Stored, ours: str, clamp: object) -> dict[str, Tensor]:
+def _convolution(layer: SnapshotModule, ours: str, clamp: object) -> dict[str, Tensor]:
     layer.expect("conv_clamp", clamp, "a generator whose layers are clamped differently")
     affine = layer.child("affine")
     return {
@@ -145,7 +145,7 @@ def _convolution(layer: Stored, ours: str, clamp: object) -> dict[str, Tensor]:
     }
 
 
-def _check_filter(module: Stored) -> None:
+def _check_filter(module: SnapshotModule) -> None:
     found = module.tensor("resample_filter")
     if found.shape != (4, 4) or not torch.allclose(4 * found, blur_kernel(), atol=1e-3):
         raise UserError(f"{module.source}: {module.name}.resample_filter is not [1, 3, 3, 1]. {SUPPORTED}")

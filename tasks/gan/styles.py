@@ -44,7 +44,7 @@ def path_lengths(synthesise: Callable[[Tensor], Tensor], codes: Tensor, seeds: T
 
 @contextmanager
 def twice_differentiable(model: nn.Module) -> Iterator[None]:
-    """Compiled blocks have no second derivative, nor have recomputed ones, which eval mode turns off."""
+    """Turn off compiling and, through eval mode, activation checkpointing. Neither has a second derivative."""
     training = [module for module in model.modules() if module.training]
     layers = [module for module in model.modules() if isinstance(module, StyleLayer)]
     model.eval()

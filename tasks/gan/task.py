@@ -1,4 +1,8 @@
-"""Trains a style-based generator against StyleGAN2's discriminator."""
+"""Trains a style-based generator against StyleGAN2's discriminator.
+
+Unlike in NVIDIA's trainer, both networks and the lazy penalties share one optimizer step, so the learning rates need
+no correction. A path length is compared with the running mean of the steps before.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -37,17 +41,17 @@ from taskzoo.tasks.gan.writer import SampleWriter, sample_grid
 
 #: DiffAugment helps below this many training images, and harms a little well above it.
 FEW_IMAGES = 20_000
-#: Each step moves the running means this far: that of the path length, and that of w over so many draws.
+#: How far each step moves the running means of the path length and of w.
 PATH_MEAN_RATE = 0.01
 W_MEAN_RATE = 0.005
-W_DRAWS = 32
+W_DRAWS = 32  # in each step, for the mean of w
 PREVIEWED = 32
 
 Period = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 
 
 class Source(NamedTuple):
-    """What is scored. It draws on demand, as a batch's share of the samples need not fit in memory."""
+    """The generator or the baseline. Scoring draws from it in parts, since all samples may not fit in memory."""
 
     draw: Callable[[Tensor], Tensor]  # from seeds to images in -1..1
     is_network: bool
@@ -58,17 +62,20 @@ class GAN(Task[GANBatch, Source, Any]):
 
     Args:
         model: Any module that meets `Generator`.
-        image_size: The side of the images, a power of two.
-        losses: The weights of `gan` and `path_length`. None is 1 and 2.
-        path_length_every, r1_every: Each penalty is taken once in so many steps, and weighs that many times as much.
-        r1_weight: R1's gamma. auto is 0.0002 times an image's pixels, over the global batch.
+        image_size: The side to which each image's largest central square is scaled.
+        losses: The weights of `gan` and of the path length penalty, `path_length`; 0 turns a term off.
+        path_length_every: The path length penalty is taken once in so many steps, on half of the batch.
+        r1_every: The R1 penalty is taken once in so many steps.
+        r1_weight: R1's gamma, the first key to tune: raise it if samples lose variety. `auto` is 0.0002 times an
+            image's pixels, over the global batch.
         mixing: The chance that a training sample's finer styles come from a second z.
-        augment: Any of colour, shift and cutout. None is all, but a run on 20,000 images or more takes none.
-        deviation_group: How many samples the discriminator compares with each other.
-        discriminator_widths: Its channels at sides 4, 8, 16 and so on. None takes the generator's.
+        augment: DiffAugment's changes to all that the discriminator sees. None is all three below 20,000 training
+            images, and otherwise none.
+        deviation_group: How many samples the discriminator compares, to notice a lack of variety.
+        discriminator_widths: The discriminator's channels at sides 4, 8, 16 and so on. None takes the generator's.
         truncation: Below 1, samples are pulled towards the average one, and are cleaner but less varied.
         interpolation_steps: `predict` goes from one sample to the next in so many images.
-        metrics: Further distances to score: any of fid, kid and fd_dinov2.
+        metrics: Further distances to score, beside `patch_swd`. Each needs a pretrained network.
         metric_samples: How many images are generated for the scores. None is one for each real image.
         inception_file: The Inception weights for fid and kid. None downloads them.
         dinov2_root: The folder of DINOv2-small, for fd_dinov2. None downloads it.
@@ -203,7 +210,7 @@ class GAN(Task[GANBatch, Source, Any]):
         return terms | self.extra_terms(fake, batch.image)
 
     def _path_penalty(self, codes: Tensor, seeds: Tensor) -> Tensor:
-        """It takes the first half of each deviation group: the same samples, however the step is divided."""
+        """Use the first half of each deviation group, which is the same samples on any number of devices."""
         size = group_size(len(seeds), self.deviation_group)
         codes, seeds = (
             each.unflatten(0, (-1, size))[:, : (size + 1) // 2].flatten(0, 1) for each in (codes, seeds)

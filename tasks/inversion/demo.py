@@ -5,14 +5,17 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 from tqdm import trange
 
+from taskzoo.core.annotations import check_kind
 from taskzoo.core.data import AnyData
+from taskzoo.errors import UserError
 from taskzoo.io.files import atomic_write
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.pretrained import published_layout, read_generator
@@ -20,13 +23,34 @@ from taskzoo.models.stylegan2.pretrained import published_layout, read_generator
 log = logging.getLogger(__name__)
 
 DEMO_STEM = "demo_generator"
-#: An export of `task=gan`'s demo. docs/tasks/gan.md has its commands.
+#: Made by `taskzoo-train task=gan`, and `taskzoo-export` of that run's best.ckpt.
 DIGITS_GAN = Path(__file__).with_name("digits_gan.safetensors")
 USUAL_FIT: dict[str, Any] = {"widths": [48, 32, 16], "style_dim": 32, "steps": 1000}
 LABEL = "taskzoo's demo generator: a tiny StyleGAN2 fitted to a few images, not a trained GAN."
 BATCH = 32
 WEIGHT_RATE = 0.05
 CODE_RATE = 0.1
+
+DemoWidth = Annotated[int, Field(ge=1, le=1024)]
+#: The keys of `task.demo_generator`. Seven widths make 256 px, at which its training images still fit in memory.
+DEMO_KEYS = {
+    "widths": Annotated[Sequence[DemoWidth], Field(min_length=1, max_length=7)],
+    "style_dim": DemoWidth,
+    "steps": Annotated[int, Field(ge=0, le=1_000_000)],
+}
+
+
+def check_demo_generator(settings: Mapping[str, Any] | str | None) -> None:
+    """Refuse a `task.demo_generator` that cannot be fitted."""
+    if not settings or settings == "auto":
+        return
+    if not isinstance(settings, Mapping) or settings.keys() != DEMO_KEYS.keys():
+        raise UserError(
+            f"task.demo_generator={settings} must be auto, or have a list of widths, a style_dim and steps, "
+            "as in {widths: [48, 32, 16], style_dim: 32, steps: 1000}."
+        )
+    for name, annotation in DEMO_KEYS.items():
+        check_kind(f"task.demo_generator.{name}", settings[name], annotation)
 
 
 def write_demo_generator(settings: Mapping[str, Any] | str, data: AnyData, folder: Path) -> Path:

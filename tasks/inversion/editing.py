@@ -1,17 +1,20 @@
 """The entries of `task.edits`, and the directions that they name."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
+from torch import Tensor
 
 from taskzoo.core.annotations import check_finite, check_kind
+from taskzoo.core.kernels import plain_float32
 from taskzoo.errors import UserError, check_choice, check_within
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.directions import Direction, principal_components, read_directions, sefa
+from taskzoo.tasks.inversion.results import Edited
 
 METHODS = ("sefa", "pca")
 EXAMPLE = "{file: age.pt, amounts: [-3, 3]}"
@@ -68,9 +71,30 @@ class Edit:
         return found[self.component].within(layers)
 
 
-def parse_edits(edits: Mapping[str, Any] | None) -> dict[str, Edit]:
-    """Check `task.edits`, and leave out its nulls."""
-    return {name: _parse(name, each) for name, each in (edits or {}).items() if each is not None}
+class Editor:
+    """Makes the edits of `task.edits`. An entry that is null is left out."""
+
+    def __init__(self, edits: Mapping[str, Any] | None) -> None:
+        self.edits = {name: _parse(name, each) for name, each in (edits or {}).items() if each is not None}
+        self._directions: dict[str, Direction] = {}
+
+    def find_directions(self, generator: StyleGAN2) -> None:
+        """Read or compute each direction, the first time that this is called."""
+        if self.edits and not self._directions:
+            with plain_float32(generator.latent_avg.device):
+                self._directions = {
+                    name: edit.direction(f"task.edits.{name}", generator) for name, edit in self.edits.items()
+                }
+
+    def apply(self, codes: Tensor, decode: Callable[[Tensor], Tensor]) -> dict[str, list[Edited]]:
+        """Return each edit's result at each of its amounts."""
+        return {
+            name: [
+                Edited(amount, decode(moved := direction.move(codes, amount)), moved)
+                for amount in self.edits[name].amounts
+            ]
+            for name, direction in self._directions.items()
+        }
 
 
 def _parse(name: str, settings: object) -> Edit:

@@ -5,13 +5,13 @@ with that layout by their own edges, so that other colours, lighting or a painte
 """
 
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from taskzoo.core.data import DataModule
+from taskzoo.core.data import AnyData
 from taskzoo.datamodules.inversion import car_rows
 from taskzoo.models.stylegan2 import StyleGAN2
 
@@ -60,7 +60,7 @@ def agreement(drawn: Tensor, photos: Tensor) -> Agreement:
 
 
 @torch.no_grad()
-def warn_of_framing(generator: StyleGAN2, data: DataModule[Any, Any], car_crop: bool) -> None:
+def warn_of_framing(generator: StyleGAN2, data: AnyData, car_crop: bool) -> None:
     """Warn if the training photos are plainly framed otherwise than the generator's images."""
     photos = [edge_layout(batch.image) for batch in data.plain_training_batches(PHOTOS)]
     if sum(map(len, photos)) < FEWEST_PHOTOS:

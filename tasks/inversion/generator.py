@@ -1,47 +1,29 @@
-"""Opens the generator that a run or checkpoint names, and makes sure that it is the right one."""
+"""Opens the generator that a run or checkpoint names, checks what is given to it, and draws with it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
 
-from pydantic import Field
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn import functional
 
-from taskzoo.core.annotations import check_kind
 from taskzoo.core.paths import existing
+from taskzoo.core.protocols import offers
 from taskzoo.core.published import TypedArgs
+from taskzoo.datamodules.inversion import car_rows
+from taskzoo.datamodules.inversion_codes import SavedCodes
 from taskzoo.errors import UserError
 from taskzoo.io.tensor_files import WeightsFile
 from taskzoo.models.deterministic import adaptive_average
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2.pretrained import find_generator, hash_generator, read_generator
+from taskzoo.tasks.inversion.protocol import StatesCodeShape
 
 NO_GENERATOR = """Inversion needs a generator. Name a StyleGAN2 file with task.generator=FILE, or train one first:
   taskzoo-train task=gan data.root=photos run_dir=runs/gan
   taskzoo-train task=inversion data.root=photos task.generator=runs/gan/checkpoints/best.ckpt
-That encoder's predict then edits photos, as docs/tasks/inversion.md shows."""
-
-DemoWidth = Annotated[int, Field(ge=1, le=1024)]
-#: The keys of `task.demo_generator`. Seven widths make 256 px, at which its training images still fit in memory.
-DEMO_KEYS = {
-    "widths": Annotated[Sequence[DemoWidth], Field(min_length=1, max_length=7)],
-    "style_dim": DemoWidth,
-    "steps": Annotated[int, Field(ge=0, le=1_000_000)],
-}
-
-
-def check_demo_generator(settings: Mapping[str, Any] | str | None) -> None:
-    """Refuse a `task.demo_generator` that cannot be fitted."""
-    if not settings or settings == "auto":
-        return
-    if not isinstance(settings, Mapping) or settings.keys() != DEMO_KEYS.keys():
-        raise UserError(
-            f"task.demo_generator={settings} must be auto, or have a list of widths, a style_dim and steps, "
-            "as in {widths: [48, 32, 16], style_dim: 32, steps: 1000}."
-        )
-    for name, annotation in DEMO_KEYS.items():
-        check_kind(f"task.demo_generator.{name}", settings[name], annotation)
+That encoder's predict then edits photos, as docs/guides/editing.md shows."""
 
 
 def open_generator(file: str | Path | None, expected_hash: str | None) -> StyleGAN2:
@@ -67,16 +49,64 @@ def refuse_as_weights(file: WeightsFile, args: TypedArgs) -> None:
         )
 
 
-def check_match(codes_shape: Sequence[int], generator: StyleGAN2, file: str | Path | None) -> None:
-    """Refuse an encoder whose codes `generator` cannot take."""
-    n_styles, style_dim = codes_shape
-    if (n_styles, style_dim) != (generator.n_styles, generator.style_dim):
-        raise UserError(
-            f"The encoder and the generator do not match: the encoder gives {n_styles} styles of {style_dim}, "
-            f"as for a {2 ** (n_styles // 2 + 1)} px generator, but task.generator={file} makes "
-            f"{generator.size} px from {generator.n_styles} styles of {generator.style_dim}. "
-            "Name the generator that the encoder was trained for."
-        )
+@dataclass(frozen=True)
+class Decoder:
+    """Draws codes with the frozen generator, in the shape of the task's images."""
+
+    generator: StyleGAN2
+    file: str | Path | None  # for messages
+    image_size: int
+    car_crop: bool
+
+    def render(self, codes: Tensor, noise: Sequence[Tensor] | None = None, pooled: bool = True) -> Tensor:
+        return self.framed(self.generator(codes, noise), pooled)
+
+    def framed(self, image: Tensor, pooled: bool) -> Tensor:
+        image = pool(image, self.image_size) if pooled else image
+        return image[:, :, car_rows(image.shape[2])] if self.car_crop else image
+
+    @torch.no_grad()
+    def sample(self, seeds: Tensor) -> Tensor:
+        """Return a random image for each seed."""
+        return self.render(self.generator.draw_codes(seeds), self.generator.draw_noise(seeds)).clamp(-1, 1)
+
+    def check_encoder(self, model: nn.Module, state: Mapping[str, Tensor]) -> None:
+        """Refuse weights of `model` whose codes the generator cannot take."""
+        shape = model.code_shape(state) if offers(model, StatesCodeShape) else None
+        generator = self.generator
+        if shape is not None and tuple(shape) != (generator.n_styles, generator.style_dim):
+            raise UserError(
+                f"The encoder and the generator do not match: the encoder gives {shape[0]} styles of {shape[1]}, "
+                f"as for a {2 ** (shape[0] // 2 + 1)} px generator, but task.generator={self.file} makes "
+                f"{generator.size} px from {generator.n_styles} styles of {generator.style_dim}. "
+                "Name the generator that the encoder was trained for."
+            )
+
+    def saved_codes(self, batch: SavedCodes) -> Tensor:
+        """Return the batch's codes with a style for each layer, or refuse those of another generator."""
+        _, styles, length = batch.codes.shape
+        n_styles, style_dim = self.generator.n_styles, self.generator.style_dim
+        if styles not in (1, n_styles) or length != style_dim:
+            raise UserError(
+                f"input: {batch.file[0]} holds {styles} styles of {length}, but task.generator={self.file} "
+                f"takes {n_styles} of {style_dim}. Use the weights that made these codes."
+            )
+        return batch.codes.expand(-1, n_styles, -1)
+
+    def open_tuned(self, file: Path) -> StyleGAN2:
+        """Load a tuned copy of the generator. Tuning leaves the mapping network alone, so that identifies it."""
+        tuned = read_generator(file).to(self.generator.latent_avg.device)
+        own, found = (each.style.state_dict().values() for each in (self.generator, tuned))
+        if (
+            tuned.size != self.generator.size
+            or len(own) != len(found)
+            or not all(map(torch.equal, own, found))
+        ):
+            raise UserError(
+                f"input: {file} lies beside its codes, but was not tuned from task.generator={self.file}. "
+                "Use the weights that made it, or move it away."
+            )
+        return tuned
 
 
 def pool(image: Tensor, side: int) -> Tensor:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def idle_arguments(task: "Inversion") -> Iterator[tuple[str, str]]:
-    """Yield each with its cause."""
+    """Yield each idle argument's name, and what to do about it."""
     yield from _of_start(task)
     weights = task.objective.weights
     if "lpips" not in weights:

@@ -54,8 +54,8 @@ class InversionLoss:
     def load_for_scoring(self, height: int, width: int, trunk_key: str) -> list[nn.Module]:
         """Load the networks that are weighted or whose file is named, and return the new ones.
 
-        If one cannot be downloaded and other terms remain, scoring goes on without it. So it does if the file
-        of `trunk_key` is gone and no loss needs it, since it was named in order to start the trunk.
+        Scoring goes on without a network in two cases: it cannot be downloaded and other terms remain, or its
+        file is gone and was named only to start the trunk (`trunk_key`).
         """
         loaded = []
         for name, key in NETWORK_FILES.items():

@@ -1,4 +1,9 @@
-"""e4e's way of training: deltas that join one at a time, and a discriminator that keeps the codes near W."""
+"""e4e's way of training: deltas that join one at a time, and a discriminator that keeps the codes near W.
+
+It departs from the authors' code. There are no pools of earlier codes, so that a run resumes exactly on any number of
+devices. Both networks step together from the same weights, with one optimizer. A head that waits for its stage gets a
+gradient of zero, so the optimizer's own warm-up is over when it joins.
+"""
 
 from dataclasses import dataclass
 
@@ -15,7 +20,7 @@ R1_EVERY = 16
 
 @dataclass(frozen=True)
 class Progression:
-    """The task's arguments of these names."""
+    """The schedule of the deltas and the discriminator's settings, under the names of the task's arguments."""
 
     progressive_start: int
     progressive_every: int
@@ -42,7 +47,7 @@ class Progression:
 def active_styles(codes: Tensor, count: Tensor | int, seeds: Tensor) -> Tensor:
     """Fill the shape of `codes` with their first `count` styles, in turn from a random one on.
 
-    All are then equally likely in each place, and their number never has to leave the device.
+    The discriminator then sees each active style equally often. Slicing by `count` would cause a host sync.
     """
     chosen = (seeds[:, None] % count + torch.arange(codes.shape[1], device=codes.device)) % count
     return codes.gather(1, chosen[:, :, None].expand_as(codes))

@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 class Encoder(Protocol):
-    """Any module that turns images into W+ codes."""
+    """Any module that turns images into whole W+ codes. The task adds no average to them.
+
+    Constructor arguments named `n_styles`, `style_dim`, `generator` and `generator_hash` get the generator's values.
+    """
 
     def forward(self, image: Tensor) -> Tensor:
         """Map N x 3 x H x W, RGB in -1..1, to N x `n_styles` x `style_dim` of the generator."""
@@ -71,6 +74,6 @@ class StartsFromAverage(Protocol):
 
 
 class StatesIfNew(Protocol):
-    """Keeps the three methods above away from a model whose weights were loaded before the task got it."""
+    """With `is_new` false, the task keeps the model's weights and calls none of the three methods above."""
 
     is_new: bool

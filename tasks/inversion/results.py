@@ -1,4 +1,4 @@
-"""What inversion answers."""
+"""The results of encoding, refining, tuning and editing."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Edited(NamedTuple):
 
 
 class Extended(NamedTuple):
-    """A `Reconstruction` with the results of passes, tuning and edits. It is separate, as callers unpack that one."""
+    """A `Reconstruction` with the results of passes, tuning and edits. That one keeps three fields for unpacking."""
 
     image: Tensor
     codes: Tensor

@@ -1,42 +1,53 @@
 """Trains an encoder E so that a frozen generator G reconstructs its input: G(E(x)) = x."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
 import torch
+from numpy.typing import ArrayLike
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from taskzoo.core.adversarial import Adversary
 from taskzoo.core.bounds import MAX_STEPS, Fraction, bounded
-from taskzoo.core.data import DataModule
+from taskzoo.core.data import AnyData
+from taskzoo.core.outputs import OutputFolder, Writer
 from taskzoo.core.pictures import stacked
 from taskzoo.core.protocols import offers
 from taskzoo.core.published import Signature
-from taskzoo.datamodules.inversion import MAX_SIDE, InversionBatch, car_rows
+from taskzoo.core.task import Task
+from taskzoo.core.tolerances import Limited
+from taskzoo.core.trainable import total_loss
+from taskzoo.datamodules.inversion import MAX_SIDE, InversionBatch, InversionInput, image_shape
+from taskzoo.datamodules.inversion_codes import SavedCodes
 from taskzoo.errors import UserError, check_at_least
 from taskzoo.metrics.images import psnr, ssim
+from taskzoo.models.outputs import shape_in_words
 from taskzoo.models.style_encoder import pretrained as pretrained_encoders
 from taskzoo.models.stylegan2 import StyleGAN2
 from taskzoo.models.stylegan2 import pretrained as pretrained_generators
+from taskzoo.models.stylegan2.directions import Direction
 from taskzoo.tasks.inversion.baseline import CheapEncoders
-from taskzoo.tasks.inversion.codes import PassResult
-from taskzoo.tasks.inversion.demo import write_demo_generator
-from taskzoo.tasks.inversion.editing import parse_edits
+from taskzoo.tasks.inversion.demo import check_demo_generator, write_demo_generator
+from taskzoo.tasks.inversion.editing import Edit, Editor
 from taskzoo.tasks.inversion.framing import warn_of_framing
-from taskzoo.tasks.inversion.generator import check_demo_generator, open_generator, refuse_as_weights
+from taskzoo.tasks.inversion.generator import Decoder, open_generator, refuse_as_weights
 from taskzoo.tasks.inversion.idle import idle_arguments
 from taskzoo.tasks.inversion.loss import InversionLoss
-from taskzoo.tasks.inversion.predicting import Predicting
+from taskzoo.tasks.inversion.passes import PassResult, all_passes, one_pass
 from taskzoo.tasks.inversion.progression import Progression, active_styles
 from taskzoo.tasks.inversion.protocol import Encoder, HasDeltas, Iterates, StatesInputSize
-from taskzoo.tasks.inversion.results import Reconstruction, Result, extended
+from taskzoo.tasks.inversion.refinement import refine_codes
+from taskzoo.tasks.inversion.results import Extended, Reconstruction, Result, extended
 from taskzoo.tasks.inversion.start import EncoderStart
-from taskzoo.tasks.inversion.tuning import MOST_STEPS, Tuning
-from taskzoo.tasks.inversion.writer import side_by_side
+from taskzoo.tasks.inversion.tuning import MOST_STEPS, ImageLoss, Tuning
+from taskzoo.tasks.inversion.writer import InversionWriter, side_by_side
 
 log = logging.getLogger(__name__)
 
@@ -44,37 +55,43 @@ log = logging.getLogger(__name__)
 RECOMPUTED_SIDE = 128
 
 
-class Inversion(Predicting):
+class Inversion(Task[InversionBatch, Result]):
     """Encodes RGB images in -1..1 as the N x `n_styles` x `style_dim` codes of a frozen StyleGAN2.
 
     Args:
         model: Any module that meets `Encoder`.
-        generator: The file that holds the StyleGAN2.
-        generator_hash: The hash that its weights must have. A run records it; None accepts any.
-        image_size: The side at which images are encoded and compared.
-        face_pool: Whether predictions are averaged down to `image_size`, or keep the generator's size.
-        car_crop: Whether images are 3:4, so that the black bars of a car generator are cut off.
-        losses: The weights of `mse`, `lpips`, `id`, `moco`, `w_norm`, `delta` and `gan`. None is `mse` alone.
-            For the last two, "auto" is e4e's weight if the model has deltas, and otherwise 0.
+        generator: The file of the StyleGAN2: a checkpoint or export of `task=gan`, or a published file.
+        generator_hash: A run records its generator's hash here, and then refuses any other. None accepts any.
+        image_size: The side at which images are encoded and compared. It is at most `model.input_size`.
+        face_pool: Average reconstructions down to `image_size`. False predicts at the generator's own size.
+        car_crop: Take images of 3:4, and cut off the black bars that a generator of cars draws.
+        losses: The weights of `mse`, `lpips`, `id`, `moco`, `w_norm`, `delta` and `gan`; 0 turns a term off.
+            For the last two, `auto` is 2e-4 and 0.1 with e4e's deltas, and otherwise 0.
         alexnet_file: torchvision's AlexNet, for LPIPS. None downloads it.
         lpips_file: The learned heads of LPIPS. None takes those that torchmetrics ships.
-        arcface_file: `model_ir_se50.pth`, for the `id` loss and for `trunk_start="arcface"`.
+        arcface_file: `model_ir_se50.pth`, for the `id` loss and for `trunk_start=arcface`.
         moco_file: A MoCo checkpoint, for the `moco` loss. None downloads MoCo v2.
-        start_from_average: Whether a new encoder gives offsets from the generator's average code.
-        init: How a new encoder's weights are drawn: normal, xavier, xavier_uniform, kaiming or orthogonal.
-            "none" keeps the model's own.
-        trunk_start: The weights that a new encoder's trunk starts from: random, arcface or imagenet.
-        imagenet_file: torchvision's ResNet-34, for `trunk_start="imagenet"`. None downloads it.
-        refine_steps: The steps of Adam that each image's codes take outside training.
+        start_from_average: A new encoder gives offsets from the generator's average code, and not whole codes.
+        init: How a new encoder's convolutions are drawn. `none` keeps PyTorch's way.
+        trunk_start: The weights that a new encoder's trunk starts from. `arcface` fits IR-SE-50, and `imagenet`
+            fits ResNet-34.
+        imagenet_file: torchvision's ResNet-34, for `trunk_start=imagenet`. None downloads it.
+        refine_steps: Outside training, improve each image's codes by this many steps of Adam. Try 50.
         refine_lr: The learning rate of those steps.
-        demo_generator: The `widths`, `style_dim` and `steps` of the tiny generator that `prepare` fits to the
-            data if `generator` is None. "auto" is a bundled GAN for the bundled digits, and otherwise the usual fit.
-        progressive_start, progressive_every: The step at which a model's first delta joins, and those between two.
-        discriminator_lr, r1_weight: The rate and the gradient penalty of the `gan` loss's discriminator.
-        tune_steps, tune_lr: Outside training, the steps of Adam that a copy of the generator takes for each image.
-        tune_until_lpips: The LPIPS at which that tuning stops early.
-        tune_locality: The weight of the term that keeps the copy as it was for other codes.
-        edits: What `predict` does to the codes, by name. Each has the fields of `Edit`.
+        demo_generator: The demo's stand-in for `generator`: the `widths`, `style_dim` and `steps` of a tiny one
+            that is fitted to the images. `auto` chooses those, or takes a bundled GAN for the bundled digits.
+        progressive_start: The step at which e4e's first delta joins.
+        progressive_every: The steps from one delta's joining to the next.
+        discriminator_lr: The learning rate of the `gan` loss's discriminator.
+        r1_weight: The gamma of that discriminator's R1 penalty, which is taken every 16th step.
+        tune_steps: Outside training, tune a copy of the generator on each image for this many steps. The authors
+            of pivotal tuning take 350.
+        tune_lr: The learning rate of that tuning.
+        tune_until_lpips: With the `lpips` loss, tuning stops once LPIPS is this low.
+        tune_locality: The weight of the term that keeps the tuned copy's images of nearby codes as they were.
+            Its authors take 0.1.
+        edits: What `predict` does to the codes, by name. Each has `amounts` and a `file` or `method`, and may have
+            a `component` and `layers`, as in `{age: {file: age.pt, amounts: [-3, 3]}}`.
         **shared: The arguments of every task, such as `ema_decay`.
     """
 
@@ -153,16 +170,17 @@ class Inversion(Predicting):
         self.objective = InversionLoss(losses, files, bool(self.extra_losses), self.has_deltas)
         self.progression = Progression(progressive_start, progressive_every, discriminator_lr, r1_weight)
         self.tuning = Tuning(tune_steps, tune_lr, tune_until_lpips, tune_locality)
-        self.edits = parse_edits(edits)
+        self.editor = Editor(edits)
         self.passes = model.passes if offers(model, Iterates) else None
         self.generator_file = generator
         self.generator_hash = generator_hash
         self.image_size = image_size
         self.face_pool = face_pool
         self.car_crop = car_crop
-        self.image_height = len(range(image_size)[car_rows(image_size)]) if car_crop else image_size
+        self.image_height = image_shape(image_size, car_crop)[0]
         self.refine_steps = refine_steps
         self.refine_lr = refine_lr
+        self._decoder: Decoder | None = None
         self._cheap_encoders: CheapEncoders | None = None
 
     # Building.
@@ -171,7 +189,7 @@ class Inversion(Predicting):
         return dict(idle_arguments(self))
 
     @classmethod
-    def prepare(cls, args: Mapping[str, Any], data: DataModule[Any, Any], run_dir: Path) -> dict[str, Any]:
+    def prepare(cls, args: Mapping[str, Any], data: AnyData, run_dir: Path) -> dict[str, Any]:
         file = args.get("generator")
         if not file and args.get("demo_generator"):
             check_demo_generator(args["demo_generator"])
@@ -185,7 +203,7 @@ class Inversion(Predicting):
         }
 
     @classmethod
-    def review(cls, args: Mapping[str, Any], data: DataModule[Any, Any]) -> None:
+    def review(cls, args: Mapping[str, Any], data: AnyData) -> None:
         if args.get("generator") and data.root is not None:
             generator = open_generator(args["generator"], args.get("generator_hash"))
             warn_of_framing(generator, data, bool(args.get("car_crop")))
@@ -200,7 +218,7 @@ class Inversion(Predicting):
         return {"generator": str(file)}
 
     def adapt_weights(self, state: dict[str, Tensor], args: Mapping[str, Any]) -> dict[str, Tensor]:
-        self._check_match(state, self.generator)
+        self.decoder.check_encoder(self.model, state)
         return state
 
     def load_frozen(self, stage: str) -> None:
@@ -213,11 +231,32 @@ class Inversion(Predicting):
         if stage == "fit" or self.refine_steps or self.tuning.steps:
             self._load_loss_networks()
         if stage == "predict":
-            self._find_directions()
+            self.editor.find_directions(self.generator)
         if stage == "validate":
             trunk_key = self.encoder_start.trunk_key
             for network in self.objective.load_for_scoring(self.image_height, self.image_size, trunk_key):
                 self.keep_frozen(network)
+
+    @property
+    def decoder(self) -> Decoder:
+        """Loads the generator on first use."""
+        if self._decoder is None:
+            with torch.inference_mode(False):  # refinement differentiates through it
+                generator = open_generator(self.generator_file, self.generator_hash)
+                decoder = Decoder(generator, self.generator_file, self.image_size, self.car_crop)
+                decoder.check_encoder(self.model, self.model.state_dict())
+                self.keep_frozen(generator)
+            self._decoder = decoder
+        return self._decoder
+
+    @property
+    def generator(self) -> StyleGAN2:
+        """The frozen StyleGAN2."""
+        return self.decoder.generator
+
+    def _load_loss_networks(self) -> None:
+        for network in self.objective.load_weighted(self.image_height, self.image_size):
+            self.keep_frozen(network)
 
     def initialise_model(self) -> None:
         self.encoder_start.apply(self.model, self.generator.latent_avg)
@@ -226,7 +265,18 @@ class Inversion(Predicting):
         weight = self.objective.adversarial_weight
         return self.progression.adversary(self.model, weight) if weight else None
 
-    # Training and scoring.
+    # Training.
+
+    def _target(self, batch: InversionBatch) -> Tensor:
+        """Return the batch's images, or draw them from the generator where the data has none."""
+        # `loss` draws its noise from `batch.seed`. The target's must differ, as that of a photo would.
+        return self.decoder.sample(batch.seed + 1) if batch.image is None else batch.image
+
+    def _mean_terms(self, image: Tensor, target: Tensor, codes: Tensor | None = None) -> dict[str, Tensor]:
+        terms = self.objective.terms(
+            image, target, None if codes is None else codes - self.generator.latent_avg
+        )
+        return {name: term.mean() for name, term in terms.items()} | self.extra_terms(image, target)
 
     def set_phase(self, step: int) -> None:
         """Switch deltas on. Their count is a buffer on the device, so `loss` runs the same code at any count."""
@@ -236,7 +286,7 @@ class Inversion(Predicting):
     def _draw_and_compare(
         self, codes: Tensor, target: Tensor, seeds: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        image = self._render(codes, self.generator.draw_noise(seeds) if self.training else None)
+        image = self.decoder.render(codes, self.generator.draw_noise(seeds) if self.training else None)
         return image, self._mean_terms(image, target, codes)
 
     def loss(self, batch: InversionBatch) -> dict[str, Tensor]:
@@ -246,7 +296,8 @@ class Inversion(Predicting):
         sums: dict[str, Tensor] = {}
         drafts: list[PassResult] = []
         for index in range(passes):
-            codes = self._pass(target, drafts[-1] if drafts else None)
+            before = drafts[-1] if drafts else None
+            codes = one_pass(self.network, self.decoder, target, before, iterates=self.passes is not None)
             arguments = (codes, target, batch.seed + 2 * index)  # generated targets use odd offsets
             if index < passes - 1 and self.generator.size >= RECOMPUTED_SIDE:
                 # Only a user's loss could draw random numbers, and a recording may not rewind them.
@@ -271,6 +322,61 @@ class Inversion(Predicting):
         real = self.generator.draw_codes(seeds - 1)[:, 0]
         terms = self.adversarial_terms(torch.cat(styles).flatten(0, 1), real, shown=styles[0][:, 0])
         return {name: len(drafts) * term for name, term in terms.items()}
+
+    # Predicting.
+
+    def predict(self, batch: InversionBatch) -> Result:
+        target = self._target(batch)
+        codes, drafts = all_passes(self.network, self.decoder, target, self.passes)
+        codes = self.refine(target, codes, self.refine_steps)
+        tuned = []
+        if self.tuning.steps:
+            pairs = zip(self._tuning_targets(batch, target), codes, strict=True)
+            tuned = [self.tune(image, pivot, self.tuning.steps) for image, pivot in pairs]
+        image = self._decode_each(codes, tuned)
+        if drafts or tuned:
+            return Extended(image, codes, target, drafts, tuned)
+        return Reconstruction(image, codes, target)
+
+    def _tuning_targets(self, batch: InversionBatch | InversionInput, target: Tensor) -> Tensor:
+        """Return the images at the size that is written, which without the face pool is the generator's."""
+        if self.face_pool or not isinstance(batch, InversionInput) or batch.original is None:
+            return target
+        shape = image_shape(self.generator.size, self.car_crop)
+        return functional.interpolate(batch.original, shape, mode="bilinear", antialias=True)
+
+    def _decode_each(self, codes: Tensor, tuned: Sequence[StyleGAN2 | None]) -> Tensor:
+        if not tuned:
+            return self.decode(codes)
+        return torch.cat([self.decode(each, generator=own) for each, own in zip(codes, tuned, strict=True)])
+
+    def infer(self, batch: InversionBatch | SavedCodes) -> Result:
+        result = self._from_codes(batch) if isinstance(batch, SavedCodes) else self.predict(batch)
+        if not self.editor.edits:
+            return result
+        result = extended(result)
+        self.editor.find_directions(self.generator)
+        decode = partial(self._decode_each, tuned=result.tuned)
+        return result._replace(edits=self.editor.apply(result.codes, decode))
+
+    def limited_results(self, batch: InversionBatch | SavedCodes) -> list[Limited]:
+        result = extended(self.infer(batch))
+        edited = (step.image for steps in (result.edits or {}).values() for step in steps)
+        return [Limited.image((image + 1) / 2) for image in (result.image, *edited)]
+
+    def _from_codes(self, batch: SavedCodes) -> Extended:
+        if self.tuning.steps or self.refine_steps:
+            key = "tune_steps" if self.tuning.steps else "refine_steps"
+            raise UserError(f"task.{key} needs images, but the input is codes. Set task.{key}=0.")
+        codes = self.decoder.saved_codes(batch)
+        tuned = [file and self.decoder.open_tuned(file) for file in batch.tuned_file or ()]
+        image = self._decode_each(codes, tuned)
+        return Extended(image, codes, image, tuned=tuned)
+
+    def writer(self, folder: OutputFolder) -> Writer:
+        return InversionWriter(folder)
+
+    # Scoring.
 
     def validation_loss(self, batch: InversionBatch, prediction: Result) -> dict[str, Tensor]:
         return self._mean_terms(prediction.image, prediction.target, prediction.codes)
@@ -317,10 +423,10 @@ class Inversion(Predicting):
 
     def baselines(self, batch: InversionBatch) -> dict[str, Result]:
         if self._cheap_encoders is None or self._cheap_encoders.codes.device != self.device:
-            self._cheap_encoders = CheapEncoders(self.generator, self._render)
+            self._cheap_encoders = CheapEncoders(self.generator, self.decoder.render)
         target = self._target(batch)
         return super().baselines(batch) | {
-            name: Reconstruction(self._render(codes), codes, target)
+            name: Reconstruction(self.decoder.render(codes), codes, target)
             for name, codes in self._cheap_encoders(target).items()
         }
 
@@ -328,11 +434,101 @@ class Inversion(Predicting):
         shown = range(min(len(batch.name), self.preview_samples))
         return {"reconstructions": stacked([side_by_side(prediction, index) for index in shown])}
 
+    # From Python. Each method takes a batch, or one item such as a saved .npy, and gives a batch.
+
+    def _as_batch(self, values: Tensor | ArrayLike, ndim: int) -> Tensor:
+        tensor = torch.as_tensor(values, dtype=torch.float32, device=self.device)
+        return tensor[None] if tensor.ndim == ndim - 1 else tensor
+
+    @torch.no_grad()
+    def encode(self, images: Tensor | ArrayLike) -> Tensor:
+        """Return the encoder's codes for images of `image_size`."""
+        return all_passes(self.network, self.decoder, self._as_batch(images, 4), self.passes)[0]
+
+    def decode(
+        self, codes: Tensor | ArrayLike, full_size: bool = False, generator: StyleGAN2 | None = None
+    ) -> Tensor:
+        """Return the images of `codes`, not clamped. `full_size` skips the face pool. `generator` is a tuned one."""
+        drawing = self.generator if generator is None else generator
+        return self.decoder.framed(drawing(self._as_batch(codes, 3)), pooled=self.face_pool and not full_size)
+
+    def interpolate(self, first: Tensor | ArrayLike, second: Tensor | ArrayLike, steps: int = 8) -> Tensor:
+        """Return `steps` codes on the line from one code to another, both ends included."""
+        start = self._as_batch(first, 3)
+        end = self._as_batch(second, 3)
+        if len(start) != 1 or start.shape != end.shape:
+            raise UserError(
+                f"interpolate takes two single codes, not {tuple(start.shape)} and {tuple(end.shape)}."
+            )
+        return torch.lerp(start, end, torch.linspace(0, 1, steps, device=self.device)[:, None, None])
+
+    def mix(self, codes: Tensor | ArrayLike, other: Tensor | ArrayLike, layers: Iterable[int]) -> Tensor:
+        """Return `codes` with the styles of `layers` taken from `other`. Early ones set shape, late ones colour."""
+        codes = self._as_batch(codes, 3)
+        taken = torch.zeros(codes.shape[1], 1, dtype=torch.bool, device=self.device)
+        taken[list(layers)] = True
+        return torch.where(taken, self._as_batch(other, 3), codes)
+
+    def direction(
+        self,
+        file: str | Path | None = None,
+        method: str | None = None,
+        component: int = 0,
+        layers: Iterable[int] | None = None,
+    ) -> Direction:
+        """Return a direction for `edit`. The arguments are those of an entry of `task.edits`."""
+        edit = Edit((), file, method, component, None if layers is None else list(layers))
+        return edit.direction("direction", self.generator)
+
+    def edit(self, codes: Tensor | ArrayLike, direction: Direction, amount: float) -> Tensor:
+        """Return `codes` moved along `direction`."""
+        return direction.move(self._as_batch(codes, 3), amount)
+
+    def refine(self, images: Tensor | ArrayLike, codes: Tensor | ArrayLike, steps: int) -> Tensor:
+        """Lower each image's own training loss by `steps` of Adam on its codes, and return the best ones met."""
+        if not steps:
+            return self._as_batch(codes, 3)
+        with torch.inference_mode(False), torch.enable_grad():
+            self._load_loss_networks()
+            target = self._as_batch(images, 4).detach().clone()
+            wanted = self.objective.target_features(target)
+
+            def losses_of(trial: Tensor) -> Tensor:
+                image = self.decoder.render(trial)
+                offsets = trial - self.generator.latent_avg
+                terms = list(self.objective.terms(image, target, offsets, wanted).values())
+                if self.extra_losses:  # each is a mean over its batch, so it gets one image at a time
+                    pairs = zip(image.split(1), target.split(1), strict=True)
+                    terms.append(torch.stack([total_loss(self.extra_terms(*pair)) for pair in pairs]))
+                return torch.stack(terms).sum(0)
+
+            return refine_codes(self._as_batch(codes, 3), losses_of, steps, self.refine_lr)
+
+    def tune(self, image: Tensor | ArrayLike, codes: Tensor | ArrayLike, steps: int) -> StyleGAN2:
+        """Return a copy of the generator that draws one image from its codes, after up to `steps` of Adam.
+
+        The image has `image_size`, or the generator's own size.
+        """
+        with torch.inference_mode(False), torch.enable_grad():
+            self._load_loss_networks()
+            target = self._as_batch(image, 4).detach().clone()
+            pivot = self._as_batch(codes, 3).detach().clone()
+            pooled = target.shape[-1] != self.generator.size
+            drawn = self.decoder.render(pivot, pooled=pooled)
+            if len(pivot) != 1 or target.shape != drawn.shape:
+                raise UserError(
+                    f"tune takes one image of {shape_in_words(drawn.shape[1:])} and its codes, "
+                    f"not {tuple(target.shape)} and {tuple(pivot.shape)}."
+                )
+            frame = partial(self.decoder.framed, pooled=pooled)
+            loss = ImageLoss(frame, self._mean_terms, self.objective.weights.get("lpips", 0.0))
+            return replace(self.tuning, steps=steps).run(self.generator, pivot, target, loss)
+
     # Exporting.
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        codes, _ = self._all_passes(tensors[0])
-        return self._render(codes, pooled=self.face_pool), codes
+        codes, _ = all_passes(self.network, self.decoder, tensors[0], self.passes)
+        return self.decoder.render(codes, pooled=self.face_pool), codes
 
     def example_inputs(self, count: int) -> tuple[Tensor, ...]:
         return (torch.rand(count, 3, self.image_height, self.image_size) * 2 - 1,)

@@ -1,4 +1,7 @@
-"""Pivotal tuning (Roich et al., 2021): with an image's codes held still, a copy of the generator learns to draw it."""
+"""Pivotal tuning (Roich et al., 2021): with an image's codes held still, a copy of the generator learns to draw it.
+
+Unlike the authors' code, it starts from an encoder's codes and weighs the losses as the run does.
+"""
 
 import copy
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The files that `predict` makes of inversion's answers."""
+"""Writes reconstructions, codes, tuned generators and edits."""
 
 import io
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """Adversarial training in one backward pass, with one optimizer.
 
 The model's term sees the discriminator with its weights held fixed, and the discriminator's sees detached outputs.
-So neither network gets a gradient from the other's loss, and accumulation, the EMA and resuming work as ever.
+So neither network gets a gradient from the other's loss, and accumulation, the EMA and resuming need no special case.
 """
 
 import logging
@@ -42,7 +42,7 @@ class Stepwise(Protocol):
     """
 
     def begin_step(self) -> None:
-        """Move that state on."""
+        """Update that state."""
 
 
 class Adversary(nn.Module):
