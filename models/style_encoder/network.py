@@ -33,13 +33,17 @@ INITIALISERS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _halvings(side: int) -> int:
+    return max(1, math.ceil(math.log2(side)))
+
+
 class StyleHead(nn.Module):
     """Halves one level of the pyramid down to a single pixel, and turns that into one style."""
 
     def __init__(self, width: int, side: int, style_dim: int) -> None:
         super().__init__()
         self.convs = nn.Sequential()
-        for _ in range(max(1, math.ceil(math.log2(side)))):
+        for _ in range(_halvings(side)):
             self.convs.extend([nn.Conv2d(width, width, 3, 2, 1), nn.LeakyReLU(0.01)])
         self.linear = EqualisedLinear(width, style_dim)
 
@@ -110,6 +114,8 @@ class StyleEncoder(nn.Module, RemembersArguments):
             StyleHead(widths[3], math.ceil(input_size * 2**level / TRUNK_STRIDE), style_dim)
             for level in self.levels
         )
+        #: In images up to this side, the last convolution of a head gets a single row or column.
+        self.one_pixel_side = TRUNK_STRIDE * 2 ** (_halvings(math.ceil(input_size / TRUNK_STRIDE)) - 1)
         # A small generator has no styles for the finer levels, whose layers would then get no gradient.
         self.latlayer1 = nn.Conv2d(widths[2], widths[3], 1) if self.levels[-1] >= 1 else None
         self.latlayer2 = nn.Conv2d(widths[1], widths[3], 1) if self.levels[-1] >= 2 else None
@@ -127,6 +133,10 @@ class StyleEncoder(nn.Module, RemembersArguments):
                 f"This encoder takes N x {self.channels} x H x W images of at most {self.input_size} px a side "
                 f"(model.input_size), not {' x '.join(map(str, image.shape))}. Resize them first."
             )
+        if image.is_cpu and torch.is_autocast_enabled("cpu") and min(image.shape[2:]) <= self.one_pixel_side:
+            # In bfloat16, oneDNN leaves garbage in the weight gradient of a strided convolution of one pixel.
+            with torch.autocast("cpu", enabled=False):
+                return self.offsets(image.float())
         # In float32 on a CPU, a narrow strided 1 x 1 convolution's backward corrupts memory in channels-last.
         is_unsafe = image.is_cpu and not torch.is_autocast_enabled("cpu")
         image = image.contiguous(memory_format=torch.contiguous_format if is_unsafe else torch.channels_last)

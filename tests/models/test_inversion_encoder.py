@@ -57,3 +57,19 @@ def test_initialisations_spare_the_equalised_layers(scheme, std):
     assert head.convs[0].weight.std().item() == pytest.approx(std, rel=0.05)
     assert not head.convs[0].bias.any() and torch.equal(head.linear.weight, before)
     assert (encoder.input_layer[1].weight - 1).abs().max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("input_size", "shape"), [(16, (16, 16)), (64, (32, 32)), (64, (24, 64)), (64, (64, 64))]
+)
+def test_bfloat16_gives_no_gradient_to_taps_that_see_only_padding(input_size, shape):
+    """oneDNN leaves them unwritten where a strided convolution gets one pixel, so freed memory is filled with NaN."""
+    encoder = StyleEncoder("ir", (8, 8, 8, 64), (1, 1, 1, 1), input_size, n_styles=4, style_dim=8)
+    for _ in range(4):
+        with torch.autocast("cpu"):
+            loss = encoder(torch.rand(32, 3, *shape)).square().mean()
+        for power in range(8, 20):
+            torch.full((2**power,), torch.nan)
+        loss.backward()
+    assert all(each.grad.isfinite().all() for each in encoder.parameters())
+    assert not any(head.convs[-2].weight.grad[:, :, 0].any() for head in encoder.styles)
