@@ -50,7 +50,7 @@ def write_scene(folder: Path, day: int, loses_lines: bool) -> None:
         kelvin += random.normal(0, 0.15, SIZE)
         if loses_lines and step == 2:
             kelvin[120:124] = np.nan
-        variables = {
+        variables: dict[str, tuple[Any, str]] = {
             "time": ([MINUTES * step], f"minutes since 2024-05-{day:02} 12:00"),
             "lat": (lat[inner[0]], "degrees_north"),
             "lon": (lon[inner[1]], "degrees_east"),
