@@ -17,6 +17,7 @@ from taskzoo.io.images import Picture, Pixels, from_tensor, to_tensor
 
 GOLDEN_TURN = 0.381966
 BONE_COLOUR = (120, 220, 255)
+LEGEND_GROUND = (0, 0, 0, 160)
 STRIPS = 64  # a deep image is converted in so many parts, and is never whole in float32
 #: The first animals' colours are Okabe and Ito's, which colour-blind people can tell apart.
 ANIMAL_COLOURS = (
@@ -154,19 +155,20 @@ def annotate(
 
 @lru_cache(maxsize=16)
 def _drawn_legend(legend: Legend, unit: int, room: int) -> Image.Image:
-    """Return as much of a legend as fits a height of `room`, on a clear ground. A video's frames share it."""
+    """Return as much of a legend as fits a height of `room`. A video's frames share it."""
     step = 11 * unit
     fitting = max(room // step, 2)
     if len(legend) > fitting:
-        legend = (*legend[: fitting - 1], (f"and {len(legend) - fitting + 1} more", (0, 0, 0, 0)))
+        legend = (*legend[: fitting - 1], (f"and {len(legend) - fitting + 1} more", LEGEND_GROUND))
     names = [printable(name)[:LONGEST_NAME] for name, _ in legend]
     font = pictures.font(9 * unit)
-    key = Image.new("RGBA", (step + 2 * unit + round(max(map(font.getlength, names))), step * len(names)))
+    width = step + 2 * unit + round(max(map(font.getlength, names)))
+    key = Image.new("RGBA", (width, step * len(names)), LEGEND_GROUND)
     pen = ImageDraw.Draw(key)
     for row, (name, (_, colour)) in enumerate(zip(names, legend, strict=True)):
         y = (row + 0.5) * step
         pen.rectangle((unit, y - 3 * unit, 7 * unit, y + 3 * unit), fill=colour)
-        pen.text((step, y), name, "white", font, "lm", stroke_width=1, stroke_fill="black")
+        pen.text((step, y), name, "white", font, "lm")
     return key
 
 

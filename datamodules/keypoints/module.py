@@ -81,7 +81,7 @@ class KeypointData(NormalisedData[KeypointItem, KeypointBatch]):
             labels state, or else the folder, or within a single folder the sequence.
         allow_swapped_size: Accept labels that state an image's width and height the wrong way round.
         any_heading: Turn images all the way round in training, as for animals seen from above. `auto` does so if the
-            labelled shapes lie at all angles.
+            labelled shapes lie at all angles, which those of a short clip may not.
         min_box_score: `predict` leaves out a detector's boxes below this score.
         image_is_box: With `task.framing=box`, take an image without a box as already cut to its object.
         tracks_file: Another tracker's boxes and ids for several animals, in which `predict` then finds the keypoints.

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from itertools import cycle, islice
 
 import numpy as np
@@ -22,10 +23,12 @@ from taskzoo.errors import UserError
 from taskzoo.io.video import write_video
 from taskzoo.metrics.keypoints_tracks import TrackedFrame, count_identities
 from taskzoo.models.adapters.timm_animals import TimmAnimals
+from taskzoo.samples.animals import LABELLED, write_project
 from taskzoo.tasks.keypoints import Keypoints
 from taskzoo.tasks.keypoints.linking import pose_distances
 from taskzoo.tasks.keypoints.prediction import AnimalPrediction
-from tests.contract.variants.keypoints import TINY_ANIMALS, TINY_TIMM
+from tests.configs import settings_of
+from tests.contract.variants.keypoints import TINY_ANIMALS
 from tests.keypoints_data import coco_set, thing
 from tests.metrics.test_keypoints_tracks import CLIPS
 from tests.runs import table
@@ -270,16 +273,42 @@ def test_other_backbones_train_and_run_on_whole_frames(backbone, tmp_path):
         assert task.eval().predict(batch).points.shape == (2, 2, 3, 2)
 
 
+@pytest.mark.parametrize(
+    ("keys", "backbone", "rate"),
+    [
+        ([], "small", 1e-2),
+        (["data.root=my.mice/day [1]"], "resnet18.a1_in1k", 2e-3),
+        (["data.root=mice", "model.backbone=small"], "small", 1e-2),
+    ],
+)
+def test_the_demo_takes_the_small_backbone_only_for_drawn_animals(keys, backbone, rate):
+    settings = settings_of("experiment=keypoints_animals", "preset=demo", *keys)
+    assert (settings.model.get("backbone"), settings.optimizer.get("lr")) == (backbone, rate)
+
+
+def test_the_small_backbone_needs_no_timm(monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    model = TimmAnimals(3, "small", data_crop_size=64)
+    model.load_pretrained()
+    image = torch.zeros(2, 3, 64, 96)
+    assert model(image).shape == (2, 3, 16, 24) and model(image, centres=True).shape == (2, 1, 16, 24)
+
+
+def test_the_sample_project_reads_back_as_it_was_drawn(tmp_path):
+    write_project(tmp_path, ["littered7"])
+    data = KeypointData(root=tmp_path, split="all", animals="auto")
+    data.prepare_scoring()
+    for item, frame in zip(data.items["val"], LABELLED, strict=True):
+        read, drawn = (
+            poses_of([animal.labels for animal in each.animals], data.schema.names)
+            for each in (item, arena_item(7, frame))
+        )
+        np.testing.assert_allclose(read, drawn, atol=0.01)
+
+
 @pytest.fixture(scope="module")
 def trained(cli, tmp_path_factory):
-    keys = [
-        "experiment=keypoints_animals",
-        "preset=demo",
-        *TINY_TIMM,
-        "model.head_width=24",
-        "optimizer.lr=1e-2",
-    ]
-    keys += ["trainer.max_steps=500", "trainer.val_check_interval=500", "logger=none"]
+    keys = ["experiment=keypoints_animals", "preset=demo", "trainer.val_check_interval=800", "logger=none"]
     return cli.run("train", *keys, f"run_dir={tmp_path_factory.mktemp('animals')}")
 
 
