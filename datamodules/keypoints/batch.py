@@ -109,7 +109,6 @@ class KeypointBatch(NamedTuple):
     truth: list[Truth]
     # Under `task.animals`, the fields above are of a crop around one animal, and these are added.
     centre_image: Tensor | None = None  # N x 3 x 128 x 128: a wider view
-    centre_targets: Tensor | None = (
-        None  # N x 2 x 32 x 32 uint8: the centres in it, and 1 where a cell counts
-    )
+    #: N x 2 x 32 x 32 uint8: the centres in it, and 1 where a cell counts.
+    centre_targets: Tensor | None = None
     frame: Tensor | None = None  # N x H x W x C as stored; not in training

@@ -1,5 +1,6 @@
 """Lists the DataModule's items: the labelled ones under a folder, and those that `predict` works on."""
 
+from itertools import islice
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -54,9 +55,11 @@ class LabelledFolders:
         if data.framing == "auto":
             data.framing = choose_framing(items, data.notes)
         calibrator = _calibrator(data, [root])
-        rest = iter(items)
-        found = {split: [next(rest) for _ in each] for split, each in found.items()}
-        return {split: calibrator.calibrate(_framed(data, each)) for split, each in found.items()}
+        rest = iter(items)  # the steps above keep the items' order, so each split takes its own back
+        return {
+            split: calibrator.calibrate(_framed(data, list(islice(rest, len(each)))))
+            for split, each in found.items()
+        }
 
     def _in_cines(self, items: list[KeypointItem], root: Path, data: "KeypointData") -> list[KeypointItem]:
         """Number the frames' cines, which are what validation takes for a video."""

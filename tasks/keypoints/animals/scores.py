@@ -1,5 +1,6 @@
 """Matches the animals that were found in whole frames with the labelled ones, and scores points and identities."""
 
+from taskzoo.metrics.keypoints import Collected
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,25 +41,18 @@ class Matched(NamedTuple):
     extra: int
 
 
-class Identities(Metric):
+class Identities(Collected[Matched]):
     """Links the animals of each run of labelled frames, and scores that. Nothing where labels have no tracks."""
 
-    full_state_update = False
-
     def __init__(self, linking: Linking) -> None:
-        super().__init__(sync_on_compute=False, compute_with_cache=False)
+        super().__init__()
         self.linking = linking
-        self.frames: list[Matched] = []
 
     def update(self, frames: Sequence[Matched]) -> None:
-        self.frames += [each for each in frames if each.labels.has_tracks]
-
-    def reset(self) -> None:
-        super().reset()
-        self.frames = []
+        self.collected += [each for each in frames if each.labels.has_tracks]
 
     def compute(self) -> dict[str, Tensor]:
-        runs = _runs([each for frames in gather_objects(self.frames) for each in frames])
+        runs = _runs(self.of_all_ranks())
         counts = np.array([count_identities(self._linked(run)) for run in runs]).reshape(-1, 3)
         switches, right, animals = torch.from_numpy(counts).double().sum(0)
         return {"idf1": 2 * right / animals, "identity_switches": switches} if animals else {}

@@ -1,4 +1,9 @@
-"""Chooses the frames of a video that are most worth labelling, with a network's answers or without any."""
+"""Chooses the frames of a video that are most worth labelling, with a network's answers or without any.
+
+With answers, a frame's doubt is the sum of its worst animal's jumps, implausible pose and low confidence, and of
+animals that flicker. Each pick lowers the worth of its neighbours and of frames that look like it, so that one lasting
+fault does not take all the picks.
+"""
 
 import logging
 import warnings
