@@ -1,8 +1,8 @@
 """Lists the DataModule's items: the labelled ones under a folder, and those that `predict` works on."""
 
-from itertools import islice
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 

@@ -28,7 +28,7 @@ from taskzoo.tasks.keypoints import Keypoints
 from taskzoo.tasks.keypoints.linking import pose_distances
 from taskzoo.tasks.keypoints.prediction import AnimalPrediction
 from tests.configs import settings_of
-from tests.contract.variants.keypoints import TINY_ANIMALS
+from tests.contract.variants.keypoints import TINY_ANIMALS, TINY_TIMM
 from tests.keypoints_data import coco_set, thing
 from tests.metrics.test_keypoints_tracks import CLIPS
 from tests.runs import table
@@ -306,9 +306,23 @@ def test_the_sample_project_reads_back_as_it_was_drawn(tmp_path):
         np.testing.assert_allclose(read, drawn, atol=0.01)
 
 
+@pytest.mark.slow
+def test_the_demo_follows_the_drawn_animals(cli, tmp_path):
+    keys = ["experiment=keypoints_animals", "preset=demo", "trainer.val_check_interval=800", "logger=none"]
+    metrics = cli.run("train", *keys, f"run_dir={tmp_path}").result["metrics"]
+    assert metrics["error_px_median"] < 2 and metrics["idf1"] > 0.9, metrics
+
+
 @pytest.fixture(scope="module")
 def trained(cli, tmp_path_factory):
-    keys = ["experiment=keypoints_animals", "preset=demo", "trainer.val_check_interval=800", "logger=none"]
+    keys = [
+        "experiment=keypoints_animals",
+        "preset=demo",
+        *TINY_TIMM,
+        "model.head_width=24",
+        "optimizer.lr=1e-2",
+    ]
+    keys += ["trainer.max_steps=500", "trainer.val_check_interval=500", "logger=none"]
     return cli.run("train", *keys, f"run_dir={tmp_path_factory.mktemp('animals')}")
 
 

@@ -1,6 +1,5 @@
 """Matches the animals that were found in whole frames with the labelled ones, and scores points and identities."""
 
-from taskzoo.metrics.keypoints import Collected
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +12,11 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, SumMetric
 
-from taskzoo.core.distributed import gather_objects
 from taskzoo.datamodules.keypoints.animals.body import Body
 from taskzoo.datamodules.keypoints.animals.crops import in_boxes
 from taskzoo.datamodules.keypoints.batch import FrameLabels, KeypointBatch
 from taskzoo.datamodules.keypoints.labels import Array
-from taskzoo.metrics.keypoints import UNITS, Distances, LengthErrors, Median, Share, measure
+from taskzoo.metrics.keypoints import UNITS, Collected, Distances, LengthErrors, Median, Share, measure
 from taskzoo.metrics.keypoints_tracks import TrackedFrame, closest_pairs, count_identities
 from taskzoo.tasks.keypoints.linking import Linking, pose_distances
 from taskzoo.tasks.keypoints.prediction import AnimalPrediction
