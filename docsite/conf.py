@@ -38,7 +38,7 @@ def add_sidebar(app: Sphinx, name: str, source: list[str]) -> None:
 
 
 def add_front_page(app: Sphinx, error: Exception | None) -> None:
-    if error is None:
+    if error is None and app.builder.format == "html":
         shutil.copyfile(Path(app.outdir, f"{root_doc}.html"), Path(app.outdir, "index.html"))
 
 

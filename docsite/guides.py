@@ -7,6 +7,7 @@ since the dev install has every extra.
 import argparse
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,7 @@ def script_of(page: Path) -> str:
 def run(page: Path, folder: Path) -> bool:
     folder.mkdir(parents=True)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    variables = os.environ | {"PATH": path, "WANDB_MODE": "offline"}
+    variables = os.environ | {"PATH": path, "WANDB_MODE": "offline", "ORT_DISABLE_TELEMETRY": "1"}
     command = ["bash", "-e", "-o", "pipefail", "-v", "-c", script_of(page)]
     return subprocess.run(command, cwd=folder, env=variables, stdin=subprocess.DEVNULL).returncode == 0
 
@@ -45,6 +46,9 @@ def main() -> None:
     output = given.output or Path(tempfile.mkdtemp(prefix="taskzoo-guides-"))
     verdicts = []
     for page in given.pages or sorted((DOCS / "guides").glob("*.md")):
+        if "sbatch" in script_of(page) and not shutil.which("sbatch"):
+            verdicts.append(f"{page.name} was left out, since this machine has no SLURM")
+            continue
         start = time.monotonic()
         verdict = "ran" if run(page, output / page.stem) else "FAILED"
         verdicts.append(f"{page.name} {verdict} in {time.monotonic() - start:.0f} s: {output / page.stem}")

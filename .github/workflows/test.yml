@@ -47,7 +47,7 @@ jobs:
       - run: python -m pip install -e .
       - name: Every task trains and is scored
         run: |
-          for task in sr keypoints inversion flow diffusion; do
+          for task in sr keypoints gan inversion flow diffusion; do
             python scripts/train.py task=$task preset=tiny data.num_workers=1 run_dir=runs/$task
             python scripts/eval.py weights=runs/$task/checkpoints/best.ckpt
           done
@@ -55,4 +55,4 @@ jobs:
         run: |
           python scripts/train.py task=sr preset=tiny trainer.devices=2 trainer.max_steps=2 run_dir=runs/two
           python scripts/train.py resume=runs/two trainer.max_steps=4
-          python scripts/predict.py weights=runs/two/checkpoints/last.ckpt input=docs/demos.jpg output=out
+          python scripts/predict.py weights=runs/two/checkpoints/last.ckpt input=docs/guides/first_model.jpg output=out
