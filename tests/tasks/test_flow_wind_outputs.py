@@ -82,6 +82,24 @@ def test_dry_and_noisy_places_are_flagged_and_dry_ones_have_no_wind(tmp_path, dr
     assert (has_none == np.isin(flags, ["missing", "featureless"])).all()
 
 
+def test_winds_beside_a_lost_line_are_flagged_and_those_beside_a_lost_cell_are_not(tmp_path):
+    for step in (0, 1):
+        field = 10 + 40 * np.roll(texture(120, 50)[..., 0], 2 * step, axis=1)
+        field[30] = field[90, 25] = np.nan if step else field.mean()
+        write_netcdf(tmp_path / f"in/{step}.nc", {"QV": field}, 5 * step)
+    predict(tmp_path / "in", tmp_path / "out")
+    with netCDF4.Dataset(tmp_path / "out/0.nc") as winds:
+        flags = np.array(winds["flags"].flag_meanings.split())[winds["flags"][0, :, 20]]
+        assert winds["U"][0].mask.sum() == 51
+    assert list(flags) == [
+        *["tracked"] * 10,
+        *["near_gap"] * 20,
+        "missing",
+        *["near_gap"] * 20,
+        *["tracked"] * 69,
+    ]
+
+
 @pytest.mark.parametrize("on_error", ["stop", "skip"])
 def test_a_refused_file_gets_no_warning_first(tmp_path, caplog, on_error):
     write_series(tmp_path, (0, 30) if on_error == "stop" else (0, 30, 60))[-1].write_bytes(b"cut off")
