@@ -56,7 +56,7 @@ def check_kind(key: str, value: Any, annotation: Any) -> None:
     if wrong := [each for each in faults if each["type"] in KINDS or _breaks_bound(each)]:
         raise misfit(key, value, choices + wrong)
     if faults and faults == choices:
-        check_choice(*locate(key, value, faults[0]["loc"]), _choices(annotation))
+        check_choice(*locate(key, value, faults[0]["loc"]), choices_of(annotation))
 
 
 def _plain(value: Any) -> Any:
@@ -66,10 +66,10 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, Sequence) else os.fspath(value)  # TypeError for any other object
 
 
-def _choices(annotation: Any) -> list[Any]:
+def choices_of(annotation: Any) -> list[Any]:
     inner = typing.get_args(annotation)
     is_literal = typing.get_origin(annotation) is typing.Literal
-    return list(inner) if is_literal else [choice for each in inner for choice in _choices(each)]
+    return list(inner) if is_literal else [choice for each in inner for choice in choices_of(each)]
 
 
 def check_finite(key: str, value: Any, annotation: Any = None) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import pytest
 import yaml
@@ -222,6 +223,15 @@ def test_only_the_bundled_data_is_sent_unasked():
 def test_a_recipe_arrives_whole(task):
     config = settings_of(f"task={task}", "preset=full").as_config()
     assert public_config(config) == config
+
+
+class Chooser:
+    def __init__(self, way: Literal["widdershins"] | None, label: str): ...
+
+
+def test_an_annotations_choices_are_sent_though_no_docstring_names_them():
+    node = {"_target_": f"{__name__}.Chooser", "way": "widdershins", "label": NAME}
+    assert public_config({"data": node})["data"] == node | {"label": WITHHELD}
 
 
 def test_names_leave_the_config_and_numbers_and_choices_stay():

@@ -14,9 +14,10 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from taskzoo.core.annotations import choices_of
 from taskzoo.core.checkpoint import Description, Part
 from taskzoo.core.data import DataModule
-from taskzoo.engine.config.components import Component, is_node
+from taskzoo.engine.config.components import Component, is_node, parameters_of
 from taskzoo.engine.config.environment import RECORD
 from taskzoo.engine.config.layers import data_sources, names_data
 from taskzoo.engine.config.nested import Config
@@ -79,7 +80,7 @@ def public_config(config: Config) -> Config:
 
 @functools.cache
 def _our_words() -> frozenset[str]:
-    """The words of taskzoo's own YAML files, whose comments list each key's choices."""
+    """The words of taskzoo's own YAML files."""
     texts = (file.read_text(encoding="utf-8") for file in Path(str(files("taskzoo.conf"))).rglob("*.yaml"))
     return frozenset(_WORD.findall(" ".join(texts)))
 
@@ -120,9 +121,13 @@ def _may_name_file(key: object) -> bool:
 
 
 def _documented_words(component: Component) -> frozenset[str]:
+    """The words of a class's docstrings, and the choices in its annotations."""
     factory = component.factory
     texts = (inspect.getdoc(each) or "" for each in getattr(factory, "__mro__", [factory]))
-    return frozenset(_WORD.findall(" ".join(texts)))
+    choices = (
+        each for argument in parameters_of(factory).values() for each in choices_of(argument.annotation)
+    )
+    return frozenset([*_WORD.findall(" ".join(texts)), *map(str, choices)])
 
 
 def _passes(text: str, known: Collection[str] | None) -> bool:
