@@ -1,6 +1,5 @@
 """Lists what `predict` works on: images, DICOM files, and stretches of videos and TIFF stacks."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
@@ -14,8 +13,6 @@ from taskzoo.io.dicom import DICOM_SUFFIXES, is_dicom
 from taskzoo.io.files import name_inputs
 from taskzoo.io.images import IMAGE_SUFFIXES
 from taskzoo.io.video import VIDEO_SUFFIXES
-
-log = logging.getLogger(__name__)
 
 #: What `predict` writes for each input, and for all together. The inputs' names must suit them.
 OVERLAY = "{}_overlay.png"
@@ -38,11 +35,6 @@ def list_inputs(inputs: Sequence[Path], report: Report, options: PredictOptions)
             items += _items_of(stem, file, options)
         except DataError as problem:
             report(problem)
-    if stretches := [item.origin.frames for item in items if item.origin and item.origin.frames]:
-        frames = sum(len(range(first, stop, options.frame_step)) for first, stop in stretches)
-        log.info(
-            "%s frames of video are predicted, and counted, in %d stretches.", f"{frames:,}", len(stretches)
-        )
     return items
 
 
