@@ -1,6 +1,6 @@
 """Dropout that draws a quarter as many random numbers on a CPU, where torch draws them on one thread.
 
-torch's dropout makes other masks from the same seed, so stored runs resume exactly only with this one.
+torch's dropout makes other masks from the same seed, so a run that began with this one resumes exactly only with it.
 """
 
 import torch

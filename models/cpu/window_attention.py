@@ -3,6 +3,7 @@
 Each head's queries, keys and values are depth x tokens. The projections give and take that layout, so nothing
 is copied, and BLAS is twice as quick with the long side innermost. The backward passes are written out because
 autograd would pick products with the short side innermost, and copy the logits to transpose them.
+`d_x` is the gradient of `x`.
 """
 
 from collections.abc import Iterator
@@ -108,10 +109,10 @@ class _ToHeads(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
         windows, weights = context.saved_tensors
-        of_windows = torch.bmm(gradients[0].mT, _for_each(windows, weights[0]))
+        d_windows = torch.bmm(gradients[0].mT, _for_each(windows, weights[0]))
         for index in range(1, len(gradients)):
-            of_windows.baddbmm_(gradients[index].mT, _for_each(windows, weights[index]))
-        return of_windows, torch.stack([torch.bmm(gradient, windows).sum(0) for gradient in gradients])
+            d_windows.baddbmm_(gradients[index].mT, _for_each(windows, weights[index]))
+        return d_windows, torch.stack([torch.bmm(gradient, windows).sum(0) for gradient in gradients])
 
 
 class _FromHeads(torch.autograd.Function):
@@ -144,17 +145,17 @@ class _Mix(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
         query, key, value, *kept = context.saved_tensors
-        of_query, of_key, of_value = (torch.empty_like(query) for _ in range(3))
-        of_mixed = gradients[0].contiguous()
-        of_bias = []
+        d_query, d_key, d_value = (torch.empty_like(query) for _ in range(3))
+        d_mixed = gradients[0].contiguous()
+        d_bias = []
         part = slice(0, 0)
         for weights in kept:
             part = slice(part.stop, part.stop + weights.shape[0])
-            of_logits = torch._softmax_backward_data(
-                of_mixed[part].mT @ value[part], weights, -1, weights.dtype
+            d_logits = torch._softmax_backward_data(
+                d_mixed[part].mT @ value[part], weights, -1, weights.dtype
             )
-            torch.bmm(key[part], of_logits.mT, out=of_query[part])
-            torch.bmm(query[part], of_logits, out=of_key[part])
-            torch.bmm(of_mixed[part], weights, out=of_value[part])
-            of_bias.append(of_logits.unflatten(0, (-1, context.heads)).sum(0))
-        return of_query, of_key, of_value, torch.stack(of_bias).sum(0), None
+            torch.bmm(key[part], d_logits.mT, out=d_query[part])
+            torch.bmm(query[part], d_logits, out=d_key[part])
+            torch.bmm(d_mixed[part], weights, out=d_value[part])
+            d_bias.append(d_logits.unflatten(0, (-1, context.heads)).sum(0))
+        return d_query, d_key, d_value, torch.stack(d_bias).sum(0), None

@@ -16,19 +16,6 @@ WINDOWS_PER_PROGRAM = 8
 SMALLEST_BLOCK = 16
 
 
-def _constants(heads: int, depth: int, tokens: int, shifted: bool) -> dict[str, int]:
-    """Return what the kernels are compiled for."""
-    return {
-        "HEADS": heads,
-        "DEPTH": depth,
-        "SIDE": math.isqrt(tokens),
-        "BLOCK": _block(tokens),
-        "BLOCK_DEPTH": _block(depth),
-        "WINDOWS": WINDOWS_PER_PROGRAM,
-        "SHIFTED": shifted,
-    }
-
-
 def _block(length: int) -> int:
     return max(SMALLEST_BLOCK, 1 << (length - 1).bit_length())
 
@@ -41,8 +28,9 @@ def _launch(name: str, qkv: Tensor, bias: Tensor, mask: Tensor | None, *tensors:
     count, tokens, _, heads, depth = qkv.shape
     inputs = (qkv.contiguous(), bias.contiguous(), bias if mask is None else mask.contiguous())
     numbers = (count, 1 if mask is None else len(mask), depth**-0.5)
-    compiled_for = _constants(heads, depth, tokens, mask is not None)
-    launch(f"window_kernels.{name}", (_programs(qkv), heads), *inputs, *tensors, *numbers, **compiled_for)
+    shape = {"HEADS": heads, "DEPTH": depth, "SIDE": math.isqrt(tokens), "SHIFTED": mask is not None}
+    blocks = {"BLOCK": _block(tokens), "BLOCK_DEPTH": _block(depth), "WINDOWS": WINDOWS_PER_PROGRAM}
+    launch(f"window_kernels.{name}", (_programs(qkv), heads), *inputs, *tensors, *numbers, **shape, **blocks)
 
 
 @torch.library.custom_op("taskzoo::window_attention", mutates_args=())
@@ -70,15 +58,17 @@ def _new_output(qkv: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("taskzoo::window_attention_backward", mutates_args=())
-def _gradients(qkv: Tensor, bias: Tensor, mask: Tensor | None, above: Tensor) -> tuple[Tensor, Tensor]:
-    of_qkv = qkv.new_empty(qkv.shape)
+def _gradients(qkv: Tensor, bias: Tensor, mask: Tensor | None, d_output: Tensor) -> tuple[Tensor, Tensor]:
+    d_qkv = qkv.new_empty(qkv.shape)
     shares = bias.new_empty(_programs(qkv), *bias.shape, dtype=torch.float32)
-    _launch("backward", qkv, bias, mask, above.contiguous(), of_qkv, shares)
-    return of_qkv, shares.sum(0).to(bias.dtype)
+    _launch("backward", qkv, bias, mask, d_output.contiguous(), d_qkv, shares)
+    return d_qkv, shares.sum(0).to(bias.dtype)
 
 
 @_gradients.register_fake
-def _gradients_like(qkv: Tensor, bias: Tensor, mask: Tensor | None, above: Tensor) -> tuple[Tensor, Tensor]:
+def _gradients_like(
+    qkv: Tensor, bias: Tensor, mask: Tensor | None, d_output: Tensor
+) -> tuple[Tensor, Tensor]:
     return qkv.new_empty(qkv.shape), bias.new_empty(bias.shape)
 
 
@@ -86,9 +76,9 @@ def _keep_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _backward(ctx: Any, above: Tensor) -> tuple[Tensor, Tensor, None]:
-    of_qkv, of_bias = _gradients(*ctx.saved_tensors, above)
-    return of_qkv, of_bias, None
+def _backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
+    d_qkv, d_bias = _gradients(*ctx.saved_tensors, d_output)
+    return d_qkv, d_bias, None
 
 
 attend.register_autograd(_backward, setup_context=_keep_inputs)
