@@ -4,16 +4,16 @@ import functools
 import importlib
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from taskzoo.core.bounds import MAX_WIDTH
 from taskzoo.errors import UserError, check_choice, import_extra, suggestion
+from taskzoo.models.adapters.spandrel.patches import OnDevice
 
 #: What the classes call the arguments that follow `task.scale` and `task.channels`.
 SCALE_KEYS = ("scale", "upscale", "up_scale", "upscale_factor", "upscaling_factor")
@@ -85,8 +85,10 @@ def build(name: str, scale: int, channels: int, arguments: Mapping[str, Any]) ->
         for key, value in task_arguments(scale, channels).items()
         if key in defaults and not isinstance(defaults[key], list)
     }
+    cpu = torch.device("cpu")
     try:
-        with _SchedulesOnCpu(), torch.device("cpu") if name in NEVER_OUTLINED else nullcontext():
+        # Networks read their rates of stochastic depth from a `linspace`, which has no values on the meta device.
+        with OnDevice(torch.linspace, cpu), cpu if name in NEVER_OUTLINED else nullcontext():
             return architecture.network(**PUBLISHED_SIZES.get(name, {}) | followed | dict(arguments))
     except Exception as error:  # the classes check little, and fail in any way
         raise UserError(
@@ -115,12 +117,3 @@ def _check_value(key: str, value: Any, default: Any) -> None:
         raise UserError(f"{key}={value} must be from 0 to {MAX_WIDTH:,}.")
     if type(default) in (int, float) and value is not None and not is_number:
         raise UserError(f"{key}={value} must be a number, such as {default}.")
-
-
-class _SchedulesOnCpu(TorchFunctionMode):
-    """Lets a network be outlined on the meta device, although it reads its rates of stochastic depth from a tensor."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return function(*args, **(kwargs or {}) | ({"device": "cpu"} if function is torch.linspace else {}))

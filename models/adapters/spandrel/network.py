@@ -3,25 +3,24 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from taskzoo.core.arguments import RemembersArguments
 from taskzoo.core.bounds import Width, bounded
-from taskzoo.core.tracing import is_exporting, larger
+from taskzoo.core.tracing import larger
 from taskzoo.errors import UserError
+from taskzoo.models.adapters.spandrel import patches
 from taskzoo.models.adapters.spandrel.architectures import architectures, build, in_words
 from taskzoo.models.reflection import reflected_to
 
 log = logging.getLogger(__name__)
 
-#: spandrel runs these on one image at a time only. So it does DnCNN, where that is given a map of the noise.
+#: spandrel runs these on one image at a time only. The same holds for DnCNN in its FDnCNN mode.
 UNBATCHED = ("DRUNet", "IPT", "SeemoRe")
 #: These are only convolutions, which run faster with the channels last in memory.
 CHANNELS_LAST = ("Compact", "ESRGAN", "SPAN")
@@ -39,7 +38,9 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
         architecture: The name of a class in `spandrel.architectures`, such as `HAT` or `RealPLKSR`.
         scale: The factor by which each side grows.
         channels: The channels of the input and the output.
-        arguments: Further keywords of that class. Without any, the network has its published size.
+        arguments: Further keywords of that class, as in `model.arguments.num_feat=24`. Without any, the networks
+            listed here, DRCT, Swin2SR, ATD, OmniSR and SAFMN have their published size, and the rest have
+            spandrel's defaults.
     """
 
     #: Before each of the library's own names in the state dict.
@@ -128,14 +129,9 @@ class SpandrelNetwork(nn.Module, RemembersArguments):
     def prepare_for(self, stage: str) -> None:
         if stage == "fit":
             self._freeze_unused()
-            for layer in (each for each in self.network.modules() if hasattr(each, "calculate_mask")):
-                layer.calculate_mask = partial(_mask_beside_weights, layer)  # type: ignore[assignment]
+            patches.build_masks_on_device(self.network)
         if stage == "predict":
-            for layer in (each for each in self.network.modules() if hasattr(each, "update_params")):
-                # SPAN folds its branches into one kernel at each call, which an export cannot trace.
-                fold = type(layer).update_params  # type: ignore[attr-defined]
-                fold(layer)
-                layer.update_params = partial(_unless_exporting, fold, layer)  # type: ignore[assignment]
+            patches.fold_before_export(self.network)
 
     def _freeze_unused(self) -> None:
         """Freeze the parameters that a trial step gives no gradient, such as those that SPAN keeps for inference."""
@@ -199,31 +195,6 @@ def check_purpose(descriptor: Any, source: str) -> None:
             f"{source} turns {descriptor.input_channels} channel(s) into {descriptor.output_channels}, but "
             "super-resolution keeps an image's channels."
         )
-
-
-class _ZerosOn(TorchFunctionMode):
-    """As `with torch.device(...)`, which would split a compiled block."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.device = device
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        placed = {"device": self.device} if func is torch.zeros else {}
-        return func(*args, **{**(kwargs or {}), **placed})
-
-
-def _mask_beside_weights(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """HAT and its kin build a mask on the CPU in each step. Copying it would make the host wait for the GPU."""
-    with _ZerosOn(next(layer.parameters()).device):
-        return type(layer).calculate_mask(layer, *args, **kwargs)
-
-
-def _unless_exporting(function: Callable[[nn.Module], None], layer: nn.Module) -> None:
-    if not is_exporting():
-        function(layer)
 
 
 def _autocasts_to_half(device: str) -> bool:
