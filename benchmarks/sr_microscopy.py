@@ -1,4 +1,4 @@
-"""Restoration of deep images and stacks: `python -m benchmarks.sr_microscopy {noise2void,own_stacks,depths}`."""
+"""Restoration of deep images and stacks: `python -m benchmarks.sr_microscopy {noise2void,depths}`."""
 
 import argparse
 from pathlib import Path
@@ -67,18 +67,6 @@ def noise2void(folder: Path) -> None:
     against_blur(folder / "noise2void", stacks.stack_files(photos.HELD_OUT))
 
 
-def own_stacks(folder: Path) -> None:
-    """The demo's recipe on four noisy stacks alone, which it then denoises."""
-    pairs = [stacks.write_pair(photo, folder / "stacks") for photo in photos.photo_files(OWN_PHOTOS)]
-    train(
-        "experiment=sr_noise2void",
-        *DEMO,
-        f"data.root={pairs[0][1].parent}",
-        f"run_dir={folder / 'own_stacks'}",
-    )
-    against_blur(folder / "own_stacks", pairs)
-
-
 def depths(folder: Path) -> None:
     """The same noisy and clean images in three depths, under the default `data.normalise`."""
     pairs = [stacks.write_pair(photo, folder / "stacks") for photo in photos.photo_files(OWN_PHOTOS)]
@@ -100,7 +88,7 @@ def depths(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (noise2void, own_stacks, depths)}
+    parts = {part.__name__: part for part in (noise2void, depths)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("folder", nargs="?", type=Path, help="that of an earlier call, to go on with")

@@ -30,7 +30,8 @@ class NormalisedData(DataModule[ItemT, BatchT]):
 
     Args:
         normalise: `range` takes the largest value of a file's type for white. `percentile` takes black and white
-            from each file's own counts. `auto` does that for deep files that do not fill their type.
+            from each file's own counts. `auto` does that for deep files that do not fill their type. Weights
+            remember the choice.
         **shared: the folders, splits and loader settings of `DataModule`.
     """
 
@@ -64,7 +65,7 @@ class NormalisedData(DataModule[ItemT, BatchT]):
         return super().split_record() | {"normalise": self.normalise}
 
     def _follow_weights(self) -> None:
-        """Weights and runs that record no choice are from before there was one."""
+        """Take the weights' choice. Those that record none were trained on the type's range."""
         if self.normalise == "auto" and (self.trained_on or self.listing_rules < 4):
             self.normalise = self.trained_on.get("normalise", "range")
             self.has_levels = self.normalise == "percentile"
@@ -90,6 +91,7 @@ def _choices(files: Iterable[Path]) -> set[Normalise]:
         log.info(
             "Deep images that do not fill their type take black and white from their percentiles %g and %g, such as "
             "%s. data.normalise=range turns that off.",
-            *(*PERCENTILES, example),
+            *PERCENTILES,
+            example,
         )
     return choices

@@ -22,11 +22,11 @@ class RestorationUNet(nn.Module):
     """Adds a correction to its input. It has no norm layers, so a pixel's result follows from its surroundings alone.
 
     Args:
-        scale: above 1, the correction is added to a bilinear enlargement.
-        channels: those of an image.
-        neighbours: the input has so many planes from before and from after the image's own, behind its channels.
-        widths: the channels of each level. The resolution halves between them.
-        variance: the output's channels are followed by as many again, for the logarithm of their variance.
+        scale: Above 1, the correction is added to a bilinear enlargement.
+        channels: The channels of an image.
+        neighbours: How many planes from before and from after the image's own follow its channels.
+        widths: The channels of each level. The resolution halves between them.
+        variance: Also give each pixel's log variance, as further channels. Noise2Void needs it.
     """
 
     @bounded("model")

@@ -3,20 +3,20 @@ _target_: taskzoo.datamodules.sr.SuperResolutionData
 scale: ${task.scale}
 channels: ${task.channels}
 neighbours: ${task.neighbours}
-normalise: auto # auto, range or percentile
+normalise: auto
 patch_size: 64
 augment: true
 shuffle_colours: false
-degradation: bicubic # bicubic, mild, real, noise, jpeg, or a _target_ of your own
-noise_sigma: 15.0 # in levels of 255
+degradation: bicubic
+noise_sigma: 15.0
 jpeg_quality: 40
 sharpen: false
-noisy: false # images without a partner are inputs that have no truth, for Noise2Void
-demo_images: photos # or stacks
-format: auto # auto, photos or paired
+noisy: false
+demo_images: photos
+format: auto
 lr_root: null
 val_lr_root: null
-group_by: auto # what stays in one split: auto, file, sequence or folder
+group_by: auto
 damage: # null keeps the degradation's own value
   # For any degradation
   clean_prob: null
@@ -61,4 +61,4 @@ damage: # null keeps the degradation's own value
   resize_mode_list3: null
   final_sinc_prob: null
   final_kernel_range: null
-  antialias: null # in all three resizings
+  antialias: null

@@ -1,10 +1,10 @@
 # @package _global_
-# Adapts a community file to your photos and their damage, and shows what it gains over that file.
+# Adapts a trained upscaler to your photos and their damage, and shows what it gains.
 defaults:
   - override /task: sr
   - override /scheduler: cosine
 
-needs_weights: a trained upscaler, such as a file of OpenModelDB
+needs_weights: a trained upscaler, such as an ESRGAN, HAT or SwinIR file, or the best.ckpt that "taskzoo-train task=sr" leaves
 
 task:
   losses: { l1: 0.0, charbonnier: 1.0 }

@@ -9,7 +9,7 @@ task:
   _target_: taskzoo.tasks.sr.Noise2Void
   scale: 1
   channels: 1
-  hide_every: 4 # one pixel in each square of this side is hidden
+  hide_every: 4
 
 model:
   variance: true

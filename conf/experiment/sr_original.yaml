@@ -1,6 +1,5 @@
 # @package _global_
-# The original script's fine-tuning recipe. Its peak rate of 0.01 was 50 times the rate
-# that the weights were trained at, so the peak here is that rate.
+# The original script's fine-tuning recipe, with a peak learning rate of 2e-4 in place of its 0.01.
 defaults:
   - override /task: sr
   - override /optimizer: adamw

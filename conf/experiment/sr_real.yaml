@@ -1,5 +1,5 @@
 # @package _global_
-# Real-ESRGAN's first stage, which its authors start from ESRGAN's weights.
+# Real-ESRGAN's first stage: x4 from blurred, noisy and compressed photos, on L1.
 defaults:
   - override /task: sr
   - override /model: esrgan

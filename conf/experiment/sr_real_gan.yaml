@@ -1,6 +1,6 @@
 # @package _global_
 # @task sr
-# Real-ESRGAN's second stage. It trades PSNR for sharpness, so LPIPS picks the best checkpoint.
+# Real-ESRGAN's second, adversarial stage. It trades PSNR for sharpness, so LPIPS picks the best checkpoint.
 defaults:
   - sr_real
   - _self_

@@ -5,5 +5,5 @@ _target_: taskzoo.models.restoration_unet.RestorationUNet
 scale: ${task.scale}
 channels: ${task.channels}
 neighbours: ${task.neighbours}
-widths: [32, 64, 128] # one for each level; the resolution halves between them
-variance: false # Noise2Void needs it
+widths: [32, 64, 128]
+variance: false

@@ -5,4 +5,4 @@ _target_: taskzoo.models.adapters.spandrel.SpandrelNetwork
 architecture: Compact
 scale: ${task.scale}
 channels: ${task.channels}
-arguments: {} # keywords of its class; without any, it has its published size
+arguments: {}

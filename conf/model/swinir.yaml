@@ -15,4 +15,4 @@ group_conv: 1conv
 drop_path: 0.1
 img_range: 1.0
 bicubic_skip: false
-gpu_attention: torch # triton keeps our GPU kernels on, whatever `kernels` says
+gpu_attention: torch

@@ -11,7 +11,7 @@ task:
   _target_: taskzoo.tasks.sr.SuperResolution
   scale: 2
   channels: 3
-  neighbours: 0 # planes of a stack on either side, as further input channels
+  neighbours: 0
   losses:
     l1: 1.0
     charbonnier: 0.0
@@ -29,14 +29,14 @@ task:
   vgg19_file: null
   discriminator_file: null
   discriminator_width: 64
-  discriminator_lr: null # optimizer.lr
-  metrics: [] # psnr_rgb, lpips, dists
+  discriminator_lr: null
+  metrics: []
   alexnet_file: null
   vgg16_file: null
   tile: 256
   tile_overlap: 32
   padding: model
-  show_start: false # score and show the model that the run began with
+  show_start: false
   ema_decay: 0.999
 
 optimizer:

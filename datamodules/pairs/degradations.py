@@ -75,8 +75,12 @@ class Degradation:
 
     def __str__(self) -> str:
         is_reduced_first = self.kind in ("noise", "jpeg") and self.scale > 1
-        words = f"{KINDS['bicubic']} and " * is_reduced_first + KINDS.get(self.kind, self.kind)
-        return f"{words} and a video codec" if self.ranges.video_prob else words
+        steps = [KINDS["bicubic"]] if is_reduced_first else []
+        preset = PRESETS.get(self.kind, self.ranges)
+        is_changed = (preset.first, preset.second) != (self.ranges.first, self.ranges.second)
+        own_ranges = f"{self.kind} damage with the ranges of data.damage"
+        steps.append(own_ranges if is_changed else KINDS.get(self.kind, self.kind))
+        return " and ".join([*steps, "a video codec"] if self.ranges.video_prob else steps)
 
     @property
     def is_random(self) -> bool:

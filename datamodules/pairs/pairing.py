@@ -1,4 +1,8 @@
-"""Finds image pairs: in the folder layouts of DIV2K, the benchmarks and BasicSR, or side by side."""
+"""Finds image pairs: in the folder layouts of DIV2K, the benchmarks and BasicSR, or side by side.
+
+Folder names decide first (`SURE_FOLDERS`, then `MAYBE_FOLDERS`), and otherwise the marks in the files' names.
+Within a layout, files pair by stem, or else by the stem without its marks.
+"""
 
 import functools
 import logging
@@ -81,6 +85,11 @@ class Pair(Item):
     box: tuple[int, int, int] | None = None  # top, left and side, where only a square of it is meant
     plane: int | None = None  # where the files are stacks
 
+    @property
+    def has_input(self) -> bool:
+        """Whether its input is a file, rather than made from the truth."""
+        return len(self.files) > 1
+
 
 class Located(NamedTuple):
     """An image, and what its folders say about it."""
@@ -116,7 +125,7 @@ def check_sizes(item: Pair, high: ImageInfo, low: ImageInfo, scale: int) -> None
 
 def without_inputs(found: dict[str, list[Pair]], root: Path, degradation: object) -> dict[str, list[Pair]]:
     """Drop the partners that lie in a data set's layout, as DIV2K has them, for inputs of our own."""
-    if any(item.files[1:] for items in found.values() for item in items):
+    if any(item.has_input for items in found.values() for item in items):
         message = "%s: the inputs are made by %s, so its own are not read. data.format=paired reads them."
         log.warning(message, root, degradation)
     return {split: [replace(item, files=item.files[:1]) for item in found[split]] for split in found}
@@ -140,7 +149,7 @@ class Pairing:
         self.report = report
         self.listing_rules = listing_rules
         self.all_namings = listing_rules > 1
-        self._accounted: set[Path] = set()
+        self._reported: set[Path] = set()
 
     def find(
         self, suffixes: Sequence[str], low_root: Path | None, format: Format, made_by: object | None
@@ -195,13 +204,13 @@ class Pairing:
         return dict(found)
 
     def _explain(self, pairs: Sequence[Pair], folder: Path, files: Sequence[Path]) -> None:
-        if paired := [pair for pair in pairs if pair.files[1:]]:
+        if paired := [pair for pair in pairs if pair.has_input]:
             example = f"{paired[0].name} with {relative_name(paired[0].files[1], folder)}"
             log.info("%s: %s pair(s), such as %s.", self.root, f"{len(paired):,}", example)
-        if alone := [pair.name for pair in pairs if not pair.files[1:]]:
+        if alone := [pair.name for pair in pairs if not pair.has_input]:
             message = "%s: %s image(s) have no x%d folder, so their inputs are made from them: %s."
             log.info(message, self.root, f"{len(alone):,}", self.scale, some(alone))
-        used = self._accounted.union(*(pair.files for pair in pairs))
+        used = self._reported.union(*(pair.files for pair in pairs))
         unused = [file for file in files if file not in used]
         advice = (
             f"data.{self.names.key} names other partners, and data.format=photos takes every image as truth"
@@ -210,10 +219,10 @@ class Pairing:
 
     def _by_folder(self, files: Sequence[Path]) -> dict[Group, Sides]:
         """Group the images of HR and LR folders by the parent folders and the name prefix that those share."""
-        groups = self._sorted_by(files, SURE_FOLDERS)
+        groups = self._grouped_by(files, SURE_FOLDERS)
         if not self.all_namings:
             return {group: sides for group, sides in groups.items() if sides.highs}
-        for group, sides in self._sorted_by(files, SURE_FOLDERS, MAYBE_FOLDERS).items():
+        for group, sides in self._grouped_by(files, SURE_FOLDERS, MAYBE_FOLDERS).items():
             is_complete = group in groups and all(groups[group])
             if not is_complete and _share_a_name(*sides):
                 groups[group] = sides
@@ -223,7 +232,7 @@ class Pairing:
         # Some benchmarks keep a copy of both sides for each scale, as X2/HR and X2/LR.
         return {group: sides for group, sides in with_highs.items() if self._suits_scale(group)} or with_highs
 
-    def _sorted_by(self, files: Sequence[Path], *namings: FolderNames) -> dict[Group, Sides]:
+    def _grouped_by(self, files: Sequence[Path], *namings: FolderNames) -> dict[Group, Sides]:
         groups: dict[Group, Sides] = defaultdict(lambda: Sides([], []))
         for _, group in groupby(files, lambda file: os.path.dirname(as_unpacked(file))):
             inside = list(group)
@@ -258,7 +267,7 @@ class Pairing:
         self._refuse_lows_as_truth([low.file for low in lows])
 
     def _by_marks(self, files: Sequence[Path]) -> dict[Group, Sides]:
-        """Sort images that lie side by side, as `a_HR` or `a` beside `a_LR` or `a_x2`."""
+        """Group images that lie side by side, as `a_HR` or `a` beside `a_LR` or `a_x2`."""
         if not any(may_mark_low(file.name) for file in files):
             return {}
         sides: dict[str | None, list[Located]] = defaultdict(list)
@@ -349,7 +358,7 @@ class Pairing:
         log.warning("%s The run goes on taking them as truth.", cause)
 
     def _refuse(self, file: Path, cause: str) -> None:
-        self._accounted.add(file)
+        self._reported.add(file)
         self.report(DataError(f"{file} {cause}"))
 
 
@@ -380,6 +389,7 @@ def _split_of(folders: Sequence[str]) -> str:
 
 
 def _one_kind(lows: list[Located], names: SideNames) -> list[Located]:
+    """Of several LR folders, such as DIV2K's `_bicubic` and `_unknown`, take the bicubic one."""
     if len({low.kind for low in lows}) < 2:
         return lows
     bicubic = [low for low in lows if "bic" in low.kind]

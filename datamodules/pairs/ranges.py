@@ -29,12 +29,32 @@ AROUND_ONE = ("resize_range", "betag_range", "betap_range")
 
 @dataclass(frozen=True)
 class PassRanges:
-    """One round of blur, resizing, noise and JPEG. The defaults are those of Real-ESRGAN's first."""
+    """One round of blur, resizing, noise and JPEG. The defaults are those of Real-ESRGAN's first.
+
+    Args:
+        blur_prob: The chance of a blur in the first pass.
+        kernel_range: The blur's side in pixels, as two odd numbers.
+        sinc_prob: The share of blurs that are a sinc filter, which rings.
+        kernel_prob: The weights of the other blurs: Gaussian, generalised Gaussian and plateau, each round and
+            then oblong.
+        blur_sigma: Their width in pixels.
+        betag_range: The exponent of the generalised Gaussian. It must include 1.
+        betap_range: The exponent of the plateau. It must include 1.
+        resize_prob: The weights of resizing up, down and not at all.
+        resize_range: The new size: a multiple of the photo's in the first pass, and of the input's final size in
+            the second. It must include 1.
+        resize_mode_list: The methods of resizing. One is drawn, so repeat a name to favour it.
+        gaussian_noise_prob: The share of Gaussian noise. The rest is Poisson noise.
+        noise_range: The deviation of Gaussian noise, in levels of 255.
+        poisson_scale_range: The factor on Poisson noise, which has 256 photons for white.
+        gray_noise_prob: The chance that all channels get the same noise.
+        jpeg_prob: The chance of JPEG compression.
+        jpeg_range: Its quality.
+    """
 
     blur_prob: Fraction = 1.0
     kernel_range: Range[KernelSide] = (7, 21)
     sinc_prob: Fraction = 0.1
-    #: Gaussian, generalised Gaussian and plateau, each round and then oblong.
     kernel_prob: Annotated[Sequence[Fraction], Field(min_length=6, max_length=6)] = (
         *(0.45, 0.25),
         *(0.12, 0.03),
@@ -43,12 +63,11 @@ class PassRanges:
     blur_sigma: Range[Annotated[float, Field(ge=0.01, le=25)]] = (0.2, 3.0)
     betag_range: Range[Exponent] = (0.5, 4)
     betap_range: Range[Exponent] = (1, 2)
-    #: Up, down and neither.
     resize_prob: Annotated[Sequence[Fraction], Field(min_length=3, max_length=3)] = (0.2, 0.7, 0.1)
     resize_range: Range[Annotated[float, Field(ge=0.05, le=4)]] = (0.15, 1.5)
     resize_mode_list: Choices[ResizeMode] = ("area", "bilinear", "bicubic")
-    gaussian_noise_prob: Fraction = 0.5  # the rest is Poisson noise
-    noise_range: Range[Annotated[float, Field(ge=0, le=255)]] = (1, 30)  # in levels of 255
+    gaussian_noise_prob: Fraction = 0.5
+    noise_range: Range[Annotated[float, Field(ge=0, le=255)]] = (1, 30)
     poisson_scale_range: Range[Annotated[float, Field(ge=0, le=100)]] = (0.05, 3.0)
     gray_noise_prob: Fraction = 0.4
     jpeg_prob: Fraction = 1.0
@@ -78,7 +97,17 @@ class PassRanges:
 class Ranges:
     """The defaults are Real-ESRGAN's. The keys of the second pass end in 2.
 
-    The first pass resizes to a multiple of the photo's size, and the second to a multiple of the final size.
+    Args:
+        resize_mode_list3: The methods of the last resizing, to the input's final size.
+        antialias: Whether `bilinear` and `bicubic` antialias in all three resizings. `lanczos` always does.
+        final_sinc_prob: The chance of a sinc filter after the last resizing.
+        final_kernel_range: That filter's side in pixels, as two odd numbers.
+        clean_prob: With any degradation: the share of training samples that are only reduced by bicubic, so that
+            the model still handles clean inputs. Validation is always damaged.
+        video_prob: With any degradation: the chance that a video codec compresses the input last, as a key frame.
+            It needs the `video` extra.
+        video_codecs: The codecs, of which one is drawn.
+        video_qp_range: Their quantiser on H.264's scale; higher is worse. The MPEG codecs stop at 40.
     """
 
     first: PassRanges = PassRanges()
@@ -94,7 +123,6 @@ class Ranges:
     antialias: bool = False
     final_sinc_prob: Fraction = 0.8
     final_kernel_range: Range[KernelSide] = (7, 21)
-    # `FOR_ANY_DEGRADATION` follow.
     clean_prob: BelowOne = 0.0
     video_prob: Fraction = 0.0
     video_codecs: Choices[Codec] = ("h264", "hevc", "mpeg2", "mpeg4")

@@ -40,7 +40,7 @@ class PairReader:
         return pixels[:height, :width]
 
     def low(self, item: Pair, high: Pixels) -> Pixels:
-        if not item.files[1:]:
+        if not item.has_input:
             return high if self.scale == 1 else reduce_pixels(high, self.scale)
         levels = levels_of(item, self.normalise)
         return self._read(item.files[1], item.plane, levels.low if levels else None)
@@ -55,7 +55,7 @@ class PairReader:
 
     def cached_pair(self, item: Pair) -> list[Pixels]:
         high = self.cached_high(item)
-        if self.scale == 1 and not item.files[1:]:
+        if self.scale == 1 and not item.has_input:
             return [high, high]
         return [self._cached(item, "low", lambda: self.low(item, high)), high]
 

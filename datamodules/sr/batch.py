@@ -37,31 +37,31 @@ class CountedBatch(NamedTuple):
     low: Tensor  # about 0..1
     high: Any  # on the same scale; None for noisy images without clean ones
     span: Any  # N: how many of the truth's counts lie between 0 and 1
-    extent: (
-        Tensor | None
-    )  # N x 2: the darkest and brightest value of its file; None if that keeps its type's range
+    #: N x 2: the darkest and brightest value of the truth's file. None if that keeps its type's range.
+    extent: Tensor | None
     sharpened: Tensor | None = None
 
 
 PairBatch = SuperResolutionBatch | SharpenedBatch | CountedBatch
 
 
-def pair_batch(name: Any, seed: Any, *images: Tensor) -> PairBatch:
-    """Take the low, the high and, if there is one, the sharpened side."""
-    return (SharpenedBatch if images[2:] else SuperResolutionBatch)(name, seed, *images)
+def pair_batch(name: Any, seed: Any, low: Tensor, high: Tensor, sharpened: Tensor | None = None) -> PairBatch:
+    if sharpened is None:
+        return SuperResolutionBatch(name, seed, low, high)
+    return SharpenedBatch(name, seed, low, high, sharpened)
 
 
 def counted_batch(
-    item: Pair, seed: int, normalise: Normalise, low: Tensor, high: Tensor, *sharpened: Tensor
+    item: Pair, seed: int, normalise: Normalise, low: Tensor, high: Tensor, sharpened: Tensor | None = None
 ) -> CountedBatch:
     """Add to a validation sample what it takes to score it in its own counts."""
     if levels := levels_of(item, normalise):
         return CountedBatch(
-            item.name, seed, low, high, levels.high.span, torch.tensor(levels.extent), *sharpened
+            item.name, seed, low, high, levels.high.span, torch.tensor(levels.extent), sharpened
         )
     stack = probe_stack(item.files[0])
     dtype = (stack.plane if stack else probe_image(item.files[0])).dtype
-    return CountedBatch(item.name, seed, low, high, float(white(dtype)), None, *sharpened)
+    return CountedBatch(item.name, seed, low, high, float(white(dtype)), None, sharpened)
 
 
 class UpscaleBatch(NamedTuple):
@@ -73,9 +73,8 @@ class UpscaleBatch(NamedTuple):
     alpha: Tensor | None  # N x 1 x H x W, of the same type
     file: Any  # N paths
     appearance: Any = None  # N profiles and resolutions of the outputs, as `Appearance`; None for frames
-    levels: Tensor | None = (
-        None  # N x 2: the count that stands for 0, and how many more make 1. None is the type's
-    )
+    #: N x 2: the count that stands for 0, and how many more make 1. None is the type's range.
+    levels: Tensor | None = None
 
     def normalised(self) -> Tensor:
         """Return `low` on the network's scale. Integers without levels stay, to be converted tile by tile."""
@@ -97,5 +96,6 @@ class UpscaleBatch(NamedTuple):
 
 
 def in_depth(image: Tensor, depth: torch.dtype) -> Tensor:
+    """Return an image in 0..1 over the whole range of `depth`."""
     image = image.float().clamp(0, 1)
     return image if depth.is_floating_point else image.mul_(torch.iinfo(depth).max).round_().to(depth)

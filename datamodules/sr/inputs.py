@@ -58,10 +58,10 @@ def read_still(
     file: Path, name: str, seed: int, scale: int, normalise: Normalise, neighbours: int
 ) -> UpscaleBatch:
     (pixels, alpha, _), appearance = read_as_shown(file, normalise)
-    low = _planes(pixels, neighbours)
-    opacity = None if alpha is None else _planes(alpha[..., None])
+    low = _channels_first(pixels, neighbours)
+    opacity = None if alpha is None else _channels_first(alpha[..., None])
     return UpscaleBatch(
-        name, seed, low, opacity, file, appearance.scaled(scale, scale), _row(appearance.levels)
+        name, seed, low, opacity, file, appearance.scaled(scale, scale), _as_tensor(appearance.levels)
     )
 
 
@@ -71,19 +71,25 @@ def read_plane(
     levels = stack.levels(number, normalise)
     planes = map(stack.read if levels else stack.read_in_range, stack.with_neighbours(number, neighbours))
     return UpscaleBatch(
-        name, seed, _planes(np.concatenate(list(planes), 2)), None, stack.file, None, _row(levels)
+        name,
+        seed,
+        _channels_first(np.concatenate(list(planes), 2)),
+        None,
+        stack.file,
+        None,
+        _as_tensor(levels),
     )
 
 
 def read_video_frame(file: Path, name: str, seed: int, number: int, neighbours: int) -> UpscaleBatch:
-    return UpscaleBatch(name, seed, _planes(read_frame(file, number), neighbours), None, file)
+    return UpscaleBatch(name, seed, _channels_first(read_frame(file, number), neighbours), None, file)
 
 
-def _planes(pixels: Pixels, neighbours: int = 0) -> Tensor:
+def _channels_first(pixels: Pixels, neighbours: int = 0) -> Tensor:
     """Return C x H x W. An image that is no part of a stack stands in for its `neighbours`."""
     pixels = np.tile(pixels, 1 + 2 * neighbours) if neighbours else pixels
     return torch.from_numpy(np.array(pixels.transpose(2, 0, 1), order="C"))
 
 
-def _row(levels: Levels | None) -> Tensor | None:
+def _as_tensor(levels: Levels | None) -> Tensor | None:
     return None if levels is None else torch.tensor([levels.black, levels.span], dtype=torch.float32)

@@ -59,7 +59,7 @@ from taskzoo.datamodules.sr.inputs import (
     read_still,
     read_video_frame,
 )
-from taskzoo.datamodules.sr.packed import Order, PackedPair, PackedPhoto, on_canvas
+from taskzoo.datamodules.sr.packed import PackedPair, PackedPhoto, PhotoPlan, on_canvas
 from taskzoo.errors import DataError, UserError, check_choice, check_within
 from taskzoo.io.images import ImageInfo, Pixels, image_facts, to_tensor
 from taskzoo.io.images.stacks import probe_stack
@@ -76,26 +76,27 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
     """Photos or stacks, from which the inputs are made, or ready-made pairs.
 
     Args:
-        scale: how many times longer a high-resolution side is than a low-resolution one.
+        scale: How many times longer a high-resolution side is than a low-resolution one.
         channels: 3 reads images as RGB, and 1 as grey.
-        patch_size: the side of a training crop, in low-resolution pixels.
-        augment: flip training crops and turn them by right angles, at random.
-        format: `photos` reduces every image, `paired` needs folders or files with names such as `HR` and `LR`,
-            and `auto` pairs the images if they have such names.
-        lr_root: the low-resolution partners of the images in `root`, for folders of any name.
-        val_lr_root: the same for `val_root`.
-        degradation: what makes a photo's input. `bicubic` is MATLAB's reduction, which `noise` and `jpeg` follow
-            with that damage, and `real` is Real-ESRGAN's two passes of blur, resizing, noise and JPEG. `mild`
-            only resizes and compresses lightly. Your own is called as `degradation(image, scale, random)`.
-        damage: the ranges of `real` and `mild`, the share of clean samples and that of video codecs. See `Ranges`.
-        noise_sigma: the standard deviation under `noise`, in levels of 255.
-        jpeg_quality: the quality under `jpeg`.
-        sharpen: give each photo an unsharp mask before it is degraded, and train towards that.
-        shuffle_colours: put the channels of each training crop in a random order, which keeps a model from
+        patch_size: The side of a training crop, in low-resolution pixels. A smaller image is mirrored up to it.
+        augment: Flip training crops and turn them by right angles, at random.
+        format: `photos` takes every image as a truth. `paired` needs folders or files with names such as `HR` and
+            `LR`, and always reads their inputs. `auto` pairs the images if they have such names.
+        lr_root: The inputs that belong to the images in `data.root`, for folders of any name.
+        val_lr_root: The same for `data.val_root`.
+        degradation: What makes a photo's input: `bicubic` reduction, that followed by `noise` or `jpeg`, `mild`
+            resizing and compression, Real-ESRGAN's `real` damage, or the `_target_` of your own function.
+        damage: The ranges from which `mild` and `real` draw, each as `[least,most]`. The defaults below are those of
+            `real`.
+        noise_sigma: The deviation under `data.degradation=noise`, in levels of 255.
+        jpeg_quality: The quality under `data.degradation=jpeg`.
+        sharpen: Give each photo an unsharp mask before it is degraded, and train towards that. Scores and the
+            discriminator see the photo as it is.
+        shuffle_colours: Put the channels of each training crop in a random order, which keeps a model from
             learning the palette of a few photos.
-        neighbours: the task's. So many planes from before and from after a stack's plane follow it as channels.
-        noisy: an image without a partner is an input that has no truth, as Noise2Void takes it.
-        demo_images: the bundled `photos`, or pairs of clean and noisy `stacks` at scale 1.
+        neighbours: How many planes from before and from after a stack's plane follow it as channels.
+        noisy: Take an image without a partner as an input that has no truth. `experiment=sr_noise2void` sets it.
+        demo_images: What trains without `data.root`: the bundled `photos`, or pairs of clean and noisy `stacks`.
         **shared: `normalise`, and the folders, splits and loader settings of `FolderData`.
     """
 
@@ -176,10 +177,13 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
         return self.degradation.is_random or self.sharpen
 
     def _replaces_inputs(self, found: dict[str, list[Pair]]) -> bool:
-        """Whether a layout's inputs give way to ours. Plain reductions do, but real damage is worth more."""
+        """Whether a layout's inputs give way to ours. Plain reductions do, but real damage is worth more.
+
+        The first pair decides for all.
+        """
         if not self._degrades or self.format != "auto":
             return False
-        pair = next((item for items in found.values() for item in items if item.files[1:]), None)
+        pair = next((item for items in found.values() for item in items if item.has_input), None)
         if pair is None or self.listing_rules <= 2:
             return True
         try:
@@ -194,7 +198,7 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
         # A subclass with a `load` of its own may spoil the input itself, as for denoising.
         copies = self.scale == 1 and not (self.degradation.is_random or self.noisy)
         if copies and self.listing_rules > 1 and not self.overrides("load"):
-            alone = next((item for items in found.values() for item in items if not item.files[1:]), None)
+            alone = next((item for items in found.values() for item in items if not item.has_input), None)
             if alone is not None:
                 raise UserError(
                     f"task.scale=1 would make {alone.files[0]} both the input and the truth, so the model could "
@@ -247,7 +251,7 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
         if "predict" in self.items:
             cause = "predict enlarges its inputs as they are. Leave it out."
             idle |= dict.fromkeys((*DAMAGE_KEYS, "format"), cause)
-        elif all(item.files[1:] for item in items):
+        elif all(item.has_input for item in items):
             cause = (
                 "The data has inputs of its own, which are used as they are. Leave it out or, to have inputs "
                 "made, name only the folder of the sharp images as data.root."
@@ -275,16 +279,16 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
 
     def load_packed(self, item: Pair, seed: int, train: bool) -> PairBatch | Packed[PairBatch]:
         random = np.random.default_rng(seed)
-        is_degraded_here = self._degrades and len(item.files) == 1
+        is_degraded_here = self._degrades and not item.has_input
         if not train:
             images = (
                 self._degraded(self.reader.high(item), random) if is_degraded_here else self.reader.pair(item)
             )
-            return self._to_score(item, seed, *self._without_neighbours(map(to_tensor, images)))
+            return self._validation_sample(item, seed, *self._without_neighbours(map(to_tensor, images)))
         if not is_degraded_here:
             images = self.reader.cached_pair(item)
-        elif self.degradation.is_batched and self.listing_rules > 3:  # earlier runs keep their noise
-            return self._to_damage(item, seed, random)
+        elif self.degradation.is_batched and self.listing_rules > 3:  # older runs draw other noise
+            return self._photo_to_damage(item, seed, random)
         else:
             images = self._degraded(self._surroundings(item, random), random, train=True)
         crop = self._draw_crop(images[0].shape, random)
@@ -293,28 +297,28 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
         )
 
     def _without_neighbours(self, images: Iterable[Tensor]) -> list[Tensor]:
-        """Only the input, which comes first, keeps them."""
+        """Drop the neighbouring planes of all but the input, which comes first."""
         low, *others = images
         return [low, *(each[: self.channels] for each in others)]
 
-    def _to_score(self, item: Pair, seed: int, *images: Tensor) -> PairBatch:
+    def _validation_sample(self, item: Pair, seed: int, *images: Tensor) -> PairBatch:
         if not (self.has_levels or self.noisy):
             return pair_batch(item.name, seed, *images)
         batch = counted_batch(item, seed, self.normalise, *images)
-        # All samples must have the same scores.
-        lacks_truth = self.noisy and not (self._degrades or (item.files[1:] and self._scores_pairs))
+        # All samples must have the same scores, so clean partners count only if every sample has one.
+        lacks_truth = self.noisy and not (self._degrades or (item.has_input and self._all_have_partners))
         return batch._replace(high=None) if lacks_truth else batch
 
     @cached_property
-    def _scores_pairs(self) -> bool:
-        return all(each.files[1:] for split in ("val", "test") for each in self.items.get(split, ()))
+    def _all_have_partners(self) -> bool:
+        return all(each.has_input for split in ("val", "test") for each in self.items.get(split, ()))
 
-    def _to_damage(self, item: Pair, seed: int, random: np.random.Generator) -> PackedPhoto:
+    def _photo_to_damage(self, item: Pair, seed: int, random: np.random.Generator) -> PackedPhoto:
         photo = self._surroundings(item, random)
         damage = self.degradation.draw(photo.shape, random)
         crop = self._draw_crop((*damage.finish.resize.size, photo.shape[2]), random)
-        order = Order(self.degradation.ranges, self.scale, self.sharpen, damage, crop)
-        return PackedPhoto(item.name, seed, on_canvas(photo, self._context_side), order)
+        plan = PhotoPlan(self.degradation.ranges, self.scale, self.sharpen, damage, crop)
+        return PackedPhoto(item.name, seed, on_canvas(photo, self._context_side), plan)
 
     def _draw_crop(self, low_shape: tuple[int, ...], random: np.random.Generator) -> crops.Crop:
         corner = crops.draw_corner(low_shape, self.patch_size, random)
@@ -367,9 +371,9 @@ class SuperResolutionData(NormalisedData[Pair, PairBatch], FolderData[Pair, Pair
             yield from image_facts(item.files[0], self.normalise)
         else:
             yield from planes.facts_of(item)
-        if item.files[1:] or item.plane is not None:
+        if item.has_input or item.plane is not None:
             self.reader.pair(item)
-        yield "low resolution", "from a file" if item.files[1:] or self.noisy else f"by {self.degradation}"
+        yield "low resolution", "from a file" if item.has_input or self.noisy else f"by {self.degradation}"
 
     def draw(self, sample: PairBatch) -> Tensor:
         enlarged = (

@@ -35,7 +35,7 @@ class PackedPair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Order:
+class PhotoPlan:
     """What is to be done to one photo. The first three fields are the same throughout a batch."""
 
     ranges: Ranges
@@ -51,12 +51,12 @@ class PackedPhoto(NamedTuple):
     name: Any
     seed: Any
     canvas: Tensor  # N x side x side x C. A smaller photo lies in the top left corner
-    order: Any  # N of `Order`, which stay on the host
+    plan: Any  # N of `PhotoPlan`, which stay on the host
 
     def unpack(self) -> PairBatch:
         # Most of a batch's canvases is padding, which costs a CPU more than batching gains.
         make = pairs_at_once if self.canvas.is_cuda else pairs_one_by_one
-        return pair_batch(self.name, self.seed, *make(self.canvas, self.order))
+        return pair_batch(self.name, self.seed, *make(self.canvas, self.plan))
 
 
 def on_canvas(photo: Pixels, side: int) -> Tensor:
@@ -65,40 +65,40 @@ def on_canvas(photo: Pixels, side: int) -> Tensor:
     return torch.from_numpy(canvas)
 
 
-def pairs_one_by_one(canvases: Tensor, orders: Sequence[Order]) -> list[Tensor]:
+def pairs_one_by_one(canvases: Tensor, plans: Sequence[PhotoPlan]) -> list[Tensor]:
     """Return the low, the high and perhaps the sharpened crops, each N x C x H x W in 0..1 on the CPU."""
     samples = []
-    for canvas, order in zip(canvases.cpu().numpy(), orders, strict=True):
-        height, width = order.damage.size
+    for canvas, plan in zip(canvases.cpu().numpy(), plans, strict=True):
+        height, width = plan.damage.size
         high = canvas[:height, :width]
-        target = single.sharpened(as_floats(high)) if order.sharpen else as_floats(high)
-        images = [single.damaged(target, order.damage), high, *[target] * order.sharpen]
-        samples.append(order.crop.planes(images))
+        target = single.sharpened(as_floats(high)) if plan.sharpen else as_floats(high)
+        images = [single.damaged(target, plan.damage), high]
+        samples.append(plan.crop.planes([*images, target] if plan.sharpen else images))
     return [to_unit(torch.from_numpy(np.stack(side))) for side in zip(*samples, strict=True)]
 
 
-def pairs_at_once(canvases: Tensor, orders: Sequence[Order]) -> list[Tensor]:
+def pairs_at_once(canvases: Tensor, plans: Sequence[PhotoPlan]) -> list[Tensor]:
     """As `pairs_one_by_one`, on the canvases' device."""
-    common = orders[0]
-    damages = [order.damage for order in orders]
+    common = plans[0]
+    damages = [plan.damage for plan in plans]
     sizes = upload([damage.size for damage in damages], np.int64, canvases.device)
     high = Canvases(to_unit(canvases), sizes[..., None])
     target = batched.sharpened(high) if common.sharpen else high
     low = batched.damaged(target, damages, common.ranges, common.scale)
-    in_low, in_high = _places_of_crops(low, orders, 1), _places_of_crops(high.pixels, orders, common.scale)
+    in_low, in_high = _places_of_crops(low, plans, 1), _places_of_crops(high.pixels, plans, common.scale)
     crops = [low.take(in_low), high.pixels.take(in_high)]
     return [*crops, target.pixels.take(in_high)] if common.sharpen else crops
 
 
-def _places_of_crops(canvases: Tensor, orders: Sequence[Order], zoom: int) -> Tensor:
+def _places_of_crops(canvases: Tensor, plans: Sequence[PhotoPlan], zoom: int) -> Tensor:
     """Return N x C x H x W indices into flattened canvases, which are `zoom` times as large as the low ones."""
     _, side, _, channels = canvases.shape
     starts, downs, acrosses = [], [], []
-    for index, order in enumerate(orders):
-        height, width = (length * zoom for length in order.damage.finish.resize.size)
+    for index, plan in enumerate(plans):
+        height, width = (length * zoom for length in plan.damage.finish.resize.size)
         # Cropping a picture of its own indices says where each pixel comes from. Two edges tell the rest.
-        places = order.crop.placed(_indices(side)[:height, :width], zoom)[..., 0]
-        starts.append(np.add(order.crop.colours, index * side * side * channels))
+        places = plan.crop.placed(_indices(side)[:height, :width], zoom)[..., 0]
+        starts.append(np.add(plan.crop.colours, index * side * side * channels))
         downs.append(places[:, 0] * channels)
         acrosses.append((places[0] - places[0, 0]) * channels)
     start, down, across = (upload(each, np.int64, canvases.device) for each in (starts, downs, acrosses))

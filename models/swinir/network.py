@@ -93,7 +93,7 @@ class SwinIR(nn.Module, RemembersArguments):
     Args:
         scale: The factor by which each side grows.
         channels: The channels of the input and the output.
-        width: The channels of each token.
+        width: The channels of the features.
         depths: The number of blocks in each residual group.
         heads: The attention heads of each block. It must divide `width`.
         window: The side of the squares within which pixels attend to each other.
@@ -106,9 +106,9 @@ class SwinIR(nn.Module, RemembersArguments):
         drop_path: The chance that training skips a branch of the last block. It is 0 in the first block,
             and rises linearly.
         img_range: The factor by which centred pixels are scaled inside the network.
-        bicubic_skip: Whether a bicubic enlargement of the input is added to the output. The published
-            models lack this.
-        gpu_attention: `triton` keeps our GPU kernels on, with no trial. `torch` leaves them to `use_kernels`.
+        bicubic_skip: Whether a bicubic enlargement of the input is added to the output. It speeds up a short
+            run, but such a model cannot be exported as `.pth`.
+        gpu_attention: `triton` keeps our GPU kernels on, with no trial. `torch` leaves that to the key `kernels`.
     """
 
     mean: Tensor

@@ -29,13 +29,10 @@ def back_projected(low: Tensor, scale: int) -> Tensor:
 
 
 def filtered(low: Tensor, high: Tensor, scale: int) -> Tensor:
-    return _tuned(
-        lambda image, each: cv2.bilateralFilter(image, WINDOW, each / 255, SPREAD),
-        STRENGTHS,
-        low,
-        high,
-        scale,
-    )
+    def bilateral(image: Pixels, strength: float) -> Pixels:
+        return cv2.bilateralFilter(image, WINDOW, strength / 255, SPREAD)
+
+    return _tuned(bilateral, STRENGTHS, low, high, scale)
 
 
 def blurred(low: Tensor, high: Tensor, scale: int) -> Tensor:
@@ -73,7 +70,7 @@ def _tuned(
     """Enlarge each image after a filter.
 
     Its strength is the one that comes closest to the reduced truth, as someone who tuned it by eye would try to.
-    So it suits any damage, and errs only against the model.
+    So it suits any damage, and the comparison can only favour the baseline.
     """
     lows, truths = (
         images.float().permute(0, 2, 3, 1).cpu().contiguous().numpy()

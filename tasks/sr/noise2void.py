@@ -44,9 +44,10 @@ class Noise2Void(SuperResolution):
     clean images, the result is scored against them too.
 
     Args:
-        model: gives each channel's mean, and then the logarithm of each one's variance.
-        hide_every: one pixel in each square of this side is hidden at a time. An image takes a pass for each.
-        shared: the arguments of `SuperResolution`.
+        model: Gives each channel's mean, and then the logarithm of each one's variance.
+        hide_every: One pixel in each square of this side is hidden at a time. Predicting takes one pass of the
+            network for each pixel of the square.
+        shared: The arguments of `SuperResolution`.
     """
 
     lead_metric = "blind_rmse"
@@ -92,7 +93,7 @@ class Noise2Void(SuperResolution):
     def baselines(self, batch: PairBatch) -> dict[str, Any]:
         images = {} if batch.high is None else super().baselines(batch)
         blur = Denoised(
-            images.pop("Gaussian blur", self._own(batch.low)), blurred_blind(self._observed(batch))
+            images.pop("Gaussian blur", self._own_plane(batch.low)), blurred_blind(self._observed(batch))
         )
         return {"Gaussian blur": blur} | {name: Denoised(image) for name, image in images.items()}
 
@@ -107,7 +108,7 @@ class Noise2Void(SuperResolution):
         return super().preview(batch, prediction.image)
 
     def _observed(self, batch: PairBatch) -> Tensor:
-        return centre(self._own(batch.low), BLIND_SIDE)
+        return centre(self._own_plane(batch.low), BLIND_SIDE)
 
     # Hiding.
 

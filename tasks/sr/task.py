@@ -63,22 +63,25 @@ class SuperResolution(Task[PairBatch, Tensor]):
 
     Args:
         model: Any module that meets `Upscaler`.
-        scale: The factor by which the model enlarges each side.
+        scale: The factor by which the model enlarges each side. 1 restores an image at its own size.
         channels: The channels that the model takes and gives: 3, or 1 for grey.
-        losses: The weights of the terms in `PIXEL_LOSSES` and `FEATURE_LOSSES`, and of `gan`. None is `l1` alone.
+        losses: The weight of each term of the loss, as in `task.losses.mse=1`. 0 turns a term off.
         vgg_file: torchvision's `vgg16_bn` weights for the `vgg` term. None downloads them.
-        tile: Larger inputs are enlarged in blended squares of this side. None runs whole images.
+        tile: Larger inputs are enlarged in blended squares of this side, in validation too. None runs whole images.
         tile_overlap: How many input pixels neighbouring tiles share.
         padding: `model` leaves padding to the model. `paper` first mirrors the input up to the next
             multiple of the model's window, as SwinIR's test script does.
         vgg19_file: torchvision's `vgg19` weights for the `vgg19` term. None downloads them.
-        discriminator_file: The starting weights of the discriminator behind the `gan` term.
-        discriminator_width: The channels of its outermost layers.
-        discriminator_lr: Its rate. None is the optimizer's.
+        discriminator_file: A published discriminator, or an earlier run's checkpoint, for the `gan` term. None
+            starts a new one, also with `weights=`.
+        discriminator_width: The channels of the discriminator's outermost layers.
+        discriminator_lr: The discriminator's learning rate. None is `optimizer.lr`.
         metrics: Further scores, of `psnr_rgb`, `lpips` and `dists`.
-        alexnet_file, vgg16_file: torchvision's weights for `lpips` and for `dists`. None downloads them.
-        show_start: Whether a run scores and shows the model that it began with, beside the trained one.
-        neighbours: How many planes of a stack the model also takes, from before and from after its own.
+        alexnet_file: torchvision's AlexNet weights for `lpips`. None downloads them.
+        vgg16_file: torchvision's `vgg16` weights for `dists`. None downloads them.
+        show_start: Score and show the model that the run began with, as one more baseline. Checkpoints then hold
+            its weights too.
+        neighbours: How many planes of a stack the model also sees, from before and from after its own.
         shared: The arguments of every task, such as `ema_decay` and `extra_losses`.
     """
 
@@ -171,9 +174,11 @@ class SuperResolution(Task[PairBatch, Tensor]):
 
     def forward(self, *images: Tensor) -> Tensor:
         (image,) = images
-        return checked_output(self.network, image, self.network(image), self.scale, self._own(image).shape[1])
+        return checked_output(
+            self.network, image, self.network(image), self.scale, self._own_plane(image).shape[1]
+        )
 
-    def _own(self, low: Tensor) -> Tensor:
+    def _own_plane(self, low: Tensor) -> Tensor:
         """Return the inputs without their neighbouring planes."""
         return low[:, : low.shape[1] // (1 + 2 * self.neighbours)] if self.neighbours else low
 
@@ -244,7 +249,7 @@ class SuperResolution(Task[PairBatch, Tensor]):
 
     def _enlarge(self, low: Tensor) -> Tensor:
         """Run the model on tiles. A grey model takes colours one by one; a colour model takes grey thrice."""
-        channels, height, width = self._own(low).shape[1:]
+        channels, height, width = self._own_plane(low).shape[1:]
         if channels > self.channels:
             return torch.cat([self._enlarge(low[:, each::channels]) for each in range(channels)], 1)
         if self.padding == "paper":
@@ -257,11 +262,11 @@ class SuperResolution(Task[PairBatch, Tensor]):
         return self.upscale(batch.low)
 
     def baseline(self, batch: PairBatch) -> Tensor:
-        return bicubic.resize(self._own(batch.low).double(), self.scale)
+        return bicubic.resize(self._own_plane(batch.low).double(), self.scale)
 
     def baselines(self, batch: PairBatch) -> dict[str, Tensor]:
         answers = super().baselines(batch)
-        low = self._own(batch.low)
+        low = self._own_plane(batch.low)
         if self.scale > 1:
             answers["back-projection"] = back_projected(low, self.scale)
         if low.shape[1] in (1, 3):  # OpenCV filters only grey and colour images
@@ -286,7 +291,9 @@ class SuperResolution(Task[PairBatch, Tensor]):
 
     def preview(self, batch: PairBatch, prediction: Tensor) -> dict[str, Tensor]:
         answers = {STARTING_MODEL: self._predicted_at_start(batch), "ours": prediction, "truth": batch.high}
-        return {"comparison": comparison(self._own(batch.low)[: self.preview_samples], answers, self.scale)}
+        return {
+            "comparison": comparison(self._own_plane(batch.low)[: self.preview_samples], answers, self.scale)
+        }
 
     # Predicting and exporting.
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from taskzoo.core.scoring import SampleMean
 
-__all__ = ["SampleMean", "crps", "psnr", "ssim"]
+__all__ = ["SampleMean", "crps", "psnr", "ssim"]  # users' tasks import `SampleMean` from here
 
 SSIM_WINDOW = 11
 SSIM_SIGMA = 1.5

@@ -140,10 +140,10 @@ def test_a_batch_gives_the_pairs_that_single_images_do(seed, photo, tmp_path):
     images = [image.astype(np.uint16) * 257 if seed == 2 else image for image in images]
     arguments = {"channels": 1 if seed == 3 else 3, "sharpen": seed % 3 > 0, "shuffle_colours": seed > 3}
     stack = packed_batch(*data_in(tmp_path, images, scale=scale, patch_size=patch, **arguments), range(12))
-    ours = pairs_at_once(stack.canvas, stack.order)
+    ours = pairs_at_once(stack.canvas, stack.plan)
     assert ours[0].shape == (12, arguments["channels"], patch, patch)
     assert all(each.is_contiguous() for each in ours)
-    assert_differ_by_rounding(ours, pairs_one_by_one(stack.canvas, stack.order))
+    assert_differ_by_rounding(ours, pairs_one_by_one(stack.canvas, stack.plan))
 
 
 @pytest.mark.parametrize("first_factor", PassRanges().resize_range)
@@ -178,7 +178,7 @@ def assert_alike_in_any_batch(canvas, orders):
 def test_a_pair_does_not_depend_on_its_batch(photo, tmp_path):
     images = parts_of(photo, np.random.default_rng(0), 4, least=20, most=80)
     stack = packed_batch(*data_in(tmp_path, images, scale=2, patch_size=16, sharpen=True), range(8))
-    assert_alike_in_any_batch(stack.canvas, stack.order)
+    assert_alike_in_any_batch(stack.canvas, stack.plan)
 
 
 @pytest.mark.slow
@@ -253,4 +253,4 @@ def test_a_gpu_gives_the_cpus_pairs_in_any_batch_without_waiting(photo, tmp_path
         torch.cuda.set_sync_debug_mode("default")
     ours, theirs = batch[2:], unpack_on(stack, CPU)[2:]
     assert_differ_by_rounding(ours, theirs)
-    assert_alike_in_any_batch(stack.canvas.cuda(), stack.order)
+    assert_alike_in_any_batch(stack.canvas.cuda(), stack.plan)

@@ -159,9 +159,7 @@ def test_a_batch_follows_the_keys_as_single_images_do(seed, photo, tmp_path):
     arguments = {"scale": 1 + seed % 4, "patch_size": 15, "channels": 1 if seed == 2 else 3, "damage": damage}
     data = data_in(tmp_path, [photo, photo[:70, :61]], degradation=("mild", "real")[seed % 2], **arguments)
     stack = packed_batch(*data, range(10))
-    assert_differ_by_rounding(
-        *(make(stack.canvas, stack.order) for make in (pairs_at_once, pairs_one_by_one))
-    )
+    assert_differ_by_rounding(*(make(stack.canvas, stack.plan) for make in (pairs_at_once, pairs_one_by_one)))
 
 
 @pytest.mark.parametrize("kind", ["real", pytest.param("noise", marks=pytest.mark.slow)])
@@ -245,3 +243,11 @@ def test_a_wrong_answer_of_an_own_degradation_is_named(spoil, message, photo):
 def test_the_keys_for_any_degradation_are_not_idle_under_an_own_one():
     idle = Degradation(dimmed, 2, damage={"video_prob": 0.5}).idle_arguments()
     assert {key for key in KEYS if f"damage.{key}" not in idle} == set(FOR_ANY_DEGRADATION)
+
+
+def test_the_report_does_not_describe_a_preset_whose_ranges_were_changed():
+    assert str(Degradation("mild", 2, damage={"clean_prob": 0.1})) == "mild resizing and JPEG compression"
+    assert (
+        str(Degradation("mild", 2, damage={"blur_prob2": 1})) == "mild damage with the ranges of data.damage"
+    )
+    assert str(Degradation("noise", 2)) == "bicubic reduction and Gaussian noise"

@@ -1,4 +1,4 @@
-"""One sample's draw from the ranges of the damage. No pool has to mix a batch."""
+"""One sample's draw from the ranges of the damage."""
 
 import math
 from collections.abc import Sequence
