@@ -58,7 +58,7 @@ def arguments_of(factory: Callable[..., Any]) -> dict[str, Argument]:
 
 def _meanings(factory: Callable[..., Any]) -> dict[str, str]:
     """A class's own words beat those of its bases. Other libraries' words stay in their own manuals."""
-    meanings = {}
+    meanings: dict[str, str] = {}
     for owner in reversed(inspect.getmro(factory)) if isinstance(factory, type) else [factory]:
         if owner.__module__.startswith("taskzoo."):
             parsed = docstring_parser.parse(owner.__doc__ or "", docstring_parser.Style.GOOGLE)

@@ -253,7 +253,7 @@ class Cluster:
         if self.rank == 0 and address == "127.0.0.1" and sys.platform in LOOPBACK and not is_under_torchrun():
             with contextlib.suppress(OSError):  # torch then reports the port that is taken
                 listener = socket.create_server((address, port), backlog=socket.SOMAXCONN).detach()
-                store = dist.TCPStore(
+                store = dist.TCPStore(  # type: ignore[attr-defined]
                     address,
                     port,
                     None,

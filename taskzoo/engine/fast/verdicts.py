@@ -83,12 +83,11 @@ def remembered(facts: Mapping[str, Any], decide: Callable[[], Verdict], device: 
     """Return what `decide` gave for these facts on such a machine, or call it now."""
     key = json.dumps([machine(device), facts], sort_keys=True, default=str)
     name = hashlib.sha256(key.encode()).hexdigest()[:32] + ".json"
-    verdict: Verdict
     with contextlib.suppress(OSError, ValueError):
         file = private_folder("trials") / name
-        verdict = json.loads(file.read_bytes())
-        if "failure" not in verdict or time.time() - file.stat().st_mtime < FAILURE_SECONDS:
-            return verdict
+        stored: Verdict = json.loads(file.read_bytes())
+        if "failure" not in stored or time.time() - file.stat().st_mtime < FAILURE_SECONDS:
+            return stored
     verdict = decide()
     with contextlib.suppress(OSError), atomic_write(private_folder("trials") / name) as temporary:
         temporary.write_text(json.dumps(verdict), encoding="utf-8")
