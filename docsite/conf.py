@@ -9,11 +9,12 @@ project = html_title = "taskzoo"
 extensions = ["myst_parser", "sphinx_copybutton"]
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**"]
+exclude_patterns = [".*", "build", "runs"]  # or Sphinx would walk through every file in them
 myst_heading_anchors = 4  # GitHub's own, so that one link serves both
 smartquotes = False
 html_theme = "furo"
 html_static_path = ["static"]
-html_css_files = ["tables.css"]
+html_css_files = ["layout.css"]
 html_copy_source = False
 html_show_copyright = False
 html_use_index = False

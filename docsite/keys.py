@@ -122,6 +122,13 @@ def _task(task: str) -> Iterator[str]:
     yield from _options("model", tree.options_for("model", task), task)
     yield "## Recipes"
     yield _options_table("experiment", tree.options_for("experiment", task))
+    for recipe in tree.options_for("experiment", task):
+        node = _merged("experiment", experiment=recipe).get("task", {})
+        if is_node(node):
+            own = _node_keys(
+                "task", node, leave=arguments_of(import_target("task", config["task"]["_target_"]))
+            )
+            yield from (f"`{recipe}` has a task of its own, with further keys:", _table(own))
     yield f"`taskzoo-train task={task} preset=full --cfg job` prints every value of a recipe."
 
 
