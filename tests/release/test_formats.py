@@ -16,6 +16,9 @@ FORMAT1 = ROOT / "tests" / "fixtures" / "format1"
 FORMAT2 = FORMAT1.with_name("format2")
 RELEASE1 = FORMAT1.with_name("release1")
 TASKS = ("sr", "keypoints", "inversion", "flow", "diffusion")
+RELEASE3 = FORMAT1.with_name("release3")
+KINDS = ("gan", "pairs", "text", "animals", "piv", "noise2void")
+ENCODERS = [f"task.text_encoder={RELEASE3 / 't5'}", f"task.repa_encoder={RELEASE3 / 'dinov2'}"]
 
 
 def predictions(file):
@@ -44,6 +47,23 @@ def test_files_predict_what_they_did(folder, task, suffix):
     )
 
 
+def release3_predictions(name):
+    overrides = [ENCODERS[0], "task.prompts=[a two]"] if name == "text" else []
+    task = taskzoo.load_task(RELEASE3 / f"{name}.safetensors", overrides=overrides)
+    is_drawn = name in ("gan", "text")
+    outputs = taskzoo.predict(task, count=2) if is_drawn else taskzoo.predict(task, FORMAT1 / "frames")
+    return [each.float().contiguous() for each in tree_leaves(outputs[0]) if torch.is_tensor(each)]
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_release_3s_exports_predict_what_they_did(name):
+    recorded = load_file(RELEASE3 / "predictions.safetensors")
+    wanted = [recorded[key] for key in sorted(recorded) if key.startswith(name)]
+    tolerance = 1 if name == "noise2void" else 2e-3
+    assert wanted
+    torch.testing.assert_close(release3_predictions(name), wanted, atol=tolerance, rtol=0, equal_nan=True)
+
+
 def test_a_format_1_run_resumes_to_the_unbroken_runs_scores(cli, tmp_path):
     run = shutil.copytree(FORMAT1 / "run", tmp_path / "run")
     result = cli.run("train", f"resume={run}").result
@@ -61,6 +81,9 @@ def test_a_format_1_run_resumes_to_the_unbroken_runs_scores(cli, tmp_path):
         (RELEASE1 / "ranger", [], 1),
         (RELEASE1 / "ranger", ["strategy=ddp_sharded"], 2),
         (FORMAT2 / "run", [], 1),
+        (RELEASE3 / "gan", [], 1),
+        (RELEASE3 / "fine_tuned", [], 1),
+        pytest.param(RELEASE3 / "text", ENCODERS, 1, id="text"),
     ],
     ids=lambda each: getattr(each, "name", str(each)),
 )
