@@ -200,8 +200,8 @@ def _write_onnx(task: AnyTask, seed: int, description: Description, file: Path) 
         for name, meaning in entries.items():
             log.info("%s %s: %s", kind, name, meaning)
     multiple = signature.size_multiple
-    size = "fixed" if not multiple else "free" if multiple == 1 else f"any multiple of {multiple}"
-    log.info("The batch size is free, and the image size %s.", size)
+    size = "this size" if not multiple else "any size" if multiple == 1 else f"any multiple of {multiple} px"
+    log.info("It takes any batch size, and images of %s.", size)
     log.info(
         "ONNX Runtime agrees with PyTorch to %.1e, also on shapes other than the traced one.", difference
     )

@@ -355,4 +355,9 @@ class TrainingRun:
                 progress.step,
                 " (precision=16 skips some to find its loss scale)" if self.plan.precision == "16" else "",
             )
+        if progress.step and progress.best_step == 0:
+            log.warning(
+                "No step beat the starting weights on the validation data, so best.ckpt holds those. "
+                "What this run has learnt is in last.ckpt."
+            )
         log.info("Checkpoint: %s\nPreviews:   %s", self.folder.checkpoints / files.BEST, self.folder.previews)

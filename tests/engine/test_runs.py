@@ -276,3 +276,13 @@ def test_a_value_typed_on_resume_reaches_the_keys_linked_to_it(cli, tmp_path):
     config = settings_of(f"resume={tmp_path}", "checkpoint.monitor=mae").as_config()
     assert config["callbacks"]["early_stopping"]["monitor"] == "mae"
     assert config["checkpoint"]["mode"] == "auto"
+
+
+def test_a_run_says_when_its_best_checkpoint_is_its_start(cli, tmp_path):
+    first = cli.run("train", *TINY, "trainer.max_steps=2", f"run_dir={tmp_path / 'first'}")
+    weights = f"weights={first.run_dir / 'checkpoints' / 'best.ckpt'}"
+    harmed = cli.run(
+        "train", *TINY, weights, "trainer.max_steps=2", "optimizer.lr=1", f"run_dir={tmp_path / 'second'}"
+    )
+    assert harmed.result["best"]["step"] == 0
+    assert "is in last.ckpt" in harmed.output and "is in last.ckpt" not in first.output
