@@ -54,7 +54,7 @@ def test_on_a_cpu_it_follows_the_free_memory_and_leaves_the_task_alone(
     monkeypatch.setattr(
         batch_size.psutil, "virtual_memory", lambda: SimpleNamespace(available=megabytes * 1e6)
     )
-    auto = ("data.batch_size=auto", "data.global_batch_size=48")
+    auto = ("data.batch_size=auto", "data.global_batch_size=48", "precision=32")  # in bf16, all would fit
     invocation, cluster, prepared = decided(tmp_path, *planted.arguments("none"), *auto)
     before = {name: each.clone() for name, each in prepared.task.state_dict().items()}
     batching = batch_size.fitted(prepared, cluster, invocation.request).plan.batching
