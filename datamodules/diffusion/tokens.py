@@ -41,7 +41,9 @@ class TokenCache:
         """Encode those that the cache lacks."""
         missing = sorted((each for each in captions if find_array((), self.tag + each) is None), key=len)
         if missing:
-            log.info("Encoding %s caption(s) into the cache in %s.", f"{len(missing):,}", cache_folder())
+            log.info(
+                "Encoding %s distinct caption(s) into the cache in %s.", f"{len(missing):,}", cache_folder()
+            )
         starts = range(0, len(missing), ENCODED_AT_ONCE)
         for start in tqdm(starts, desc="Encoding", unit="batch", leave=False, delay=2, disable=None):
             part = missing[start : start + ENCODED_AT_ONCE]
