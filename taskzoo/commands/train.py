@@ -357,7 +357,7 @@ class TrainingRun:
             )
         if progress.step and progress.best_step == 0:
             log.warning(
-                "No step beat the starting weights on the validation data, so best.ckpt holds those. "
+                "No step scored better than the starting weights, so best.ckpt holds those. "
                 "What this run has learnt is in last.ckpt."
             )
         log.info("Checkpoint: %s\nPreviews:   %s", self.folder.checkpoints / files.BEST, self.folder.previews)
