@@ -355,7 +355,7 @@ class TrainingRun:
                 progress.step,
                 " (precision=16 skips some to find its loss scale)" if self.plan.precision == "16" else "",
             )
-        if progress.step and progress.best_step == 0:
+        if self.settings.weights and progress.step and progress.best_step == 0:
             log.warning(
                 "No step scored better than the starting weights, so best.ckpt holds those. "
                 "What this run has learnt is in last.ckpt."
