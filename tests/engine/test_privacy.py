@@ -212,6 +212,8 @@ def test_only_the_bundled_data_is_sent_unasked():
         "task=inversion", "preset=demo", "task.generator=/run/generator.pt"
     )  # a resumed demo's own
     assert is_sent(*TINY, "data.root=a", "logger.send_data=true")
+    text = ("experiment=diffusion_text", "preset=demo")
+    assert is_sent(*text) and not is_sent(*text, "task.text_encoder=/mine/t5")
     for key in ("data.root=a", "data.val_root=a", "data.lr_root=a", "logger.send_data=false"):
         assert not is_sent(*TINY, key)
     assert not is_sent("task=inversion", "preset=demo", "task.generator=faces.pt")

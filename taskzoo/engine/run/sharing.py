@@ -42,8 +42,10 @@ def is_bundled(settings: Settings, run_dir: Path) -> bool:
     data = settings.data
     if settings.weights or not (data.target.startswith("taskzoo.") and data.get("demo")):
         return False
-    named = filter(None, map(data.get, {*data_sources(data), *data.path_arguments()}))
-    return all(Path(str(each)).is_relative_to(run_dir) for each in named)
+    named = [data.get(name) for name in {*data_sources(data), *data.path_arguments()}]
+    networks = (each.get(name) for each in (settings.task, settings.model) for name in each.path_arguments())
+    named += [each for each in networks if not str(each).startswith("hf:")]
+    return all(Path(str(each)).is_relative_to(run_dir) for each in named if each)
 
 
 def alias(path: str | Path) -> str:
