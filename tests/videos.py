@@ -39,6 +39,8 @@ def save_video(
         stream.bit_rate = 2_000_000
         if codec.startswith("mpeg"):
             stream.max_b_frames = 2
+        if codec == "libx264":  # or the file can differ from run to run on AVX-512
+            stream.options = {"x264-params": "cpu-independent=1", **stream.options}
         if codec == "libx265":  # the assembly code of its cutree writes past the buffers of so small a frame
             stream.options = {"x265-params": "cutree=0:log-level=error"}
         if settings:

@@ -184,3 +184,16 @@ def test_a_failure_while_writing_leaves_no_file(tmp_path):
     with pytest.raises(KeyError):
         write_video(tmp_path / "a.mp4", frames())
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_same_frames_give_the_same_file_whatever_the_memory_held(tmp_path):
+    rng = np.random.default_rng(0)
+    squares = rng.integers(0, 255, (10, 14, 3), np.uint8).repeat(10, 0).repeat(10, 1)
+    frames = [squares[3 * step : 3 * step + 64, 7 * step : 7 * step + 96] for step in range(6)]
+    files = set()
+    for _ in range(30):
+        litter = [rng.integers(-20, 20, size, np.int16) for size in rng.integers(100, 300_000, 20)]
+        del litter
+        write_video(tmp_path / "a.mp4", frames)
+        files.add((tmp_path / "a.mp4").read_bytes())
+    assert len(files) == 1

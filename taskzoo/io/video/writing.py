@@ -120,7 +120,9 @@ def _add_pictures(
     output: "OutputContainer", first: Pixels, rate: Fraction, crf: int, colours: Colours
 ) -> "VideoStream":
     # Without B-frames the file's duration is right for uneven times too.
-    stream: Any = output.add_stream("libx264", rate, {"crf": str(crf), "preset": "veryfast", "bf": "0"})
+    options = {"crf": str(crf), "preset": "veryfast", "bf": "0"}
+    # x264's rate control for AVX-512 depends on what the memory held before, so that two runs would differ.
+    stream: Any = output.add_stream("libx264", rate, options | {"x264-params": "cpu-independent=1"})
     stream.height, stream.width = first.shape[:2]
     # 4:2:0 plays everywhere, but needs even sides.
     chroma = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
