@@ -114,9 +114,13 @@ def test_activation_checkpointing_trains_the_same_model(strategy, revealing, ref
 
 
 @pytest.mark.slow
-def test_compiled_blocks_train_the_same_model(revealing, alone, cli, tmp_path):
-    cli.run("train", *revealing, "compile=true", f"run_dir={tmp_path}")
-    assert_same_training(tmp_path, alone, tolerance=1e-4)
+def test_compiled_blocks_train_the_same_model(revealing, reference_patch, alone, cli, tmp_path):
+    # A patched reference sums as several ranks do, and this run has one.
+    plain = (
+        cli.run("train", *revealing, f"run_dir={tmp_path / 'plain'}").run_dir if reference_patch else alone
+    )
+    compiled = cli.run("train", *revealing, "compile=true", f"run_dir={tmp_path / 'compiled'}").run_dir
+    assert_same_training(compiled, plain, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("16", marks=pytest.mark.slow)])
