@@ -106,9 +106,12 @@ def backward(
         d_logits = weights * (d_weights - tl.sum(weights * d_weights, 1)[:, None])
         d_head_bias += d_logits
         weights, d_logits = weights.to(narrow), d_logits.to(narrow)
-        d_head = d_qkv + at_query
-        tl.store(d_head, (_dot(d_logits, key) * scale).to(narrow), is_real)
-        tl.store(d_head + HEADS * DEPTH, (_dot(tl.trans(d_logits), query) * scale).to(narrow), is_real)
-        tl.store(d_head + 2 * HEADS * DEPTH, _dot(tl.trans(weights), d_mixed).to(narrow), is_real)
+        # A store between the products would need more shared memory than some GPUs have, in float32.
+        d_query = _dot(d_logits, key) * scale
+        d_key = _dot(tl.trans(d_logits), query) * scale
+        d_value = _dot(tl.trans(weights), d_mixed)
+        tl.store(d_qkv + at_query, d_query.to(narrow), is_real)
+        tl.store(d_qkv + at_query + HEADS * DEPTH, d_key.to(narrow), is_real)
+        tl.store(d_qkv + at_query + 2 * HEADS * DEPTH, d_value.to(narrow), is_real)
     at_share, is_in_share = _bias_places(tl.program_id(0).to(tl.int64) * HEADS + head, SIDE, BLOCK)
     tl.store(d_bias + at_share, d_head_bias, is_in_share)
