@@ -6,7 +6,7 @@ TRITON_INTERPRET=1 python -m tests.engine.interpreted_cuda TOOL KEY=VALUE ...
 import collections
 import os
 import sys
-from functools import partial
+from functools import partialmethod
 from importlib import import_module
 
 import numpy as np
@@ -127,7 +127,8 @@ if __name__ == "__main__":
     compile_without_driver()
     launches = interpret_kernels()
     blocks.compiling_obstacle = lambda _: None
-    torch.amp.GradScaler = partial(torch.amp.GradScaler, init_scale=256)  # so that the first step is taken
+    # From this scale, the first step is taken.
+    torch.amp.GradScaler.__init__ = partialmethod(torch.amp.GradScaler.__init__, init_scale=256)
     Task.on_train_start = fill_zeros
     main()
     print(f"merged kernels: {launches['merged']}", flush=True)
