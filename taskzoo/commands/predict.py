@@ -264,7 +264,9 @@ def predict(invocation: Invocation[PredictSettings]) -> None:
         console.announce(" | ".join([*parts, cluster.in_words(), *paths.for_first_line()]))
         if earlier.steps:
             done = total - count_inputs(data, names - earlier.names)
-            log.info("%s has %d of them from an earlier predict.", output, done)
+            begun = count_inputs(data, earlier.names) - done
+            in_part = f" whole and {begun} in part" if begun else ""
+            log.info("%s has %d of them%s from an earlier predict.", output, done, in_part)
         if earlier.is_finished:
             return
         folder.is_replaceable = partial(earlier.may_replace, output)

@@ -296,7 +296,8 @@ def test_a_stopped_video_resumes_and_two_ranks_write_the_same(cli, clip, tmp_pat
         "W.add = lambda self, batch, found: 1 / 0 if batch.name[0].endswith('64') else add(self, batch, found)"
     )
     assert cli.start("predict", *keys, f"output={tmp_path / 'parts'}", patch=crash).wait().codes != [0]
-    assert "has 2 of them" in cli.run("predict", *keys, f"output={tmp_path / 'parts'}", "resume=auto").output
+    resumed = cli.run("predict", *keys, f"output={tmp_path / 'parts'}", "resume=auto")
+    assert "has 0 of them whole and 1 in part" in resumed.output
     for name in ("keypoints.csv", "curves.csv", "walk_overlay.mp4"):
         assert len({(tmp_path / folder / name).read_bytes() for folder in ("whole", "ranks", "parts")}) == 1
     cli.run("eval", weights, "task.min_confidence=0", f"run_dir={tmp_path / 'eval'}")
