@@ -13,29 +13,24 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from scipy.ndimage import gaussian_filter
-
 from benchmarks.probes import train
-from taskzoo.datamodules.keypoints.animals.arena import ANIMAL_COUNT, SHAPE, SIDE, arena_item, draw_arena
+from taskzoo.datamodules.keypoints.animals.arena import ANIMAL_COUNT, SHAPE, arena_item
 from taskzoo.datamodules.keypoints.formats.deeplabcut import DRAFTS, FRAMES_FOLDER
 from taskzoo.datamodules.keypoints.labels import TO_OUR_PIXELS
 from taskzoo.engine.distributed.processes import command_line
 from taskzoo.engine.run.folder import new_folder
 from taskzoo.io.video import write_video
+from taskzoo.samples.animals import VIDEO_FRAMES, draw_frame
 from taskzoo.tasks.keypoints.pick import pick
 
 RECIPE = ("experiment=keypoints_animals", "preset=demo", "logger=none")
 INDIVIDUALS = [f"mouse{number}" for number in range(ANIMAL_COUNT)]
-FRAMES = 200
 
 
 def film(folder: Path, clips: Sequence[int], has_litter: bool = False) -> Path:
     folder.mkdir(parents=True)
     for clip in clips:
-        blots = gaussian_filter(np.random.default_rng(clip).normal(size=(SIDE, SIDE, 1)), (2, 2, 0))
-        shade = 1 - 0.6 * (blots / blots.std() - 0.8).clip(0, 1) * has_litter
-        frames = ((draw_arena(clip, frame) * shade).astype(np.uint8).repeat(3, 2) for frame in range(FRAMES))
+        frames = (draw_frame(clip, number, has_litter) for number in range(VIDEO_FRAMES))
         write_video(folder / f"{clip}.mp4", frames)
     return folder
 

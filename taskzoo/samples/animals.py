@@ -57,9 +57,13 @@ def _clip(video: str) -> int:
 
 
 def _frame(video: str, number: int) -> Pixels:
-    pixels = draw_arena(_clip(video), number)
-    if video.startswith("littered"):
-        blots = gaussian_filter(np.random.default_rng(_clip(video)).normal(size=(SIDE, SIDE, 1)), (2, 2, 0))
+    return draw_frame(_clip(video), number, has_litter=video.startswith("littered"))
+
+
+def draw_frame(clip: int, number: int, has_litter: bool) -> Pixels:
+    pixels = draw_arena(clip, number)
+    if has_litter:
+        blots = gaussian_filter(np.random.default_rng(clip).normal(size=(SIDE, SIDE, 1)), (2, 2, 0))
         pixels = (pixels * (1 - 0.6 * (blots / blots.std() - 0.8).clip(0, 1))).astype(np.uint8)
     return pixels.repeat(3, 2)
 
