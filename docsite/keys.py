@@ -21,6 +21,7 @@ from taskzoo.engine.config import settings, tree
 from taskzoo.engine.config.components import import_target, is_node
 from taskzoo.engine.config.nested import Config, link_target, merged
 from taskzoo.engine.config.request import Request
+from taskzoo.engine.config.sections import BatchSettings
 
 FOLDER = Path(__file__).parents[1] / "docs" / "keys"
 UNDESCRIBED = "(undescribed)"
@@ -72,7 +73,7 @@ def _common() -> Iterator[str]:
     yield _table(_keys("", keys, config, leave=(*sections, *tree.GROUPS)))
     for name, base in (("task", "taskzoo.core.task.Task"), ("data", "taskzoo.core.data.DataModule")):
         own = arguments_of(import_target(name, base))
-        own |= arguments_of(settings.BatchSettings) if name == "data" else {}
+        own |= arguments_of(BatchSettings) if name == "data" else {}
         yield from (f"## {name}", _table(_keys(f"{name}.", own, config[name])))
     for name in (name for name in sections if name not in tree.GROUPS):
         yield from (f"## {name}", _table(_keys(f"{name}.", arguments_of(sections[name]), config[name])))
@@ -110,7 +111,7 @@ def _task(task: str) -> Iterator[str]:
         "It also takes [the keys of every task](common.md)."
     )
     for section, base in (("task", "taskzoo.core.task.Task"), ("data", "taskzoo.core.data.DataModule")):
-        shared = [*arguments_of(import_target(section, base)), *settings.BatchSettings.model_fields]
+        shared = [*arguments_of(import_target(section, base)), *BatchSettings.model_fields]
         groups = {key: each for key, each in GROUPS.get(task, {}).items() if key.startswith(section)}
         keys = _node_keys(section, config[section], leave=shared)
         for key, members in groups.items():

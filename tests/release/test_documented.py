@@ -11,7 +11,7 @@ import yaml
 from taskzoo.engine.config import tree
 from taskzoo.engine.config.nested import contains
 from taskzoo.engine.config.request import Request
-from taskzoo.engine.config.settings import TrainerSettings
+from taskzoo.engine.config.sections import TrainerSettings
 from taskzoo.engine.configure import configure
 from taskzoo.errors import UserError
 from tests.configs import settings_of

@@ -14,7 +14,7 @@ from taskzoo.core.step.loop import datamodule_of
 from taskzoo.core.task import AnyTask
 from taskzoo.core.task.optional import lead_metric_of
 from taskzoo.engine.callbacks.clock import StepClock
-from taskzoo.engine.config.settings import TrainerSettings
+from taskzoo.engine.config.sections import TrainerSettings
 from taskzoo.engine.loggers import chosen
 from taskzoo.engine.plan import Plan
 from taskzoo.engine.run import console

@@ -11,7 +11,7 @@ from taskzoo.engine.config.components import is_node
 from taskzoo.engine.config.expansion import check_interpolations
 from taskzoo.engine.config.nested import Config, as_text, contains, leaves, map_text, select
 from taskzoo.engine.config.request import Request, Typed
-from taskzoo.engine.config.settings import SET_BY_THE_ENGINE, TrainerSettings
+from taskzoo.engine.config.sections import SET_BY_THE_ENGINE, TrainerSettings
 from taskzoo.errors import MOST_LISTED, UserError, suggestion
 
 #: Users name the entries of these themselves, so a new one needs no `+`.
