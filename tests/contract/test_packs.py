@@ -10,6 +10,7 @@ pytestmark = pytest.mark.slow
 TRAIN = (
     "task=diffusion",
     "preset=tiny",
+    "precision=32",  # in bf16, one rank and two round their gradients differently
     "task.conditional=true",
     "data.num_workers=2",
     "data.val_fraction=0.1",
