@@ -106,11 +106,15 @@ def _whole_beats(curve: Array) -> list[Beat]:
     reach = SHORTFALL * _swing(curve)
     peaks, troughs = curve[np.array(beats).T]
     first, last = beats[0], beats[-1]
+    # A weak beat may be a cut one, unless the cine shows the chamber filling beyond that end of it.
+    filling = PROMINENCE * _swing(curve)
+    fills_before = peaks[0] - curve[: first.ed + 1].min() >= filling
+    fills_after = curve[last.es :].max() - troughs[-1] >= filling
     # Scanners start a clip at the R wave, so a first frame counts if the fall has hardly begun.
     starts_late = first.ed == 0 and falls[0] > falls[: first.es].max() / 2
-    starts_late |= len(beats) > 1 and peaks[0] < peaks[1:].min() - reach
+    starts_late |= len(beats) > 1 and not fills_before and peaks[0] < peaks[1:].min() - reach
     ends_early = last.es == len(falls) and falls[-1] > falls[last.ed :].max() / 2
-    ends_early |= len(beats) > 1 and troughs[-1] > troughs[:-1].max() + reach
+    ends_early |= len(beats) > 1 and not fills_after and troughs[-1] > troughs[:-1].max() + reach
     return beats[int(starts_late) : len(beats) - int(ends_early)]
 
 

@@ -103,6 +103,22 @@ def test_a_clip_that_starts_at_the_r_wave_has_its_first_beat():
     )
 
 
+@pytest.mark.parametrize("end", ["first", "last"])
+def test_a_weak_beat_at_either_end_counts_if_the_cine_shows_its_turn(end):
+    sizes = beating(30, 0.4, 4)
+    if end == "first":
+        sizes[:30] = 0.5 + 0.7 * (sizes[:30] - 0.5)  # fills less
+    else:
+        sizes[78:] = 1 - 0.7 * (1 - sizes[78:])  # ejects less
+    np.testing.assert_allclose(find_beats(sizes).beats, [(18, 30), (48, 60), (78, 90)], atol=1)
+
+
+def test_an_ejection_that_the_cine_cuts_is_no_beat_though_noise_makes_a_turn():
+    sizes = beating(30, 0.2, 3.2)
+    sizes[:3], sizes[-3:] = sizes[3], sizes[-4]
+    np.testing.assert_allclose(find_beats(sizes).beats, [(24, 36), (54, 66)], atol=1)
+
+
 def test_a_wrong_frame_is_passed_over_and_a_gap_costs_only_its_beat():
     sizes = beating(30, 0.5, 4.7)
     sizes[[5, 50]] = 3, 0.01
